@@ -1,0 +1,175 @@
+// The kernels for Python, over DLPack. `roiserve_ops` checks shapes and allocates the results.
+#include <dlfcn.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+
+#include <stdexcept>
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+#include "cuda/kernels.h"
+
+namespace nb = nanobind;
+
+namespace roiserve {
+namespace {
+
+template <class T, int Axes>
+using Array = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig>;
+
+// A device, a stream's handle, and a function from a size in bytes to the address of scratch
+// memory. Without one, the kernel runs on the CPU.
+using CudaQueue = std::optional<std::tuple<int, uintptr_t, nb::callable>>;
+
+// From PyTorch's stable C interface. Found at run time, so that one build serves every version.
+int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, cpu::Threads::Range, void*) = nullptr;
+
+void use_torch_threads(const std::string& library) {
+  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  void* symbol = handle ? dlsym(handle, "torch_parallel_for") : nullptr;
+  if (!symbol) throw nb::import_error("roiserve_ops needs PyTorch 2.10 or later");
+  torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(symbol);
+}
+
+void run_on_torch_threads(int64_t count, cpu::Threads::Range range, void* closure) {
+  // Running out of memory is the only way in which a kernel throws.
+  if (torch_parallel_for(0, count, 1, range, closure) != 0) throw std::bad_alloc();
+}
+
+// Calls `kernel` with a `cpu::Threads` or a `cuda::Stream`. That argument's namespace then decides
+// which `pool` or `select` the kernel means.
+template <class Kernel>
+void run(const CudaQueue& queue, Kernel kernel) {
+  if (!queue) {
+    nb::gil_scoped_release unlocked;
+    return kernel(cpu::Threads{run_on_torch_threads});
+  }
+#ifdef ROISERVE_CUDA
+  const auto allocate = [&](size_t bytes) {
+    return reinterpret_cast<void*>(nb::cast<uintptr_t>(std::get<2>(*queue)(bytes)));
+  };
+  kernel(cuda::Stream{std::get<0>(*queue), reinterpret_cast<void*>(std::get<1>(*queue)), allocate});
+#else
+  throw std::runtime_error("roiserve_ops was built without CUDA: put nvcc on PATH and reinstall");
+#endif
+}
+
+template <class Row, class AnyArray>
+Row* rows_of(const AnyArray& array) {
+  return reinterpret_cast<Row*>(array.data());
+}
+
+// Forward reads `maps` and writes `pooled`. Backward, on their gradients, does the opposite.
+template <class T>
+void run_pooling(const CudaQueue& queue, Array<T, 4> maps, Array<T, 2> rois, Array<T, 4> pooled,
+                 const std::variant<WholeCells, AlignedSamples>& any_rule, std::array<int, 2> groups, bool channels_last, bool backward) {
+  const int y_axis = channels_last ? 1 : 2;
+  const PoolingShape shape{.images = int64_t(maps.shape(0)),
+                           .boxes = int64_t(rois.shape(0)),
+                           .depth = int64_t(pooled.shape(1)),
+                           .cells = {int(maps.shape(y_axis)), int(maps.shape(y_axis + 1))},
+                           .bins = {int(pooled.shape(2)), int(pooled.shape(3))},
+                           .groups = {groups[0], groups[1]},
+                           .channels_last = channels_last};
+  const auto kernel = [&](const auto& device, const auto& rule) {
+    if (backward) {
+      pool_backward(device, rule, shape, rows_of<Roi<T>>(rois), pooled.data(), maps.data());
+    } else {
+      pool(device, rule, shape, rows_of<Roi<T>>(rois), maps.data(), pooled.data());
+    }
+  };
+  run(queue, [&](const auto& device) {
+ std::visit([&](const auto& rule) { kernel(device, rule); }, any_rule); });
+}
+
+struct Limits {
+  float min_score;
+  int64_t max_considered;
+  double iou_threshold;
+};
+
+// Indices, boxes, scores and counts.
+template <class T>
+using Kept = std::tuple<Array<int64_t, 2>, Array<T, 3>, Array<float, 2>, Array<int64_t, 1>>;
+
+// For any T x, `x > result` exactly when `x > threshold`.
+template <class T>
+T rounded_down(double threshold) {
+  return T(threshold) > threshold ? std::nextafter(T(threshold), T(-INFINITY)) : T(threshold);
+}
+
+template <class Source, class T>
+void run_selection(const CudaQueue& queue, const Source& source, const Array<float, 2>& scores,
+                   const int64_t* labels, const Limits& limits, const Kept<T>& kept) {
+  const auto& [indices, boxes, kept_scores, counts] = kept;
+  const Selection<T> selection{.images = int64_t(scores.shape(0)),
+                               .candidates = source.candidates,
+                               .scores = scores.data(),
+                               .labels = labels,
+                               .min_score = limits.min_score,
+                               .max_considered = lesser(limits.max_considered, source.candidates),
+                               .max_kept = int64_t(indices.shape(1)),
+                               .iou_threshold = rounded_down<T>(limits.iou_threshold),
+                               .kept_indices = indices.data(),
+                               .kept_boxes = rows_of<Box<T>>(boxes),
+                               .kept_scores = kept_scores.data(),
+                               .counts = counts.data()};
+  run(queue, [&](const auto& device) { select(device, source, selection); });
+}
+
+template <class T>
+void select_boxes(const CudaQueue& queue, Array<T, 3> boxes, Array<float, 2> scores,
+                  std::optional<Array<int64_t, 2>> labels, const Limits& limits, Kept<T> kept) {
+  const GivenBoxes<T> source{rows_of<Box<T>>(boxes), int64_t(scores.shape(1))};
+  run_selection(queue, source, scores, labels ? labels->data() : nullptr, limits, kept);
+}
+
+void propose(const CudaQueue& queue, Array<float, 2> scores, Array<float, 3> deltas,
+             Array<float, 2> anchors, Array<float, 2> image_sizes, float min_size,
+             const Limits& limits, Kept<float> kept) {
+  const MovedAnchors source{rows_of<Box<float>>(anchors), rows_of<Delta>(deltas),
+                            image_sizes.data(), int64_t(scores.shape(1)), min_size};
+  run_selection(queue, source, scores, nullptr, limits, kept);
+}
+
+// Without `noconvert`, nanobind would quietly hand a kernel a temporary copy to write into.
+template <class... Arguments>
+void define(nb::module_& module, const char* name, void (*function)(const CudaQueue&, Arguments...)) {
+  module.def(name, function, nb::arg().none(), (void(sizeof(Arguments)), nb::arg().noconvert())...);
+}
+
+}  // namespace
+}  // namespace roiserve
+
+NB_MODULE(_kernels, module) {
+  using namespace roiserve;
+
+  nb::class_<WholeCells>(module, "WholeCells").def(nb::init<double>());
+  nb::class_<AlignedSamples>(module, "AlignedSamples").def(nb::init<double, int>());
+  nb::class_<Limits>(module, "Limits").def(nb::init<float, int64_t, double>());
+  module.attr("MAX_SAMPLES") = AlignedSamples::kMaxSamples;
+
+  // No overloads: trying one uses up the DLPack capsules, even if it then does not match.
+  nb::module_ float32 = module.def_submodule("float32"), float64 = module.def_submodule("float64");
+  define(float32, "pool", run_pooling<float>);
+  define(float64, "pool", run_pooling<double>);
+  define(float32, "select_boxes", select_boxes<float>);
+  define(float64, "select_boxes", select_boxes<double>);
+  define(float32, "propose", propose);
+
+#ifdef ROISERVE_CUDA
+  module.attr("HAS_CUDA") = true;
+#else
+  module.attr("HAS_CUDA") = false;
+#endif
+  module.def("use_torch_threads", use_torch_threads);
+  module.attr("BEST_SIMD") = int(cpu::best_simd());
+  module.def("limit_simd", [](int level) {
+    cpu::active_simd = cpu::Simd(clamp(level, 0, int(cpu::best_simd())));
+  });
+}

@@ -1,0 +1,178 @@
+// Greedy suppression. A candidate meets only the boxes already kept for its label, a vector at a
+// time, and the work stops once enough are kept.
+#include <algorithm>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace roiserve::cpu {
+namespace {
+
+template <class T>
+struct Candidate {
+  Box<T> box;
+  int64_t index;
+  bool kept;
+};
+
+template <class T>
+class KeptBoxes {
+ public:
+  int64_t size() const { return size_; }
+
+  void add(const Box<T>& box) {
+    const int lane = size_++ % kBlock;
+    if (lane == 0) {
+      Block& block = blocks_.emplace_back();
+      std::fill_n(block.x1, kBlock, T(NAN));  // unused lanes overlap nothing
+    }
+    Block& block = blocks_.back();
+    block.x1[lane] = box.x1, block.y1[lane] = box.y1;
+    block.x2[lane] = box.x2, block.y2[lane] = box.y2;
+  }
+
+  // Whether any box from number `first` on suppresses this one.
+  bool suppress(const Box<T> box, T threshold, int64_t first) const {
+    for (size_t at = first / kBlock; at < blocks_.size(); ++at) {
+      const Block& block = blocks_[at];
+      int overlaps = 0;
+#pragma omp simd reduction(| : overlaps)
+      for (int lane = 0; lane < kBlock; ++lane) overlaps |= block.iou_with(lane, box) > threshold;
+      if (overlaps) return true;
+    }
+    return false;
+  }
+
+ private:
+  static constexpr int kBlock = 32;
+  struct alignas(64) Block {
+    T x1[kBlock], y1[kBlock], x2[kBlock], y2[kBlock];
+
+    T iou_with(int lane, const Box<T>& box) const {
+      return iou(Box<T>{x1[lane], y1[lane], x2[lane], y2[lane]}, box);
+    }
+  };
+
+  std::vector<Block> blocks_;
+  int64_t size_ = 0;
+};
+
+// Marks which of one label's candidates, given best first, are kept. Each chunk meets the boxes
+// kept before it in parallel, which leaves only the pairs inside the chunk for one thread.
+template <class T>
+void suppress(const Threads& threads, std::span<Candidate<T>*> waiting, T threshold,
+              int64_t max_kept) {
+  constexpr size_t kChunk = 256;
+  KeptBoxes<T> kept;
+  while (!waiting.empty() && kept.size() < max_kept) {
+    const auto chunk = waiting.first(std::min(kChunk, waiting.size()));
+    waiting = waiting.subspan(chunk.size());
+    const int64_t earlier = kept.size();
+    bool suppressed[kChunk] = {};
+    threads.for_ranges(earlier ? chunk.size() : 0, [&](int64_t begin, int64_t end) {
+      with_simd([&](auto) {
+        for (int64_t i = begin; i < end; ++i) {
+          suppressed[i] = kept.suppress(chunk[i]->box, threshold, 0);
+        }
+      });
+    });
+    with_simd([&](auto) {
+      for (size_t i = 0; i < chunk.size() && kept.size() < max_kept; ++i) {
+        if (suppressed[i] || kept.suppress(chunk[i]->box, threshold, earlier)) continue;
+        kept.add(chunk[i]->box);
+        chunk[i]->kept = true;
+      }
+    });
+  }
+}
+
+// A stable radix sort on the score's half of each rank. The indices are in order already.
+void sort_by_score(std::vector<Rank>& ranks) {
+  std::vector<Rank> sorted(ranks.size());
+  for (int shift = 32; shift < 64; shift += 8) {
+    size_t starts[257] = {};
+    for (const Rank rank : ranks) ++starts[(rank >> shift & 255) + 1];
+    for (int digit = 1; digit < 256; ++digit) starts[digit] += starts[digit - 1];
+    for (const Rank rank : ranks) sorted[starts[rank >> shift & 255]++] = rank;
+    ranks.swap(sorted);
+  }
+}
+
+// Spares the sort most of the ranks that cannot be among the best `count`.
+void drop_hopeless(std::vector<Rank>& ranks, size_t count) {
+  constexpr int kShift = 64 - 12;
+  if (ranks.size() <= count) return;
+  std::vector<uint32_t> histogram(size_t(1) << (64 - kShift));
+  for (const Rank rank : ranks) ++histogram[rank >> kShift];
+  Rank buckets = 0;
+  for (size_t covered = 0; covered < count;) covered += histogram[buckets++];
+  size_t size = 0;
+  for (const Rank rank : ranks) {
+    ranks[size] = rank;
+    size += rank >> kShift < buckets;
+  }
+  ranks.resize(size);
+}
+
+template <class T>
+std::vector<Rank> best_first(const Selection<T>& selection, int64_t image) {
+  std::vector<Rank> ranks(selection.candidates);
+  size_t size = 0;
+  for (int64_t index = 0; index < selection.candidates; ++index) {
+    const float score = selection.score(image, index);
+    ranks[size] = rank_of(score, index);
+    size += selection.eligible(score);
+  }
+  ranks.resize(size);
+  drop_hopeless(ranks, selection.max_considered);
+  sort_by_score(ranks);
+  ranks.resize(std::min<size_t>(ranks.size(), selection.max_considered));
+  return ranks;
+}
+
+template <class Source, class T>
+void select_in_image(const Threads& threads, const Source& source, const Selection<T>& selection,
+                     int64_t image) {
+  const std::vector<Rank> ranks = best_first(selection, image);
+  std::vector<Candidate<T>> candidates(ranks.size());
+  std::vector<std::vector<Candidate<T>*>> by_label;
+  std::unordered_map<int64_t, size_t> slots;
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    Candidate<T>& candidate = candidates[i];
+    candidate.index = index_of(ranks[i]);
+    if (!source.load(image, candidate.index, candidate.box)) continue;
+    const auto [slot, is_new] = slots.try_emplace(selection.label(image, candidate.index), slots.size());
+    if (is_new) by_label.emplace_back();
+    by_label[slot->second].push_back(&candidate);
+  }
+  threads.for_each(by_label.size(), [&](int64_t slot) {
+    suppress<T>(threads, by_label[slot], selection.iou_threshold, selection.max_kept);
+  });
+
+  int64_t row = 0;
+  for (const Candidate<T>& candidate : candidates) {
+    if (candidate.kept && row < selection.max_kept) {
+      selection.write(image, row++, candidate.index, candidate.box);
+    }
+  }
+  selection.counts[image] = row;
+  while (row < selection.max_kept) selection.write(image, row++, -1, {});
+}
+
+}  // namespace
+
+template <class Source>
+void select(const Threads& threads, const Source& source,
+            const Selection<typename Source::Scalar>& selection) {
+  threads.for_each(selection.images,
+                   [&](int64_t image) { select_in_image(threads, source, selection, image); });
+}
+
+template void select(const Threads&, const GivenBoxes<float>&, const Selection<float>&);
+template void select(const Threads&, const GivenBoxes<double>&, const Selection<double>&);
+template void select(const Threads&, const MovedAnchors&, const Selection<float>&);
+
+}  // namespace roiserve::cpu

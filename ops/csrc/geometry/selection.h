@@ -1,0 +1,84 @@
+// Selection takes each image's best candidates by score, and greedily drops those that overlap a
+// better one. NMS, NMS by class and the proposal step differ only in where the boxes come from.
+#pragma once
+
+#include "geometry/boxes.h"
+
+namespace roiserve {
+
+// One integer that sorts candidates best first: by falling score, then by rising index.
+using Rank = uint64_t;
+
+ROISERVE_ANYWHERE float nan_as_lowest(float score) { return score == score ? score : -INFINITY; }
+
+ROISERVE_ANYWHERE Rank rank_of(float score, int64_t index) {
+  score = nan_as_lowest(score) + 0.f;  // the sum makes -0 tie with 0
+  uint32_t bits;
+  memcpy(&bits, &score, sizeof bits);
+  const uint32_t falling = bits >> 31 ? bits : ~bits & 0x7fffffffu;
+  return Rank(falling) << 32 | Rank(index);
+}
+
+ROISERVE_ANYWHERE int64_t index_of(Rank rank) { return int64_t(rank & 0xffffffffu); }
+
+// A source gives `load(image, index, box)`, which is false for a candidate to leave out.
+template <class T>
+struct GivenBoxes {
+  using Scalar = T;
+  const Box<T>* boxes;  // [images, candidates]
+  int64_t candidates;
+
+  ROISERVE_ANYWHERE bool load(int64_t image, int64_t index, Box<T>& box) const {
+    box = boxes[image * candidates + index];
+    return true;
+  }
+};
+
+// Decodes on demand, so only the candidates that make the cut by score cost anything.
+struct MovedAnchors {
+  using Scalar = float;
+  const Box<float>* anchors;  // [candidates]
+  const Delta* deltas;        // [images, candidates]
+  const float* image_sizes;   // [images, 2]: height, width
+  int64_t candidates;
+  float min_size;
+
+  ROISERVE_ANYWHERE bool load(int64_t image, int64_t index, Box<float>& box) const {
+    box = clipped(moved(anchors[index], deltas[image * candidates + index]), image_sizes[2 * image],
+                  image_sizes[2 * image + 1]);
+    return box.width() >= min_size && box.height() >= min_size;
+  }
+};
+
+template <class T>
+struct Selection {
+  int64_t images, candidates;
+  const float* scores;    // [images, candidates]
+  const int64_t* labels;  // the same, or null; only boxes of one label suppress each other
+  float min_score;
+  int64_t max_considered;  // at most `candidates`
+  int64_t max_kept;
+  T iou_threshold;
+
+  // Results, best first. Rows past an image's count hold index -1 and zeros.
+  int64_t* kept_indices;  // [images, max_kept]
+  Box<T>* kept_boxes;     // [images, max_kept]
+  float* kept_scores;     // [images, max_kept]
+  int64_t* counts;        // [images]
+
+  ROISERVE_ANYWHERE float score(int64_t image, int64_t index) const {
+    return scores[image * candidates + index];
+  }
+  ROISERVE_ANYWHERE bool eligible(float score) const { return nan_as_lowest(score) >= min_score; }
+  ROISERVE_ANYWHERE int64_t label(int64_t image, int64_t index) const {
+    return labels ? labels[image * candidates + index] : 0;
+  }
+  ROISERVE_ANYWHERE void write(int64_t image, int64_t row, int64_t index, const Box<T>& box) const {
+    const int64_t at = image * max_kept + row;
+    kept_indices[at] = index;
+    kept_boxes[at] = box;
+    kept_scores[at] = index < 0 ? 0.f : score(image, index);
+  }
+};
+
+}  // namespace roiserve

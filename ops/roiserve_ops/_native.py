@@ -1,0 +1,58 @@
+"""The way from tensors to the compiled kernels."""
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+TORCH_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+
+kernels: Any = importlib.import_module("roiserve_ops._kernels")
+kernels.use_torch_threads(TORCH_LIBRARY)
+
+
+def define(
+    schema: str, kernel: Callable[..., object], fake: Callable[..., object]
+) -> Callable[..., Any]:
+    """Registers an operator as `torch.ops.roiserve.<name>`, and returns it."""
+    name, parenthesis, signature = schema.partition("(")
+    torch.library.define(f"roiserve::{name}", parenthesis + signature)
+    torch.library.impl(f"roiserve::{name}", ("cpu", "cuda"), kernel)
+    torch.library.register_fake(f"roiserve::{name}", fake)
+    operator: Callable[..., Any] = getattr(torch.ops.roiserve, name).default
+    return operator
+
+
+def run(name: str, first: Tensor, *others: object) -> None:
+    """Runs a kernel for `first`'s dtype and device. Tensors must be contiguous."""
+    typed = kernels.float64 if first.dtype == torch.float64 else kernels.float32
+    kernel, arguments = getattr(typed, name), _exported((first, *others))
+    stream = current_stream(first.device)
+    if stream is None:
+        kernel(None, *arguments)
+        return
+
+    # Freed on return. PyTorch reuses memory in stream order, so the queued work is still safe.
+    scratch: list[Tensor] = []
+
+    def allocate(size: int) -> int:
+        scratch.append(torch.empty(size, dtype=torch.uint8, device=first.device))
+        return scratch[-1].data_ptr()
+
+    with torch.cuda.device_of(first):  # restores the caller's device afterwards
+        kernel((first.get_device(), stream, allocate), *arguments)
+
+
+def current_stream(device: torch.device) -> int | None:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+
+
+def _exported(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_exported, value))
+    # Unlike `Tensor.__dlpack__`, this never makes one stream wait for another.
+    return to_dlpack(value) if isinstance(value, Tensor) else value

@@ -1,0 +1,250 @@
+"""Non-maximum suppression, alone and fused into a detector's steps. None of it has a gradient.
+
+Boxes are (x1, y1, x2, y2), and a width is x2 - x1. They are visited by falling score, the lower
+index first on a tie, and one is dropped if its IoU with a kept box is above the threshold.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from roiserve_ops import _native
+from roiserve_ops._checks import (
+    arithmetic_dtype,
+    require_floats,
+    require_one_device,
+    require_positive,
+    require_shape,
+)
+
+
+class Selected(NamedTuple):
+    """Each image's kept boxes, best first. Rows past its count hold index -1 and zeros."""
+
+    indices: Tensor
+    """int64 [N, K]: positions among the image's candidates."""
+    boxes: Tensor
+    """[N, K, 4]"""
+    scores: Tensor
+    """float32 [N, K]"""
+    counts: Tensor
+    """int64 [N]"""
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """As `torchvision.ops.nms`: which of `boxes` [M, 4] are kept, as int64 indices, best first."""
+    kept: Tensor = _nms(boxes.detach(), scores.detach(), iou_threshold)
+    return kept
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """As `torchvision.ops.batched_nms`: `nms`, where only boxes of equal `idxs` [M] compete."""
+    kept: Tensor = _batched_nms(boxes.detach(), scores.detach(), idxs, iou_threshold)
+    return kept
+
+
+def select_boxes(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None = None,
+    *,
+    iou_threshold: float,
+    pre_nms_top_n: int,
+    post_nms_top_n: int,
+    min_score: float = -math.inf,
+) -> Selected:
+    """NMS for a batch, with results of a fixed size, so that a GPU need not wait for the host.
+
+    Args:
+        boxes: [N, M, 4].
+        scores: [N, M], compared as float32.
+        labels: Integers [N, M]. If given, only boxes of one label compete.
+        iou_threshold: A box is dropped if it overlaps a kept one by more.
+        pre_nms_top_n: How many of an image's best candidates take part.
+        post_nms_top_n: K, the most that an image keeps.
+        min_score: Candidates that score less are left out.
+    """
+    limits = (iou_threshold, pre_nms_top_n, post_nms_top_n, min_score)
+    return Selected(*_select_boxes(boxes.detach(), scores.detach(), labels, *limits))
+
+
+def propose(
+    scores: Tensor,
+    deltas: Tensor,
+    anchors: Tensor,
+    image_sizes: Tensor,
+    *,
+    iou_threshold: float,
+    pre_nms_top_n: int,
+    post_nms_top_n: int,
+    min_size: float = 0.0,
+) -> Selected:
+    """A region proposal network's last step for a batch, in float32: top-k, decode, clip, NMS.
+
+    Args:
+        scores: Objectness [N, M], as logits or probabilities.
+        deltas: [N, M, 4] as dx, dy, dw, dh (Ren et al., 2015, equation 2). Growth is capped at
+            1000 / 16.
+        anchors: [M, 4], in image pixels.
+        image_sizes: [N, 2] as height and width. Boxes are clipped to these.
+        iou_threshold: A box is dropped if it overlaps a kept one by more.
+        pre_nms_top_n: How many of an image's best anchors are decoded.
+        post_nms_top_n: K, the most that an image keeps.
+        min_size: Clipped boxes with a shorter side are left out.
+    """
+    tensors = (tensor.detach() for tensor in (scores, deltas, anchors, image_sizes))
+    return Selected(*_propose(*tensors, iou_threshold, pre_nms_top_n, post_nms_top_n, min_size))
+
+
+def _check_candidates(boxes: Tensor, scores: Tensor, **labels: Tensor | None) -> None:
+    require_shape("scores", scores, *boxes.shape[:-1])
+    require_floats(boxes=boxes, scores=scores)
+    require_one_device(boxes=boxes, scores=scores, **labels)
+    for name, tensor in labels.items():
+        if tensor is not None:
+            require_shape(name, tensor, *scores.shape)
+
+
+def _empty_selected(
+    scores: Tensor, dtype: torch.dtype, iou_threshold: float, considered: int, kept: int
+) -> Selected:
+    require_positive(pre_nms_top_n=considered, post_nms_top_n=kept)
+    if math.isnan(iou_threshold):
+        raise ValueError("iou_threshold must be a number, not NaN")
+    images = scores.shape[0]
+    return Selected(
+        scores.new_empty((images, kept), dtype=torch.int64),
+        scores.new_empty((images, kept, 4), dtype=dtype),
+        scores.new_empty((images, kept), dtype=torch.float32),
+        scores.new_empty(images, dtype=torch.int64),
+    )
+
+
+def _select_boxes_fake(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    considered: int,
+    kept: int,
+    min_score: float,
+) -> Selected:
+    require_shape("boxes", boxes, "N", "M", 4)
+    _check_candidates(boxes, scores, labels=labels)
+    if labels is not None and labels.is_floating_point():
+        raise TypeError(f"labels must have an integer dtype, not {labels.dtype}")
+    return _empty_selected(scores, arithmetic_dtype(boxes), iou_threshold, considered, kept)
+
+
+def _select_boxes_kernel(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    considered: int,
+    kept: int,
+    min_score: float,
+) -> Selected:
+    result = _select_boxes_fake(boxes, scores, labels, iou_threshold, considered, kept, min_score)
+    _native.run(
+        "select_boxes",
+        boxes.to(result.boxes.dtype).contiguous(),
+        scores.float().contiguous(),
+        None if labels is None else labels.long().contiguous(),
+        _native.kernels.Limits(min_score, considered, iou_threshold),
+        result,
+    )
+    return result
+
+
+def _propose_fake(
+    scores: Tensor,
+    deltas: Tensor,
+    anchors: Tensor,
+    image_sizes: Tensor,
+    iou_threshold: float,
+    considered: int,
+    kept: int,
+    min_size: float,
+) -> Selected:
+    require_shape("scores", scores, "N", "M")
+    require_shape("deltas", deltas, *scores.shape, 4)
+    require_shape("anchors", anchors, scores.shape[1], 4)
+    require_shape("image_sizes", image_sizes, scores.shape[0], 2)
+    require_floats(scores=scores, deltas=deltas, anchors=anchors)
+    require_one_device(scores=scores, deltas=deltas, anchors=anchors, image_sizes=image_sizes)
+    return _empty_selected(scores, torch.float32, iou_threshold, considered, kept)
+
+
+def _propose_kernel(
+    scores: Tensor,
+    deltas: Tensor,
+    anchors: Tensor,
+    image_sizes: Tensor,
+    iou_threshold: float,
+    considered: int,
+    kept: int,
+    min_size: float,
+) -> Selected:
+    tensors = (scores, deltas, anchors, image_sizes)
+    result = _propose_fake(*tensors, iou_threshold, considered, kept, min_size)
+    limits = _native.kernels.Limits(-math.inf, considered, iou_threshold)
+    exact = (tensor.float().contiguous() for tensor in tensors)
+    _native.run("propose", *exact, min_size, limits, result)
+    return result
+
+
+def _batched_nms_fake(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float
+) -> Tensor:
+    require_shape("boxes", boxes, "M", 4)
+    _check_candidates(boxes, scores, idxs=idxs)
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+def _batched_nms_kernel(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float
+) -> Tensor:
+    require_shape("boxes", boxes, "M", 4)
+    _check_candidates(boxes, scores, idxs=idxs)
+    # The kernel compares float32 scores and integer labels. Places in order lose nothing.
+    if scores.dtype == torch.float64:
+        numbers = scores.nan_to_num(-math.inf, math.inf, -math.inf)
+        scores = numbers.unique(return_inverse=True)[1].float()
+    if idxs is not None and idxs.is_floating_point():
+        idxs = idxs.unique(return_inverse=True)[1]
+    labels = None if idxs is None else idxs[None]
+    every = max(len(boxes), 1)
+    kept = _select_boxes_kernel(
+        boxes[None], scores[None], labels, iou_threshold, every, every, -math.inf
+    )
+    return kept.indices[0, : int(kept.counts)].clone()
+
+
+_LIMITS = "float iou_threshold, int pre_nms_top_n, int post_nms_top_n"
+_SELECTED = "(Tensor, Tensor, Tensor, Tensor)"
+
+_select_boxes = _native.define(
+    f"select_boxes(Tensor boxes, Tensor scores, Tensor? labels, {_LIMITS}, float min_score)"
+    f" -> {_SELECTED}",
+    _select_boxes_kernel,
+    _select_boxes_fake,
+)
+_propose = _native.define(
+    f"propose(Tensor scores, Tensor deltas, Tensor anchors, Tensor image_sizes, {_LIMITS},"
+    f" float min_size) -> {_SELECTED}",
+    _propose_kernel,
+    _propose_fake,
+)
+_batched_nms = _native.define(
+    "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold) -> Tensor",
+    _batched_nms_kernel,
+    _batched_nms_fake,
+)
+_nms = _native.define(
+    "nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor",
+    lambda boxes, scores, threshold: _batched_nms_kernel(boxes, scores, None, threshold),
+    lambda boxes, scores, threshold: _batched_nms_fake(boxes, scores, None, threshold),
+)
