@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake $(filter ops/%,$(NATIVE))
+
+.PHONY: serve install test lint proto gpu-check
+
+# Arguments for the server go in ARGS: make serve ARGS="--port 6000"
+serve: install
+	@$(BIN)/roiserve serve $(ARGS)
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: $(BUILD_INPUTS)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("roiserve needs Python 3.11 or later: try make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable '.[test]'
+	@$(BIN)/python -c 'from roiserve_ops._native import kernels; print("Built the kernels for", "the CPU and CUDA." if kernels.HAS_CUDA else "the CPU only: nvcc is not on PATH.")'
+	@touch $@
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/pip install --quiet $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["lint"])')
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+# Generated code needs a protobuf at least as new as its generator, so the generator is an old one.
+proto:
+	test -d build/protoc || $(BIN)/pip install --quiet --no-deps --target build/protoc grpcio-tools==1.66.2
+	PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc -I proto \
+		--python_out=build --pyi_out=build roiserve/v1/detection.proto
+	mv build/roiserve/v1/detection_pb2.py* clients/python/roiserve_client/_proto/
+
+gpu-check:
+	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) bash tests/gpu-check.sh

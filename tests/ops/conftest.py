@@ -1,0 +1,33 @@
+import importlib.util
+import os
+from functools import cache
+
+import pytest
+
+from roiserve_ops import _native
+
+SANITIZED = os.environ.get("SANITIZED_KERNELS")  # set by test_emulated.py
+SIMD = ["baseline", "avx2", "avx512"][: _native.kernels.BEST_SIMD + 1]
+CUDA = "emulated" if SANITIZED else pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@cache
+def sanitized_kernels():
+    spec = importlib.util.spec_from_file_location("_kernels", SANITIZED)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.use_torch_threads(_native.TORCH_LIBRARY)
+    return module
+
+
+@pytest.fixture(params=[*SIMD, CUDA])
+def device(request, monkeypatch):
+    """Routes the operators to one set of kernels, and gives the device for their tensors."""
+    if SANITIZED:
+        monkeypatch.setattr(_native, "kernels", sanitized_kernels())
+    if request.param == "emulated":
+        monkeypatch.setattr(_native, "current_stream", lambda device: 0)
+    if request.param in SIMD:
+        _native.kernels.limit_simd(SIMD.index(request.param))
+    yield "cuda" if request.param == "cuda" else "cpu"
+    _native.kernels.limit_simd(_native.kernels.BEST_SIMD)

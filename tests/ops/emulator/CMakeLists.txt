@@ -1,0 +1,16 @@
+# The kernels module again, under ASan and UBSan, with the .cu files compiled against the emulator.
+cmake_minimum_required(VERSION 3.24)
+project(roiserve_emulated LANGUAGES CXX)
+
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+add_link_options(${sanitizers})
+include(../../../ops/kernels.cmake)
+include_directories(.)
+
+roiserve_add_kernels(NB_DOMAIN emulated NOSTRIP grid.cpp ${ROISERVE_CUDA_SOURCES})
+set_source_files_properties(${ROISERVE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
+target_compile_definitions(_kernels PRIVATE ROISERVE_CUDA)
+target_compile_options(_kernels PRIVATE ${sanitizers} -O1 -g1 -Wno-unknown-pragmas)
+
+add_executable(self_test self_test.cpp grid.cpp)
+target_compile_options(self_test PRIVATE ${sanitizers})

@@ -1,0 +1,61 @@
+"""Runs the kernel tests again under ASan and UBSan, with the CUDA kernels on an emulated grid."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nanobind
+import pytest
+
+HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build" / "emulator"
+
+
+def run(*command, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "ASAN_OPTIONS": "detect_leaks=0"} | variables
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def succeed(*command, **variables):
+    result = run(*command, **variables)
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-8000:]
+    return result.stdout.strip()
+
+
+@pytest.fixture(scope="module")
+def build():
+    found = (f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}")
+    succeed("cmake", "-GNinja", "-S", HERE / "emulator", "-B", BUILD, *found)
+    succeed("cmake", "--build", BUILD)
+    return BUILD
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        ("1", "wrong answer"),
+        ("2", "barrier that others never reach"),
+        ("3", "out of bounds|global-buffer-overflow"),
+        ("4", "heap-buffer-overflow"),
+    ],
+)
+def test_the_emulator_finds_planted_faults(build, fault, report):
+    succeed(build / "self_test", "0")
+    result = run(build / "self_test", fault)
+    assert result.returncode != 0
+    assert re.search(report, result.stderr)
+
+
+def test_kernels_pass_their_tests_under_sanitizers(build):
+    runtimes = [succeed("c++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
+    output = succeed(
+        *(sys.executable, "-m", "pytest", "-v", "--capture=sys", "-p", "no:cacheprovider"),
+        *(HERE / name for name in ("test_pooling.py", "test_selection.py", "test_shared_cases.py")),
+        LD_PRELOAD=" ".join(runtimes),
+        SANITIZED_KERNELS=str(next(build.glob("_kernels*.so"))),
+    )
+    assert re.search(r"\[emulated.*PASSED", output)
+    assert re.search(r"\[baseline.*PASSED", output)
