@@ -50,7 +50,9 @@ def test_the_emulator_finds_planted_faults(build, fault, report):
 
 
 def test_kernels_pass_their_tests_under_sanitizers(build):
-    runtimes = [succeed("c++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
+    runtimes = [
+        succeed("c++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")
+    ]
     output = succeed(
         *(sys.executable, "-m", "pytest", "-v", "--capture=sys", "-p", "no:cacheprovider"),
         *(HERE / name for name in ("test_pooling.py", "test_selection.py", "test_shared_cases.py")),

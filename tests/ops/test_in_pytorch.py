@@ -42,7 +42,9 @@ def test_opcheck(name, where):
 
 def test_a_list_of_boxes_has_one_entry_an_image():
     maps, boxes = torch.randn(3, 8, 9, 9), [random_boxes(2), random_boxes(0), random_boxes(3)]
-    assert_close(ps_roi_align(maps, boxes, 2, 0.05), torchvision.ops.ps_roi_align(maps, boxes, 2, 0.05))
+    assert_close(
+        ps_roi_align(maps, boxes, 2, 0.05), torchvision.ops.ps_roi_align(maps, boxes, 2, 0.05)
+    )
 
 
 @pytest.mark.parametrize("operator", [ps_roi_pool, ps_roi_align])

@@ -65,7 +65,9 @@ def legacy_anchors(attrs, rows, columns):
         width = math.floor(math.sqrt(base**2 / ratio) + 0.5)
         height = math.floor(width * ratio + 0.5)
         halves += [(width * scale / 2, height * scale / 2) for scale in attrs["scales"]]
-    centres = [(x * stride + base / 2, y * stride + base / 2) for y in range(rows) for x in range(columns)]
+    centres = [
+        (x * stride + base / 2, y * stride + base / 2) for y in range(rows) for x in range(columns)
+    ]
     return torch.tensor([(x - w, y - h, x + w, y + h) for x, y in centres for w, h in halves])
 
 

@@ -67,7 +67,8 @@ Row* rows_of(const AnyArray& array) {
 // Forward reads `maps` and writes `pooled`. Backward, on their gradients, does the opposite.
 template <class T>
 void run_pooling(const CudaQueue& queue, Array<T, 4> maps, Array<T, 2> rois, Array<T, 4> pooled,
-                 const std::variant<WholeCells, AlignedSamples>& any_rule, std::array<int, 2> groups, bool channels_last, bool backward) {
+                 const std::variant<WholeCells, AlignedSamples>& any_rule,
+                 std::array<int, 2> groups, bool channels_last, bool backward) {
   const int y_axis = channels_last ? 1 : 2;
   const PoolingShape shape{.images = int64_t(maps.shape(0)),
                            .boxes = int64_t(rois.shape(0)),
@@ -84,7 +85,8 @@ void run_pooling(const CudaQueue& queue, Array<T, 4> maps, Array<T, 2> rois, Arr
     }
   };
   run(queue, [&](const auto& device) {
- std::visit([&](const auto& rule) { kernel(device, rule); }, any_rule); });
+    std::visit([&](const auto& rule) { kernel(device, rule); }, any_rule);
+  });
 }
 
 struct Limits {
@@ -139,7 +141,8 @@ void propose(const CudaQueue& queue, Array<float, 2> scores, Array<float, 3> del
 
 // Without `noconvert`, nanobind would quietly hand a kernel a temporary copy to write into.
 template <class... Arguments>
-void define(nb::module_& module, const char* name, void (*function)(const CudaQueue&, Arguments...)) {
+void define(nb::module_& module, const char* name,
+            void (*function)(const CudaQueue&, Arguments...)) {
   module.def(name, function, nb::arg().none(), (void(sizeof(Arguments)), nb::arg().noconvert())...);
 }
 

@@ -120,7 +120,8 @@ class Pooler {
         if (slab < 0 || slab >= tile.groups) continue;
         for (const int64_t box : taps_.boxes_of(tile.image)) {
           const int64_t plane = box * shape_.depth + tile.first_channel;
-          visit(Bin<T>{taps_.rows(box, y), taps_.columns(box, x), buffer + slab * tiling_.slab_size(),
+          visit(Bin<T>{taps_.rows(box, y), taps_.columns(box, x),
+                       buffer + slab * tiling_.slab_size(),
                        (plane * shape_.bins.y + y) * shape_.bins.x + x});
         }
       }

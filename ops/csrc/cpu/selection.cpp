@@ -144,7 +144,8 @@ void select_in_image(const Threads& threads, const Source& source, const Selecti
     Candidate<T>& candidate = candidates[i];
     candidate.index = index_of(ranks[i]);
     if (!source.load(image, candidate.index, candidate.box)) continue;
-    const auto [slot, is_new] = slots.try_emplace(selection.label(image, candidate.index), slots.size());
+    const auto [slot, is_new] =
+        slots.try_emplace(selection.label(image, candidate.index), slots.size());
     if (is_new) by_label.emplace_back();
     by_label[slot->second].push_back(&candidate);
   }

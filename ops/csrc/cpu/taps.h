@@ -38,7 +38,9 @@ class TapTable {
 
   const std::vector<int64_t>& boxes_of(int64_t image) const { return boxes_by_image_[image]; }
   std::span<const Tap<T>> rows(int64_t box, int bin) const { return taps_of(box, bin); }
-  std::span<const Tap<T>> columns(int64_t box, int bin) const { return taps_of(box, bins_.y + bin); }
+  std::span<const Tap<T>> columns(int64_t box, int bin) const {
+    return taps_of(box, bins_.y + bin);
+  }
 
  private:
   template <class Rule>

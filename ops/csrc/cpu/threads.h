@@ -14,7 +14,9 @@ struct Threads {
   template <class Body>
   void for_ranges(int64_t count, Body body) const {
     if (count <= 1) return body(0, count);  // leaves the threads to any loop inside
-    run(count, [](int64_t begin, int64_t end, void* self) { (*static_cast<Body*>(self))(begin, end); },
+    run(
+        count,
+        [](int64_t begin, int64_t end, void* self) { (*static_cast<Body*>(self))(begin, end); },
         &body);
   }
 

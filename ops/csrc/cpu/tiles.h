@@ -89,8 +89,9 @@ class Tiling {
       constexpr int64_t kRun = 16;
       for (int64_t cell = 0; cell < cells; cell += kRun) {
         const int64_t at = image + channel * cells + cell;
-        visit_and_prefetch({at, groups * cells, cell * width_, width_, std::min(kRun, cells - cell)},
-                           std::min(4 * kRun, cells - 1 - cell));
+        visit_and_prefetch(
+            {at, groups * cells, cell * width_, width_, std::min(kRun, cells - cell)},
+            std::min(4 * kRun, cells - 1 - cell));
       }
     }
   }

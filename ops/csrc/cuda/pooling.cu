@@ -143,9 +143,10 @@ void pool_backward(const Stream& stream, const Rule& rule, const PoolingShape& s
   launch(regroup<false, T>, stream, axes.blocks(shape.images), kThreads, axes, grouped, maps_grad);
 }
 
-#define INSTANTIATE(Rule, T)                                                                        \
-  template void pool(const Stream&, const Rule&, const PoolingShape&, const Roi<T>*, const T*, T*); \
-  template void pool_backward(const Stream&, const Rule&, const PoolingShape&, const Roi<T>*,       \
+#define INSTANTIATE(Rule, T)                                                                   \
+  template void pool(const Stream&, const Rule&, const PoolingShape&, const Roi<T>*, const T*, \
+                     T*);                                                                      \
+  template void pool_backward(const Stream&, const Rule&, const PoolingShape&, const Roi<T>*,  \
                               const T*, T*);
 INSTANTIATE(WholeCells, float)
 INSTANTIATE(WholeCells, double)

@@ -230,8 +230,8 @@ void select(const Stream& stream, const Source& source,
                            stream.scratch<Word>(images * capacity * words),
                            stream.scratch<Word>(images * words)};
   launch(shortlist<T>, stream, images, kShortlistThreads, selection, scratch);
-  launch(sort<Source, T>, stream, images * ceil_div(capacity, kThreads), kThreads, source, selection,
-         scratch);
+  launch(sort<Source, T>, stream, images * ceil_div(capacity, kThreads), kThreads, source,
+         selection, scratch);
   launch(compare<T>, stream, images * words * words, kWordBits, selection.iou_threshold, scratch);
   launch(sweep<T>, stream, images, kThreads, selection, scratch);
 }

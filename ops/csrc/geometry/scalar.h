@@ -40,6 +40,8 @@ ROISERVE_ANYWHERE bool is_finite(T value) {
   return value - value == 0;
 }
 
-ROISERVE_ANYWHERE int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
+ROISERVE_ANYWHERE int64_t ceil_div(int64_t count, int64_t step) {
+  return (count + step - 1) / step;
+}
 
 }  // namespace roiserve

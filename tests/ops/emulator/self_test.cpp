@@ -17,7 +17,8 @@ __global__ static void reverse(int fault, int* values) {
 int main(int, char** arguments) {
   std::vector<int> values(64);
   const cudaLaunchConfig_t config{1, 64, nullptr};
-  if (const auto status = cudaLaunchKernelEx(&config, reverse, std::stoi(arguments[1]), &values[0])) {
+  if (const auto status =
+          cudaLaunchKernelEx(&config, reverse, std::stoi(arguments[1]), &values[0])) {
     return std::fputs(cudaGetErrorString(status), stderr), 1;
   }
   for (int i = 0; i < 64; ++i) {
