@@ -1,0 +1,1 @@
+"""The detector contract, the parts that detectors share, and model folders."""

@@ -1,0 +1,51 @@
+"""Decoded images to the padded batch that a detector takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from roiserve.images.decoding import DecodedImage
+
+
+class ImageBatch(NamedTuple):
+    pixels: Tensor
+    """[N, 3, canvas height, canvas width], normalised, with zeros to the right and below."""
+    sizes: Tensor
+    """float32 [N, 2]: each image's height and width without the padding."""
+
+
+class Batching(torch.nn.Module):
+    """Resizes, normalises and pads images of one canvas, on this module's device."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """`mean` and `std` are RGB, on the scale 0 to 255."""
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1))
+
+    def forward(
+        self, images: Sequence[DecodedImage], dtype: torch.dtype = torch.float32
+    ) -> ImageBatch:
+        shape = (len(images), *images[0].canvas, 3)
+        canvases = torch.zeros(shape, dtype=dtype, device=self.mean.device).permute(0, 3, 1, 2)
+        for canvas, image in zip(canvases, images, strict=True):
+            pixels = self._upload(torch.from_numpy(image.pixels))[None].permute(0, 3, 1, 2)
+            pixels = functional.interpolate(
+                pixels.float(), image.resized, mode="bilinear", antialias=True
+            )
+            height, width = image.resized
+            canvas[:, :height, :width] = pixels[0].sub_(self.mean).div_(self.std)
+        sizes = torch.tensor([image.resized for image in images], dtype=torch.float32)
+        return ImageBatch(canvases, self._upload(sizes))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if not self.mean.is_cuda:
+            return tensor
+        # A copy from pageable memory would make the host wait for the device.
+        return tensor.pin_memory().to(self.mean.device, non_blocking=True)

@@ -1,0 +1,21 @@
+"""Box arithmetic on tensors whose last axis is x1, y1, x2, y2."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_MAX_LOG_GROWTH = math.log(1000 / 16)
+
+
+def moved(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """Applies dx, dy, dw, dh (Ren et al., 2015, equation 2), as `roiserve_ops.propose` does."""
+    sides = boxes[..., 2:] - boxes[..., :2]
+    centres = boxes[..., :2] + sides * (0.5 + deltas[..., :2])
+    reach = 0.5 * sides * deltas[..., 2:].clamp(max=_MAX_LOG_GROWTH).exp()
+    return torch.cat([centres - reach, centres + reach], dim=-1)
+
+
+def clipped(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clips boxes [N, K, 4] to their images' heights and widths [N, 2]."""
+    return boxes.clamp(min=0).minimum(sizes.flip(1).repeat(1, 2)[:, None])

@@ -1,0 +1,49 @@
+"""The trained layers between a frozen ResNet and the heads."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from roiserve.models.layers import Conv
+from roiserve.models.resnet import Features
+
+
+def _normalised(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
+    # Group normalisation looks at one image, so an answer cannot depend on its batch-mates.
+    return nn.Sequential(Conv(inputs, outputs, kernel), nn.GroupNorm(outputs // 16, outputs))
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.narrow = Conv(width, width // 2, 1, relu=True)
+        self.mix = Conv(width // 2, width // 2, 3, relu=True)
+        self.widen = _normalised(width // 2, width, 1)
+        nn.init.constant_(self.widen.get_parameter("1.weight"), 0.3)  # starts near the identity
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.relu(input + self.widen(self.mix(self.narrow(input))))
+
+
+class Neck(nn.Module):
+    """Merges C3, C4 and C5 into one map [N, WIDTH, H / STRIDE, W / STRIDE]."""
+
+    WIDTH = 256
+    STRIDE = 16
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.c3 = _normalised(512, 64, 1)
+        self.c3_down = nn.Conv2d(64, self.WIDTH, 2, stride=2)
+        self.c4 = _normalised(1024, self.WIDTH, 1)
+        self.c5 = _normalised(2048, self.WIDTH, 1)
+        self.scene = nn.Linear(self.WIDTH, self.WIDTH)
+        self.coarse = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))
+        self.merged = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))
+
+    def forward(self, features: Features) -> Tensor:
+        coarse = self.c5(features.c5).relu()
+        coarse = self.coarse(coarse + self.scene(coarse.mean((2, 3)))[:, :, None, None])
+        fine = self.c3_down(self.c3(features.c3).relu())
+        summed = fine + self.c4(features.c4) + functional.interpolate(coarse, scale_factor=2)
+        merged: Tensor = self.merged(summed.relu())
+        return merged

@@ -1,0 +1,65 @@
+"""Muon (Jordan et al., 2024) for hidden weights, and AdamW for the rest.
+
+Muon gets more from the few epochs that a CPU allows. `torch.optim.Muon` takes no convolution
+kernels, and it works in bfloat16, which most CPUs emulate.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Executor
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_SQUARES_MOMENTUM = 0.99
+_WEIGHT_DECAY = 0.15
+
+
+class Optimiser:
+    def __init__(self, weights: Mapping[str, Tensor], output_layers: Collection[str]) -> None:
+        self._weights = {name: weight.detach() for name, weight in weights.items()}
+        self.state = {f"momentum.{name}": torch.zeros_like(w) for name, w in self._weights.items()}
+        for name, weight in self._weights.items():
+            if weight.ndim == 1 or name.rpartition(".")[0] in output_layers:
+                self.state[f"squares.{name}"] = torch.zeros_like(weight)
+
+    def step(self, grads: Sequence[Tensor], number: int, rate: float, workers: Executor) -> None:
+        """`grads` are in the order of the weights, and the first step's `number` is 1."""
+        # One photo with dozens of objects must not drown out the steps around it.
+        scale = 1 / max(1.0, float(torch.nn.utils.get_total_norm(grads, error_if_nonfinite=True)))
+
+        def update(name: str, grad: Tensor) -> None:
+            weight, grad = self._weights[name], grad * scale
+            momentum = self.state[f"momentum.{name}"].lerp_(grad, 1 - _MOMENTUM)
+            if (squares := self.state.get(f"squares.{name}")) is None:
+                direction = _muon_direction(grad.lerp(momentum, _MOMENTUM))
+            else:
+                squares.lerp_(grad.square(), 1 - _SQUARES_MOMENTUM)
+                spread = (squares / (1 - _SQUARES_MOMENTUM**number)).sqrt() + 1e-8
+                direction = momentum / (1 - _MOMENTUM**number) / spread
+            if weight.ndim > 1:
+                weight.mul_(1 - rate * _WEIGHT_DECAY)
+            weight.sub_(direction, alpha=rate)
+
+        list(workers.map(update, self._weights, grads))
+
+
+def _muon_direction(momentum: Tensor) -> Tensor:
+    """The nearest orthogonal matrix, roughly, scaled to the size of Adam's steps."""
+    matrix = momentum.flatten(1)
+    tall = matrix.shape[0] > matrix.shape[1]
+    direction = _orthogonalised(matrix.T).T if tall else _orthogonalised(matrix)
+    return direction.reshape(momentum.shape).mul(0.2 * math.sqrt(max(matrix.shape)))
+
+
+def _orthogonalised(wide: Tensor) -> Tensor:
+    """Brings the singular values near 1 by Newton-Schulz steps, taken on the small Gram matrix."""
+    wide = wide / wide.norm().clamp(min=1e-12)
+    gram = wide @ wide.T
+    identity = torch.eye(len(wide))
+    whole = identity
+    for _ in range(5):
+        factor = 3.4445 * identity + torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        whole, gram = factor @ whole, factor @ gram @ factor
+    return whole @ wide

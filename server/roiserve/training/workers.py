@@ -1,0 +1,20 @@
+"""Parallelism over photos, which uses a CPU better than parallelism inside each small operator."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def photo_workers() -> Iterator[ThreadPoolExecutor]:
+    """A pool that takes over PyTorch's threads: one worker each, running operators serially."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
