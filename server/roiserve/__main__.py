@@ -1,0 +1,3 @@
+from roiserve.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line. Commands import PyTorch only when they run, so `detect` starts quickly."""

@@ -1,0 +1,78 @@
+"""`roiserve bench`"""
+
+import json
+import math
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from typer import Argument, Exit, Option
+
+from roiserve.cli.options import DEFAULT_SERVER, JsonOption, ModelOption, ServerOption
+from roiserve.cli.photos import find_photos
+from roiserve.progress import with_progress
+from roiserve_client import Client, Error
+
+
+class _Timing(NamedTuple):
+    seconds: float
+    batch_size: int
+
+
+def bench(
+    folder: Annotated[Path, Argument(help="Images to send, in turn.")],
+    server: ServerOption = DEFAULT_SERVER,
+    model: ModelOption = None,
+    requests: Annotated[int, Option(min=1, help="How many to send.")] = 200,
+    concurrency: Annotated[
+        int, Option(min=1, max=1024, help="Callers. Each sends again as soon as it is answered.")
+    ] = 8,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a running server's throughput, latency and batching."""
+    images = [photo.read_bytes() for photo in find_photos([folder])[:requests]]
+
+    def time_one(index: int) -> _Timing | Error:
+        sent = time.perf_counter()
+        try:
+            result = client.detect(images[index % len(images)], model)
+        except Error as error:
+            return error
+        return _Timing(time.perf_counter() - sent, result.batch_size)
+
+    with Client(server) as client, ThreadPoolExecutor(concurrency) as callers:
+        client.list_models()  # connects before the clock starts
+        started = time.perf_counter()
+        outcomes = list(with_progress(callers.map(time_one, range(requests)), requests, "Sending"))
+        elapsed = time.perf_counter() - started
+
+    timings = [one for one in outcomes if isinstance(one, _Timing)]
+    errors = [one for one in outcomes if isinstance(one, Error)]
+    if not timings:
+        raise errors[0]
+    latencies = sorted(1000 * timing.seconds for timing in timings)
+    p50, p99 = (latencies[math.ceil(share * len(latencies)) - 1] for share in (0.5, 0.99))
+    # Each request is that share of a batch.
+    mean_batch_size = len(timings) / sum(1 / timing.batch_size for timing in timings)
+    failed = Counter(error.code.name for error in errors)
+    if as_json:
+        report = {
+            "answered": len(timings),
+            "failed": failed,
+            "images_per_second": len(timings) / elapsed,
+            "p50_ms": p50,
+            "p99_ms": p99,
+            "mean_batch_size": mean_batch_size,
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        print(f"answered         {len(timings)} of {requests}, {concurrency} at a time")
+        print(f"throughput       {len(timings) / elapsed:.2f} images/s")
+        print(f"latency          p50 {p50:.1f} ms, p99 {p99:.1f} ms")
+        print(f"mean batch size  {mean_batch_size:.2f}")
+        for code, count in failed.items():
+            print(f"failed           {count} with {code}")
+    if errors:
+        raise Exit(1)

@@ -1,0 +1,52 @@
+"""Pictures with their detections boxed."""
+
+import colorsys
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from roiserve.errors import RoiserveError
+from roiserve.images.decoding import to_rgb
+from roiserve_client import Detection
+
+
+def drawing_paths(photos: Sequence[Path], folder: Path) -> list[Path]:
+    """A different file in `folder` for each photo, named after it. None is one of the photos."""
+    originals = {photo.resolve() for photo in photos}
+    paths: dict[Path, None] = {}
+    for photo in photos:
+        suffix = photo.suffix if photo.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
+        path, copies = folder / f"{photo.stem}{suffix}", 1
+        while path in paths:
+            copies += 1
+            path = folder / f"{photo.stem}-{copies}{suffix}"
+        if path.resolve() in originals:
+            raise RoiserveError(f"--draw would overwrite the photo {path}; name another folder")
+        paths[path] = None
+    return list(paths)
+
+
+def draw(photo: Path, detections: Sequence[Detection], destination: Path) -> None:
+    with Image.open(photo) as image:
+        picture = to_rgb(ImageOps.exif_transpose(image))
+    pen = ImageDraw.Draw(picture)
+    line = max(2, round(max(picture.size) / 300))
+    font = ImageFont.load_default(7 * line)
+    for detection in detections:
+        pen.rectangle(detection.box, outline=_colour(detection.label), width=line)
+    for detection in reversed(detections):  # the best captions go on top
+        caption = f"{detection.label} {detection.score:.2f}"
+        width, height = pen.textlength(caption, font) + 2 * line, 9 * line
+        x = max(0, min(detection.box.x1, picture.width - width))
+        y = max(0, detection.box.y1 - height)
+        pen.rectangle((x, y, x + width, y + height), fill=_colour(detection.label))
+        pen.text((x + line, y), caption, fill="black", font=font)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(destination, quality=92)
+
+
+def _colour(label: str) -> tuple[int, ...]:
+    hue = zlib.crc32(label.encode()) % 360 / 360
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))

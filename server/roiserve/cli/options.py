@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+
+class Precision(StrEnum):
+    AUTO = "auto"
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+
+DEFAULT_SERVER = "localhost:50051"
+
+ServerOption = Annotated[str, Option(envvar="ROISERVE_SERVER", help="The server's host:port.")]
+ModelOption = Annotated[str | None, Option(help="Which model. By default, the server's first.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+DeviceOption = Annotated[str, Option(envvar="ROISERVE_DEVICE", help="auto, cpu, cuda or cuda:N.")]
+PrecisionOption = Annotated[
+    Precision,
+    Option(
+        envvar="ROISERVE_PRECISION",
+        help="auto is fp16 on CUDA, bf16 on a CPU that has it, and otherwise fp32.",
+    ),
+]

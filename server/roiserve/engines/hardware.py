@@ -1,0 +1,42 @@
+"""Which device and precision to run on."""
+
+import re
+
+import torch
+
+from roiserve.errors import ModelError
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def choose_device(name: str) -> torch.device:
+    """`name` is auto, cpu, cuda or cuda:N."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if not match:
+        raise ModelError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise ModelError(
+            f"cannot use {name}: PyTorch finds {count} CUDA devices. Check `nvidia-smi` and "
+            f"CUDA_VISIBLE_DEVICES, or pass --device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`precision` is auto, fp32, fp16 or bf16."""
+    if device.type == "cuda":
+        return _DTYPES["fp16" if precision == "auto" else precision]
+    if precision == "auto":  # bfloat16 is slower than float32 wherever it is emulated
+        return torch.bfloat16 if _cpu_multiplies_bfloat16() else torch.float32
+    if precision == "fp16":
+        raise ModelError("fp16 needs a CUDA device: on a CPU, use fp32 or bf16")
+    return _DTYPES[precision]
+
+
+def _cpu_multiplies_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

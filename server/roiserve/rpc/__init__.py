@@ -1,0 +1,1 @@
+"""The gRPC services: a thin layer over `roiserve.serving`."""

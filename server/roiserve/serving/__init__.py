@@ -1,0 +1,1 @@
+"""Admission, batching and metrics. Nothing here knows of gRPC."""

@@ -1,0 +1,57 @@
+import shutil
+import socket
+
+import pytest
+from huggingface_hub import constants
+
+from roiserve_client import Client
+from tests.server import seeded
+from tests.server.running import running_server
+
+
+@pytest.fixture(scope="session")
+def hub_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def spec(hub_cache):
+    return seeded.small_spec(seeded.publish_backbone(hub_cache))
+
+
+@pytest.fixture
+def seeded_hub(hub_cache, monkeypatch):
+    """Points this process, and those that it starts, at the seeded backbone."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub_cache))
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub_cache))
+
+
+@pytest.fixture(scope="session")
+def model_folder(spec, tmp_path_factory):
+    return seeded.write_model(tmp_path_factory.mktemp("models") / "seeded", spec)
+
+
+@pytest.fixture(scope="session")
+def server(model_folder, spec, hub_cache):
+    """Serves `seeded` and `second`, on the GPU if there is one."""
+    other_spec = seeded.small_spec(spec.backbone, ["only"])
+    other = seeded.write_model(model_folder.with_name("second"), other_spec)
+    variables = {"HF_HUB_CACHE": str(hub_cache), "ROISERVE_PRECISION": "fp32"}
+    with running_server(model_folder, other, "--max-batch-size=4", **variables) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address) as client:
+        yield client
+
+
+@pytest.fixture
+def dead_address():
+    """A loopback port that we hold, and that refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"

@@ -1,0 +1,57 @@
+"""The real command, in a process of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from typing import NamedTuple
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+ROISERVE = [sys.executable, "-m", "roiserve"]
+
+
+class Server(NamedTuple):
+    address: str
+    metrics_url: str
+
+    def metric(self, name, **labels):
+        """The sum of the matching series."""
+        with build_opener(ProxyHandler({})).open(self.metrics_url) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+
+def roiserve(*arguments, **variables):
+    command = [*ROISERVE, *map(str, arguments)]
+    return subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=300
+    )
+
+
+@contextmanager
+def running_server(*arguments, **variables):
+    command = [*ROISERVE, "serve", *map(str, arguments), "--port=0", "--metrics-port=0"]
+    with subprocess.Popen(
+        command, env=os.environ | variables, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            ready = re.match(r"Ready on (\S+), with metrics at (\S+)", process.stdout.readline())
+            assert ready, "the server did not start"
+            yield Server(*ready.groups())
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0
+
+
+def assert_same_detections(actual, expected, *, score=1e-4, pixels=0.02):
+    assert [one.label for one in actual] == [one.label for one in expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.score == pytest.approx(theirs.score, abs=score)
+        assert ours.box == pytest.approx(theirs.box, abs=pixels)

@@ -1,0 +1,94 @@
+"""A small R-FCN with seeded weights, and photos to show it. Nothing here needs a network."""
+
+import hashlib
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import save
+
+from roiserve.models.folder import save_model
+from roiserve.models.resnet import ResNet50
+from roiserve.models.spec import BackboneSource
+from roiserve.training.recipe import OUTPUT_LAYERS, default_spec, untrained_detector
+
+REVISION = "0" * 40
+LABELS = ("blue", "green", "red")
+
+
+def torchvision_resnet():
+    """Its batch normalisation has real statistics, so folding has something to get wrong."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        resnet = torchvision.models.resnet50()
+        for name, norm in resnet.named_modules():
+            if isinstance(norm, torch.nn.BatchNorm2d):
+                norm.momentum = 1
+                norm.weight.uniform_(0.5, 1.5).mul_(0.1 if name.endswith("bn3") else 1)
+                norm.bias.normal_(std=0.1)
+        resnet(torch.nn.functional.interpolate(torch.randn(4, 3, 6, 6), 128, mode="bilinear"))
+    return resnet.eval()
+
+
+def publish_backbone(hub_cache):
+    """Puts the backbone where the hub's client would have left it."""
+    weights = torchvision_resnet().state_dict()
+    data = save({f"body.{name}": value for name, value in weights.items()})
+    snapshot = hub_cache / "models--seeded--resnet" / "snapshots" / REVISION
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.safetensors").write_bytes(data)
+    return BackboneSource(
+        repository="seeded/resnet",
+        revision=REVISION,
+        file="model.safetensors",
+        prefix="body.",
+        sha256=hashlib.sha256(data).hexdigest(),
+    )
+
+
+def small_spec(backbone, labels=LABELS):
+    spec = default_spec(labels)
+    preprocessing = spec.preprocessing.model_copy(
+        update={"short_side": 96, "long_side": 128, "canvas_step": 32}
+    )
+    proposals = spec.proposals.model_copy(
+        update={"anchor_sizes": (24.0, 48.0), "post_nms_top_n": 40}
+    )
+    changes = {"backbone": backbone, "preprocessing": preprocessing, "proposals": proposals}
+    return spec.model_copy(update=changes)
+
+
+def write_model(folder, spec):
+    """Its output layers are scaled up, to give many boxes with well-spread scores."""
+    detector = untrained_detector(spec, ResNet50(), seed=0)
+    with torch.no_grad():
+        for layer, gain in zip(OUTPUT_LAYERS, (150, 10, 40, 150), strict=True):
+            detector.get_parameter(f"{layer}.weight").mul_(gain)
+            detector.get_parameter(f"{layer}.bias").zero_()
+    save_model(folder, spec, detector)
+    return folder
+
+
+def photo(width, height, seed=0):
+    blobs = np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(blobs).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encode(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+if __name__ == "__main__":  # a full-size model and photos for `make gpu-check` to time
+    root = Path(sys.argv[1])
+    backbone = publish_backbone(root / "hub")
+    labels = [f"class {number}" for number in range(20)]
+    write_model(root / "model", default_spec(labels).model_copy(update={"backbone": backbone}))
+    (root / "photos").mkdir()
+    for seed, size in enumerate([(500, 375), (500, 333), (375, 500), (640, 480)] * 4):
+        photo(*size, seed).save(root / "photos" / f"{seed}.jpg")

@@ -1,0 +1,103 @@
+import pytest
+import torch
+from torchvision.ops import box_iou
+
+import roiserve_ops
+from roiserve.engines.hardware import choose_device, choose_dtype
+from roiserve.engines.pytorch import TorchEngine
+from roiserve.engines.self_check import check_kernels
+from roiserve.errors import ModelError
+from roiserve.images.decoding import decode
+from roiserve.models.batch import Batching
+from roiserve.models.folder import load_model
+from tests.server.running import assert_same_detections
+from tests.server.seeded import encode, photo
+
+pytestmark = pytest.mark.usefixtures("seeded_hub")
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def images(spec):
+    sizes = [(128, 96), (400, 270), (200, 140)]
+    return [
+        decode(encode(photo(*size, seed)), spec.preprocessing.sizing)
+        for seed, size in enumerate(sizes)
+    ]
+
+
+@pytest.fixture
+def engine(model_folder):
+    return lambda *settings: TorchEngine(load_model(str(model_folder)), *settings)
+
+
+def test_the_engine_gives_the_plain_models_answer_in_original_pixels(engine, model_folder, images):
+    model, image = load_model(str(model_folder)), images[1]
+    preprocessing = model.spec.preprocessing
+    with torch.no_grad():
+        plain = model.detector(Batching(preprocessing.mean, preprocessing.std)([image]))
+    (found,) = engine("cpu", "fp32").run([image]).found
+    assert len(found) == plain.counts > 10
+    expected = plain.boxes[0, : len(found)] * torch.tensor([400 / 128, 270 / 86] * 2)
+    torch.testing.assert_close(
+        torch.tensor([one.box for one in found]), expected, atol=0.02, rtol=0
+    )
+
+
+@gpu
+def test_cuda_gives_the_cpus_answers_in_float32(engine, images):
+    on_gpu = engine("cuda", "fp32")
+    on_gpu.warm_up(2)
+    for actual, expected in zip(
+        on_gpu.run(images).found, engine("cpu", "fp32").run(images).found, strict=True
+    ):
+        assert_same_detections(actual, expected, score=1e-3, pixels=0.1)
+
+
+@pytest.mark.parametrize(
+    "settings", [("cpu", "bf16"), pytest.param(("cuda", "fp16"), marks=gpu)], ids="-".join
+)
+def test_half_precision_finds_most_of_the_same_boxes(engine, images, settings):
+    """Seeded weights have many near ties, so not all."""
+    answers = zip(
+        engine("cpu", "fp32").run(images).found, engine(*settings).run(images).found, strict=True
+    )
+    for exact, rounded in answers:
+        overlaps = box_iou(
+            *(torch.tensor([one.box for one in found]) for found in (exact, rounded))
+        )
+        assert (overlaps.amax(1) > 0.9).float().mean() > 0.5
+
+
+@gpu
+def test_nothing_waits_for_the_gpu_before_the_result(engine, images):
+    on_gpu = engine("cuda")
+    on_gpu.run(images)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.inference_mode():
+            detections = on_gpu._enqueue(images)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert detections.counts.min() > 0
+
+
+@pytest.mark.parametrize("name", ["ps_roi_pool", "ps_roi_align", "select_boxes", "propose"])
+def test_the_self_check_refuses_a_kernel_that_disagrees(monkeypatch, name):
+    check_kernels(torch.device("cpu"))
+    real, signs = getattr(roiserve_ops, name), iter([1, -1])
+    monkeypatch.setattr(
+        roiserve_ops, name, lambda first, *a, **k: real(first * next(signs), *a, **k)
+    )
+    with pytest.raises(ModelError, match=f"refusing to serve on cpu: its {name} kernel"):
+        check_kernels(torch.device("cpu"))
+
+
+def test_impossible_hardware_is_an_error():
+    with pytest.raises(ModelError, match="cannot use cuda:99"):
+        choose_device("cuda:99")
+    with pytest.raises(ModelError, match="must be auto, cpu, cuda or cuda:N"):
+        choose_device("gpu")
+    with pytest.raises(ModelError, match="fp16 needs a CUDA device"):
+        choose_dtype("fp16", torch.device("cpu"))

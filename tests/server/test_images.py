@@ -1,0 +1,103 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from roiserve.errors import ImageError
+from roiserve.images.decoding import decode
+from roiserve.images.sizing import Size, Sizing
+from tests.server.seeded import encode, photo
+
+WHOLE, REDUCED = Sizing(448, 576, 64, False), Sizing(48, 64, 32, True)
+STORED_AS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+STORED_AS |= {6: "ROTATE_90", 7: "TRANSVERSE", 8: "ROTATE_270"}
+
+
+def difference(pixels, image):
+    expected = np.array(image.resize(pixels.shape[1::-1], Image.Resampling.BOX), dtype=int)
+    return np.abs(pixels - expected).mean()
+
+
+@pytest.mark.parametrize(
+    ("original", "resized", "canvas"),
+    [
+        ((375, 500), (432, 576), (448, 576)),
+        ((500, 333), (576, 384), (576, 384)),
+        ((3000, 3000), (448, 448), (448, 448)),
+        ((3, 10_000), (1, 576), (64, 576)),
+    ],
+)
+def test_sizes(original, resized, canvas):
+    assert WHOLE.resized(Size(*original)) == resized
+    assert WHOLE.canvas(Size(*resized)) == canvas
+
+
+@pytest.mark.parametrize("sizing", [WHOLE, REDUCED])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", STORED_AS)
+def test_images_come_out_upright(orientation, format, sizing):
+    upright, exif = photo(400, 240), Image.Exif()
+    exif[0x0112] = orientation
+    stored = upright.transpose(Image.Transpose[STORED_AS[orientation]])
+    image = decode(encode(stored, format, exif=exif), sizing)
+    assert image.original == (240, 400)
+    assert difference(image.pixels, upright) < 4
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_reduced_decoding_keeps_at_most_twice_the_size_that_the_model_sees(format):
+    image = decode(encode(photo(1500, 1000), format), REDUCED)
+    assert image.resized == (43, 64)
+    assert 64 <= image.pixels.shape[1] <= 128
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"), [("CMYK", "JPEG"), ("RGBA", "PNG"), ("L", "BMP"), ("P", "GIF")]
+)
+def test_other_modes_become_rgb(mode, format):
+    stored = photo(64, 48).convert(mode)
+    assert difference(decode(encode(stored, format), WHOLE).pixels, stored.convert("RGB")) < 4
+
+
+def test_sixteen_bit_grey_keeps_its_tones():
+    grey = ImageOps.grayscale(photo(64, 48))
+    deep = Image.fromarray(np.array(grey).astype(np.uint16) * 257)
+    assert difference(decode(encode(deep), WHOLE).pixels, grey.convert("RGB")) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Image size")
+@pytest.mark.parametrize("side", [11_400, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    header = bytearray(encode(photo(8, 8), "BMP"))
+    header[18:26] = side.to_bytes(4, "little") * 2
+    with pytest.raises(ImageError, match="more than 128,000,000 pixels"):
+        decode(bytes(header), WHOLE)
+
+
+def test_unlisted_formats_are_refused():
+    with pytest.raises(ImageError, match="not an image in any of JPEG"):
+        decode(encode(photo(8, 8), "EPS"), WHOLE)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF"])
+def test_damage_gives_pixels_or_an_image_error(format):
+    random, whole, refused = np.random.default_rng(0), encode(photo(40, 30), format), 0
+    for _ in range(40):
+        data = np.frombuffer(whole, np.uint8)[: random.integers(40, 2 * len(whole))].copy()
+        data[random.integers(len(data), size=3)] ^= 0x10
+        try:
+            assert decode(data.tobytes(), REDUCED).pixels.shape[2] == 3
+        except ImageError:
+            refused += 1
+    assert refused
+
+
+def test_files_from_cameras_and_editors_have_their_upright_size(shared):
+    manifest = json.loads((shared / "images" / "manifest.json").read_text())["files"]
+    readable = [one for one in manifest if not one["file"].endswith((".avif", ".heic", ".heif"))]
+    assert len(readable) > 50
+    for one in readable:
+        image = decode((shared / "images" / one["file"]).read_bytes(), REDUCED)
+        assert image.original == (one["height"], one["width"]), one["file"]

@@ -1,0 +1,54 @@
+"""The shipped model, on the real backbone, behind the real command."""
+
+from concurrent.futures import ThreadPoolExecutor
+from statistics import mean
+
+import pytest
+
+from roiserve.training.evaluation import average_precisions
+from roiserve.training.voc import read_voc
+from roiserve_client import Client
+from tests.server.running import assert_same_detections, running_server
+from tests.server.seeded import photo
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.fixture(scope="module")
+def voc_server():
+    with running_server("--precision=fp32") as server:
+        yield server
+
+
+def test_it_is_the_default_and_sees_nothing_in_a_blank_image(voc_server):
+    with Client(voc_server.address) as client:
+        (model,) = client.list_models()
+        assert (model.name, len(model.labels)) == ("rfcn-voc", 20)
+        assert client.detect(photo(1, 1).resize((640, 480))).detections == []
+
+
+def test_200_voc_photos_at_once(shared, voc_server):
+    photos = read_voc(shared / "voc", ["test"])
+
+    def counts():
+        stages = ("decode", "queue", "infer", "reply")
+        return [
+            voc_server.metric("roiserve_batch_size_count", model="rfcn-voc"),
+            voc_server.metric("roiserve_batch_size_sum", model="rfcn-voc"),
+            voc_server.metric("roiserve_request_duration_seconds_count", model="rfcn-voc"),
+            *(voc_server.metric("roiserve_stage_duration_seconds_count", stage=s) for s in stages),
+        ]
+
+    before = counts()
+    with Client(voc_server.address) as client, ThreadPoolExecutor(len(photos)) as callers:
+        results = list(callers.map(lambda one: client.detect(one.path, min_score=0.01), photos))
+        batches, *counted = (now - then for now, then in zip(counts(), before, strict=True))
+        for one, result in zip(photos[:10], results, strict=False):
+            alone = client.detect(one.path, min_score=0.01)
+            assert_same_detections(result.detections, alone.detections)
+
+    by_class = average_precisions(photos, [result.detections for result in results])
+    print(f"mAP {mean(by_class.values()):.1f}, mean batch size {200 / batches:.2f}")
+    assert mean(by_class.values()) >= 72
+    assert counted == [200] * 6
+    assert 200 / batches > 2
