@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake $(filter ops/%,$(NATIVE))
 
-.PHONY: serve install test lint proto gpu-check
+.PHONY: serve install test lint proto gpu-check gpu-wheels
 
 # Arguments for the server go in ARGS: make serve ARGS="--port 6000"
 serve: install
@@ -39,3 +39,10 @@ proto:
 
 gpu-check:
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) bash tests/gpu-check.sh
+
+# What a stock PyTorch image lacks, to carry to a machine with no network.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version 3.12 \
+		--platform manylinux2014_x86_64 --dest build/wheels pydantic
+	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
+		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2

@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Everything that needs a real GPU, with no network. It uses the PyTorch that PYTHON already has,
+# and any wheels that `make gpu-wheels` left in build/wheels. DEVICE=cpu rehearses it without one.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3} device=${DEVICE:-cuda} work=$PWD/build/gpu-check
+export PYTHONPATH=$work/site PYTHONUNBUFFERED=1
+
+if [[ $device == cuda ]]; then
+  export CUDAARCHS=$($python -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
+  [[ $CUDAARCHS ]] || { echo "gpu-check needs a GPU that PyTorch can use" >&2; exit 1; }
+fi
+
+echo "== Build"
+rm -rf "$work"
+shopt -s nullglob
+$python -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$work/site" \
+  --config-settings "build-dir=$work/cmake" . build/wheels/*.whl
+
+# One failure should not hide the rest, since a GPU may be hard to get again.
+failed=()
+step() {
+  echo "== $1"
+  "${@:2}" || failed+=("$1")
+}
+
+serving_benchmark() (
+  export HF_HUB_CACHE=$work/seeded/hub
+  $python -m tests.server.seeded "$work/seeded"
+  coproc SERVER { exec $python -m roiserve serve "$work/seeded/model" --device "$device" --port 0 --metrics-port 0; }
+  trap 'kill $SERVER_PID' EXIT
+  read -r _ _ address _ <&"${SERVER[0]}" || exit
+  for callers in 1 8 64; do
+    $python -m roiserve bench "$work/seeded/photos" --server "${address%,}" \
+      --concurrency $callers --requests "${REQUESTS:-1000}" || exit
+  done
+)
+
+step "GPU tests" $python -m pytest -q -m gpu
+step "End to end" $python -m pytest -q tests/server/test_service.py
+step "Kernel benchmark" $python -m benchmarks.kernels --device "$device"
+step "Serving benchmark, on seeded weights" serving_benchmark
+if [[ $device == cuda ]]; then
+  for tool in memcheck racecheck synccheck; do
+    # Without PyTorch's memory pool, each tensor has bounds of its own.
+    step "compute-sanitizer $tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+      compute-sanitizer --tool $tool --error-exitcode 1 --kernel-name kns=roiserve \
+      $python -m pytest -q -m gpu tests/ops/test_pooling.py tests/ops/test_selection.py
+  done
+fi
+
+((${#failed[@]} == 0)) || { printf 'FAILED: %s\n' "${failed[@]}" >&2; exit 1; }
+echo "All steps passed on $device."
