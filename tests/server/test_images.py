@@ -1,4 +1,5 @@
 import json
+import struct
 
 import numpy as np
 import pytest
@@ -43,6 +44,25 @@ def test_images_come_out_upright(orientation, format, sizing):
     image = decode(encode(stored, format, exif=exif), sizing)
     assert image.original == (240, 400)
     assert difference(image.pixels, upright) < 4
+
+
+@pytest.mark.parametrize("size", [(200_000, 1), (3, 50_000)])
+def test_reduced_decoding_shrinks_thin_images_too(size):
+    assert decode(encode(Image.new("RGB", size)), REDUCED).pixels.size <= 128 * 3
+
+
+def test_odd_exif_does_not_fail_a_sound_photo():
+    orientation, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (orientation, resolution_as_text))
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
+    assert decode(encode(photo(40, 30), "JPEG", exif=exif), WHOLE).original == (40, 30)
+    assert decode(encode(photo(40, 30), exif=b"not EXIF"), WHOLE).original == (30, 40)
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_samples_with_no_known_white_are_refused(mode):
+    with pytest.raises(ImageError, match="white is unknown"):
+        decode(encode(photo(8, 8).convert(mode), "TIFF"), WHOLE)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])

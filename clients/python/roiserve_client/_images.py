@@ -2,11 +2,12 @@
 
 import io
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from roiserve_client._errors import Error
 
@@ -44,9 +45,15 @@ def _from_array(array: Any) -> Image.Image:
 
 
 def _lossless(image: Image.Image) -> bytes:
-    image = ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F"):
+        raise ValueError(f"mode {image.mode} has no known white; convert the image to 8 bits")
+    image.load()
+    exif = Image.Exif()
+    with suppress(Exception):  # unreadable EXIF is no reason to refuse the pixels
+        if (orientation := image.getexif()[ExifTags.Base.Orientation]) in range(2, 9):
+            exif[ExifTags.Base.Orientation] = int(orientation)
     if not image.mode.startswith("I;16"):  # `convert` would clip those; the server scales them
         image = image.convert("RGB")
     buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1)
+    image.save(buffer, "PNG", compress_level=1, exif=exif)
     return buffer.getvalue()

@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import ImageDraw, ImageFont
 
 from roiserve.errors import RoiserveError
-from roiserve.images.decoding import to_rgb
+from roiserve.images.decoding import open_upright
 from roiserve_client import Detection
 
 
@@ -29,8 +29,7 @@ def drawing_paths(photos: Sequence[Path], folder: Path) -> list[Path]:
 
 
 def draw(photo: Path, detections: Sequence[Detection], destination: Path) -> None:
-    with Image.open(photo) as image:
-        picture = to_rgb(ImageOps.exif_transpose(image))
+    picture, _ = open_upright(photo.read_bytes())
     pen = ImageDraw.Draw(picture)
     line = max(2, round(max(picture.size) / 300))
     font = ImageFont.load_default(7 * line)
@@ -43,7 +42,6 @@ def draw(photo: Path, detections: Sequence[Detection], destination: Path) -> Non
         y = max(0, detection.box.y1 - height)
         pen.rectangle((x, y, x + width, y + height), fill=_colour(detection.label))
         pen.text((x + line, y), caption, fill="black", font=font)
-    destination.parent.mkdir(parents=True, exist_ok=True)
     picture.save(destination, quality=92)
 
 

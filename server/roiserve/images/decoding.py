@@ -5,16 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from roiserve.errors import ImageError
 from roiserve.images.sizing import Size, Sizing
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 MAX_PIXELS = 128_000_000
-_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUARTER_TURNS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
 
-# Pillow only warns at this size, and refuses at twice it. `decode` refuses in between.
+# Pillow only warns at this size, and refuses at twice it. We refuse in between.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 
@@ -30,41 +39,54 @@ class DecodedImage:
 
 def decode(data: bytes, sizing: Sizing) -> DecodedImage:
     """Reads one image, or raises `ImageError` with the cause."""
-    if not data:
-        raise ImageError("the image is empty")
-    try:
-        return _decode(Image.open(io.BytesIO(data), formats=FORMATS), sizing)
-    except UnidentifiedImageError:
-        raise ImageError(f"the data is not an image in any of {', '.join(FORMATS)}") from None
-    except Image.DecompressionBombError:
-        raise ImageError(f"the image has more than {MAX_PIXELS:,} pixels") from None
-    except Exception as error:  # Pillow's decoders raise many types on damaged files.
-        raise ImageError(f"the image is damaged: {error}") from error
-
-
-def _decode(image: Image.Image, sizing: Sizing) -> DecodedImage:
-    stored = Size(image.height, image.width)
-    if stored.height * stored.width > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if sizing.reduced_decoding:
-        image.draft(None, sizing.resized(stored)[::-1])
-    image.load()
-    # Pillow turns a TIFF upright by itself, and reports that size from the start.
-    sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
-    original = Size(stored.width, stored.height) if sideways else stored
-    ImageOps.exif_transpose(image, in_place=True)
-    image = to_rgb(image)
-
+    image, original = open_upright(data, sizing if sizing.reduced_decoding else None)
     resized = sizing.resized(original)
-    surplus = min(image.height // resized.height, image.width // resized.width)
-    if sizing.reduced_decoding and surplus > 1:
+    surplus = (max(1, image.width // resized.width), max(1, image.height // resized.height))
+    if sizing.reduced_decoding and surplus != (1, 1):
         image = image.reduce(surplus)
     return DecodedImage(np.array(image), original, resized, sizing.canvas(resized))
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def open_upright(data: bytes, shrink_for: Sizing | None = None) -> tuple[Image.Image, Size]:
+    """An RGB image and its full size. A JPEG is decoded no larger than `shrink_for` needs."""
+    if not data:
+        raise ImageError("the image is empty")
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        size = Size(image.height, image.width)
+        if size.height * size.width > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if shrink_for:
+            image.draft(None, shrink_for.resized(size)[::-1])
+        image.load()
+    except UnidentifiedImageError:
+        raise ImageError(f"the data is not an image in any of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise ImageError(f"the image has more than {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's decoders raise many types on damaged files
+        raise ImageError(f"the image is damaged: {error}") from error
+
+    turn = _turn_to_upright(image)
+    if turn is not None:
+        image = image.transpose(turn)
+    return _to_rgb(image), Size(size.width, size.height) if turn in _QUARTER_TURNS else size
+
+
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` rewrites every tag, so one odd tag would fail a sound photo.
+
+    A TIFF needs no turn: Pillow loads it upright, and reports that size from the start.
+    """
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers, too, show such a photo as it is stored
+        return None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F"):
+        raise ImageError("the image has signed, 32-bit or float samples, whose white is unknown")
     if image.mode.startswith("I;16"):  # `convert` would clip these to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode == "P":  # straight to RGB, Pillow warns of the palette's transparency
-        image = image.convert("RGBA")
+    image.info.pop("transparency", None)  # alpha is dropped, and Pillow would warn of this kind
     return image if image.mode == "RGB" else image.convert("RGB")
