@@ -1,6 +1,7 @@
 """Batching and admission, through a real port, with an engine that waits to be let through."""
 
 import asyncio
+import gc
 import threading
 from contextlib import asynccontextmanager
 
@@ -10,7 +11,7 @@ import pytest
 from roiserve.engines.engine import BatchResult
 from roiserve.rpc.server import serving
 from roiserve.serving.admission import Admission
-from roiserve.serving.pipeline import Pipeline
+from roiserve.serving.pipeline import Pipeline, Request
 from roiserve_client import AsyncClient, Error
 from tests.server.seeded import encode, photo
 
@@ -126,3 +127,22 @@ def test_a_failing_batch_fails_alone_and_keeps_its_cause_for_the_log(spec, caplo
 
     asyncio.run(test())
     assert "a detail for the log alone" in caplog.text
+
+
+def test_refused_images_are_freed_without_the_garbage_collector(spec):
+    def alive():
+        return sum(type(thing) is Request for thing in gc.get_objects())
+
+    async def test():
+        async with scene(spec, max_bytes=100) as s:
+            gc.collect()
+            for data in [b"not an image", bytes(200)] * 5:
+                with pytest.raises(Error):
+                    await s.client.detect(data)
+            await s.until(lambda: not alive())
+
+    gc.disable()
+    try:
+        asyncio.run(test())
+    finally:
+        gc.enable()

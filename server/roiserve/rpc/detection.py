@@ -58,10 +58,14 @@ class DetectionService:
             raise
         except Exception as error:
             code = _CODES.get(type(error), grpc.StatusCode.INTERNAL)
-            if code is not grpc.StatusCode.INTERNAL:
-                await context.abort(code, str(error))
-            _log.exception("A request to %s failed", model)
-            await context.abort(code, "the model failed; the server's log has the cause")
+            details = str(error)
+            if code is grpc.StatusCode.INTERNAL:
+                _log.exception("A request to %s failed", model)
+                details = "the model failed; the server's log has the cause"
+            # `context.abort` would hold the image in a reference cycle, beyond admission's count.
+            context.set_code(code)
+            context.set_details(details)
+            return messages.DetectResponse()
         finally:
             self._pipeline.metrics.requests.labels(model, code.name).inc()
 

@@ -63,7 +63,12 @@ class Batcher:
             await self._arrival.wait()
             self._arrival.clear()
             while batch := self._take_batch():
-                await self._run(batch)
+                try:
+                    await self._run(batch)
+                except Exception as error:  # this batch fails, and the next gets its own chance
+                    for job in batch:
+                        if not job.outcome.done():
+                            job.outcome.set_exception(error)
 
     def _take_batch(self) -> list[_Job]:
         """The oldest job, so that no canvas starves, and the next oldest on its canvas."""
@@ -75,14 +80,8 @@ class Batcher:
 
     async def _run(self, batch: list[_Job]) -> None:
         started = time.perf_counter()
-        try:
-            images = [job.image for job in batch]
-            result = await asyncio.wrap_future(self._thread.submit(self.engine.run, images))
-        except Exception as error:  # this batch fails, and the next gets its own chance
-            for job in batch:
-                if not job.outcome.cancelled():
-                    job.outcome.set_exception(error)
-            return
+        images = [job.image for job in batch]
+        result = await asyncio.wrap_future(self._thread.submit(self.engine.run, images))
         stages = {"infer": time.perf_counter() - started, **result.stage_seconds}
         self.metrics.batch_size.observe(len(batch))
         for job, found in zip(batch, result.found, strict=True):
