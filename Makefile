@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake $(filter ops/%,$(NATIVE))
 
-.PHONY: serve install test lint proto gpu-check gpu-wheels
+.PHONY: serve install test lint proto gpu-check gpu-wheels clean
 
 # Arguments for the server go in ARGS: make serve ARGS="--port 6000"
 serve: install
@@ -16,8 +16,11 @@ $(VENV)/.installed: $(BUILD_INPUTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("roiserve needs Python 3.11 or later: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable '.[test]'
-	@$(BIN)/python -c 'from roiserve_ops._native import kernels; print("Built the kernels for", "the CPU and CUDA." if kernels.HAS_CUDA else "the CPU only: nvcc is not on PATH.")'
+	@$(BIN)/python -c 'from roiserve_ops._native import kernels; print("Built the kernels for", "the CPU and CUDA." if kernels.HAS_CUDA else "the CPU only: no nvcc 12 or later is on PATH.")'
 	@touch $@
+
+clean:
+	rm -rf build $(VENV)/.installed
 
 test: install
 	$(BIN)/pytest $(ARGS)
@@ -37,7 +40,7 @@ proto:
 		--python_out=build --pyi_out=build roiserve/v1/detection.proto
 	mv build/roiserve/v1/detection_pb2.py* clients/python/roiserve_client/_proto/
 
-gpu-check:
+gpu-check: $(if $(wildcard $(VENV)/.installed),install)
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) bash tests/gpu-check.sh
 
 # What a stock PyTorch image lacks, to carry to a machine with no network.

@@ -7,8 +7,11 @@ install(TARGETS _kernels LIBRARY DESTINATION roiserve_ops)
 
 include(CheckLanguage)
 check_language(CUDA)
-if(NOT CMAKE_CUDA_COMPILER)
-  message(WARNING "nvcc was not found, so roiserve's kernels are built for the CPU only.")
+if(CMAKE_CUDA_COMPILER)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_version)
+endif()
+if(NOT nvcc_version MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
+  message(WARNING "Found no nvcc 12 or later, so roiserve's kernels are built for the CPU only.")
   return()
 endif()
 

@@ -11,11 +11,13 @@ if [[ $device == cuda ]]; then
   [[ $CUDAARCHS ]] || { echo "gpu-check needs a GPU that PyTorch can use" >&2; exit 1; }
 fi
 
-echo "== Build"
 rm -rf "$work"
-shopt -s nullglob
-$python -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$work/site" \
-  --config-settings "build-dir=$work/cmake" . build/wheels/*.whl
+if ! $python -m pip show --quiet roiserve 2>/dev/null; then
+  echo "== Build"
+  shopt -s nullglob
+  $python -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$work/site" \
+    --config-settings "build-dir=$work/cmake" . build/wheels/*.whl
+fi
 
 # One failure should not hide the rest, since a GPU may be hard to get again.
 failed=()

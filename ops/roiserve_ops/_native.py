@@ -10,6 +10,10 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 TORCH_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+NO_CUDA = (
+    "the kernels were built without CUDA. Put nvcc 12 or later on PATH and install again "
+    "(in a clone: make clean install)."
+)
 
 kernels: Any = importlib.import_module("roiserve_ops._kernels")
 kernels.use_torch_threads(TORCH_LIBRARY)
@@ -35,6 +39,8 @@ def run(name: str, first: Tensor, *others: object) -> None:
     if stream is None:
         kernel(None, *arguments)
         return
+    if not kernels.HAS_CUDA:
+        raise RuntimeError(NO_CUDA)
 
     # Freed on return. PyTorch reuses memory in stream order, so the queued work is still safe.
     scratch: list[Tensor] = []

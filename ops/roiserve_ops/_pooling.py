@@ -181,7 +181,17 @@ def _define(name: str, setting: str, variant_of: Callable[..., _Variant]) -> Cal
     def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return backward_operator(grad, *ctx.saved_tensors, *ctx.arguments), None, None, None, None
 
-    torch.library.register_autograd(f"roiserve::{name}", differentiate, setup_context=remember)
+    # Pooling is linear, so the derivative of its backward pass is its forward pass.
+    def remember_again(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, boxes, _, _, *ctx.settings = inputs
+        ctx.save_for_backward(boxes)
+
+    def differentiate_again(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return operator(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 6
+
+    register = torch.library.register_autograd
+    register(f"roiserve::{name}", differentiate, setup_context=remember)
+    register(f"roiserve::{name}_backward", differentiate_again, setup_context=remember_again)
     return operator
 
 

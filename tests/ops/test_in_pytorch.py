@@ -1,5 +1,7 @@
 """The operators as citizens of PyTorch: registration, argument checks, threads and streams."""
 
+from functools import partial
+
 import pytest
 import torch
 import torchvision
@@ -38,6 +40,14 @@ def arguments_of(name, device):
 def test_opcheck(name, where):
     results = torch.library.opcheck(getattr(torch.ops.roiserve, name), arguments_of(name, where))
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("operator", [ps_roi_pool, ps_roi_align])
+def test_first_and_second_derivatives(operator):
+    maps = torch.randn(1, 4, 4, 4, dtype=torch.float64, requires_grad=True)
+    pool = partial(operator, boxes=[random_boxes(3)], output_size=2, spatial_scale=0.03)
+    assert torch.autograd.gradcheck(pool, maps)
+    assert torch.autograd.gradgradcheck(pool, maps)
 
 
 def test_a_list_of_boxes_has_one_entry_an_image():

@@ -94,3 +94,17 @@ def test_a_port_in_use_is_an_error(server, model_folder, flag):
 def test_the_client_commands_do_not_load_torch():
     script = "import sys, roiserve.cli.main, roiserve.cli.drawing; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_proxy_is_not_used_for_a_local_server(server, photos, dead_address):
+    proxy = {"https_proxy": f"http://{dead_address}", "no_proxy": "", "no_grpc_proxy": ""}
+    assert roiserve("detect", photos, "--server", server.address, **proxy).returncode == 0
+
+
+def test_a_picture_that_cannot_be_saved_costs_no_result(server, photos, tmp_path):
+    (tmp_path / "out" / "z.JPG").mkdir(parents=True)
+    options = ("--json", "--draw", tmp_path / "out", "--server", server.address)
+    result = roiserve("detect", photos, *options)
+    assert result.returncode == 1
+    assert "z.JPG: cannot draw it" in result.stderr
+    assert [bool(entry["detections"]) for entry in json.loads(result.stdout)] == [True] * 3

@@ -1,6 +1,7 @@
 """The shipped model, on the real backbone, behind the real command."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import mean
 
 import pytest
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.hub
 
 @pytest.fixture(scope="module")
 def voc_server():
-    with running_server("--precision=fp32") as server:
+    with running_server() as server:
         yield server
 
 
@@ -43,12 +44,20 @@ def test_200_voc_photos_at_once(shared, voc_server):
     with Client(voc_server.address) as client, ThreadPoolExecutor(len(photos)) as callers:
         results = list(callers.map(lambda one: client.detect(one.path, min_score=0.01), photos))
         batches, *counted = (now - then for now, then in zip(counts(), before, strict=True))
-        for one, result in zip(photos[:10], results, strict=False):
-            alone = client.detect(one.path, min_score=0.01)
-            assert_same_detections(result.detections, alone.detections)
 
     by_class = average_precisions(photos, [result.detections for result in results])
     print(f"mAP {mean(by_class.values()):.1f}, mean batch size {200 / batches:.2f}")
     assert mean(by_class.values()) >= 72
     assert counted == [200] * 6
     assert 200 / batches > 2
+
+
+def test_real_photos_get_the_same_answers_alone_and_together(shared):
+    paths = [one.path for one in read_voc(shared / "voc", ["test"])[:12]]
+    with running_server("--precision=fp32") as server, Client(server.address) as client:
+        detect = partial(client.detect, min_score=0.01)
+        with ThreadPoolExecutor(len(paths)) as callers:
+            together = list(callers.map(detect, paths))
+        for path, result in zip(paths, together, strict=True):
+            assert_same_detections(result.detections, detect(path).detections)
+    assert max(result.batch_size for result in together) > 1

@@ -1,6 +1,7 @@
 """The blocking client and its asyncio twin."""
 
 import asyncio
+import re
 from typing import Any, Self
 
 import grpc
@@ -11,6 +12,12 @@ from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import Model, Result, read_models, read_result
 
 DEFAULT_TARGET = "localhost:50051"
+
+
+def _channel_options(target: str) -> list[tuple[str, int]]:
+    """gRPC would send even loopback calls through `https_proxy`."""
+    loopback = re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", target)
+    return [("grpc.enable_http_proxy", 0)] if loopback else []
 
 
 class _Calls:
@@ -32,7 +39,7 @@ class Client:
 
     def __init__(self, target: str = DEFAULT_TARGET) -> None:
         self._target = target
-        self._channel = grpc.insecure_channel(target)
+        self._channel = grpc.insecure_channel(target, _channel_options(target))
         self._calls = _Calls(self._channel)
 
     def detect(
@@ -81,7 +88,7 @@ class AsyncClient:
 
     def __init__(self, target: str = DEFAULT_TARGET) -> None:
         self._target = target
-        self._channel = grpc.aio.insecure_channel(target)
+        self._channel = grpc.aio.insecure_channel(target, _channel_options(target))
         self._calls = _Calls(self._channel)
 
     async def detect(

@@ -55,7 +55,7 @@ void run(const CudaQueue& queue, Kernel kernel) {
   };
   kernel(cuda::Stream{std::get<0>(*queue), reinterpret_cast<void*>(std::get<1>(*queue)), allocate});
 #else
-  throw std::runtime_error("roiserve_ops was built without CUDA: put nvcc on PATH and reinstall");
+  throw std::logic_error("built without CUDA");
 #endif
 }
 

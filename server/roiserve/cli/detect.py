@@ -14,6 +14,7 @@ from typer import Argument, Exit, Option
 
 from roiserve.cli.options import DEFAULT_SERVER, JsonOption, ModelOption, ServerOption
 from roiserve.cli.photos import find_photos
+from roiserve.errors import RoiserveError
 from roiserve.progress import with_progress
 from roiserve_client import Client, Error, Result
 
@@ -38,30 +39,35 @@ def detect(
 
     photos = find_photos(paths, skip=draw)
     pictures = drawing.drawing_paths(photos, draw) if draw else []
+    failures: dict[int, str] = {}
 
     def detect_one(index: int) -> Result | Error:
         try:
             result = client.detect(photos[index], model, min_score)
+            if pictures:
+                drawing.draw(photos[index], result.detections, pictures[index])
         except Error as error:
+            failures[index] = str(error)
             return error
-        if pictures:
-            drawing.draw(photos[index], result.detections, pictures[index])
+        except (OSError, RoiserveError) as error:  # the boxes are still worth printing
+            failures[index] = f"cannot draw it: {error}"
         return result
 
     with Client(server) as client, ThreadPoolExecutor(_CONCURRENT_CALLS) as callers:
         client.list_models()  # one message if there is no server, not one a photo
+        if draw:
+            draw.mkdir(parents=True, exist_ok=True)
         calls = callers.map(detect_one, range(len(photos)))
         outcomes = list(zip(photos, with_progress(calls, len(photos), "Detecting"), strict=True))
 
     (_print_json if as_json else _print_table)(outcomes)
-    failures = [(photo, outcome) for photo, outcome in outcomes if isinstance(outcome, Error)]
     if draw and len(failures) < len(photos):
         print(
             f"Drew {pictures[0] if len(photos) == 1 else f'the pictures in {draw}'}",
             file=sys.stderr,
         )
-    for photo, error in failures:
-        print(f"error: {photo}: {error}", file=sys.stderr)
+    for index, cause in sorted(failures.items()):
+        print(f"error: {photos[index]}: {cause}", file=sys.stderr)
     if failures:
         raise Exit(1)
 

@@ -78,6 +78,8 @@ def _next_command(address: str) -> str:
     """One that works when pasted, whether or not the environment is active in that terminal."""
     program = Path(sys.argv[0]).absolute()
     words = ["roiserve" if shutil.which("roiserve") == str(program) else str(program)]
+    if program.name == "__main__.py":
+        words = [sys.executable, "-m", "roiserve"]
     words += ["detect", "photo.jpg", "--draw", "out/"]
     if address.replace("127.0.0.1", "localhost") != DEFAULT_SERVER:
         words += ["--server", address]

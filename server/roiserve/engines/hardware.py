@@ -1,18 +1,23 @@
 """Which device and precision to run on."""
 
+import logging
 import re
 
 import torch
 
 from roiserve.errors import ModelError
+from roiserve_ops._native import NO_CUDA, kernels
 
+_log = logging.getLogger(__name__)
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def choose_device(name: str) -> torch.device:
     """`name` is auto, cpu, cuda or cuda:N."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if torch.cuda.is_available() and not kernels.HAS_CUDA:
+            _log.warning("Not using the GPU: %s", NO_CUDA)
+        name = "cuda" if torch.cuda.is_available() and kernels.HAS_CUDA else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
@@ -24,6 +29,8 @@ def choose_device(name: str) -> torch.device:
             f"cannot use {name}: PyTorch finds {count} CUDA devices. Check `nvidia-smi` and "
             f"CUDA_VISIBLE_DEVICES, or pass --device cpu."
         )
+    if not kernels.HAS_CUDA:
+        raise ModelError(f"cannot use {name}: {NO_CUDA}")
     return torch.device("cuda", index)
 
 

@@ -32,6 +32,8 @@ class TorchEngine:
         self._device = choose_device(device)
         self._dtype = choose_dtype(precision, self._device)
         self._on_gpu = self._device.type == "cuda"
+        if self._on_gpu:
+            check_kernels(self._device)
         # A CPU is busy with one image already, so a large batch would only add to the wait.
         self.default_batch_size = 16 if self._on_gpu else 4
 
@@ -44,8 +46,6 @@ class TorchEngine:
         _log.info("%s runs on %s in %s", self.name, self._device, self._dtype)
 
     def warm_up(self, max_batch_size: int) -> None:
-        if self._on_gpu:
-            check_kernels(self._device)
         sizing = self.spec.preprocessing.sizing
         sizes = {sizing.canvas(size): size for size in map(sizing.resized, _COMMON_SHAPES)}
         # cuDNN plans anew for each batch size. On a CPU that is cheap, and a run is not.

@@ -58,8 +58,9 @@ class _OneDnnConv(nn.Module):
                 *operands, self.activation or "none", [], ""
             )
         else:
-            after = ("add", 1.0, self.activation, [], "")
-            result = torch.ops.mkldnn._convolution_pointwise_.binary(residual, *operands, *after)
+            result = torch.ops.mkldnn._convolution_pointwise_.binary(
+                residual, *operands, "add", 1.0, self.activation, [], ""
+            )
         return cast(Tensor, result)
 
 
