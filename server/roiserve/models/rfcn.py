@@ -34,9 +34,10 @@ class PositionSensitiveHead(nn.Module):
         boxes = clipped(self.refine(features, proposals.boxes), sizes)
         real = (proposals.indices >= 0) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
         probabilities = self.classify(features, boxes).softmax(-1)[..., 1:]
-        # A part of an object can win the vote, but it gets little objectness.
-        confidence = proposals.scores.sigmoid().sqrt() * real
-        return Regions(boxes, probabilities * confidence[..., None])
+        # A part of an object can win the vote, but it gets little objectness. So the score is a
+        # geometric mean of the two, in which the vote counts twice.
+        objectness = (proposals.scores.sigmoid() * real)[..., None]
+        return Regions(boxes, (probabilities.square() * objectness) ** (1 / 3))
 
     def refine(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Boxes [N, R, 4] to better boxes, for any class."""
