@@ -55,11 +55,13 @@ def test_detect_draws_each_photo_to_a_file_of_its_own(server, client, photos):
     assert Image.open(out / "a[b].png").getpixel(on_edge) != photo(200, 150).getpixel(on_edge)
 
 
-def test_detect_never_draws_over_a_photo(server, photos):
-    before = (photos / "z.JPG").read_bytes()
-    result = roiserve("detect", photos / "z.JPG", "--draw", photos, "--server", server.address)
+@pytest.mark.parametrize("folder", [".", "more"])
+def test_detect_never_draws_over_a_photo(server, photos, folder):
+    source, out = photos / "a[b].png", photos / folder
+    before = (out / source.name).read_bytes()
+    result = roiserve("detect", source, "--draw", out, "--server", server.address)
     assert "would overwrite" in result.stderr
-    assert (photos / "z.JPG").read_bytes() == before
+    assert (out / source.name).read_bytes() == before
 
 
 @pytest.mark.parametrize("command", ["detect", "bench"])

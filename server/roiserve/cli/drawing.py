@@ -5,15 +5,17 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from roiserve.errors import RoiserveError
 from roiserve.images.decoding import open_upright
 from roiserve_client import Detection
 
+_MARK = "Drawn by roiserve detect"
+
 
 def drawing_paths(photos: Sequence[Path], folder: Path) -> list[Path]:
-    """A different file in `folder` for each photo, named after it. None is one of the photos."""
+    """A different file in `folder` for each photo. Only earlier drawings may be replaced."""
     originals = {photo.resolve() for photo in photos}
     paths: dict[Path, None] = {}
     for photo in photos:
@@ -22,8 +24,8 @@ def drawing_paths(photos: Sequence[Path], folder: Path) -> list[Path]:
         while path in paths:
             copies += 1
             path = folder / f"{photo.stem}-{copies}{suffix}"
-        if path.resolve() in originals:
-            raise RoiserveError(f"--draw would overwrite the photo {path}; name another folder")
+        if path.resolve() in originals or (path.is_file() and not _is_our_drawing(path)):
+            raise RoiserveError(f"--draw would overwrite {path}; name another folder")
         paths[path] = None
     return list(paths)
 
@@ -42,7 +44,17 @@ def draw(photo: Path, detections: Sequence[Detection], destination: Path) -> Non
         y = max(0, detection.box.y1 - height)
         pen.rectangle((x, y, x + width, y + height), fill=_colour(detection.label))
         pen.text((x + line, y), caption, fill="black", font=font)
-    picture.save(destination, quality=92)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("comment", _MARK)
+    picture.save(destination, quality=92, comment=_MARK, pnginfo=text)
+
+
+def _is_our_drawing(path: Path) -> bool:
+    try:
+        with Image.open(path) as image:
+            return image.info.get("comment") in (_MARK, _MARK.encode())
+    except (OSError, Image.DecompressionBombError):
+        return False
 
 
 def _colour(label: str) -> tuple[int, ...]:
