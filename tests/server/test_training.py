@@ -127,6 +127,19 @@ def test_a_bad_annotation_is_named(tmp_path, objects, message):
         read_voc(data, ["train"])
 
 
+def test_a_photo_labelled_on_its_side_is_named(spec, tmp_path):
+    data, size = write_squares(tmp_path, train=1), "<width>120</width><height>160</height>"
+    (data / "Annotations/train0.xml").write_text(f"<annotation><size>{size}</size></annotation>")
+    with pytest.raises(DataError, match=r"train0\.jpg was labelled on its side"):
+        read_voc(data, ["train"])[0].decode(spec.preprocessing.sizing)
+
+
+def test_eval_warns_of_training_photos(model_folder, tmp_path):
+    data = write_squares(tmp_path, val=3)
+    (data / "ImageSets/Main/trainval.txt").write_text("val1\nval2")
+    assert "2 of these 3 photos are in the training" in roiserve("eval", model_folder, data).stderr
+
+
 def test_training_refuses_a_folder_with_only_a_test_split(train, tmp_path):
     with pytest.raises(DataError, match=r"found no .*trainval\.txt"):
         train(write_squares(tmp_path, test=2), tmp_path / "model", epochs=1, seed=0)

@@ -1,6 +1,7 @@
 """`roiserve eval`"""
 
 import json
+import sys
 from pathlib import Path
 from statistics import mean
 from typing import Annotated
@@ -24,10 +25,16 @@ def evaluate(
     from roiserve.engines.pytorch import TorchEngine
     from roiserve.models.folder import load_model
     from roiserve.training.evaluation import average_precisions
-    from roiserve.training.voc import TEST_SPLITS, read_voc
+    from roiserve.training.voc import TEST_SPLITS, TRAINING_SPLITS, listed_names, read_voc
 
     keep_freed_memory()
     photos = read_voc(data, TEST_SPLITS)
+    if seen := set(listed_names(data, TEST_SPLITS)) & set(listed_names(data, TRAINING_SPLITS)):
+        print(
+            f"warning: {len(seen)} of these {len(photos)} photos are in the training split too, "
+            f"so a model trained on {data} will score too high",
+            file=sys.stderr,
+        )
     engine = TorchEngine(load_model(model), device, precision)
     if not any(label in engine.spec.labels for photo in photos for label in photo.labels):
         raise DataError(f"{data} has none of {model}'s labels: {', '.join(engine.spec.labels)}")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from roiserve.errors import DataError, ImageError
 from roiserve.images.decoding import DecodedImage, decode
-from roiserve.images.sizing import Sizing
+from roiserve.images.sizing import Size, Sizing
 
 TRAINING_SPLITS = ("trainval", "train")
 TEST_SPLITS = ("test", "val")
@@ -24,25 +24,36 @@ class LabelledPhoto:
     labels: tuple[str, ...]
     difficult: NDArray[np.bool_]
     """[K]: objects that count neither as hits nor as misses."""
+    stated_size: Size | None = None
 
     def decode(self, sizing: Sizing) -> DecodedImage:
         try:
-            return decode(self.path.read_bytes(), sizing)
+            image = decode(self.path.read_bytes(), sizing)
         except ImageError as error:
             raise DataError(f"{self.path}: {error}") from error
+        if image.original != self.stated_size == image.original[::-1]:
+            raise DataError(
+                f"{self.path} was labelled on its side: its annotation swaps the width and height "
+                f"that it has once its EXIF orientation is applied"
+            )
+        return image
 
 
 def read_voc(folder: Path, splits: Sequence[str]) -> list[LabelledPhoto]:
     """Reads the first of `splits` that the folder lists."""
-    lists = [folder / "ImageSets" / "Main" / f"{split}.txt" for split in splits]
-    listing = next((path for path in lists if path.is_file()), None)
-    if listing is None:
-        raise DataError(f"{folder} is not a VOC folder: found no {' or '.join(map(str, lists))}")
-    lines = listing.read_text("utf-8-sig").splitlines()
-    names = [line.strip() for line in lines if line.strip()]
+    names = listed_names(folder, splits)
     if not names:
-        raise DataError(f"{listing} lists no photos")
+        lists = " or ".join(f"ImageSets/Main/{split}.txt" for split in splits)
+        raise DataError(f"{folder} lists no photos: found no {lists} with names in it")
     return [_read_photo(folder, name) for name in names]
+
+
+def listed_names(folder: Path, splits: Sequence[str]) -> list[str]:
+    for split in splits:
+        if (listing := folder / "ImageSets" / "Main" / f"{split}.txt").is_file():
+            lines = listing.read_text("utf-8-sig", errors="replace").splitlines()
+            return [line.strip() for line in lines if line.strip()]
+    return []
 
 
 def _read_photo(folder: Path, name: str) -> LabelledPhoto:
@@ -51,13 +62,15 @@ def _read_photo(folder: Path, name: str) -> LabelledPhoto:
     if not path.is_file():
         raise DataError(f"{path} is listed but missing")
     try:
-        objects = ElementTree.parse(annotation).findall("object")
+        root = ElementTree.parse(annotation)
+        size = Size(*(int(float(root.findtext(f"size/{side}") or 0)) for side in Size._fields))
+        objects = root.findall("object")
         boxes = np.array([_box(item) for item in objects], np.float32).reshape(-1, 4)
         labels = tuple(_text(item, "name") for item in objects)
         difficult = np.array([int(item.findtext("difficult") or 0) for item in objects], np.bool_)
-    except (OSError, ElementTree.ParseError, ValueError) as error:
+    except (OSError, ElementTree.ParseError, ValueError, OverflowError) as error:
         raise DataError(f"cannot read {annotation}: {error}") from error
-    return LabelledPhoto(path, boxes, labels, difficult)
+    return LabelledPhoto(path, boxes, labels, difficult, size)
 
 
 def _box(item: ElementTree.Element) -> tuple[float, float, float, float]:
