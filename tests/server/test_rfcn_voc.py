@@ -47,7 +47,7 @@ def test_200_voc_photos_at_once(shared, voc_server):
 
     by_class = average_precisions(photos, [result.detections for result in results])
     print(f"mAP {mean(by_class.values()):.1f}, mean batch size {200 / batches:.2f}")
-    assert mean(by_class.values()) >= 82  # 83.7 in float32; these photos are easier than most
+    assert mean(by_class.values()) >= 80  # 83.7 in float32, and hosts pick their own precision
     assert counted == [200] * 6
     assert 200 / batches > 2
 
