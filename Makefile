@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake $(filter ops/%,$(NATIVE))
 
-.PHONY: serve install test lint proto gpu-check gpu-wheels clean
+.PHONY: serve install test lint proto check-ort-api gpu-check gpu-wheels clean
 
 # Arguments for the server go in ARGS: make serve ARGS="--port 6000"
 serve: install
@@ -39,6 +39,13 @@ proto:
 	PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc -I proto \
 		--python_out=build --pyi_out=build roiserve/v1/detection.proto
 	mv build/roiserve/v1/detection_pb2.py* clients/python/roiserve_client/_proto/
+
+# No wheel has ONNX Runtime's headers, but conda-forge does.
+check-ort-api:
+	test -d build/ort/include || micromamba create --quiet --yes --no-deps --prefix $(CURDIR)/build/ort \
+		--channel conda-forge 'onnxruntime-cpp=*=*cpu*'
+	$(CXX) -std=c++20 -fsyntax-only -I ops/csrc -I build/ort/include/onnxruntime/core/session \
+		tests/ops/ort_api_check.cpp
 
 gpu-check: $(if $(wildcard $(VENV)/.installed),install)
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) bash tests/gpu-check.sh

@@ -4,6 +4,7 @@ project(roiserve_ops LANGUAGES CXX)
 include(kernels.cmake)
 roiserve_add_kernels()
 install(TARGETS _kernels LIBRARY DESTINATION roiserve_ops)
+install(TARGETS roiserve_ort LIBRARY DESTINATION roiserve_ort)
 
 include(CheckLanguage)
 check_language(CUDA)
@@ -26,8 +27,8 @@ if(NOT DEFINED ENV{CUDAARCHS})
   endif()
 endif()
 enable_language(CUDA)
-target_sources(_kernels PRIVATE ${ROISERVE_CUDA_SOURCES})
-target_compile_definitions(_kernels PRIVATE ROISERVE_CUDA)
-# The runtime is static, so that the module also imports on a machine with no driver.
-set_target_properties(_kernels PROPERTIES
+target_sources(kernels PRIVATE ${ROISERVE_CUDA_SOURCES})
+target_compile_definitions(kernels PUBLIC ROISERVE_CUDA)
+# The runtime is static, so that the libraries also load on a machine with no driver.
+set_target_properties(kernels _kernels roiserve_ort PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")

@@ -1,21 +1,32 @@
-# The module that `roiserve_ops` imports. The test build with emulated CUDA shares this recipe.
+# The kernels and their two bindings. The test build with emulated CUDA shares this recipe.
 set(ROISERVE_CSRC ${CMAKE_CURRENT_LIST_DIR}/csrc)
 set(ROISERVE_CUDA_SOURCES ${ROISERVE_CSRC}/cuda/pooling.cu ${ROISERVE_CSRC}/cuda/selection.cu)
 
 set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
+# Adds `kernels`, and on it `_kernels` for Python and `roiserve_ort` for ONNX Runtime.
+# The arguments go to nanobind.
 function(roiserve_add_kernels)
-  nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN}
-    ${ROISERVE_CSRC}/bindings/python.cpp
-    ${ROISERVE_CSRC}/cpu/pooling.cpp
-    ${ROISERVE_CSRC}/cpu/selection.cpp)
-  target_include_directories(_kernels PRIVATE ${ROISERVE_CSRC})
-  target_link_libraries(_kernels PRIVATE ${CMAKE_DL_LIBS})
+  add_library(kernels STATIC ${ROISERVE_CSRC}/cpu/pooling.cpp ${ROISERVE_CSRC}/cpu/selection.cpp)
+  target_include_directories(kernels PUBLIC ${ROISERVE_CSRC})
   # A fused multiply-add can move a bin's edge by a cell, or an IoU across its threshold. Without
   # them, every instruction set and the GPU agree on both.
-  target_compile_options(_kernels PRIVATE
+  target_compile_options(kernels PUBLIC
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-trapping-math;-fopenmp-simd>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0;-lineinfo>")
+
+  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS ${ARGN} ${ROISERVE_CSRC}/bindings/python.cpp)
+  target_link_libraries(_kernels PRIVATE kernels ${CMAKE_DL_LIBS})
+
+  set(ort ${ROISERVE_CSRC}/bindings/onnxruntime)
+  add_library(roiserve_ort MODULE
+    ${ort}/library.cpp ${ort}/node.cpp ${ort}/pooling.cpp ${ort}/selection.cpp)
+  target_link_libraries(roiserve_ort PRIVATE kernels)
+  # ONNX Runtime unloads a library with its session, but other sessions may share the operators.
+  target_link_options(roiserve_ort PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
 endfunction()

@@ -47,7 +47,7 @@ if [[ $device == cuda ]]; then
     # Without PyTorch's memory pool, each tensor has bounds of its own.
     step "compute-sanitizer $tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
       compute-sanitizer --tool $tool --error-exitcode 1 --kernel-name kns=roiserve \
-      $python -m pytest -q -m gpu tests/ops/test_pooling.py tests/ops/test_selection.py
+      $python -m pytest -q -m gpu tests/ops/test_{pooling,odd_boxes,selection}.py
   done
 fi
 

@@ -1,14 +1,45 @@
 """ROI operators for two-stage detectors, on the CPU and CUDA, registered with `torch.library`."""
 
-from roiserve_ops._pooling import ps_roi_align, ps_roi_pool
+from roiserve_ops._modules import (
+    DeformPSRoIPool,
+    PSRoIAlign,
+    PSRoIPool,
+    PyramidRoIAlign,
+    RoIAlign,
+    RoIAlignGrid,
+    RoIPool,
+)
+from roiserve_ops._pooling import (
+    deform_ps_roi_pool,
+    ps_roi_align,
+    ps_roi_pool,
+    pyramid_roi_align,
+    roi_align,
+    roi_align_grid,
+    roi_pool,
+    roi_pool_backward,
+)
 from roiserve_ops._selection import Selected, batched_nms, nms, propose, select_boxes
 
 __all__ = [
+    "DeformPSRoIPool",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "PyramidRoIAlign",
+    "RoIAlign",
+    "RoIAlignGrid",
+    "RoIPool",
     "Selected",
     "batched_nms",
+    "deform_ps_roi_pool",
     "nms",
     "propose",
     "ps_roi_align",
     "ps_roi_pool",
+    "pyramid_roi_align",
+    "roi_align",
+    "roi_align_grid",
+    "roi_pool",
+    "roi_pool_backward",
     "select_boxes",
 ]

@@ -1,5 +1,7 @@
 """Argument checks, shared by each operator's kernel and its fake."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,10 +31,22 @@ def require_one_device(**tensors: Tensor | None) -> None:
             raise ValueError(f"{name} is on {other}, but {first} is on {device}")
 
 
+def require_numbers(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if math.isnan(number):
+            raise ValueError(f"{name} must be a number, not NaN")
+
+
 def require_positive(**numbers: float) -> None:
     for name, number in numbers.items():
         if not 0 < number < 2**31:
             raise ValueError(f"{name} must be above 0 and below 2**31, not {number}")
+
+
+def require_between(least: int, most: int, **numbers: int) -> None:
+    for name, number in numbers.items():
+        if not least <= number <= most:
+            raise ValueError(f"{name} must be from {least} to {most}, not {number}")
 
 
 def arithmetic_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,7 +1,6 @@
 """The way from tensors to the compiled kernels."""
 
 import importlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +16,6 @@ NO_CUDA = (
 
 kernels: Any = importlib.import_module("roiserve_ops._kernels")
 kernels.use_torch_threads(TORCH_LIBRARY)
-
-
-def define(
-    schema: str, kernel: Callable[..., object], fake: Callable[..., object]
-) -> Callable[..., Any]:
-    """Registers an operator as `torch.ops.roiserve.<name>`, and returns it."""
-    name, parenthesis, signature = schema.partition("(")
-    torch.library.define(f"roiserve::{name}", parenthesis + signature)
-    torch.library.impl(f"roiserve::{name}", ("cpu", "cuda"), kernel)
-    torch.library.register_fake(f"roiserve::{name}", fake)
-    operator: Callable[..., Any] = getattr(torch.ops.roiserve, name).default
-    return operator
 
 
 def run(name: str, first: Tensor, *others: object) -> None:
@@ -50,7 +37,8 @@ def run(name: str, first: Tensor, *others: object) -> None:
         return scratch[-1].data_ptr()
 
     with torch.cuda.device_of(first):  # restores the caller's device afterwards
-        kernel((first.get_device(), stream, allocate), *arguments)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        kernel((first.get_device(), stream, allocate, deterministic), *arguments)
 
 
 def current_stream(device: torch.device) -> int | None:

@@ -1,36 +1,198 @@
-"""Position-sensitive pooling. A variant is a geometric rule; the rest is shared."""
+"""The pooling functions.
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+All take maps [N, C, H, W] and `boxes`: [K, 5] rows of (image index, x1, y1, x2, y2) in image
+pixels, or one [L, 4] tensor an image. `spatial_scale` is map cells an image pixel, and
+`output_size` is bins a box, as one number or (height, width). Results are contiguous, in the maps'
+dtype. Boxes get no gradient.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
-from roiserve_ops import _native
-from roiserve_ops._checks import (
-    arithmetic_dtype,
-    require_floats,
-    require_one_device,
-    require_positive,
-    require_shape,
-)
+from roiserve_ops import _linear_pooling as linear
+from roiserve_ops import _max_pooling as maximum
+from roiserve_ops._checks import arithmetic_dtype, require_floats, require_one_device, require_shape
+
+Boxes = Tensor | Sequence[Tensor]
+Size = int | Sequence[int]
+
+
+@overload
+def roi_pool(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: Size,
+    spatial_scale: float = ...,
+    *,
+    return_argmax: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def roi_pool(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: Size,
+    spatial_scale: float = ...,
+    *,
+    return_argmax: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def roi_pool(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: Size,
+    spatial_scale: float = 1.0,
+    *,
+    return_argmax: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Fast R-CNN's max pooling with Caffe's rounding, as `torchvision.ops.roi_pool`.
+
+    Returns:
+        [K, C, output height, output width]. With `return_argmax`, also an int32 tensor of that
+        shape: the y * W + x that each value came from, or -1 for an empty bin.
+    """
+    arguments = (input, _as_rows(boxes), _pair("output_size", output_size), spatial_scale)
+    needs_argmax = torch.is_grad_enabled() and input.requires_grad
+    if return_argmax or (needs_argmax and not torch.onnx.is_in_onnx_export()):
+        pooled, argmax = maximum.roi_pool_with_argmax(*arguments)
+        return (pooled, argmax) if return_argmax else pooled
+    values: Tensor = maximum.roi_pool(*arguments)
+    return values
+
+
+def roi_pool_backward(
+    grad: Tensor,
+    boxes: Boxes,
+    argmax: Tensor,
+    input_shape: Sequence[int],
+    *,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    """The gradient of `roi_pool`'s input, from a stored argmax. Indices off the map are ignored.
+
+    Args:
+        grad: [K, C, output height, output width].
+        argmax: int32, of the same shape.
+        input_shape: N, C, H and W.
+        add_to: A gradient of that shape, to add into in place and return.
+    """
+    if len(input_shape) != 4 or min(input_shape) < 0:
+        raise ValueError(f"input_shape must be (N, C, H, W), not {tuple(input_shape)}")
+    tensors = (_as_rows(boxes), argmax, list(input_shape))
+    if add_to is None:
+        maps_grad: Tensor = maximum.roi_pool_backward(grad.detach(), *tensors, False)
+        return maps_grad
+    require_shape("add_to", add_to, *input_shape)
+    require_floats(grad=grad, add_to=add_to)
+    require_one_device(grad=grad, add_to=add_to)
+    unrounded = grad.detach().to(arithmetic_dtype(grad))
+    return add_to.add_(maximum.roi_pool_backward(unrounded, *tensors, add_to.stride(1) == 1))
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: Size,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """Mask R-CNN's pooling by bilinear samples, as `torchvision.ops.roi_align`.
+
+    Args:
+        sampling_ratio: Samples a bin along each axis. 0 or less means about one a cell.
+        aligned: Whether a cell's value lies at its centre, as in Detectron2, or at its corner.
+
+    Returns:
+        [K, C, output height, output width].
+    """
+    bins = _pair("output_size", output_size)
+    pooled: Tensor = linear.roi_align(
+        input, _as_rows(boxes), bins, spatial_scale, sampling_ratio, aligned
+    )
+    return pooled
+
+
+def pyramid_roi_align(
+    inputs: Sequence[Tensor],
+    boxes: Boxes,
+    output_size: Size,
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
+) -> Tensor:
+    """`roi_align` on the level that suits each box, as `torchvision.ops.MultiScaleRoIAlign`.
+
+    Args:
+        inputs: Up to 8 levels [N, C, H, W], finest first.
+        spatial_scales: One for each level.
+        canonical_scale: A square of this side is the smallest box that belongs to...
+        canonical_level: ...the level whose scale is 2 ** -canonical_level.
+
+    Returns:
+        [K, C, output height, output width], in the order of the boxes.
+    """
+    if isinstance(inputs, Tensor):
+        raise TypeError("inputs must be a sequence of tensors, one for each level")
+    pooled: Tensor = linear.pyramid_roi_align(
+        list(inputs),
+        _as_rows(boxes),
+        _pair("output_size", output_size),
+        list(spatial_scales),
+        sampling_ratio,
+        aligned,
+        canonical_scale,
+        canonical_level,
+    )
+    return pooled
+
+
+def roi_align_grid(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: Size,
+    spatial_scale: float = 1.0,
+    pool: Literal["avg", "max"] | None = None,
+) -> Tensor:
+    """The align of the first PyTorch Faster R-CNNs: a bilinear point a bin, from edge to edge.
+
+    Args:
+        pool: Samples one more row and column, and reduces each 2 by 2 window of points.
+
+    Returns:
+        [K, C, output height, output width].
+    """
+    if pool not in (None, "avg", "max"):
+        raise ValueError(f"pool must be None, 'avg' or 'max', not {pool!r}")
+    height, width = _pair("output_size", output_size)
+    rows = _as_rows(boxes)
+    if pool != "max":
+        pooled: Tensor = linear.roi_align_grid(
+            input, rows, [height, width], spatial_scale, pool == "avg"
+        )
+        return pooled
+    points = linear.roi_align_grid(input, rows, [height + 1, width + 1], spatial_scale, False)
+    # Caffe's P bins over P + 1 cells are exactly those windows. Each box's points are an image.
+    index = torch.arange(rows.shape[0], device=rows.device, dtype=torch.float32)
+    whole = [index, *(torch.full_like(index, edge) for edge in (0, 0, width, height))]
+    return roi_pool(points, torch.stack(whole, dim=1), (height, width))
 
 
 def ps_roi_pool(
     input: Tensor,
-    boxes: Tensor | Sequence[Tensor],
-    output_size: int | Sequence[int],
+    boxes: Boxes,
+    output_size: Size,
     spatial_scale: float = 1.0,
-    group_size: int | Sequence[int] | None = None,
+    group_size: Size | None = None,
 ) -> Tensor:
     """R-FCN's position-sensitive pooling (Dai et al., 2016), which torchvision's is not.
 
     Args:
         input: Score maps [N, D * group height * group width, H, W].
-        boxes: [K, 5] rows of (image index, x1, y1, x2, y2), or one [L, 4] tensor an image.
-            Corners are in image pixels, and x2 and y2 are the last pixels inside the box.
-        output_size: Bins a box, as one number or (height, width).
-        spatial_scale: Map cells an image pixel.
+        boxes: x2 and y2 are the last pixels inside a box.
         group_size: The grid of score maps, if it differs from the grid of bins.
 
     Returns:
@@ -38,14 +200,14 @@ def ps_roi_pool(
     """
     bins = _pair("output_size", output_size)
     groups = bins if group_size is None else _pair("group_size", group_size)
-    pooled: Tensor = _ps_roi_pool(input, _as_rows(boxes), bins, spatial_scale, groups)
+    pooled: Tensor = linear.ps_roi_pool(input, _as_rows(boxes), bins, spatial_scale, groups)
     return pooled
 
 
 def ps_roi_align(
     input: Tensor,
-    boxes: Tensor | Sequence[Tensor],
-    output_size: int | Sequence[int],
+    boxes: Boxes,
+    output_size: Size,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
 ) -> Tensor:
@@ -53,147 +215,69 @@ def ps_roi_align(
 
     Args:
         input: Score maps [N, D * output height * output width, H, W].
-        boxes: [K, 5] rows of (image index, x1, y1, x2, y2), or one [L, 4] tensor an image.
-            Corners are continuous image coordinates: a box's width is x2 - x1.
-        output_size: Bins a box, as one number or (height, width).
-        spatial_scale: Map cells an image pixel.
         sampling_ratio: Samples a bin along each axis. 0 or less means about one a cell.
 
     Returns:
         [K, D, output height, output width].
     """
     bins = _pair("output_size", output_size)
-    pooled: Tensor = _ps_roi_align(input, _as_rows(boxes), bins, spatial_scale, sampling_ratio)
+    pooled: Tensor = linear.ps_roi_align(
+        input, _as_rows(boxes), bins, spatial_scale, sampling_ratio
+    )
     return pooled
 
 
-def _pair(name: str, size: int | Sequence[int]) -> list[int]:
+def deform_ps_roi_pool(
+    input: Tensor,
+    boxes: Boxes,
+    offset: Tensor | None,
+    output_size: Size,
+    spatial_scale: float = 1.0,
+    group_size: Size | None = None,
+    samples_per_part: int = 4,
+    trans_std: float = 0.1,
+) -> Tensor:
+    """Deformable position-sensitive pooling (Dai et al., 2017), as in MXNet.
+
+    Args:
+        input: Score maps [N, D * group height * group width, H, W].
+        boxes: x2 and y2 are the last pixels inside a box.
+        offset: [K, 2 * classes, part height, part width]: x and then y for each class, where the
+            classes share out the D channels equally. None moves nothing.
+        group_size: As in `ps_roi_pool`. 1 gives plain deformable ROI pooling.
+        samples_per_part: Samples a bin along each axis.
+        trans_std: An offset of 1 moves a bin by this share of the box's side.
+
+    Returns:
+        [K, D, output height, output width].
+    """
+    bins = _pair("output_size", output_size)
+    groups = bins if group_size is None else _pair("group_size", group_size)
+    pooled: Tensor = linear.deform_ps_roi_pool(
+        input, _as_rows(boxes), offset, bins, spatial_scale, groups, samples_per_part, trans_std
+    )
+    return pooled
+
+
+def _pair(name: str, size: Size) -> list[int]:
     pair = list(size) if isinstance(size, Sequence) else [size, size]
-    if len(pair) != 2:
-        raise ValueError(f"{name} must be one number or (height, width), not {size}")
+    if len(pair) != 2 or not all(hasattr(side, "__index__") for side in pair):
+        raise ValueError(f"{name} must be one whole number or (height, width), not {size}")
     return pair
 
 
-def _as_rows(boxes: Tensor | Sequence[Tensor]) -> Tensor:
+def _as_rows(boxes: Boxes) -> Tensor:
     if isinstance(boxes, Tensor):
-        return boxes
+        return boxes.detach()
+    if not isinstance(boxes, Sequence) or not all(isinstance(one, Tensor) for one in boxes):
+        raise TypeError("boxes must be a tensor, or a sequence of one tensor an image")
     if not boxes:
         raise ValueError("boxes must hold one tensor an image, but the list is empty")
     rows = []
     for image, corners in enumerate(boxes):
         require_shape(f"boxes[{image}]", corners, "L", 4)
         require_floats(boxes=corners)
-        corners = corners.to(arithmetic_dtype(corners))
+        require_one_device(**{"boxes[0]": boxes[0], f"boxes[{image}]": corners})
+        corners = corners.detach().to(arithmetic_dtype(corners))
         rows.append(torch.nn.functional.pad(corners, (1, 0), value=image))
     return torch.cat(rows)
-
-
-class _Variant(NamedTuple):
-    bins: Sequence[int]
-    groups: Sequence[int]
-    rule: object
-
-
-def _whole_cells(bins: Sequence[int], scale: float, groups: Sequence[int]) -> _Variant:
-    require_positive(output_size=min(bins), spatial_scale=scale, group_size=min(groups))
-    return _Variant(bins, groups, _native.kernels.WholeCells(scale))
-
-
-def _aligned_samples(bins: Sequence[int], scale: float, samples: int) -> _Variant:
-    require_positive(output_size=min(bins), spatial_scale=scale)
-    if samples > (most := _native.kernels.MAX_SAMPLES):
-        raise ValueError(f"sampling_ratio must be at most {most}, not {samples}")
-    return _Variant(bins, bins, _native.kernels.AlignedSamples(scale, max(samples, 0)))
-
-
-def _pooled_shape(maps: Tensor, boxes: Tensor, variant: _Variant) -> tuple[int, ...]:
-    bins, groups, _ = variant
-    require_shape("input", maps, "N", "C", "H", "W")
-    require_shape("boxes", boxes, "K", 5)
-    require_floats(input=maps, boxes=boxes)
-    require_one_device(input=maps, boxes=boxes)
-    if 0 in maps.shape[1:]:
-        raise ValueError(f"input must have channels, rows and columns, not {list(maps.shape)}")
-    if maps.shape[1] % (groups[0] * groups[1]):
-        raise ValueError(
-            f"input has {maps.shape[1]} channels, which is not a multiple of the "
-            f"{groups[0]} x {groups[1]} score maps that each output channel needs"
-        )
-    return (boxes.shape[0], maps.shape[1] // (groups[0] * groups[1]), bins[0], bins[1])
-
-
-def _is_channels_last(maps: Tensor) -> bool:
-    return not maps.is_contiguous() and maps.is_contiguous(memory_format=torch.channels_last)
-
-
-def _run(maps: Tensor, boxes: Tensor, pooled: Tensor, variant: _Variant, *, backward: bool) -> None:
-    channels_last = _is_channels_last(maps)
-    in_memory_order = maps.permute(0, 2, 3, 1) if channels_last else maps.contiguous()
-    tensors = (in_memory_order, boxes.to(maps.dtype).contiguous(), pooled)
-    settings = (variant.rule, variant.groups, channels_last, backward)
-    _native.run("pool", *tensors, *settings)
-
-
-def _define(name: str, setting: str, variant_of: Callable[..., _Variant]) -> Callable[..., Any]:
-    """Registers `name` and `name_backward`. `setting` declares the variant's own argument."""
-
-    def empty_pooled(maps: Tensor, boxes: Tensor, *settings: Any) -> Tensor:
-        return maps.new_empty(_pooled_shape(maps, boxes, variant_of(*settings)))
-
-    def forward(maps: Tensor, boxes: Tensor, *settings: Any) -> Tensor:
-        dtype = arithmetic_dtype(maps)
-        pooled = empty_pooled(maps, boxes, *settings).to(dtype)
-        _run(maps.to(dtype), boxes, pooled, variant_of(*settings), backward=False)
-        return pooled.to(maps.dtype)
-
-    def empty_maps_grad(
-        grad: Tensor, boxes: Tensor, shape: list[int], channels_last: bool, *settings: Any
-    ) -> Tensor:
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        maps = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout)
-        require_shape("grad", grad, *_pooled_shape(maps, boxes, variant_of(*settings)))
-        return maps
-
-    def backward(
-        grad: Tensor, boxes: Tensor, shape: list[int], channels_last: bool, *settings: Any
-    ) -> Tensor:
-        exact = grad.to(arithmetic_dtype(grad)).contiguous()
-        maps_grad = empty_maps_grad(exact, boxes, shape, channels_last, *settings)
-        _run(maps_grad, boxes, exact, variant_of(*settings), backward=True)
-        return maps_grad.to(grad.dtype)
-
-    declared = f"int[2] output_size, float spatial_scale, {setting}"
-    operator = _native.define(
-        f"{name}(Tensor input, Tensor boxes, {declared}) -> Tensor", forward, empty_pooled
-    )
-    backward_operator = _native.define(
-        f"{name}_backward(Tensor grad, Tensor boxes, SymInt[4] input_shape, bool channels_last, "
-        f"{declared}) -> Tensor",
-        backward,
-        empty_maps_grad,
-    )
-
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        maps, boxes, *settings = inputs
-        ctx.save_for_backward(boxes)
-        ctx.arguments = (maps.shape, _is_channels_last(maps), *settings)
-
-    def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return backward_operator(grad, *ctx.saved_tensors, *ctx.arguments), None, None, None, None
-
-    # Pooling is linear, so the derivative of its backward pass is its forward pass.
-    def remember_again(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, boxes, _, _, *ctx.settings = inputs
-        ctx.save_for_backward(boxes)
-
-    def differentiate_again(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return operator(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 6
-
-    register = torch.library.register_autograd
-    register(f"roiserve::{name}", differentiate, setup_context=remember)
-    register(f"roiserve::{name}_backward", differentiate_again, setup_context=remember_again)
-    return operator
-
-
-_ps_roi_pool = _define("ps_roi_pool", "int[2] group_size", _whole_cells)
-_ps_roi_align = _define("ps_roi_align", "int sampling_ratio", _aligned_samples)

@@ -14,10 +14,12 @@ from roiserve_ops import _native
 from roiserve_ops._checks import (
     arithmetic_dtype,
     require_floats,
+    require_numbers,
     require_one_device,
     require_positive,
     require_shape,
 )
+from roiserve_ops._registration import define, onnx_node
 
 
 class Selected(NamedTuple):
@@ -35,12 +37,16 @@ class Selected(NamedTuple):
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """As `torchvision.ops.nms`: which of `boxes` [M, 4] are kept, as int64 indices, best first."""
+    if torch.onnx.is_in_onnx_export():
+        return _exported_nms(boxes, scores, None, iou_threshold)
     kept: Tensor = _nms(boxes.detach(), scores.detach(), iou_threshold)
     return kept
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """As `torchvision.ops.batched_nms`: `nms`, where only boxes of equal `idxs` [M] compete."""
+    if torch.onnx.is_in_onnx_export():
+        return _exported_nms(boxes, scores, idxs, iou_threshold)
     kept: Tensor = _batched_nms(boxes.detach(), scores.detach(), idxs, iou_threshold)
     return kept
 
@@ -94,7 +100,7 @@ def propose(
         post_nms_top_n: K, the most that an image keeps.
         min_size: Clipped boxes with a shorter side are left out.
     """
-    tensors = (tensor.detach() for tensor in (scores, deltas, anchors, image_sizes))
+    tensors = (tensor.detach() for tensor in (scores, deltas, anchors, image_sizes.float()))
     return Selected(*_propose(*tensors, iou_threshold, pre_nms_top_n, post_nms_top_n, min_size))
 
 
@@ -111,8 +117,7 @@ def _empty_selected(
     scores: Tensor, dtype: torch.dtype, iou_threshold: float, considered: int, kept: int
 ) -> Selected:
     require_positive(pre_nms_top_n=considered, post_nms_top_n=kept)
-    if math.isnan(iou_threshold):
-        raise ValueError("iou_threshold must be a number, not NaN")
+    require_numbers(iou_threshold=iou_threshold)
     images = scores.shape[0]
     return Selected(
         scores.new_empty((images, kept), dtype=torch.int64),
@@ -132,6 +137,7 @@ def _select_boxes_fake(
     min_score: float,
 ) -> Selected:
     require_shape("boxes", boxes, "N", "M", 4)
+    require_numbers(min_score=min_score)
     _check_candidates(boxes, scores, labels=labels)
     if labels is not None and labels.is_floating_point():
         raise TypeError(f"labels must have an integer dtype, not {labels.dtype}")
@@ -170,6 +176,7 @@ def _propose_fake(
     min_size: float,
 ) -> Selected:
     require_shape("scores", scores, "N", "M")
+    require_numbers(min_size=min_size)
     require_shape("deltas", deltas, *scores.shape, 4)
     require_shape("anchors", anchors, scores.shape[1], 4)
     require_shape("image_sizes", image_sizes, scores.shape[0], 2)
@@ -204,6 +211,18 @@ def _batched_nms_fake(
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
+def _exported_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float
+) -> Tensor:
+    """The node pads its result with -1, so that it need not wait for a GPU."""
+    require_shape("boxes", boxes, "M", 4)
+    _check_candidates(boxes, scores, idxs=idxs)
+    inputs = {"boxes": boxes, "scores": scores} | ({} if idxs is None else {"idxs": idxs.long()})
+    like = torch.empty_like(scores, dtype=torch.int64)
+    (padded,) = onnx_node("nms", inputs, {"iou_threshold": iou_threshold}, [like])
+    return padded[padded >= 0]
+
+
 def _batched_nms_kernel(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float
 ) -> Tensor:
@@ -226,24 +245,24 @@ def _batched_nms_kernel(
 _LIMITS = "float iou_threshold, int pre_nms_top_n, int post_nms_top_n"
 _SELECTED = "(Tensor, Tensor, Tensor, Tensor)"
 
-_select_boxes = _native.define(
+_select_boxes = define(
     f"select_boxes(Tensor boxes, Tensor scores, Tensor? labels, {_LIMITS}, float min_score)"
     f" -> {_SELECTED}",
     _select_boxes_kernel,
     _select_boxes_fake,
 )
-_propose = _native.define(
+_propose = define(
     f"propose(Tensor scores, Tensor deltas, Tensor anchors, Tensor image_sizes, {_LIMITS},"
     f" float min_size) -> {_SELECTED}",
     _propose_kernel,
     _propose_fake,
 )
-_batched_nms = _native.define(
+_batched_nms = define(
     "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold) -> Tensor",
     _batched_nms_kernel,
     _batched_nms_fake,
 )
-_nms = _native.define(
+_nms = define(
     "nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor",
     lambda boxes, scores, threshold: _batched_nms_kernel(boxes, scores, None, threshold),
     lambda boxes, scores, threshold: _batched_nms_fake(boxes, scores, None, threshold),

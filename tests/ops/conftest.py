@@ -2,8 +2,11 @@ import importlib.util
 import os
 from functools import cache
 
+from pathlib import Path
+
 import pytest
 
+import roiserve_ort
 from roiserve_ops import _native
 
 SANITIZED = os.environ.get("SANITIZED_KERNELS")  # set by test_emulated.py
@@ -18,6 +21,12 @@ def sanitized_kernels():
     spec.loader.exec_module(module)
     module.use_torch_threads(_native.TORCH_LIBRARY)
     return module
+
+
+@pytest.fixture
+def ort_library():
+    built = roiserve_ort.library_path()
+    return Path(SANITIZED).with_name(built.name) if SANITIZED else built
 
 
 @pytest.fixture(params=[*SIMD, CUDA])

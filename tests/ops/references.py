@@ -34,6 +34,60 @@ def ps_roi_pool(maps, rois, bins, scale, groups):
     return torch.stack(pooled).view(len(rois), *bins, -1).permute(0, 3, 1, 2)
 
 
+def _bilinear(planes, y, x):
+    """From the cell at or before the point, or from the last but one."""
+    rows, columns = planes.shape[1:]
+    top, left = (max(min(math.floor(at), size - 2), 0) for at, size in ((y, rows), (x, columns)))
+    bottom, right = min(top + 1, rows - 1), min(left + 1, columns - 1)
+    upper, lower = (
+        planes[:, row, left] * (1 - (x - left)) + planes[:, row, right] * (x - left)
+        for row in (top, bottom)
+    )
+    return upper * (1 - (y - top)) + lower * (y - top)
+
+
+def roi_align_grid(maps, rois, bins, scale, pool=None):
+    if pool:
+        points = roi_align_grid(maps, rois, (bins[0] + 1, bins[1] + 1), scale)
+        return getattr(torch.nn.functional, f"{pool}_pool2d")(points, 2, stride=1)
+    pooled = []
+    for image, x1, y1, x2, y2 in rois.tolist():
+        for row, column in np.ndindex(*bins):
+            y = y1 * scale + row * max((y2 - y1) * scale + 1, 0) / (bins[0] - 1)
+            x = x1 * scale + column * max((x2 - x1) * scale + 1, 0) / (bins[1] - 1)
+            inside = 0 <= y < maps.shape[2] and 0 <= x < maps.shape[3]
+            pooled.append(_bilinear(maps[int(image)], y, x) * inside)
+    return torch.stack(pooled).view(len(rois), *bins, -1).permute(0, 3, 1, 2)
+
+
+def deform_ps_roi_pool(maps, rois, offset, bins, scale, groups, samples, trans_std):
+    """Autograd finds the offsets' gradient."""
+    grouped = maps.unflatten(1, (offset.shape[1] // 2, -1, *groups))
+    moves, parts = offset.unflatten(1, (-1, 2)), offset.shape[2:]
+
+    def points(low, high, index, count, move, cells):
+        low, high = (math.copysign(math.floor(abs(x) + 0.5), x) for x in (low, high))
+        size = max((high + 1 - low) * scale, 0.1)
+        steps = index + torch.arange(samples, dtype=maps.dtype) / samples
+        every = low * scale - 0.5 + steps * size / count + move * trans_std * size
+        return every[(every >= -0.5) & (every <= cells - 0.5)].clamp(0, cells - 1)
+
+    pooled = []
+    for box, (image, x1, y1, x2, y2) in enumerate(rois.tolist()):
+        for y, x, klass in np.ndindex(*bins, moves.shape[1]):
+            dx, dy = moves[box, klass, :, y * parts[0] // bins[0], x * parts[1] // bins[1]]
+            ys = points(y1, y2, y, bins[0], dy, maps.shape[2])
+            xs = points(x1, x2, x, bins[1], dx, maps.shape[3])
+            group = (y * groups[0] // bins[0], x * groups[1] // bins[1])
+            planes = grouped[int(image), klass, :, *group]
+            by_row, by_column = (
+                (1 - (at[:, None] - torch.arange(cells)).abs()).relu().sum(0) / max(len(at), 1)
+                for at, cells in ((ys, maps.shape[2]), (xs, maps.shape[3]))
+            )
+            pooled.append(by_row @ planes @ by_column)
+    return torch.stack(pooled).view(len(rois), *bins, -1).permute(0, 3, 1, 2)
+
+
 def nms_by_label(boxes, scores, labels, threshold):
     kept = torch.zeros(len(boxes), dtype=torch.bool)
     for label in labels.unique():

@@ -11,6 +11,7 @@ import pytest
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "emulator"
+KERNEL_TESTS = ("pooling", "odd_boxes", "selection", "shared_cases", "onnx_nodes")
 
 
 def run(*command, **variables):
@@ -55,7 +56,7 @@ def test_kernels_pass_their_tests_under_sanitizers(build):
     ]
     output = succeed(
         *(sys.executable, "-m", "pytest", "-v", "--capture=sys", "-p", "no:cacheprovider"),
-        *(HERE / name for name in ("test_pooling.py", "test_selection.py", "test_shared_cases.py")),
+        *(HERE / f"test_{name}.py" for name in KERNEL_TESTS),
         LD_PRELOAD=" ".join(runtimes),
         SANITIZED_KERNELS=str(next(build.glob("_kernels*.so"))),
     )

@@ -1,70 +1,124 @@
-"""The operators as citizens of PyTorch: registration, argument checks, threads and streams."""
-
-from functools import partial
+"""The operators as citizens of PyTorch: registration, autograd, compilers, threads and streams."""
 
 import pytest
 import torch
 import torchvision
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
-from roiserve_ops import batched_nms, nms, propose, ps_roi_align, ps_roi_pool, select_boxes
+import roiserve_ops as ops
+from tests.ops.calls import SETTINGS, operator, tensors_of
+from tests.ops.poolers import POOLERS, every_pooler
 from tests.ops.references import random_boxes
 
-LIMITS = {"iou_threshold": 0.5, "pre_nms_top_n": 30, "post_nms_top_n": 10}
-MAPS, ROIS = torch.zeros(1, 8, 4, 4), torch.zeros(3, 5)
-BOXES, SCORES = torch.zeros(3, 4), torch.zeros(3)
+everywhere = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def arguments_of(name, device):
-    maps = torch.randn(2, 8, 7, 7).contiguous(memory_format=torch.channels_last)
-    rois = torch.cat([torch.randint(2, (5, 1)), random_boxes(5)], dim=1)
-    boxes, scores, labels = random_boxes(2, 50), torch.rand(2, 50), torch.randint(3, (2, 50))
-    arguments = {
-        "ps_roi_pool": (maps.requires_grad_(), rois, [2, 2], 0.05, [2, 2]),
-        "ps_roi_align": (maps, rois, [2, 2], 0.05, 2),
-        "nms": (boxes[0], scores[0], 0.5),
-        "batched_nms": (boxes[0], scores[0], labels[0], 0.5),
-        "select_boxes": (boxes, scores, labels, 0.5, 30, 10, 0.1),
-        "propose": (scores, boxes / 200, boxes[0], torch.full((2, 2), 99.0), 0.5, 30, 10, 1.0),
-    }[name]
-    return tuple(
-        one.detach().to(device).requires_grad_(one.requires_grad) if torch.is_tensor(one) else one
-        for one in arguments
-    )
-
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    "name", ["ps_roi_pool", "ps_roi_align", "nms", "batched_nms", "select_boxes", "propose"]
-)
+@everywhere
+@pytest.mark.parametrize("name", SETTINGS)
 def test_opcheck(name, where):
-    results = torch.library.opcheck(getattr(torch.ops.roiserve, name), arguments_of(name, where))
+    tensors = tensors_of(name, where)
+    for tensor in tree_leaves(tensors):
+        tensor.requires_grad_(tensor.ndim == 4)
+    results = torch.library.opcheck(operator(name), (*tensors, *SETTINGS[name].values()))
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("operator", [ps_roi_pool, ps_roi_align])
-def test_first_and_second_derivatives(operator):
-    maps = torch.randn(1, 4, 4, 4, dtype=torch.float64, requires_grad=True)
-    pool = partial(operator, boxes=[random_boxes(3)], output_size=2, spatial_scale=0.03)
-    assert torch.autograd.gradcheck(pool, maps)
-    assert torch.autograd.gradgradcheck(pool, maps)
+@pytest.mark.parametrize("name", POOLERS)
+def test_first_and_second_derivatives(name):
+    maps, boxes = torch.randn(1, 8, 3, 4, dtype=torch.float64, requires_grad=True), random_boxes(3)
+    assert torch.autograd.gradcheck(lambda x: POOLERS[name](x, [boxes], 0.03), maps)
+    if name not in ("roi_pool", "grid_max"):
+        assert torch.autograd.gradgradcheck(lambda x: POOLERS[name](x, [boxes], 0.03), maps)
 
 
-def test_a_list_of_boxes_has_one_entry_an_image():
+def test_offsets_have_a_first_derivative_and_refuse_a_second():
+    maps = torch.randn(1, 8, 5, 5, dtype=torch.float64, requires_grad=True)
+    offset, boxes = torch.randn(3, 4, 2, 1).double().requires_grad_(), [random_boxes(3)]
+
+    def pool(maps, offset):
+        return ops.deform_ps_roi_pool(maps, boxes, offset, (3, 2), 0.03, 2)
+
+    assert torch.autograd.gradcheck(pool, (maps, offset))
+    loss = pool(maps, offset).square().sum()
+    for grad in torch.autograd.grad(loss, (maps, offset), create_graph=True):
+        with pytest.raises(RuntimeError, match=r"second derivative|differentiate twice"):
+            grad.sum().backward(retain_graph=True)
+
+
+@everywhere
+def test_everything_compiles_as_one_graph(where):
+    limits = {"iou_threshold": 0.5, "pre_nms_top_n": 30, "post_nms_top_n": 4}
+
+    def everything(maps, boxes, offset):
+        scores = boxes[:, 0]
+        return (
+            *(pool(maps, [boxes], 0.05) for pool in POOLERS.values()),
+            ops.deform_ps_roi_pool(maps, [boxes], offset, 2, 0.05),
+            ops.nms(boxes, scores, 0.3),
+            ops.batched_nms(boxes, scores, scores.long() % 2, 0.3),
+            *ops.select_boxes(boxes[None], scores[None], **limits),
+            *ops.propose(scores[None], boxes[None] / 200, boxes, boxes[:1, 2:], **limits),
+        )
+
+    def with_gradients(function, maps, boxes, offset):
+        results = function(maps, boxes, offset)
+        loss = sum(result.square().sum() for result in results if result.requires_grad)
+        return results, torch.autograd.grad(loss, (maps, offset))
+
+    # Inductor needs a C++ toolchain and a minute for the glue between our operators.
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
+    for count, side in ((6, 7), (11, 9)):
+        maps, offset = torch.randn(1, 8, side, side), torch.randn(count, 2, 2, 2)
+        tensors = [one.to(where) for one in (maps, random_boxes(count), offset)]
+        tensors[0].requires_grad_(), tensors[2].requires_grad_()
+        assert_close(with_gradients(compiled, *tensors), with_gradients(everything, *tensors))
+
+
+@everywhere
+@every_pooler
+def test_autocast_keeps_the_maps_dtype_and_the_boxes_precision(pool, where):
+    conv = torch.nn.Conv2d(3, 8, 1, device=where)
+    boxes = [random_boxes(5, extent=900, largest=900).to(where)]
+    with torch.autocast(where, torch.bfloat16):
+        maps = conv(torch.randn(1, 3, 9, 9, device=where))
+        pooled = pool(maps, boxes, 0.005)
+    assert_close(pooled, pool(maps.float(), boxes, 0.005).bfloat16(), rtol=0, atol=0)
+    pooled.sum().backward()
+    assert conv.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("RoIPool", (2, 0.05)), ("RoIAlign", (2, 0.05, 2, True)), ("PSRoIAlign", (2, 0.05, 3))],
+)
+def test_layers_stand_in_for_torchvisions(name, settings):
     maps, boxes = torch.randn(3, 8, 9, 9), [random_boxes(2), random_boxes(0), random_boxes(3)]
-    assert_close(
-        ps_roi_align(maps, boxes, 2, 0.05), torchvision.ops.ps_roi_align(maps, boxes, 2, 0.05)
-    )
+    ours, theirs = (getattr(library, name)(*settings) for library in (ops, torchvision.ops))
+    assert_close(ours(input=maps, rois=boxes), theirs(maps, boxes))
+    assert repr(ours) == repr(theirs)
 
 
-@pytest.mark.parametrize("operator", [ps_roi_pool, ps_roi_align])
-def test_gradients_are_the_same_at_any_thread_count(operator):
-    maps, boxes = torch.randn(1, 21 * 49, 12, 12, requires_grad=True), [random_boxes(200)]
+def test_other_layers_pass_on_their_settings():
+    maps, rois, offset = tensors_of("deform_ps_roi_pool")
+    levels = [maps, maps[..., ::2, ::2]]
+    for layer, function, tensors, settings in (
+        (ops.RoIAlignGrid, ops.roi_align_grid, (maps, rois), (3, 0.05, "max")),
+        (ops.PSRoIPool, ops.ps_roi_pool, (maps, rois), (3, 0.05, 2)),
+        (ops.DeformPSRoIPool, ops.deform_ps_roi_pool, (maps, rois, offset), (3, 0.05, 1, 2, 0.3)),
+        (ops.PyramidRoIAlign, ops.pyramid_roi_align, (levels, rois), (3, [0.1, 0.05], 1, True, 3, 1)),
+    ):
+        assert torch.equal(layer(*settings)(*tensors), function(*tensors, *settings))
+
+
+@every_pooler
+def test_gradients_are_the_same_at_any_thread_count(pool):
+    maps, boxes = torch.randn(1, 400, 12, 12, requires_grad=True), [random_boxes(200)]
     threads, grads = torch.get_num_threads(), []
     try:
         for count in (1, 2, 5):
             torch.set_num_threads(count)
-            pooled = operator(maps, boxes, 7, 0.1)
+            pooled = pool(maps, boxes, 0.1)
             grads += torch.autograd.grad(pooled, maps, pooled.detach())
     finally:
         torch.set_num_threads(threads)
@@ -72,44 +126,45 @@ def test_gradients_are_the_same_at_any_thread_count(operator):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["ps_roi_pool", "ps_roi_align", "select_boxes", "propose"])
+@every_pooler
+def test_cuda_gradients_repeat_when_asked_to(pool):
+    maps = torch.randn(1, 400, 12, 12, device="cuda", requires_grad=True)
+    pooled = pool(maps, [random_boxes(2000).cuda()], 0.1)
+    try:
+        torch.use_deterministic_algorithms(True)
+        grads = [torch.autograd.grad(pooled, maps, pooled, retain_graph=True) for _ in range(5)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_close(grads, grads[:1] * 5, rtol=0, atol=0)
+
+
+@everywhere
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_maps_of_more_than_two_billion_values(tmp_path, where, channels_last):
+    """On the CPU they lie in a sparse file, of which only the last image is touched."""
+    shape = (2**31 // (8 * 64 * 64) + 2, *((64, 64, 8) if channels_last else (8, 64, 64)))
+    if where == "cpu":
+        maps = torch.from_file(str(tmp_path / "maps"), True, torch.Size(shape).numel()).view(shape)
+    else:
+        maps = torch.zeros(shape, device=where)
+    maps = maps.permute(0, 3, 1, 2) if channels_last else maps
+    maps[-1].normal_()
+    boxes = random_boxes(4).to(where)
+    rois = torch.nn.functional.pad(boxes, (1, 0), value=len(maps) - 1)
+    for name in ("roi_pool", "roi_align", "ps_roi_pool"):
+        assert_close(POOLERS[name](maps, rois, 0.4), POOLERS[name](maps[-1:], [boxes], 0.4))
+    (tmp_path / "maps").unlink(missing_ok=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in SETTINGS if not name.endswith("nms")])
 def test_cuda_graphs_capture_the_kernels(name):
     """Capture fails on any wait for the host, and misses work on another stream."""
-    operator, arguments = getattr(torch.ops.roiserve, name), arguments_of(name, "cuda")
+    arguments = (*tensors_of(name, "cuda"), *SETTINGS[name].values())
     graph = torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        operator(*arguments)
-        with torch.cuda.graph(graph):
-            captured = operator(*arguments)
-        arguments[0].mul_(0.5)
-        graph.replay()
-        assert_close(captured, operator(*arguments))
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: ps_roi_pool(MAPS[0], ROIS, 2), r"input must have shape \[N, C, H, W\]"),
-        (lambda: ps_roi_pool(MAPS, BOXES, 2), r"boxes must have shape \[K, 5\], not \[3, 4\]"),
-        (lambda: ps_roi_pool(MAPS, [ROIS], 2), r"boxes\[0\] must have shape"),
-        (lambda: ps_roi_pool(MAPS, ROIS, 3), "input has 8 channels"),
-        (lambda: ps_roi_pool(MAPS[..., :0], ROIS, 2), "input must have channels, rows and columns"),
-        (lambda: ps_roi_pool(MAPS, ROIS, 2, group_size=0), "group_size"),
-        (lambda: ps_roi_pool(MAPS, ROIS.to("meta"), 2), "boxes is on meta"),
-        (lambda: ps_roi_align(MAPS.long(), ROIS, 2), "input must have a floating-point dtype"),
-        (lambda: ps_roi_align(MAPS, ROIS, (2, 0)), "output_size"),
-        (lambda: ps_roi_align(MAPS, ROIS, (2, 2, 2)), "output_size"),
-        (lambda: ps_roi_align(MAPS, ROIS, 2, float("nan")), "spatial_scale"),
-        (lambda: ps_roi_align(MAPS, ROIS, 2, 1.0, 5000), "sampling_ratio"),
-        (lambda: nms(ROIS, SCORES, 0.5), "boxes must have shape"),
-        (lambda: nms(BOXES, SCORES[:2], 0.5), r"scores must have shape \[3\]"),
-        (lambda: nms(BOXES, SCORES, float("nan")), "iou_threshold"),
-        (lambda: batched_nms(BOXES, SCORES, SCORES[:1], 0.5), "idxs must have shape"),
-        (lambda: select_boxes(BOXES[None], SCORES[None], SCORES[None], **LIMITS), "labels"),
-        (lambda: propose(SCORES[None], BOXES[None], BOXES[:2], BOXES, **LIMITS), "anchors"),
-        (lambda: propose(SCORES[None], BOXES[None], BOXES, BOXES, **LIMITS), "image_sizes"),
-    ],
-)
-def test_bad_arguments_are_named(call, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        call()
+    operator(name)(*arguments)
+    with torch.cuda.graph(graph):
+        captured = operator(name)(*arguments)
+    tree_leaves(arguments)[0].mul_(0.5)
+    graph.replay()
+    assert_close(captured, operator(name)(*arguments))

@@ -8,103 +8,165 @@ import torch
 import torchvision
 from torch.testing import assert_close
 
-from roiserve_ops import ps_roi_align, ps_roi_pool
+import roiserve_ops as ops
 from tests.ops import references
+from tests.ops.poolers import every_pooler
 
-both_operators = pytest.mark.parametrize("operator", [ps_roi_pool, ps_roi_align])
 LAYOUTS = {
     "nchw": lambda maps: maps,
     "channels_last": lambda maps: maps.contiguous(memory_format=torch.channels_last),
     "strided": lambda maps: maps.repeat_interleave(2, dim=3)[..., ::2],
 }
+# These reach each width of tile, whole and partial, and a second patch on CUDA.
+DEPTHS = [1, 4, 8, 13, 21, 32, 35, 72]
+BINS = [(3, 3), (8, 7), (2, 5), (5, 4), (7, 7), (2, 2), (3, 2), (2, 3)]
+every_seed = pytest.mark.parametrize("seed", range(len(DEPTHS)))
 
 
-def random_case(seed, groups):
-    """Boxes cross every border. The depths reach each width of tile, whole and partial."""
+def random_case(seed, groups=(1, 1), classes=1):
+    """Boxes cross every border of the maps, at a scale of 0.25."""
     pick = random.Random(seed)
-    depth = [1, 4, 8, 13, 21, 32, 35][seed % 7]
     images, rows, columns = pick.randint(1, 2), pick.randint(1, 9), pick.randint(1, 11)
     dtype = torch.float64 if seed % 4 == 3 else torch.float32
-    maps = torch.randn(images, depth * math.prod(groups), rows, columns, dtype=dtype)
+    channels = classes * DEPTHS[seed] * math.prod(groups)
+    maps = torch.randn(images, channels, rows, columns, dtype=dtype)
     boxes = references.random_boxes(6, extent=40, largest=40) - 12
     return maps, torch.cat([torch.randint(images, (6, 1)), boxes], dim=1).to(dtype)
 
 
-def assert_same_both_ways(ours, theirs, maps, rois, layout, device):
-    our_maps = LAYOUTS[layout](maps.to(device)).detach().requires_grad_()
-    their_maps = maps.clone().requires_grad_()
-    actual, expected = ours(our_maps, rois.to(device)), theirs(their_maps, rois)
-    assert_close(actual.cpu(), expected)
-    grad = torch.randn_like(expected)
-    actual.backward(grad.to(device))
-    expected.backward(grad)
-    assert_close(our_maps.grad.cpu(), their_maps.grad)
+@pytest.fixture
+def assert_same_both_ways(device):
+    """Compares values, and gradients for all but the boxes, which come second."""
+
+    def results(operator, tensors, settings, grad):
+        leaves = [one.detach().requires_grad_(i != 1) for i, one in enumerate(tensors)]
+        pooled = operator(*leaves, *settings)
+        del leaves[1]
+        grad = grad.to(pooled.device)
+        return pooled, *torch.autograd.grad(pooled, leaves, grad, materialize_grads=True)
+
+    def check(ours, theirs, tensors, *settings):
+        grad = torch.randn_like(theirs(*tensors, *settings))
+        expected = results(theirs, tensors, settings, grad)
+        for name, layout in LAYOUTS.items():
+            laid_out = [layout(one) if one.ndim == 4 else one for one in tensors]
+            try:
+                torch.use_deterministic_algorithms(name == "strided")  # other kernels, on CUDA
+                actual = results(ours, [one.to(device) for one in laid_out], settings, grad)
+            finally:
+                torch.use_deterministic_algorithms(False)
+            assert_close(actual, expected, check_device=False)
+            assert actual[0].is_contiguous()
+
+    return check
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seed", range(7))
-def test_align_matches_torchvision(device, layout, seed):
-    bins = [(3, 3), (1, 1), (2, 5), (5, 4), (7, 7), (2, 2), (3, 1)][seed]
-    settings = (bins, 0.25, [2, -1, 1, 0, 3][seed % 5])
-    assert_same_both_ways(
-        lambda *tensors: ps_roi_align(*tensors, *settings),
-        lambda *tensors: torchvision.ops.ps_roi_align(*tensors, *settings),
-        *random_case(seed, bins),
-        layout,
-        device,
+@every_seed
+def test_roi_pool_matches_torchvision(assert_same_both_ways, seed):
+    maps, rois = random_case(seed)
+    tied = (maps * 2).round()
+    assert_same_both_ways(ops.roi_pool, torchvision.ops.roi_pool, (tied, rois), BINS[seed], 0.25)
+
+
+@every_seed
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_roi_pool_gives_torchvisions_argmax_or_leaves_it_out(device, seed, layout):
+    maps, rois = random_case(seed)
+    maps[maps > 1.5] = math.nan
+    expected = torch.ops.torchvision.roi_pool(maps, rois, 0.25, *BINS[seed])
+    arguments = (layout(maps.to(device)), rois.to(device), BINS[seed], 0.25)
+    actual = (*ops.roi_pool(*arguments, return_argmax=True), ops.roi_pool(*arguments))
+    assert_close(actual, (*expected, expected[0]), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_roi_pool_backward_adds_into_a_buffer(device, layout):
+    maps = torch.randn(2, 3, 5, 6, requires_grad=True)
+    boxes = [references.random_boxes(700), references.random_boxes(400)]
+    grad = torch.randint(-3, 4, (1100, 3, 2, 2)).float()
+    torchvision.ops.roi_pool(maps, boxes, 2, 0.05).backward(grad)
+
+    boxes = [one.to(device) for one in boxes]
+    _, argmax = ops.roi_pool(maps.to(device), boxes, 2, 0.05, return_argmax=True)
+    buffer = layout(torch.ones(maps.shape, device=device))
+    assert ops.roi_pool_backward(grad.to(device), boxes, argmax, maps.shape, add_to=buffer) is buffer
+    assert torch.equal(buffer.cpu(), maps.grad + 1)
+
+
+@every_seed
+@pytest.mark.parametrize("aligned", [False, True])
+def test_roi_align_matches_torchvision(assert_same_both_ways, seed, aligned):
+    settings = (BINS[seed], 0.25, [2, -1, 1, 0, 3][seed % 5], aligned)
+    assert_same_both_ways(ops.roi_align, torchvision.ops.roi_align, random_case(seed), *settings)
+
+
+@pytest.mark.parametrize(("depth", "canonical"), [(5, (224, 4)), (16, (100, 3))])
+def test_pyramid_matches_torchvision(assert_same_both_ways, depth, canonical):
+    sides = torch.cat([torch.tensor([50.0, 100, 112, 200, 224, 448]), 20 * 32 ** torch.rand(14)])
+    corners = torch.randint(200, (20, 2))
+    boxes = torch.cat([corners, corners + sides[:, None]], dim=1)
+    boxes[6:, 2] += 30
+    levels = [torch.randn(2, depth, 256 // stride, 320 // stride) for stride in (8, 16, 32)]
+    peer = torchvision.ops.MultiScaleRoIAlign(
+        list("012"), 3, 2, canonical_scale=canonical[0], canonical_level=canonical[1]
     )
 
+    def theirs(first, boxes, *rest):
+        named = dict(zip("012", [first, *rest], strict=True))
+        return peer(named, list(boxes.chunk(2)), [(256, 320)] * 2)
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seed", range(7))
-def test_pool_matches_the_reference(device, layout, seed):
-    bins = [(3, 3), (7, 7), (2, 5), (6, 4), (1, 1), (2, 2), (3, 1)][seed]
-    groups = [bins, bins, (4, 2), (3, 3), (1, 1), (3, 3), bins][seed]
-    assert_same_both_ways(
-        lambda *tensors: ps_roi_pool(*tensors, bins, 0.25, groups),
-        lambda *tensors: references.ps_roi_pool(*tensors, bins, 0.25, groups),
-        *random_case(seed, groups),
-        layout,
-        device,
-    )
+    def ours(first, boxes, *rest):
+        scales = [1 / 8, 1 / 16, 1 / 32]
+        return ops.pyramid_roi_align([first, *rest], boxes.chunk(2), 3, scales, 2, False, *canonical)
+
+    assert_same_both_ways(ours, theirs, (levels[0], boxes, *levels[1:]))
 
 
-@both_operators
-@pytest.mark.parametrize("column", range(5))
-def test_unusable_boxes_give_zeros_and_no_gradient(device, operator, column):
-    values = [math.nan, math.inf, -math.inf] + ([-1, 2, 1e30] if column == 0 else [])
-    rois = torch.tensor([[1.0, 1, 1, 5, 5]], device=device).repeat(len(values), 1)
-    rois[:, column] = torch.tensor(values)
-    maps = torch.randn(2, 8, 6, 6, device=device, requires_grad=True)
-    pooled = operator(maps, rois, 2)
-    pooled.sum().backward()
-    assert not pooled.any()
-    assert not maps.grad.any()
+@every_seed
+def test_grid_matches_the_reference(assert_same_both_ways, seed):
+    maps, rois = random_case(seed)
+    settings = (BINS[seed], 0.25, [None, "avg", "max"][seed % 3])
+    tensors = (maps.double(), rois.double())
+    assert_same_both_ways(ops.roi_align_grid, references.roi_align_grid, tensors, *settings)
 
 
-@both_operators
-def test_huge_inverted_and_empty_boxes_give_finite_results(device, operator):
-    corners = [[-3e38, -3e38, 3e38, 3e38], [0, 0, 1e9, 1e9], [5, 5, 1, 1], [2, 2, 2, 2]]
-    maps = torch.randn(1, 8, 6, 6, device=device, requires_grad=True)
-    pooled = operator(maps, [torch.tensor(corners, device=device)], 2, 4.0)
-    pooled.sum().backward()
-    assert pooled.isfinite().all()
-    assert maps.grad.isfinite().all()
+@every_seed
+def test_ps_roi_align_matches_torchvision(assert_same_both_ways, seed):
+    tensors = random_case(seed, BINS[seed])
+    settings = (BINS[seed], 0.25, [2, -1, 1, 0, 3][seed % 5])
+    assert_same_both_ways(ops.ps_roi_align, torchvision.ops.ps_roi_align, tensors, *settings)
 
 
-@both_operators
-def test_no_boxes(device, operator):
-    maps = torch.randn(1, 8, 4, 4, device=device, requires_grad=True)
-    pooled = operator(maps, torch.empty(0, 5, device=device), 2)
-    pooled.sum().backward()
-    assert pooled.shape == (0, 2, 2, 2)
-    assert not maps.grad.any()
+@every_seed
+def test_ps_roi_pool_matches_the_reference(assert_same_both_ways, seed):
+    groups = [(3, 3), (7, 7), (4, 2), (3, 3), (1, 1), (3, 3), (3, 1), (1, 2)][seed]
+    settings = (BINS[seed], 0.25, groups)
+    tensors = random_case(seed, groups)
+    assert_same_both_ways(ops.ps_roi_pool, references.ps_roi_pool, tensors, *settings)
 
 
-@both_operators
+@every_seed
+def test_deformable_matches_the_reference(assert_same_both_ways, seed):
+    bins = [(3, 3), (4, 2), (2, 3)][seed % 3]
+    groups, parts = [(bins, bins), ((1, 1), (2, 1)), ((1, 1), bins), ((2, 2), (1, 1))][seed % 4]
+    classes = 1 + (seed + 2) % 3
+    maps, rois = random_case(seed, groups, classes)
+    tensors = [one.double() for one in (maps, rois, torch.randn(6, 2 * classes, *parts))]
+    settings = (bins, 0.25, groups, 1 + seed % 4, 0.2)
+    assert_same_both_ways(ops.deform_ps_roi_pool, references.deform_ps_roi_pool, tensors, *settings)
+
+
+def test_no_offset_is_an_offset_of_zero(device):
+    maps, rois = (one.to(device) for one in random_case(4, (3, 3)))
+    zeros = torch.zeros(6, 2, 3, 3, device=device)
+    unmoved, moved = (ops.deform_ps_roi_pool(maps, rois, by, 3, 0.25) for by in (None, zeros))
+    assert torch.equal(unmoved, moved)
+    assert unmoved.any()
+
+
+@every_pooler
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_rounds_only_the_result(device, operator, dtype):
-    maps = torch.randn(1, 18, 9, 9, device=device).to(dtype)
+def test_half_precision_rounds_only_the_result(device, pool, dtype):
+    maps = torch.randn(1, 8, 9, 9, device=device).to(dtype)
     boxes = [references.random_boxes(5, extent=900, largest=900).to(device)]
-    expected = operator(maps.float(), boxes, 3, 0.005).to(dtype)
-    assert torch.equal(operator(maps, boxes, 3, 0.005), expected)
+    assert torch.equal(pool(maps, boxes, 0.005), pool(maps.float(), boxes, 0.005).to(dtype))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from roiserve_ops import nms, propose, ps_roi_align, ps_roi_pool
+from roiserve_ops import deform_ps_roi_pool, nms, propose, ps_roi_align, ps_roi_pool, roi_align, roi_align_grid, roi_pool, roi_pool_backward
 
 ONE_PAST_THE_END = torch.tensor([0, 0, 1, 1])  # legacy boxes include their last pixel
 
@@ -24,7 +24,8 @@ def cases(shared, device):
 
     def read(operator, count, variants=(None,)):
         every = json.loads((shared / "ops" / f"{operator}.json").read_text())
-        chosen = [case for case in every if case["attrs"].get("variant") in variants]
+        kinds = (case["attrs"].get("variant", case["attrs"].get("mode")) for case in every)
+        chosen = [case for case, kind in zip(every, kinds, strict=True) if kind in variants]
         assert len(chosen) == count
         for case in chosen:
             print(case["name"])
@@ -33,23 +34,44 @@ def cases(shared, device):
     return read
 
 
+POOLING = {  # file: operator, its further settings, the number of cases, and which
+    "roi_pool": (roi_pool, [], 6, ["caffe"]),
+    "roi_align": (roi_align, ["sampling_ratio", "aligned"], 12, ["avg"]),
+    "roi_align_grid": (roi_align_grid, [], 2, [None]),
+    "psroi_pool": (ps_roi_pool, ["group_size"], 7, ["rfcn"]),
+    "ps_roi_align": (ps_roi_align, ["sampling_ratio"], 2, [None]),
+    "deform_psroi_pool": (
+        deform_ps_roi_pool,
+        ["group_size", "sample_per_part", "trans_std"],
+        14,
+        [None],
+    ),
+}
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(
-    ("operator", "setting", "source"),
-    [
-        (ps_roi_pool, "group_size", ("psroi_pool", 7, ["rfcn"])),
-        (ps_roi_align, "sampling_ratio", ("ps_roi_align", 2)),
-    ],
-)
-def test_pooling(cases, operator, setting, source, layout):
-    for attrs, inputs, outputs, atol in cases(*source):
+@pytest.mark.parametrize("file", POOLING)
+def test_pooling(cases, file, layout):
+    operator, names, *which = POOLING[file]
+    for attrs, inputs, outputs, atol in cases(file, *which):
         maps = inputs["input"].contiguous(memory_format=layout).requires_grad_()
-        settings = (attrs["output_size"], attrs["spatial_scale"], attrs[setting])
-        pooled = operator(maps, inputs["rois"], *settings)
-        assert_close(pooled, outputs["output"], atol=atol, rtol=0)
+        offset = inputs["offset"].requires_grad_() if "offset" in inputs else None
+        tensors = (maps, inputs["rois"], *[offset] * (operator is deform_ps_roi_pool))
+        settings = (attrs[name] for name in ("output_size", "spatial_scale", *names))
+        pooled = operator(*tensors, *settings)
+        results = {"output": pooled}
         if "grad_output" in inputs:
             pooled.backward(inputs["grad_output"])
-            assert_close(maps.grad, outputs["grad_input"], atol=atol, rtol=0)
+            results["grad_input"] = maps.grad
+        if "grad_offset" in outputs:
+            results["grad_offset"] = offset.grad
+        assert_close(results, outputs, atol=atol, rtol=0)
+
+
+def test_backward_from_a_stored_argmax(cases):
+    for attrs, inputs, outputs, atol in cases("roi_pool_backward", 2):
+        stored = (inputs["grad_output"], inputs["rois"], inputs["argmax"], attrs["input_shape"])
+        assert_close(roi_pool_backward(*stored), outputs["grad_input"], atol=atol, rtol=0)
 
 
 def test_nms(cases, device):

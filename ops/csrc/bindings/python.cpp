@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
@@ -22,9 +23,9 @@ namespace {
 template <class T, int Axes>
 using Array = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig>;
 
-// A device, a stream's handle, and a function from a size in bytes to the address of scratch
-// memory. Without one, the kernel runs on the CPU.
-using CudaQueue = std::optional<std::tuple<int, uintptr_t, nb::callable>>;
+// A device, a stream's handle, a function from a size in bytes to the address of scratch memory,
+// and whether to be deterministic. Without one, the kernel runs on the CPU.
+using CudaQueue = std::optional<std::tuple<int, uintptr_t, nb::callable, bool>>;
 
 // From PyTorch's stable C interface. Found at run time, so that one build serves every version.
 int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, cpu::Threads::Range, void*) = nullptr;
@@ -36,7 +37,7 @@ void use_torch_threads(const std::string& library) {
   torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(symbol);
 }
 
-void run_on_torch_threads(int64_t count, cpu::Threads::Range range, void* closure) {
+void run_on_torch_threads(const void*, int64_t count, cpu::Threads::Range range, void* closure) {
   // Running out of memory is the only way in which a kernel throws.
   if (torch_parallel_for(0, count, 1, range, closure) != 0) throw std::bad_alloc();
 }
@@ -53,7 +54,7 @@ void run(const CudaQueue& queue, Kernel kernel) {
   const auto allocate = [&](size_t bytes) {
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(std::get<2>(*queue)(bytes)));
   };
-  kernel(cuda::Stream{std::get<0>(*queue), reinterpret_cast<void*>(std::get<1>(*queue)), allocate});
+  kernel(cuda::Stream{std::get<0>(*queue), reinterpret_cast<void*>(std::get<1>(*queue)), allocate, std::get<3>(*queue)});
 #else
   throw std::logic_error("built without CUDA");
 #endif
@@ -64,28 +65,44 @@ Row* rows_of(const AnyArray& array) {
   return reinterpret_cast<Row*>(array.data());
 }
 
-// Forward reads `maps` and writes `pooled`. Backward, on their gradients, does the opposite.
-template <class T>
-void run_pooling(const CudaQueue& queue, Array<T, 4> maps, Array<T, 2> rois, Array<T, 4> pooled,
-                 const std::variant<WholeCells, AlignedSamples>& any_rule,
-                 std::array<int, 2> groups, bool channels_last, bool backward) {
-  const int y_axis = channels_last ? 1 : 2;
-  const PoolingShape shape{.images = int64_t(maps.shape(0)),
-                           .boxes = int64_t(rois.shape(0)),
-                           .depth = int64_t(pooled.shape(1)),
-                           .cells = {int(maps.shape(y_axis)), int(maps.shape(y_axis + 1))},
-                           .bins = {int(pooled.shape(2)), int(pooled.shape(3))},
-                           .groups = {groups[0], groups[1]},
-                           .channels_last = channels_last};
-  const auto kernel = [&](const auto& device, const auto& rule) {
-    if (backward) {
-      pool_backward(device, rule, shape, rows_of<Roi<T>>(rois), pooled.data(), maps.data());
-    } else {
-      pool(device, rule, shape, rows_of<Roi<T>>(rois), maps.data(), pooled.data());
-    }
-  };
+template <class AnyArray>
+Extent extent_of(const AnyArray& array, int y_axis) {
+  return {int(array.shape(y_axis)), int(array.shape(y_axis + 1))};
+}
+
+// What an operator's arguments other than tensors come to.
+struct Variant {
+  AnyRule rule;
+  std::array<int, 2> groups;
+  std::vector<double> scales;
+  double min_cells;
+};
+
+// `levels` are in memory order. `Pooling` says which tensors each pass reads and writes.
+template <bool Backward, class T>
+void run_pooling(const CudaQueue& queue, Array<T, 4> pooled, std::vector<Array<T, 4>> levels,
+                 bool channels_last, Array<T, 2> rois, std::optional<Array<T, 4>> offsets,
+                 std::optional<Array<int32_t, 4>> argmax, const Variant& variant) {
+  Pooling<T> pooling{.images = int64_t(levels[0].shape(0)),
+                     .boxes = int64_t(rois.shape(0)),
+                     .depth = int64_t(pooled.shape(1)),
+                     .bins = extent_of(pooled, 2),
+                     .groups = {variant.groups[0], variant.groups[1]},
+                     .channels_last = channels_last,
+                     .rois = rows_of<Roi<T>>(rois),
+                     .pooled = pooled.data(),
+                     .argmax = argmax ? argmax->data() : nullptr};
+  if (offsets) {
+    pooling.offsets = offsets->data();
+    pooling.classes = offsets->shape(1) / 2;
+    pooling.parts = extent_of(*offsets, 2);
+  }
+  for (const Array<T, 4>& maps : levels) {
+    pooling.add_level(maps.data(), extent_of(maps, channels_last ? 1 : 2),
+                      variant.scales[pooling.level_count], variant.min_cells);
+  }
   run(queue, [&](const auto& device) {
-    std::visit([&](const auto& rule) { kernel(device, rule); }, any_rule);
+    Backward ? pool_backward(device, variant.rule, pooling) : pool(device, variant.rule, pooling);
   });
 }
 
@@ -152,15 +169,24 @@ void define(nb::module_& module, const char* name,
 NB_MODULE(_kernels, module) {
   using namespace roiserve;
 
-  nb::class_<WholeCells>(module, "WholeCells").def(nb::init<double>());
-  nb::class_<AlignedSamples>(module, "AlignedSamples").def(nb::init<double, int>());
+  nb::enum_<Axis>(module, "Axis").value("NEITHER", Axis::kNeither).value("Y", Axis::kY).value("X", Axis::kX);
+  nb::class_<RoundedCells>(module, "RoundedCells").def(nb::init<>());
+  nb::class_<WholeCells>(module, "WholeCells").def(nb::init<>());
+  nb::class_<EvenSamples>(module, "EvenSamples").def(nb::init<int, bool>());
+  nb::class_<GridPoints>(module, "GridPoints").def(nb::init<int>());
+  nb::class_<ShiftedSamples>(module, "ShiftedSamples").def(nb::init<int, double, Axis>());
+  nb::class_<Variant>(module, "Variant").def(nb::init<AnyRule, std::array<int, 2>, std::vector<double>, double>());
   nb::class_<Limits>(module, "Limits").def(nb::init<float, int64_t, double>());
-  module.attr("MAX_SAMPLES") = AlignedSamples::kMaxSamples;
+  module.attr("MAX_SAMPLES") = kMaxSamples;
+  module.attr("MAX_LEVELS") = kMaxLevels;
+  module.attr("MAX_GRID") = kMaxGrid;
 
   // No overloads: trying one uses up the DLPack capsules, even if it then does not match.
   nb::module_ float32 = module.def_submodule("float32"), float64 = module.def_submodule("float64");
-  define(float32, "pool", run_pooling<float>);
-  define(float64, "pool", run_pooling<double>);
+  define(float32, "pool", run_pooling<false, float>);
+  define(float64, "pool", run_pooling<false, double>);
+  define(float32, "pool_backward", run_pooling<true, float>);
+  define(float64, "pool_backward", run_pooling<true, double>);
   define(float32, "select_boxes", select_boxes<float>);
   define(float64, "select_boxes", select_boxes<double>);
   define(float32, "propose", propose);

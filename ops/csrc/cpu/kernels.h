@@ -7,14 +7,12 @@
 
 namespace roiserve::cpu {
 
-template <class Rule, class T>
-void pool(const Threads& threads, const Rule& rule, const PoolingShape& shape, const Roi<T>* rois,
-          const T* maps, T* pooled);
+template <class T>
+void pool(const Threads& threads, const AnyRule& rule, const Pooling<T>& pooling);
 
-// Overwrites all of `maps_grad`.
-template <class Rule, class T>
-void pool_backward(const Threads& threads, const Rule& rule, const PoolingShape& shape,
-                   const Roi<T>* rois, const T* pooled_grad, T* maps_grad);
+// Overwrites all of the maps. `RoundedCells` needs the argmax, and follows that.
+template <class T>
+void pool_backward(const Threads& threads, const AnyRule& rule, const Pooling<T>& pooling);
 
 template <class Source>
 void select(const Threads& threads, const Source& source,

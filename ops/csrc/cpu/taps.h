@@ -1,7 +1,6 @@
 // Every bin's cells and weights, worked out once for all channels.
 #pragma once
 
-#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -11,62 +10,74 @@ namespace roiserve::cpu {
 
 template <class T>
 struct Tap {
-  int64_t offset;  // of a row or a column, in a tile's buffer
+  int cell;  // a row or a column
   T weight;
+};
+
+template <class T>
+struct BinTaps {
+  std::span<const Tap<T>> rows, columns;
 };
 
 template <class T>
 class TapTable {
  public:
-  // `width` is the number of values that a cell takes in the buffer.
-  template <class Rule>
-  TapTable(const Rule& rule, const PoolingShape& shape, const Roi<T>* rois, int width)
-      : bins_(shape.bins), boxes_by_image_(shape.images) {
-    starts_.reserve(shape.boxes * (bins_.y + bins_.x) + 1);
+  TapTable(const AnyRule& rule, const Pooling<T>& pooling) : rule_(rule), pooling_(pooling) {
+    if (pooling.offsets) return;
+    starts_.reserve(pooling.boxes * (pooling.bins.y + pooling.bins.x) + 1);
     taps_.reserve(4 * starts_.capacity());
-    for (int64_t box = 0; box < shape.boxes; ++box) {
-      if (!rois[box].usable(shape)) {
-        starts_.insert(starts_.end(), bins_.y + bins_.x, taps_.size());
-        continue;
+    for (const Roi<T>& roi : std::span(pooling.rois, pooling.boxes)) {
+      const auto [rows, columns] = pooling.sides_of(roi, pooling.levels[pooling.level_of(roi)]);
+      for (const Side<T>& side : {rows, columns}) {
+        for (int bin = 0; bin < side.bins; ++bin) {
+          starts_.push_back(taps_.size());
+          if (pooling.usable(roi)) append(taps_, side, bin);
+        }
       }
-      boxes_by_image_[int64_t(rois[box].image)].push_back(box);
-      add(rule, rois[box].rows(shape), int64_t(shape.cells.x) * width);
-      add(rule, rois[box].columns(shape), width);
     }
     starts_.push_back(taps_.size());
   }
 
-  const std::vector<int64_t>& boxes_of(int64_t image) const { return boxes_by_image_[image]; }
-  std::span<const Tap<T>> rows(int64_t box, int bin) const { return taps_of(box, bin); }
-  std::span<const Tap<T>> columns(int64_t box, int bin) const {
-    return taps_of(box, bins_.y + bin);
+  // The result lasts until `spare` is next used.
+  BinTaps<T> of(int64_t box, int64_t klass, int y, int x, std::vector<Tap<T>>& spare) const {
+    if (pooling_.offsets) return of_shifted(box, klass, y, x, spare);
+    const size_t* rows = &starts_[box * (pooling_.bins.y + pooling_.bins.x)];
+    const size_t* columns = rows + pooling_.bins.y;
+    const Tap<T>* taps = taps_.data();
+    return {{taps + rows[y], taps + rows[y + 1]}, {taps + columns[x], taps + columns[x + 1]}};
   }
 
  private:
-  template <class Rule>
-  void add(const Rule& rule, const Side<T>& side, int64_t stride) {
-    for (int bin = 0; bin < side.bins; ++bin) {
-      const size_t start = starts_.emplace_back(taps_.size());
-      rule.for_each_tap(side, bin, [&](int cell, T weight) {
-        // Neighbouring samples share cells. Merging them saves up to three reads in four.
-        for (size_t at = taps_.size(); at > start && at + 2 > taps_.size(); --at) {
-          if (taps_[at - 1].offset == cell * stride) {
-            taps_[at - 1].weight += weight;
-            return;
-          }
+  // Shifted bins share no rows or columns, so a table of them could outgrow the maps.
+  [[gnu::noinline]] BinTaps<T> of_shifted(int64_t box, int64_t klass, int y, int x,
+                                          std::vector<Tap<T>>& taps) const {
+    const Roi<T>& roi = pooling_.rois[box];
+    auto sides = pooling_.sides_of(roi, pooling_.levels[pooling_.level_of(roi)]);
+    pooling_.shift(sides, box, klass, y, x);
+    taps.clear();
+    append(taps, sides.rows, y);
+    const size_t rows = taps.size();
+    append(taps, sides.columns, x);
+    return {std::span(taps).first(rows), std::span(taps).subspan(rows)};
+  }
+
+  void append(std::vector<Tap<T>>& taps, const Side<T>& side, int bin) const {
+    const size_t start = taps.size();
+    const auto add = [&](int cell, T weight) {
+      // Neighbouring samples share cells. Merging them saves up to three reads in four.
+      for (size_t at = taps.size(); at > start && at + 2 > taps.size(); --at) {
+        if (taps[at - 1].cell == cell) {
+          taps[at - 1].weight += weight;
+          return;
         }
-        taps_.push_back({cell * stride, weight});
-      });
-    }
+      }
+      taps.push_back({cell, weight});
+    };
+    std::visit([&](const auto& rule) { rule.for_each_tap(side, bin, add); }, rule_);
   }
 
-  std::span<const Tap<T>> taps_of(int64_t box, int slot) const {
-    const size_t* start = &starts_[box * (bins_.y + bins_.x) + slot];
-    return {taps_.data() + start[0], taps_.data() + start[1]};
-  }
-
-  Extent bins_;
-  std::vector<std::vector<int64_t>> boxes_by_image_;
+  const AnyRule& rule_;
+  const Pooling<T>& pooling_;
   std::vector<size_t> starts_;
   std::vector<Tap<T>> taps_;
 };

@@ -9,13 +9,14 @@ struct Threads {
   using Range = void (*)(int64_t begin, int64_t end, void* closure);
 
   // Covers [0, count) with calls of `range`, and throws if one of them did. It may be nested.
-  void (*run)(int64_t count, Range range, void* closure);
+  void (*run)(const void* host, int64_t count, Range range, void* closure);
+  const void* host = nullptr;
 
   template <class Body>
   void for_ranges(int64_t count, Body body) const {
     if (count <= 1) return body(0, count);  // leaves the threads to any loop inside
     run(
-        count,
+        host, count,
         [](int64_t begin, int64_t end, void* self) { (*static_cast<Body*>(self))(begin, end); },
         &body);
   }

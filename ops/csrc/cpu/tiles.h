@@ -1,102 +1,129 @@
-// In neither memory layout are the channels that one bin reads next to each other. So the maps are
-// cut into tiles, each a few groups and output channels of one image, and a tile is copied to a
+// The channels that one bin reads are seldom next to each other in memory. So the maps are cut into
+// tiles, each a few groups and output channels of one image and level, and a tile is copied to a
 // buffer that stays in cache, as [group][cell][channel]. There a bin's channels are one vector.
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "cpu/transpose.h"
 #include "geometry/pooling.h"
 
 namespace roiserve::cpu {
 
-struct Tile {
-  int64_t image, first_group, groups, first_channel, channels;
+constexpr int kWidthStep = 8, kMaxWidth = 32;
+
+// A run of output channels, all of one class.
+struct ChannelBlock {
+  int64_t klass, first, count;
 };
 
+struct Tile {
+  int64_t image;
+  int level;
+  int64_t first_group, groups;
+  ChannelBlock channels;
+};
+
+template <class T>
 class Tiling {
  public:
-  static constexpr int kWidthStep = 8, kMaxWidth = 32;
-
-  explicit Tiling(const PoolingShape& shape) : shape_(shape) {
+  explicit Tiling(const Pooling<T>& pooling)
+      : pooling_(pooling), boxes_(pooling.images * pooling.level_count) {
     // With channels last, neighbouring groups share a cache line, so they share a tile.
-    groups_ = shape.channels_last ? std::min<int64_t>(16, shape.groups.area()) : 1;
-    const int64_t blocks = ceil_div(shape.depth, shape.channels_last ? kWidthStep : kMaxWidth);
-    width_ = int(ceil_div(shape.depth, blocks * kWidthStep) * kWidthStep);
+    groups_ = pooling.channels_last ? std::min<int64_t>(16, pooling.groups.area()) : 1;
+    const int64_t blocks = ceil_div(pooling.class_depth(), groups_ > 1 ? kWidthStep : kMaxWidth);
+    width_ = int(ceil_div(pooling.class_depth(), blocks * kWidthStep) * kWidthStep);
+    for (int64_t box = 0; box < pooling.boxes; ++box) {
+      const Roi<T>& roi = pooling.rois[box];
+      if (!pooling.usable(roi)) continue;
+      boxes_[int64_t(roi.image) * pooling.level_count + pooling.level_of(roi)].push_back(box);
+    }
   }
 
   // Channels a cell in the buffer; those past a tile's own are padding.
   int width() const { return width_; }
   // The extra line keeps the groups' slabs from falling on the same cache sets.
-  int64_t slab_size() const { return shape_.cells.area() * width_ + 16; }
-  int64_t buffer_size() const { return groups_ * slab_size(); }
-  int64_t count() const { return shape_.images * channel_blocks() * group_blocks(); }
+  int64_t slab_size(const Tile& tile) const { return cells(tile) * width_ + 16; }
+  int64_t channel_blocks() const { return pooling_.classes * blocks_a_class(); }
+  int64_t count() const { return boxes_.size() * channel_blocks() * group_blocks(); }
 
-  Tile operator[](int64_t index) const {
-    // Threads take runs of tiles. Runs of groups balance them; runs of channels do not.
-    const int64_t channel = index % channel_blocks() * width_;
-    const int64_t group = index / channel_blocks() % group_blocks() * groups_;
-    return {index / channel_blocks() / group_blocks(), group,
-            std::min(groups_, shape_.groups.area() - group), channel,
-            std::min<int64_t>(width_, shape_.depth - channel)};
+  ChannelBlock channel_block(int64_t index) const {
+    const int64_t klass = index / blocks_a_class(), in_class = index % blocks_a_class() * width_;
+    return {klass, klass * pooling_.class_depth() + in_class,
+            std::min<int64_t>(width_, pooling_.class_depth() - in_class)};
   }
 
-  template <class T>
-  void read(const Tile& tile, const T* maps, T* buffer) const {
-    for_each_block(tile, maps, [&](const Block& block) {
-      transpose(maps + block.in_maps, block.maps_stride, buffer + block.in_buffer,
-                block.buffer_stride, tile.channels, block.run);
+  // Threads take runs of tiles, so what differs most in cost varies fastest.
+  Tile operator[](int64_t index) const {
+    const int level = int(take(index, pooling_.level_count));
+    const ChannelBlock channels = channel_block(take(index, channel_blocks()));
+    const int64_t group = take(index, group_blocks()) * groups_;
+    return {index, level, group, std::min(groups_, pooling_.groups.area() - group), channels};
+  }
+
+  const std::vector<int64_t>& boxes_of(const Tile& tile) const {
+    return boxes_[tile.image * pooling_.level_count + tile.level];
+  }
+
+  void read(const Tile& tile, T* buffer) const {
+    for_each_block(tile, [&](const Block& block) {
+      transpose(block.in_maps, block.maps_stride, buffer + block.in_buffer, block.buffer_stride,
+                tile.channels.count, block.run);
     });
   }
 
-  template <class T>
-  void write(const Tile& tile, const T* buffer, T* maps) const {
-    for_each_block(tile, maps, [&](const Block& block) {
-      transpose(buffer + block.in_buffer, block.buffer_stride, maps + block.in_maps,
-                block.maps_stride, block.run, tile.channels);
+  void write(const Tile& tile, const T* buffer) const {
+    for_each_block(tile, [&](const Block& block) {
+      transpose(buffer + block.in_buffer, block.buffer_stride, block.in_maps, block.maps_stride,
+                block.run, tile.channels.count);
     });
   }
 
  private:
   // For each of a tile's channels, `run` values that are adjacent in the maps.
   struct Block {
-    int64_t in_maps, maps_stride, in_buffer, buffer_stride, run;
+    T* in_maps;
+    int64_t maps_stride, in_buffer, buffer_stride, run;
   };
 
-  int64_t channel_blocks() const { return ceil_div(shape_.depth, width_); }
-  int64_t group_blocks() const { return ceil_div(shape_.groups.area(), groups_); }
+  int64_t cells(const Tile& tile) const { return pooling_.levels[tile.level].cells.area(); }
+  int64_t blocks_a_class() const { return ceil_div(pooling_.class_depth(), width_); }
+  int64_t group_blocks() const { return ceil_div(pooling_.groups.area(), groups_); }
 
-  template <class T, class Visit>
-  void for_each_block(const Tile& tile, const T* maps, Visit visit) const {
-    const int64_t cells = shape_.cells.area(), groups = shape_.groups.area();
-    const int64_t image = tile.image * shape_.image_size();
-    const int64_t channel = tile.first_channel * groups + tile.first_group;
-    // A tile's channels are far apart, which defeats the hardware's prefetching.
+  template <class Visit>
+  void for_each_block(const Tile& tile, Visit visit) const {
+    const int64_t area = cells(tile), groups = pooling_.groups.area();
+    const int64_t channels = pooling_.channels();
+    const int64_t channel = tile.channels.first * groups + tile.first_group;
+    T* image = pooling_.levels[tile.level].maps + tile.image * channels * area;
+    // A tile's values are far apart, which defeats the hardware's prefetching.
     const auto visit_and_prefetch = [&](const Block& block, int64_t ahead) {
-      for (int64_t row = 0; row < tile.channels; ++row) {
-        __builtin_prefetch(maps + block.in_maps + row * block.maps_stride + ahead);
+      const int64_t step = block.maps_stride == 1 ? 64 / sizeof(T) : 1;
+      for (int64_t row = 0; row < tile.channels.count; row += step) {
+        __builtin_prefetch(block.in_maps + row * block.maps_stride + ahead);
       }
       visit(block);
     };
-    if (shape_.channels_last) {
-      for (int64_t cell = 0; cell < cells; ++cell) {
-        const int64_t at = image + cell * shape_.channels() + channel;
-        const int64_t ahead = std::min<int64_t>(6, cells - 1 - cell) * shape_.channels();
-        visit_and_prefetch({at, groups, cell * width_, slab_size(), tile.groups},
+    if (pooling_.channels_last) {
+      for (int64_t cell = 0; cell < area; ++cell) {
+        const int64_t ahead = std::min<int64_t>(6, area - 1 - cell) * channels;
+        visit_and_prefetch({image + cell * channels + channel, groups, cell * width_,
+                            slab_size(tile), tile.groups},
                            ahead + tile.groups - 1);
       }
     } else {
       constexpr int64_t kRun = 16;
-      for (int64_t cell = 0; cell < cells; cell += kRun) {
-        const int64_t at = image + channel * cells + cell;
-        visit_and_prefetch(
-            {at, groups * cells, cell * width_, width_, std::min(kRun, cells - cell)},
-            std::min(4 * kRun, cells - 1 - cell));
+      for (int64_t cell = 0; cell < area; cell += kRun) {
+        visit_and_prefetch({image + channel * area + cell, groups * area, cell * width_, width_,
+                            std::min(kRun, area - cell)},
+                           std::min(4 * kRun, area - 1 - cell));
       }
     }
   }
 
-  PoolingShape shape_;
+  const Pooling<T>& pooling_;
+  std::vector<std::vector<int64_t>> boxes_;  // by image and level
   int64_t groups_;
   int width_;
 };

@@ -14,6 +14,8 @@ struct Stream {
   void* handle;
   // Device memory from the host framework, valid for the work that this call queues.
   std::function<void*(size_t bytes)> allocate;
+  // Otherwise gradients are summed with atomics, and their last bits vary from run to run.
+  bool deterministic = false;
 
   template <class T>
   T* scratch(int64_t count) const {
@@ -21,14 +23,12 @@ struct Stream {
   }
 };
 
-template <class Rule, class T>
-void pool(const Stream& stream, const Rule& rule, const PoolingShape& shape, const Roi<T>* rois,
-          const T* maps, T* pooled);
+template <class T>
+void pool(const Stream& stream, const AnyRule& rule, const Pooling<T>& pooling);
 
-// Overwrites all of `maps_grad`. It sums with atomics, so the last bits vary from run to run.
-template <class Rule, class T>
-void pool_backward(const Stream& stream, const Rule& rule, const PoolingShape& shape,
-                   const Roi<T>* rois, const T* pooled_grad, T* maps_grad);
+// Overwrites all of the maps. `RoundedCells` needs the argmax, and follows that.
+template <class T>
+void pool_backward(const Stream& stream, const AnyRule& rule, const Pooling<T>& pooling);
 
 template <class Source>
 void select(const Stream& stream, const Source& source,

@@ -1,156 +1,185 @@
-// Position-sensitive pooling.
-//
-// In neither memory layout are the channels that one bin reads next to each other, so reading the
-// maps directly would use 4 bytes of each 32 fetched. One pass regroups them, channels last, as
-// [image][cell][group][depth]. A warp then reads, or adds to, consecutive addresses.
-#include "cuda/launch.cuh"
+// Pooling, forward and backward. `__grid_constant__` lets a kernel index the levels where they lie,
+// without a copy for each thread.
+#include "cuda/patch.cuh"
+#include "cuda/regroup.cuh"
+#include "geometry/reductions.h"
 
 namespace roiserve::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
-// Regrouping is a batch of transposes between `depth` and whichever axis is adjacent in the maps.
-struct Regrouping {
-  struct Axis {
-    int64_t size, in_maps, in_grouped;  // strides
-  };
-  Axis adjacent, depth, other;
-  int64_t image_size;
-
-  explicit Regrouping(const PoolingShape& shape) : image_size(shape.image_size()) {
-    const int64_t cell_stride = shape.channels_last ? shape.channels() : 1;
-    const int64_t channel_stride = shape.channels_last ? 1 : shape.cells.area();
-    const Axis cells{shape.cells.area(), cell_stride, shape.channels()};
-    const Axis groups{shape.groups.area(), channel_stride, shape.depth};
-    depth = {shape.depth, groups.size * channel_stride, 1};
-    adjacent = shape.channels_last ? groups : cells;
-    other = shape.channels_last ? cells : groups;
-  }
-
-  int64_t blocks(int64_t images) const {
-    return images * other.size * ceil_div(depth.size, kWarp) * ceil_div(adjacent.size, kWarp);
-  }
-};
-
-// Removes and returns the fastest-moving coordinate of a flat index.
-__device__ int64_t take(int64_t& index, int64_t size) {
-  const int64_t coordinate = index % size;
-  index /= size;
-  return coordinate;
-}
-
-// A block moves a 32 by 32 tile through shared memory, so that both sides are coalesced.
-template <bool ToGrouped, class T>
-__global__ void regroup(Regrouping axes, const T* __restrict__ from, T* __restrict__ to) {
-  __shared__ T tile[kWarp][kWarp + 1];  // the extra column avoids bank conflicts
-  int64_t index = blockIdx.x;
-  const int64_t first_adjacent = take(index, ceil_div(axes.adjacent.size, kWarp)) * kWarp;
-  const int64_t first_depth = take(index, ceil_div(axes.depth.size, kWarp)) * kWarp;
-  const int64_t other = take(index, axes.other.size);
-  const int64_t image = index * axes.image_size;
-
-  const auto for_each_value = [&](bool in_maps, auto visit) {
-    const int lane = threadIdx.x % kWarp;
-    for (int row = threadIdx.x / kWarp; row < kWarp; row += kThreads / kWarp) {
-      const int a = in_maps ? lane : row, d = in_maps ? row : lane;
-      const int64_t adjacent = first_adjacent + a, depth = first_depth + d;
-      if (adjacent >= axes.adjacent.size || depth >= axes.depth.size) continue;
-      const int64_t at =
-          in_maps ? other * axes.other.in_maps + depth * axes.depth.in_maps + adjacent
-                  : other * axes.other.in_grouped + adjacent * axes.adjacent.in_grouped + depth;
-      visit(tile[d][a], image + at);
+template <class Reduction, class Rule, class T>
+__global__ void gather(Rule rule, const __grid_constant__ Pooling<T> pooling) {
+  __shared__ T values[kPatchSize];
+  __shared__ int32_t indices[Reduction::kLocates ? kPatchSize : 1];
+  const Patch<T> patch(pooling);
+  patch.for_each_turn([&](const Turn& turn) {
+    T reduced[kChannelsAThread];
+    int32_t where[kChannelsAThread];
+    for (int i = 0; i < kChannelsAThread; ++i) {
+      reduced[i] = Reduction::kStart;
+      where[i] = -1;
     }
-  };
-  for_each_value(ToGrouped, [&](T& staged, int64_t at) { staged = from[at]; });
-  __syncthreads();
-  for_each_value(!ToGrouped, [&](T& staged, int64_t at) { to[at] = staged; });
-}
-
-// The pooled value that a thread stands for. Neighbouring threads take neighbouring channels.
-struct Output {
-  int64_t box, channel;
-  int y, x;
-
-  __device__ explicit Output(const PoolingShape& shape) {
-    box = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-    channel = take(box, shape.depth);
-    x = int(take(box, shape.bins.x));
-    y = int(take(box, shape.bins.y));
-  }
-
-  __device__ int64_t in_pooled(const PoolingShape& shape) const {
-    return ((box * shape.depth + channel) * shape.bins.y + y) * shape.bins.x + x;
-  }
-
-  // Calls `visit(index in the grouped maps, weight)`.
-  template <class Rule, class T, class Visit>
-  __device__ void for_each_cell(const Rule& rule, const PoolingShape& shape, const Roi<T> roi,
-                                Visit visit) const {
-    if (!roi.usable(shape)) return;
-    const int64_t origin =
-        int64_t(roi.image) * shape.image_size() + shape.group_of(y, x) * shape.depth + channel;
-    rule.for_each_tap(roi.rows(shape), y, [&](int row, T row_weight) {
-      rule.for_each_tap(roi.columns(shape), x, [&](int column, T column_weight) {
-        const int64_t cell = int64_t(row) * shape.cells.x + column;
-        visit(origin + cell * shape.channels(), row_weight * column_weight);
-      });
+    bool empty = true;
+    patch.for_each_cell(rule, turn, [&](const T* channels, T weight, int64_t cell) {
+      empty = false;
+      for (int i = 0; i < kChannelsAThread; ++i) {
+        Reduction::take(reduced[i], where[i], channels[greater(turn.channels[i], 0)], weight, cell);
+      }
     });
-  }
-};
-
-template <class Rule, class T>
-__global__ void gather(Rule rule, PoolingShape shape, const Roi<T>* __restrict__ rois,
-                       const T* __restrict__ grouped, T* __restrict__ pooled) {
-  const Output output(shape);
-  if (output.box >= shape.boxes) return;
-  T sum = 0;
-  output.for_each_cell(rule, shape, rois[output.box],
-                       [&](int64_t at, T weight) { sum += weight * grouped[at]; });
-  pooled[output.in_pooled(shape)] = sum;
+    for (int i = 0; i < kChannelsAThread; ++i) {
+      if (turn.channels[i] < 0) continue;
+      const int staged = turn.channels[i] * kPatchBins + turn.bin;
+      values[staged] = empty ? T(0) : reduced[i];
+      if (Reduction::kLocates) indices[staged] = where[i];
+    }
+  });
+  __syncthreads();
+  patch.for_each_value([&](int staged, int64_t at) {
+    pooling.pooled[at] = values[staged];
+    if (Reduction::kLocates) pooling.argmax[at] = indices[staged];
+  });
 }
 
 template <class Rule, class T>
-__global__ void scatter(Rule rule, PoolingShape shape, const Roi<T>* __restrict__ rois,
-                        const T* __restrict__ pooled_grad, T* grouped_grad) {
-  const Output output(shape);
-  if (output.box >= shape.boxes) return;
-  const T grad = pooled_grad[output.in_pooled(shape)];
-  output.for_each_cell(rule, shape, rois[output.box],
-                       [&](int64_t at, T weight) { atomicAdd(grouped_grad + at, weight * grad); });
+__global__ void scatter(Rule rule, const __grid_constant__ Pooling<T> pooling) {
+  __shared__ T values[kPatchSize];
+  const Patch<T> patch(pooling);
+  patch.for_each_value([&](int staged, int64_t at) { values[staged] = pooling.pooled[at]; });
+  __syncthreads();
+  patch.for_each_turn([&](const Turn& turn) {
+    patch.for_each_cell(rule, turn, [&](T* channels, T weight, int64_t) {
+      for (const int channel : turn.channels) {
+        if (channel < 0) continue;
+        atomicAdd(channels + channel, weight * values[channel * kPatchBins + turn.bin]);
+      }
+    });
+  });
+}
+
+// `scatter` without atomics: a thread owns one row of one map, and takes the boxes in order.
+template <class Rule, class T>
+__global__ void scatter_in_order(Rule rule, const __grid_constant__ Pooling<T> pooling,
+                                 int level_index) {
+  const Level<T> level = pooling.levels[level_index];
+  int64_t image = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int64_t channel = take(image, pooling.depth), group = take(image, pooling.groups.area());
+  const int64_t own_row = take(image, level.cells.y);
+  if (image >= pooling.images) return;
+  T* own = level.maps + (image * level.cells.y + own_row) * level.cells.x * pooling.channels() +
+           group * pooling.depth + channel;
+
+  for (int64_t box = 0; box < pooling.boxes; ++box) {
+    const Roi<T> roi = pooling.rois[box];
+    if (!pooling.usable(roi) || int64_t(roi.image) != image) continue;
+    if (pooling.level_of(roi) != level_index) continue;
+    auto sides = pooling.sides_of(roi, level);
+    const T* gradients = pooling.pooled + pooling.in_pooled(box, channel);
+    for (int bin = 0; bin < pooling.bins.area(); ++bin) {
+      const int y = bin / pooling.bins.x, x = bin % pooling.bins.x;
+      if (pooling.group_of(y, x) != group) continue;
+      pooling.shift(sides, box, channel / pooling.class_depth(), y, x);
+      rule.for_each_tap(sides.rows, y, [&](int row, T row_weight) {
+        if (row != own_row) return;
+        rule.for_each_tap(sides.columns, x, [&](int column, T column_weight) {
+          own[column * pooling.channels()] += row_weight * column_weight * gradients[bin];
+        });
+      });
+    }
+  }
+}
+
+// Adds one pooled gradient at its argmax, in the maps' own layout.
+template <class T>
+__device__ void add_at_argmax(const Pooling<T>& pooling, int64_t box, int64_t channel, int bin) {
+  const Roi<T> roi = pooling.rois[box];
+  const int64_t at = pooling.in_pooled(box, channel) + bin;
+  const int64_t cell = pooling.argmax[at], cells = pooling.levels[0].cells.area();
+  if (!pooling.usable(roi) || cell < 0 || cell >= cells) return;
+  T* image = pooling.levels[0].maps + int64_t(roi.image) * pooling.depth * cells;
+  atomicAdd(image + (pooling.channels_last ? cell * pooling.depth + channel : channel * cells + cell),
+            pooling.pooled[at]);
+}
+
+template <class T>
+__global__ void follow_argmax(const __grid_constant__ Pooling<T> pooling) {
+  int64_t box = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int bin = int(take(box, pooling.bins.area()));
+  const int64_t channel = take(box, pooling.depth);
+  if (box < pooling.boxes) add_at_argmax(pooling, box, channel, bin);
+}
+
+// A thread owns a channel, so its additions keep their order.
+template <class T>
+__global__ void follow_argmax_in_order(const __grid_constant__ Pooling<T> pooling) {
+  const int64_t channel = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  for (int64_t box = 0; box < pooling.boxes && channel < pooling.depth; ++box) {
+    for (int bin = 0; bin < pooling.bins.area(); ++bin) add_at_argmax(pooling, box, channel, bin);
+  }
+}
+
+template <class T>
+void clear_maps(const Stream& stream, const Pooling<T>& pooling) {
+  for (int index = 0; index < pooling.level_count; ++index) {
+    const Level<T>& level = pooling.levels[index];
+    fill_with_zeros(stream, level.maps, pooling.images * pooling.channels() * level.cells.area());
+  }
+}
+
+template <class Rule, class T>
+void launch_forward(const Stream& stream, const Rule& rule, const Pooling<T>& pooling) {
+  launch(gather<Sum, Rule, T>, stream, Patch<T>::count(pooling), kPatchThreads, rule, pooling);
+}
+
+template <class T>
+void launch_forward(const Stream& stream, const RoundedCells& rule, const Pooling<T>& pooling) {
+  launch(pooling.argmax ? gather<ArgMax, RoundedCells, T> : gather<Max, RoundedCells, T>, stream,
+         Patch<T>::count(pooling), kPatchThreads, rule, pooling);
+}
+
+template <class Rule, class T>
+void launch_backward(const Stream& stream, const Rule& rule, const Pooling<T>& pooling) {
+  const Pooling<T> grouped = with_grouped_maps(stream, pooling);
+  clear_maps(stream, grouped);
+  if (stream.deterministic) {
+    for (int index = 0; index < pooling.level_count; ++index) {
+      const int64_t rows = pooling.images * pooling.channels() * pooling.levels[index].cells.y;
+      launch(scatter_in_order<Rule, T>, stream, ceil_div(rows, kThreads), kThreads, rule, grouped,
+             index);
+    }
+  } else {
+    launch(scatter<Rule, T>, stream, Patch<T>::count(pooling), kPatchThreads, rule, grouped);
+  }
+  copy_maps<false>(stream, grouped, pooling);
+}
+
+template <class T>
+void launch_backward(const Stream& stream, const RoundedCells&, const Pooling<T>& pooling) {
+  clear_maps(stream, pooling);
+  const int64_t threads = stream.deterministic ? pooling.depth : pooling.in_pooled(pooling.boxes, 0);
+  launch(stream.deterministic ? follow_argmax_in_order<T> : follow_argmax<T>, stream,
+         ceil_div(threads, kThreads), kThreads, pooling);
 }
 
 }  // namespace
 
-template <class Rule, class T>
-void pool(const Stream& stream, const Rule& rule, const PoolingShape& shape, const Roi<T>* rois,
-          const T* maps, T* pooled) {
-  const Regrouping axes(shape);
-  T* grouped = stream.scratch<T>(shape.images * shape.image_size());
-  launch(regroup<true, T>, stream, axes.blocks(shape.images), kThreads, axes, maps, grouped);
-  launch(gather<Rule, T>, stream, ceil_div(shape.pooled_size(), kThreads), kThreads, rule, shape,
-         rois, grouped, pooled);
+template <class T>
+void pool(const Stream& stream, const AnyRule& rule, const Pooling<T>& pooling) {
+  if (pooling.boxes == 0) return;
+  const Pooling<T> grouped = with_grouped_maps(stream, pooling);
+  copy_maps<true>(stream, pooling, grouped);
+  std::visit([&](const auto& chosen) { launch_forward(stream, chosen, grouped); }, rule);
 }
 
-template <class Rule, class T>
-void pool_backward(const Stream& stream, const Rule& rule, const PoolingShape& shape,
-                   const Roi<T>* rois, const T* pooled_grad, T* maps_grad) {
-  const Regrouping axes(shape);
-  T* grouped = stream.scratch<T>(shape.images * shape.image_size());
-  fill_with_zeros(stream, grouped, shape.images * shape.image_size());
-  launch(scatter<Rule, T>, stream, ceil_div(shape.pooled_size(), kThreads), kThreads, rule, shape,
-         rois, pooled_grad, grouped);
-  launch(regroup<false, T>, stream, axes.blocks(shape.images), kThreads, axes, grouped, maps_grad);
+template <class T>
+void pool_backward(const Stream& stream, const AnyRule& rule, const Pooling<T>& pooling) {
+  std::visit([&](const auto& chosen) { launch_backward(stream, chosen, pooling); }, rule);
 }
 
-#define INSTANTIATE(Rule, T)                                                                   \
-  template void pool(const Stream&, const Rule&, const PoolingShape&, const Roi<T>*, const T*, \
-                     T*);                                                                      \
-  template void pool_backward(const Stream&, const Rule&, const PoolingShape&, const Roi<T>*,  \
-                              const T*, T*);
-INSTANTIATE(WholeCells, float)
-INSTANTIATE(WholeCells, double)
-INSTANTIATE(AlignedSamples, float)
-INSTANTIATE(AlignedSamples, double)
+template void pool(const Stream&, const AnyRule&, const Pooling<float>&);
+template void pool(const Stream&, const AnyRule&, const Pooling<double>&);
+template void pool_backward(const Stream&, const AnyRule&, const Pooling<float>&);
+template void pool_backward(const Stream&, const AnyRule&, const Pooling<double>&);
 
 }  // namespace roiserve::cuda

@@ -44,4 +44,11 @@ ROISERVE_ANYWHERE int64_t ceil_div(int64_t count, int64_t step) {
   return (count + step - 1) / step;
 }
 
+// Removes and returns the fastest-moving coordinate of a flat index.
+ROISERVE_ANYWHERE int64_t take(int64_t& index, int64_t size) {
+  const int64_t coordinate = index % size;
+  index /= size;
+  return coordinate;
+}
+
 }  // namespace roiserve

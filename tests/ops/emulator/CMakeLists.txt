@@ -1,4 +1,4 @@
-# The kernels module again, under ASan and UBSan, with the .cu files compiled against the emulator.
+# Both libraries again, under ASan and UBSan, with the .cu files compiled against the emulator.
 cmake_minimum_required(VERSION 3.24)
 project(roiserve_emulated LANGUAGES CXX)
 
@@ -7,10 +7,11 @@ add_link_options(${sanitizers})
 include(../../../ops/kernels.cmake)
 include_directories(.)
 
-roiserve_add_kernels(NB_DOMAIN emulated NOSTRIP grid.cpp ${ROISERVE_CUDA_SOURCES})
+roiserve_add_kernels(NB_DOMAIN emulated NOSTRIP NOMINSIZE)
+target_sources(kernels PRIVATE grid.cpp ${ROISERVE_CUDA_SOURCES})
 set_source_files_properties(${ROISERVE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
-target_compile_definitions(_kernels PRIVATE ROISERVE_CUDA)
-target_compile_options(_kernels PRIVATE ${sanitizers} -O1 -g1 -Wno-unknown-pragmas)
+target_compile_definitions(kernels PUBLIC ROISERVE_CUDA)
+target_compile_options(kernels PUBLIC ${sanitizers} -O1 -g1 -Wno-unknown-pragmas)
 
 add_executable(self_test self_test.cpp grid.cpp)
 target_compile_options(self_test PRIVATE ${sanitizers})

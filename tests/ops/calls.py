@@ -1,0 +1,44 @@
+"""One valid call of each registered operator: its tensors, and then its settings by name."""
+
+import torch
+
+from tests.ops.references import random_boxes
+
+_GRID = {"output_size": [2, 3], "spatial_scale": 0.05}
+_LIMITS = {"iou_threshold": 0.5, "pre_nms_top_n": 30, "post_nms_top_n": 10}
+_SAMPLING = {"sampling_ratio": 2, "aligned": True}
+_DEFORMING = {"group_size": [2, 1], "samples_per_part": 2, "trans_std": 0.1}
+_PYRAMID = {"output_size": [2, 3], "spatial_scales": [0.05, 0.03], **_SAMPLING}
+SETTINGS = {
+    "roi_pool": _GRID,
+    "roi_pool_with_argmax": _GRID,
+    "roi_align": _GRID | _SAMPLING,
+    "pyramid_roi_align": _PYRAMID | {"canonical_scale": 4.0, "canonical_level": 2},
+    "roi_align_grid": _GRID | {"average": True},
+    "ps_roi_pool": _GRID | {"group_size": [2, 2]},
+    "ps_roi_align": _GRID | {"sampling_ratio": 2},
+    "deform_ps_roi_pool": _GRID | _DEFORMING,
+    "nms": {"iou_threshold": 0.5},
+    "batched_nms": {"iou_threshold": 0.5},
+    "select_boxes": _LIMITS | {"min_score": 0.1},
+    "propose": _LIMITS | {"min_size": 1.0},
+}
+
+
+def tensors_of(name, device="cpu"):
+    with torch.device(device):
+        maps = torch.randn(2, 12, 7, 8).contiguous(memory_format=torch.channels_last)
+        rois = torch.cat([torch.randint(2, (9, 1)), random_boxes(9)], dim=1)
+        boxes, scores, labels = random_boxes(2, 50), torch.rand(2, 50), torch.randint(3, (2, 50))
+        return {
+            "pyramid_roi_align": [[maps, torch.randn(2, 12, 4, 5)], rois],
+            "deform_ps_roi_pool": [maps, rois, torch.randn(9, 4, 2, 2)],
+            "nms": [boxes[0], scores[0]],
+            "batched_nms": [boxes[0], scores[0], labels[0]],
+            "select_boxes": [boxes, scores, labels],
+            "propose": [scores, boxes / 200, boxes[0], torch.full((2, 2), 99.0)],
+        }.get(name, [maps, rois])
+
+
+def operator(name):
+    return getattr(torch.ops.roiserve, name).default

@@ -1,0 +1,128 @@
+"""The custom-operator library, on graphs of one node that are written by hand."""
+
+import math
+import shutil
+
+import onnxruntime
+import pytest
+import torch
+from onnx import helper
+from torch.testing import assert_close
+
+from tests.ops.calls import SETTINGS, operator, tensors_of
+from tests.ops.conftest import CUDA
+from tests.ops.ort_stand_in import stand_in
+
+every_operator = pytest.mark.parametrize("name", SETTINGS)
+
+
+def as_node(name, tensors):
+    """The node's name, and its inputs."""
+    if name == "pyramid_roi_align":
+        return name, [tensors[1], *tensors[0]]
+    return name.removeprefix("batched_"), tensors
+
+
+def expected_of(name, tensors):
+    results = operator(name)(*tensors, **SETTINGS[name])
+    if name.endswith("nms"):
+        results = torch.nn.functional.pad(results, (0, len(tensors[0]) - len(results)), value=-1)
+    return [results] if torch.is_tensor(results) else list(results)
+
+
+def run_in_session(library, name, inputs, attributes, outputs, provider="CPUExecutionProvider"):
+    def declare(label, tensor):
+        kind = helper.np_dtype_to_tensor_dtype(tensor.numpy().dtype)
+        return helper.make_tensor_value_info(label, kind, None)
+
+    ins = {f"in{i}": tensor for i, tensor in enumerate(inputs)}
+    outs = {f"out{i}": tensor for i, tensor in enumerate(outputs)}
+    node = helper.make_node(name, ins, outs, domain="roiserve", **attributes)
+    ports = ([declare(*item) for item in group.items()] for group in (ins, outs))
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("roiserve", 1)]
+    graph = helper.make_graph([node], "test", *ports)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(library))
+    options.intra_op_num_threads = 3
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, [provider])
+    assert session.get_providers()[0] == provider
+    feeds = {label: tensor.contiguous().numpy() for label, tensor in ins.items()}
+    return [torch.from_numpy(result) for result in session.run(None, feeds)]
+
+
+@every_operator
+def test_the_cpu_provider_gives_pytorchs_results(ort_library, name):
+    tensors = tensors_of(name)
+    tensors[1].view(-1)[[5, 13]] = torch.tensor([math.nan, math.inf])
+    expected = expected_of(name, tensors)
+    actual = run_in_session(ort_library, *as_node(name, tensors), SETTINGS[name], expected)
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@every_operator
+def test_the_cuda_provider_gives_pytorchs_results(ort_library, name):
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    tensors = tensors_of(name)
+    expected = expected_of(name, tensors)
+    arguments = (*as_node(name, tensors), SETTINGS[name], expected, "CUDAExecutionProvider")
+    assert_close(run_in_session(ort_library, *arguments), expected)
+
+
+@every_operator
+@pytest.mark.parametrize("device", [CUDA], indirect=True)
+def test_the_cuda_operators_behind_a_stand_in(ort_library, tmp_path_factory, device, name):
+    copy = tmp_path_factory.getbasetemp() / "stand_in.so"
+    if not copy.exists():
+        shutil.copy(ort_library, copy)
+    tensors = tensors_of(name, device)
+    actual = stand_in(copy).run(*as_node(name, tensors), SETTINGS[name])
+    assert_close(actual, expected_of(name, tensors))
+
+
+def test_selection_nests_loops_on_the_sessions_threads(ort_library):
+    """Images, labels and chunks of candidates are each a parallel loop."""
+    boxes, scores, labels = (torch.cat([one] * 40, dim=1) for one in tensors_of("select_boxes"))
+    tensors = [boxes + torch.randn_like(boxes) * 9, scores, labels]
+    settings = SETTINGS["select_boxes"] | {"pre_nms_top_n": 2000, "post_nms_top_n": 900}
+    expected = list(operator("select_boxes")(*tensors, **settings))
+    assert_close(run_in_session(ort_library, "select_boxes", tensors, settings, expected), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("roi_align", {0: torch.zeros(2, 3, 4)}, r"input must have shape \[N, C, H, W\], not \[2,"),
+        ("roi_align", {0: torch.zeros(2, 3, 0, 4)}, "input must have channels, rows and columns"),
+        ("roi_align", {0: torch.zeros(2, 3, 4, 4).double()}, "double.*in0"),
+        ("roi_align", {1: torch.zeros(9, 4)}, r"boxes must have shape \[K, 5\], not \[9, 4\]"),
+        ("roi_align", {"sampling_ratio": 5000}, "sampling_ratio must be from"),
+        ("roi_align", {"spatial_scale": 1}, "needs the attribute spatial_scale, of type float"),
+        ("roi_align", {"aligned": None}, "needs the attribute aligned"),
+        ("roi_pool", {"output_size": [2, 0]}, "output_size must be from 1 to 16384, not 0"),
+        ("roi_pool", {"output_size": [2]}, r"output_size must be \[height, width\]"),
+        ("roi_pool", {"spatial_scale": math.nan}, "spatial_scale must be a number"),
+        ("roi_align_grid", {"output_size": [1, 3], "average": 0}, "output_size must be from 2"),
+        ("ps_roi_pool", {"group_size": [5, 1]}, "input has 12 channels"),
+        ("pyramid_roi_align", {2: torch.zeros(2, 5, 4, 4)}, r"inputs\[1\] must have shape \[2, 12"),
+        ("pyramid_roi_align", {"spatial_scales": [0.5]}, "one tensor for each of spatial_scales"),
+        ("pyramid_roi_align", {"spatial_scales": [0.1, 0.2]}, "spatial_scales must .* fall"),
+        ("deform_ps_roi_pool", {2: torch.zeros(8, 2, 2, 2)}, r"offset must have shape \[9,"),
+        ("deform_ps_roi_pool", {2: torch.zeros(9, 8, 2, 2)}, "offset must have 2 channels for"),
+        ("deform_ps_roi_pool", {2: torch.zeros(9, 2, 0, 2)}, "offset must have 1 to"),
+        ("batched_nms", {2: torch.zeros(3).long()}, r"nms: idxs must have shape \[50\]"),
+        ("select_boxes", {1: torch.zeros(2, 9)}, r"scores must have shape \[2, 50\]"),
+        ("propose", {3: torch.zeros(1, 2)}, r"image_sizes must have shape \[2, 2\]"),
+        ("propose", {"post_nms_top_n": 0}, "post_nms_top_n must be from 1"),
+    ],
+)
+def test_bad_arguments_are_named(ort_library, name, change, message):
+    tensors = tensors_of(name)
+    node, inputs = as_node(name, tensors)
+    inputs = [change.get(index, tensor) for index, tensor in enumerate(inputs)]
+    attributes = {key: change.get(key, value) for key, value in SETTINGS[name].items()}
+    with pytest.raises(Exception, match=message):
+        run_in_session(ort_library, node, inputs, attributes, expected_of(name, tensors))
