@@ -55,4 +55,6 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version 3.12 \
 		--platform manylinux2014_x86_64 --dest build/wheels pydantic
 	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
-		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2
+		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2 onnxscript onnx-ir
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --dest build/wheels onnx ml-dtypes

@@ -25,7 +25,9 @@ def _session(device: torch.device, node: str, tensors: Sequence[Tensor], **attri
     ]
     kind = TensorProto.FLOAT if "roi" in name.lower() else TensorProto.INT64
     nodes = [helper.make_node(name, list(arrays), ["out"], domain=domain, **attributes)]
-    graph = helper.make_graph(nodes, name, inputs, [helper.make_tensor_value_info("out", kind, None)])
+    graph = helper.make_graph(
+        nodes, name, inputs, [helper.make_tensor_value_info("out", kind, None)]
+    )
     opsets = [helper.make_opsetid("", 18), helper.make_opsetid("roiserve", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
 

@@ -69,7 +69,10 @@ def onnx_node(
         attributes = {**attributes, "iou_threshold": _rounded_down(attributes["iou_threshold"])}
     outputs = torch.onnx.ops.symbolic_multi_out(
         f"roiserve::{name}",
-        [tensor.float() if tensor.is_floating_point() else tensor.long() for tensor in inputs.values()],
+        [
+            tensor.float() if tensor.is_floating_point() else tensor.long()
+            for tensor in inputs.values()
+        ],
         dict(attributes),
         dtypes=[torch.float32 if like.is_floating_point() else like.dtype for like in results],
         shapes=[like.shape for like in results],
@@ -81,4 +84,6 @@ def onnx_node(
 def _rounded_down(threshold: float) -> float:
     """An attribute is a float32. An IoU is above this one exactly when it is above `threshold`."""
     nearest = np.float32(threshold)
-    return float(np.nextafter(nearest, np.float32("-inf")) if float(nearest) > threshold else nearest)
+    return float(
+        np.nextafter(nearest, np.float32("-inf")) if float(nearest) > threshold else nearest
+    )

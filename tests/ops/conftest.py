@@ -1,7 +1,6 @@
 import importlib.util
 import os
 from functools import cache
-
 from pathlib import Path
 
 import pytest

@@ -10,7 +10,8 @@ namespace ours = roiserve::ort;
 // Structs have other names on our side, and enums are ints.
 template <class T>
 struct Erase {
-  using Type = std::conditional_t<std::is_class_v<T>, void, std::conditional_t<std::is_enum_v<T>, int, T>>;
+  using Type =
+      std::conditional_t<std::is_class_v<T>, void, std::conditional_t<std::is_enum_v<T>, int, T>>;
 };
 template <class T>
 using Erased = typename Erase<std::remove_const_t<T>>::Type;
@@ -29,12 +30,14 @@ struct Erase<Result(Arguments...) noexcept(NoExcept)> {
 
 #define CHECK_ENTRY(slot, name, ...)                             \
   static_assert(offsetof(OrtApi, name) == slot * sizeof(void*)); \
-  static_assert(std::is_same_v<Erased<decltype(OrtApi::name)>, Erased<std::add_pointer_t<__VA_ARGS__>>>);
+  static_assert(                                                 \
+      std::is_same_v<Erased<decltype(OrtApi::name)>, Erased<decltype(ours::name)::Pointer>>);
 ROISERVE_ORT_ENTRIES(CHECK_ENTRY)
 
 #define CHECK_FIELD(Struct, name)                                             \
   static_assert(offsetof(Ort##Struct, name) == offsetof(ours::Struct, name)); \
-  static_assert(std::is_same_v<Erased<decltype(Ort##Struct::name)>, Erased<decltype(ours::Struct::name)>>)
+  static_assert(                                                              \
+      std::is_same_v<Erased<decltype(Ort##Struct::name)>, Erased<decltype(ours::Struct::name)>>)
 CHECK_FIELD(ApiBase, GetApi);
 CHECK_FIELD(ApiBase, GetVersionString);
 CHECK_FIELD(CustomOp, version);

@@ -3,7 +3,20 @@
 import pytest
 import torch
 
-from roiserve_ops import batched_nms, deform_ps_roi_pool, nms, propose, ps_roi_align, ps_roi_pool, pyramid_roi_align, roi_align, roi_align_grid, roi_pool, roi_pool_backward, select_boxes
+from roiserve_ops import (
+    batched_nms,
+    deform_ps_roi_pool,
+    nms,
+    propose,
+    ps_roi_align,
+    ps_roi_pool,
+    pyramid_roi_align,
+    roi_align,
+    roi_align_grid,
+    roi_pool,
+    roi_pool_backward,
+    select_boxes,
+)
 
 LIMITS = {"iou_threshold": 0.5, "pre_nms_top_n": 30, "post_nms_top_n": 10}
 MAPS, ROIS = torch.zeros(1, 8, 4, 4), torch.zeros(3, 5)

@@ -106,7 +106,12 @@ def test_other_layers_pass_on_their_settings():
         (ops.RoIAlignGrid, ops.roi_align_grid, (maps, rois), (3, 0.05, "max")),
         (ops.PSRoIPool, ops.ps_roi_pool, (maps, rois), (3, 0.05, 2)),
         (ops.DeformPSRoIPool, ops.deform_ps_roi_pool, (maps, rois, offset), (3, 0.05, 1, 2, 0.3)),
-        (ops.PyramidRoIAlign, ops.pyramid_roi_align, (levels, rois), (3, [0.1, 0.05], 1, True, 3, 1)),
+        (
+            ops.PyramidRoIAlign,
+            ops.pyramid_roi_align,
+            (levels, rois),
+            (3, [0.1, 0.05], 1, True, 3, 1),
+        ),
     ):
         assert torch.equal(layer(*settings)(*tensors), function(*tensors, *settings))
 

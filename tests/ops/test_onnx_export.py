@@ -67,7 +67,9 @@ def exported(tmp_path_factory):
     example = inputs(2, 7, 9, 5, 30)
     free = {"maps": [0, 2, 3], "rois": [0], "sizes": [0]}
     shapes = {name: dict.fromkeys(free.get(name, [0, 1]), Dim.DYNAMIC) for name in example}
-    torch.onnx.export(Everything().eval(), (), path, kwargs=example, dynamo=True, dynamic_shapes=shapes)
+    torch.onnx.export(
+        Everything().eval(), (), path, kwargs=example, dynamo=True, dynamic_shapes=shapes
+    )
     return path
 
 

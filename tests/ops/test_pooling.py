@@ -89,7 +89,9 @@ def test_roi_pool_backward_adds_into_a_buffer(device, layout):
     boxes = [one.to(device) for one in boxes]
     _, argmax = ops.roi_pool(maps.to(device), boxes, 2, 0.05, return_argmax=True)
     buffer = layout(torch.ones(maps.shape, device=device))
-    assert ops.roi_pool_backward(grad.to(device), boxes, argmax, maps.shape, add_to=buffer) is buffer
+    assert (
+        ops.roi_pool_backward(grad.to(device), boxes, argmax, maps.shape, add_to=buffer) is buffer
+    )
     assert torch.equal(buffer.cpu(), maps.grad + 1)
 
 
@@ -117,7 +119,9 @@ def test_pyramid_matches_torchvision(assert_same_both_ways, depth, canonical):
 
     def ours(first, boxes, *rest):
         scales = [1 / 8, 1 / 16, 1 / 32]
-        return ops.pyramid_roi_align([first, *rest], boxes.chunk(2), 3, scales, 2, False, *canonical)
+        return ops.pyramid_roi_align(
+            [first, *rest], boxes.chunk(2), 3, scales, 2, False, *canonical
+        )
 
     assert_same_both_ways(ours, theirs, (levels[0], boxes, *levels[1:]))
 

@@ -7,7 +7,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from roiserve_ops import deform_ps_roi_pool, nms, propose, ps_roi_align, ps_roi_pool, roi_align, roi_align_grid, roi_pool, roi_pool_backward
+from roiserve_ops import (
+    deform_ps_roi_pool,
+    nms,
+    propose,
+    ps_roi_align,
+    ps_roi_pool,
+    roi_align,
+    roi_align_grid,
+    roi_pool,
+    roi_pool_backward,
+)
 
 ONE_PAST_THE_END = torch.tensor([0, 0, 1, 1])  # legacy boxes include their last pixel
 

@@ -54,7 +54,8 @@ void run(const CudaQueue& queue, Kernel kernel) {
   const auto allocate = [&](size_t bytes) {
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(std::get<2>(*queue)(bytes)));
   };
-  kernel(cuda::Stream{std::get<0>(*queue), reinterpret_cast<void*>(std::get<1>(*queue)), allocate, std::get<3>(*queue)});
+  kernel(cuda::Stream{std::get<0>(*queue), reinterpret_cast<void*>(std::get<1>(*queue)), allocate,
+                      std::get<3>(*queue)});
 #else
   throw std::logic_error("built without CUDA");
 #endif
@@ -169,13 +170,17 @@ void define(nb::module_& module, const char* name,
 NB_MODULE(_kernels, module) {
   using namespace roiserve;
 
-  nb::enum_<Axis>(module, "Axis").value("NEITHER", Axis::kNeither).value("Y", Axis::kY).value("X", Axis::kX);
+  nb::enum_<Axis>(module, "Axis")
+      .value("NEITHER", Axis::kNeither)
+      .value("Y", Axis::kY)
+      .value("X", Axis::kX);
   nb::class_<RoundedCells>(module, "RoundedCells").def(nb::init<>());
   nb::class_<WholeCells>(module, "WholeCells").def(nb::init<>());
   nb::class_<EvenSamples>(module, "EvenSamples").def(nb::init<int, bool>());
   nb::class_<GridPoints>(module, "GridPoints").def(nb::init<int>());
   nb::class_<ShiftedSamples>(module, "ShiftedSamples").def(nb::init<int, double, Axis>());
-  nb::class_<Variant>(module, "Variant").def(nb::init<AnyRule, std::array<int, 2>, std::vector<double>, double>());
+  nb::class_<Variant>(module, "Variant")
+      .def(nb::init<AnyRule, std::array<int, 2>, std::vector<double>, double>());
   nb::class_<Limits>(module, "Limits").def(nb::init<float, int64_t, double>());
   module.attr("MAX_SAMPLES") = kMaxSamples;
   module.attr("MAX_LEVELS") = kMaxLevels;

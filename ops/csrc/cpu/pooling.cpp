@@ -1,8 +1,9 @@
 // Pooling, tile by tile. A tile belongs to one thread and takes its boxes in order, so the backward
 // pass needs no atomics and is deterministic.
-#include <memory>
+#include <tuple>
 
 #include "cpu/bins.h"
+#include "cpu/buffer.h"
 #include "cpu/kernels.h"
 #include "cpu/tiles.h"
 
@@ -29,28 +30,29 @@ std::vector<std::vector<BinRun>> runs_by_group(const Pooling<T>& pooling) {
   return by_group;
 }
 
-// Memory that starts on a cache line, and grows when asked. What it holds is then zero.
+// The usable boxes, in an order in which each finds cells that the last ones left in cache.
 template <class T>
-class Buffer {
- public:
-  [[gnu::noinline]] T* with_room_for(int64_t count) {
-    const size_t lines = ceil_div(count * sizeof(T), sizeof(Line));
-    if (lines > lines_.size()) lines_.assign(lines, {});
-    return reinterpret_cast<T*>(lines_.data());
+std::vector<int64_t> neighbours_together(const Pooling<T>& pooling) {
+  std::vector<std::tuple<T, T, T, int64_t>> places;
+  for (int64_t box = 0; box < pooling.boxes; ++box) {
+    const Roi<T>& roi = pooling.rois[box];
+    if (!pooling.usable(roi)) continue;
+    const T band = std::floor((roi.y1 / 2 + roi.y2 / 2) * pooling.levels[0].scale / 16);
+    places.emplace_back(roi.image, band, roi.x1 + roi.x2, box);
   }
+  std::ranges::sort(places);
+  std::vector<int64_t> boxes;
+  for (const auto& place : places) boxes.push_back(std::get<3>(place));
+  return boxes;
+}
 
- private:
-  struct alignas(64) Line {
-    T values[64 / sizeof(T)];
-  };
-  std::vector<Line> lines_;
-};
-
-// A run of bins passes through here as [bin][channel], on its way to or from [channel][bin].
+// A thread's own memory. A run of bins is staged as [bin][channel], on its way to or from the
+// pooled tensor's [channel][bin].
 template <class T>
-struct Stage {
-  std::vector<T> values;
-  std::vector<int32_t> indices;
+struct Workspace {
+  Buffer<T> tile;
+  std::vector<T> staged;
+  std::vector<int32_t> staged_indices;
   std::vector<Tap<T>> spare_taps;
 };
 
@@ -62,127 +64,161 @@ class Pooler {
         pooling_(pooling),
         tiling_(pooling),
         taps_(rule, pooling),
-        runs_(runs_by_group(pooling)) {}
+        runs_(runs_by_group(pooling)) {
+    if (tiling_.interleaved())
+      all_tiles_ = storage_.with_room_for(tiling_.count() * tiling_.buffer_size(0));
+  }
 
   template <class Reduction>
   void forward() const {
-    const bool in_place = pooling_.is_grouped() && pooling_.class_depth() % tiling_.width() == 0;
-    // Maps that need no copy are read a box at a time, which also gives more threads work.
-    in_parallel(in_place ? pooling_.boxes : tiling_.count(), [&](int64_t index, auto&... tools) {
-      in_place ? pool_box<Reduction>(index, tools...) : pool_tile<Reduction>(index, tools...);
+    if (pooling_.is_grouped() && pooling_.class_depth() % tiling_.width() == 0) {
+      // These maps need no copy.
+      const std::vector<int64_t> boxes = neighbours_together(pooling_);
+      return in_parallel(boxes.size(), pooling_.depth, [&](int64_t index, auto loops, auto& own) {
+        pool_box<Reduction>(boxes[index], loops, own);
+      });
+    }
+    if (all_tiles_) tiling_.template copy_all<Copy::kFromMaps>(threads_, all_tiles_);
+    in_parallel(tiling_.count(), tiling_.width(), [&](int64_t index, auto loops, auto& own) {
+      pool_tile<Reduction>(index, loops, own);
     });
   }
 
   void backward() const {
-    in_parallel(tiling_.count(), [&](int64_t index, auto&... tools) { unpool_tile(index, tools...); });
+    in_parallel(tiling_.count(), tiling_.width(),
+                [&](int64_t index, auto loops, auto& own) { unpool_tile(index, loops, own); });
+    if (all_tiles_) tiling_.template copy_all<Copy::kToMaps>(threads_, all_tiles_);
   }
 
  private:
-  // Calls `visit(index, loops, stage, buffer)`, where `loops` is a `BinLoops` of the tiles' width.
+  // Calls `visit(index, loops, workspace)`, where `loops` is a `BinLoops` of the tiles' width.
   template <int Width = kWidthStep, class Visit>
-  void in_parallel(int64_t count, Visit visit) const {
+  void in_parallel(int64_t count, int64_t staged_channels, Visit visit) const {
     if constexpr (Width < kMaxWidth) {
-      if (Width < tiling_.width()) return in_parallel<Width + kWidthStep>(count, visit);
+      if (Width < tiling_.width())
+        return in_parallel<Width + kWidthStep>(count, staged_channels, visit);
     }
     threads_.for_ranges(count, [&](int64_t begin, int64_t end) {
-      const size_t staged = pooling_.bins.area() * Width;
-      Stage<T> stage{std::vector<T>(staged), std::vector<int32_t>(pooling_.argmax ? staged : 0), {}};
-      Buffer<T> buffer;
+      Workspace<T> own;
+      own.staged.resize(pooling_.bins.area() * staged_channels);
+      if (pooling_.argmax) own.staged_indices.resize(own.staged.size());
       with_simd([&](auto bytes) {
         const BinLoops<T, Width, decltype(bytes)::value> loops;
-        for (int64_t index = begin; index < end; ++index) visit(index, loops, stage, buffer);
+        for (int64_t index = begin; index < end; ++index) visit(index, loops, own);
       });
     });
   }
 
+  // A run of one box's bins, for some channels.
+  struct Piece {
+    Slab<T> slab;
+    int64_t box, next_box;
+    ChannelBlock channels;
+    BinRun run;
+  };
+
   template <class Reduction, class Loops>
-  void pool_box(int64_t box, Loops loops, Stage<T>& stage, Buffer<T>&) const {
+  void pool_box(int64_t box, Loops loops, Workspace<T>& own) const {
     const Roi<T>& roi = pooling_.rois[box];
-    if (!pooling_.usable(roi)) return;
     const Level<T>& level = pooling_.levels[pooling_.level_of(roi)];
     T* image = level.maps + int64_t(roi.image) * level.cells.area() * pooling_.depth;
-    for (int64_t index = 0; index < tiling_.channel_blocks(); ++index) {
-      const ChannelBlock channels = tiling_.channel_block(index);
-      const Slab<T> slab{image + channels.first, level.cells.x, pooling_.depth};
-      pool_run<Reduction>({slab, box, channels, runs_[0][0]}, loops, stage);
+    for (int64_t klass = 0, depth = pooling_.class_depth(); klass < pooling_.classes; ++klass) {
+      const Slab<T> slab{image + klass * depth, level.cells.x, pooling_.depth};
+      pool_piece<Reduction>({slab, box, box, {klass, klass * depth, depth}, runs_[0][0]}, loops,
+                            own);
     }
   }
 
   template <class Reduction, class Loops>
-  void pool_tile(int64_t index, Loops loops, Stage<T>& stage, Buffer<T>& buffer) const {
+  void pool_tile(int64_t index, Loops loops, Workspace<T>& own) const {
     const Tile tile = tiling_[index];
     if (tiling_.boxes_of(tile).empty()) return;
-    T* slabs = buffer.with_room_for(tile.groups * tiling_.slab_size(tile));
-    tiling_.read(tile, slabs);
-    for_each_piece(tile, slabs,
-                   [&](const Piece& piece) { pool_run<Reduction>(piece, loops, stage); });
+    T* buffer = buffer_of(index, tile, own);
+    if (!all_tiles_) tiling_.template copy<Copy::kFromMaps>(tile, buffer);
+    for_each_piece(tile, buffer,
+                   [&](const Piece& piece) { pool_piece<Reduction>(piece, loops, own); });
   }
 
   template <class Loops>
-  void unpool_tile(int64_t index, Loops loops, Stage<T>& stage, Buffer<T>& buffer) const {
+  void unpool_tile(int64_t index, Loops loops, Workspace<T>& own) const {
     const Tile tile = tiling_[index];
-    T* slabs = buffer.with_room_for(tile.groups * tiling_.slab_size(tile));
-    std::fill_n(slabs, tile.groups * tiling_.slab_size(tile), T(0));
-    for_each_piece(tile, slabs, [&](const Piece& piece) {
-      pooling_.argmax ? follow_argmax(piece) : unpool_run(piece, loops, stage);
+    T* buffer = buffer_of(index, tile, own);
+    std::fill_n(buffer, tiling_.buffer_size(tile.level), T(0));
+    for_each_piece(tile, buffer, [&](const Piece& piece) {
+      pooling_.argmax ? follow_argmax(piece) : unpool_piece(piece, loops, own);
     });
-    tiling_.write(tile, slabs);
+    if (!all_tiles_) tiling_.template copy<Copy::kToMaps>(tile, buffer);
   }
 
-  // A run of one box's bins, for a block of channels.
-  struct Piece {
-    Slab<T> slab;
-    int64_t box;
-    ChannelBlock channels;
-    BinRun run;
-  };
+  T* buffer_of(int64_t index, const Tile& tile, Workspace<T>& own) const {
+    const int64_t size = tiling_.buffer_size(tile.level);
+    return all_tiles_ ? all_tiles_ + index * size : own.tile.with_room_for(size);
+  }
 
   int64_t in_pooled(const Piece& piece) const {
     return pooling_.in_pooled(piece.box, piece.channels.first) + piece.run.first;
   }
 
   template <class Visit>
-  void for_each_piece(const Tile& tile, T* slabs, Visit visit) const {
-    const int64_t columns = pooling_.levels[tile.level].cells.x;
-    for (int64_t group = 0; group < tile.groups; ++group) {
-      const Slab<T> slab{slabs + group * tiling_.slab_size(tile), columns, tiling_.width()};
-      for (const BinRun& run : runs_[tile.first_group + group]) {
-        for (const int64_t box : tiling_.boxes_of(tile)) visit({slab, box, tile.channels, run});
+  void for_each_piece(const Tile& tile, T* buffer, Visit visit) const {
+    const Slab<T> slab{buffer, pooling_.levels[tile.level].cells.x, tiling_.width()};
+    for (const BinRun& run : runs_[tile.group]) {
+      const std::vector<int64_t>& boxes = tiling_.boxes_of(tile);
+      for (size_t i = 0; i < boxes.size(); ++i) {
+        visit({slab, boxes[i], boxes[std::min(i + 1, boxes.size() - 1)], tile.channels, run});
       }
     }
   }
 
-  // Calls `visit(taps, the bin's place on the stage)`.
+  // Calls `visit(the bin's place in the run, its taps)`.
   template <class Visit>
-  void for_each_bin(const Piece& piece, Stage<T>& stage, Visit visit) const {
+  void for_each_bin(const Piece& piece, Workspace<T>& own, Visit visit) const {
     int y = piece.run.y, x = piece.run.x;
     for (int64_t bin = 0; bin < piece.run.count; ++bin) {
-      visit(taps_.of(piece.box, piece.channels.klass, y, x, stage.spare_taps),
-            bin * tiling_.width());
+      visit(bin, taps_.of(piece.box, piece.channels.klass, y, x, own.spare_taps));
       if (++x == pooling_.bins.x) x = 0, ++y;
     }
   }
 
+  // Where a piece is all of a box's bins, its pooled values are adjacent. Each bin fetches a share
+  // of those that are needed next, so that memory and arithmetic overlap.
+  void prefetch_share(const Piece& piece, int64_t box, int64_t bin) const {
+    if (piece.run.count < pooling_.bins.area()) return;
+    const int64_t at = pooling_.in_pooled(box, piece.channels.first) + bin * piece.channels.count;
+    prefetch(pooling_.pooled + at, piece.channels.count);
+    if (pooling_.argmax) prefetch(pooling_.argmax + at, piece.channels.count);
+  }
+
   template <class Reduction, class Loops>
-  void pool_run(const Piece& piece, Loops, Stage<T>& stage) const {
-    for_each_bin(piece, stage, [&](const BinTaps<T>& taps, int64_t at) {
-      int32_t* indices = Reduction::kLocates ? &stage.indices[at] : nullptr;
-      Loops::template reduce<Reduction>(piece.slab, taps, &stage.values[at], indices);
+  void pool_piece(const Piece& piece, Loops, Workspace<T>& own) const {
+    constexpr int kWidth = Loops::kWidth;
+    const int64_t channels = piece.channels.count, bins = piece.run.count, at = in_pooled(piece);
+    for_each_bin(piece, own, [&](int64_t bin, const BinTaps<T>& taps) {
+      prefetch_share(piece, piece.box, bin);
+      Slab<T> slab = piece.slab;
+      for (int64_t first = 0; first < channels; first += kWidth, slab.origin += kWidth) {
+        const int64_t staged = first * bins + bin * kWidth;
+        int32_t* indices = Reduction::kLocates ? &own.staged_indices[staged] : nullptr;
+        Loops::template reduce<Reduction>(slab, taps, &own.staged[staged], indices);
+      }
     });
-    const auto unstage = [&](const auto& staged, auto* tensor) {
-      transpose(staged.data(), tiling_.width(), tensor + in_pooled(piece), pooling_.bins.area(),
-                piece.run.count, piece.channels.count);
+    const auto unstage = [&](const auto* staged, auto* tensor) {
+      for (int64_t first = 0; first < channels; first += kWidth) {
+        transpose(staged + first * bins, kWidth, tensor + at + first * pooling_.bins.area(),
+                  pooling_.bins.area(), bins, std::min<int64_t>(kWidth, channels - first));
+      }
     };
-    unstage(stage.values, pooling_.pooled);
-    if constexpr (Reduction::kLocates) unstage(stage.indices, pooling_.argmax);
+    unstage(own.staged.data(), pooling_.pooled);
+    if constexpr (Reduction::kLocates) unstage(own.staged_indices.data(), pooling_.argmax);
   }
 
   template <class Loops>
-  void unpool_run(const Piece& piece, Loops, Stage<T>& stage) const {
-    transpose(pooling_.pooled + in_pooled(piece), pooling_.bins.area(), stage.values.data(),
-              tiling_.width(), piece.channels.count, piece.run.count);
-    for_each_bin(piece, stage, [&](const BinTaps<T>& taps, int64_t at) {
-      Loops::spread(piece.slab, taps, &stage.values[at]);
+  void unpool_piece(const Piece& piece, Loops, Workspace<T>& own) const {
+    transpose(pooling_.pooled + in_pooled(piece), pooling_.bins.area(), own.staged.data(),
+              Loops::kWidth, piece.channels.count, piece.run.count);
+    for_each_bin(piece, own, [&](int64_t bin, const BinTaps<T>& taps) {
+      prefetch_share(piece, piece.next_box, bin);
+      Loops::spread(piece.slab, taps, &own.staged[bin * Loops::kWidth]);
     });
   }
 
@@ -191,6 +227,9 @@ class Pooler {
     const T* gradients = pooling_.pooled + in_pooled(piece);
     const int32_t* argmax = pooling_.argmax + in_pooled(piece);
     for (int64_t channel = 0; channel < piece.channels.count; ++channel) {
+      const int64_t next = pooling_.in_pooled(piece.next_box, piece.channels.first + channel);
+      prefetch(pooling_.pooled + next, piece.run.count);
+      prefetch(pooling_.argmax + next, piece.run.count);
       for (int bin = 0; bin < piece.run.count; ++bin, ++gradients, ++argmax) {
         const uint32_t cell = *argmax;
         if (cell < cells) piece.slab.origin[cell * piece.slab.cell_stride + channel] += *gradients;
@@ -203,6 +242,8 @@ class Pooler {
   Tiling<T> tiling_;
   TapTable<T> taps_;
   std::vector<std::vector<BinRun>> runs_;
+  Buffer<T> storage_;
+  T* all_tiles_ = nullptr;  // every tile's buffer, where the maps are copied whole
 };
 
 }  // namespace

@@ -5,7 +5,7 @@
 // instructions, so the linker cannot hand them to an older CPU.
 #pragma once
 
-#include <cstring>
+#include <cstdint>
 #include <type_traits>
 
 namespace roiserve::cpu {
@@ -62,14 +62,25 @@ struct VectorOf {
 template <class T, int Lanes>
 using Vector = typename VectorOf<T, Lanes>::Type;
 
+// `memcpy` would do, but GCC moves an array of vectors with it through the stack, in halves.
+template <class V>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  V vector;
+};
+
 template <class V>
 void load(V& vector, const void* from) {
-  std::memcpy(&vector, from, sizeof vector);
+  vector = static_cast<const Unaligned<V>*>(from)->vector;
 }
 
 template <class V>
 void store(void* to, const V& vector) {
-  std::memcpy(to, &vector, sizeof vector);
+  static_cast<Unaligned<V>*>(to)->vector = vector;
+}
+
+template <class T>
+void prefetch(const T* values, int64_t count) {
+  for (int64_t at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(values + at);
 }
 
 }  // namespace roiserve::cpu

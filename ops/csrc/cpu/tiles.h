@@ -1,11 +1,12 @@
 // The channels that one bin reads are seldom next to each other in memory. So the maps are cut into
-// tiles, each a few groups and output channels of one image and level, and a tile is copied to a
-// buffer that stays in cache, as [group][cell][channel]. There a bin's channels are one vector.
+// tiles, each one group and a few output channels of one image and level, and a tile is copied to a
+// buffer that stays in cache, as [cell][channel]. There a bin's channels are one vector.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
+#include "cpu/threads.h"
 #include "cpu/transpose.h"
 #include "geometry/pooling.h"
 
@@ -21,19 +22,24 @@ struct ChannelBlock {
 struct Tile {
   int64_t image;
   int level;
-  int64_t first_group, groups;
+  int64_t group;
   ChannelBlock channels;
 };
+
+enum class Copy { kFromMaps, kToMaps };
 
 template <class T>
 class Tiling {
  public:
   explicit Tiling(const Pooling<T>& pooling)
       : pooling_(pooling), boxes_(pooling.images * pooling.level_count) {
-    // With channels last, neighbouring groups share a cache line, so they share a tile.
-    groups_ = pooling.channels_last ? std::min<int64_t>(16, pooling.groups.area()) : 1;
-    const int64_t blocks = ceil_div(pooling.class_depth(), groups_ > 1 ? kWidthStep : kMaxWidth);
-    width_ = int(ceil_div(pooling.class_depth(), blocks * kWidthStep) * kWidthStep);
+    const int64_t depth = pooling.class_depth();
+    width_ = int(ceil_div(depth, ceil_div(depth, kMaxWidth) * kWidthStep) * kWidthStep);
+    for (int64_t klass = 0; klass < pooling.classes; ++klass) {
+      for (int64_t first = 0; first < depth; first += width_) {
+        blocks_.push_back({klass, klass * depth + first, std::min<int64_t>(width_, depth - first)});
+      }
+    }
     for (int64_t box = 0; box < pooling.boxes; ++box) {
       const Roi<T>& roi = pooling.rois[box];
       if (!pooling.usable(roi)) continue;
@@ -41,90 +47,101 @@ class Tiling {
     }
   }
 
-  // Channels a cell in the buffer; those past a tile's own are padding.
+  // Channels a cell in a buffer; those past a tile's own are padding.
   int width() const { return width_; }
-  // The extra line keeps the groups' slabs from falling on the same cache sets.
-  int64_t slab_size(const Tile& tile) const { return cells(tile) * width_ + 16; }
-  int64_t channel_blocks() const { return pooling_.classes * blocks_a_class(); }
-  int64_t count() const { return boxes_.size() * channel_blocks() * group_blocks(); }
-
-  ChannelBlock channel_block(int64_t index) const {
-    const int64_t klass = index / blocks_a_class(), in_class = index % blocks_a_class() * width_;
-    return {klass, klass * pooling_.class_depth() + in_class,
-            std::min<int64_t>(width_, pooling_.class_depth() - in_class)};
-  }
+  const std::vector<ChannelBlock>& channel_blocks() const { return blocks_; }
+  int64_t count() const { return boxes_.size() * blocks_.size() * pooling_.groups.area(); }
+  // The extra line keeps buffers that lie side by side from falling on the same cache sets.
+  int64_t buffer_size(int level) const { return cells(level) * width_ + 16; }
 
   // Threads take runs of tiles, so what differs most in cost varies fastest.
   Tile operator[](int64_t index) const {
     const int level = int(take(index, pooling_.level_count));
-    const ChannelBlock channels = channel_block(take(index, channel_blocks()));
-    const int64_t group = take(index, group_blocks()) * groups_;
-    return {index, level, group, std::min(groups_, pooling_.groups.area() - group), channels};
+    const ChannelBlock channels = blocks_[take(index, blocks_.size())];
+    const int64_t group = take(index, pooling_.groups.area());
+    return {index, level, group, channels};
   }
 
   const std::vector<int64_t>& boxes_of(const Tile& tile) const {
     return boxes_[tile.image * pooling_.level_count + tile.level];
   }
 
-  void read(const Tile& tile, T* buffer) const {
-    for_each_block(tile, [&](const Block& block) {
-      transpose(block.in_maps, block.maps_stride, buffer + block.in_buffer, block.buffer_stride,
-                tile.channels.count, block.run);
+  // With channels last, each cache line of position-sensitive maps holds values of many tiles.
+  // Those maps are copied whole, in one pass. They have one level.
+  bool interleaved() const { return pooling_.channels_last && pooling_.groups.area() > 1; }
+
+  // `buffers` holds every tile's, in order.
+  template <Copy Way>
+  void copy_all(const Threads& threads, T* buffers) const {
+    const int64_t groups = pooling_.groups.area(), group_stride = blocks_.size() * buffer_size(0);
+    threads.for_each(pooling_.images * cells(0), [&](int64_t image) {
+      T* in_maps = pooling_.levels[0].maps + image * pooling_.channels();
+      const int64_t cell = take(image, cells(0));
+      T* in_buffer = buffers + image * groups * group_stride + cell * width_;
+      for (const ChannelBlock& block : blocks_) {
+        if (Way == Copy::kFromMaps) {
+          for (int64_t group = 0; group < groups; ++group)
+            pad(in_buffer + group * group_stride, block);
+        }
+        copy_block<Way>(in_maps + block.first * groups, groups, in_buffer, group_stride,
+                        block.count, groups);
+        in_buffer += buffer_size(0);
+      }
     });
   }
 
-  void write(const Tile& tile, const T* buffer) const {
-    for_each_block(tile, [&](const Block& block) {
-      transpose(buffer + block.in_buffer, block.buffer_stride, block.in_maps, block.maps_stride,
-                block.run, tile.channels.count);
-    });
+  // A tile's values are far apart, which defeats the hardware's prefetching.
+  template <Copy Way>
+  void copy(const Tile& tile, T* buffer) const {
+    const int64_t area = cells(tile.level), channels = pooling_.channels();
+    const int64_t count = tile.channels.count;
+    T* image = pooling_.levels[tile.level].maps + tile.image * channels * area;
+    if (Way == Copy::kFromMaps && count < width_) {
+      for (int64_t cell = 0; cell < area; ++cell) pad(buffer + cell * width_, tile.channels);
+    }
+    if (pooling_.channels_last) {
+      for (int64_t cell = 0; cell < area; ++cell) {
+        T* in_maps = image + cell * channels + tile.channels.first;
+        prefetch(in_maps + std::min<int64_t>(8, area - 1 - cell) * channels, count);
+        if (Way == Copy::kFromMaps) std::copy_n(in_maps, count, buffer + cell * width_);
+        if (Way == Copy::kToMaps) std::copy_n(buffer + cell * width_, count, in_maps);
+      }
+      return;
+    }
+    constexpr int64_t kRun = 16;
+    const int64_t stride = pooling_.groups.area() * area;
+    for (int64_t cell = 0; cell < area; cell += kRun) {
+      T* in_maps = image + tile.channels.first * stride + tile.group * area + cell;
+      const int64_t ahead = std::min(4 * kRun, area - 1 - cell);
+      for (int64_t row = 0; row < count; ++row) __builtin_prefetch(in_maps + row * stride + ahead);
+      copy_block<Way>(in_maps, stride, buffer + cell * width_, width_, count,
+                      std::min(kRun, area - cell));
+    }
   }
 
  private:
-  // For each of a tile's channels, `run` values that are adjacent in the maps.
-  struct Block {
-    T* in_maps;
-    int64_t maps_stride, in_buffer, buffer_stride, run;
-  };
+  int64_t cells(int level) const { return pooling_.levels[level].cells.area(); }
 
-  int64_t cells(const Tile& tile) const { return pooling_.levels[tile.level].cells.area(); }
-  int64_t blocks_a_class() const { return ceil_div(pooling_.class_depth(), width_); }
-  int64_t group_blocks() const { return ceil_div(pooling_.groups.area(), groups_); }
-
-  template <class Visit>
-  void for_each_block(const Tile& tile, Visit visit) const {
-    const int64_t area = cells(tile), groups = pooling_.groups.area();
-    const int64_t channels = pooling_.channels();
-    const int64_t channel = tile.channels.first * groups + tile.first_group;
-    T* image = pooling_.levels[tile.level].maps + tile.image * channels * area;
-    // A tile's values are far apart, which defeats the hardware's prefetching.
-    const auto visit_and_prefetch = [&](const Block& block, int64_t ahead) {
-      const int64_t step = block.maps_stride == 1 ? 64 / sizeof(T) : 1;
-      for (int64_t row = 0; row < tile.channels.count; row += step) {
-        __builtin_prefetch(block.in_maps + row * block.maps_stride + ahead);
-      }
-      visit(block);
-    };
-    if (pooling_.channels_last) {
-      for (int64_t cell = 0; cell < area; ++cell) {
-        const int64_t ahead = std::min<int64_t>(6, area - 1 - cell) * channels;
-        visit_and_prefetch({image + cell * channels + channel, groups, cell * width_,
-                            slab_size(tile), tile.groups},
-                           ahead + tile.groups - 1);
-      }
-    } else {
-      constexpr int64_t kRun = 16;
-      for (int64_t cell = 0; cell < area; cell += kRun) {
-        visit_and_prefetch({image + channel * area + cell, groups * area, cell * width_, width_,
-                            std::min(kRun, area - cell)},
-                           std::min(4 * kRun, area - 1 - cell));
-      }
+  // Whatever lay in the padding could be subnormal, and so very slow. Copy the channels after this.
+  void pad(T* cell, const ChannelBlock& block) const {
+    for (int64_t lane = block.count / kWidthStep * kWidthStep; lane < width_; lane += kWidthStep) {
+      store(cell + lane, Vector<T, kWidthStep>{});
     }
+  }
+
+  // For each of some channels, `run` values that are adjacent in the maps.
+  template <Copy Way>
+  static void copy_block(T* in_maps, int64_t maps_stride, T* in_buffer, int64_t buffer_stride,
+                         int64_t channels, int64_t run) {
+    if (Way == Copy::kFromMaps)
+      transpose(in_maps, maps_stride, in_buffer, buffer_stride, channels, run);
+    if (Way == Copy::kToMaps)
+      transpose(in_buffer, buffer_stride, in_maps, maps_stride, run, channels);
   }
 
   const Pooling<T>& pooling_;
   std::vector<std::vector<int64_t>> boxes_;  // by image and level
-  int64_t groups_;
+  std::vector<ChannelBlock> blocks_;
   int width_;
 };
 

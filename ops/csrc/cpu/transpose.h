@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "cpu/simd.h"
@@ -27,8 +26,6 @@ void transpose_4x4(const T* from, int64_t from_stride, T* to, int64_t to_stride)
 template <class T>
 void transpose(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t rows,
                int64_t columns) {
-  if (columns == 1 && from_stride == 1) return void(std::copy_n(from, rows, to));
-  if (rows == 1 && to_stride == 1) return void(std::copy_n(from, columns, to));
   const int64_t whole_rows = rows & ~3, whole_columns = columns & ~3;
   for (int64_t row = 0; row < whole_rows; row += 4) {
     for (int64_t column = 0; column < whole_columns; column += 4) {

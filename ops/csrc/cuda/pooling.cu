@@ -98,8 +98,9 @@ __device__ void add_at_argmax(const Pooling<T>& pooling, int64_t box, int64_t ch
   const int64_t cell = pooling.argmax[at], cells = pooling.levels[0].cells.area();
   if (!pooling.usable(roi) || cell < 0 || cell >= cells) return;
   T* image = pooling.levels[0].maps + int64_t(roi.image) * pooling.depth * cells;
-  atomicAdd(image + (pooling.channels_last ? cell * pooling.depth + channel : channel * cells + cell),
-            pooling.pooled[at]);
+  atomicAdd(
+      image + (pooling.channels_last ? cell * pooling.depth + channel : channel * cells + cell),
+      pooling.pooled[at]);
 }
 
 template <class T>
@@ -157,7 +158,8 @@ void launch_backward(const Stream& stream, const Rule& rule, const Pooling<T>& p
 template <class T>
 void launch_backward(const Stream& stream, const RoundedCells&, const Pooling<T>& pooling) {
   clear_maps(stream, pooling);
-  const int64_t threads = stream.deterministic ? pooling.depth : pooling.in_pooled(pooling.boxes, 0);
+  const int64_t threads =
+      stream.deterministic ? pooling.depth : pooling.in_pooled(pooling.boxes, 0);
   launch(stream.deterministic ? follow_argmax_in_order<T> : follow_argmax<T>, stream,
          ceil_div(threads, kThreads), kThreads, pooling);
 }

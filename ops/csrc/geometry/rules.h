@@ -123,7 +123,9 @@ struct ShiftedSamples {
     const T size = greater(end - start, T(0.1));
     const T bin_size = size / T(side.bins), step = bin_size / T(samples);
     const T first = T(bin) * bin_size + start + side.offset * T(trans_std) * size;
-    const auto inside = [&](T point) { return point >= T(-0.5) && point <= T(side.cells) - T(0.5); };
+    const auto inside = [&](T point) {
+      return point >= T(-0.5) && point <= T(side.cells) - T(0.5);
+    };
 
     int count = 0;
     for (int sample = 0; sample < samples; ++sample) count += inside(first + T(sample) * step);

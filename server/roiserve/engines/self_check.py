@@ -25,6 +25,10 @@ def check_kernels(device: torch.device) -> None:
             ) from error
 
 
+def _pyramid(fine: Tensor, coarse: Tensor, rois: Tensor) -> Tensor:
+    return roiserve_ops.pyramid_roi_align([fine, coarse], rois, 7, [1 / 16, 1 / 32], 2, True, 64)
+
+
 def _cases() -> dict[str, tuple[Callable[..., Any], list[Tensor]]]:
     random = partial(torch.rand, generator=torch.Generator().manual_seed(0))
     corners = random(2, 3000, 2) * 400
@@ -40,7 +44,12 @@ def _cases() -> dict[str, tuple[Callable[..., Any], list[Tensor]]]:
     pooling: dict[str, Any] = {"output_size": 7, "spatial_scale": 1 / 16}
     limits: dict[str, Any] = {"iou_threshold": 0.5, "pre_nms_top_n": 2000, "post_nms_top_n": 300}
     return {
-        "ps_roi_pool": (partial(roiserve_ops.ps_roi_pool, **pooling), [maps, rois]),
+        "roi_align": (partial(roiserve_ops.roi_align, **pooling), [maps[:, :64], rois]),
+        "pyramid_roi_align": (_pyramid, [maps[:, :64], maps[:, 64:128, ::2, ::2], rois]),
+        "deform_ps_roi_pool": (
+            partial(roiserve_ops.deform_ps_roi_pool, **pooling),
+            [maps, rois, random(100, 2, 7, 7)],
+        ),
         "ps_roi_align": (partial(roiserve_ops.ps_roi_align, **pooling), [maps, rois]),
         "select_boxes": (partial(roiserve_ops.select_boxes, **limits), [boxes, scores, labels]),
         "propose": (partial(roiserve_ops.propose, **limits), [scores, deltas, boxes[0], sizes]),

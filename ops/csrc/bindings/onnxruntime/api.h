@@ -61,9 +61,11 @@ inline const Function* table = nullptr;
 
 template <int Slot, class Signature>
 struct Entry {
+  using Pointer = Signature*;
+
   template <class... Arguments>
   auto operator()(Arguments... arguments) const {
-    return reinterpret_cast<Signature*>(table[Slot])(arguments...);
+    return reinterpret_cast<Pointer>(table[Slot])(arguments...);
   }
 };
 

@@ -50,9 +50,8 @@ struct Offer : CustomOp {
 
     CreateKernelV2 = [](auto* op, auto*, const NodeInfo* info, void** node) {
       const Offer& offer = from(op);
-      return status_of(offer.definition.name, [&] {
-        *node = new Node{offer, offer.definition.create(Attributes(info))};
-      });
+      return status_of(offer.definition.name,
+                       [&] { *node = new Node{offer, offer.definition.create(Attributes(info))}; });
     };
     KernelComputeV2 = [](void* untyped, Context* context) {
       const Node& node = *static_cast<Node*>(untyped);

@@ -16,7 +16,8 @@ void require_attribute(Status* status, const char* name, const char* type) {
 }
 
 template <class T, class Getter>
-std::vector<T> list_attribute(Getter get, const NodeInfo* info, const char* name, const char* type) {
+std::vector<T> list_attribute(Getter get, const NodeInfo* info, const char* name,
+                              const char* type) {
   size_t size = 0;
   require_attribute(get(info, name, nullptr, &size), name, type);
   std::vector<T> values(size);
@@ -100,7 +101,8 @@ int Attributes::integer(const char* name, int64_t least, int64_t most) const {
 }
 
 Extent Attributes::grid(const char* name, int least) const {
-  const auto sizes = list_attribute<int64_t>(KernelInfoGetAttributeArray_int64, info_, name, "ints");
+  const auto sizes =
+      list_attribute<int64_t>(KernelInfoGetAttributeArray_int64, info_, name, "ints");
   require(sizes.size() == 2, std::string(name) + " must be [height, width]");
   for (const int64_t size : sizes) require_between(name, size, least, kMaxGrid);
   return {int(sizes[0]), int(sizes[1])};

@@ -31,7 +31,8 @@ struct Pooler {
       }
     } else {
       add_maps(pooling, call, 0, "input");
-      add_offsets(pooling, call.input(2, "offset", {pooling.boxes, "2 * classes", "rows", "columns"}));
+      add_offsets(pooling,
+                  call.input(2, "offset", {pooling.boxes, "2 * classes", "rows", "columns"}));
     }
 
     const std::vector<int64_t> shape{pooling.boxes, pooling.depth, bins.y, bins.x};
@@ -46,11 +47,13 @@ struct Pooler {
                             : call.input(index, name, {pooling.images, pooling.depth, "H", "W"});
     require(maps.present, name + " is missing");
     const int64_t channels = maps.shape[1], rows = maps.shape[2], columns = maps.shape[3];
-    require(channels > 0 && rows > 0 && columns > 0, name + " must have channels, rows and columns");
+    require(channels > 0 && rows > 0 && columns > 0,
+            name + " must have channels, rows and columns");
     require(rows <= INT32_MAX / columns, name + " must have fewer than 2**31 cells in a map");
-    require(channels % groups.area() == 0,
-            name + " has " + std::to_string(channels) + " channels, which is not a multiple of the " +
-                std::to_string(groups.area()) + " score maps that each output channel needs");
+    require(channels % groups.area() == 0, name + " has " + std::to_string(channels) +
+                                               " channels, which is not a multiple of the " +
+                                               std::to_string(groups.area()) +
+                                               " score maps that each output channel needs");
     pooling.images = maps.shape[0];
     pooling.depth = channels / groups.area();
     pooling.add_level(maps.as<float>(), {int(rows), int(columns)}, scales[pooling.level_count],
@@ -139,7 +142,10 @@ std::vector<Operator> pooling_operators() {
       {"roi_align_grid", two, {kFloat}, roi_align_grid},
       {"ps_roi_pool", two, {kFloat}, ps_roi_pool},
       {"ps_roi_align", two, {kFloat}, ps_roi_align},
-      {"deform_ps_roi_pool", {{kFloat}, {kFloat}, {kFloat, kOptional}}, {kFloat}, deform_ps_roi_pool},
+      {"deform_ps_roi_pool",
+       {{kFloat}, {kFloat}, {kFloat, kOptional}},
+       {kFloat},
+       deform_ps_roi_pool},
   };
 }
 
