@@ -18,7 +18,7 @@ def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written in a millisecond, by a copy too large for any cache."""
     source, target = torch.ones(2, 2**26, device=device)
     (time,) = median_milliseconds([lambda: target.copy_(source)], device, 9)
-    return 2 * source.nbytes / time
+    return float(2 * source.nbytes / time)
 
 
 def report(peer: str, cases: Iterator[Case], device: torch.device, rounds: int, only: str) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from roiserve_ops import _native
 from roiserve_ops._checks import (
@@ -27,9 +26,10 @@ from roiserve_ops._pooling_kernel import (
     pool_backward,
     pooled_shape,
 )
-from roiserve_ops._registration import define
+from roiserve_ops._registration import define, refuse_derivative
 
 _Pair = Sequence[int]
+_ONCE_ONLY = "offset has no second derivative"
 
 
 def _even_samples(samples: int, aligned: bool) -> object:
@@ -146,7 +146,7 @@ class _Linear:
             levels = self._backward(grad, boxes, offset, *ctx.layout, *ctx.settings)
             grads[0] = levels if self._pyramid else levels[0]
         if maps is not None:
-            grads[2] = _offset_grad(ctx, grad, maps, boxes, offset)
+            grads[2] = _offset_grad(grad, maps, boxes, offset, *ctx.settings)
         return tuple(grads)
 
     def _remember_backward(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -156,15 +156,16 @@ class _Linear:
     def _differentiate_backward(self, ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         """Pooling is linear, so the derivative of its backward pass is its forward pass."""
         if ctx.needs_input_grad[2]:
-            raise RuntimeError("offset has no second derivative")
+            raise RuntimeError(_ONCE_ONLY)
         tensors = (grads if self._pyramid else grads[0], *ctx.saved_tensors)
         pooled = self.forward(*tensors[: self._tensor_count], *ctx.settings)
         return pooled, *[None] * (4 + len(ctx.settings))
 
 
-@once_differentiable
-def _offset_grad(ctx: Any, grad: Tensor, maps: Tensor, boxes: Tensor, offset: Tensor) -> Tensor:
-    by_bin = _offset_grad_by_bin(grad, maps, boxes, offset, *ctx.settings)
+def _offset_grad(
+    grad: Tensor, maps: Tensor, boxes: Tensor, offset: Tensor, *settings: Any
+) -> Tensor:
+    by_bin = _offset_grad_by_bin(grad, maps, boxes, offset, *settings)
     for axis in (2, 3):
         bins, parts = by_bin.shape[axis], offset.shape[axis]
         part_of_bin = torch.arange(bins, device=offset.device) * parts // bins
@@ -184,9 +185,10 @@ def _pool_offset_grad(
     grad: Tensor, maps: Tensor, boxes: Tensor, offset: Tensor, *settings: Any
 ) -> Tensor:
     """A pooled value's derivative by its offset is a pooling too, with slopes for weights."""
+    bins, scale, groups, samples, trans_std = settings
     by_axis = []
     for axis in "XY":
-        slopes = pool(Operands([maps], boxes, offset), _deform_ps_roi_pool(*settings, by=axis))  # type: ignore[misc]
+        slopes = pool(Operands([maps], boxes, offset), _deform_ps_roi_pool(bins, scale, groups, samples, trans_std, axis))
         by_channel = slopes.mul_(grad).unflatten(1, (offset.shape[1] // 2, -1))
         by_axis.append(by_channel.sum(2))
     return torch.stack(by_axis, dim=2).flatten(1, 2)
@@ -221,3 +223,4 @@ _offset_grad_by_bin = define(
     _pool_offset_grad,
     _fake_offset_grad,
 )
+refuse_derivative("deform_ps_roi_pool_offset_backward", _ONCE_ONLY)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from roiserve_ops import _native
 from roiserve_ops._checks import (
@@ -24,7 +23,7 @@ from roiserve_ops._pooling_kernel import (
     pool_backward,
     pooled_shape,
 )
-from roiserve_ops._registration import define
+from roiserve_ops._registration import define, refuse_derivative
 
 
 def _variant(bins: Sequence[int], scale: float = 1.0) -> Variant:
@@ -80,7 +79,6 @@ def _remember_argmax(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) 
     ctx.layout = (maps.shape, is_channels_last([maps]))
 
 
-@once_differentiable
 def _follow_argmax(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     maps_grad = None if grad is None else roi_pool_backward(grad, *ctx.saved_tensors, *ctx.layout)
     return maps_grad, None, None, None
@@ -91,7 +89,6 @@ def _remember_input(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(maps, boxes)
 
 
-@once_differentiable
 def _find_and_follow_argmax(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """For a graph that was traced with no gradients, and is trained after all."""
     maps, boxes = ctx.saved_tensors
@@ -117,3 +114,4 @@ torch.library.register_autograd(
 torch.library.register_autograd(
     "roiserve::roi_pool_with_argmax", _follow_argmax, setup_context=_remember_argmax
 )
+refuse_derivative("roi_pool_backward", "roi_pool has no second derivative")

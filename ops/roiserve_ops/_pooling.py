@@ -53,7 +53,7 @@ def roi_pool(
         shape: the y * W + x that each value came from, or -1 for an empty bin.
     """
     arguments = (input, _as_rows(boxes), _pair("output_size", output_size), spatial_scale)
-    needs_argmax = torch.is_grad_enabled() and input.requires_grad
+    needs_argmax = torch.is_grad_enabled() and torch.is_tensor(input) and input.requires_grad
     if return_argmax or (needs_argmax and not torch.onnx.is_in_onnx_export()):
         pooled, argmax = maximum.roi_pool_with_argmax(*arguments)
         return (pooled, argmax) if return_argmax else pooled
@@ -174,11 +174,13 @@ def roi_align_grid(
             input, rows, [height, width], spatial_scale, pool == "avg"
         )
         return pooled
-    points = linear.roi_align_grid(input, rows, [height + 1, width + 1], spatial_scale, False)
+    require_floats(input=input)
+    unrounded = input.to(arithmetic_dtype(input))  # rounded points would tie, and move the argmax
+    points = linear.roi_align_grid(unrounded, rows, [height + 1, width + 1], spatial_scale, False)
     # Caffe's P bins over P + 1 cells are exactly those windows. Each box's points are an image.
     index = torch.arange(rows.shape[0], device=rows.device, dtype=torch.float32)
     whole = [index, *(torch.full_like(index, edge) for edge in (0, 0, width, height))]
-    return roi_pool(points, torch.stack(whole, dim=1), (height, width))
+    return roi_pool(points, torch.stack(whole, dim=1), (height, width)).to(input.dtype)
 
 
 def ps_roi_pool(

@@ -37,6 +37,15 @@ def define(
     return call
 
 
+def refuse_derivative(name: str, fault: str) -> None:
+    """For a backward operator. `once_differentiable` would let `autograd.grad` return zeros."""
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(fault)
+
+    torch.library.register_autograd(f"roiserve::{name}", refuse)
+
+
 def _inputs_and_attributes(
     declared: Sequence[Any], values: Sequence[Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -60,7 +69,7 @@ def onnx_node(
     results: Sequence[Tensor],
 ) -> list[Tensor]:
     """Outputs shaped and typed like `results`. The node itself works in float32 and int64."""
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise RuntimeError(f"{name} exports to ONNX only with dynamo=True")
     for argument, tensor in inputs.items():
         if tensor.dtype == torch.float64:

@@ -5,6 +5,7 @@ index first on a tie, and one is dropped if its IoU with a kept box is above the
 """
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -217,6 +218,8 @@ def _exported_nms(
     """The node pads its result with -1, so that it need not wait for a GPU."""
     require_shape("boxes", boxes, "M", 4)
     _check_candidates(boxes, scores, idxs=idxs)
+    if idxs is not None and idxs.is_floating_point():
+        warnings.warn("idxs are floats, but in ONNX they are cut to whole numbers", stacklevel=3)
     inputs = {"boxes": boxes, "scores": scores} | ({} if idxs is None else {"idxs": idxs.long()})
     like = torch.empty_like(scores, dtype=torch.int64)
     (padded,) = onnx_node("nms", inputs, {"iou_threshold": iou_threshold}, [like])

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 __all__ = ["library_path", "register"]
 
 _LIBRARY = "libroiserve_ort.so"
+_REGISTERED = "roiserve.registered"
 
 
 def library_path() -> Path:
@@ -25,5 +26,9 @@ def register(options: "SessionOptions | None" = None) -> "SessionOptions":
         from onnxruntime import SessionOptions
 
         options = SessionOptions()
-    options.register_custom_ops_library(str(library_path()))
+    try:
+        options.get_session_config_entry(_REGISTERED)  # a second time would fail the session
+    except RuntimeError:
+        options.register_custom_ops_library(str(library_path()))
+        options.add_session_config_entry(_REGISTERED, "1")
     return options

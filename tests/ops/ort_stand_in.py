@@ -35,7 +35,11 @@ class _Host:
         for slot, name in re.findall(r"X\((\d+), (\w+),", _HEADER.read_text()):
             if method := getattr(self, name, None):
                 self._table[int(slot)] = self._callback(method, method.__code__.co_argcount - 1)
-        base = (c_void_p * 2)(self._callback(lambda _: ctypes.addressof(self._table), 1))
+        version = ctypes.create_string_buffer(b"stand-in")
+        base = (c_void_p * 2)(
+            self._callback(lambda _: ctypes.addressof(self._table), 1),
+            self._callback(lambda: ctypes.addressof(version), 0),
+        )
         register = CFUNCTYPE(c_void_p, c_void_p, c_void_p)(("RegisterCustomOps", library))
         assert not register(1, base)
 

@@ -30,6 +30,11 @@ def test_first_and_second_derivatives(name):
     assert torch.autograd.gradcheck(lambda x: POOLERS[name](x, [boxes], 0.03), maps)
     if name not in ("roi_pool", "grid_max"):
         assert torch.autograd.gradgradcheck(lambda x: POOLERS[name](x, [boxes], 0.03), maps)
+        return
+    with pytest.raises(RuntimeError, match="roi_pool has no second derivative"):
+        torch.autograd.functional.hessian(
+            lambda x: POOLERS[name](x, [boxes], 0.03).square().sum(), maps
+        )
 
 
 def test_offsets_have_a_first_derivative_and_refuse_a_second():
@@ -42,8 +47,8 @@ def test_offsets_have_a_first_derivative_and_refuse_a_second():
     assert torch.autograd.gradcheck(pool, (maps, offset))
     loss = pool(maps, offset).square().sum()
     for grad in torch.autograd.grad(loss, (maps, offset), create_graph=True):
-        with pytest.raises(RuntimeError, match=r"second derivative|differentiate twice"):
-            grad.sum().backward(retain_graph=True)
+        with pytest.raises(RuntimeError, match="offset has no second derivative"):
+            torch.autograd.grad(grad.sum(), offset, retain_graph=True)
 
 
 @everywhere
@@ -73,6 +78,15 @@ def test_everything_compiles_as_one_graph(where):
         tensors = [one.to(where) for one in (maps, random_boxes(count), offset)]
         tensors[0].requires_grad_(), tensors[2].requires_grad_()
         assert_close(with_gradients(compiled, *tensors), with_gradients(everything, *tensors))
+
+
+def test_inductor_agrees_with_the_fakes_strides():
+    def pool(maps, rois):
+        return ops.roi_align(maps, rois, 2, 0.05)
+
+    maps, rois = tensors_of("roi_align")
+    both = [f(maps.requires_grad_(), rois) for f in (torch.compile(pool, fullgraph=True), pool)]
+    assert_close(*([one, *torch.autograd.grad(one, maps, both[0].detach())] for one in both))
 
 
 @everywhere

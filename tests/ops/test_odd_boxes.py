@@ -42,8 +42,16 @@ def test_huge_inverted_and_empty_boxes_give_the_cpus_finite_results(
     results = pooled_and_gradient(pool, maps.to(device), [boxes.to(device)], scale)
     assert all(result.isfinite().all() for result in results)
     monkeypatch.undo()  # from the emulator and the sanitizers, back to the plain CPU kernels
-    assert _native.current_stream(maps.device) is None
+    _native.kernels.limit_simd(0)
     assert_close(results, pooled_and_gradient(pool, maps, [boxes], scale), check_device=False)
+
+
+def test_a_box_whose_size_overflows_has_the_whole_map_in_its_first_bin(device):
+    maps = torch.arange(1.0, 17, device=device).view(1, 1, 4, 4)
+    boxes = [torch.tensor([[0, 0, 3e38, 3e38]], device=device)]
+    assert ops.roi_pool(maps, boxes, 2, 4.0).flatten().tolist() == [16, 0, 0, 0]
+    assert ops.ps_roi_pool(maps, boxes, 2, 4.0, 1).flatten().tolist() == [8.5, 0, 0, 0]
+    assert not ops.roi_align(maps, boxes, 2, 4.0).any()
 
 
 def test_inverted_boxes_collapse_to_their_first_corner(device):

@@ -88,7 +88,7 @@ def test_half_precision_and_a_list_of_boxes_export():
     tensors = (torch.randn(2, 3, 9, 9).half(), random_boxes(4), random_boxes(3))
     graph = torch.onnx.export(model, tensors, dynamo=True).model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
-    assert roiserve_ort.register(options) is options
+    assert roiserve_ort.register(roiserve_ort.register(options)) is options
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     feeds = {port.name: x.numpy() for port, x in zip(session.get_inputs(), tensors, strict=True)}
     assert torch.equal(torch.from_numpy(session.run(None, feeds)[0]), model(*tensors))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import roiserve_ops as ops
 from tests.ops import references
-from tests.ops.poolers import every_pooler
+from tests.ops.poolers import POOLERS, every_pooler
 
 LAYOUTS = {
     "nchw": lambda maps: maps,
@@ -174,3 +174,14 @@ def test_half_precision_rounds_only_the_result(device, pool, dtype):
     maps = torch.randn(1, 8, 9, 9, device=device).to(dtype)
     boxes = [references.random_boxes(5, extent=900, largest=900).to(device)]
     assert torch.equal(pool(maps, boxes, 0.005), pool(maps.float(), boxes, 0.005).to(dtype))
+
+
+@pytest.mark.parametrize("name", [name for name in POOLERS if name != "pyramid"])
+def test_half_precision_rounds_only_the_gradient(name):
+    """The test's pyramid is left out, since it adds its levels' gradients in half precision."""
+    maps = (100 + torch.randn(1, 8, 9, 9)).bfloat16().requires_grad_()
+    boxes = [references.random_boxes(50)]
+    rounded, exact = (POOLERS[name](one, boxes, 0.05) for one in (maps, maps.float()))
+    grad = torch.randn_like(rounded)
+    (actual,), (expected,) = (torch.autograd.grad(one, maps, grad) for one in (rounded, exact))
+    assert torch.equal(actual, expected)

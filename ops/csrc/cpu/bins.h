@@ -19,8 +19,6 @@ struct Slab {
 template <class T, int Width, int RegisterBytes>
 class BinLoops {
  public:
-  static constexpr int kWidth = Width;
-
   // Writes `Width` results, and as many indices if the reduction has them.
   template <class Reduction>
   static void reduce(const Slab<T>& slab, const BinTaps<T>& taps, T* results, int32_t* indices) {

@@ -15,7 +15,7 @@ namespace roiserve::cpu {
 template <class T>
 class Buffer {
  public:
-  [[gnu::noinline]] T* with_room_for(int64_t count) {
+  T* with_room_for(int64_t count) {
     if (count <= capacity_) return values_.get();
     // Bins read a large buffer all over, and small pages would cost more than the cache misses.
     constexpr int64_t kHugePage = 2 << 20;

@@ -74,39 +74,40 @@ class Pooler {
     if (pooling_.is_grouped() && pooling_.class_depth() % tiling_.width() == 0) {
       // These maps need no copy.
       const std::vector<int64_t> boxes = neighbours_together(pooling_);
-      return in_parallel(boxes.size(), pooling_.depth, [&](int64_t index, auto loops, auto& own) {
-        pool_box<Reduction>(boxes[index], loops, own);
+      return in_parallel(boxes.size(), pooling_.depth, [&](int64_t index, Workspace<T>& own) {
+        pool_box<Reduction>(boxes[index], own);
       });
     }
     if (all_tiles_) tiling_.template copy_all<Copy::kFromMaps>(threads_, all_tiles_);
-    in_parallel(tiling_.count(), tiling_.width(), [&](int64_t index, auto loops, auto& own) {
-      pool_tile<Reduction>(index, loops, own);
-    });
+    in_parallel(tiling_.count(), tiling_.width(),
+                [&](int64_t index, Workspace<T>& own) { pool_tile<Reduction>(index, own); });
   }
 
   void backward() const {
     in_parallel(tiling_.count(), tiling_.width(),
-                [&](int64_t index, auto loops, auto& own) { unpool_tile(index, loops, own); });
+                [&](int64_t index, Workspace<T>& own) { unpool_tile(index, own); });
     if (all_tiles_) tiling_.template copy_all<Copy::kToMaps>(threads_, all_tiles_);
   }
 
  private:
-  // Calls `visit(index, loops, workspace)`, where `loops` is a `BinLoops` of the tiles' width.
-  template <int Width = kWidthStep, class Visit>
+  template <class Visit>
   void in_parallel(int64_t count, int64_t staged_channels, Visit visit) const {
-    if constexpr (Width < kMaxWidth) {
-      if (Width < tiling_.width())
-        return in_parallel<Width + kWidthStep>(count, staged_channels, visit);
-    }
     threads_.for_ranges(count, [&](int64_t begin, int64_t end) {
       Workspace<T> own;
       own.staged.resize(pooling_.bins.area() * staged_channels);
       if (pooling_.argmax) own.staged_indices.resize(own.staged.size());
-      with_simd([&](auto bytes) {
-        const BinLoops<T, Width, decltype(bytes)::value> loops;
-        for (int64_t index = begin; index < end; ++index) visit(index, loops, own);
-      });
+      for (int64_t index = begin; index < end; ++index) visit(index, own);
     });
+  }
+
+  // Calls `visit` with the `BinLoops` for the tiles' width and this CPU. It is compiled a dozen
+  // times over, so it should hold only the innermost loops.
+  template <int Width = kWidthStep, class Visit>
+  void with_loops(Visit visit) const {
+    if constexpr (Width < kMaxWidth) {
+      if (Width < tiling_.width()) return with_loops<Width + kWidthStep>(visit);
+    }
+    with_simd([&](auto bytes) { visit(BinLoops<T, Width, decltype(bytes)::value>{}); });
   }
 
   // A run of one box's bins, for some channels.
@@ -117,35 +118,32 @@ class Pooler {
     BinRun run;
   };
 
-  template <class Reduction, class Loops>
-  void pool_box(int64_t box, Loops loops, Workspace<T>& own) const {
+  template <class Reduction>
+  void pool_box(int64_t box, Workspace<T>& own) const {
     const Roi<T>& roi = pooling_.rois[box];
     const Level<T>& level = pooling_.levels[pooling_.level_of(roi)];
     T* image = level.maps + int64_t(roi.image) * level.cells.area() * pooling_.depth;
     for (int64_t klass = 0, depth = pooling_.class_depth(); klass < pooling_.classes; ++klass) {
       const Slab<T> slab{image + klass * depth, level.cells.x, pooling_.depth};
-      pool_piece<Reduction>({slab, box, box, {klass, klass * depth, depth}, runs_[0][0]}, loops,
-                            own);
+      pool_piece<Reduction>({slab, box, box, {klass, klass * depth, depth}, runs_[0][0]}, own);
     }
   }
 
-  template <class Reduction, class Loops>
-  void pool_tile(int64_t index, Loops loops, Workspace<T>& own) const {
+  template <class Reduction>
+  void pool_tile(int64_t index, Workspace<T>& own) const {
     const Tile tile = tiling_[index];
     if (tiling_.boxes_of(tile).empty()) return;
     T* buffer = buffer_of(index, tile, own);
     if (!all_tiles_) tiling_.template copy<Copy::kFromMaps>(tile, buffer);
-    for_each_piece(tile, buffer,
-                   [&](const Piece& piece) { pool_piece<Reduction>(piece, loops, own); });
+    for_each_piece(tile, buffer, [&](const Piece& piece) { pool_piece<Reduction>(piece, own); });
   }
 
-  template <class Loops>
-  void unpool_tile(int64_t index, Loops loops, Workspace<T>& own) const {
+  void unpool_tile(int64_t index, Workspace<T>& own) const {
     const Tile tile = tiling_[index];
     T* buffer = buffer_of(index, tile, own);
     std::fill_n(buffer, tiling_.buffer_size(tile.level), T(0));
     for_each_piece(tile, buffer, [&](const Piece& piece) {
-      pooling_.argmax ? follow_argmax(piece) : unpool_piece(piece, loops, own);
+      pooling_.argmax ? follow_argmax(piece) : unpool_piece(piece, own);
     });
     if (!all_tiles_) tiling_.template copy<Copy::kToMaps>(tile, buffer);
   }
@@ -172,7 +170,7 @@ class Pooler {
 
   // Calls `visit(the bin's place in the run, its taps)`.
   template <class Visit>
-  void for_each_bin(const Piece& piece, Workspace<T>& own, Visit visit) const {
+  void for_each_bin(const Piece piece, Workspace<T>& own, Visit visit) const {
     int y = piece.run.y, x = piece.run.x;
     for (int64_t bin = 0; bin < piece.run.count; ++bin) {
       visit(bin, taps_.of(piece.box, piece.channels.klass, y, x, own.spare_taps));
@@ -189,40 +187,46 @@ class Pooler {
     if (pooling_.argmax) prefetch(pooling_.argmax + at, piece.channels.count);
   }
 
-  template <class Reduction, class Loops>
-  void pool_piece(const Piece& piece, Loops, Workspace<T>& own) const {
-    constexpr int kWidth = Loops::kWidth;
-    const int64_t channels = piece.channels.count, bins = piece.run.count, at = in_pooled(piece);
-    for_each_bin(piece, own, [&](int64_t bin, const BinTaps<T>& taps) {
-      prefetch_share(piece, piece.box, bin);
-      Slab<T> slab = piece.slab;
-      for (int64_t first = 0; first < channels; first += kWidth, slab.origin += kWidth) {
-        const int64_t staged = first * bins + bin * kWidth;
-        int32_t* indices = Reduction::kLocates ? &own.staged_indices[staged] : nullptr;
-        Loops::template reduce<Reduction>(slab, taps, &own.staged[staged], indices);
-      }
+  template <class Reduction>
+  void pool_piece(const Piece& piece, Workspace<T>& own) const {
+    const int64_t channels = piece.channels.count, bins = piece.run.count, width = tiling_.width();
+    T* const staged = own.staged.data();
+    int32_t* const indices = own.staged_indices.data();
+    with_loops([&](auto loops) {
+      for_each_bin(piece, own, [&](int64_t bin, const BinTaps<T>& taps) {
+        prefetch_share(piece, piece.box, bin);
+        Slab<T> slab = piece.slab;
+        for (int64_t first = 0; first < channels; first += width, slab.origin += width) {
+          const int64_t at = first * bins + bin * width;
+          loops.template reduce<Reduction>(slab, taps, staged + at,
+                                           Reduction::kLocates ? indices + at : nullptr);
+        }
+      });
     });
-    const auto unstage = [&](const auto* staged, auto* tensor) {
-      for (int64_t first = 0; first < channels; first += kWidth) {
-        transpose(staged + first * bins, kWidth, tensor + at + first * pooling_.bins.area(),
-                  pooling_.bins.area(), bins, std::min<int64_t>(kWidth, channels - first));
+    const auto unstage = [&](const auto* from, auto* to) {
+      for (int64_t first = 0; first < channels; first += width) {
+        transpose(from + first * bins, width, to + in_pooled(piece) + first * pooling_.bins.area(),
+                  pooling_.bins.area(), bins, std::min(width, channels - first));
       }
     };
-    unstage(own.staged.data(), pooling_.pooled);
-    if constexpr (Reduction::kLocates) unstage(own.staged_indices.data(), pooling_.argmax);
+    unstage(staged, pooling_.pooled);
+    if constexpr (Reduction::kLocates) unstage(indices, pooling_.argmax);
   }
 
-  template <class Loops>
-  void unpool_piece(const Piece& piece, Loops, Workspace<T>& own) const {
-    transpose(pooling_.pooled + in_pooled(piece), pooling_.bins.area(), own.staged.data(),
-              Loops::kWidth, piece.channels.count, piece.run.count);
-    for_each_bin(piece, own, [&](int64_t bin, const BinTaps<T>& taps) {
-      prefetch_share(piece, piece.next_box, bin);
-      Loops::spread(piece.slab, taps, &own.staged[bin * Loops::kWidth]);
+  void unpool_piece(const Piece& piece, Workspace<T>& own) const {
+    T* const staged = own.staged.data();
+    const int64_t width = tiling_.width();
+    transpose(pooling_.pooled + in_pooled(piece), pooling_.bins.area(), staged, width,
+              piece.channels.count, piece.run.count);
+    with_loops([&](auto loops) {
+      for_each_bin(piece, own, [&](int64_t bin, const BinTaps<T>& taps) {
+        prefetch_share(piece, piece.next_box, bin);
+        loops.spread(piece.slab, taps, staged + bin * width);
+      });
     });
   }
 
-  [[gnu::noinline]] void follow_argmax(const Piece piece) const {
+  void follow_argmax(const Piece piece) const {
     const uint32_t cells = pooling_.levels[0].cells.area();
     const T* gradients = pooling_.pooled + in_pooled(piece);
     const int32_t* argmax = pooling_.argmax + in_pooled(piece);
