@@ -188,7 +188,10 @@ def _pool_offset_grad(
     bins, scale, groups, samples, trans_std = settings
     by_axis = []
     for axis in "XY":
-        slopes = pool(Operands([maps], boxes, offset), _deform_ps_roi_pool(bins, scale, groups, samples, trans_std, axis))
+        slopes = pool(
+            Operands([maps], boxes, offset),
+            _deform_ps_roi_pool(bins, scale, groups, samples, trans_std, axis),
+        )
         by_channel = slopes.mul_(grad).unflatten(1, (offset.shape[1] // 2, -1))
         by_axis.append(by_channel.sum(2))
     return torch.stack(by_axis, dim=2).flatten(1, 2)

@@ -1,8 +1,13 @@
 """Writing that survives being killed, or a power cut."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
+
+from roiserve.errors import RoiserveError
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -16,3 +21,24 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only if the block succeeds."""
+    path = path.resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise RoiserveError(f"{path} already exists; name another folder, or delete it")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # An empty folder may be a mount point, or someone's working directory, so it is kept.
+    partial = (path if path.exists() else path.parent) / f".{uuid4().hex}.partial"
+    partial.mkdir()
+    try:
+        yield partial
+        if not path.exists():
+            partial.rename(path)
+            return
+        for file in sorted(partial.iterdir(), key=lambda file: file.suffix == ".json"):
+            file.rename(path / file.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,15 +1,18 @@
 """The real command, in a process of its own."""
 
+import io
 import os
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import NamedTuple
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+from roiserve.cli.main import app
 
 ROISERVE = [sys.executable, "-m", "roiserve"]
 
@@ -33,6 +36,13 @@ def roiserve(*arguments, **variables):
     return subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=300
     )
+
+
+def roiserve_here(*arguments):
+    """In this process, which spares importing PyTorch. Returns what it printed."""
+    with redirect_stdout(io.StringIO()) as printed:
+        app(list(map(str, arguments)), standalone_mode=False)
+    return printed.getvalue()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A small R-FCN with seeded weights, and photos to show it. Nothing here needs a network."""
+"""Small models with seeded weights, and photos to show it. Nothing here needs a network."""
 
 import hashlib
 import io
@@ -12,9 +12,9 @@ from PIL import Image
 from safetensors.torch import save
 
 from roiserve.models.folder import save_model
-from roiserve.models.resnet import ResNet50
+from roiserve.models.resnet import ResNet
 from roiserve.models.spec import BackboneSource
-from roiserve.training.recipe import OUTPUT_LAYERS, default_spec, untrained_detector
+from roiserve.training.recipe import default_spec, output_layers, untrained_detector
 
 REVISION = "0" * 40
 LABELS = ("blue", "green", "red")
@@ -50,8 +50,8 @@ def publish_backbone(hub_cache):
     )
 
 
-def small_spec(backbone, labels=LABELS):
-    spec = default_spec(labels)
+def small_spec(backbone, labels=LABELS, family="rfcn"):
+    spec = default_spec(labels, family)
     preprocessing = spec.preprocessing.model_copy(
         update={"short_side": 96, "long_side": 128, "canvas_step": 32}
     )
@@ -64,9 +64,11 @@ def small_spec(backbone, labels=LABELS):
 
 def write_model(folder, spec):
     """Its output layers are scaled up, to give many boxes with well-spread scores."""
-    detector = untrained_detector(spec, ResNet50(), seed=0)
+    detector = untrained_detector(spec, ResNet(), seed=0)
     with torch.no_grad():
-        for layer, gain in zip(OUTPUT_LAYERS, (150, 10, 40, 150), strict=True):
+        layers = output_layers(detector)
+        gains = (150, 10, *[40] * (len(layers) - 3), 150)
+        for layer, gain in zip(layers, gains, strict=True):
             detector.get_parameter(f"{layer}.weight").mul_(gain)
             detector.get_parameter(f"{layer}.bias").zero_()
     save_model(folder, spec, detector)

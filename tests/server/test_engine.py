@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 from torchvision.ops import box_iou
 
 import roiserve_ops
@@ -33,9 +34,8 @@ def engine(model_folder):
 
 def test_the_engine_gives_the_plain_models_answer_in_original_pixels(engine, model_folder, images):
     model, image = load_model(str(model_folder)), images[1]
-    preprocessing = model.spec.preprocessing
     with torch.no_grad():
-        plain = model.detector(Batching(preprocessing.mean, preprocessing.std)([image]))
+        plain = model.detector(Batching(model.spec.preprocessing)([image]))
     (found,) = engine("cpu", "fp32").run([image]).found
     assert len(found) == plain.counts > 10
     expected = plain.boxes[0, : len(found)] * torch.tensor([400 / 128, 270 / 86] * 2)
@@ -83,13 +83,26 @@ def test_nothing_waits_for_the_gpu_before_the_result(engine, images):
     assert detections.counts.min() > 0
 
 
-@pytest.mark.parametrize("name", ["ps_roi_pool", "ps_roi_align", "select_boxes", "propose"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "roi_align",
+        "pyramid_roi_align",
+        "ps_roi_align",
+        "deform_ps_roi_pool",
+        "select_boxes",
+        "propose",
+    ],
+)
 def test_the_self_check_refuses_a_kernel_that_disagrees(monkeypatch, name):
     check_kernels(torch.device("cpu"))
     real, signs = getattr(roiserve_ops, name), iter([1, -1])
-    monkeypatch.setattr(
-        roiserve_ops, name, lambda first, *a, **k: real(first * next(signs), *a, **k)
-    )
+
+    def faulty(first, *others, **settings):
+        sign = next(signs)
+        return real(tree_map(lambda tensor: tensor * sign, first), *others, **settings)
+
+    monkeypatch.setattr(roiserve_ops, name, faulty)
     with pytest.raises(ModelError, match=f"refusing to serve on cpu: its {name} kernel"):
         check_kernels(torch.device("cpu"))
 

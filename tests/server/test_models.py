@@ -38,13 +38,15 @@ def test_the_folded_and_fused_backbone_is_torchvisions_resnet(spec):
     theirs = create_feature_extractor(torchvision_resnet(), ["layer2", "layer3", "layer4"])
     for shape in [(1, 3, 96, 128), (2, 3, 64, 32), (1, 3, 96, 128)]:
         pixels = torch.randn(shape).contiguous(memory_format=torch.channels_last)
-        assert_close(list(ours(pixels)), list(theirs(pixels).values()), atol=1e-3, rtol=1e-3)
+        assert_close(ours(pixels)[1:], list(theirs(pixels).values()), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("size", [(50, 31), (230, 150)])
 def test_a_batch_is_resized_as_pillow_does_then_normalised_and_padded(spec, size):
     image = decode(encode(photo(*size)), spec.preprocessing.sizing)
-    batch = Batching((10, 20, 30), (2, 4, 8))([image])
+    batch = Batching(
+        spec.preprocessing.model_copy(update={"mean": (10, 20, 30), "std": (2, 4, 8)})
+    )([image])
     height, width = image.resized
     expected = np.array(photo(*size).resize((width, height), Image.Resampling.BILINEAR))
     actual = batch.pixels[0, :, :height, :width].permute(1, 2, 0).numpy() * (2, 4, 8) + (10, 20, 30)
@@ -58,7 +60,7 @@ def test_a_batch_is_resized_as_pillow_does_then_normalised_and_padded(spec, size
     ("change", "message"),
     [
         (lambda f: f.update(format_version=2), "needs a newer roiserve"),
-        (lambda f: f.update(family="yolo"), "family: Input should be 'rfcn'"),
+        (lambda f: f.update(family="yolo"), "family: yolo is none of rfcn"),
         (lambda f: f.pop("labels"), "labels: Field required"),
         (lambda f: f.update(labels=["a", "a", "b"]), "labels repeats a"),
         (lambda f: f["labels"].append("more"), "does not fit the labels.*class_maps"),
@@ -82,7 +84,7 @@ def test_a_truncated_file_is_named(folder, name):
 
 
 def test_an_unknown_model_lists_the_built_in_ones():
-    with pytest.raises(ModelError, match=r"neither a built-in model \(rfcn-voc\) nor a folder"):
+    with pytest.raises(ModelError, match=r"neither a built-in model \(.*rfcn-voc\) nor a folder"):
         load_model("rfcn")
 
 

@@ -6,8 +6,8 @@ from statistics import mean
 
 import pytest
 
-from roiserve.training.evaluation import average_precisions
-from roiserve.training.voc import read_voc
+from roiserve.training.datasets import read_dataset
+from roiserve.training.voc_rule import average_precisions
 from roiserve_client import Client
 from tests.server.running import assert_same_detections, running_server
 from tests.server.seeded import photo
@@ -29,7 +29,7 @@ def test_it_is_the_default_and_sees_nothing_in_a_blank_image(voc_server):
 
 
 def test_200_voc_photos_at_once(shared, voc_server):
-    photos = read_voc(shared / "voc", ["test"])
+    photos = read_dataset(shared / "voc").test
 
     def counts():
         stages = ("decode", "queue", "infer", "reply")
@@ -53,7 +53,7 @@ def test_200_voc_photos_at_once(shared, voc_server):
 
 
 def test_real_photos_get_the_same_answers_alone_and_together(shared):
-    paths = [one.path for one in read_voc(shared / "voc", ["test"])[:12]]
+    paths = [one.path for one in read_dataset(shared / "voc").test[:12]]
     with running_server("--precision=fp32") as server, Client(server.address) as client:
         detect = partial(client.detect, min_score=0.01)
         with ThreadPoolExecutor(len(paths)) as callers:

@@ -1,54 +1,131 @@
 """`roiserve eval`"""
 
 import json
-import sys
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
-from roiserve.cli.options import DeviceOption, JsonOption, Precision, PrecisionOption
-from roiserve.errors import DataError
+from roiserve.cli.options import (
+    DeviceOption,
+    EngineName,
+    EngineOption,
+    JsonOption,
+    Precision,
+    PrecisionOption,
+)
+from roiserve.errors import DataError, ModelError
 from roiserve.progress import with_progress
+from roiserve_client import Client, Error
+
+if TYPE_CHECKING:
+    from roiserve.engines.engine import Engine
+    from roiserve.models.detector import Found
+    from roiserve.training.datasets import LabelledPhoto
+
+_log = logging.getLogger(__name__)
+_CALLERS = 8
+_COLUMNS = ("VOC 2007", "COCO", "COCO 50", "COCO 75")
 
 
 def evaluate(
-    model: Annotated[str, Argument(help="A built-in name or a model folder.")],
-    data: Annotated[Path, Argument(help="A Pascal VOC folder, with a test or val split.")],
+    model: Annotated[
+        str, Argument(help="A built-in name or a model folder; with --server, a served name.")
+    ],
+    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO or YOLO.")],
+    server: Annotated[
+        str | None, Option(help="Ask the server at this host:port, in place of running the model.")
+    ] = None,
     device: DeviceOption = "auto",
+    engine: EngineOption = EngineName.AUTO,
     precision: PrecisionOption = Precision.AUTO,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a model's average precision, by the VOC 2007 rule."""
-    from roiserve.engines.pytorch import TorchEngine
-    from roiserve.models.folder import load_model
-    from roiserve.training.evaluation import average_precisions
-    from roiserve.training.voc import TEST_SPLITS, TRAINING_SPLITS, listed_names, read_voc
+    """Measure a model's average precision, by the rules of VOC 2007 and of COCO."""
+    from roiserve.engines.choice import open_engine
+    from roiserve.training.coco_rule import coco_precisions
+    from roiserve.training.voc_rule import average_precisions
 
     keep_freed_memory()
-    photos = read_voc(data, TEST_SPLITS)
-    if seen := set(listed_names(data, TEST_SPLITS)) & set(listed_names(data, TRAINING_SPLITS)):
-        print(
-            f"warning: {len(seen)} of these {len(photos)} photos are in the training split too, "
-            f"so a model trained on {data} will score too high",
-            file=sys.stderr,
+    photos = _photos_to_score(data)
+    if server:
+        answers = _ask(server, model, photos)
+    else:
+        answers = _run(open_engine(model, engine, device, precision), photos)
+    voc, coco = average_precisions(photos, answers), coco_precisions(photos, answers)
+    if not voc:
+        raise DataError(f"every object in {data} is difficult or a crowd, so none counts")
+    rows = {name: (voc[name], *coco[name]) for name in voc}
+    (_print_json if as_json else _print_table)(rows, len(photos))
+
+
+def _photos_to_score(folder: Path) -> list["LabelledPhoto"]:
+    from roiserve.training.datasets import read_dataset
+
+    data = read_dataset(folder)
+    photos = data.test or data.val or data.train
+    if seen := {photo.path for photo in photos} & {photo.path for photo in data.train}:
+        _log.warning(
+            "warning: %d of these %d photos are in the training split too, so a model trained on "
+            "%s will score too high",
+            *(len(seen), len(photos), folder),
         )
-    engine = TorchEngine(load_model(model), device, precision)
-    if not any(label in engine.spec.labels for photo in photos for label in photo.labels):
-        raise DataError(f"{data} has none of {model}'s labels: {', '.join(engine.spec.labels)}")
+    return photos
+
+
+def _check_labels(known: Collection[str], photos: Sequence["LabelledPhoto"]) -> None:
+    present = {label for photo in photos for label in photo.labels}
+    if present.isdisjoint(known):
+        raise DataError(f"the photos have none of the model's labels: {', '.join(known)}")
+    if unknown := sorted(present.difference(known)):
+        _log.warning(
+            "warning: the model has no label for these, which score 0: %s", ", ".join(unknown)
+        )
+
+
+def _run(engine: "Engine", photos: Sequence["LabelledPhoto"]) -> list[list["Found"]]:
+    _check_labels(engine.spec.labels, photos)
     sizing = engine.spec.preprocessing.sizing
     answers = (engine.run([photo.decode(sizing)]).found[0] for photo in photos)
-    by_class = average_precisions(photos, with_progress(answers, len(photos), "Evaluating"))
-    if not by_class:
-        raise DataError(f"every object in {data} is marked difficult, so none counts")
+    return list(with_progress(answers, len(photos), "Evaluating"))
 
-    overall = mean(by_class.values())
-    if as_json:
-        print(json.dumps({"photos": len(photos), "map": overall, "ap": by_class}, indent=2))
-        return
-    rows = [*by_class.items(), (f"mAP on {len(photos)} photos", overall)]
-    width = max(len(name) for name, _ in rows)
-    for name, value in rows:
-        print(f"{name:{width}}  {value:5.1f}")
+
+def _ask(server: str, name: str, photos: Sequence["LabelledPhoto"]) -> list[list["Found"]]:
+    from roiserve.models.detector import Found
+
+    def ask(photo: "LabelledPhoto") -> list[Found]:
+        try:
+            result = client.detect(photo.path, name, served[name].min_score)
+        except Error as error:
+            raise DataError(f"{photo.path}: {error}") from error
+        return [Found(one.label, one.score, one.box) for one in result.detections]
+
+    with Client(server) as client, ThreadPoolExecutor(_CALLERS) as callers:
+        served = {model.name: model for model in client.list_models()}
+        if name not in served:
+            raise ModelError(f"no model is named {name}; {server} has {', '.join(served)}")
+        _check_labels(served[name].labels, photos)
+        return list(with_progress(callers.map(ask, photos), len(photos), "Evaluating"))
+
+
+def _print_table(rows: Mapping[str, Sequence[float]], photos: int) -> None:
+    means = [mean(column) for column in zip(*rows.values(), strict=True)]
+    lines = [*rows.items(), (f"mAP on {photos} photos", means)]
+    width = max(len(name) for name, _ in lines)
+    print(" " * width, *(f"{title:>9}" for title in _COLUMNS))
+    for name, values in lines:
+        print(f"{name:{width}}", *(f"{value:9.1f}" for value in values))
+
+
+def _print_json(rows: Mapping[str, Sequence[float]], photos: int) -> None:
+    voc, *coco = (
+        {"map": mean(column), "ap": dict(zip(rows, column, strict=True))}
+        for column in zip(*rows.values(), strict=True)
+    )
+    by_coco = dict(zip(("coco", "coco50", "coco75"), coco, strict=True))
+    print(json.dumps({"photos": photos, **voc, **by_coco}, indent=2))

@@ -8,6 +8,8 @@ import typer
 from roiserve.cli.bench import bench
 from roiserve.cli.detect import detect
 from roiserve.cli.evaluate import evaluate
+from roiserve.cli.export import export
+from roiserve.cli.importing import import_model
 from roiserve.cli.serve import serve
 from roiserve.cli.train import train
 from roiserve.errors import RoiserveError
@@ -22,6 +24,8 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(detect)
 app.command()(bench)
+app.command("import")(import_model)
+app.command()(export)
 app.command()(train)
 app.command("eval")(evaluate)
 

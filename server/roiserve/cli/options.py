@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -13,12 +14,25 @@ class Precision(StrEnum):
     BF16 = "bf16"
 
 
+class EngineName(StrEnum):
+    AUTO = "auto"
+    TORCH = "torch"
+    ONNXRUNTIME = "onnxruntime"
+
+
 DEFAULT_SERVER = "localhost:50051"
 
 ServerOption = Annotated[str, Option(envvar="ROISERVE_SERVER", help="The server's host:port.")]
 ModelOption = Annotated[str | None, Option(help="Which model. By default, the server's first.")]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 DeviceOption = Annotated[str, Option(envvar="ROISERVE_DEVICE", help="auto, cpu, cuda or cuda:N.")]
+OutOption = Annotated[
+    Path, Option(metavar="DIR", file_okay=False, help="The model folder to write.")
+]
+EngineOption = Annotated[
+    EngineName,
+    Option(envvar="ROISERVE_ENGINE", help="auto is onnxruntime for an exported model on a CPU."),
+]
 PrecisionOption = Annotated[
     Precision,
     Option(

@@ -4,12 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from roiserve.errors import RoiserveError
-
-# Wider than what the server reads, so that a phone's photos get an error, not silence.
-_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".avif", ".heic", ".heif"),
-}
+from roiserve.images.suffixes import SUFFIXES
 
 
 def find_photos(paths: Iterable[Path], skip: Path | None = None) -> list[Path]:
@@ -20,7 +15,7 @@ def find_photos(paths: Iterable[Path], skip: Path | None = None) -> list[Path]:
             raise RoiserveError(f"{path} does not exist")
         found = list(_below(path, skip and skip.resolve())) if path.is_dir() else [path]
         if not found:
-            raise RoiserveError(f"{path} holds no images ({', '.join(sorted(_SUFFIXES))})")
+            raise RoiserveError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))})")
         photos += found
     return photos
 
@@ -30,7 +25,7 @@ def _below(folder: Path, skip: Path | None) -> Iterable[Path]:
         if path.name.startswith("."):
             continue
         if not path.is_dir():
-            if path.suffix.lower() in _SUFFIXES:
+            if path.suffix.lower() in SUFFIXES:
                 yield path
         elif not path.is_symlink() and path.resolve() != skip:
             yield from _below(path, skip)

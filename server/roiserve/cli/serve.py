@@ -5,22 +5,23 @@ import shlex
 import shutil
 import signal
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
-from roiserve.cli.options import DEFAULT_SERVER, DeviceOption, Precision, PrecisionOption
+from roiserve.cli.options import (
+    DEFAULT_SERVER,
+    DeviceOption,
+    EngineName,
+    EngineOption,
+    Precision,
+    PrecisionOption,
+)
 
 if TYPE_CHECKING:
     from roiserve.serving.pipeline import Pipeline
-
-
-class EngineName(StrEnum):
-    AUTO = "auto"
-    TORCH = "torch"
 
 
 def serve(
@@ -38,9 +39,7 @@ def serve(
         int, Option(envvar="ROISERVE_METRICS_PORT", min=0, max=65535, help="For Prometheus.")
     ] = 9464,
     device: DeviceOption = "auto",
-    engine: Annotated[
-        EngineName, Option(envvar="ROISERVE_ENGINE", help="What runs the models.")
-    ] = EngineName.AUTO,
+    engine: EngineOption = EngineName.AUTO,
     precision: PrecisionOption = Precision.AUTO,
     max_batch_size: Annotated[
         int | None,
@@ -48,12 +47,11 @@ def serve(
     ] = None,
 ) -> None:
     """Serve models over gRPC. The first one answers requests that name none."""
-    from roiserve.engines.pytorch import TorchEngine
-    from roiserve.models.folder import load_model
+    from roiserve.engines.choice import open_engine
     from roiserve.serving.pipeline import Pipeline
 
     keep_freed_memory()
-    engines = [TorchEngine(load_model(name), device, precision) for name in models or ["rfcn-voc"]]
+    engines = [open_engine(name, engine, device, precision) for name in models or ["rfcn-voc"]]
     asyncio.run(_serve_until_signal(Pipeline(engines, max_batch_size), host, port, metrics_port))
 
 

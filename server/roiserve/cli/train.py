@@ -1,30 +1,53 @@
 """`roiserve train`"""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
+from roiserve.cli.options import DeviceOption, OutOption
+
+
+class Family(StrEnum):
+    RFCN = "rfcn"
+    DEFORMABLE_RFCN = "deformable-rfcn"
+    FASTER_RCNN = "faster-rcnn"
 
 
 def train(
-    data: Annotated[Path, Argument(help="A Pascal VOC folder, with a trainval or train split.")],
-    out: Annotated[Path, Option(metavar="DIR", file_okay=False, help="The model folder to write.")],
-    epochs: Annotated[int, Option(min=1, help="Passes over the photos.")] = 6,
+    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO or YOLO.")],
+    out: OutOption,
+    family: Annotated[Family, Option(help="The kind of detector.")] = Family.RFCN,
+    epochs: Annotated[
+        int | None, Option(min=1, help="Passes over the photos. By default 6, or more for a few.")
+    ] = None,
     seed: Annotated[int, Option(min=0, max=2**31)] = 0,
+    validation: Annotated[
+        bool, Option(help="Keep some photos back, to report mAP on as training goes.")
+    ] = True,
+    device: DeviceOption = "auto",
+    train_backbone: Annotated[
+        bool | None,
+        Option("--train-backbone/--freeze-backbone", help="By default it is trained on a GPU."),
+    ] = None,
     cache: Annotated[
         Path | None,
         Option(
             metavar="DIR",
             file_okay=False,
-            help="Keep the backbone's features here, for later runs too. They take 6 MB a photo.",
+            help="Keep a frozen backbone's features here, for later runs too: 6 MB a photo.",
         ),
     ] = None,
 ) -> None:
-    """Train an R-FCN's neck and heads on the CPU. The same command resumes a stopped run."""
-    from roiserve.training.run import train_model
+    """Train a detector on a labelled folder. The same command resumes a stopped run."""
+    from roiserve.engines.hardware import choose_device
+    from roiserve.training.run import Settings, train_model
 
     keep_freed_memory()
-    train_model(data, out, epochs=epochs, seed=seed, cache_folder=cache)
+    where = choose_device(device)
+    train_backbone = where.type == "cuda" if train_backbone is None else train_backbone
+    settings = Settings(family.value, epochs, seed, validation, str(where), train_backbone, cache)
+    train_model(data, out, settings)
     print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")

@@ -2,12 +2,14 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from roiserve.errors import ImageError
+from roiserve.images.opencv_resize import resize_as_opencv
 from roiserve.images.sizing import Size, Sizing
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
@@ -30,7 +32,7 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 @dataclass(frozen=True)
 class DecodedImage:
     pixels: NDArray[np.uint8]
-    """Upright RGB, [height, width, 3]. Smaller than `original` after reduced decoding."""
+    """Upright RGB, [height, width, 3]. It may have been resized, partly or all the way."""
     original: Size
     """The upright image's size: the frame of the boxes that the caller gets."""
     resized: Size
@@ -44,7 +46,23 @@ def decode(data: bytes, sizing: Sizing) -> DecodedImage:
     surplus = (max(1, image.width // resized.width), max(1, image.height // resized.height))
     if sizing.reduced_decoding and surplus != (1, 1):
         image = image.reduce(surplus)
-    return DecodedImage(np.array(image), original, resized, sizing.canvas(resized))
+    # These two resize 8-bit pixels. The others leave it to the engine, which uses floats.
+    if sizing.resizing == "detectron2":
+        image = image.resize(resized[::-1], Image.Resampling.BILINEAR)
+    pixels = np.array(image)
+    if sizing.resizing == "mmdetection":
+        pixels = resize_as_opencv(pixels, resized)
+    return DecodedImage(pixels, original, resized, sizing.canvas(resized))
+
+
+def read_header(path: Path) -> tuple[Size, Image.Transpose | None]:
+    """An image's upright size, and the turn that makes it so."""
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            turn = None if image.format == "TIFF" else _turn_to_upright(image)
+            return _turned(Size(image.height, image.width), turn), turn
+    except Exception as error:  # as in `open_upright`
+        raise ImageError(f"it is not an image in any of {', '.join(FORMATS)}") from error
 
 
 def open_upright(data: bytes, shrink_for: Sizing | None = None) -> tuple[Image.Image, Size]:
@@ -69,7 +87,11 @@ def open_upright(data: bytes, shrink_for: Sizing | None = None) -> tuple[Image.I
     turn = _turn_to_upright(image)
     if turn is not None:
         image = image.transpose(turn)
-    return _to_rgb(image), Size(size.width, size.height) if turn in _QUARTER_TURNS else size
+    return _to_rgb(image), _turned(size, turn)
+
+
+def _turned(size: Size, turn: Image.Transpose | None) -> Size:
+    return Size(size.width, size.height) if turn in _QUARTER_TURNS else size
 
 
 def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:

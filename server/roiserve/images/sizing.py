@@ -1,7 +1,9 @@
 """How large an image is when the model sees it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Resizing = Literal["roiserve", "torchvision", "detectron2", "mmdetection"]
 
 
 class Size(NamedTuple):
@@ -19,11 +21,21 @@ class Sizing:
     """Canvas sides are multiples of this. A coarser step gives fuller batches."""
     reduced_decoding: bool
     """Whether a large image may be shrunk by a whole factor while it is decoded."""
+    resizing: Resizing = "roiserve"
+    """Whose rounding and resampling to follow. A pixel's difference moves an imported model."""
 
     def resized(self, original: Size) -> Size:
         """The largest size of the same shape whose sides fit `short_side` and `long_side`."""
         scale = min(self.short_side / min(original), self.long_side / max(original))
-        return Size(*(max(1, round(side * scale)) for side in original))
+        exact = [side * scale for side in original]
+        if self.resizing == "detectron2":  # in two steps, which can round a half the other way
+            exact = [self.short_side / min(original) * side for side in original]
+            exact[exact.index(min(exact))] = self.short_side
+            exact = [side * min(1, self.long_side / max(exact)) for side in exact]
+        if self.resizing == "roiserve":
+            return Size(*(max(1, round(side)) for side in exact))
+        half = 0 if self.resizing == "torchvision" else 0.5
+        return Size(*(max(1, int(side + half)) for side in exact))
 
     def canvas(self, resized: Size) -> Size:
         return Size(*(-(-side // self.canvas_step) * self.canvas_step for side in resized))

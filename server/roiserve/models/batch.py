@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from roiserve.images.decoding import DecodedImage
+from roiserve.models.spec import Preprocessing
 
 
 class ImageBatch(NamedTuple):
@@ -23,11 +24,11 @@ class Batching(torch.nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        """`mean` and `std` are RGB, on the scale 0 to 255."""
+    def __init__(self, settings: Preprocessing) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1))
-        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1))
+        self.antialias = settings.resizing == "roiserve"
+        self.register_buffer("mean", torch.tensor(settings.mean).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(settings.std).view(3, 1, 1))
 
     def forward(
         self, images: Sequence[DecodedImage], dtype: torch.dtype = torch.float32
@@ -37,7 +38,7 @@ class Batching(torch.nn.Module):
         for canvas, image in zip(canvases, images, strict=True):
             pixels = self._upload(torch.from_numpy(image.pixels))[None].permute(0, 3, 1, 2)
             pixels = functional.interpolate(
-                pixels.float(), image.resized, mode="bilinear", antialias=True
+                pixels.float(), image.resized, mode="bilinear", antialias=self.antialias
             )
             height, width = image.resized
             canvas[:, :height, :width] = pixels[0].sub_(self.mean).div_(self.std)

@@ -5,17 +5,29 @@ import math
 import torch
 from torch import Tensor
 
-_MAX_LOG_GROWTH = math.log(1000 / 16)
+MAX_LOG_GROWTH = math.log(1000 / 16)
 
 
 def moved(boxes: Tensor, deltas: Tensor) -> Tensor:
     """Applies dx, dy, dw, dh (Ren et al., 2015, equation 2), as `roiserve_ops.propose` does."""
     sides = boxes[..., 2:] - boxes[..., :2]
     centres = boxes[..., :2] + sides * (0.5 + deltas[..., :2])
-    reach = 0.5 * sides * deltas[..., 2:].clamp(max=_MAX_LOG_GROWTH).exp()
+    reach = 0.5 * sides * deltas[..., 2:].clamp(max=MAX_LOG_GROWTH).exp()
     return torch.cat([centres - reach, centres + reach], dim=-1)
 
 
 def clipped(boxes: Tensor, sizes: Tensor) -> Tensor:
-    """Clips boxes [N, K, 4] to their images' heights and widths [N, 2]."""
-    return boxes.clamp(min=0).minimum(sizes.flip(1).repeat(1, 2)[:, None])
+    """Clips boxes [N, ..., 4] to their images' heights and widths [N, 2]."""
+    limits = sizes.flip(1).repeat(1, 2)
+    return boxes.clamp(min=0).minimum(limits.view(-1, *[1] * (boxes.ndim - 2), 4))
+
+
+def has_sides(boxes: Tensor, least: float) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2]).amin(-1) >= least
+
+
+def as_rows(boxes: Tensor) -> Tensor:
+    """[N, R, 4] to the [N * R, 5] that pooling takes, with each box's image first."""
+    images, count, _ = boxes.shape
+    image = torch.arange(images, device=boxes.device, dtype=boxes.dtype)
+    return torch.cat([image.view(-1, 1, 1).expand(-1, count, 1), boxes], -1).flatten(0, 1)

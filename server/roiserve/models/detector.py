@@ -2,12 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from roiserve.images.sizing import Size
 from roiserve.models.batch import ImageBatch
 from roiserve.models.spec import ModelSpec
+
+
+class Found(NamedTuple):
+    """One object, as a caller sees it."""
+
+    label: str
+    score: float
+    box: Sequence[float]
+    """x1, y1, x2, y2, where the upright image spans 0 to its width and 0 to its height."""
+
+
+class Frames(Protocol):
+    """An image's size as it came, and as the model saw it."""
+
+    @property
+    def original(self) -> Size: ...
+    @property
+    def resized(self) -> Size: ...
 
 
 class Detections(NamedTuple):
@@ -22,14 +43,25 @@ class Detections(NamedTuple):
     counts: Tensor
     """int64 [N]: how many of the K rows are real."""
 
+    @classmethod
+    def empty(cls, images: int, rows: int, device: torch.device) -> "Detections":
+        floats = (torch.empty(images, rows, *more, device=device) for more in ([4], []))
+        whole = (
+            torch.empty(images, *more, dtype=torch.int64, device=device) for more in ([rows], [])
+        )
+        return cls(*floats, *whole)
 
-class Found(NamedTuple):
-    """One object, as a caller sees it."""
-
-    label: str
-    score: float
-    box: Sequence[float]
-    """x1, y1, x2, y2, where the upright image spans 0 to its width and 0 to its height."""
+    def found(self, images: Sequence[Frames], names: Sequence[str]) -> list[list[Found]]:
+        """The tensors must be on the host."""
+        answers = []
+        for image, boxes, scores, labels, count in zip(images, *self, strict=True):
+            original, resized = (np.tile(size[::-1], 2) for size in (image.original, image.resized))
+            corners = (
+                boxes[:count].numpy() / resized * original
+            )  # in this order, an edge stays exact
+            named = (names[label] for label in labels[:count].tolist())
+            answers.append(list(map(Found, named, scores[:count].tolist(), corners.tolist())))
+        return answers
 
 
 class Detector(nn.Module):

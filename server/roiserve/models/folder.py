@@ -1,40 +1,111 @@
-"""A model is a folder: `model.json`, and the trained weights in `heads.safetensors`."""
+"""A model is a folder: `model.json`, its weights, and perhaps an ONNX graph of the whole."""
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
+from torch import Tensor
 
 from roiserve.errors import ModelError
 from roiserve.files import write_whole
 from roiserve.models.detector import Model
+from roiserve.models.families import build_imported, build_trained
 from roiserve.models.hub import load_backbone
-from roiserve.models.rfcn import build_rfcn
-from roiserve.models.spec import FORMAT_VERSION, ModelSpec
+from roiserve.models.resnet import ResNet
+from roiserve.models.spec import FORMAT_VERSION, ImportedSpec, ModelSpec, TrainedSpec, faults_of
 from roiserve.models.two_stage import TwoStageDetector
 
 SPEC_FILE = "model.json"
-WEIGHTS_FILE = "heads.safetensors"
+GRAPH_FILE = "model.onnx"
 _BUILT_IN = Path(__file__).parent / "built_in"
+_SPECS = {
+    family: kind
+    for kind in (TrainedSpec, ImportedSpec)
+    for family in get_args(kind.model_fields["family"].annotation)
+}
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    spec: ModelSpec
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def weights(self) -> Path:
+        return self.path / ("heads.safetensors" if _on_hub(self.spec) else "weights.safetensors")
+
+    @property
+    def graph(self) -> Path:
+        return self.path / GRAPH_FILE
+
+    def load(self) -> Model:
+        spec = self.spec
+        if isinstance(spec, ImportedSpec):
+            detector = build_imported(spec)
+        else:
+            trunk = load_backbone(spec.backbone) if spec.backbone else ResNet()
+            detector = build_trained(spec, trunk)
+        try:
+            stored = load_file(self.weights)
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"cannot read {self.weights}: {error}") from error
+        if misfit := first_misfit(stored, own_weights(spec, detector)):
+            raise ModelError(
+                f"{self.weights} does not fit the labels and layers of {SPEC_FILE}: {misfit}"
+            )
+        detector.load_state_dict(stored, strict=False)
+        return Model(self.name, spec, detector)
+
+
+def open_folder(name_or_folder: str) -> ModelFolder:
+    """A built-in model by its name, or a folder, which gives the model its name."""
+    path = _find(name_or_folder)
+    return ModelFolder(path, _read_spec(path / SPEC_FILE))
 
 
 def load_model(name_or_folder: str) -> Model:
-    """Loads a built-in model by its name, or a folder, which gives the model its name."""
-    folder = _find(name_or_folder)
-    spec = _read_spec(folder / SPEC_FILE)
-    detector = build_rfcn(spec, load_backbone(spec.backbone))
-    _load_weights(detector, folder / WEIGHTS_FILE)
-    return Model(folder.name, spec, detector)
+    return open_folder(name_or_folder).load()
 
 
-def save_model(folder: Path, spec: ModelSpec, detector: TwoStageDetector) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    halves = {name: value.half().contiguous() for name, value in detector.trained_weights().items()}
-    write_whole(folder / WEIGHTS_FILE, save(halves))
-    write_whole(folder / SPEC_FILE, f"{spec.model_dump_json(indent=2)}\n".encode())
+def save_model(path: Path, spec: ModelSpec, detector: TwoStageDetector) -> None:
+    """Heads alone are stored in half precision, to be small enough to ship."""
+    path.mkdir(parents=True, exist_ok=True)
+    weights = {
+        name: (value.half() if _on_hub(spec) else value).cpu().contiguous()
+        for name, value in own_weights(spec, detector).items()
+    }
+    write_whole(ModelFolder(path, spec).weights, save(weights))
+    write_whole(path / SPEC_FILE, f"{spec.model_dump_json(indent=2)}\n".encode())
+
+
+def own_weights(spec: ModelSpec, detector: TwoStageDetector) -> dict[str, Tensor]:
+    """All but those of a trunk that comes from the hub."""
+    return {
+        name: value
+        for name, value in detector.state_dict().items()
+        if not (_on_hub(spec) and name.startswith("backbone.trunk."))
+    }
+
+
+def first_misfit(found: dict[str, Tensor], needed: dict[str, Tensor]) -> str | None:
+    for name in sorted(needed.keys() | found.keys()):
+        wanted, shape = (list(t[name].shape) if name in t else "absent" for t in (needed, found))
+        if shape != wanted:
+            return f"{name} is {shape}, but should be {wanted}"
+    return None
+
+
+def _on_hub(spec: ModelSpec) -> bool:
+    return isinstance(spec, TrainedSpec) and spec.backbone is not None
 
 
 def _find(name_or_folder: str) -> Path:
@@ -43,9 +114,10 @@ def _find(name_or_folder: str) -> Path:
         return _BUILT_IN / name_or_folder
     folder = Path(os.path.abspath(name_or_folder))  # noqa: PTH100 - a link keeps its own name
     if not (folder / SPEC_FILE).is_file():
+        hint = ". To serve a checkpoint, `roiserve import` it first" if folder.is_file() else ""
         raise ModelError(
             f"{name_or_folder} is neither a built-in model ({', '.join(built_in)}) "
-            f"nor a folder with a {SPEC_FILE}"
+            f"nor a folder with a {SPEC_FILE}{hint}"
         )
     return folder
 
@@ -55,27 +127,14 @@ def _read_spec(path: Path) -> ModelSpec:
         fields = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
-    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(fields, dict):
+        raise ModelError(f"{path} is not valid: it must hold one JSON object")
+    version, family = fields.get("format_version"), str(fields.get("family"))
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ModelError(f"{path} has format version {version}, which needs a newer roiserve")
+    if family not in _SPECS:
+        raise ModelError(f"{path} is not valid. family: {family} is none of {', '.join(_SPECS)}")
     try:
-        return ModelSpec.model_validate(fields)
+        return _SPECS[family].model_validate(fields)
     except ValidationError as error:
-        faults = (f"{'.'.join(map(str, e['loc'])) or 'top'}: {e['msg']}" for e in error.errors())
-        raise ModelError(f"{path} is not valid. {'; '.join(faults)}") from None
-
-
-def _load_weights(detector: TwoStageDetector, path: Path) -> None:
-    try:
-        stored = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
-    needed = detector.trained_weights()
-    for name in sorted(needed.keys() | stored.keys()):
-        wanted, found = (list(t[name].shape) if name in t else "absent" for t in (needed, stored))
-        if found != wanted:
-            raise ModelError(
-                f"{path} does not fit the labels and anchors of {SPEC_FILE}: "
-                f"{name} is {found}, but should be {wanted}"
-            )
-    detector.load_state_dict(stored, strict=False)
+        raise ModelError(f"{path} is not valid. {faults_of(error)}") from None

@@ -4,11 +4,13 @@ import hashlib
 import logging
 from pathlib import Path
 
+import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
 
 from roiserve.errors import ModelError
-from roiserve.models.resnet import ResNet50
+from roiserve.models.folding import folded
+from roiserve.models.resnet import ResNet
 from roiserve.models.spec import BackboneSource
 
 _log = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ DETR_RESNET_50 = BackboneSource(
 )
 
 
-def load_backbone(source: BackboneSource) -> ResNet50:
+def load_backbone(source: BackboneSource) -> ResNet:
     path = _fetch(source)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -33,9 +35,17 @@ def load_backbone(source: BackboneSource) -> ResNet50:
         )
     weights = {key.removeprefix(source.prefix): value for key, value in load_file(path).items()}
     try:
-        return ResNet50.from_torchvision_weights(weights)
+        return _folded_resnet(weights)
     except KeyError as key:
         raise ModelError(f"{path} has no ResNet-50 under {source.prefix!r}: no {key}") from None
+
+
+def _folded_resnet(weights: dict[str, torch.Tensor]) -> ResNet:
+    with torch.device("meta"):
+        resnet = ResNet()
+    for name, conv, norm in resnet.torchvision_names():
+        resnet.get_submodule(name).load_state_dict(folded(weights, conv, norm), assign=True)
+    return resnet
 
 
 def _fetch(source: BackboneSource) -> Path:

@@ -1,10 +1,11 @@
-"""The trained layers between a frozen ResNet and the heads."""
+"""The trained layers between a ResNet-50 and the heads."""
+
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from roiserve.models.layers import Conv
-from roiserve.models.resnet import Features
 
 
 def _normalised(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
@@ -40,10 +41,11 @@ class Neck(nn.Module):
         self.coarse = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))
         self.merged = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))
 
-    def forward(self, features: Features) -> Tensor:
-        coarse = self.c5(features.c5).relu()
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        c3, c4, c5 = features[-3:]
+        coarse = self.c5(c5).relu()
         coarse = self.coarse(coarse + self.scene(coarse.mean((2, 3)))[:, :, None, None])
-        fine = self.c3_down(self.c3(features.c3).relu())
-        summed = fine + self.c4(features.c4) + functional.interpolate(coarse, scale_factor=2)
+        fine = self.c3_down(self.c3(c3).relu())
+        summed = fine + self.c4(c4) + functional.interpolate(coarse, scale_factor=2)
         merged: Tensor = self.merged(summed.relu())
         return merged

@@ -1,5 +1,6 @@
 """The region proposal network (Ren et al., 2015, section 3.1)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,22 @@ class AnchorScores(NamedTuple):
     """[N, M, 4]"""
     anchors: Tensor
     """[M, 4], in canvas pixels."""
+
+
+def tiled(cell_anchors: Tensor, cells: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """The first cell's anchors [A, 4] to every cell's, by row, column and anchor."""
+    y, x = (
+        (torch.arange(count, device=cell_anchors.device) * stride).float()
+        for count, stride in zip(cells, strides, strict=True)
+    )
+    y, x = torch.meshgrid(y, x, indexing="ij")
+    return (torch.stack([x, y, x, y], dim=-1)[:, :, None] + cell_anchors).flatten(0, 2)
+
+
+def by_anchor(logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
+    """Maps [N, A, H, W] and [N, 4 * A, H, W] to [N, M] and [N, M, 4], in the order of `tiled`."""
+    logits, deltas = (maps.permute(0, 2, 3, 1) for maps in (logits, deltas))
+    return logits.flatten(1), deltas.unflatten(3, (-1, 4)).flatten(1, 3)
 
 
 class ProposalNetwork(nn.Module):
@@ -45,15 +62,9 @@ class ProposalNetwork(nn.Module):
         return self.select(self.score_anchors(features), sizes)
 
     def score_anchors(self, features: Tensor) -> AnchorScores:
-        images, _, rows, columns = features.shape
-        y, x = (torch.arange(0.5, count, device=features.device) for count in (rows, columns))
-        centres = torch.cartesian_prod(y, x).flip(1).repeat(1, 2) * self.stride
-        hidden = self.hidden(features)
-        return AnchorScores(
-            self.objectness(hidden).permute(0, 2, 3, 1).reshape(images, -1),
-            self.deltas(hidden).permute(0, 2, 3, 1).reshape(images, -1, 4),
-            (centres[:, None] + self.cell_anchors).flatten(0, 1),
-        )
+        hidden, strides = self.hidden(features), [self.stride] * 2
+        anchors = tiled(self.cell_anchors + self.stride / 2, features.shape[2:], strides)
+        return AnchorScores(*by_anchor(self.objectness(hidden), self.deltas(hidden)), anchors)
 
     def select(self, scores: AnchorScores, sizes: Tensor) -> roiserve_ops.Selected:
         return roiserve_ops.propose(

@@ -1,65 +1,49 @@
 """R-FCN (Dai et al., 2016): a region's class and box are votes over position-sensitive maps."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import roiserve_ops
-from roiserve.models.boxes import clipped, moved
+from roiserve.models.boxes import as_rows
 from roiserve.models.layers import Conv
-from roiserve.models.neck import Neck
-from roiserve.models.proposals import ProposalNetwork
-from roiserve.models.resnet import ResNet50
-from roiserve.models.spec import ModelSpec
-from roiserve.models.two_stage import Backbone, Regions, Suppression, TwoStageDetector
-
-BINS = 7
-_SAMPLES = 2
-_DELTA_SCALE = 0.2
+from roiserve.models.refining import BINS, SAMPLES, RefiningHead
 
 
-class PositionSensitiveHead(nn.Module):
-    """Refines each proposal, then classifies the refined box.
-
-    The paper classifies the proposal itself. This order costs the same, and the score then
-    describes the box that is reported.
-    """
-
+class PositionSensitiveHead(RefiningHead):
     def __init__(self, width: int, stride: int, classes: int) -> None:
-        super().__init__()
-        self.stride = stride
+        super().__init__(stride)
         self.box_maps = Conv(width, 4 * BINS**2, 1)
         self.class_maps = Conv(width, (1 + classes) * BINS**2, 1)
 
-    def forward(self, features: Tensor, proposals: roiserve_ops.Selected, sizes: Tensor) -> Regions:
-        boxes = clipped(self.refine(features, proposals.boxes), sizes)
-        real = (proposals.indices >= 0) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
-        probabilities = self.classify(features, boxes).softmax(-1)[..., 1:]
-        # A part of an object can win the vote, but it gets little objectness. So the score is a
-        # geometric mean of the two, in which the vote counts twice.
-        objectness = (proposals.scores.sigmoid() * real)[..., None]
-        return Regions(boxes, (probabilities.square() * objectness) ** (1 / 3))
-
-    def refine(self, features: Tensor, boxes: Tensor) -> Tensor:
-        """Boxes [N, R, 4] to better boxes, for any class."""
-        return moved(boxes, self._vote(self.box_maps(features), boxes) * _DELTA_SCALE)
+    def deltas(self, features: Tensor, boxes: Tensor) -> Tensor:
+        return _vote(self._pool(self.box_maps(features), boxes), boxes)
 
     def classify(self, features: Tensor, boxes: Tensor) -> Tensor:
-        """Boxes [N, R, 4] to logits [N, R, 1 + classes], the background first."""
-        return self._vote(self.class_maps(features), boxes)
+        return _vote(self._pool(self.class_maps(features), boxes), boxes)
 
-    def _vote(self, maps: Tensor, boxes: Tensor) -> Tensor:
-        images, count, _ = boxes.shape
-        image = torch.arange(images, device=boxes.device, dtype=boxes.dtype)
-        rows = torch.cat([image.view(-1, 1, 1).expand(-1, count, 1), boxes], -1).flatten(0, 1)
-        pooled = roiserve_ops.ps_roi_align(maps.float(), rows, BINS, 1 / self.stride, _SAMPLES)
-        return pooled.mean((2, 3)).view(images, count, -1)
+    def output_layers(self) -> list[str]:
+        return ["box_maps", "class_maps"]
+
+    def _pool(self, maps: Tensor, boxes: Tensor) -> Tensor:
+        return roiserve_ops.ps_roi_align(maps.float(), as_rows(boxes), BINS, self.scale, SAMPLES)
 
 
-def build_rfcn(spec: ModelSpec, trunk: ResNet50) -> TwoStageDetector:
-    """All but the trunk is untrained."""
-    return TwoStageDetector(
-        backbone=Backbone(trunk, Neck()),
-        proposals=ProposalNetwork(Neck.WIDTH, Neck.STRIDE, spec.proposals),
-        roi_head=PositionSensitiveHead(Neck.WIDTH, Neck.STRIDE, len(spec.labels)),
-        suppression=Suppression(spec.thresholds),
-    )
+class DeformableHead(PositionSensitiveHead):
+    """Each bin moves before it votes on the class (Dai et al., 2017, figure 4)."""
+
+    def __init__(self, width: int, stride: int, classes: int) -> None:
+        super().__init__(width, stride, classes)
+        self.offset_maps = Conv(width, 2 * BINS**2, 1)
+
+    def classify(self, features: Tensor, boxes: Tensor) -> Tensor:
+        offsets = self._pool(self.offset_maps(features), boxes)
+        maps = self.class_maps(features).float()
+        pooled = roiserve_ops.deform_ps_roi_pool(maps, as_rows(boxes), offsets, BINS, self.scale)
+        return _vote(pooled, boxes)
+
+    def output_layers(self) -> list[str]:
+        return ["offset_maps", *super().output_layers()]
+
+
+def _vote(pooled: Tensor, boxes: Tensor) -> Tensor:
+    return torch.unflatten(pooled.mean((2, 3)), 0, boxes.shape[:2])

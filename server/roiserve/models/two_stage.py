@@ -1,35 +1,33 @@
 """What two-stage detectors share: backbone, proposals, a family's ROI head, suppression."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import roiserve_ops
 from roiserve.models.batch import ImageBatch
+from roiserve.models.boxes import has_sides
 from roiserve.models.detector import Detections, Detector
-from roiserve.models.neck import Neck
-from roiserve.models.proposals import ProposalNetwork
-from roiserve.models.resnet import ResNet50
 from roiserve.models.spec import Thresholds
 
 
 class Backbone(nn.Module):
-    def __init__(self, trunk: ResNet50, neck: Neck) -> None:
+    def __init__(self, trunk: nn.Module, neck: nn.Module) -> None:
         super().__init__()
         self.trunk = trunk
         self.neck = neck
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        features: Tensor = self.neck(self.trunk(pixels))
-        return features
+    def forward(self, pixels: Tensor) -> Any:
+        """One map, or a pyramid of them."""
+        return self.neck(self.trunk(pixels))
 
 
 class Regions(NamedTuple):
     """An ROI head's verdict on R proposals an image."""
 
     boxes: Tensor
-    """float32 [N, R, 4]: the refined boxes, clipped to their images."""
+    """float32 [N, R, classes or 1, 4]: the refined boxes, clipped to their images."""
     scores: Tensor
     """float32 [N, R, classes], without the background. Zero for padding."""
 
@@ -37,25 +35,33 @@ class Regions(NamedTuple):
 class Suppression(nn.Module):
     """Keeps the best pairs of a region and a class, with NMS inside each class."""
 
-    _CANDIDATES_A_BOX = 20
-
-    def __init__(self, thresholds: Thresholds) -> None:
+    def __init__(self, thresholds: Thresholds, candidates: int, min_side: float = 0) -> None:
+        """The best `candidates` take part. Boxes under `min_side` go last, and leave a gap."""
         super().__init__()
-        self.thresholds = thresholds
+        self.thresholds, self.candidates, self.min_side = thresholds, candidates, min_side
 
     def forward(self, regions: Regions) -> Detections:
         images, count, classes = regions.scores.shape
-        labels = torch.arange(classes, device=regions.scores.device).repeat(images, count)
+        boxes = regions.boxes.expand(-1, -1, classes, -1).flatten(1, 2)
+        labels = torch.arange(classes, device=boxes.device).repeat(images, count)
+        kept = self._select(boxes, regions.scores.flatten(1), labels)
+        if self.min_side:
+            scores = kept.scores * has_sides(kept.boxes, self.min_side)
+            return self._select(kept.boxes, scores, kept.labels)
+        return kept
+
+    def _select(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Detections:
         kept = roiserve_ops.select_boxes(
-            regions.boxes[:, :, None].expand(-1, -1, classes, -1).flatten(1, 2),
-            regions.scores.flatten(1),
+            boxes,
+            scores,
             labels,
             iou_threshold=self.thresholds.iou_threshold,
-            pre_nms_top_n=self._CANDIDATES_A_BOX * self.thresholds.max_boxes,
+            pre_nms_top_n=self.candidates,
             post_nms_top_n=self.thresholds.max_boxes,
             min_score=self.thresholds.min_score,
         )
-        return Detections(kept.boxes, kept.scores, kept.indices % classes, kept.counts)
+        labels = labels.gather(1, kept.indices.clamp(min=0))
+        return Detections(kept.boxes, kept.scores, labels, kept.counts)
 
 
 class TwoStageDetector(Detector):
@@ -63,7 +69,7 @@ class TwoStageDetector(Detector):
         self,
         *,
         backbone: Backbone,
-        proposals: ProposalNetwork,
+        proposals: nn.Module,
         roi_head: nn.Module,
         suppression: Suppression,
     ) -> None:
@@ -74,13 +80,10 @@ class TwoStageDetector(Detector):
         self.suppression = suppression
 
     def forward(self, batch: ImageBatch) -> Detections:
-        features = self.backbone(batch.pixels)
-        proposals = self.proposals(features, batch.sizes)
-        regions = self.roi_head(features, proposals, batch.sizes)
+        return self.detect(self.backbone(batch.pixels), batch.sizes)
+
+    def detect(self, features: Any, sizes: Tensor) -> Detections:
+        """All that follows the backbone."""
+        regions = self.roi_head(features, self.proposals(features, sizes), sizes)
         detections: Detections = self.suppression(regions)
         return detections
-
-    def trained_weights(self) -> dict[str, Tensor]:
-        """All but the frozen trunk's, which come from the hub."""
-        weights = self.state_dict().items()
-        return {name: value for name, value in weights if not name.startswith("backbone.trunk.")}

@@ -11,6 +11,7 @@ from roiserve.errors import DataError
 from roiserve.files import write_whole
 
 _FORMAT_VERSION = "1"
+_IF_ABSENT = {"family": "rfcn", "backbone": "frozen"}
 
 
 class Checkpoint:
@@ -22,7 +23,7 @@ class Checkpoint:
         }
 
     def save(self, state: Mapping[str, Tensor], steps_done: int) -> None:
-        tensors = {name: tensor.contiguous() for name, tensor in state.items()}
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
         write_whole(self.path, save(tensors, self._settings | {"steps_done": str(steps_done)}))
 
     def restore(self, state: Mapping[str, Tensor]) -> int:
@@ -31,7 +32,7 @@ class Checkpoint:
             return 0
         try:
             with safe_open(self.path, "pt") as file:
-                stored = file.metadata() or {}
+                stored = _IF_ABSENT | (file.metadata() or {})
                 for name, value in self._settings.items():
                     if stored.get(name) != value:
                         raise DataError(

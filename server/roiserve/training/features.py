@@ -1,37 +1,72 @@
-"""The frozen backbone's features, computed once for each view of each photo and kept on disk."""
+"""The trunk's features for a view of a photo: from a cache on disk, or live if the trunk learns."""
 
 import hashlib
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from roiserve.errors import DataError
 from roiserve.files import write_whole
-from roiserve.images.sizing import Sizing
-from roiserve.models.batch import Batching
-from roiserve.models.resnet import Features, ResNet50
-from roiserve.training.voc import LabelledPhoto
+from roiserve.images.sizing import Size, Sizing
+from roiserve.models.batch import Batching, ImageBatch
+from roiserve.models.resnet import ResNet
+from roiserve.training.datasets import LabelledPhoto
+
+_LEVELS = ("c3", "c4", "c5")
+_BYTES_A_PIXEL = 512 / 8**2 + 1024 / 16**2 + 2048 / 32**2
+_BYTES_A_FILE = 20_000
+_BYTES_FOR_THE_MODEL = 200e6  # with its checkpoints
 
 
 @dataclass(frozen=True)
 class View:
-    """One way of showing a photo to the backbone."""
+    """One way of showing a photo to the trunk."""
 
     photo: LabelledPhoto
     sizing: Sizing
     mirrored: bool
 
+    @property
+    def original(self) -> Size:
+        return self.photo.size
+
+    @property
+    def resized(self) -> Size:
+        return self.sizing.resized(self.photo.size)
+
+    def batch(self, batching: Batching) -> ImageBatch:
+        image = self.photo.decode(self.sizing)
+        if self.mirrored:
+            image = replace(image, pixels=image.pixels[:, ::-1].copy())
+        return batching.forward([image])
+
+    def boxes(self) -> Tensor:
+        """The photo's boxes [K, 4], in this view's pixels."""
+        scale = torch.tensor(self.resized) / torch.tensor(self.original)
+        boxes = torch.from_numpy(self.photo.boxes) * scale.flip(0).repeat(2)
+        if self.mirrored:
+            boxes[:, [0, 2]] = self.resized.width - boxes[:, [2, 0]]
+        return boxes
+
+
+class Features(Protocol):
+    def load(self, view: View) -> list[Tensor]:
+        """C3, C4 and C5, as a batch of one."""
+
 
 @dataclass(frozen=True)
-class Example:
-    features: Features
-    """A batch of one."""
-    size: Tensor
-    """[1, 2]: the view's height and width."""
-    boxes: Tensor
-    """[K, 4]: the photo's boxes, in the view's pixels."""
+class LiveFeatures:
+    batching: Batching
+    trunk: ResNet
+
+    def load(self, view: View) -> list[Tensor]:
+        return self.trunk.forward(view.batch(self.batching).pixels)[1:]
 
 
 class FeatureCache:
@@ -45,33 +80,32 @@ class FeatureCache:
     def __contains__(self, view: View) -> bool:
         return self._path(view).exists()
 
+    def require_room(self, views: Sequence[View]) -> None:
+        canvases = (view.sizing.canvas(view.resized) for view in views)
+        needed = sum(height * width * _BYTES_A_PIXEL + _BYTES_A_FILE for height, width in canvases)
+        needed, free = needed + _BYTES_FOR_THE_MODEL, shutil.disk_usage(self._folder).free
+        if views and needed > free:
+            raise DataError(
+                f"the features need {needed / 1e9:.1f} GB, but {self._folder} has {free / 1e9:.1f} "
+                f"GB free. Make room, or name a folder on another disk with --cache."
+            )
+
     @torch.inference_mode()
-    def add(self, view: View, batching: Batching, backbone: ResNet50) -> None:
-        image = view.photo.decode(view.sizing)
-        if view.mirrored:
-            image = replace(image, pixels=image.pixels[:, ::-1].copy())
-        batch = batching([image])
-        stored = {"size": batch.sizes, "original": torch.tensor([image.original])}
-        for name, level in backbone(batch.pixels)._asdict().items():
+    def add(self, view: View, live: Features) -> None:
+        stored = {}
+        for name, level in zip(_LEVELS, live.load(view), strict=True):
             cells = level.permute(0, 2, 3, 1)  # never negative: each level ends in a ReLU
             step = cells.amax((0, 1, 2)).clamp_(min=1e-12) / 255
             stored[name] = cells.div_(step).round_().to(torch.uint8).contiguous()
             stored[f"{name}.step"] = step
         write_whole(self._path(view), save(stored))
 
-    def load(self, view: View) -> Example:
+    def load(self, view: View) -> list[Tensor]:
         stored = load_file(self._path(view))
-        levels = (
+        return [
             stored[name].float().mul_(stored[f"{name}.step"]).permute(0, 3, 1, 2)
-            for name in Features._fields
-        )
-        size = stored["size"]
-        boxes = torch.from_numpy(view.photo.boxes) * (size / stored["original"]).flip(1).repeat(
-            1, 2
-        )
-        if view.mirrored:
-            boxes[:, [0, 2]] = size[0, 1] - boxes[:, [2, 0]]
-        return Example(Features(*levels), size, boxes)
+            for name in _LEVELS
+        ]
 
     def _path(self, view: View) -> Path:
         key = hashlib.sha256(view.photo.path.read_bytes())

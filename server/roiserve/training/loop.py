@@ -3,21 +3,26 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from functools import partial
+from itertools import compress
 from statistics import mean
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from roiserve.models.detector import Detections, Found
+from roiserve.models.spec import TrainedSpec
 from roiserve.models.two_stage import TwoStageDetector
 from roiserve.progress import with_progress
 from roiserve.training.checkpoint import Checkpoint
-from roiserve.training.features import FeatureCache, View
-from roiserve.training.losses import photo_loss
+from roiserve.training.features import Features, View
+from roiserve.training.losses import Example, photo_loss
 from roiserve.training.optimiser import Optimiser
-from roiserve.training.recipe import OUTPUT_LAYERS
+from roiserve.training.recipe import output_layers
+from roiserve.training.voc_rule import average_precisions
 
 _log = logging.getLogger(__name__)
 
@@ -26,31 +31,37 @@ _PEAK_RATE = 3e-3
 _WARM_UP_SHARE = 0.03
 _CHANNEL_DROPOUT = 0.1
 _SECONDS_BETWEEN_CHECKPOINTS = 60
+_MOST_VALIDATIONS = 12
+_Differentiated = tuple[float, tuple[Tensor, ...]]
 
 
 class Trainer:
     def __init__(
-        self,
-        detector: TwoStageDetector,
-        labels: Sequence[str],
-        cache: FeatureCache,
-        checkpoint: Checkpoint,
+        self, detector: TwoStageDetector, spec: TrainedSpec, checkpoint: Checkpoint
     ) -> None:
-        """Picks up from the checkpoint, if it has been saved."""
+        """Trains the weights that need a gradient. Picks up from a saved checkpoint."""
         self._detector = detector
-        self._classes = {label: index for index, label in enumerate(labels)}
-        self._cache = cache
+        self._labels = spec.labels
         self._checkpoint = checkpoint
-        trained = detector.trained_weights()
-        self._weights = {name: detector.get_parameter(name) for name in trained}
-        self._optimiser = Optimiser(self._weights, OUTPUT_LAYERS)
-        self._state = trained | self._optimiser.state
+        self._weights = {name: w for name, w in detector.named_parameters() if w.requires_grad}
+        self._device = next(detector.parameters()).device
+        self._optimiser = Optimiser(self._weights, output_layers(detector))
+        self._state = {
+            name: w.detach() for name, w in self._weights.items()
+        } | self._optimiser.state
         self._steps_done = checkpoint.restore(self._state)
 
     def train(
-        self, views: Sequence[Sequence[View]], epochs: int, seed: int, workers: Executor
+        self,
+        features: Features,
+        views: Sequence[Sequence[View]],
+        validation: Sequence[View],
+        epochs: int,
+        seed: int,
+        workers: Executor,
     ) -> None:
         """`views` has a row a photo. An epoch shows each photo once, taking its views in turn."""
+        differentiate = partial(self._differentiate, features)
         steps_an_epoch = math.ceil(len(views) / _PHOTOS_A_STEP)
         saved_at = time.monotonic()
         for epoch in range(self._steps_done // steps_an_epoch, epochs):
@@ -64,36 +75,57 @@ class Trainer:
             for start in with_progress(starts, len(starts), f"Epoch {epoch + 1} of {epochs}"):
                 batch = slice(start, start + _PHOTOS_A_STEP)
                 rate = _rate((self._steps_done + 0.5) / (epochs * steps_an_epoch))
-                losses.append(self._step(shown[batch], seeds[batch], rate, workers))
+                results = workers.map(differentiate, shown[batch], seeds[batch])
+                losses.append(self._step(results, rate, workers) / len(shown[batch]))
                 if (
                     start == starts[-1]
                     or time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
                 ):
                     self._checkpoint.save(self._state, self._steps_done)
                     saved_at = time.monotonic()
-            _log.info("Epoch %d of %d: loss %.2f", epoch + 1, epochs, mean(losses))
+            report = f"Epoch {epoch + 1} of {epochs}: loss {mean(losses):.2f}"
+            if validation and (epochs - 1 - epoch) % math.ceil(epochs / _MOST_VALIDATIONS) == 0:
+                report += self._validate(features, validation, workers)
+            _log.info(report)
 
-    def _step(self, views: list[View], seeds: list[int], rate: float, workers: Executor) -> float:
-        results = workers.map(self._differentiate, views, seeds)
+    def _step(self, results: Iterator[_Differentiated], rate: float, workers: Executor) -> float:
         loss, grads = next(results)
         for other_loss, other_grads in results:  # in order, whichever worker finished first
             loss += other_loss
             torch._foreach_add_(grads, other_grads)
         self._steps_done += 1
         self._optimiser.step(grads, self._steps_done, rate, workers)
-        return loss / len(views)
+        return loss
 
-    def _differentiate(self, view: View, seed: int) -> tuple[float, tuple[Tensor, ...]]:
-        random = torch.Generator().manual_seed(seed)
-        example = self._cache.load(view)
-        for level in example.features:
+    def _differentiate(self, features: Features, view: View, seed: int) -> _Differentiated:
+        random, levels = torch.Generator().manual_seed(seed), []
+        for level in features.load(view):
             kept = torch.rand(level.shape[1], 1, 1, generator=random) >= _CHANNEL_DROPOUT
-            level.mul_(kept / (1 - _CHANNEL_DROPOUT))
-        classes = torch.tensor(
-            [self._classes[name] for name in view.photo.labels], dtype=torch.long
-        )
-        loss = photo_loss(self._detector, example, classes, random)
+            levels.append(level * (kept / (1 - _CHANNEL_DROPOUT)).to(self._device))
+        boxes, crowd = view.boxes(), view.photo.crowd
+        classes = [self._labels.index(name) for name in compress(view.photo.labels, ~crowd)]
+        truth = (_size(view), boxes[~crowd], torch.tensor(classes, dtype=torch.long), boxes[crowd])
+        example = Example(levels, *(tensor.to(self._device) for tensor in truth))
+        loss = photo_loss(self._detector, example, random)
         return loss.item(), torch.autograd.grad(loss, list(self._weights.values()))
+
+    def _validate(self, features: Features, views: Sequence[View], workers: Executor) -> str:
+        @torch.no_grad()
+        def detect(view: View) -> list[Found]:
+            merged = self._detector.backbone.neck(features.load(view))
+            detections = self._detector.detect(merged, _size(view).to(self._device))
+            return Detections(*(part.cpu() for part in detections)).found([view], self._labels)[0]
+
+        by_class = average_precisions([view.photo for view in views], workers.map(detect, views))
+        return (
+            f", mAP {mean(by_class.values()):.1f} on {len(views)} held-out photos"
+            if by_class
+            else ""
+        )
+
+
+def _size(view: View) -> Tensor:
+    return torch.tensor([view.resized], dtype=torch.float32)
 
 
 def _rate(progress: float) -> float:

@@ -1,17 +1,16 @@
-"""What R-FCN is asked to get right on one photo. Scores learn overlap, and boxes learn GIoU."""
+"""What a detector should get right on one photo. Scores learn overlap, and boxes learn GIoU."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from roiserve.models.boxes import clipped, moved
-from roiserve.models.proposals import AnchorScores
-from roiserve.models.rfcn import PositionSensitiveHead
+from roiserve.models.proposals import AnchorScores, ProposalNetwork
+from roiserve.models.refining import RefiningHead
 from roiserve.models.two_stage import TwoStageDetector
-from roiserve.training.features import Example
-from roiserve.training.overlap import generalised_iou, iou
+from roiserve.training.overlap import generalised_iou, iou, share_inside
 
 _ANCHORS_AN_OBJECT = 10
 _JITTERS_AN_OBJECT = 6
@@ -20,23 +19,33 @@ _BOX_WEIGHT = 2.0
 _BACKGROUND_IOU, _OBJECT_IOU = 0.4, 0.7
 
 
-def photo_loss(
-    detector: TwoStageDetector, example: Example, classes: Tensor, random: torch.Generator
-) -> Tensor:
-    """`classes` is int64 [K], one for each of the example's boxes.
+class Example(NamedTuple):
+    """One view of a photo. Boxes are in the view's pixels."""
 
-    The loss is a sum over objects, not a mean, so that one in a crowd counts as much as one alone.
-    """
+    features: list[Tensor]
+    size: Tensor
+    """[1, 2]: the view's height and width."""
+    boxes: Tensor
+    """[K, 4]"""
+    classes: Tensor
+    """int64 [K]"""
+    crowds: Tensor
+    """[L, 4]: regions that are neither objects nor background."""
+
+
+def photo_loss(detector: TwoStageDetector, example: Example, random: torch.Generator) -> Tensor:
+    """A sum over objects, not a mean, so that one among many counts as much as one alone."""
     features = detector.backbone.neck(example.features)
-    anchor_scores = detector.proposals.score_anchors(features)
-    proposals = detector.proposals.select(anchor_scores, example.size)
+    proposer = cast(ProposalNetwork, detector.proposals)
+    anchor_scores = proposer.score_anchors(features)
+    proposals = proposer.select(anchor_scores, example.size)
     # Early proposals are poor, so boxes near the truth join them.
     truth = example.boxes.repeat(_JITTERS_AN_OBJECT, 1)
-    jittered = moved(truth, 0.15 * torch.randn(truth.shape, generator=random))
+    jittered = moved(truth, 0.15 * torch.randn(truth.shape, generator=random).to(truth.device))
     regions = torch.cat([proposals.boxes[:, : int(proposals.counts)], jittered[None]], dim=1)
-    head = cast(PositionSensitiveHead, detector.roi_head)
-    return _proposal_loss(anchor_scores, example.boxes) + _region_loss(
-        head, features, clipped(regions, example.size), example, classes
+    head = cast(RefiningHead, detector.roi_head)
+    return _proposal_loss(anchor_scores, example) + _region_loss(
+        head, features, clipped(regions, example.size), example
     )
 
 
@@ -46,29 +55,29 @@ def _best_match(boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     return overlaps.max(1)
 
 
-def _proposal_loss(scores: AnchorScores, truth: Tensor) -> Tensor:
+def _counts(boxes: Tensor, targets: Tensor, crowds: Tensor) -> Tensor:
+    """False for what would be background, but lies in a crowd."""
+    return (targets > 0) | (share_inside(boxes[:, None], crowds) < 0.5).all(1)
+
+
+def _proposal_loss(scores: AnchorScores, example: Example) -> Tensor:
     """Each object trains its best few anchors, judged by where they start and where they land."""
-    logits, boxes = scores.logits[0], moved(scores.anchors, scores.deltas[0])
+    logits, boxes, truth = scores.logits[0], moved(scores.anchors, scores.deltas[0]), example.boxes
     with torch.no_grad():
         landed = iou(truth[:, None], boxes)
         nearness = generalised_iou(truth[:, None], scores.anchors)
         chosen = (nearness + landed).topk(_ANCHORS_AN_OBJECT).indices
         quality = landed.gather(1, chosen).flatten()
         targets = torch.zeros_like(logits).scatter_reduce_(0, chosen.flatten(), quality, "amax")
+        counts = _counts(boxes, targets, example.crowds)
     # The quality focal loss (Li et al., 2020).
     errors = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    objectness = (errors * (logits.sigmoid() - targets).square()).sum()
+    objectness = (counts * errors * (logits.sigmoid() - targets).square()).sum()
     placement = (1 - generalised_iou(boxes[chosen], truth[:, None])).sum()
     return (2 * objectness + _BOX_WEIGHT * placement) / _ANCHORS_AN_OBJECT
 
 
-def _region_loss(
-    head: PositionSensitiveHead,
-    features: Tensor,
-    regions: Tensor,
-    example: Example,
-    classes: Tensor,
-) -> Tensor:
+def _region_loss(head: RefiningHead, features: Tensor, regions: Tensor, example: Example) -> Tensor:
     refined = head.refine(features, regions)
     overlap, match = _best_match(regions[0], example.boxes)
     near = overlap > _BACKGROUND_IOU
@@ -79,6 +88,9 @@ def _region_loss(
     log_probabilities = head.classify(features, refined)[0].log_softmax(-1)
     overlap, match = _best_match(refined[0], example.boxes)
     certainty = ((overlap - _BACKGROUND_IOU) / (_OBJECT_IOU - _BACKGROUND_IOU)).clamp(0, 1)
-    of_class = log_probabilities.gather(1, functional.pad(classes + 1, (0, 1))[match, None])[:, 0]
-    naming = -(certainty * of_class + (1 - certainty) * log_probabilities[:, 0]).sum()
+    of_class = log_probabilities.gather(
+        1, functional.pad(example.classes + 1, (0, 1))[match, None]
+    )[:, 0]
+    likelihoods = certainty * of_class + (1 - certainty) * log_probabilities[:, 0]
+    naming = -(likelihoods * _counts(refined[0], certainty, example.crowds)).sum()
     return naming / 16 + _BOX_WEIGHT * placement

@@ -14,6 +14,7 @@ from torch import Tensor
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
 _WEIGHT_DECAY = 0.15
+_TRUNK_RATE_SHARE = 0.004  # it is pretrained, so it takes small AdamW steps
 
 
 class Optimiser:
@@ -21,7 +22,7 @@ class Optimiser:
         self._weights = {name: weight.detach() for name, weight in weights.items()}
         self.state = {f"momentum.{name}": torch.zeros_like(w) for name, w in self._weights.items()}
         for name, weight in self._weights.items():
-            if weight.ndim == 1 or name.rpartition(".")[0] in output_layers:
+            if weight.ndim == 1 or name.rpartition(".")[0] in output_layers or _is_trunk(name):
                 self.state[f"squares.{name}"] = torch.zeros_like(weight)
 
     def step(self, grads: Sequence[Tensor], number: int, rate: float, workers: Executor) -> None:
@@ -38,11 +39,16 @@ class Optimiser:
                 squares.lerp_(grad.square(), 1 - _SQUARES_MOMENTUM)
                 spread = (squares / (1 - _SQUARES_MOMENTUM**number)).sqrt() + 1e-8
                 direction = momentum / (1 - _MOMENTUM**number) / spread
+            own_rate = rate * _TRUNK_RATE_SHARE if _is_trunk(name) else rate
             if weight.ndim > 1:
-                weight.mul_(1 - rate * _WEIGHT_DECAY)
-            weight.sub_(direction, alpha=rate)
+                weight.mul_(1 - own_rate * _WEIGHT_DECAY)
+            weight.sub_(direction, alpha=own_rate)
 
         list(workers.map(update, self._weights, grads))
+
+
+def _is_trunk(name: str) -> bool:
+    return name.startswith("backbone.trunk.")
 
 
 def _muon_direction(momentum: Tensor) -> Tensor:
@@ -57,7 +63,7 @@ def _orthogonalised(wide: Tensor) -> Tensor:
     """Brings the singular values near 1 by Newton-Schulz steps, taken on the small Gram matrix."""
     wide = wide / wide.norm().clamp(min=1e-12)
     gram = wide @ wide.T
-    identity = torch.eye(len(wide))
+    identity = torch.eye(len(wide), device=wide.device)
     whole = identity
     for _ in range(5):
         factor = 3.4445 * identity + torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)

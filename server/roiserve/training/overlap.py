@@ -18,6 +18,11 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     return shared / union
 
 
+def share_inside(a: Tensor, b: Tensor) -> Tensor:
+    """How much of `a` lies in `b`."""
+    return _shared_and_union(a, b)[0] / ((a[..., 2:] - a[..., :2]).prod(-1) + _TINY)
+
+
 def generalised_iou(a: Tensor, b: Tensor) -> Tensor:
     """IoU, less the empty share of the box around both (Rezatofighi et al., 2019)."""
     (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = a.unbind(-1), b.unbind(-1)

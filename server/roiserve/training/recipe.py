@@ -1,33 +1,34 @@
-"""The model that training starts from, and how it sees the photos."""
+"""The model that training starts from, how it sees the photos, and for how long."""
 
+import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import nn
 
 from roiserve.images.sizing import Sizing
+from roiserve.models.families import build_trained
 from roiserve.models.hub import DETR_RESNET_50
-from roiserve.models.resnet import ResNet50
-from roiserve.models.rfcn import BINS, build_rfcn
-from roiserve.models.spec import ModelSpec, Preprocessing, Proposals, Thresholds
+from roiserve.models.refining import RefiningHead
+from roiserve.models.resnet import ResNet
+from roiserve.models.spec import Preprocessing, Proposals, Thresholds, TrainedFamily, TrainedSpec
 from roiserve.models.two_stage import TwoStageDetector
+from roiserve.training.datasets import Dataset, LabelledPhoto
 from roiserve.training.features import View
-from roiserve.training.voc import LabelledPhoto
 
-OUTPUT_LAYERS = (
-    "proposals.objectness",
-    "proposals.deltas",
-    "roi_head.box_maps",
-    "roi_head.class_maps",
-)
 _MIRRORED_SCALE = 5 / 6
+_LIVE_SCALES = (1, 5 / 6, 7 / 6, 2 / 3, 4 / 3)
+_PHOTOS_TO_SEE = 3200
+_MOST_HELD_OUT = 200
 
 
-def default_spec(labels: Sequence[str]) -> ModelSpec:
-    return ModelSpec(
+def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> TrainedSpec:
+    return TrainedSpec(
         format_version=1,
-        family="rfcn",
+        family=family,
         labels=tuple(labels),
         preprocessing=Preprocessing(
             short_side=448,
@@ -49,25 +50,58 @@ def default_spec(labels: Sequence[str]) -> ModelSpec:
     )
 
 
-def untrained_detector(spec: ModelSpec, trunk: ResNet50, seed: int) -> TwoStageDetector:
+def default_epochs(photos: int) -> int:
+    """A small data set needs more passes to get through enough steps."""
+    return min(max(6, math.ceil(_PHOTOS_TO_SEE / photos)), 100)
+
+
+def hold_out(data: Dataset) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
+    """Photos to train and to validate on: the val split if it stands apart, or else a tenth."""
+    trained = {photo.path for photo in data.train}
+    if apart := [photo for photo in data.val if photo.path not in trained]:
+        return data.train, _some(apart, _MOST_HELD_OUT)
+    held = _some(data.train, min(len(data.train) // 10, _MOST_HELD_OUT))
+    trained -= {photo.path for photo in held}
+    return [photo for photo in data.train if photo.path in trained], held
+
+
+def _some(photos: Sequence[LabelledPhoto], count: int) -> list[LabelledPhoto]:
+    """The same ones for any seed, so that runs can be compared."""
+    return sorted(
+        photos,
+        key=lambda photo: hashlib.sha256(bytes(photo.path.name, "utf-8", "replace")).digest(),
+    )[:count]
+
+
+def output_layers(detector: TwoStageDetector) -> list[str]:
+    in_head = cast(RefiningHead, detector.roi_head).output_layers()
+    return ["proposals.objectness", "proposals.deltas", *(f"roi_head.{name}" for name in in_head)]
+
+
+def untrained_detector(spec: TrainedSpec, trunk: ResNet, seed: int) -> TwoStageDetector:
     """It starts out moving no box and expecting background, as most regions are."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        detector = build_rfcn(spec, trunk)
-        for layer in OUTPUT_LAYERS:
+        detector = build_trained(spec, trunk)
+        for layer in output_layers(detector):
             nn.init.normal_(detector.get_parameter(f"{layer}.weight"), std=0.005)
-            detector.get_parameter(f"{layer}.bias").zero_()
+            bias = detector.get_parameter(f"{layer}.bias").zero_()
+        bias.view(1 + len(spec.labels), -1)[0] = 4
         detector.get_parameter("proposals.objectness.bias").fill_(-5)
-        detector.get_parameter("roi_head.class_maps.bias")[: BINS**2] = 4
     for weight in detector.parameters():
         if weight.ndim == 4:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
     return detector
 
 
-def views_of(photo: LabelledPhoto, sizing: Sizing) -> tuple[View, View]:
-    """As it is served, and mirrored and smaller: two augmentations for one more set of features."""
-    plain = replace(sizing, canvas_step=ResNet50.STRIDE)
-    short, long = (round(side * _MIRRORED_SCALE) for side in (plain.short_side, plain.long_side))
-    smaller = replace(plain, short_side=short, long_side=long)
-    return View(photo, plain, mirrored=False), View(photo, smaller, mirrored=True)
+def views_of(photo: LabelledPhoto, sizing: Sizing, *, cached: bool = True) -> list[View]:
+    """The first is as it is served. Each cached view costs disk, so one has two augmentations."""
+
+    def view(scale: float, mirrored: bool) -> View:
+        short, long = (round(side * scale) for side in (sizing.short_side, sizing.long_side))
+        scaled = replace(sizing, short_side=short, long_side=long, canvas_step=ResNet.STRIDE)
+        return View(photo, scaled, mirrored)
+
+    if cached:
+        return [view(1, False), view(_MIRRORED_SCALE, True)]
+    return [view(scale, index % 2 == 1) for index, scale in enumerate(_LIVE_SCALES * 2)]

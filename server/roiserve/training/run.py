@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,60 +15,101 @@ from roiserve.models.batch import Batching
 from roiserve.models.folder import SPEC_FILE, save_model
 from roiserve.models.hub import load_backbone
 from roiserve.models.layers import freeze
-from roiserve.models.resnet import ResNet50
-from roiserve.models.spec import Preprocessing
+from roiserve.models.spec import TrainedFamily
 from roiserve.progress import with_progress
 from roiserve.training.checkpoint import Checkpoint
-from roiserve.training.features import FeatureCache, View
+from roiserve.training.datasets import LabelledPhoto, read_dataset
+from roiserve.training.features import FeatureCache, Features, LiveFeatures, View
 from roiserve.training.loop import Trainer
-from roiserve.training.recipe import default_spec, untrained_detector, views_of
-from roiserve.training.voc import TRAINING_SPLITS, LabelledPhoto, read_voc
+from roiserve.training.recipe import (
+    default_epochs,
+    default_spec,
+    hold_out,
+    untrained_detector,
+    views_of,
+)
 from roiserve.training.workers import photo_workers
 
 _log = logging.getLogger(__name__)
 
 
-def train_model(
-    data: Path, out: Path, *, epochs: int, seed: int, cache_folder: Path | None = None
-) -> None:
+@dataclass(frozen=True)
+class Settings:
+    family: TrainedFamily = "rfcn"
+    epochs: int | None = None
+    seed: int = 0
+    validate: bool = True
+    device: str = "cpu"
+    train_backbone: bool = False
+    cache: Path | None = None
+
+
+def train_model(data: Path, out: Path, settings: Settings) -> None:
     """Until it finishes, a run keeps its state in `out`, and picks up from there."""
     if (out / SPEC_FILE).exists():
         raise DataError(f"{out} already holds a model; name another --out, or delete it")
-    photos = read_voc(data, TRAINING_SPLITS)
-    labels = sorted({label for photo in photos for label in photo.labels})
+    photos, held_out = _photos(data, settings.validate)
+    labels = sorted(
+        {x for one in photos for x, crowd in zip(one.labels, one.crowd, strict=True) if not crowd}
+    )
     if not labels:
-        raise DataError(f"no photo in {data} has a labelled object")
-    spec = default_spec(labels)
-    trunk = load_backbone(spec.backbone)
-    detector = untrained_detector(spec, trunk, seed)
+        raise DataError(f"no training photo in {data} has a labelled object")
+    epochs = settings.epochs or default_epochs(len(photos))
+    _log.info("Training on %d photos for %d epochs: %s", len(photos), epochs, ", ".join(labels))
+
+    spec, device = default_spec(labels, settings.family), torch.device(settings.device)
+    assert spec.backbone is not None
+    trunk, digest = load_backbone(spec.backbone), spec.backbone.sha256
+    detector = untrained_detector(spec, trunk, settings.seed).to(device)
+    live = LiveFeatures(Batching(spec.preprocessing).to(device), trunk)
+    if settings.train_backbone:
+        spec = spec.model_copy(update={"backbone": None})
+    for frozen in (trunk.conv1, trunk.layer1) if settings.train_backbone else (trunk,):
+        frozen.requires_grad_(False)
 
     unfinished = out / ".training"
     unfinished.mkdir(parents=True, exist_ok=True)
-    settings = {"epochs": epochs, "seed": seed, "data": _digest(photos)}
-    checkpoint = Checkpoint(unfinished / "checkpoint.safetensors", settings)
-    cache = FeatureCache(cache_folder or unfinished / "features", spec.backbone.sha256)
-    trainer = Trainer(detector, labels, cache, checkpoint)
-    views = [views_of(photo, spec.preprocessing.sizing) for photo in photos]
-    with photo_workers() as workers:
-        missing = [view for row in views for view in row if view not in cache]
-        _fill(cache, missing, trunk, spec.preprocessing, workers)
-        trainer.train(views, epochs, seed, workers)
+    identity = {
+        "family": spec.family,
+        "backbone": "trained" if settings.train_backbone else "frozen",
+        "data": _digest(photos),
+        "epochs": epochs,
+        "seed": settings.seed,
+    }
+    trainer = Trainer(detector, spec, Checkpoint(unfinished / "checkpoint.safetensors", identity))
+    sizing, cached = spec.preprocessing.sizing, device.type == "cpu" and not settings.train_backbone
+    views = [views_of(photo, sizing, cached=cached) for photo in photos]
+    validation = [views_of(photo, sizing)[0] for photo in held_out]
+    with photo_workers(device) as workers:
+        features: Features = live
+        if cached:
+            features = FeatureCache(settings.cache or unfinished / "features", digest)
+            _fill(features, [*(view for row in views for view in row), *validation], live, workers)
+        trainer.train(features, views, validation, epochs, settings.seed, workers)
     save_model(out, spec, detector)
     shutil.rmtree(unfinished)
 
 
+def _photos(folder: Path, validate: bool) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
+    data = read_dataset(folder)
+    if not data.train:
+        raise DataError(
+            f"{folder} has no photos to train on; a test or val split is never used alone"
+        )
+    if validate:
+        return hold_out(data)
+    return list({photo.path: photo for photo in (*data.train, *data.val)}.values()), []
+
+
 def _fill(
-    cache: FeatureCache,
-    views: Sequence[View],
-    trunk: ResNet50,
-    preprocessing: Preprocessing,
-    workers: Executor,
+    cache: FeatureCache, views: Sequence[View], live: LiveFeatures, workers: Executor
 ) -> None:
-    _log.info("Computing the backbone's features for %d views", len(views))
-    freeze(trunk, torch.device("cpu"), torch.float32)
-    batching = Batching(preprocessing.mean, preprocessing.std)
-    added = workers.map(lambda view: cache.add(view, batching, trunk), views)
-    for _ in with_progress(added, len(views), "Features"):
+    missing = [view for view in views if view not in cache]
+    cache.require_room(missing)
+    _log.info("Computing the backbone's features for %d views", len(missing))
+    freeze(live.trunk, torch.device("cpu"), torch.float32)
+    added = workers.map(lambda view: cache.add(view, live), missing)
+    for _ in with_progress(added, len(missing), "Features"):
         pass
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from roiserve.models.detector import Found
-from roiserve.training.overlap import iou
-from roiserve.training.voc import LabelledPhoto
+from roiserve.training.datasets import LabelledPhoto
+from roiserve.training.overlap import iou, share_inside
 
 _MIN_IOU = 0.5
 
@@ -20,8 +20,8 @@ def average_precisions(
     objects: dict[str, int] = defaultdict(int)
     verdicts: dict[str, list[tuple[float, bool]]] = defaultdict(list)
     for photo, answer in zip(photos, answers, strict=True):
-        for label, difficult in zip(photo.labels, photo.difficult, strict=True):
-            objects[label] += not difficult
+        for label, ignored in zip(photo.labels, photo.difficult | photo.crowd, strict=True):
+            objects[label] += not ignored
         for found, hit in _judge(photo, answer):
             verdicts[found.label].append((found.score, hit))
     return {
@@ -32,15 +32,17 @@ def average_precisions(
 
 
 def _judge(photo: LabelledPhoto, answer: Sequence[Found]) -> Iterable[tuple[Found, bool]]:
-    """Whether each box is the first to find an object. Those on difficult objects are left out."""
+    """Whether each box is the first to find an object. Difficult ones and crowds count for none."""
     answer = sorted(answer, key=lambda found: -found.score)
     boxes = torch.tensor([found.box for found in answer]).view(-1, 1, 4)
     labels = np.array(photo.labels, dtype=str)
     taken = set()
-    for found, row in zip(answer, iou(boxes, torch.from_numpy(photo.boxes)).numpy(), strict=True):
-        overlaps = np.where(labels == found.label, row, 0)
+    ious, shares = (f(boxes, torch.from_numpy(photo.boxes)).numpy() for f in (iou, share_inside))
+    for found, row, inside in zip(answer, ious, shares, strict=True):
+        overlaps = np.where((labels == found.label) & ~photo.crowd, row, 0)
         if overlaps.max(initial=0) < _MIN_IOU:
-            yield found, False
+            if not (inside[(labels == found.label) & photo.crowd] >= _MIN_IOU).any():
+                yield found, False
         elif not photo.difficult[best := int(overlaps.argmax())]:
             yield found, best not in taken
             taken.add(best)

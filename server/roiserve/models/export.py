@@ -1,0 +1,66 @@
+"""A whole detector as one ONNX graph, for any batch and canvas."""
+
+import hashlib
+import logging
+import shutil
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from roiserve.files import whole_folder
+from roiserve.models.batch import ImageBatch
+from roiserve.models.detector import Detections, Detector, Model
+from roiserve.models.folder import GRAPH_FILE, SPEC_FILE, ModelFolder
+from roiserve.models.spec import ModelSpec
+
+SETTINGS_KEY = "roiserve.settings"
+_CELL = 32  # every canvas is a multiple of this
+
+
+class _Graph(nn.Module):
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, pixels: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.detector(ImageBatch(pixels, sizes)))
+
+
+def export_folder(folder: ModelFolder, out: Path) -> None:
+    """The weights come along, so that either engine can serve `out`."""
+    with whole_folder(out) as staging:
+        (staging / GRAPH_FILE).write_bytes(export_graph(folder.load()))
+        for path in (folder.weights, folder.path / SPEC_FILE):
+            shutil.copyfile(path, staging / path.name)
+
+
+def export_graph(model: Model) -> bytes:
+    """The inputs are `ImageBatch`'s fields, and the outputs are `Detections`'s."""
+    example = (torch.zeros(2, 3, 5 * _CELL, 7 * _CELL), torch.full((2, 2), 100.0))
+    images, rows, columns = Dim("images"), Dim("rows"), Dim("columns")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of PyTorch's own internals
+        program = torch.onnx.export(
+            _Graph(model.detector).eval(),
+            example,
+            dynamo=True,
+            dynamic_shapes=({0: images, 2: _CELL * rows, 3: _CELL * columns}, {0: images}),
+            input_names=ImageBatch._fields,
+            output_names=Detections._fields,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.model.metadata_props[SETTINGS_KEY] = settings_digest(model.spec)
+    graph: bytes = program.model_proto.SerializeToString()
+    return graph
+
+
+def settings_digest(spec: ModelSpec) -> str:
+    """Of what a graph has built in, and so cannot follow a later edit of `model.json`."""
+    fields = spec.model_dump_json(exclude={"labels", "preprocessing"}, exclude_defaults=True)
+    return hashlib.sha256(f"{len(spec.labels)}{fields}".encode()).hexdigest()

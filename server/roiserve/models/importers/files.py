@@ -1,0 +1,40 @@
+"""Imports a checkpoint file."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from roiserve.errors import ModelError
+from roiserve.models.folding import DEFAULT_EPSILON
+from roiserve.models.importers.assembling import Imported, assemble
+from roiserve.models.importers.describing import Choices, class_count, describe, is_caffe_style
+from roiserve.models.importers.labels import choose_labels
+from roiserve.models.importers.layouts import Layout, recognise
+from roiserve.models.importers.unpickling import read_checkpoint
+
+
+class ImportedFile(NamedTuple):
+    model: Imported
+    layout: Layout
+    epsilon: float
+    source_of_labels: str
+
+
+def from_file(path: Path, choices: Choices) -> ImportedFile:
+    checkpoint = read_checkpoint(path)
+    epsilon = DEFAULT_EPSILON if choices.epsilon is None else choices.epsilon
+    try:
+        layout = recognise(checkpoint)
+        from_torchvision = layout.origin == "torchvision"
+        if from_torchvision and is_caffe_style(layout, choices):
+            raise ModelError("it is torchvision's, which has no Caffe style")
+        classes = class_count(layout.weights)
+        labels, source = choose_labels(classes, choices.labels, layout.labels, from_torchvision)
+        model = assemble(describe(layout, choices, labels), layout.weights, lambda _: epsilon)
+    except KeyError as key:
+        raise ModelError(
+            f"cannot import {path}: it has nothing that stands for {key}, so it is incomplete or "
+            f"another kind of detector"
+        ) from None
+    except ModelError as error:
+        raise ModelError(f"cannot import {path}: {error}") from None
+    return ImportedFile(model, layout, epsilon, source)

@@ -1,0 +1,104 @@
+"""Recognises a folder's layout, and sorts its photos into splits."""
+
+import logging
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from roiserve.errors import DataError
+from roiserve.training.datasets.coco import read_coco
+from roiserve.training.datasets.photos import Annotation, LabelledPhoto, labelled
+from roiserve.training.datasets.tree import Tree, read_lines, split_named
+from roiserve.training.datasets.voc import read_voc
+from roiserve.training.datasets.yolo import read_yolo
+
+_log = logging.getLogger(__name__)
+_LAYOUTS = {"Pascal VOC": read_voc, "COCO": read_coco, "YOLO": read_yolo}
+_LIST_NAME = re.compile(r"(?i)(train|val|test)[a-z]*([-_]?(dev)?\d*)")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[LabelledPhoto]
+    """Those of a training split, or of none. No test photo is among them."""
+    val: list[LabelledPhoto]
+    """A `trainval` split puts these in `train` too."""
+    test: list[LabelledPhoto]
+
+
+def read_dataset(root: Path) -> Dataset:
+    """Logs a warning, with its file, for all that it leaves out or changes."""
+    tree = Tree(root)
+    faults: list[str] = []
+    layout, annotations = _read_annotations(tree, faults)
+    splits = _listed_splits(tree)
+    has_training_list = any(names - {"val", "test"} for names in splits.values())
+    if _LIST_NAME.fullmatch(own_name := root.resolve().name) and split_named(own_name) == "test":
+        splits = {photo: {"test"} for photo in tree.photos}
+
+    photos: dict[Path, LabelledPhoto] = {}
+    for path, (annotation, *others) in _by_photo(tree, annotations, faults).items():
+        places = (tree.split_of(path), *(tree.split_of(a.source) for a in (annotation, *others)))
+        named = (*places, *(one.split for one in (annotation, *others)))
+        splits[path] = splits.get(path, set()) | set(filter(None, named))
+        if has_training_list and not splits[path]:
+            faults.append(f"{annotation.source}: {path.name} is left out, since no split lists it")
+        elif photo := labelled(path, annotation, faults):
+            photos[path] = photo
+        for other in others:
+            if other.marks != annotation.marks:
+                faults.append(f"{other.source}: {path.name} has its boxes from {annotation.source}")
+    if bare := [path for path in tree.photos if path not in photos and path not in splits]:
+        faults.append(f"{len(bare)} photos have no annotation and are left out, such as {bare[0]}")
+    for fault in faults:
+        _log.warning("warning: %s", fault)
+
+    def of(*names: str) -> list[LabelledPhoto]:
+        return [photos[path] for path in sorted(photos) if (splits[path] or {""}) & set(names)]
+
+    train = [photo for photo in of("train", "trainval", "") if "test" not in splits[photo.path]]
+    val = [photo for photo in of("val") if "test" not in splits[photo.path]]
+    counts = (len(train), len(val), len(of("test")))
+    _log.info("%s: %s, with %d training, %d validation and %d test photos", root, layout, *counts)
+    return Dataset(train, val, of("test"))
+
+
+def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotation]]:
+    for layout, read in _LAYOUTS.items():
+        if annotations := read(tree, faults):
+            return layout, annotations
+    raise DataError(
+        f"{tree.root} has {len(tree.photos)} photos, but no annotations as Pascal VOC's XML, "
+        f"COCO's JSON or YOLO's text files"
+    )
+
+
+def _listed_splits(tree: Tree) -> dict[Path, set[str]]:
+    """From lists such as VOC's `ImageSets/Main/val.txt` and YOLO's `train.txt`."""
+    splits = defaultdict(set)
+    for path in tree.with_suffix(".txt"):
+        in_place = path.parent == tree.root or path.parent.name.lower() in ("main", "imagesets")
+        if in_place and _LIST_NAME.fullmatch(path.stem) and (split := split_named(path.stem)):
+            for name in read_lines(path):
+                for photo in tree.find_photos(name, path, split):
+                    splits[photo].add(split)
+    return dict(splits)
+
+
+def _by_photo(
+    tree: Tree, annotations: list[Annotation], faults: list[str]
+) -> dict[Path, list[Annotation]]:
+    by_photo = defaultdict(list)
+    for one in annotations:
+        found = [one.photo] if one.photo else []
+        for name in (one.photo_name, one.other_name):
+            found = found or tree.find_photos(name, one.source, one.split)
+        if len(found) == 1:
+            by_photo[found[0]].append(one)
+        else:
+            cause = (
+                f"it could be {' or '.join(map(str, found))}" if found else "there is no such photo"
+            )
+            faults.append(f"{one.source}: {Path(one.photo_name).name} is left out, since {cause}")
+    return by_photo

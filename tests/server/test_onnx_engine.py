@@ -1,0 +1,127 @@
+"""Exported models, and the ONNX Runtime engine beside the PyTorch one."""
+
+import json
+import shutil
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+from roiserve.engines import onnx_runtime
+from roiserve.engines.choice import open_engine
+from roiserve.errors import ModelError
+from roiserve.models.folder import open_folder
+from roiserve_client import Client
+from tests.server import seeded, sources
+from tests.server.running import assert_same_detections, roiserve_here, running_server
+from tests.server.sources import answers_of, assert_agree
+
+pytestmark = pytest.mark.usefixtures("seeded_hub")
+
+
+def export(folder):
+    roiserve_here("export", folder, "--out", folder.with_name("exported"))
+    return folder.with_name("exported")
+
+
+@pytest.fixture(scope="module")
+def exported_once():
+    return {}
+
+
+@pytest.fixture
+def exported(model_folder, exported_once):
+    return exported_once.get("rfcn") or exported_once.setdefault("rfcn", export(model_folder))
+
+
+def assert_engines_agree(folder, device="cpu"):
+    by_torch = open_engine(str(folder), "torch", "cpu", "fp32")
+    by_onnx = open_engine(str(folder), "onnxruntime", device, "fp32")
+    wide = [sources.photo(120 + extra, 180 + extra) for extra in range(5)]
+    tall = [image.transpose(Image.Transpose.TRANSPOSE) for image in wide]
+    for images in (wide, tall):
+        alone = [answers_of(by_torch, image)[0] for image in images]
+        answers = answers_of(by_onnx, *images) + answers_of(by_torch, *images)
+        answers += answers_of(by_onnx, images[0])
+        for actual, expected in zip(answers, alone * 3, strict=False):
+            assert_agree(actual, expected, by_torch.spec, at_least=5)
+    # Away from its borders, a blank image's anchors all tie, and rounding picks among them.
+    blank = [answers_of(engine, Image.new("RGB", (180, 60)))[0] for engine in (by_onnx, by_torch)]
+    assert_agree(*blank, by_torch.spec, at_least=0)
+
+
+def test_rfcn(exported):
+    assert_engines_agree(exported)
+    graph = onnx.load(exported / "model.onnx").graph
+    assert [port.name for port in graph.input] == ["pixels", "sizes"]
+    assert [port.name for port in graph.output] == ["boxes", "scores", "labels", "counts"]
+    ours = {node.op_type for node in graph.node if node.domain == "roiserve"}
+    assert ours == {"propose", "ps_roi_align", "select_boxes"}
+
+
+@pytest.mark.gpu
+def test_the_cuda_provider(exported):
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    assert_engines_agree(exported, "cuda")
+
+
+@pytest.mark.parametrize("family", ["deformable-rfcn", "faster-rcnn"])
+def test_other_families_are_exported_on_the_way(spec, tmp_path, family):
+    assert_engines_agree(
+        seeded.write_model(tmp_path, seeded.small_spec(spec.backbone, family=family))
+    )
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fasterrcnn_resnet50_fpn_v2",
+        "fasterrcnn_mobilenet_v3_large_fpn",
+        "detectron2_r50",
+        "mmdetection_r50",
+    ],
+)
+def test_imported_models(tmp_path, monkeypatch, name):
+    monkeypatch.undo()  # back to the real hub cache
+    if name.startswith("faster"):
+        weights = sources.torchvision_model(name).state_dict()
+    else:
+        weights = {key: torch.from_numpy(value) for key, value in sources.recorded(name)[0].items()}
+    torch.save({"model": weights}, tmp_path / "x.pth")
+    small = ("--short-side=96", "--long-side=160", "--proposals=20")
+    roiserve_here("import", tmp_path / "x.pth", "--out", tmp_path / "model", *small)
+    assert_engines_agree(export(tmp_path / "model"))
+
+
+def test_a_graph_is_served_with_no_weights_and_no_hub(exported, client, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "alone", ignore=lambda *_: ["heads.safetensors"])
+    image, hub = seeded.photo(200, 150), {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    with running_server(folder, "--device=cpu", **hub) as server, Client(server.address) as other:
+        actual = other.detect(image, min_score=0.01).detections
+        assert server.metric("roiserve_stage_duration_seconds_count", stage="infer") == 1
+    expected = client.detect(image, min_score=0.01).detections
+    assert_same_detections(actual, expected, score=1e-3, pixels=0.1)
+
+
+def test_asking_for_cuda_and_getting_the_cpu_is_an_error(exported):
+    no_such_gpu = ("CUDAExecutionProvider", {"device_id": "99"})
+    with pytest.raises(ModelError, match=r"CUDA"):
+        onnx_runtime._open_session(open_folder(str(exported)), no_such_gpu)
+
+
+def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "copy")
+    with pytest.raises(ModelError, match="fp32 only"):
+        open_engine(str(folder), "onnxruntime", "cpu", "bf16")
+    fields = json.loads((folder / "model.json").read_text())
+    fields["thresholds"]["max_boxes"] = 5
+    (folder / "model.json").write_text(json.dumps(fields))
+    with pytest.raises(ModelError, match="not exported with the settings"):
+        open_engine(str(folder), "auto", "cpu", "auto")
+    (folder / "model.onnx").write_bytes(b"half a file")
+    with pytest.raises(ModelError, match=r"cannot load .*model\.onnx"):
+        open_engine(str(folder), "auto", "cpu", "auto")
