@@ -92,7 +92,7 @@ def test_the_cut_falls_by_index_among_equal_scores(device):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "min_size"), [(600, 50, 0), (200, 300, 12), (3000, 40, 3)]
+    ("before", "after", "min_size"), [(600, 50, 0), (200, 300, 12), (3000, 40, 3.1)]
 )
 def test_propose_matches_torchvisions_steps(device, before, after, min_size):
     scores, deltas, anchors = tied_scores(2, 1200), torch.randn(2, 1200, 4) / 3, random_boxes(1200)

@@ -150,10 +150,10 @@ void select_boxes(const CudaQueue& queue, Array<T, 3> boxes, Array<float, 2> sco
 }
 
 void propose(const CudaQueue& queue, Array<float, 2> scores, Array<float, 3> deltas,
-             Array<float, 2> anchors, Array<float, 2> image_sizes, float min_size,
+             Array<float, 2> anchors, Array<float, 2> image_sizes, double min_size,
              const Limits& limits, Kept<float> kept) {
   const MovedAnchors source{rows_of<Box<float>>(anchors), rows_of<Delta>(deltas),
-                            image_sizes.data(), int64_t(scores.shape(1)), min_size};
+                            image_sizes.data(), int64_t(scores.shape(1)), float(min_size)};
   run_selection(queue, source, scores, nullptr, limits, kept);
 }
 
