@@ -22,8 +22,9 @@ $(VENV)/.installed: $(BUILD_INPUTS)
 clean:
 	rm -rf build $(VENV)/.installed
 
+# Much of the suite uses one core, so two files run at a time. Idle threads must not spin.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/pip install --quiet $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["lint"])')
@@ -57,4 +58,5 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
 		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2 onnxscript onnx-ir
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
-		--platform manylinux_2_28_x86_64 --dest build/wheels onnx ml-dtypes
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest build/wheels \
+		onnx ml-dtypes pycocotools

@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.server.running", "tests.server.sources")
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

@@ -56,7 +56,16 @@ def torchvision_model(name, classes=7, **settings):
     model.load_state_dict({key: torch.from_numpy(value) for key, value in weights.items()})
     if "mobilenet" in name:
         _calibrate(model.backbone)
-    return model.eval()
+    _even_out_levels(model.eval().backbone)
+    return model
+
+
+@torch.no_grad()
+def _even_out_levels(backbone):
+    """Trunks' outputs differ in size, and large ones would saturate the heads."""
+    levels = backbone.body(4 * to_tensor(seeding.photo(128, 128))[None] - 2).values()
+    for level, lateral in zip(levels, backbone.fpn.inner_blocks, strict=True):
+        lateral[0].weight /= 3 * level.square().mean().sqrt()
 
 
 @torch.no_grad()
@@ -67,6 +76,9 @@ def _calibrate(backbone):
         norm.running_var, norm.running_mean = torch.var_mean(inputs[0], (0, 2, 3))
         norm.running_var += 0.1
 
+    for block in backbone.modules():  # or, unlike a trained network, it would amplify rounding
+        if getattr(block, "use_res_connect", False):
+            block.block[-1][1].weight *= 0.2
     norms = (
         m for m in backbone.modules() if isinstance(m, torch.nn.BatchNorm2d | FrozenBatchNorm2d)
     )

@@ -1,5 +1,6 @@
 import json
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ from PIL import Image, ImageOps
 
 from roiserve.errors import ImageError
 from roiserve.images.decoding import decode
+from roiserve.images.opencv_resize import resize_as_opencv
 from roiserve.images.sizing import Size, Sizing
+from tests.server.peers import seeding
 from tests.server.seeded import encode, photo
 
 WHOLE, REDUCED = Sizing(448, 576, 64, False), Sizing(48, 64, 32, True)
@@ -121,3 +124,11 @@ def test_files_from_cameras_and_editors_have_their_upright_size(shared):
     for one in readable:
         image = decode((shared / "images" / one["file"]).read_bytes(), REDUCED)
         assert image.original == (one["height"], one["width"]), one["file"]
+
+
+@pytest.mark.parametrize(
+    ("size", "checksum"), [((30, 45), 1406729005), ((133, 200), 168482450), ((17, 61), 3404623270)]
+)
+def test_resizing_as_opencv_gives_its_bytes(size, checksum):
+    """The checksums are of `cv2.resize`'s results, in OpenCV 4.10."""
+    assert zlib.crc32(resize_as_opencv(seeding.photo(60, 90), Size(*size)).tobytes()) == checksum

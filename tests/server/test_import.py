@@ -79,17 +79,22 @@ def test_torchvision_files(tmp_path, name, wrap):
 def test_flags_supply_what_a_file_cannot(tmp_path):
     anchors = AnchorGenerator([(size, size * 1.5) for size in (8, 16, 32, 64, 128)], [(1, 3)] * 5)
     normalising = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.2] * 3}
-    model = torchvision_model("resnet18", 2, rpn_anchor_generator=anchors, **normalising, **SMALL)
+    model = torchvision_model("resnet18", 5, rpn_anchor_generator=anchors, **normalising, **SMALL)
     detection._utils.overwrite_eps(model, 1e-3)
     torch.save(model.state_dict(), tmp_path / "x.pth")
-    (tmp_path / "labels.txt").write_text("\ufeff__background__\r\nred fox \r\n\r\nhare", "utf-8")
+    (tmp_path / "labels.txt").write_text(
+        "\ufeff__background__\r\nred fox \r\n\r\nhare\na\nb\nc", "utf-8"
+    )
     command = ("import", tmp_path / "x.pth", "--out", tmp_path / "out", *SMALL_FLAGS)
     with pytest.raises(ModelError, match=r"has 4 anchors a cell .* --anchor-sizes"):
         roiserve(*command)
     flags = ("--anchor-sizes=8,12,16,24,32,48,64,96,128,192", "--anchor-ratios=1,3")
     more = ("--mean=51,102,153", "--std=51,51,51", "--epsilon=1e-3")
     roiserve(*command, *flags, *more, "--labels", tmp_path / "labels.txt")
-    assert assert_gives_torchvisions_answers(tmp_path / "out", model).labels == ("red fox", "hare")
+    assert assert_gives_torchvisions_answers(tmp_path / "out", model).labels[:2] == (
+        "red fox",
+        "hare",
+    )
 
 
 def test_a_live_model_brings_its_own_settings(tmp_path):

@@ -47,8 +47,9 @@ def decode(data: bytes, sizing: Sizing) -> DecodedImage:
     if sizing.reduced_decoding and surplus != (1, 1):
         image = image.reduce(surplus)
     # These two resize 8-bit pixels. The others leave it to the engine, which uses floats.
-    if sizing.resizing == "detectron2":
-        image = image.resize(resized[::-1], Image.Resampling.BILINEAR)
+    if sizing.resizing == "detectron2":  # across and then down, as Pillow did before version 13
+        for size in ((resized.width, image.height), (resized.width, resized.height)):
+            image = image.resize(size, Image.Resampling.BILINEAR)
     pixels = np.array(image)
     if sizing.resizing == "mmdetection":
         pixels = resize_as_opencv(pixels, resized)

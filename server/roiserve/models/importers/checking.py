@@ -42,7 +42,7 @@ def compare(ours: Sequence[Found], theirs: Sequence[Found], limits: Thresholds) 
         [one for one in side if not any(twins(one, other) for other in others)]
         for side, others in ((ours, theirs), (theirs, ours))
     ]
-    unmatched = max(sum(one.score > cut for one in side) for side in alone)
+    unmatched = max(sum(1 for one in side if one.score > cut) for side in alone)
     return Agreement(len(theirs) - len(alone[1]), unmatched)
 
 
