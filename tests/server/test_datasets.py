@@ -1,6 +1,7 @@
 """Labelled folders as CVAT, Label Studio and Roboflow export them."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -93,6 +94,23 @@ LAYOUTS = {
         "labels/train/a.txt": "1 0.105 0.4 0.6 0.5 0.3 0.905\n",  # a polygon
         **dict.fromkeys(["images/train/a.jpg", "images/train/b.jpg"], PHOTO),
     },
+    "darknet": {
+        "data/obj.names": NAMES,
+        **{"data/train.txt": "/x/JPEGImages/a.jpg\n/x/JPEGImages/b.jpg", "data/test.txt": "c  1"},
+        **dict.fromkeys(["data/labels/a.txt", "data/labels/c.txt"], YOLO),
+        **dict.fromkeys([f"data/JPEGImages/{name}.jpg" for name in "abc"], PHOTO),
+        **{"output/metrics.json": "{}\n{}", "output/build.xml": "<a>", "output/args.yaml": ": ["},
+    },
+    "ultralytics pose, split in its yaml": {
+        "data.yaml": "kpt_shape: [1, 2]\nnames: [no, café cat]\ntest: /sets/x/images/holdout",
+        **dict.fromkeys(["labels/a.txt", "labels/holdout/a.txt"], YOLO.strip() + " 0.9 0.9"),
+        **dict.fromkeys(["images/a.jpg", "images/b.jpg", "images/holdout/a.jpg"], PHOTO),
+    },
+    "labelimg, with classes in two orders": {
+        **{"train/classes.txt": NAMES, "test/classes.txt": "café cat\nno"},
+        **dict.fromkeys(["train/a.txt", "test/test1.txt"], YOLO),
+        **dict.fromkeys(["train/a.jpg", "train/b.jpg", "test/test1.jpg"], PHOTO),
+    },
     "label studio yolo": {
         "classes.txt": NAMES,
         "notes.json": '{"categories": [], "info": {}}',
@@ -114,7 +132,7 @@ def test_every_layout_reads_alike(tmp_path, caplog, files):
     a, b = sorted(data.train, key=lambda photo: photo.path.name)
     assert (a.labels, a.size, b.labels) == (("café cat",), (50, 100), ())
     assert a.boxes.tolist() == [pytest.approx(BOX)]
-    assert len(data.test) == any("test" in name.lower() for name in files)
+    assert len(data.test) == any(re.search("(?i)test|holdout", name) for name in files)
     assert all(photo.labels and photo.path != a.path for photo in data.test)
     assert "warning" not in caplog.text
 
@@ -175,6 +193,15 @@ def test_what_is_left_out_is_reported_with_its_file(tmp_path, caplog, file, cont
     data = read_dataset(write(tmp_path, {"a.jpg": PHOTO, "classes.txt": NAMES, file: content}))
     assert not any(photo.labels for photo in data.train)
     assert any(str(tmp_path / file) in line and report in line for line in caplog.messages)
+
+
+def test_photos_that_a_list_or_another_layout_names_are_not_lost_silently(tmp_path, caplog):
+    files = {"train.txt": "a\nb\nc\ngone", "a.xml": voc(BOX), "b.xml": voc(), "c.txt": YOLO}
+    read_dataset(write(tmp_path, files | {"a.jpg": PHOTO, "b.jpg": PHOTO, "more/c.jpg": PHOTO}))
+    assert "1 lines name no photo, such as 'gone'" in caplog.text
+    assert re.search(r"1 photos have no annotation .*c\.jpg", caplog.text)
+    read_dataset(write(tmp_path, {"c.jpg": PHOTO}))
+    assert "a.xml and any other Pascal VOC files are ignored for YOLO" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import torch
 from torch.utils._pytree import tree_map
 from torchvision.ops import box_iou
 
+import roiserve
 import roiserve_ops
 from roiserve.engines.hardware import choose_device, choose_dtype
 from roiserve.engines.pytorch import TorchEngine
@@ -11,6 +12,7 @@ from roiserve.errors import ModelError
 from roiserve.images.decoding import decode
 from roiserve.models.batch import Batching
 from roiserve.models.folder import load_model
+from tests.server import sources
 from tests.server.running import assert_same_detections
 from tests.server.seeded import encode, photo
 
@@ -69,6 +71,22 @@ def test_half_precision_finds_most_of_the_same_boxes(engine, images, settings):
         assert (overlaps.amax(1) > 0.9).float().mean() > 0.5
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [("cpu", "bf16"), *(pytest.param(("cuda", kind), marks=gpu) for kind in ("fp32", "fp16"))],
+    ids="-".join,
+)
+def test_an_imported_model_on_other_hardware(tmp_path, settings):
+    source = sources.torchvision_model("fasterrcnn_mobilenet_v3_large_fpn", **sources.SMALL)
+    roiserve.import_torchvision(source, tmp_path)
+    engines = [TorchEngine(load_model(str(tmp_path)), *one) for one in (("cpu", "fp32"), settings)]
+    exact, other = (sources.answers_of(one, sources.photo(113, 150))[0] for one in engines)
+    if settings[1] == "fp32":
+        sources.assert_agree(other, exact, engines[0].spec)
+    overlaps = box_iou(*(torch.tensor([one.box for one in found]) for found in (exact[:20], other)))
+    assert (overlaps.amax(1) > 0.7).float().mean() > 0.5
+
+
 @gpu
 def test_nothing_waits_for_the_gpu_before_the_result(engine, images):
     on_gpu = engine("cuda")
@@ -103,7 +121,7 @@ def test_the_self_check_refuses_a_kernel_that_disagrees(monkeypatch, name):
         return real(tree_map(lambda tensor: tensor * sign, first), *others, **settings)
 
     monkeypatch.setattr(roiserve_ops, name, faulty)
-    with pytest.raises(ModelError, match=f"refusing to serve on cpu: its {name} kernel"):
+    with pytest.raises(ModelError, match=f"refusing to run on cpu: its {name} kernel"):
         check_kernels(torch.device("cpu"))
 
 

@@ -154,7 +154,7 @@ def save_as_mmdetection(weights, path, style, monkeypatch):
     module.HistoryBuffer = type("HistoryBuffer", (), {"__module__": module.__name__})
     history = module.HistoryBuffer()
     history.count = 3
-    meta = {"cfg": f"backbone=dict(style='{style}')"}
+    meta = {"cfg": f"model = dict(backbone=dict(style='{style}'))"}
     meta["dataset_meta"] = {"classes": tuple(f"thing {i}" for i in range(80))}
     tensors = {key: torch.from_numpy(value) for key, value in weights.items()}
     with monkeypatch.context() as patch:

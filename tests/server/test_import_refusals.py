@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
+import typer
 
 from roiserve.errors import RoiserveError
 from tests.server.running import roiserve, roiserve_here
@@ -78,6 +79,11 @@ def test_torchscript(tmp_path):
 def test_labels_that_do_not_fit(tmp_path, weights, labels, message):
     (tmp_path / "labels").write_text(labels)
     assert_refused(tmp_path, saved(weights), message, "--labels", tmp_path / "labels")
+
+
+def test_torchvisions_scale_for_the_mean_is_not_taken_for_ours(tmp_path):
+    with pytest.raises(typer.BadParameter, match="multiply yours by 255"):
+        roiserve_here("import", "x", "--out", tmp_path, "--mean=0.485,0.456,0.406")
 
 
 def test_a_failed_check_leaves_no_folder(tmp_path, weights):

@@ -47,9 +47,8 @@ def assert_engines_agree(folder, device="cpu"):
         answers += answers_of(by_onnx, images[0])
         for actual, expected in zip(answers, alone * 3, strict=False):
             assert_agree(actual, expected, by_torch.spec, at_least=5)
-    # Away from its borders, a blank image's anchors all tie, and rounding picks among them.
     blank = [answers_of(engine, Image.new("RGB", (180, 60)))[0] for engine in (by_onnx, by_torch)]
-    assert_agree(*blank, by_torch.spec, at_least=0)
+    assert_agree(*blank, by_torch.spec, at_least=1)
 
 
 def test_rfcn(exported):
@@ -107,10 +106,17 @@ def test_a_graph_is_served_with_no_weights_and_no_hub(exported, client, tmp_path
     assert_same_detections(actual, expected, score=1e-3, pixels=0.1)
 
 
-def test_asking_for_cuda_and_getting_the_cpu_is_an_error(exported):
-    no_such_gpu = ("CUDAExecutionProvider", {"device_id": "99"})
-    with pytest.raises(ModelError, match=r"CUDA"):
-        onnx_runtime._open_session(open_folder(str(exported)), no_such_gpu)
+def test_asking_for_cuda_and_getting_the_cpu_is_an_error(exported, monkeypatch):
+    folder, no_such_gpu = open_folder(str(exported)), ("CUDAExecutionProvider", {"device_id": "99"})
+    with pytest.raises(ModelError, match="CUDA"):
+        onnx_runtime._open_session(folder, no_such_gpu)
+
+    # Without cuDNN it raises nothing, and runs on the CPU.
+    real, on_cpu = onnxruntime.InferenceSession, ["CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: no_such_gpu[:1])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **_: real(*a[:2], on_cpu))
+    with pytest.raises(ModelError, match="would have used the CPU"):
+        onnx_runtime._open_session(folder, no_such_gpu)
 
 
 def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):

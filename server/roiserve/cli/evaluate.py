@@ -68,7 +68,10 @@ def _photos_to_score(folder: Path) -> list["LabelledPhoto"]:
     from roiserve.training.datasets import read_dataset
 
     data = read_dataset(folder)
-    photos = data.test or data.val or data.train
+    splits = (data.test, data.val, data.train)
+    photos = next((split for split in splits if any(photo.labels for photo in split)), None)
+    if not photos:
+        raise DataError(f"no photo in {folder} has a labelled object")
     if seen := {photo.path for photo in photos} & {photo.path for photo in data.train}:
         _log.warning(
             "warning: %d of these %d photos are in the training split too, so a model trained on "

@@ -64,7 +64,6 @@ def import_model(
     from roiserve.models.importers.labels import read_labels
 
     names = read_labels(labels) if labels else None
-    lists = {"anchor_sizes": anchor_sizes, "anchor_ratios": anchor_ratios, "mean": mean, "std": std}
     choices = Choices(
         labels=names,
         short_side=short_side,
@@ -72,8 +71,13 @@ def import_model(
         proposals=proposals,
         epsilon=epsilon,
         caffe_style=caffe_style,
-        **{flag: _numbers(flag, text) for flag, text in lists.items()},
+        anchor_sizes=_numbers("--anchor-sizes", anchor_sizes),
+        anchor_ratios=_numbers("--anchor-ratios", anchor_ratios),
+        mean=_numbers("--mean", mean),
+        std=_numbers("--std", std),
     )
+    if any(values and 0 < max(values) < 1 for values in (choices.mean, choices.std)):
+        raise BadParameter("--mean and --std are on the scale 0 to 255: multiply yours by 255")
     photos = find_photos(check or [])[:_MOST_PHOTOS]
     with whole_folder(out) as staging:
         if Path(source).is_file():
@@ -100,9 +104,8 @@ def _numbers(flag: str, text: str | None) -> list[float] | None:
     try:
         return None if text is None else [float(word) for word in text.split(",")]
     except ValueError:
-        hint = f"--{flag.replace('_', '-')}"
         raise BadParameter(
-            f"{text!r} is not numbers with commas between", param_hint=hint
+            f"{text!r} is not numbers with commas between", param_hint=flag
         ) from None
 
 
@@ -117,7 +120,7 @@ def _assumptions(file: "ImportedFile") -> Iterable[str]:
     yield f"The names of its {len(spec.labels)} classes are {file.source_of_labels}."
     if file.layout.has_other_heads:
         yield "Its mask or keypoint head is left out."
-    yield "The weights cannot reveal these settings. If yours differ, import again with them:"
+    yield "These settings are assumed, or read from the file. If yours differ, import with them:"
     yield f"  --short-side {sizing.short_side} --long-side {sizing.long_side}"
     yield f"  --anchor-sizes {listed(sizes)} --anchor-ratios {listed(proposals.anchor_ratios[0])}"
     yield f"  --mean {listed(sizing.mean)} --std {listed(sizing.std)}"

@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from roiserve.allocator import keep_freed_memory
 from roiserve.cli.options import DeviceOption, OutOption
@@ -37,17 +37,24 @@ def train(
         Option(
             metavar="DIR",
             file_okay=False,
-            help="Keep a frozen backbone's features here, for later runs too: 6 MB a photo.",
+            help="Keep the CPU's cache of features here, for later runs too: 6 MB a photo.",
         ),
     ] = None,
 ) -> None:
     """Train a detector on a labelled folder. The same command resumes a stopped run."""
     from roiserve.engines.hardware import choose_device
+    from roiserve.engines.self_check import check_kernels
     from roiserve.training.run import Settings, train_model
 
     keep_freed_memory()
     where = choose_device(device)
     train_backbone = where.type == "cuda" if train_backbone is None else train_backbone
+    if cache and (train_backbone or where.type == "cuda"):
+        raise BadParameter(
+            "features are cached only for a frozen backbone on a CPU", param_hint="--cache"
+        )
+    if where.type == "cuda":
+        check_kernels(where)
     settings = Settings(family.value, epochs, seed, validation, str(where), train_backbone, cache)
     train_model(data, out, settings)
     print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")

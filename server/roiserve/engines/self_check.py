@@ -1,4 +1,4 @@
-"""Before a GPU serves, its kernels must give the CPU's answers."""
+"""Before a GPU is used, its kernels must give the CPU's answers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ def check_kernels(device: torch.device) -> None:
             torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3, check_device=False)
         except (AssertionError, RuntimeError) as error:
             raise ModelError(
-                f"refusing to serve on {device}: its {name} kernel does not give the CPU's "
+                f"refusing to run on {device}: its {name} kernel does not give the CPU's "
                 f"answer. --device cpu avoids it. The cause: {error}"
             ) from error
 

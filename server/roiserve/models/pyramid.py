@@ -25,6 +25,8 @@ class Conventions(NamedTuple):
 
     whole_anchors: bool = False
     """Corners are rounded, and a stride is the canvas's side over the map's, rounded down."""
+    sizes_first: bool = False
+    """A cell's anchors are ordered by size and then ratio, and otherwise the other way."""
     aligned: bool = True
     least_log_growth: float = -math.inf
     min_proposal_side: float = _ABOVE_ZERO
@@ -41,7 +43,7 @@ CONVENTIONS: dict[Origin, Conventions] = {
     "torchvision": Conventions(
         whole_anchors=True, aligned=False, min_proposal_side=1e-3, min_side_before_nms=1e-2
     ),
-    "detectron2": Conventions(min_side_after_nms=_ABOVE_ZERO),
+    "detectron2": Conventions(sizes_first=True, min_side_after_nms=_ABOVE_ZERO),
     "mmdetection": Conventions(least_log_growth=-MAX_LOG_GROWTH),
 }
 
@@ -76,7 +78,9 @@ class PyramidProposalNetwork(nn.Module):
         self.settings, self.strides = spec.proposals, spec.backbone.strides
         self.conventions = CONVENTIONS[spec.origin]
         levels = zip(self.settings.anchor_sizes, self.settings.anchor_ratios, strict=True)
-        anchors = torch.stack([_cell_anchors(*level) for level in levels])
+        anchors = torch.stack(
+            [_cell_anchors(*level, self.conventions.sizes_first) for level in levels]
+        )
         anchors = anchors.round() if self.conventions.whole_anchors else anchors
         self.register_buffer("cell_anchors", anchors, persistent=False)
         hidden = (Conv(WIDTH, WIDTH, 3, relu=True) for _ in range(self.settings.convolutions))
@@ -117,11 +121,12 @@ class PyramidProposalNetwork(nn.Module):
         )
 
 
-def _cell_anchors(sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:
+def _cell_anchors(sizes: Sequence[float], ratios: Sequence[float], sizes_first: bool) -> Tensor:
     """[ratios * sizes, 4], around the origin."""
     tall, sides = torch.tensor(ratios).sqrt()[:, None], torch.tensor(sizes)
-    widths, heights = (1 / tall * sides).flatten(), (tall * sides).flatten()
-    return torch.stack([-widths, -heights, widths, heights], dim=1) / 2
+    widths, heights = 1 / tall * sides, tall * sides
+    anchors = torch.stack([-widths, -heights, widths, heights], dim=2) / 2
+    return (anchors.transpose(0, 1) if sizes_first else anchors).flatten(0, 1)
 
 
 class PyramidBoxHead(nn.Module):

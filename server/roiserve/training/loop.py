@@ -102,8 +102,10 @@ class Trainer:
         for level in features.load(view):
             kept = torch.rand(level.shape[1], 1, 1, generator=random) >= _CHANNEL_DROPOUT
             levels.append(level * (kept / (1 - _CHANNEL_DROPOUT)).to(self._device))
-        boxes, crowd = view.boxes(), view.photo.crowd
-        classes = [self._labels.index(name) for name in compress(view.photo.labels, ~crowd)]
+        boxes, crowd = view.boxes(), torch.from_numpy(view.photo.crowd)
+        classes = [
+            self._labels.index(name) for name in compress(view.photo.labels, ~view.photo.crowd)
+        ]
         truth = (_size(view), boxes[~crowd], torch.tensor(classes, dtype=torch.long), boxes[crowd])
         example = Example(levels, *(tensor.to(self._device) for tensor in truth))
         loss = photo_loss(self._detector, example, random)

@@ -11,6 +11,8 @@ from concurrent.futures import Executor
 import torch
 from torch import Tensor
 
+from roiserve.errors import DataError
+
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
 _WEIGHT_DECAY = 0.15
@@ -28,7 +30,10 @@ class Optimiser:
     def step(self, grads: Sequence[Tensor], number: int, rate: float, workers: Executor) -> None:
         """`grads` are in the order of the weights, and the first step's `number` is 1."""
         # One photo with dozens of objects must not drown out the steps around it.
-        scale = 1 / max(1.0, float(torch.nn.utils.get_total_norm(grads, error_if_nonfinite=True)))
+        norm = float(torch.nn.utils.get_total_norm(grads))
+        if not math.isfinite(norm):
+            raise DataError(f"training diverged at step {number}. Try another --seed and --out.")
+        scale = 1 / max(1.0, norm)
 
         def update(name: str, grad: Tensor) -> None:
             weight, grad = self._weights[name], grad * scale

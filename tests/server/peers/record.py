@@ -24,6 +24,8 @@ PREFIX = "model.backbone.conv_encoder.model."
 def run_detectron2(name):
     config = model_zoo.get_config(f"COCO-Detection/{name}.yaml")
     config.MODEL.DEVICE, config.MODEL.WEIGHTS = "cpu", ""
+    if name.endswith("101_FPN_3x"):  # the order of anchors shows only with several sizes a level
+        config.MODEL.ANCHOR_GENERATOR.SIZES = [[32, 64, 128, 256, 512]]
     predictor = DefaultPredictor(config)
 
     def detect(bgr):

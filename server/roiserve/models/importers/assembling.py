@@ -22,7 +22,11 @@ class Imported(NamedTuple):
 
 
 def assemble(
-    fields: Mapping[str, Any], weights: Mapping[str, Tensor], epsilon_of: Callable[[str], float]
+    fields: Mapping[str, Any],
+    weights: Mapping[str, Tensor],
+    epsilon_of: Callable[[str], float],
+    *,
+    bgr: bool = False,
 ) -> Imported:
     """`weights` and `epsilon_of` go by torchvision's names."""
     try:
@@ -39,7 +43,7 @@ def assemble(
     if spare := sorted(key for key in weights if key.rpartition(".")[0] not in used):
         raise ModelError(f"it has {len(spare)} weights for layers that we lack, such as {spare[0]}")
 
-    if spec.backbone.stride_in_1x1:  # Caffe's style, and so BGR
+    if bgr:
         ours["backbone.trunk.conv1.weight"] = ours["backbone.trunk.conv1.weight"].flip(1)
     for part in ("weight", "bias"):
         _order_classes(spec, ours, part)

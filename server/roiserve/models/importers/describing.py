@@ -32,14 +32,9 @@ class Choices:
     std: Sequence[float] | None = None
     epsilon: float | None = None
     caffe_style: bool | None = None
-
-
-def is_caffe_style(layout: Layout, choices: Choices) -> bool:
-    """Such a model takes unscaled BGR, and strides in a bottleneck's first convolution."""
-    if choices.caffe_style is not None:
-        return choices.caffe_style
-    named = re.search(r"style\s*=\s*['\"]caffe", layout.config)
-    return layout.origin == "detectron2" or named is not None
+    """Strides in a bottleneck's first convolution, and as a rule unscaled BGR input."""
+    bgr: bool | None = None
+    delta_weights: Sequence[float] | None = None
 
 
 def class_count(weights: Mapping[str, Tensor]) -> int:
@@ -54,7 +49,7 @@ def hidden_layers(weights: Mapping[str, Tensor]) -> list[str]:
 
 def describe(layout: Layout, choices: Choices, labels: Sequence[str]) -> dict[str, Any]:
     """The fields of an `ImportedSpec`. Raises `KeyError` for a missing weight."""
-    weights, caffe = layout.weights, is_caffe_style(layout, choices)
+    weights, caffe = layout.weights, bool(choices.caffe_style)
     backbone = PyramidBackbone.model_validate({"trunk": _trunk(weights), "stride_in_1x1": caffe})
     mobile, levels = backbone.trunk.startswith("mobilenet"), len(backbone.strides)
     anchors = len(weights["rpn.head.cls_logits.weight"])
@@ -92,7 +87,7 @@ def describe(layout: Layout, choices: Choices, labels: Sequence[str]) -> dict[st
             "sampling_ratio": 2 if layout.origin == "torchvision" else 0,
             "convolutions": len(_numbers(weights, r"roi_heads\.box_head\.(\d)\.0\.weight")),
             "hidden_widths": [len(weight) for weight in hidden],
-            "delta_weights": (10, 10, 5, 5),
+            "delta_weights": choices.delta_weights or (10, 10, 5, 5),
         },
         "thresholds": {"min_score": 0.05, "iou_threshold": 0.5, "max_boxes": 100},
     }

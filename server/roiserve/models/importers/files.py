@@ -6,9 +6,10 @@ from typing import NamedTuple
 from roiserve.errors import ModelError
 from roiserve.models.folding import DEFAULT_EPSILON
 from roiserve.models.importers.assembling import Imported, assemble
-from roiserve.models.importers.describing import Choices, class_count, describe, is_caffe_style
+from roiserve.models.importers.describing import Choices, class_count, describe
 from roiserve.models.importers.labels import choose_labels
 from roiserve.models.importers.layouts import Layout, recognise
+from roiserve.models.importers.stored import with_stored
 from roiserve.models.importers.unpickling import read_checkpoint
 
 
@@ -24,12 +25,14 @@ def from_file(path: Path, choices: Choices) -> ImportedFile:
     epsilon = DEFAULT_EPSILON if choices.epsilon is None else choices.epsilon
     try:
         layout = recognise(checkpoint)
+        choices = with_stored(choices, layout)
         from_torchvision = layout.origin == "torchvision"
-        if from_torchvision and is_caffe_style(layout, choices):
+        if from_torchvision and choices.caffe_style:
             raise ModelError("it is torchvision's, which has no Caffe style")
         classes = class_count(layout.weights)
         labels, source = choose_labels(classes, choices.labels, layout.labels, from_torchvision)
-        model = assemble(describe(layout, choices, labels), layout.weights, lambda _: epsilon)
+        fields = describe(layout, choices, labels)
+        model = assemble(fields, layout.weights, lambda _: epsilon, bgr=bool(choices.bgr))
     except KeyError as key:
         raise ModelError(
             f"cannot import {path}: it has nothing that stands for {key}, so it is incomplete or "

@@ -61,6 +61,8 @@ class Layout(NamedTuple):
     labels: list[str] | None
     config: str
     """MMDetection's configuration, as text, if the checkpoint has it."""
+    buffers: dict[str, Tensor]
+    """What the state dict holds besides weights."""
     has_other_heads: bool
 
 
@@ -105,8 +107,9 @@ def _layout(checkpoint: Any, holder: Mapping[Any, Any], prefix: str, origin: Ori
         checkpoint, _is_names, "CLASSES", "classes", "class_names", "labels", "categories"
     )
     config = _first(checkpoint, lambda value: isinstance(value, str), "cfg", "config")
+    buffers = {key: value for key, value in named.items() if _NOT_WEIGHTS.search(key)}
     other_heads = any(map(_OTHER_TASKS.search, named))
-    return Layout(origin, weights, labels and list(labels), config or "", other_heads)
+    return Layout(origin, weights, labels and list(labels), config or "", buffers, other_heads)
 
 
 def _renamed(key: str, origin: Origin) -> str:

@@ -11,16 +11,17 @@ from roiserve.images.sizing import Size
 from roiserve.training.datasets.photos import Annotation, Mark
 from roiserve.training.datasets.tree import Tree, split_named
 
-_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info", "labels_")
+_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
 
 
 def read_coco(tree: Tree, faults: list[str]) -> list[Annotation]:
     annotations = []
     for path in tree.with_suffix(".json"):
-        if path.name.startswith(_OTHER_TASKS):
+        data = b"" if path.name.startswith(_OTHER_TASKS) else path.read_bytes()
+        if b'"file_name"' not in data:  # some other JSON, which need not even be valid
             continue
         try:
-            document = json.loads(path.read_bytes())
+            document = json.loads(data)
             if isinstance(document, dict) and {"images", "categories"} <= document.keys():
                 annotations += _read(path, document, faults)
         except KeyError as key:
@@ -31,6 +32,9 @@ def read_coco(tree: Tree, faults: list[str]) -> list[Annotation]:
 
 
 def _read(path: Path, document: Mapping[str, Any], faults: list[str]) -> list[Annotation]:
+    items = document.get("annotations") or []
+    if items and not any("bbox" in item for item in items):  # tags of whole photos
+        return []
     names = {str(one["id"]): str(one["name"]).strip() for one in document["categories"]}
     by_id = {}
     for image in document["images"]:
@@ -40,7 +44,7 @@ def _read(path: Path, document: Mapping[str, Any], faults: list[str]) -> list[An
         by_id[str(image["id"])] = Annotation(
             path, str(image["file_name"]), frame if min(frame) > 1 else None, split_named(path.stem)
         )
-    for item in document.get("annotations") or []:
+    for item in items:
         image, category = str(item.get("image_id")), str(item.get("category_id"))
         if image not in by_id or category not in names:
             unknown = f"image {image}" if image not in by_id else f"category {category}"

@@ -1,7 +1,6 @@
 """Recognises a folder's layout, and sorts its photos into splits."""
 
 import logging
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +8,13 @@ from pathlib import Path
 from roiserve.errors import DataError
 from roiserve.training.datasets.coco import read_coco
 from roiserve.training.datasets.photos import Annotation, LabelledPhoto, labelled
-from roiserve.training.datasets.tree import Tree, read_lines, split_named
+from roiserve.training.datasets.splits import listed_splits
+from roiserve.training.datasets.tree import Tree
 from roiserve.training.datasets.voc import read_voc
 from roiserve.training.datasets.yolo import read_yolo
 
 _log = logging.getLogger(__name__)
 _LAYOUTS = {"Pascal VOC": read_voc, "COCO": read_coco, "YOLO": read_yolo}
-_LIST_NAME = re.compile(r"(?i)(train|val|test)[a-z]*([-_]?(dev)?\d*)")
 
 
 @dataclass(frozen=True)
@@ -32,13 +31,11 @@ def read_dataset(root: Path) -> Dataset:
     tree = Tree(root)
     faults: list[str] = []
     layout, annotations = _read_annotations(tree, faults)
-    splits = _listed_splits(tree)
+    splits, by_photo = listed_splits(tree, faults), _by_photo(tree, annotations, faults)
     has_training_list = any(names - {"val", "test"} for names in splits.values())
-    if _LIST_NAME.fullmatch(own_name := root.resolve().name) and split_named(own_name) == "test":
-        splits = {photo: {"test"} for photo in tree.photos}
 
     photos: dict[Path, LabelledPhoto] = {}
-    for path, (annotation, *others) in _by_photo(tree, annotations, faults).items():
+    for path, (annotation, *others) in by_photo.items():
         places = (tree.split_of(path), *(tree.split_of(a.source) for a in (annotation, *others)))
         named = (*places, *(one.split for one in (annotation, *others)))
         splits[path] = splits.get(path, set()) | set(filter(None, named))
@@ -49,7 +46,7 @@ def read_dataset(root: Path) -> Dataset:
         for other in others:
             if other.marks != annotation.marks:
                 faults.append(f"{other.source}: {path.name} has its boxes from {annotation.source}")
-    if bare := [path for path in tree.photos if path not in photos and path not in splits]:
+    if bare := [path for path in tree.photos if path not in by_photo]:
         faults.append(f"{len(bare)} photos have no annotation and are left out, such as {bare[0]}")
     for fault in faults:
         _log.warning("warning: %s", fault)
@@ -65,25 +62,22 @@ def read_dataset(root: Path) -> Dataset:
 
 
 def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotation]]:
-    for layout, read in _LAYOUTS.items():
-        if annotations := read(tree, faults):
-            return layout, annotations
-    raise DataError(
-        f"{tree.root} has {len(tree.photos)} photos, but no annotations as Pascal VOC's XML, "
-        f"COCO's JSON or YOLO's text files"
-    )
-
-
-def _listed_splits(tree: Tree) -> dict[Path, set[str]]:
-    """From lists such as VOC's `ImageSets/Main/val.txt` and YOLO's `train.txt`."""
-    splits = defaultdict(set)
-    for path in tree.with_suffix(".txt"):
-        in_place = path.parent == tree.root or path.parent.name.lower() in ("main", "imagesets")
-        if in_place and _LIST_NAME.fullmatch(path.stem) and (split := split_named(path.stem)):
-            for name in read_lines(path):
-                for photo in tree.find_photos(name, path, split):
-                    splits[photo].add(split)
-    return dict(splits)
+    """A folder may hold an earlier export too. The layout that covers the most photos counts."""
+    faults_of: dict[str, list[str]] = defaultdict(list)
+    found = {layout: read(tree, faults_of[layout]) for layout, read in _LAYOUTS.items()}
+    chosen = max(found, key=lambda layout: len(found[layout]))
+    if not found[chosen]:
+        raise DataError(
+            f"{tree.root} has {len(tree.photos)} photos, but no annotations as Pascal VOC's XML, "
+            f"COCO's JSON or YOLO's text files"
+        )
+    faults += faults_of[chosen]
+    for layout, others in found.items():
+        if others and layout != chosen:
+            faults.append(
+                f"{others[0].source} and any other {layout} files are ignored for {chosen}"
+            )
+    return chosen, found[chosen]
 
 
 def _by_photo(

@@ -66,8 +66,8 @@ class Tree:
             own = [_folded(part) for part in photo.parts[-2::-1]]
             return (
                 self.split_of(photo) == (split or self.split_of(near)),
-                _shared_start(own, folders[::-1]),
-                _shared_start(photo.parts, near.parts),
+                shared_start(own, folders[::-1]),
+                shared_start(photo.parts, near.parts),
                 photo.suffix.lower() == suffix,
             )
 
@@ -78,7 +78,7 @@ class Tree:
         return [photo for photo in candidates if fit(photo) == best]
 
 
-def _shared_start(a: Sequence[str], b: Sequence[str]) -> int:
+def shared_start(a: Sequence[str], b: Sequence[str]) -> int:
     return len(list(takewhile(bool, map(operator.eq, a, b))))
 
 
@@ -93,7 +93,7 @@ def _walk(root: Path) -> Iterator[Path]:
         folders[:] = [
             name
             for name in folders
-            if not name.startswith((".", "__MACOSX", "Segmentation"))
+            if not name.startswith((".", "__MACOSX", "SegmentationClass", "SegmentationObject"))
             and not here.is_relative_to(Path(folder, name).resolve())  # a link that loops
         ]
         yield from (Path(folder, name) for name in files if not name.startswith("."))

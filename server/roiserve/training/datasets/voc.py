@@ -24,8 +24,11 @@ def read_voc(tree: Tree, faults: list[str]) -> list[Annotation]:
 
 
 def _read(path: Path) -> Iterator[Annotation]:
+    data = path.read_bytes().lstrip()
+    if data and b"<annotation" not in data.replace(b"\0", b""):  # some other XML
+        return
     try:
-        root = ElementTree.fromstring(path.read_bytes().lstrip())
+        root = ElementTree.fromstring(data)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise DataError(f"cannot read {path}: {error}") from error
     if root.tag != "annotation":

@@ -1,80 +1,103 @@
 """YOLO: a text file a photo, with a line a box, in shares of the photo's sides."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 
 from roiserve.errors import DataError
 from roiserve.images.sizing import Size
 from roiserve.training.datasets.photos import Annotation, Mark
-from roiserve.training.datasets.tree import Tree, read_lines, read_text
+from roiserve.training.datasets.tree import Tree, read_lines, read_text, shared_start
+
+_PHOTO_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
+
+
+class _Classes(NamedTuple):
+    source: Path
+    names: Mapping[int, str]
+    has_keypoints: bool = False
 
 
 def read_yolo(tree: Tree, faults: list[str]) -> list[Annotation]:
     texts = {path.with_suffix(""): path for path in tree.with_suffix(".txt")}
     files = {photo: _labels_of(photo, texts) for photo in tree.photos}
-    if not any(files.values()):
+    paired = set(filter(None, files.values()))
+    if not paired:
         return []
-    names = _class_names(tree)
-    if names is None:
+    every = list(_class_files(tree))
+    if not every:
         faults.append(f"{tree.root} has no data.yaml, classes.txt or .names: classes keep numbers")
-    paired = set(files.values())
-    labelled_folders = {photo.parent for photo, file in files.items() if file}
-    folders = {path.parent for path in paired if path} - {tree.root}
+    folders = {path.parent for path in paired} - {tree.root}
     for path in texts.values():
         if path.parent in folders and path not in paired and path.name.lower() != "classes.txt":
             faults.append(f"{path}: left out, since there is no photo of that name")
+
+    @cache
+    def nearest(folder: Path) -> _Classes | None:
+        """Each folder may number its classes its own way."""
+        return max(
+            every, key=lambda one: shared_start(one.source.parts, folder.parts), default=None
+        )
+
+    labelled_folders = {photo.parent for photo, file in files.items() if file}
     return [  # by this layout's custom, a photo with no file has no objects
         Annotation(
             file or photo,
             photo.name,
             Size(1, 1),
             photo=photo,
-            marks=_marks(file, names, faults) if file else [],
+            marks=_marks(file, nearest(file.parent), faults) if file else [],
         )
         for photo, file in files.items()
         if photo.parent in labelled_folders
     ]
 
 
-def _beside(photo: Path) -> Path:
-    """The same path, with `labels` in place of the last `images`."""
-    parts = list(photo.parts)
-    places = [index for index, part in enumerate(parts[:-1]) if part.lower() == "images"]
-    if places:
-        parts[places[-1]] = "Labels" if parts[places[-1]][0] == "I" else "labels"
-    return Path(*parts)
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Every value is text, so that a class named `no` is not False. Empty if it is not YOLO's."""
+    if b"names" not in path.read_bytes():
+        return {}
+    try:
+        document = yaml.load(read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise DataError(f"cannot read {path}: {error}") from error
+    return document if isinstance(document, dict) and "names" in document else {}
 
 
 def _labels_of(photo: Path, texts: Mapping[Path, Path]) -> Path | None:
-    return texts.get(_beside(photo).with_suffix("")) or texts.get(photo.with_suffix(""))
+    """Under `labels` in the place of `images`, or beside the photo."""
+    parts = list(photo.with_suffix("").parts)
+    for index in [index for index, part in enumerate(parts[:-1]) if part in _PHOTO_FOLDERS][-1:]:
+        parts[index] = _PHOTO_FOLDERS[parts[index]]
+    return texts.get(Path(*parts)) or texts.get(photo.with_suffix(""))
 
 
-def _class_names(tree: Tree) -> dict[int, str] | None:
+def _class_files(tree: Tree) -> Iterator[_Classes]:
     for path in tree.with_suffix(".yaml", ".yml"):
-        try:
-            document = yaml.load(read_text(path), yaml.BaseLoader)  # a class `no` is not False
-            names = document.get("names") if isinstance(document, dict) else None
-            if isinstance(names, list | dict):
-                pairs = enumerate(names) if isinstance(names, list) else names.items()
-                return {int(number): str(name) for number, name in pairs}
-        except (yaml.YAMLError, ValueError) as error:
-            raise DataError(f"cannot read {path}: {error}") from error
+        settings = read_yaml(path)
+        if isinstance(names := settings.get("names"), list | dict):
+            pairs = enumerate(names) if isinstance(names, list) else names.items()
+            numbered = {int(key): str(name) for key, name in pairs if str(key).isdecimal()}
+            yield _Classes(path, numbered, "kpt_shape" in settings)
     for path in tree.with_suffix(".names", ".labels", ".txt"):
         if path.suffix.lower() != ".txt" or path.name.lower() == "classes.txt":
-            return dict(enumerate(read_lines(path)))
-    return None
+            yield _Classes(path, dict(enumerate(read_lines(path))))
 
 
-def _marks(path: Path, names: Mapping[int, str] | None, faults: list[str]) -> list[Mark]:
+def _marks(path: Path, classes: _Classes | None, faults: list[str]) -> list[Mark]:
     marks = []
     for line in read_lines(path):
         try:
             number, *values = map(float, line.split())
-            if not number.is_integer() or (names is not None and int(number) not in names):
+            if not number.is_integer() or (classes and int(number) not in classes.names):
                 raise ValueError(f"there is no class {number:g}")
-            marks.append(Mark(names[int(number)] if names else f"{number:g}", _corners(values)))
+            name = classes.names[int(number)] if classes else f"{number:g}"
+            marks.append(
+                Mark(name, _corners(values[:4] if classes and classes.has_keypoints else values))
+            )
         except ValueError as error:
             faults.append(f"{path}: the line {line[:60]!r} is left out, since {error}")
     return marks
