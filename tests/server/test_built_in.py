@@ -1,4 +1,4 @@
-"""The shipped model, on the real backbone, behind the real command."""
+"""The shipped models, on the real backbone, behind the real command."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,6 +6,8 @@ from statistics import mean
 
 import pytest
 
+from roiserve.engines.choice import open_engine
+from roiserve.models.folder import open_folder
 from roiserve.training.datasets import read_dataset
 from roiserve.training.voc_rule import average_precisions
 from roiserve_client import Client
@@ -50,6 +52,22 @@ def test_200_voc_photos_at_once(shared, voc_server):
     assert mean(by_class.values()) >= 80  # 83.7 in float32, and hosts pick their own precision
     assert counted == [200] * 6
     assert 200 / batches > 2
+
+
+def test_faster_rcnn_finds_what_is_in_voc_photos(shared):
+    photos, engine = (
+        read_dataset(shared / "voc").test[:40],
+        open_engine("faster-rcnn-voc", "auto", "auto", "fp32"),
+    )
+    answers = (
+        engine.run([one.decode(engine.spec.preprocessing.sizing)]).found[0] for one in photos
+    )
+    assert mean(average_precisions(photos, answers).values()) >= 80
+
+
+def test_the_shipped_weights_stay_under_30_mb():
+    sizes = [open_folder(name).weights.stat().st_size for name in ("rfcn-voc", "faster-rcnn-voc")]
+    assert sum(sizes) < 30e6
 
 
 def test_real_photos_get_the_same_answers_alone_and_together(shared):

@@ -1,5 +1,6 @@
 """The `roiserve` command."""
 
+import io
 import logging
 import sys
 
@@ -31,6 +32,8 @@ app.command("eval")(evaluate)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("roiserve").setLevel(logging.INFO)
     try:

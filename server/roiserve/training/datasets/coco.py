@@ -35,7 +35,7 @@ def _read(path: Path, document: Mapping[str, Any], faults: list[str]) -> list[An
     items = document.get("annotations") or []
     if items and not any("bbox" in item for item in items):  # tags of whole photos
         return []
-    names = {str(one["id"]): str(one["name"]).strip() for one in document["categories"]}
+    names = {str(one["id"]): str(one["name"] or "").strip() for one in document["categories"]}
     by_id = {}
     for image in document["images"]:
         frame = Size(*(int(float(image.get(side) or 0)) for side in Size._fields))

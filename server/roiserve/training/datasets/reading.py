@@ -62,10 +62,10 @@ def read_dataset(root: Path) -> Dataset:
 
 
 def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotation]]:
-    """A folder may hold an earlier export too. The layout that covers the most photos counts."""
+    """A folder may hold an earlier export too. The layout with boxes on the most photos counts."""
     faults_of: dict[str, list[str]] = defaultdict(list)
     found = {layout: read(tree, faults_of[layout]) for layout, read in _LAYOUTS.items()}
-    chosen = max(found, key=lambda layout: len(found[layout]))
+    chosen = max(found, key=lambda key: (sum(bool(a.marks) for a in found[key]), len(found[key])))
     if not found[chosen]:
         raise DataError(
             f"{tree.root} has {len(tree.photos)} photos, but no annotations as Pascal VOC's XML, "
