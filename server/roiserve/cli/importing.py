@@ -1,6 +1,7 @@
 """`roiserve import`"""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -132,11 +133,13 @@ def _assumptions(file: "ImportedFile") -> Iterable[str]:
 
 
 def _check(folder: Path, spec: "ImportedSpec", peer: Any, photos: Iterable[Path]) -> None:
-    from roiserve.engines.choice import open_engine
+    from roiserve.engines.pytorch import TorchEngine
     from roiserve.images.decoding import decode, open_upright
+    from roiserve.models.folder import load_model
     from roiserve.models.importers.checking import compare, torchvisions_answer
 
-    engine, matched, unmatched = open_engine(str(folder), "torch", "cpu", "fp32"), 0, 0
+    engine = TorchEngine(replace(load_model(str(folder)), name="The import"), "cpu", "fp32")
+    matched = unmatched = 0
     for photo in photos:
         try:
             data = photo.read_bytes()
