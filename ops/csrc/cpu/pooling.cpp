@@ -66,7 +66,7 @@ class Pooler {
         taps_(rule, pooling),
         runs_(runs_by_group(pooling)) {
     if (tiling_.interleaved())
-      all_tiles_ = storage_.with_room_for(tiling_.count() * tiling_.buffer_size(0));
+      image_tiles_ = storage_.with_room_for(tiling_.count_an_image() * tiling_.buffer_size(0));
   }
 
   template <class Reduction>
@@ -78,18 +78,30 @@ class Pooler {
         pool_box<Reduction>(boxes[index], own);
       });
     }
-    if (all_tiles_) tiling_.template copy_all<Copy::kFromMaps>(threads_, all_tiles_);
-    in_parallel(tiling_.count(), tiling_.width(),
-                [&](int64_t index, Workspace<T>& own) { pool_tile<Reduction>(index, own); });
+    for_each_tile<Copy::kFromMaps>(
+        [&](int64_t index, Workspace<T>& own) { pool_tile<Reduction>(index, own); });
   }
 
   void backward() const {
-    in_parallel(tiling_.count(), tiling_.width(),
-                [&](int64_t index, Workspace<T>& own) { unpool_tile(index, own); });
-    if (all_tiles_) tiling_.template copy_all<Copy::kToMaps>(threads_, all_tiles_);
+    for_each_tile<Copy::kToMaps>(
+        [&](int64_t index, Workspace<T>& own) { unpool_tile(index, own); });
   }
 
  private:
+  // Copies interleaved maps too. A tile of any others is left to copy itself.
+  template <Copy Way, class Visit>
+  void for_each_tile(Visit visit) const {
+    const int64_t count = tiling_.count_an_image();
+    if (!image_tiles_) return in_parallel(pooling_.images * count, tiling_.width(), visit);
+    for (int64_t image = 0; image < pooling_.images; ++image) {
+      if (Way == Copy::kFromMaps && tiling_.boxes_of(tiling_[image * count]).empty()) continue;
+      if (Way == Copy::kFromMaps) tiling_.template copy_image<Way>(threads_, image, image_tiles_);
+      in_parallel(count, tiling_.width(),
+                  [&](int64_t index, Workspace<T>& own) { visit(image * count + index, own); });
+      if (Way == Copy::kToMaps) tiling_.template copy_image<Way>(threads_, image, image_tiles_);
+    }
+  }
+
   template <class Visit>
   void in_parallel(int64_t count, int64_t staged_channels, Visit visit) const {
     threads_.for_ranges(count, [&](int64_t begin, int64_t end) {
@@ -134,7 +146,7 @@ class Pooler {
     const Tile tile = tiling_[index];
     if (tiling_.boxes_of(tile).empty()) return;
     T* buffer = buffer_of(index, tile, own);
-    if (!all_tiles_) tiling_.template copy<Copy::kFromMaps>(tile, buffer);
+    if (!image_tiles_) tiling_.template copy<Copy::kFromMaps>(tile, buffer);
     for_each_piece(tile, buffer, [&](const Piece& piece) { pool_piece<Reduction>(piece, own); });
   }
 
@@ -145,12 +157,13 @@ class Pooler {
     for_each_piece(tile, buffer, [&](const Piece& piece) {
       pooling_.argmax ? follow_argmax(piece) : unpool_piece(piece, own);
     });
-    if (!all_tiles_) tiling_.template copy<Copy::kToMaps>(tile, buffer);
+    if (!image_tiles_) tiling_.template copy<Copy::kToMaps>(tile, buffer);
   }
 
   T* buffer_of(int64_t index, const Tile& tile, Workspace<T>& own) const {
     const int64_t size = tiling_.buffer_size(tile.level);
-    return all_tiles_ ? all_tiles_ + index * size : own.tile.with_room_for(size);
+    return image_tiles_ ? image_tiles_ + index % tiling_.count_an_image() * size
+                        : own.tile.with_room_for(size);
   }
 
   int64_t in_pooled(const Piece& piece) const {
@@ -247,7 +260,7 @@ class Pooler {
   TapTable<T> taps_;
   std::vector<std::vector<BinRun>> runs_;
   Buffer<T> storage_;
-  T* all_tiles_ = nullptr;  // every tile's buffer, where the maps are copied whole
+  T* image_tiles_ = nullptr;  // the buffers of one image's tiles, if they are interleaved
 };
 
 }  // namespace

@@ -49,8 +49,9 @@ class Tiling {
 
   // Channels a cell in a buffer; those past a tile's own are padding.
   int width() const { return width_; }
-  const std::vector<ChannelBlock>& channel_blocks() const { return blocks_; }
-  int64_t count() const { return boxes_.size() * blocks_.size() * pooling_.groups.area(); }
+  int64_t count_an_image() const {
+    return pooling_.level_count * blocks_.size() * pooling_.groups.area();
+  }
   // The extra line keeps buffers that lie side by side from falling on the same cache sets.
   int64_t buffer_size(int level) const { return cells(level) * width_ + 16; }
 
@@ -67,17 +68,16 @@ class Tiling {
   }
 
   // With channels last, each cache line of position-sensitive maps holds values of many tiles.
-  // Those maps are copied whole, in one pass. They have one level.
+  // Those maps are copied an image at a time, in one pass. They have one level.
   bool interleaved() const { return pooling_.channels_last && pooling_.groups.area() > 1; }
 
-  // `buffers` holds every tile's, in order.
+  // `buffers` holds those of the image's tiles, in order.
   template <Copy Way>
-  void copy_all(const Threads& threads, T* buffers) const {
+  void copy_image(const Threads& threads, int64_t image, T* buffers) const {
     const int64_t groups = pooling_.groups.area(), group_stride = blocks_.size() * buffer_size(0);
-    threads.for_each(pooling_.images * cells(0), [&](int64_t image) {
-      T* in_maps = pooling_.levels[0].maps + image * pooling_.channels();
-      const int64_t cell = take(image, cells(0));
-      T* in_buffer = buffers + image * groups * group_stride + cell * width_;
+    threads.for_each(cells(0), [&](int64_t cell) {
+      T* in_maps = pooling_.levels[0].maps + (image * cells(0) + cell) * pooling_.channels();
+      T* in_buffer = buffers + cell * width_;
       for (const ChannelBlock& block : blocks_) {
         if (Way == Copy::kFromMaps) {
           for (int64_t group = 0; group < groups; ++group)
