@@ -65,8 +65,9 @@ class Pooler {
         tiling_(pooling),
         taps_(rule, pooling),
         runs_(runs_by_group(pooling)) {
-    if (tiling_.interleaved())
+    if (tiling_.interleaved()) {
       image_tiles_ = storage_.with_room_for(tiling_.count_an_image() * tiling_.buffer_size(0));
+    }
   }
 
   template <class Reduction>
