@@ -18,5 +18,7 @@ def open_engine(model: str, engine: str, device: str, precision: str) -> Engine:
 
 
 def _prefers_graph(folder: ModelFolder, device: str, precision: str) -> bool:
+    if not folder.graph.exists():
+        return False
     suits = choose_device(device).type == "cpu" and precision in ("auto", "fp32")
-    return folder.graph.exists() and (suits or not folder.weights.exists())
+    return suits or not folder.weights.exists()

@@ -45,20 +45,20 @@ class Detections(NamedTuple):
 
     @classmethod
     def empty(cls, images: int, rows: int, device: torch.device) -> "Detections":
-        floats = (torch.empty(images, rows, *more, device=device) for more in ([4], []))
-        whole = (
-            torch.empty(images, *more, dtype=torch.int64, device=device) for more in ([rows], [])
+        return cls(
+            torch.empty(images, rows, 4, device=device),
+            torch.empty(images, rows, device=device),
+            torch.empty(images, rows, dtype=torch.int64, device=device),
+            torch.empty(images, dtype=torch.int64, device=device),
         )
-        return cls(*floats, *whole)
 
     def found(self, images: Sequence[Frames], names: Sequence[str]) -> list[list[Found]]:
         """The tensors must be on the host."""
         answers = []
         for image, boxes, scores, labels, count in zip(images, *self, strict=True):
             original, resized = (np.tile(size[::-1], 2) for size in (image.original, image.resized))
-            corners = (
-                boxes[:count].numpy() / resized * original
-            )  # in this order, an edge stays exact
+            # In this order, an edge stays exact.
+            corners = boxes[:count].numpy() / resized * original
             named = (names[label] for label in labels[:count].tolist())
             answers.append(list(map(Found, named, scores[:count].tolist(), corners.tolist())))
         return answers

@@ -36,7 +36,7 @@ class Suppression(nn.Module):
     """Keeps the best pairs of a region and a class, with NMS inside each class."""
 
     def __init__(self, thresholds: Thresholds, candidates: int, min_side: float = 0) -> None:
-        """The best `candidates` take part. Boxes under `min_side` go last, and leave a gap."""
+        """The best `candidates` take part. Boxes under `min_side` are dropped after the cap."""
         super().__init__()
         self.thresholds, self.candidates, self.min_side = thresholds, candidates, min_side
 
