@@ -23,8 +23,15 @@ clean:
 	rm -rf build $(VENV)/.installed
 
 # Much of the suite uses one core, so two files run at a time. Idle threads must not spin.
-test: install
+test: install build/tritonclient
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Stock clients for the tests. Its pins differ from ours, so tritonclient gets a folder of its own.
+build/tritonclient: | install
+	$(BIN)/pip install --quiet --no-compile --target $@ 'tritonclient[grpc]'
+
+build/grpcurl:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge grpcurl
 
 lint: install
 	$(BIN)/pip install --quiet $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["lint"])')
@@ -38,8 +45,11 @@ lint: install
 proto:
 	test -d build/protoc || $(BIN)/pip install --quiet --no-deps --target build/protoc grpcio-tools==1.66.2
 	PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc -I proto \
-		--python_out=build --pyi_out=build roiserve/v1/detection.proto
+		--python_out=build --pyi_out=build roiserve/v1/detection.proto inference/inference.proto
 	mv build/roiserve/v1/detection_pb2.py* clients/python/roiserve_client/_proto/
+	@# A pool of its own, or tritonclient could not be imported beside it.
+	sed -i 's/_descriptor_pool.Default()/_descriptor_pool.DescriptorPool()/' build/inference/inference_pb2.py
+	mv build/inference/inference_pb2.py* server/roiserve/rpc/open_inference/
 
 # No wheel has ONNX Runtime's headers, but conda-forge does.
 check-ort-api:
@@ -56,7 +66,7 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version 3.12 \
 		--platform manylinux2014_x86_64 --dest build/wheels pydantic
 	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
-		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2 onnxscript onnx-ir
+		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest build/wheels \
-		onnx ml-dtypes pycocotools
+		'pillow-heif<1.5' pycocotools

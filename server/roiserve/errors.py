@@ -27,3 +27,19 @@ class UnknownModelError(RoiserveError):
 
 class CapacityError(RoiserveError):
     """A request is more than the server takes, now or ever."""
+
+
+class DeadlineError(RoiserveError):
+    """A request cannot be answered by its deadline."""
+
+
+class NotServingError(RoiserveError):
+    """The server is starting, stopping or has failed. Another try, or another replica, may do."""
+
+
+class DeviceMemoryError(CapacityError):
+    """A batch does not fit in the device's memory."""
+
+
+class DeviceFailure(RoiserveError):
+    """A device has failed or hangs, and only a new process can use it again."""

@@ -4,9 +4,10 @@ import socket
 import pytest
 from huggingface_hub import constants
 
-from roiserve_client import Client
+from roiserve_client import AsyncClient, Client
 from tests.server import seeded
 from tests.server.running import running_server
+from tests.server.scenes import in_loop
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +56,40 @@ def dead_address():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+class Blocking:
+    """`AsyncClient`, made to look like `Client`, so that one test serves both."""
+
+    def __init__(self, *arguments, **settings):
+        async def make():
+            return AsyncClient(*arguments, **settings)
+
+        self._client = in_loop(make()).result()
+
+    def __getattr__(self, name):
+        method = getattr(self._client, name)
+        return lambda *arguments, **settings: in_loop(method(*arguments, **settings)).result()
+
+    def detect_stream(self, *arguments, **settings):
+        answers = self._client.detect_stream(*arguments, **settings)
+
+        async def finish(step):
+            return await step
+
+        try:
+            while answer := in_loop(finish(anext(answers, None))).result():
+                yield answer
+        finally:
+            in_loop(finish(answers.aclose())).result()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+@pytest.fixture(params=[Client, Blocking], ids=["sync", "async"])
+def either_client(request):
+    return request.param

@@ -5,8 +5,11 @@ import os
 import re
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, redirect_stdout
 from typing import NamedTuple
+from urllib.error import HTTPError
+from urllib.parse import urljoin
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -15,11 +18,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from roiserve.cli.main import app
 
 ROISERVE = [sys.executable, "-m", "roiserve"]
+STAND_IN = [sys.executable, "-m", "tests.server.stand_in"]
 
 
 class Server(NamedTuple):
     address: str
     metrics_url: str
+    process: subprocess.Popen | None = None
+
+    def http_status(self, path):
+        try:
+            return build_opener(ProxyHandler({})).open(urljoin(self.metrics_url, path)).status
+        except HTTPError as error:
+            return error.code
 
     def metric(self, name, **labels):
         """The sum of the matching series."""
@@ -46,18 +57,28 @@ def roiserve_here(*arguments):
 
 
 @contextmanager
-def running_server(*arguments, **variables):
-    command = [*ROISERVE, "serve", *map(str, arguments), "--port=0", "--metrics-port=0"]
+def running_server(*arguments, program=ROISERVE, log=None, status=0, **variables):
+    """`status` is the one that it must exit with."""
+    command = [*program, "serve", *map(str, arguments), "--port=0", "--metrics-port=0"]
+    variables = os.environ | {"ROISERVE_DRAIN_DELAY": "0"} | variables
     with subprocess.Popen(
-        command, env=os.environ | variables, stdout=subprocess.PIPE, text=True
+        command, env=variables, stdout=subprocess.PIPE, stderr=log, text=True
     ) as process:
         try:
             ready = re.match(r"Ready on (\S+), with metrics at (\S+)", process.stdout.readline())
             assert ready, "the server did not start"
-            yield Server(*ready.groups())
-        finally:
+            yield Server(*ready.groups(), process)
             process.terminate()
-        assert process.wait(60) == 0
+            assert process.wait(60) == status
+        finally:
+            process.kill()
+
+
+def wait_until(condition):
+    give_up_at = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < give_up_at, "it did not come about"
+        time.sleep(0.005)
 
 
 def assert_same_detections(actual, expected, *, score=1e-4, pixels=0.02):

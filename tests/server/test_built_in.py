@@ -2,9 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from statistics import mean
 
 import pytest
+import torch
+from PIL import Image
+from torchvision.ops import box_iou
 
 from roiserve.engines.choice import open_engine
 from roiserve.models.folder import open_folder
@@ -12,7 +16,7 @@ from roiserve.training.datasets import read_dataset
 from roiserve.training.voc_rule import average_precisions
 from roiserve_client import Client
 from tests.server.running import assert_same_detections, running_server
-from tests.server.seeded import photo
+from tests.server.seeded import encode, photo
 
 pytestmark = pytest.mark.hub
 
@@ -63,6 +67,25 @@ def test_faster_rcnn_finds_what_is_in_voc_photos(shared):
         engine.run([one.decode(engine.spec.preprocessing.sizing)]).found[0] for one in photos
     )
     assert mean(average_precisions(photos, answers).values()) >= 80
+
+
+def test_a_scene_saved_another_way_gives_the_same_boxes(shared, voc_server):
+    scene = Image.open(read_dataset(shared / "voc").test[0].path)
+    turned, exif = scene.transpose(Image.Transpose.ROTATE_90), Image.Exif()
+    exif[0x0112] = 6
+    files = [
+        *(encode(turned, kind, exif=exif.tobytes(), quality=95) for kind in ("AVIF", "HEIF")),
+        encode(scene.convert("CMYK"), "JPEG", quality=95),
+        encode(scene.convert("RGBA"), "WEBP", lossless=True),
+        encode(scene.resize((scene.width * 8, scene.height * 8)), "JPEG", quality=95),
+    ]
+    with Client(voc_server.address) as client:
+        expected = client.detect(scene, min_score=0.7).detections
+        results = client.detect_batch(files, min_score=0.3)
+    assert expected
+    for result, one in product(results, expected):
+        alike = torch.tensor([found.box for found in result.detections if found.label == one.label])
+        assert box_iou(torch.tensor([one.box]), alike * scene.width / result.width).max() > 0.85
 
 
 def test_the_shipped_weights_stay_under_30_mb():

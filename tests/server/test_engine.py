@@ -1,3 +1,8 @@
+from dataclasses import replace
+from random import Random
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_map
@@ -5,14 +10,15 @@ from torchvision.ops import box_iou
 
 import roiserve
 import roiserve_ops
+from roiserve.engines.cuda_graphs import Recording
 from roiserve.engines.hardware import choose_device, choose_dtype
-from roiserve.engines.pytorch import TorchEngine
+from roiserve.engines.pytorch import torch_engine
 from roiserve.engines.self_check import check_kernels
 from roiserve.errors import ModelError
 from roiserve.images.decoding import decode
 from roiserve.models.batch import Batching
 from roiserve.models.folder import load_model
-from tests.server import sources
+from tests.server import seeded, sources
 from tests.server.running import assert_same_detections
 from tests.server.seeded import encode, photo
 
@@ -31,7 +37,7 @@ def images(spec):
 
 @pytest.fixture
 def engine(model_folder):
-    return lambda *settings: TorchEngine(load_model(str(model_folder)), *settings)
+    return lambda *settings: torch_engine(load_model(str(model_folder)), *settings)
 
 
 def test_the_engine_gives_the_plain_models_answer_in_original_pixels(engine, model_folder, images):
@@ -49,7 +55,6 @@ def test_the_engine_gives_the_plain_models_answer_in_original_pixels(engine, mod
 @gpu
 def test_cuda_gives_the_cpus_answers_in_float32(engine, images):
     on_gpu = engine("cuda", "fp32")
-    on_gpu.warm_up(2)
     for actual, expected in zip(
         on_gpu.run(images).found, engine("cpu", "fp32").run(images).found, strict=True
     ):
@@ -79,7 +84,7 @@ def test_half_precision_finds_most_of_the_same_boxes(engine, images, settings):
 def test_an_imported_model_on_other_hardware(tmp_path, settings):
     source = sources.torchvision_model("fasterrcnn_mobilenet_v3_large_fpn", **sources.SMALL)
     roiserve.import_torchvision(source, tmp_path)
-    engines = [TorchEngine(load_model(str(tmp_path)), *one) for one in (("cpu", "fp32"), settings)]
+    engines = [torch_engine(load_model(str(tmp_path)), *one) for one in (("cpu", "fp32"), settings)]
     exact, other = (sources.answers_of(one, sources.photo(113, 150))[0] for one in engines)
     if settings[1] == "fp32":
         sources.assert_agree(other, exact, engines[0].spec)
@@ -88,17 +93,49 @@ def test_an_imported_model_on_other_hardware(tmp_path, settings):
 
 
 @gpu
-def test_nothing_waits_for_the_gpu_before_the_result(engine, images):
+@pytest.mark.parametrize("recorded", [False, True])
+def test_nothing_waits_for_the_gpu_before_the_result(engine, images, recorded):
     on_gpu = engine("cuda")
-    on_gpu.run(images)
+    on_gpu.prepare(images) if recorded else on_gpu.run(images)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with torch.inference_mode():
-            detections = on_gpu._enqueue(images)
+        finish = on_gpu.start(images)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    assert detections.counts.min() > 0
+    assert all(finish().found)
+
+
+@gpu
+def test_overlapping_replays_give_the_plain_answers(engine, spec):
+    plain, recorded, random = engine("cuda", "fp32"), engine("cuda", "fp32"), Random(0)
+    for blanks in recorded.warm_up_batches(6):
+        recorded.prepare(blanks)
+    batches = []
+    for _ in range(40):
+        size = random.choice([(128, 96), (96, 128), (640, 360), (90, 90)])
+        files = [encode(photo(*size, random.randrange(99))) for _ in range(random.randint(1, 6))]
+        masks = [random.choice([None, None, np.array([True, False, True])]) for _ in files]
+        decoded = (decode(data, spec.preprocessing.sizing) for data in files)
+        batches.append([replace(a, wanted=b) for a, b in zip(decoded, masks, strict=True)])
+    with patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:
+        under_way = [recorded.start(batch) for batch in batches]
+    assert 20 < replay.call_count < 40
+    for batch, finish in zip(batches, under_way, strict=True):
+        for image, found in zip(batch, finish().found, strict=True):
+            sources.assert_agree(found, plain.run([image]).found[0], spec, at_least=5)
+
+
+def test_a_class_filter_applies_before_the_cap_and_to_its_own_image(spec, tmp_path, images):
+    capped = spec.model_copy(
+        update={"thresholds": spec.thresholds.model_copy(update={"max_boxes": 5})}
+    )
+    engine = torch_engine(load_model(str(seeded.write_model(tmp_path, capped))), precision="fp32")
+    (every,) = engine.run(images[:1]).found
+    rare = min(spec.labels, key=[one.label for one in every].count)
+    filtered = replace(images[0], wanted=np.array([name == rare for name in spec.labels]))
+    only, unfiltered = engine.run([filtered, images[0]]).found
+    assert [one.label for one in only] == [rare] * 5
+    assert_same_detections(unfiltered, every, score=1e-3, pixels=0.1)
 
 
 @pytest.mark.parametrize(

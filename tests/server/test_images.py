@@ -1,14 +1,17 @@
 import json
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 
 from roiserve.errors import ImageError
-from roiserve.images.decoding import decode
-from roiserve.images.opencv_resize import resize_as_opencv
+from roiserve.images.decoding import decode, most_decoded_bytes
+from roiserve.images.opening import FORMATS, RawImage
+from roiserve.images.resizing import resize_as_opencv
 from roiserve.images.sizing import Size, Sizing
 from tests.server.peers import seeding
 from tests.server.seeded import encode, photo
@@ -38,13 +41,13 @@ def test_sizes(original, resized, canvas):
 
 
 @pytest.mark.parametrize("sizing", [WHOLE, REDUCED])
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", STORED_AS)
 def test_images_come_out_upright(orientation, format, sizing):
     upright, exif = photo(400, 240), Image.Exif()
     exif[0x0112] = orientation
     stored = upright.transpose(Image.Transpose[STORED_AS[orientation]])
-    image = decode(encode(stored, format, exif=exif), sizing)
+    image = decode(encode(stored, format, exif=exif.tobytes()), sizing)
     assert image.original == (240, 400)
     assert difference(image.pixels, upright) < 4
 
@@ -83,6 +86,58 @@ def test_other_modes_become_rgb(mode, format):
     assert difference(decode(encode(stored, format), WHOLE).pixels, stored.convert("RGB")) < 4
 
 
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF", "GIF", "AVIF", "HEIF"])
+def test_what_is_transparent_is_white(format):
+    stored, seen = photo(64, 48).convert("RGBA"), photo(64, 48)
+    stored.paste((200, 0, 0, 0), (0, 0, 32, 48))
+    seen.paste("white", (0, 0, 32, 48))
+    assert difference(decode(encode(stored, format, quality=95), WHOLE).pixels, seen) < 4
+
+
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "TIFF", "AVIF", "HEIF", "MPO"])
+def test_only_the_first_frame_is_read(format):
+    first, *others = (photo(96, 64, seed) for seed in range(3))
+    data = encode(first, format, save_all=True, append_images=others, quality=95)
+    assert difference(decode(data, WHOLE).pixels, first) < 9
+
+
+@pytest.mark.parametrize("sizing", [WHOLE, REDUCED])
+def test_raw_pixels_are_read_as_a_lossless_file_is(sizing):
+    image = photo(301, 200)
+    expected, pixels = decode(encode(image), sizing).pixels, np.array(image)
+    for bgr, ordered in ((False, pixels), (True, pixels[..., ::-1])):
+        raw = RawImage(ordered.tobytes(), Size(200, 301), bgr)
+        assert np.array_equal(decode(raw, sizing).pixels, expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("share", [0.02, 0.5])
+def test_a_truncated_file_is_called_so(format, share):
+    whole = encode(Image.fromarray(seeding.photo(200, 300)), format)
+    with pytest.raises(ImageError, match="truncated"):
+        decode(whole[: max(20, int(share * len(whole)))], WHOLE)
+
+
+@pytest.mark.parametrize("resizing", ["roiserve", "torchvision", "detectron2", "mmdetection"])
+def test_no_image_holds_more_than_admission_expects(resizing):
+    sizing, random = Sizing(48, 64, 32, resizing == "roiserve", resizing), np.random.default_rng(0)
+    for size in random.integers(1, 300, (60, 2)).tolist():
+        image = decode(encode(Image.new("RGB", size), "BMP"), sizing)
+        assert image.pixels.nbytes <= most_decoded_bytes(sizing)
+
+
+@pytest.mark.parametrize("size", [(1001, 1503), (3000, 7), (333, 4001)])
+def test_a_large_image_is_resized_as_pytorch_would(size):
+    pixels = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    image = decode(
+        RawImage(pixels.tobytes(), Size(*size)), Sizing(97, 131, 32, False, "torchvision")
+    )
+    whole = torch.from_numpy(pixels).permute(2, 0, 1)[None].float()
+    expected = torch.nn.functional.interpolate(whole, image.resized, mode="bilinear")
+    # One bit of a float32 position near 4,000 is a sixteenth of a grey level on noise.
+    np.testing.assert_allclose(image.pixels, expected[0].permute(1, 2, 0), atol=0.07)
+
+
 def test_sixteen_bit_grey_keeps_its_tones():
     grey = ImageOps.grayscale(photo(64, 48))
     deep = Image.fromarray(np.array(grey).astype(np.uint16) * 257)
@@ -98,13 +153,19 @@ def test_too_many_pixels_are_refused_from_the_header(side):
         decode(bytes(header), WHOLE)
 
 
-def test_unlisted_formats_are_refused():
+def test_a_side_has_a_limit_too():
+    with pytest.raises(ImageError, match="side of more than 1,000,000"):
+        decode(encode(Image.new("1", (1_000_001, 1))), WHOLE)
+
+
+@pytest.mark.parametrize("format", ["EPS", "PDF", "ICO", "PPM", "JPEG2000"])
+def test_unlisted_formats_are_refused(format):
     with pytest.raises(ImageError, match="not an image in any of JPEG"):
-        decode(encode(photo(8, 8), "EPS"), WHOLE)
+        decode(encode(photo(32, 32), format), WHOLE)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_damage_gives_pixels_or_an_image_error(format):
     random, whole, refused = np.random.default_rng(0), encode(photo(40, 30), format), 0
     for _ in range(40):
@@ -117,13 +178,20 @@ def test_damage_gives_pixels_or_an_image_error(format):
     assert refused
 
 
-def test_files_from_cameras_and_editors_have_their_upright_size(shared):
+def test_files_from_cameras_and_editors_are_upright_and_have_their_tones(shared):
+    """Each file's 4 by 4 mean colours are as ImageMagick reads them."""
+    colours = json.loads((Path(seeding.__file__).parent / "image_colours.json").read_text())
     manifest = json.loads((shared / "images" / "manifest.json").read_text())["files"]
-    readable = [one for one in manifest if not one["file"].endswith((".avif", ".heic", ".heif"))]
-    assert len(readable) > 50
-    for one in readable:
-        image = decode((shared / "images" / one["file"]).read_bytes(), REDUCED)
-        assert image.original == (one["height"], one["width"]), one["file"]
+    assert len(manifest) == len(colours) > 60
+    for one in manifest:
+        name, data = one["file"], (shared / "images" / one["file"]).read_bytes()
+        image = decode(data, WHOLE)
+        assert image.original == decode(data, REDUCED).original == (one["height"], one["width"]), (
+            name
+        )
+        fine = Image.fromarray(image.pixels).resize((1024, 1024), Image.Resampling.BOX)
+        expected = np.frombuffer(bytes.fromhex(colours[name]), np.uint8).reshape(4, 4, 3)
+        assert np.abs(np.array(fine.reduce(256), int) - expected).max() <= 4, name
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -12,6 +14,7 @@ from roiserve import import_torchvision
 from roiserve.engines import onnx_runtime
 from roiserve.engines.choice import open_engine
 from roiserve.errors import ModelError
+from roiserve.images.decoding import decode
 from roiserve.models.folder import open_folder
 from roiserve_client import Client
 from tests.server import seeded, sources
@@ -54,10 +57,22 @@ def assert_engines_agree(folder, device="cpu"):
 def test_rfcn(exported):
     assert_engines_agree(exported)
     graph = onnx.load(exported / "model.onnx").graph
-    assert [port.name for port in graph.input] == ["pixels", "sizes"]
+    assert [port.name for port in graph.input] == ["pixels", "sizes", "wanted"]
     assert [port.name for port in graph.output] == ["boxes", "scores", "labels", "counts"]
     ours = {node.op_type for node in graph.node if node.domain == "roiserve"}
     assert ours == {"propose", "ps_roi_align", "select_boxes"}
+
+
+def test_the_graph_filters_by_class_as_pytorch_does(exported, spec):
+    image = decode(seeded.encode(seeded.photo(128, 96)), spec.preprocessing.sizing)
+    batch = [replace(image, wanted=np.array([False, True, False])), image]
+    by_onnx, by_torch = (
+        open_engine(str(exported), engine, "cpu", "fp32").run(batch).found
+        for engine in ("onnxruntime", "torch")
+    )
+    assert {one.label for one in by_onnx[0]} == {"green"}
+    for ours, theirs in zip(by_onnx, by_torch, strict=True):
+        assert_agree(ours, theirs, spec, at_least=5)
 
 
 @pytest.mark.gpu
@@ -106,14 +121,13 @@ def test_a_graph_is_served_with_no_weights_and_no_hub(exported, client, tmp_path
 def test_asking_for_cuda_and_getting_the_cpu_is_an_error(exported, monkeypatch):
     folder, no_such_gpu = open_folder(str(exported)), ("CUDAExecutionProvider", {"device_id": "99"})
     with pytest.raises(ModelError, match="CUDA"):
-        onnx_runtime._open_session(folder, no_such_gpu)
+        onnx_runtime._open_session(folder, folder.graph.read_bytes(), no_such_gpu)
 
     # Without cuDNN it raises nothing, and runs on the CPU.
     real, on_cpu = onnxruntime.InferenceSession, ["CPUExecutionProvider"]
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: no_such_gpu[:1])
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **_: real(*a[:2], on_cpu))
     with pytest.raises(ModelError, match="would have used the CPU"):
-        onnx_runtime._open_session(folder, no_such_gpu)
+        onnx_runtime._open_session(folder, folder.graph.read_bytes(), no_such_gpu)
 
 
 def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):

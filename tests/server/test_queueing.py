@@ -1,148 +1,144 @@
-"""Batching and admission, through a real port, with an engine that waits to be let through."""
+"""Admission and batching, through a real port, with an engine that waits to be let through."""
 
-import asyncio
 import gc
 import threading
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
-from roiserve.engines.engine import BatchResult
-from roiserve.rpc.server import serving
-from roiserve.serving.admission import Admission
-from roiserve.serving.pipeline import Pipeline, Request
-from roiserve_client import AsyncClient, Error
-from tests.server.seeded import encode, photo
+from roiserve.images.decoding import most_decoded_bytes
+from roiserve.serving.decoders import PixelBudget
+from roiserve.serving.requests import Request
+from tests.server.running import wait_until
+from tests.server.scenes import fails, image, scene
+from tests.server.seeded import small_spec
+from tests.server.stand_in import BREAKS_THE_MODEL, NEVER_FITS, StandIn
+
+ROOM_FOR_ANY = len(image(130)) + most_decoded_bytes(small_spec(None).preprocessing.sizing)
+HELD = len(image(130)) + 130 * 100 * 3
 
 
-class GatedEngine:
-    name, default_batch_size = "gated", 3
-
-    def __init__(self, spec):
-        self.spec, self.gate, self.batches = spec, threading.Event(), []
-
-    def warm_up(self, max_batch_size):
-        pass
-
-    def run(self, images):
-        self.batches.append([image.original.width for image in images])
-        assert self.gate.wait(30)
-        if self.batches[-1] == [13]:
-            raise RuntimeError("a detail for the log alone")
-        return BatchResult([[] for _ in images], {})
+def widths(calls):
+    return [call.result().width for call in calls]
 
 
-class Scene:
-    def __init__(self, engine, pipeline, client):
-        self.engine, self.pipeline, self.client = engine, pipeline, client
-
-    def value(self, name, **labels):
-        return self.pipeline.metrics.registry.get_sample_value(name, labels) or 0
-
-    async def until(self, condition):
-        async with asyncio.timeout(30):
-            while not condition():
-                await asyncio.sleep(0.002)
-
-    async def queue(self, *widths):
-        """Sends images 100 high, each once the one before has been decoded."""
-
-        def decoded():
-            return self.value(
-                "roiserve_stage_duration_seconds_count", model="gated", stage="decode"
-            )
-
-        calls = []
-        for width in widths:
-            before = decoded()
-            calls.append(asyncio.create_task(self.client.detect(photo(width, 100))))
-            await self.until(lambda before=before: decoded() > before and self.engine.batches)
-        return calls
+def test_a_free_engine_takes_the_oldest_request_and_others_of_its_canvas():
+    with scene() as s:
+        calls = s.queue(130, 131, 70, 132, 71, 133, 134)
+        s.model.gate.set()
+        assert widths(calls) == [130, 131, 70, 132, 71, 133, 134]
+        assert s.model.batches == [[130], [131, 132, 133], [70, 71], [134]]
 
 
-@asynccontextmanager
-async def scene(spec, **limits):
-    engine = GatedEngine(spec)
-    pipeline = Pipeline([engine], admission=Admission(**limits))
-    async with serving(pipeline, "127.0.0.1", 0, 0) as at, AsyncClient(at.grpc) as client:
-        try:
-            yield Scene(engine, pipeline, client)
-        finally:
-            engine.gate.set()
+@pytest.mark.parametrize("limit", [{"requests": 2}, {"bytes": HELD + ROOM_FOR_ANY}])
+def test_a_full_queue_refuses_at_once_and_then_recovers(limit):
+    with scene(**limit) as s:
+        calls = s.queue(130, 130)
+        assert s.value("roiserve_admitted_bytes", model="gated") == 2 * HELD
+        with fails("RESOURCE_EXHAUSTED", "queue is full"):
+            s.client.detect(image(130))
+        s.model.gate.set()
+        assert widths(calls) == [130, 130]
+        assert s.client.detect(image(130)).width == 130
+        assert s.value("roiserve_admitted_bytes", model="gated") == 0
 
 
-def test_a_free_engine_takes_the_oldest_request_and_others_of_its_canvas(spec):
-    async def test():
-        async with scene(spec) as s:
-            calls = await s.queue(130, 131, 70, 132, 71, 133, 134)
-            s.engine.gate.set()
-            await asyncio.gather(*calls)
-            assert s.engine.batches == [[130], [131, 132, 133], [70, 71], [134]]
-
-    asyncio.run(test())
-
-
-@pytest.mark.parametrize(
-    "limits",
-    [{"max_requests": 2}, {"max_bytes": int(2.5 * len(encode(photo(130, 100), compress_level=1)))}],
-)
-def test_a_full_queue_refuses_at_once_and_then_recovers(spec, limits):
-    async def test():
-        async with scene(spec, **limits) as s:
-            calls = await s.queue(130, 130)
-            with pytest.raises(Error, match="queue is full") as failure:
-                await s.client.detect(photo(130, 100))
-            assert failure.value.code is grpc.StatusCode.RESOURCE_EXHAUSTED
-            s.engine.gate.set()
-            await asyncio.gather(*calls)
-            assert (await s.client.detect(photo(130, 100))).width == 130
-
-    asyncio.run(test())
+def test_a_busy_model_neither_shuts_out_nor_holds_up_a_quiet_one():
+    busy, quiet = StandIn(), StandIn("quiet")
+    quiet.batches, quiet.gate = busy.batches, busy.gate
+    with scene(busy, quiet, requests=7) as s:
+        calls = s.queue(*[130] * 7)
+        assert s.send(130).code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        calls += s.queue(140, model="quiet")
+        busy.gate.set()
+        widths(calls)
+        assert busy.batches == [[130], [140], [130] * 3, [130] * 3]
 
 
-def test_cancelled_calls_free_their_places_and_never_reach_the_engine(spec):
-    async def test():
-        async with scene(spec) as s:
-            running, waiting, staying = await s.queue(130, 131, 132)
-            running.cancel()
-            waiting.cancel()
-            await s.until(lambda: s.value("roiserve_requests_in_flight") == 1)
-            s.engine.gate.set()
-            await staying
-            assert s.engine.batches == [[130], [132]]
+def test_cancelled_and_expired_calls_free_their_places_and_never_reach_the_engine():
+    with scene() as s:
+        running, waiting, staying = s.queue(130, 131, 132)
+        assert s.send(133, timeout=0.3).code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        running.cancel()
+        waiting.cancel()
+        wait_until(lambda: s.value("roiserve_requests_in_flight") == 1)
+        s.model.gate.set()
+        staying.result()
+        assert s.model.batches == [[130], [132]]
+        assert s.value("roiserve_requests_total", model="gated", code="CANCELLED") >= 2
 
-    asyncio.run(test())
+
+def test_a_call_that_the_backlog_would_outlast_is_told_at_once():
+    with scene() as s:
+        calls = s.queue(130, 131)
+        s.pipeline.models["gated"].queue._in_backlog.add(100, images=1)
+        with fails("DEADLINE_EXCEEDED", "the queue takes about 375 s"):
+            s.client.detect(image(132), timeout=300)
+        calls += s.queue(133, timeout=400)
+        s.model.gate.set()
+        assert widths(calls) == [130, 131, 133]
 
 
-def test_a_failing_batch_fails_alone_and_keeps_its_cause_for_the_log(spec, caplog):
-    async def test():
-        async with scene(spec) as s:
-            failing, following = await s.queue(13, 130)
-            s.engine.gate.set()
-            with pytest.raises(Error, match="log has the cause") as failure:
-                await failing
-            assert failure.value.code is grpc.StatusCode.INTERNAL
-            assert (await following).width == 130
-
-    asyncio.run(test())
+def test_an_image_that_breaks_the_model_fails_alone_and_the_cause_stays_in_the_log(caplog):
+    with scene() as s:
+        first, before, failing, after = s.queue(130, 111, BREAKS_THE_MODEL, 112)
+        s.model.gate.set()
+        assert widths([first, before, after]) == [130, 111, 112]
+        assert failing.code() is grpc.StatusCode.INTERNAL
+        assert failing.details() == "the request failed; the server's log has the cause"
+        assert [111, BREAKS_THE_MODEL, 112] in s.model.batches
     assert "a detail for the log alone" in caplog.text
 
 
-def test_refused_images_are_freed_without_the_garbage_collector(spec):
-    def alive():
-        return sum(type(thing) is Request for thing in gc.get_objects())
+def test_a_batch_that_does_not_fit_in_memory_runs_in_halves():
+    with scene(batch_size=8) as s:
+        s.model.images_that_fit = 2
+        calls = s.queue(*range(101, 110))
+        s.model.gate.set()
+        assert widths(calls) == list(range(101, 110))
+        assert list(map(len, s.model.batches)) == [1, 8, 4, 2, 2, 4, 2, 2]
+        assert s.value("roiserve_split_batches_total", model="gated") == 3
+        with fails("RESOURCE_EXHAUSTED", "out of memory, even for this image alone"):
+            s.client.detect(image(NEVER_FITS))
 
-    async def test():
-        async with scene(spec, max_bytes=100) as s:
-            gc.collect()
-            for data in [b"not an image", bytes(200)] * 5:
-                with pytest.raises(Error):
-                    await s.client.detect(data)
-            await s.until(lambda: not alive())
 
-    gc.disable()
-    try:
-        asyncio.run(test())
-    finally:
-        gc.enable()
+def test_each_gpu_gets_a_batch_before_any_gets_two():
+    with scene(devices=["cuda:0", "cuda:1"]) as s:
+        calls = s.queue(130, 131)
+        wait_until(lambda: sorted(s.model.devices) == ["cuda:0", "cuda:1"])
+        calls += s.queue(132, 133, 134, 135)
+        s.model.gate.set()
+        assert widths(calls) == list(range(130, 136))
+        assert sorted(s.model.batches) == [[130], [131], [132], [133], [134, 135]]
+
+
+def test_large_images_take_turns_to_be_decoded():
+    budget, inside, totals, lock = PixelBudget(100), [], [], threading.Lock()
+
+    def decode(pixels):
+        with budget.room_for(pixels):
+            with lock:
+                inside.append(pixels)
+                totals.append(list(inside))
+            threading.Event().wait(0.002)
+            with lock:
+                inside.remove(pixels)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(decode, [30, 30, 45, 500, 10, 60] * 10))
+    assert all(sum(together) <= 100 or together == [500] for together in totals)
+    assert max(map(len, totals)) > 1
+
+
+def test_refused_images_are_freed_without_the_garbage_collector():
+    with scene(bytes=ROOM_FOR_ANY + 100, open_gate=True) as s:
+        gc.collect()
+        gc.disable()
+        try:
+            for data in [b"not an image", bytes(2000), image(NEVER_FITS)] * 3:
+                with pytest.raises(Exception, match=r"not an image|whole queue|out of memory"):
+                    s.client.detect(data)
+            wait_until(lambda: not any(type(thing) is Request for thing in gc.get_objects()))
+        finally:
+            gc.enable()

@@ -1,6 +1,7 @@
 """A real server on loopback, through our client and stock ones."""
 
-import asyncio
+import hashlib
+import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from PIL import Image
 
 from roiserve_client import AsyncClient, Client, Error
+from roiserve_client._proto import messages
+from roiserve_client._results import read_result
 from tests.server.running import assert_same_detections
+from tests.server.scenes import in_loop
 from tests.server.seeded import LABELS, encode, photo
 
 SERVICE = "roiserve.v1.DetectionService"
@@ -79,6 +83,7 @@ def test_a_broken_image_fails_alone(client, data, cause):
         ({"min_score": math.nan}, "INVALID_ARGUMENT", "min_score"),
         ({"max_boxes": 0}, "INVALID_ARGUMENT", "max_boxes must be from 1 to 100"),
         ({"max_boxes": 101}, "INVALID_ARGUMENT", "max_boxes"),
+        ({"labels": ["red", "cat"]}, "INVALID_ARGUMENT", "no label 'cat', only blue, green, red"),
         ({"model": "other"}, "NOT_FOUND", "this server has seeded, second"),
         ({"timeout": 0}, "DEADLINE_EXCEEDED", "(?i)deadline"),
     ],
@@ -89,13 +94,76 @@ def test_bad_settings_are_named(client, settings, code, message):
     assert failure.value.code.name == code
 
 
-def test_images_up_to_64_mib_pass_and_larger_ones_do_not(client):
+def test_images_up_to_64_mib_pass_and_larger_ones_do_not(server, client):
     large = encode(photo(4000, 3000), "BMP")
     assert client.detect(large.ljust(64 << 20)).width == 4000
     for size in ((64 << 20) + 1, 65 << 20):
-        with pytest.raises(Error) as failure:
-            client.detect(large.ljust(size))
-        assert failure.value.code is grpc.StatusCode.RESOURCE_EXHAUSTED
+        request = messages.DetectRequest(image=large.ljust(size))
+        assert refusal(server, request.SerializeToString())[0] == "RESOURCE_EXHAUSTED"
+
+
+def refusal(server, data):
+    """Past our client, which checks some things itself."""
+    with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError) as failure:
+        channel.unary_unary(f"/{SERVICE}/Detect")(data)
+    return failure.value.code().name, failure.value.details()
+
+
+@pytest.mark.parametrize(
+    ("image", "raw", "cause"),
+    [
+        (b"", {"width": 2, "height": 3}, "take 18 bytes, not 12"),
+        (b"", {"width": -2, "height": -2}, "need a width and a height"),
+        (b"", {"format": 0}, "format must be"),
+        (b"", {"format": 9}, "format must be"),
+        (PHOTO, {}, "not both"),
+    ],
+    ids=range(5),
+)
+def test_faulty_raw_pixels_are_named(server, image, raw, cause):
+    raw = {"data": bytes(12), "width": 2, "height": 2, "format": 1} | raw
+    request = messages.DetectRequest(image=image, raw_image=raw)
+    code, details = refusal(server, request.SerializeToString())
+    assert code == "INVALID_ARGUMENT"
+    assert cause in details
+
+
+def test_a_message_that_is_not_protobuf_is_invalid(server):
+    assert refusal(server, PHOTO) == (
+        "INVALID_ARGUMENT",
+        "the message is not a valid DetectRequest",
+    )
+
+
+def test_blue_first_pixels_give_the_same_answer(server, client):
+    bgr = np.array(photo(200, 150))[..., ::-1]
+    raw = {"data": bgr.tobytes(), "width": 200, "height": 150, "format": "PIXEL_FORMAT_BGR"}
+    with grpc.insecure_channel(server.address) as channel:
+        call = channel.unary_unary(f"/{SERVICE}/Detect", None, messages.DetectResponse.FromString)
+        by_server = read_result(call(messages.DetectRequest(raw_image=raw).SerializeToString()))
+    assert by_server == client.detect(bgr, bgr=True) == client.detect(PHOTO) != client.detect(bgr)
+
+
+def test_a_class_filter_leaves_room_for_more_of_its_classes(client):
+    every = client.detect(PHOTO, min_score=0.01, max_boxes=8).detections
+    rare = min(LABELS, key=[one.label for one in every].count)
+    only = client.detect(PHOTO, min_score=0.01, max_boxes=8, labels=[rare]).detections
+    assert [one.label for one in only] == [rare] * 8
+    shown = [one for one in every if one.label == rare]
+    assert only[: len(shown)] == shown
+
+
+def test_a_response_names_its_weights(server, client, model_folder):
+    digest = hashlib.sha256((model_folder / "heads.safetensors").read_bytes()).hexdigest()
+    assert client.detect(PHOTO).model_digest == client.list_models()[0].digest == digest
+    assert client.detect(PHOTO, "second").model_digest != digest
+    assert server.metric("roiserve_model_info", model="seeded", digest=digest) == 1
+
+
+def test_every_file_from_cameras_and_editors_is_answered(client, shared):
+    manifest = json.loads((shared / "images" / "manifest.json").read_text())["files"]
+    results = client.detect_batch(shared / "images" / one["file"] for one in manifest)
+    assert [(r.width, r.height) for r in results] == [(m["width"], m["height"]) for m in manifest]
 
 
 @pytest.mark.parametrize("size", [(1, 1), (10_000, 3), (3, 10_000)])
@@ -141,16 +209,19 @@ def test_the_async_client_mirrors_the_other(server, client):
                 await twin.detect(b"hello")
             return await twin.detect(photo(200, 150), max_boxes=2), await twin.list_models()
 
-    assert asyncio.run(calls()) == (client.detect(PHOTO, max_boxes=2), client.list_models())
+    assert in_loop(calls()).result() == (client.detect(PHOTO, max_boxes=2), client.list_models())
 
 
 def test_with_no_server_the_error_says_what_to_do(dead_address):
-    with Client(dead_address) as client, pytest.raises(Error, match="roiserve serve") as failure:
+    with (
+        Client(dead_address, retry_for=0) as client,
+        pytest.raises(Error, match="roiserve serve") as failure,
+    ):
         client.detect(PHOTO)
     assert failure.value.code is grpc.StatusCode.UNAVAILABLE
 
 
-@pytest.mark.parametrize("service", ["", SERVICE])
+@pytest.mark.parametrize("service", ["", SERVICE, "seeded", "second"])
 def test_health(server, service):
     with grpc.insecure_channel(server.address) as channel:
         request = health_pb2.HealthCheckRequest(service=service)

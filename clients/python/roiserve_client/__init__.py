@@ -1,6 +1,7 @@
-"""The Python client of roiserve. It needs grpcio, protobuf and Pillow, and no PyTorch."""
+"""The Python client of roiserve. It needs grpcio, protobuf, Pillow and rich, and no PyTorch."""
 
-from roiserve_client._client import AsyncClient, Client
+from roiserve_client._async_client import AsyncClient
+from roiserve_client._client import Client
 from roiserve_client._errors import Error
 from roiserve_client._results import Box, Detection, Model, Result
 

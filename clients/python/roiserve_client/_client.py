@@ -1,46 +1,31 @@
-"""The blocking client and its asyncio twin."""
+"""The blocking client."""
 
-import asyncio
-import re
+import math
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Self
 
 import grpc
 
-from roiserve_client._errors import explained
-from roiserve_client._images import ImageLike, encoded
-from roiserve_client._proto import SERVICE, messages
-from roiserve_client._results import Model, Result, read_models, read_result
-
-DEFAULT_TARGET = "localhost:50051"
-
-
-def _channel_options(target: str) -> list[tuple[str, int]]:
-    """gRPC would send even loopback calls through `https_proxy`."""
-    loopback = re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", target)
-    return [("grpc.enable_http_proxy", 0)] if loopback else []
+from roiserve_client._coco import CocoResults
+from roiserve_client._connection import Connection, File
+from roiserve_client._errors import Error
+from roiserve_client._folders import find_photos, progress_bar
+from roiserve_client._frames import WINDOW, Frames
+from roiserve_client._images import ImageLike
+from roiserve_client._proto import messages
+from roiserve_client._requests import Query, batches, require_several
+from roiserve_client._results import Model, Result, model_named, read_models, read_result
 
 
-class _Calls:
-    def __init__(self, channel: Any) -> None:
-        self.detect = channel.unary_unary(
-            f"/{SERVICE}/Detect",
-            messages.DetectRequest.SerializeToString,
-            messages.DetectResponse.FromString,
-        )
-        self.list_models = channel.unary_unary(
-            f"/{SERVICE}/ListModels",
-            messages.ListModelsRequest.SerializeToString,
-            messages.ListModelsResponse.FromString,
-        )
+class Client(Connection):
+    """A connection to a server. Threads may share it. A failed call raises `Error`."""
 
-
-class Client:
-    """A connection to a server at "host:port". Threads may share it. Failures raise `Error`."""
-
-    def __init__(self, target: str = DEFAULT_TARGET) -> None:
-        self._target = target
-        self._channel = grpc.insecure_channel(target, _channel_options(target))
-        self._calls = _Calls(self._channel)
+    _library = grpc
 
     def detect(
         self,
@@ -50,28 +35,132 @@ class Client:
         timeout: float | None = None,
         *,
         max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        bgr: bool = False,
     ) -> Result:
         """Finds the objects in one image.
 
         Args:
-            image: A path, a file's bytes, a PIL image, or a uint8 array [height, width, 3] in RGB.
+            image: A path, a file's bytes, a PIL image, or a uint8 array [height, width, 3].
             model: A name from `list_models`. By default, the first.
             min_score: Boxes that score less are left out. By default, 0.5.
-            timeout: Seconds to wait for the answer.
+            timeout: Seconds to wait for the answer, retries included. By default, the client's.
             max_boxes: The most boxes to return. By default, the model's limit.
+            labels: The classes to look for. By default, all.
+            bgr: Whether an array has blue first, as OpenCV's do.
         """
-        request = messages.DetectRequest(
-            image=encoded(image), model=model, min_score=min_score, max_boxes=max_boxes
-        )
-        with explained(self._target):
-            return read_result(self._calls.detect(request, timeout=timeout))
+        request = Query(model, min_score, max_boxes, labels, bgr).request(image)
+        return read_result(self._call(self._detect, request, timeout))
+
+    def detect_batch(
+        self,
+        images: Iterable[ImageLike],
+        model: str | None = None,
+        min_score: float | None = None,
+        timeout: float | None = None,
+        *,
+        max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        bgr: bool = False,
+    ) -> list[Result | Error]:
+        """`detect` for each image, in one call for every 64 images or 64 MiB.
+
+        An image that fails has its `Error` in its place.
+        """
+        outcomes = []
+        for batch in batches(Query(model, min_score, max_boxes, labels, bgr), images):
+            outcomes += batch.outcomes(self._call(self._batch_detect, batch.message(), timeout))
+        return outcomes
+
+    def detect_stream(
+        self,
+        images: Iterable[ImageLike],
+        model: str | None = None,
+        min_score: float | None = None,
+        timeout: float | None = None,
+        *,
+        max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        bgr: bool = False,
+    ) -> Iterator[Result | Error]:
+        """Yields each frame's result or `Error`, in order. `timeout` is for the whole stream.
+
+        A thread reads `images`, at most 16 frames ahead. If the server goes away, the stream
+        reconnects, and sends the unanswered frames again.
+        """
+        require_several(images)
+        query, frames = Query(model, min_score, max_boxes, labels, bgr), Frames()
+        room, abandoned, source = threading.Semaphore(WINDOW), threading.Event(), iter(images)
+
+        def feed() -> None:
+            try:
+                while room.acquire() and not abandoned.is_set():
+                    frames.add(query.request_or_error(next(source)))
+            except StopIteration:
+                pass
+            except BaseException as error:
+                frames.fault = error
+            frames.end()
+
+        threading.Thread(target=feed, name="roiserve frames", daemon=True).start()
+        try:
+            for response in self._responses(frames, math.inf if timeout is None else timeout):
+                yield frames.answer(response)
+                room.release()
+        finally:
+            abandoned.set()
+            room.release()
+        if frames.fault:
+            raise frames.fault
+
+    def detect_folder(
+        self,
+        folder: File | Iterable[File],
+        model: str | None = None,
+        min_score: float | None = None,
+        timeout: float | None = None,
+        *,
+        max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        concurrency: int = 16,
+        progress: bool = True,
+        coco: File | None = None,
+        annotations: File | None = None,
+    ) -> dict[Path, Result | Error]:
+        """`detect` for every image below a folder, or in a list of files and folders.
+
+        Args:
+            concurrency: The most calls at once.
+            progress: Whether to show a bar, if standard error is a terminal.
+            coco: A file to write COCO results to.
+            annotations: A COCO file, whose image and category ids the results will use.
+        """
+        photos = find_photos(folder)
+        served = model_named(model, self.list_models(timeout))  # with no server, fails but once
+        results = CocoResults(coco, annotations, photos, served) if coco else None
+
+        def outcome(photo: Path) -> Result | Error:
+            try:
+                return self.detect(
+                    photo, model, min_score, timeout, max_boxes=max_boxes, labels=labels
+                )
+            except Error as error:
+                return error
+            finally:
+                advance()
+
+        with (
+            progress_bar(len(photos), progress) as advance,
+            ThreadPoolExecutor(concurrency) as pool,
+        ):
+            outcomes = dict(zip(photos, pool.map(outcome, photos), strict=True))
+        if results:
+            results.write(outcomes)
+        return outcomes
 
     def list_models(self, timeout: float | None = None) -> list[Model]:
         """The server's models. The first answers calls that name none."""
-        with explained(self._target):
-            return read_models(
-                self._calls.list_models(messages.ListModelsRequest(), timeout=timeout)
-            )
+        return read_models(self._call(self._list_models, messages.ListModelsRequest(), timeout))
 
     def close(self) -> None:
         self._channel.close()
@@ -82,43 +171,28 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        attempts = self._attempts(timeout)
+        while True:
+            try:
+                return method(request, timeout=attempts.timeout, metadata=self._metadata)
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
 
-class AsyncClient:
-    """`Client`, for asyncio. Make it inside the event loop that will use it."""
-
-    def __init__(self, target: str = DEFAULT_TARGET) -> None:
-        self._target = target
-        self._channel = grpc.aio.insecure_channel(target, _channel_options(target))
-        self._calls = _Calls(self._channel)
-
-    async def detect(
-        self,
-        image: ImageLike,
-        model: str | None = None,
-        min_score: float | None = None,
-        timeout: float | None = None,
-        *,
-        max_boxes: int | None = None,
-    ) -> Result:
-        """As `Client.detect`. Reading and encoding the image do not block the event loop."""
-        data = image if isinstance(image, bytes) else await asyncio.to_thread(encoded, image)
-        request = messages.DetectRequest(
-            image=data, model=model, min_score=min_score, max_boxes=max_boxes
-        )
-        with explained(self._target):
-            return read_result(await self._calls.detect(request, timeout=timeout))
-
-    async def list_models(self, timeout: float | None = None) -> list[Model]:
-        """As `Client.list_models`."""
-        with explained(self._target):
-            call = self._calls.list_models(messages.ListModelsRequest(), timeout=timeout)
-            return read_models(await call)
-
-    async def close(self) -> None:
-        await self._channel.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    def _responses(self, frames: Frames, timeout: float) -> Iterator[messages.StreamDetectResponse]:
+        attempts = self._attempts(timeout)
+        while True:
+            outbox: SimpleQueue[messages.StreamDetectRequest | None] = SimpleQueue()
+            frames.send_to(outbox.put)
+            requests = iter(outbox.get, None)
+            call = self._stream_detect(requests, timeout=attempts.timeout, metadata=self._metadata)
+            try:
+                for response in call:
+                    attempts.made_progress()
+                    yield response
+                return
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
+                outbox.put(None)

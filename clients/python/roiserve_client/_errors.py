@@ -1,9 +1,12 @@
-"""The one exception that a call raises."""
+"""The one exception that a call raises, and when to try again first."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+import random
+import time
 
 import grpc
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
 class Error(Exception):
@@ -17,15 +20,39 @@ class Error(Exception):
         return str(self.args[1])
 
 
-@contextmanager
-def explained(target: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        message = error.details() or error.code().name
-        if error.code() is grpc.StatusCode.UNAVAILABLE:
-            message = (
-                f"no server answers at {target}. Start one with `roiserve serve` and wait until "
-                f"it is ready, or check the address. (gRPC says: {message})"
-            )
-        raise Error(error.code(), message) from None
+def invalid(message: str) -> Error:
+    return Error(grpc.StatusCode.INVALID_ARGUMENT, message)
+
+
+class Attempts:
+    """The tries at one call, which share its deadline."""
+
+    def __init__(self, target: str, timeout: float, retry_for: float) -> None:
+        self._target, self._retry_for = target, retry_for
+        self._deadline = time.monotonic() + timeout
+        self.made_progress()
+
+    def made_progress(self) -> None:
+        self._pause, self._give_up_at = _FIRST_PAUSE, math.inf
+
+    @property
+    def timeout(self) -> float | None:
+        return None if self._deadline == math.inf else self._deadline - time.monotonic()
+
+    def pause_after(self, error: grpc.RpcError) -> float:
+        """Seconds until the next try. Raises `Error` if there is to be none."""
+        code, cause = error.code(), error.details() or error.code().name
+        # A stopping gRPC server cancels the calls that it has not yet looked at.
+        is_unserved = code is grpc.StatusCode.CANCELLED and cause == "CANCELLED"
+        if code is not grpc.StatusCode.UNAVAILABLE and not is_unserved:
+            raise Error(code, cause) from None
+        now, pause = time.monotonic(), self._pause * random.uniform(0.5, 1)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._give_up_at = min(self._give_up_at, self._deadline, now + self._retry_for)
+        if now + pause < self._give_up_at:
+            return pause
+        raise Error(
+            grpc.StatusCode.UNAVAILABLE,
+            f"no server is ready at {self._target}. Start one with `roiserve serve` and wait for "
+            f"it, or check the address and the TLS settings. (The cause: {cause})",
+        ) from None

@@ -1,4 +1,4 @@
-"""Whatever holds an image, to the encoded bytes that the API takes."""
+"""Whatever holds an image, to the file's bytes or the raw pixels that the API takes."""
 
 import io
 import os
@@ -9,7 +9,10 @@ from typing import Any, Protocol
 import grpc
 from PIL import ExifTags, Image
 
-from roiserve_client._errors import Error
+from roiserve_client._errors import Error, invalid
+from roiserve_client._proto import messages
+
+MAX_BYTES = 64 << 20
 
 
 class _Array(Protocol):
@@ -20,18 +23,31 @@ class _Array(Protocol):
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | _Array
 
 
-def encoded(image: ImageLike) -> bytes:
-    if isinstance(image, bytes | bytearray | memoryview):
-        return bytes(image)
+def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None:
     try:
-        if isinstance(image, str | os.PathLike):
-            return Path(image).read_bytes()
-        return _lossless(image if isinstance(image, Image.Image) else _from_array(image))
+        if isinstance(image, bytes | bytearray | memoryview):
+            data = bytes(image)
+        elif isinstance(image, str | os.PathLike):
+            data = Path(image).read_bytes()
+        else:
+            picture = image if isinstance(image, Image.Image) else _from_array(image, bgr)
+            if _is_plain(picture):
+                raw = request.raw_image
+                raw.data, raw.format = picture.tobytes(), messages.PIXEL_FORMAT_RGB
+                raw.width, raw.height = picture.size
+                return
+            data = _lossless(picture)
     except (OSError, ValueError) as error:
-        raise Error(grpc.StatusCode.INVALID_ARGUMENT, f"cannot read the image: {error}") from error
+        raise invalid(f"cannot read the image: {error}") from error
+    if len(data) > MAX_BYTES:  # gRPC would end the whole stream or batch over it
+        raise Error(
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+            f"the image has {len(data):,} bytes; the limit is {MAX_BYTES:,}",
+        )
+    request.image = data
 
 
-def _from_array(array: Any) -> Image.Image:
+def _from_array(array: Any, bgr: bool) -> Image.Image:
     if not hasattr(array, "__array_interface__"):
         kind = type(array).__name__
         raise TypeError(f"image must be a path, bytes, a PIL image or an array, not {kind}")
@@ -41,19 +57,34 @@ def _from_array(array: Any) -> Image.Image:
             f"an array must be uint8, and [height, width] grey, [height, width, 3] RGB or "
             f"[height, width, 4] RGBA; this one is {getattr(array, 'dtype', dtype)} {list(shape)}"
         )
+    if bgr and shape[2:]:
+        order = "BGRA"[: shape[2]]
+        return Image.frombytes("RGBA"[: shape[2]], shape[1::-1], array.tobytes(), "raw", order)
     return Image.fromarray(array)
+
+
+def _is_plain(image: Image.Image) -> bool:
+    """Whether its pixels, as they are, are what the server would make of it."""
+    image.load()
+    fits = 3 * image.width * image.height <= MAX_BYTES
+    is_rgb = image.mode == "RGB" and not image.has_transparency_data
+    return fits and is_rgb and _orientation(image) == 1
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # unreadable EXIF is no reason to refuse the pixels
+        if (orientation := image.getexif()[ExifTags.Base.Orientation]) in range(2, 9):
+            return int(orientation)
+    return 1
 
 
 def _lossless(image: Image.Image) -> bytes:
     if image.mode in ("I", "F"):
         raise ValueError(f"mode {image.mode} has no known white; convert the image to 8 bits")
-    image.load()
     exif = Image.Exif()
-    with suppress(Exception):  # unreadable EXIF is no reason to refuse the pixels
-        if (orientation := image.getexif()[ExifTags.Base.Orientation]) in range(2, 9):
-            exif[ExifTags.Base.Orientation] = int(orientation)
+    exif[ExifTags.Base.Orientation] = _orientation(image)
     if not image.mode.startswith("I;16"):  # `convert` would clip those; the server scales them
-        image = image.convert("RGB")
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     buffer = io.BytesIO()
     image.save(buffer, "PNG", compress_level=1, exif=exif)
     return buffer.getvalue()

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import grpc
+
+from roiserve_client._errors import Error
 from roiserve_client._proto import messages
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class Box(NamedTuple):
@@ -31,6 +36,8 @@ class Result:
     model: str
     batch_size: int
     """How many images, this one included, the model ran together."""
+    model_digest: str = ""
+    """The SHA-256 of the weights that answered."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Model:
     """The lowest that a call may ask for."""
     max_boxes: int
     """The most that a call may ask for."""
+    digest: str = ""
 
 
 def read_result(response: messages.DetectResponse) -> Result:
@@ -49,11 +57,39 @@ def read_result(response: messages.DetectResponse) -> Result:
         Detection(one.label, one.score, Box(one.box.x1, one.box.y1, one.box.x2, one.box.y2))
         for one in response.detections
     ]
-    return Result(response.width, response.height, detections, response.model, response.batch_size)
+    return Result(
+        response.width,
+        response.height,
+        detections,
+        response.model,
+        response.batch_size,
+        response.model_digest,
+    )
+
+
+def read_outcome(result: messages.DetectResult) -> Result | Error:
+    if result.HasField("error"):
+        return Error(_CODES.get(result.error.code, grpc.StatusCode.UNKNOWN), result.error.message)
+    return read_result(result.response)
 
 
 def read_models(response: messages.ListModelsResponse) -> list[Model]:
     return [
-        Model(model.name, model.family, list(model.labels), model.min_score, model.max_boxes)
+        Model(
+            model.name,
+            model.family,
+            list(model.labels),
+            model.min_score,
+            model.max_boxes,
+            model.digest,
+        )
         for model in response.models
     ]
+
+
+def model_named(name: str | None, models: list[Model]) -> Model:
+    for model in models:
+        if not name or model.name == name:
+            return model
+    served = ", ".join(model.name for model in models)
+    raise Error(grpc.StatusCode.NOT_FOUND, f"no model is named {name!r}; this server has {served}")

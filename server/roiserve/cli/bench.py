@@ -10,10 +10,19 @@ from typing import Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
-from roiserve.cli.options import DEFAULT_SERVER, JsonOption, ModelOption, ServerOption
-from roiserve.cli.photos import find_photos
+from roiserve.cli.connecting import (
+    DEFAULT_SERVER,
+    CaOption,
+    CertOption,
+    KeyOption,
+    ServerOption,
+    TokenOption,
+    connect,
+)
+from roiserve.cli.options import JsonOption, ModelOption
 from roiserve.progress import with_progress
-from roiserve_client import Client, Error
+from roiserve_client import Error
+from roiserve_client._folders import find_photos
 
 
 class _Timing(NamedTuple):
@@ -30,6 +39,10 @@ def bench(
         int, Option(min=1, max=1024, help="Callers. Each sends again as soon as it is answered.")
     ] = 8,
     as_json: JsonOption = False,
+    token_file: TokenOption = None,
+    ca_file: CaOption = None,
+    cert_file: CertOption = None,
+    key_file: KeyOption = None,
 ) -> None:
     """Measure a running server's throughput, latency and batching."""
     images = [photo.read_bytes() for photo in find_photos([folder])[:requests]]
@@ -42,7 +55,10 @@ def bench(
             return error
         return _Timing(time.perf_counter() - sent, result.batch_size)
 
-    with Client(server) as client, ThreadPoolExecutor(concurrency) as callers:
+    with (
+        connect(server, token_file, ca_file, cert_file, key_file) as client,
+        ThreadPoolExecutor(concurrency) as callers,
+    ):
         client.list_models()  # connects before the clock starts
         started = time.perf_counter()
         outcomes = list(with_progress(callers.map(time_one, range(requests)), requests, "Sending"))

@@ -12,13 +12,22 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from roiserve.cli.options import DEFAULT_SERVER, JsonOption, ModelOption, ServerOption
-from roiserve.cli.photos import find_photos
+from roiserve.cli.connecting import (
+    DEFAULT_SERVER,
+    CaOption,
+    CertOption,
+    KeyOption,
+    ServerOption,
+    TokenOption,
+    connect,
+)
+from roiserve.cli.options import JsonOption, ModelOption
 from roiserve.errors import RoiserveError
 from roiserve.progress import with_progress
-from roiserve_client import Client, Error, Result
+from roiserve_client import Error, Result
+from roiserve_client._folders import find_photos
 
-_CONCURRENT_CALLS = 16
+_PAINTERS = 4
 
 
 def detect(
@@ -28,63 +37,74 @@ def detect(
     min_score: Annotated[
         float | None, Option(help="Leave out boxes that score less. By default, 0.5.")
     ] = None,
+    label: Annotated[
+        list[str] | None, Option(help="Look for this class alone. May be repeated.")
+    ] = None,
     as_json: JsonOption = False,
+    coco: Annotated[Path | None, Option(metavar="FILE", help="Write COCO results here.")] = None,
+    annotations: Annotated[
+        Path | None, Option(metavar="FILE", help="A COCO file, whose ids --coco will use.")
+    ] = None,
     draw: Annotated[
         Path | None,
         Option(metavar="DIR", file_okay=False, help="Save the images here, with their boxes."),
     ] = None,
+    token_file: TokenOption = None,
+    ca_file: CaOption = None,
+    cert_file: CertOption = None,
+    key_file: KeyOption = None,
 ) -> None:
     """Find the objects in images, through a running server."""
     from roiserve.cli import drawing
 
     photos = find_photos(paths, skip=draw)
     pictures = drawing.drawing_paths(photos, draw) if draw else []
-    failures: dict[int, str] = {}
-
-    def detect_one(index: int) -> Result | Error:
-        try:
-            result = client.detect(photos[index], model, min_score)
-            if pictures:
-                drawing.draw(photos[index], result.detections, pictures[index])
-        except Error as error:
-            failures[index] = str(error)
-            return error
-        except (OSError, RoiserveError) as error:  # the boxes are still worth printing
-            failures[index] = f"cannot draw it: {error}"
-        return result
-
-    with Client(server) as client, ThreadPoolExecutor(_CONCURRENT_CALLS) as callers:
-        client.list_models()  # one message if there is no server, not one a photo
+    with connect(server, token_file, ca_file, cert_file, key_file) as client:
         if draw:
             draw.mkdir(parents=True, exist_ok=True)
-        calls = callers.map(detect_one, range(len(photos)))
-        outcomes = list(zip(photos, with_progress(calls, len(photos), "Detecting"), strict=True))
-
-    (_print_json if as_json else _print_table)(outcomes)
-    if draw and len(failures) < len(photos):
-        print(
-            f"Drew {pictures[0] if len(photos) == 1 else f'the pictures in {draw}'}",
-            file=sys.stderr,
+        outcomes = client.detect_folder(
+            photos, model, min_score, labels=label, coco=coco, annotations=annotations
         )
-    for index, cause in sorted(failures.items()):
-        print(f"error: {photos[index]}: {cause}", file=sys.stderr)
+    (_print_json if as_json else _print_table)(outcomes)
+
+    failures = {photo: str(one) for photo, one in outcomes.items() if isinstance(one, Error)}
+
+    def draw_one(photo: Path, picture: Path) -> None:
+        try:
+            if isinstance(result := outcomes[photo], Result):
+                drawing.draw(photo, result.detections, picture)
+        except (OSError, RoiserveError) as error:
+            failures[photo] = f"cannot draw it: {error}"
+
+    if draw:
+        with ThreadPoolExecutor(_PAINTERS) as painters:
+            list(with_progress(painters.map(draw_one, photos, pictures), len(photos), "Drawing"))
+        if len(failures) < len(photos):
+            drawn = pictures[0] if len(photos) == 1 else f"the pictures in {draw}"
+            print(f"Drew {drawn}", file=sys.stderr)
+    for photo, cause in sorted(failures.items()):
+        print(f"error: {photo}: {cause}", file=sys.stderr)
     if failures:
         raise Exit(1)
 
 
-def _print_json(outcomes: list[tuple[Path, Result | Error]]) -> None:
+def _print_json(outcomes: dict[Path, Result | Error]) -> None:
     def fields(outcome: Result | Error) -> dict[str, object]:
         if isinstance(outcome, Error):
             return {"error": str(outcome), "code": outcome.code.name}
         return asdict(outcome)
 
-    print(json.dumps([{"file": str(photo), **fields(one)} for photo, one in outcomes], indent=2))
+    print(
+        json.dumps(
+            [{"file": str(photo), **fields(one)} for photo, one in outcomes.items()], indent=2
+        )
+    )
 
 
-def _print_table(outcomes: list[tuple[Path, Result | Error]]) -> None:
+def _print_table(outcomes: dict[Path, Result | Error]) -> None:
     numbers = (Column(name, justify="right") for name in ("score", "x1", "y1", "x2", "y2"))
     table = Table(Column("file", overflow="fold"), "label", *numbers, box=None, pad_edge=False)
-    for photo, outcome in outcomes:
+    for photo, outcome in outcomes.items():
         if isinstance(outcome, Error):
             continue
         for one in outcome.detections:
@@ -93,6 +113,5 @@ def _print_table(outcomes: list[tuple[Path, Result | Error]]) -> None:
         if not outcome.detections:
             table.add_row(Text(str(photo)), "(nothing)")
     if table.rows:
-        Console(width=None if sys.stdout.isatty() else 10_000).print(
-            table
-        )  # a pipe gets whole rows
+        width = None if sys.stdout.isatty() else 10_000  # a pipe gets whole rows
+        Console(width=width).print(table)

@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from roiserve.errors import RoiserveError
-from roiserve.images.decoding import open_upright
+from roiserve.images.opening import OpenedImage
 from roiserve_client import Detection
 
 _MARK = "Drawn by roiserve detect"
@@ -31,7 +31,7 @@ def drawing_paths(photos: Sequence[Path], folder: Path) -> list[Path]:
 
 
 def draw(photo: Path, detections: Sequence[Detection], destination: Path) -> None:
-    picture, _ = open_upright(photo.read_bytes())
+    picture, _ = OpenedImage(photo.read_bytes()).upright()
     pen = ImageDraw.Draw(picture)
     line = max(2, round(max(picture.size) / 300))
     font = ImageFont.load_default(7 * line)

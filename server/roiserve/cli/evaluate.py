@@ -11,6 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
+from roiserve.cli.connecting import (
+    CaOption,
+    CertOption,
+    KeyOption,
+    TokenOption,
+    connect,
+)
 from roiserve.cli.options import (
     DeviceOption,
     EngineName,
@@ -19,9 +26,10 @@ from roiserve.cli.options import (
     Precision,
     PrecisionOption,
 )
-from roiserve.errors import DataError, ModelError
+from roiserve.errors import DataError
 from roiserve.progress import with_progress
 from roiserve_client import Client, Error
+from roiserve_client._results import model_named
 
 if TYPE_CHECKING:
     from roiserve.engines.engine import Engine
@@ -45,6 +53,10 @@ def evaluate(
     engine: EngineOption = EngineName.AUTO,
     precision: PrecisionOption = Precision.AUTO,
     as_json: JsonOption = False,
+    token_file: TokenOption = None,
+    ca_file: CaOption = None,
+    cert_file: CertOption = None,
+    key_file: KeyOption = None,
 ) -> None:
     """Measure a model's average precision, by the rules of VOC 2007 and of COCO."""
     from roiserve.engines.choice import open_engine
@@ -54,7 +66,8 @@ def evaluate(
     keep_freed_memory()
     photos = _photos_to_score(data)
     if server:
-        answers = _ask(server, model, photos)
+        with connect(server, token_file, ca_file, cert_file, key_file) as client:
+            answers = _ask(client, model, photos)
     else:
         answers = _run(open_engine(model, engine, device, precision), photos)
     voc, coco = average_precisions(photos, answers), coco_precisions(photos, answers)
@@ -98,21 +111,19 @@ def _run(engine: "Engine", photos: Sequence["LabelledPhoto"]) -> list[list["Foun
     return list(with_progress(answers, len(photos), "Evaluating"))
 
 
-def _ask(server: str, name: str, photos: Sequence["LabelledPhoto"]) -> list[list["Found"]]:
+def _ask(client: Client, name: str, photos: Sequence["LabelledPhoto"]) -> list[list["Found"]]:
     from roiserve.models.detector import Found
 
     def ask(photo: "LabelledPhoto") -> list[Found]:
         try:
-            result = client.detect(photo.path, name, served[name].min_score)
+            result = client.detect(photo.path, name, served.min_score)
         except Error as error:
             raise DataError(f"{photo.path}: {error}") from error
         return [Found(one.label, one.score, one.box) for one in result.detections]
 
-    with Client(server) as client, ThreadPoolExecutor(_CALLERS) as callers:
-        served = {model.name: model for model in client.list_models()}
-        if name not in served:
-            raise ModelError(f"no model is named {name}; {server} has {', '.join(served)}")
-        _check_labels(served[name].labels, photos)
+    served = model_named(name, client.list_models())
+    _check_labels(served.labels, photos)
+    with ThreadPoolExecutor(_CALLERS) as callers:
         return list(with_progress(callers.map(ask, photos), len(photos), "Evaluating"))
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from roiserve.cli.options import OutOption
-from roiserve.cli.photos import find_photos
 from roiserve.errors import ImageError, ModelError
 from roiserve.files import whole_folder
+from roiserve_client._folders import find_photos
 
 if TYPE_CHECKING:
     from roiserve.models.importers.files import ImportedFile
@@ -133,12 +133,13 @@ def _assumptions(file: "ImportedFile") -> Iterable[str]:
 
 
 def _check(folder: Path, spec: "ImportedSpec", peer: Any, photos: Iterable[Path]) -> None:
-    from roiserve.engines.pytorch import TorchEngine
-    from roiserve.images.decoding import decode, open_upright
+    from roiserve.engines.pytorch import torch_engine
+    from roiserve.images.decoding import decode
+    from roiserve.images.opening import OpenedImage
     from roiserve.models.folder import load_model
     from roiserve.models.importers.checking import compare, torchvisions_answer
 
-    engine = TorchEngine(replace(load_model(str(folder)), name="The import"), "cpu", "fp32")
+    engine = torch_engine(replace(load_model(str(folder)), name="The import"), "cpu", "fp32")
     matched = unmatched = 0
     for photo in photos:
         try:
@@ -146,7 +147,7 @@ def _check(folder: Path, spec: "ImportedSpec", peer: Any, photos: Iterable[Path]
             (ours,) = engine.run([decode(data, spec.preprocessing.sizing)]).found
         except ImageError as error:
             raise ImageError(f"{photo}: {error}") from error
-        theirs = torchvisions_answer(peer, open_upright(data)[0], spec.labels)
+        theirs = torchvisions_answer(peer, OpenedImage(data).upright()[0], spec.labels)
         agreement = compare(ours, theirs, spec.thresholds)
         print(
             f"{photo}: {agreement.matched} boxes match torchvision's, {agreement.unmatched} differ"

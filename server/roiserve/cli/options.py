@@ -20,9 +20,6 @@ class EngineName(StrEnum):
     ONNXRUNTIME = "onnxruntime"
 
 
-DEFAULT_SERVER = "localhost:50051"
-
-ServerOption = Annotated[str, Option(envvar="ROISERVE_SERVER", help="The server's host:port.")]
 ModelOption = Annotated[str | None, Option(help="Which model. By default, the server's first.")]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 DeviceOption = Annotated[str, Option(envvar="ROISERVE_DEVICE", help="auto, cpu, cuda or cuda:N.")]

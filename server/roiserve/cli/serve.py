@@ -1,75 +1,126 @@
 """`roiserve serve`"""
 
 import asyncio
+import logging
+import os
 import shlex
 import shutil
 import signal
 import sys
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
-from roiserve.cli.options import (
-    DEFAULT_SERVER,
-    DeviceOption,
-    EngineName,
-    EngineOption,
-    Precision,
-    PrecisionOption,
-)
+from roiserve.cli.connecting import DEFAULT_SERVER
+from roiserve.cli.options import EngineName, EngineOption, Precision, PrecisionOption
+from roiserve.errors import RoiserveError
 
 if TYPE_CHECKING:
-    from roiserve.serving.pipeline import Pipeline
+    from roiserve.rpc.server import Addresses
+
+_log = logging.getLogger(__name__)
+_DAY = 86_400
+
+
+def _option(name: str, help: str, **rules: Any) -> Any:
+    """Each flag is also a variable."""
+    return Option(
+        f"--{name}", envvar=f"ROISERVE_{name.upper().replace('-', '_')}", help=help, **rules
+    )
 
 
 def serve(
     models: Annotated[
-        list[str] | None,
-        Argument(help="Built-in names or model folders. By default, rfcn-voc."),
+        list[str] | None, Argument(help="Built-in names or model folders. By default, rfcn-voc.")
     ] = None,
-    host: Annotated[
-        str, Option(envvar="ROISERVE_HOST", help="0.0.0.0 lets other machines connect.")
-    ] = "127.0.0.1",
+    host: Annotated[str, _option("host", "0.0.0.0 lets other machines connect.")] = "127.0.0.1",
     port: Annotated[
-        int, Option(envvar="ROISERVE_PORT", min=0, max=65535, help="For gRPC. 0 picks a free one.")
+        int, _option("port", "For gRPC. 0 picks a free one.", min=0, max=65535)
     ] = 50051,
     metrics_port: Annotated[
-        int, Option(envvar="ROISERVE_METRICS_PORT", min=0, max=65535, help="For Prometheus.")
+        int, _option("metrics-port", "For /metrics, /livez and /readyz.", min=0, max=65535)
     ] = 9464,
-    device: DeviceOption = "auto",
+    device: Annotated[
+        str, _option("device", "auto, cpu, cuda, cuda:N, or cuda:0,cuda:1.")
+    ] = "auto",
     engine: EngineOption = EngineName.AUTO,
     precision: PrecisionOption = Precision.AUTO,
     max_batch_size: Annotated[
-        int | None,
-        Option(envvar="ROISERVE_MAX_BATCH_SIZE", min=1, help="By default 16 on CUDA, 4 on a CPU."),
+        int | None, _option("max-batch-size", "By default 16 on CUDA, 4 on a CPU.", min=1)
+    ] = None,
+    max_queue: Annotated[int, _option("max-queue", "Requests, for each model.", min=1)] = 256,
+    max_queue_mib: Annotated[
+        int, _option("max-queue-mib", "Their bytes and decoded pixels, for each model.", min=16)
+    ] = 1024,
+    max_gpu_mib: Annotated[
+        int | None, _option("max-gpu-mib", "The most memory for tensors, on each GPU.", min=1)
+    ] = None,
+    watch: Annotated[bool, _option("watch", "Reload a changed folder without SIGHUP.")] = False,
+    stuck_after: Annotated[
+        float, _option("stuck-after", "Seconds of one batch that end the server.", min=0.1)
+    ] = 120,
+    drain_delay: Annotated[
+        float, _option("drain-delay", "Seconds from failing health to refusing calls.", min=0)
+    ] = 1,
+    max_connection_age: Annotated[
+        float, _option("max-connection-age", "In seconds. 0 means none.", min=0, max=7 * _DAY)
+    ] = 300,
+    tls_cert: Annotated[Path | None, _option("tls-cert", "A PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _option("tls-key", "Its PEM key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _option("tls-client-ca", "Callers need a certificate that this signed.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, _option("token-file", "Callers need one of these bearer tokens, one a line.")
     ] = None,
 ) -> None:
     """Serve models over gRPC. The first one answers requests that name none."""
-    from roiserve.engines.choice import open_engine
-    from roiserve.serving.pipeline import Pipeline
+    # Importing takes seconds, and there is nothing yet to reload or to finish.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    from roiserve.engines.choice import FolderSource
+    from roiserve.engines.hardware import cap_memory, choose_devices
+    from roiserve.rpc.process import serve_until_stopped
+    from roiserve.rpc.security import Tokens, tls_credentials
+    from roiserve.rpc.server import Listening
+    from roiserve.serving.pipeline import Limits, Pipeline
 
     keep_freed_memory()
-    engines = [open_engine(name, engine, device, precision) for name in models or ["rfcn-voc"]]
-    asyncio.run(_serve_until_signal(Pipeline(engines, max_batch_size), host, port, metrics_port))
+    warnings.filterwarnings("ignore", module="PIL|pillow_heif")  # they quote from callers' files
+    tls = tls_credentials(tls_cert, tls_key, tls_client_ca)
+    tokens = Tokens(token_file) if token_file else None
+    if tokens and not tls and host not in ("127.0.0.1", "localhost", "::1", "[::1]"):
+        _log.warning("warning: without --tls-cert, tokens cross the network in the clear")
+    listening = Listening(host, port, metrics_port, tls, tokens, max_connection_age)
+    devices = choose_devices(device)
+    if max_gpu_mib:
+        cap_memory(devices, max_gpu_mib)
+    sources = [FolderSource(name, engine, precision) for name in models or ["rfcn-voc"]]
+    limits = Limits(max_batch_size, max_queue, max_queue_mib << 20, stuck_after)
+    pipeline = Pipeline(sources, list(map(str, devices)), limits)
 
-
-async def _serve_until_signal(
-    pipeline: "Pipeline", host: str, port: int, metrics_port: int
-) -> None:
-    from roiserve.rpc.server import serving
-
-    async with serving(pipeline, host, port, metrics_port) as addresses:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        print(
-            f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}\n"
-            f"In another terminal, try:\n\n    {_next_command(addresses.grpc)}\n",
-            flush=True,
+    status, loop = 0, asyncio.new_event_loop()
+    try:
+        loop.run_until_complete(
+            serve_until_stopped(
+                pipeline, listening, watch=watch, drain_delay=drain_delay, announce=_announce
+            )
         )
-        await stop.wait()
+    except RoiserveError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        status = 1
+    os._exit(status)  # an ordinary exit would wait for a stuck engine, or a download
+
+
+def _announce(addresses: "Addresses") -> None:
+    print(
+        f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}\n"
+        f"In another terminal, try:\n\n    {_next_command(addresses.grpc)}\n",
+        flush=True,
+    )
 
 
 def _next_command(address: str) -> str:

@@ -1,10 +1,14 @@
 """What the server needs of anything that runs a model, and what the engines share."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from roiserve.engines.faults import sorted_faults
+from roiserve.engines.hardware import choose_device
+from roiserve.engines.self_check import check_kernels
 from roiserve.images.decoding import DecodedImage
 from roiserve.images.sizing import Size
 from roiserve.models.detector import Found
@@ -21,29 +25,53 @@ class BatchResult(NamedTuple):
     """Where the batch's time went, if the engine can tell."""
 
 
-class Engine(Protocol):
-    name: str
-    spec: ModelSpec
-    default_batch_size: int
+Finish = Callable[[], BatchResult]
 
-    def warm_up(self, max_batch_size: int) -> None:
-        """Does ahead of time the work that the first requests would otherwise pay for."""
+
+class Engine:
+    """One model on one device. A batch's images share a canvas.
+
+    `prepare` and `start` should be called from one thread, since libraries keep their plans by
+    thread. They raise `DeviceMemoryError` and `DeviceFailure` for those two causes.
+    """
+
+    digest: str
+    """The SHA-256 of the file that the weights came from."""
+
+    def __init__(self, name: str, spec: ModelSpec, device: str) -> None:
+        self.name, self.spec = name, spec
+        self.device = choose_device(device)
+        self.on_gpu = self.device.type == "cuda"
+        # A CPU is busy with one image already, so a large batch would only add to the wait.
+        self.default_batch_size = 16 if self.on_gpu else 4
+        if self.on_gpu:
+            with sorted_faults(self.device):
+                check_kernels(self.device)
+
+    def warm_up_batches(self, max_batch_size: int) -> Iterator[list[DecodedImage]]:
+        """What to `prepare`, largest first."""
+        sizing = self.spec.preprocessing.sizing
+        sizes = {sizing.canvas(size): size for size in map(sizing.resized, _COMMON_SHAPES)}
+        for count in self._sizes_to_prepare(max_batch_size):
+            for canvas, size in sizes.items():
+                yield [DecodedImage(np.zeros((*size, 3), np.uint8), size, size, canvas)] * count
+
+    def prepare(self, images: Sequence[DecodedImage]) -> None:
+        """Does the work that the first batch of this shape would otherwise pay for."""
+        self.run(images)
 
     def run(self, images: Sequence[DecodedImage]) -> BatchResult:
-        """The images share a canvas. All calls, `warm_up` too, should come from one thread."""
+        return self.start(images)()
 
+    def start(self, images: Sequence[DecodedImage]) -> Finish:
+        """Any thread may call the result, which waits for the device, while this one goes on."""
+        guarded = sorted_faults(self.device)
+        with torch.inference_mode():
+            return guarded(guarded(self._start)(images))
 
-def default_batch_size(on_gpu: bool) -> int:
-    """A CPU is busy with one image already, so a large batch would only add to the wait."""
-    return 16 if on_gpu else 4
+    def _start(self, images: Sequence[DecodedImage]) -> Finish:
+        raise NotImplementedError
 
-
-def warm_up_batches(
-    spec: ModelSpec, max_batch_size: int, on_gpu: bool
-) -> Iterator[list[DecodedImage]]:
-    sizing = spec.preprocessing.sizing
-    sizes = {sizing.canvas(size): size for size in map(sizing.resized, _COMMON_SHAPES)}
-    # cuDNN plans anew for each batch size. On a CPU that is cheap, and a run is not.
-    for count in range(max_batch_size if on_gpu else 1, 0, -1):
-        for canvas, size in sizes.items():
-            yield [DecodedImage(np.zeros((*size, 3), np.uint8), size, size, canvas)] * count
+    def _sizes_to_prepare(self, max_batch_size: int) -> Sequence[int]:
+        """cuDNN plans anew for each batch size. On a CPU that is cheap, and a run is not."""
+        return range(max_batch_size if self.on_gpu else 1, 0, -1)

@@ -1,5 +1,6 @@
 """Which device and precision to run on."""
 
+import gc
 import logging
 import re
 
@@ -32,6 +33,33 @@ def choose_device(name: str) -> torch.device:
     if not kernels.HAS_CUDA:
         raise ModelError(f"cannot use {name}: {NO_CUDA}")
     return torch.device("cuda", index)
+
+
+def choose_devices(names: str) -> list[torch.device]:
+    """`names` is one name, or several GPUs with commas between."""
+    devices = [choose_device(name.strip()) for name in names.split(",")]
+    if len(devices) > 1 and len({one for one in devices if one.type == "cuda"}) < len(devices):
+        raise ModelError(f"several devices must all be different GPUs, unlike {names}")
+    return devices
+
+
+def cap_memory(devices: list[torch.device], mebibytes: int) -> None:
+    """For all of this process's tensors, on each of the GPUs."""
+    for device in (one for one in devices if one.type == "cuda"):
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (mebibytes << 20) / total), device)
+
+
+def memory_cap(device: torch.device) -> int:
+    """In bytes."""
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def release_memory() -> None:
+    """Hands back what a model that is no longer served held on the GPUs."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:

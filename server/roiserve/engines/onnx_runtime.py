@@ -10,56 +10,54 @@ import onnxruntime
 import torch
 
 import roiserve_ort
-from roiserve.engines.engine import BatchResult, default_batch_size, warm_up_batches
-from roiserve.engines.hardware import choose_device
-from roiserve.engines.self_check import check_kernels
+from roiserve.engines.engine import BatchResult, Engine, Finish
+from roiserve.engines.hardware import choose_device, memory_cap
 from roiserve.errors import ModelError
 from roiserve.images.decoding import DecodedImage
 from roiserve.models.batch import Batching
 from roiserve.models.detector import Detections
 from roiserve.models.export import SETTINGS_KEY, export_graph, settings_digest
-from roiserve.models.folder import SPEC_FILE, ModelFolder
+from roiserve.models.folder import SPEC_FILE, ModelFolder, read_with_digest
 
 _log = logging.getLogger(__name__)
 _CUDA = "CUDAExecutionProvider"
+_DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 
 
-class OnnxRuntimeEngine:
+class OnnxRuntimeEngine(Engine):
     def __init__(self, folder: ModelFolder, device: str = "auto", precision: str = "auto") -> None:
         """Exports the model first, if its folder has no graph."""
         if precision not in ("auto", "fp32"):
             raise ModelError(f"the onnxruntime engine runs in fp32 only, not {precision}")
-        self.name, self.spec = folder.name, folder.spec
-        self._device = choose_device(device)
-        self._on_gpu = self._device.type == "cuda"
-        self.default_batch_size = default_batch_size(self._on_gpu)
-        self._stream = torch.cuda.Stream(self._device) if self._on_gpu else None
-        self._session = _open_session(folder, self._provider())
-        if self._on_gpu:
-            check_kernels(self._device)
-        self._batching = Batching(self.spec.preprocessing).to(self._device)
-        _log.info("%s runs in ONNX Runtime on %s", self.name, self._device)
+        if choose_device(device).type == "cuda":
+            _require_cuda_provider()
+        super().__init__(folder.name, folder.spec, device)
+        self._stream = torch.cuda.Stream(self.device) if self.on_gpu else None
+        graph, self.digest = _read_graph(folder)
+        self._session = _open_session(folder, graph, self._provider())
+        self._takes_wanted = bool(self._session.get_overridable_initializers())
+        if not self._takes_wanted:
+            _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
+        self._batching = Batching(self.spec.preprocessing).to(self.device)
+        _log.info("%s runs in ONNX Runtime on %s", self.name, self.device)
 
     def _provider(self) -> tuple[str, dict[str, str]]:
         if self._stream is None:
             return "CPUExecutionProvider", {}
         return _CUDA, {
-            "device_id": str(self._device.index),
+            "device_id": str(self.device.index),
             "user_compute_stream": str(self._stream.cuda_stream),
             "use_tf32": "0",
             "cudnn_conv_algo_search": "HEURISTIC",  # the default tunes inside a request
+            "gpu_mem_limit": str(memory_cap(self.device)),
         }
 
-    def warm_up(self, max_batch_size: int) -> None:
-        for images in warm_up_batches(self.spec, max_batch_size, self._on_gpu):
-            self.run(images)
-
-    @torch.inference_mode()
-    def run(self, images: Sequence[DecodedImage]) -> BatchResult:
+    def _start(self, images: Sequence[DecodedImage]) -> Finish:
         with self._stream or nullcontext():
             batch = self._batching(images)
-            inputs = {name: tensor.contiguous() for name, tensor in batch._asdict().items()}
-            outputs = Detections.empty(len(images), self.spec.thresholds.max_boxes, self._device)
+            given = (batch if self._takes_wanted else batch._replace(wanted=None))._asdict()
+            inputs = {name: t.contiguous() for name, t in given.items() if t is not None}
+            outputs = Detections.empty(len(images), self.spec.thresholds.max_boxes, self.device)
             binding = self._session.io_binding()
             for name, tensor in inputs.items():
                 binding.bind_input(name, *_describe(tensor))
@@ -67,25 +65,32 @@ class OnnxRuntimeEngine:
                 binding.bind_output(name, *_describe(tensor))
             self._session.run_with_iobinding(binding)
             on_host = Detections(*(tensor.cpu() for tensor in outputs))
-        return BatchResult(on_host.found(images, self.spec.labels), {})
+        return lambda: BatchResult(on_host.found(images, self.spec.labels), {})
 
 
 def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
-    dtype = np.float32 if tensor.is_floating_point() else np.int64
+    dtype = _DTYPES[tensor.dtype]
     return tensor.device.type, tensor.device.index or 0, dtype, tensor.shape, tensor.data_ptr()
 
 
-def _open_session(folder: ModelFolder, provider: tuple[str, dict[str, str]]) -> Any:
-    if provider[0] not in onnxruntime.get_available_providers():
+def _require_cuda_provider() -> None:
+    if _CUDA not in onnxruntime.get_available_providers():
         raise ModelError(
             "this ONNX Runtime has no CUDA provider. Install onnxruntime-gpu in place of "
             "onnxruntime, or pass --device cpu."
         )
-    graph: str | bytes = str(folder.graph)
-    if not folder.graph.exists():
-        _log.info("Exporting %s to ONNX. `roiserve export` does this once for all.", folder.name)
-        graph = export_graph(folder.load())
 
+
+def _read_graph(folder: ModelFolder) -> tuple[bytes, str]:
+    """The graph, and the digest of the file that it came from."""
+    if folder.graph.exists():
+        return read_with_digest(folder.graph)
+    _log.info("Exporting %s to ONNX. `roiserve export` does this once for all.", folder.name)
+    model = folder.load()
+    return export_graph(model), model.digest
+
+
+def _open_session(folder: ModelFolder, graph: bytes, provider: tuple[str, dict[str, str]]) -> Any:
     options = roiserve_ort.register()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # decoders need the cores

@@ -18,6 +18,8 @@ def check_kernels(device: torch.device) -> None:
         try:
             actual = operator(*(tensor.to(device) for tensor in tensors))
             torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3, check_device=False)
+        except torch.OutOfMemoryError:
+            raise
         except (AssertionError, RuntimeError) as error:
             raise ModelError(
                 f"refusing to run on {device}: its {name} kernel does not give the CPU's "

@@ -1,4 +1,4 @@
-"""Which files are photos: more than we read, so that a phone's get an error, not silence."""
+"""Which files are photos. The client, which stands alone, has the same list."""
 
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,6 +17,8 @@ class ImageBatch(NamedTuple):
     """[N, 3, canvas height, canvas width], normalised, with zeros to the right and below."""
     sizes: Tensor
     """float32 [N, 2]: each image's height and width without the padding."""
+    wanted: Tensor | None = None
+    """bool [N, classes]: which to look for in each image. None means all."""
 
 
 class Batching(torch.nn.Module):
@@ -37,13 +40,21 @@ class Batching(torch.nn.Module):
         canvases = torch.zeros(shape, dtype=dtype, device=self.mean.device).permute(0, 3, 1, 2)
         for canvas, image in zip(canvases, images, strict=True):
             pixels = self._upload(torch.from_numpy(image.pixels))[None].permute(0, 3, 1, 2)
-            pixels = functional.interpolate(
-                pixels.float(), image.resized, mode="bilinear", antialias=self.antialias
-            )
+            if image.pixels.shape[:2] != image.resized:
+                pixels = functional.interpolate(
+                    pixels.float(), image.resized, mode="bilinear", antialias=self.antialias
+                )
             height, width = image.resized
-            canvas[:, :height, :width] = pixels[0].sub_(self.mean).div_(self.std)
+            torch.div(pixels[0] - self.mean, self.std, out=canvas[:, :height, :width])
         sizes = torch.tensor([image.resized for image in images], dtype=torch.float32)
-        return ImageBatch(canvases, self._upload(sizes))
+        return ImageBatch(canvases, self._upload(sizes), self._wanted(images))
+
+    def _wanted(self, images: Sequence[DecodedImage]) -> Tensor | None:
+        masks = [image.wanted for image in images]
+        every = next((np.ones_like(mask) for mask in masks if mask is not None), None)
+        if every is None:
+            return None
+        return self._upload(torch.from_numpy(np.stack([every if m is None else m for m in masks])))
 
     def _upload(self, tensor: Tensor) -> Tensor:
         if not self.mean.is_cuda:

@@ -54,13 +54,13 @@ class Detections(NamedTuple):
 
     def found(self, images: Sequence[Frames], names: Sequence[str]) -> list[list[Found]]:
         """The tensors must be on the host."""
+        boxes, scores, labels, counts = (part.numpy() for part in self)
+        frames = np.array([(one.resized[::-1] * 2, one.original[::-1] * 2) for one in images])
+        boxes = boxes / frames[:, :1] * frames[:, 1:]  # in this order, an edge stays exact
         answers = []
-        for image, boxes, scores, labels, count in zip(images, *self, strict=True):
-            original, resized = (np.tile(size[::-1], 2) for size in (image.original, image.resized))
-            # In this order, an edge stays exact.
-            corners = boxes[:count].numpy() / resized * original
-            named = (names[label] for label in labels[:count].tolist())
-            answers.append(list(map(Found, named, scores[:count].tolist(), corners.tolist())))
+        for image, count in enumerate(counts.tolist()):
+            classes, *rest = (part[image, :count].tolist() for part in (labels, scores, boxes))
+            answers.append(list(map(Found, map(names.__getitem__, classes), *rest)))
         return answers
 
 
@@ -76,3 +76,5 @@ class Model:
     name: str
     spec: ModelSpec
     detector: Detector
+    digest: str
+    """The SHA-256 of its weights' file."""

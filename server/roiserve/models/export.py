@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from onnxscript import ir
 from torch import Tensor, nn
 from torch.export import Dim
 
@@ -25,8 +26,8 @@ class _Graph(nn.Module):
         super().__init__()
         self.detector = detector
 
-    def forward(self, pixels: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.detector(ImageBatch(pixels, sizes)))
+    def forward(self, pixels: Tensor, sizes: Tensor, wanted: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.detector(ImageBatch(pixels, sizes, wanted)))
 
 
 def export_folder(folder: ModelFolder, out: Path) -> None:
@@ -39,7 +40,8 @@ def export_folder(folder: ModelFolder, out: Path) -> None:
 
 def export_graph(model: Model) -> bytes:
     """The inputs are `ImageBatch`'s fields, and the outputs are `Detections`'s."""
-    example = (torch.zeros(2, 3, 5 * _CELL, 7 * _CELL), torch.full((2, 2), 100.0))
+    wanted = torch.ones(2, len(model.spec.labels), dtype=torch.bool)
+    example = (torch.zeros(2, 3, 5 * _CELL, 7 * _CELL), torch.full((2, 2), 100.0), wanted)
     images, rows, columns = Dim("images"), Dim("rows"), Dim("columns")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of PyTorch's own internals
@@ -47,7 +49,7 @@ def export_graph(model: Model) -> bytes:
             _Graph(model.detector).eval(),
             example,
             dynamo=True,
-            dynamic_shapes=({0: images, 2: _CELL * rows, 3: _CELL * columns}, {0: images}),
+            dynamic_shapes=({0: images, 2: _CELL * rows, 3: _CELL * columns}, *[{0: images}] * 2),
             input_names=ImageBatch._fields,
             output_names=Detections._fields,
             verbose=False,
@@ -55,9 +57,20 @@ def export_graph(model: Model) -> bytes:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+    _give_default(program.model.graph, program.model.graph.inputs[-1], wanted[:1])
     program.model.metadata_props[SETTINGS_KEY] = settings_digest(model.spec)
     graph: bytes = program.model_proto.SerializeToString()
     return graph
+
+
+def _give_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:
+    """Makes an input optional. Its default is one row, which is broadcast over the batch."""
+    port.shape, port.const_value = ir.Shape([None, row.shape[1]]), ir.tensor(row.numpy())
+    graph.register_initializer(port)
+    for node in graph:
+        for value in node.outputs:
+            if value not in graph.outputs:
+                value.shape = None  # those made from this input claim a row an image
 
 
 def settings_digest(spec: ModelSpec) -> str:

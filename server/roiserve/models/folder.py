@@ -1,5 +1,6 @@
 """A model is a folder: `model.json`, its weights, and perhaps an ONNX graph of the whole."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import get_args
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from roiserve.errors import ModelError
@@ -22,6 +23,8 @@ from roiserve.models.two_stage import TwoStageDetector
 
 SPEC_FILE = "model.json"
 GRAPH_FILE = "model.onnx"
+_HEADS_FILE, _WEIGHTS_FILE = "heads.safetensors", "weights.safetensors"
+MODEL_FILES = (SPEC_FILE, GRAPH_FILE, _HEADS_FILE, _WEIGHTS_FILE)
 _BUILT_IN = Path(__file__).parent / "built_in"
 _SPECS = {
     family: kind
@@ -41,7 +44,7 @@ class ModelFolder:
 
     @property
     def weights(self) -> Path:
-        return self.path / ("heads.safetensors" if _on_hub(self.spec) else "weights.safetensors")
+        return self.path / (_HEADS_FILE if _on_hub(self.spec) else _WEIGHTS_FILE)
 
     @property
     def graph(self) -> Path:
@@ -54,21 +57,33 @@ class ModelFolder:
         else:
             trunk = load_backbone(spec.backbone) if spec.backbone else ResNet()
             detector = build_trained(spec, trunk)
+        data, digest = read_with_digest(self.weights)
         try:
-            stored = load_file(self.weights)
-        except (OSError, SafetensorError) as error:
+            stored = load(data)
+        except SafetensorError as error:
             raise ModelError(f"cannot read {self.weights}: {error}") from error
         if misfit := first_misfit(stored, own_weights(spec, detector)):
             raise ModelError(
                 f"{self.weights} does not fit the labels and layers of {SPEC_FILE}: {misfit}"
             )
+        if broken := next((name for name, t in stored.items() if not t.isfinite().all()), None):
+            raise ModelError(f"{self.weights} is damaged: {broken} holds NaN or infinity")
         detector.load_state_dict(stored, strict=False)
-        return Model(self.name, spec, detector)
+        return Model(self.name, spec, detector, digest)
+
+
+def read_with_digest(path: Path) -> tuple[bytes, str]:
+    """Read, not mapped, since the file of a served model may be overwritten."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    return data, hashlib.sha256(data).hexdigest()
 
 
 def open_folder(name_or_folder: str) -> ModelFolder:
     """A built-in model by its name, or a folder, which gives the model its name."""
-    path = _find(name_or_folder)
+    path = find_folder(name_or_folder)
     return ModelFolder(path, _read_spec(path / SPEC_FILE))
 
 
@@ -108,7 +123,7 @@ def _on_hub(spec: ModelSpec) -> bool:
     return isinstance(spec, TrainedSpec) and spec.backbone is not None
 
 
-def _find(name_or_folder: str) -> Path:
+def find_folder(name_or_folder: str) -> Path:
     built_in = sorted(path.parent.name for path in _BUILT_IN.glob(f"*/{SPEC_FILE}"))
     if name_or_folder in built_in:
         return _BUILT_IN / name_or_folder

@@ -40,11 +40,12 @@ class Suppression(nn.Module):
         super().__init__()
         self.thresholds, self.candidates, self.min_side = thresholds, candidates, min_side
 
-    def forward(self, regions: Regions) -> Detections:
+    def forward(self, regions: Regions, wanted: Tensor | None = None) -> Detections:
         images, count, classes = regions.scores.shape
         boxes = regions.boxes.expand(-1, -1, classes, -1).flatten(1, 2)
         labels = torch.arange(classes, device=boxes.device).repeat(images, count)
-        kept = self._select(boxes, regions.scores.flatten(1), labels)
+        scores = regions.scores if wanted is None else regions.scores * wanted.unsqueeze(1)
+        kept = self._select(boxes, scores.flatten(1), labels)
         if self.min_side:
             scores = kept.scores * has_sides(kept.boxes, self.min_side)
             return self._select(kept.boxes, scores, kept.labels)
@@ -80,10 +81,10 @@ class TwoStageDetector(Detector):
         self.suppression = suppression
 
     def forward(self, batch: ImageBatch) -> Detections:
-        return self.detect(self.backbone(batch.pixels), batch.sizes)
+        return self.detect(self.backbone(batch.pixels), batch.sizes, batch.wanted)
 
-    def detect(self, features: Any, sizes: Tensor) -> Detections:
+    def detect(self, features: Any, sizes: Tensor, wanted: Tensor | None = None) -> Detections:
         """All that follows the backbone."""
         regions = self.roi_head(features, self.proposals(features, sizes), sizes)
-        detections: Detections = self.suppression(regions)
+        detections: Detections = self.suppression(regions, wanted)
         return detections

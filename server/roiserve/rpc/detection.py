@@ -1,89 +1,82 @@
-"""`roiserve.v1.DetectionService`: messages in, messages out, and errors as status codes."""
+"""`roiserve.v1.DetectionService`: messages in, and messages out."""
 
 import asyncio
-import logging
-from typing import Any
+from collections import deque
+from functools import partial
 
 import grpc
 
-from roiserve.errors import CapacityError, ImageError, RequestError, UnknownModelError
-from roiserve.serving.pipeline import Answer, Pipeline, Request
+from roiserve.errors import RequestError
+from roiserve.images.opening import RawImage, Source
+from roiserve.images.sizing import Size
+from roiserve.rpc.calls import Calls, Failure, attempt, parse
+from roiserve.serving.pipeline import Pipeline
+from roiserve.serving.requests import Answer, Request
 from roiserve_client._proto import SERVICE, messages
 
-_log = logging.getLogger(__name__)
-_Context = grpc.aio.ServicerContext[Any, Any]
-
-_CODES: dict[type[BaseException], grpc.StatusCode] = {
-    ImageError: grpc.StatusCode.INVALID_ARGUMENT,
-    RequestError: grpc.StatusCode.INVALID_ARGUMENT,
-    UnknownModelError: grpc.StatusCode.NOT_FOUND,
-    CapacityError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-}
+_MAX_BATCH = 256
 
 
-class DetectionService:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+def detection_service(calls: Calls) -> grpc.GenericRpcHandler:
+    detect = partial(calls.detect, reply=_response)
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Detect": grpc.unary_unary_rpc_method_handler(
-                self._detect,
-                messages.DetectRequest.FromString,
-                messages.DetectResponse.SerializeToString,
-            ),
-            "ListModels": grpc.unary_unary_rpc_method_handler(
-                self._list_models,
-                messages.ListModelsRequest.FromString,
-                messages.ListModelsResponse.SerializeToString,
-            ),
-        }
-        return grpc.method_handlers_generic_handler(SERVICE, methods)
-
-    async def _detect(
-        self, message: messages.DetectRequest, context: _Context
-    ) -> messages.DetectResponse:
-        request = Request(
-            message.image,
-            message.model,
-            message.min_score if message.HasField("min_score") else None,
-            message.max_boxes if message.HasField("max_boxes") else None,
+    async def detect_batch(
+        requests: deque[Request | Failure], deadline: float
+    ) -> messages.BatchDetectResponse:
+        # Popped, so that each image is freed as soon as it has its own answer.
+        outcomes = await asyncio.gather(
+            *(detect(requests.popleft(), deadline) for _ in range(len(requests)))
         )
-        model, code = "", grpc.StatusCode.OK  # an unknown name must not become a metric's label
-        try:
-            model = self._pipeline.resolve(request.model)
-            return await self._pipeline.detect(request, _response)
-        except asyncio.CancelledError:
-            code = grpc.StatusCode.CANCELLED
-            raise
-        except Exception as error:
-            code = _CODES.get(type(error), grpc.StatusCode.INTERNAL)
-            details = str(error)
-            if code is grpc.StatusCode.INTERNAL:
-                _log.exception("A request to %s failed", model)
-                details = "the model failed; the server's log has the cause"
-            # `context.abort` would hold the image in a reference cycle, beyond admission's count.
-            context.set_code(code)
-            context.set_details(details)
-            return messages.DetectResponse()
-        finally:
-            self._pipeline.metrics.requests.labels(model, code.name).inc()
+        return messages.BatchDetectResponse(results=map(_result, outcomes))
 
-    async def _list_models(
-        self, message: messages.ListModelsRequest, context: _Context
-    ) -> messages.ListModelsResponse:
-        return messages.ListModelsResponse(
-            models=[
-                messages.Model(
-                    name=engine.name,
-                    family=engine.spec.family,
-                    labels=engine.spec.labels,
-                    min_score=engine.spec.thresholds.min_score,
-                    max_boxes=engine.spec.thresholds.max_boxes,
-                )
-                for engine in self._pipeline.engines
-            ]
-        )
+    async def detect_frame(
+        request: Request | Failure, deadline: float
+    ) -> messages.StreamDetectResponse:
+        return messages.StreamDetectResponse(result=_result(await detect(request, deadline)))
+
+    methods = {
+        "Detect": calls.unary(partial(attempt, _read_one), detect),
+        "BatchDetect": calls.unary(_read_batch, detect_batch),
+        "StreamDetect": calls.stream(partial(attempt, _read_frame), detect_frame, lambda one: one),
+        "ListModels": calls.lookup(messages.ListModelsRequest, lambda _: _models(calls.pipeline)),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+
+def _read_one(data: bytes) -> Request:
+    return _request(parse(messages.DetectRequest, data))
+
+
+def _read_frame(data: bytes) -> Request:
+    return _request(parse(messages.StreamDetectRequest, data).request)
+
+
+def _read_batch(data: bytes) -> deque[Request | Failure]:
+    requests = parse(messages.BatchDetectRequest, data).requests
+    if len(requests) > _MAX_BATCH:
+        raise RequestError(f"a batch has at most {_MAX_BATCH} images, not {len(requests)}")
+    return deque(attempt(_request, one) for one in requests)
+
+
+def _request(message: messages.DetectRequest) -> Request:
+    return Request(
+        _image(message),
+        message.model,
+        message.min_score if message.HasField("min_score") else None,
+        message.max_boxes if message.HasField("max_boxes") else None,
+        frozenset(message.labels),
+    )
+
+
+def _image(message: messages.DetectRequest) -> Source:
+    if not message.HasField("raw_image"):
+        return message.image
+    raw = message.raw_image
+    if message.image:
+        raise RequestError("set image or raw_image, not both")
+    if raw.format not in (messages.PIXEL_FORMAT_RGB, messages.PIXEL_FORMAT_BGR):
+        raise RequestError("raw_image.format must be PIXEL_FORMAT_RGB or PIXEL_FORMAT_BGR")
+    return RawImage(raw.data, Size(raw.height, raw.width), raw.format == messages.PIXEL_FORMAT_BGR)
 
 
 def _response(answer: Answer) -> messages.DetectResponse:
@@ -98,4 +91,29 @@ def _response(answer: Answer) -> messages.DetectResponse:
         height=answer.size.height,
         model=answer.model,
         batch_size=answer.batch_size,
+        model_digest=answer.digest,
+    )
+
+
+def _result(outcome: messages.DetectResponse | Failure) -> messages.DetectResult:
+    if isinstance(outcome, Failure):
+        status = messages.Status(code=outcome.code.value[0], message=outcome.cause)
+        return messages.DetectResult(error=status)
+    return messages.DetectResult(response=outcome)
+
+
+def _models(pipeline: Pipeline) -> messages.ListModelsResponse:
+    versions = {name: model.current() for name, model in pipeline.models.items()}
+    return messages.ListModelsResponse(
+        models=[
+            messages.Model(
+                name=name,
+                family=version.spec.family,
+                labels=version.spec.labels,
+                min_score=version.spec.thresholds.min_score,
+                max_boxes=version.spec.thresholds.max_boxes,
+                digest=version.digest,
+            )
+            for name, version in versions.items()
+        ]
     )

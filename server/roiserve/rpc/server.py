@@ -1,25 +1,51 @@
-"""The listening ports: gRPC with health and reflection, and Prometheus's."""
+"""The listening ports, from opening them to draining them."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-from prometheus_client import CollectorRegistry, start_http_server
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from roiserve.errors import RoiserveError
-from roiserve.rpc.detection import DetectionService
+from roiserve.rpc import open_inference
+from roiserve.rpc.calls import Calls
+from roiserve.rpc.detection import detection_service
+from roiserve.rpc.open_inference import inference_pb2
+from roiserve.rpc.probes import grpc_health, http_port
+from roiserve.rpc.security import TokenCheck, Tokens
 from roiserve.serving.admission import MAX_IMAGE_BYTES
 from roiserve.serving.pipeline import Pipeline
-from roiserve_client._proto import SERVICE
+from roiserve_client._proto import SERVICE, messages
 
-_DRAIN_SECONDS = 30
+_SERVICES = (SERVICE, open_inference.SERVICE)
+_FOREVER_SECONDS = 1e6
+_LINGER_SECONDS = 2.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_IMAGE_BYTES + (1 << 16)),
     ("grpc.so_reuseport", 0),  # otherwise a second server would quietly share the port
+    # Pings find the peers that have vanished, in both directions.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 )
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str = "127.0.0.1"
+    port: int = 0
+    """0 means any free one."""
+    metrics_port: int = 0
+    tls: grpc.ServerCredentials | None = None
+    tokens: Tokens | None = None
+    connection_seconds: float = 0
+    """A connection this old takes no new calls, and its caller makes another. 0 means never."""
 
 
 class Addresses(NamedTuple):
@@ -28,49 +54,58 @@ class Addresses(NamedTuple):
 
 
 @asynccontextmanager
-async def serving(
-    pipeline: Pipeline, host: str, port: int, metrics_port: int
-) -> AsyncIterator[Addresses]:
-    """Warms up, then serves until the block ends and the calls in flight finish.
-
-    A port of 0 means any free one.
-    """
-    host = host.strip("[]")
+async def serving(pipeline: Pipeline, settings: Listening) -> AsyncIterator[Addresses]:
+    """Opens the ports, before any model need be loaded. Leaving finishes every accepted call."""
+    host = settings.host.strip("[]")
     url_host = f"[{host}]" if ":" in host else host
-    server = grpc.aio.server(handlers=[DetectionService(pipeline).handler()], options=_OPTIONS)
-    health_service = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    services = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(services, server)
-
-    with _serving_metrics(pipeline.metrics.registry, host, metrics_port) as metrics_port:
-        async with pipeline:
-            try:
-                port = server.add_insecure_port(f"{url_host}:{port}")
-            except RuntimeError:
-                raise RoiserveError(
-                    f"cannot listen on {url_host}:{port}. If it is in use, pass another --port."
-                ) from None
-            await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    calls = Calls(pipeline)
+    server = _grpc_server(calls, settings)
+    with closing(pipeline), http_port(pipeline, host, settings.metrics_port) as metrics_port:
+        port = _listen(server, f"{url_host}:{settings.port}", settings.tls)
+        async with grpc_health(server, pipeline, _SERVICES):
             await server.start()
             try:
                 yield Addresses(f"{url_host}:{port}", f"http://{url_host}:{metrics_port}/metrics")
             finally:
-                await health_service.enter_graceful_shutdown()
-                await server.stop(_DRAIN_SECONDS)
+                await _drain(server, calls)
 
 
-@contextmanager
-def _serving_metrics(registry: CollectorRegistry, host: str, port: int) -> Iterator[int]:
+def _grpc_server(calls: Calls, settings: Listening) -> grpc.aio.Server:
+    options = list(_OPTIONS)
+    if settings.connection_seconds:
+        options.append(("grpc.max_connection_age_ms", round(1000 * settings.connection_seconds)))
+    requests = calls.pipeline.metrics.requests
+    server = grpc.aio.server(
+        handlers=[detection_service(calls), open_inference.open_inference_service(calls)],
+        interceptors=[TokenCheck(settings.tokens, requests)] if settings.tokens else [],
+        options=options,
+    )
+    described = DescriptorPool()
+    for module in (messages, inference_pb2, health_pb2, reflection_pb2):
+        described.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server, described)
+    return server
+
+
+def _listen(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None) -> int:
     try:
-        server, _ = start_http_server(port, host, registry)
-    except OSError as error:
+        return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except RuntimeError:
         raise RoiserveError(
-            f"cannot serve metrics on {host}:{port} ({error.strerror}). "
-            f"Check --host, or pass another --metrics-port."
+            f"cannot listen on {address}. If it is in use, pass another --port."
         ) from None
-    try:
-        yield server.server_port
-    finally:
-        server.shutdown()
-        server.server_close()
+
+
+async def _drain(server: grpc.aio.Server, calls: Calls) -> None:
+    """Health watches and reflection streams never end, so they are cut once the work is done."""
+    calls.pipeline.health.stop()
+    stopping = asyncio.create_task(server.stop(_FOREVER_SECONDS))
+    calls.closing.set()
+    busy_at = time.monotonic()
+    while not stopping.done() and time.monotonic() - busy_at < _LINGER_SECONDS:
+        await asyncio.wait([stopping], timeout=0.05)
+        if calls.pipeline.in_flight:
+            busy_at = time.monotonic()
+    await server.stop(None)
+    await stopping

@@ -1,1 +1,1 @@
-"""Admission, batching and metrics. Nothing here knows of gRPC."""
+"""Admission, batching, the models' life cycle and metrics. Nothing here knows of gRPC."""

@@ -1,6 +1,6 @@
-"""The bound on everything that waits."""
+"""The bound on what waits. Each model has its own, so a busy one cannot shut out a quiet one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from roiserve.errors import CapacityError
@@ -9,28 +9,46 @@ MAX_IMAGE_BYTES = 64 << 20
 
 
 class Admission:
-    """Counts requests, and their encoded bytes, from arrival to reply. Used from one thread."""
+    """Counts requests and their bytes from arrival to reply. Used from one thread."""
 
-    def __init__(self, max_requests: int = 256, max_bytes: int = 1 << 30) -> None:
-        self._max_requests = max_requests
-        self._max_bytes = max_bytes
-        self.requests = 0
-        self._bytes = 0
+    def __init__(self, max_requests: int, max_bytes: int) -> None:
+        self._max_requests, self._max_bytes = max_requests, max_bytes
+        self.requests = self.bytes = 0
+
+    def has_room(self, size: int) -> bool:
+        return self.requests < self._max_requests and self.bytes + size <= self._max_bytes
 
     @contextmanager
-    def admit(self, size: int) -> Iterator[None]:
-        """Holds a place, or raises `CapacityError` at once."""
-        if size > MAX_IMAGE_BYTES:
-            raise CapacityError(f"the image has {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
-        if self.requests >= self._max_requests or self._bytes + size > self._max_bytes:
-            raise CapacityError(
-                f"the queue is full, with {self.requests} requests of {self._bytes:,} bytes; "
-                f"try again later, or send fewer at once"
-            )
+    def admit(self, size: int) -> Iterator[Callable[[int], None]]:
+        """Holds a place, or raises `CapacityError` at once.
+
+        `size` is the most that the request can hold. The function yielded corrects it.
+        """
+        if not self.has_room(size):
+            raise self._refusal(size)
+
+        def resize(new_size: int) -> None:
+            nonlocal size
+            if self.bytes - size + new_size > self._max_bytes:
+                raise self._refusal(new_size)
+            self.bytes += new_size - size
+            size = new_size
+
         self.requests += 1
-        self._bytes += size
+        self.bytes += size
         try:
-            yield
+            yield resize
         finally:
             self.requests -= 1
-            self._bytes -= size
+            self.bytes -= size
+
+    def _refusal(self, size: int) -> CapacityError:
+        if size > self._max_bytes:
+            return CapacityError(
+                f"the image and its pixels take {size:,} bytes, and the whole queue has "
+                f"{self._max_bytes:,}"
+            )
+        return CapacityError(
+            f"the queue is full, with {self.requests} requests of {self.bytes:,} bytes; "
+            f"try again later, or send fewer at once"
+        )

@@ -1,20 +1,23 @@
-"""One model's queue, and the loop that feeds its engine.
-
-There is no timer. Whenever the engine is free it takes what is waiting, so batches grow with the
-load and a lone request does not wait for company.
-"""
+"""Hands batches from the models' queues to the devices, and their results back."""
 
 import asyncio
+import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
-from roiserve.engines.engine import Engine
+from roiserve.errors import DeadlineError, DeviceFailure, DeviceMemoryError, NotServingError
 from roiserve.images.decoding import DecodedImage
 from roiserve.models.detector import Found
-from roiserve.serving.metrics import ModelMetrics
+from roiserve.serving.health import Health
+from roiserve.serving.served_model import ServedModel, Version
+from roiserve.serving.worker import Worker
+
+_log = logging.getLogger(__name__)
+_TOO_LATE = "the deadline would have passed before the model could answer"
+_FAILED = "the server's device has failed, and the server is ending"
 
 
 class Outcome(NamedTuple):
@@ -23,68 +26,122 @@ class Outcome(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
+    version: Version
     image: DecodedImage
+    shape: Hashable
     queued_at: float
+    deadline: float
     outcome: asyncio.Future[Outcome]
 
 
 class Batcher:
-    def __init__(self, engine: Engine, max_batch_size: int | None, metrics: ModelMetrics) -> None:
-        self.engine = engine
-        self.metrics = metrics
-        self._max_batch_size = max_batch_size or engine.default_batch_size
-        self._waiting: list[_Job] = []
-        self._arrival = asyncio.Event()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
-        self._loop: asyncio.Task[None] | None = None
+    def __init__(
+        self, models: Iterable[ServedModel], workers: Sequence[Worker], health: Health
+    ) -> None:
+        self.workers = workers
+        self._turns = deque(models)
+        self._health = health
+        self._running: set[asyncio.Task[None]] = set()
 
-    async def start(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self.engine.warm_up, self._max_batch_size))
-        self._loop = asyncio.create_task(self._feed_engine())
-
-    async def close(self) -> None:
-        if self._loop:
-            self._loop.cancel()
-        await asyncio.to_thread(self._thread.shutdown)
-
-    async def detect(self, image: DecodedImage) -> Outcome:
-        job = _Job(image, time.perf_counter(), asyncio.get_running_loop().create_future())
-        self._waiting.append(job)
-        self._arrival.set()
+    async def detect(
+        self, model: ServedModel, version: Version, image: DecodedImage, deadline: float
+    ) -> Outcome:
+        outcome = asyncio.Future[Outcome]()
+        job = Job(version, image, (version, image.canvas), time.monotonic(), deadline, outcome)
+        model.queue.add(job)
+        self._dispatch()
         try:
-            return await job.outcome
+            return await outcome
         finally:
-            if job in self._waiting:  # the caller has left
-                self._waiting.remove(job)
+            model.queue.discard(job)  # if the caller has left
+            del job, outcome  # or an error's traceback would hold the image in a cycle
 
-    async def _feed_engine(self) -> None:
-        while True:
-            await self._arrival.wait()
-            self._arrival.clear()
-            while batch := self._take_batch():
-                try:
-                    await self._run(batch)
-                except Exception as error:  # this batch fails, and the next gets its own chance
-                    for job in batch:
-                        if not job.outcome.done():
-                            job.outcome.set_exception(error)
+    async def between_batches(self, worker: Worker, work: Callable[[], object]) -> None:
+        """No batch is taken meanwhile, so that none goes stale behind `work`."""
+        worker.under_way += worker.depth
+        try:
+            await worker.call(work)
+        except DeviceFailure as failure:
+            self._health.fail(failure)
+            raise
+        finally:
+            worker.under_way -= worker.depth
+            self._dispatch()
 
-    def _take_batch(self) -> list[_Job]:
-        """The oldest job, so that no canvas starves, and the next oldest on its canvas."""
-        live = [job for job in self._waiting if not job.outcome.cancelled()]
-        alike = (job for job in live if job.image.canvas == live[0].image.canvas)
-        batch = list(islice(alike, self._max_batch_size))
-        self._waiting = [job for job in live if job not in batch]
-        return batch
+    def _dispatch(self) -> None:
+        while self._health.failure is None:
+            worker = min(self.workers, key=lambda worker: worker.under_way)
+            if worker.under_way >= worker.depth or not (taken := self._take()):
+                return
+            worker.under_way += 1
+            task = asyncio.create_task(self._occupy(worker, *taken))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+        for model in self._turns:
+            _fail(model.queue.take_late(float("inf")), NotServingError, _FAILED)
 
-    async def _run(self, batch: list[_Job]) -> None:
-        started = time.perf_counter()
-        images = [job.image for job in batch]
-        result = await asyncio.wrap_future(self._thread.submit(self.engine.run, images))
-        stages = {"infer": time.perf_counter() - started, **result.stage_seconds}
-        self.metrics.batch_size.observe(len(batch))
+    def _take(self) -> tuple[ServedModel, list[Job]] | None:
+        """Models take turns, so a quiet one waits for at most a batch of each of the others."""
+        now = time.monotonic()
+        for _ in range(len(self._turns)):
+            self._turns.rotate(-1)
+            model = self._turns[-1]
+            _fail(model.queue.take_late(now), DeadlineError, _TOO_LATE)
+            if model.queue:
+                return model, model.queue.take_batch(model.current().max_batch_size, now)
+        return None
+
+    async def _occupy(self, worker: Worker, model: ServedModel, batch: list[Job]) -> None:
+        try:
+            await self._run(worker, model, batch)
+        except DeviceFailure as failure:
+            self._health.fail(failure)
+            _fail(batch, NotServingError, _FAILED)
+        finally:
+            worker.under_way -= 1
+            self._dispatch()
+
+    async def _run(self, worker: Worker, model: ServedModel, batch: list[Job]) -> None:
+        """A batch that fails is tried again in halves: it may fit, or hold one image at fault."""
+        now = time.monotonic()
+        _fail([job for job in batch if job.deadline <= now], DeadlineError, _TOO_LATE)
+        if not (batch := [job for job in batch if not job.outcome.done()]):
+            return None
+        try:
+            return await self._run_whole(worker, model, batch)
+        except DeviceFailure:
+            raise
+        except Exception as error:
+            if len(batch) == 1:
+                return _fail_alone(model, batch, error)
+        model.metrics.split_batches.inc()
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+            await self._run(worker, model, half)
+        return None
+
+    async def _run_whole(self, worker: Worker, model: ServedModel, batch: list[Job]) -> None:
+        started, engine = time.monotonic(), batch[0].version.engines[worker.device]
+        result = await worker.run(engine, [job.image for job in batch])
+        now = time.monotonic()
+        model.queue.finished(batch, started, now)
+        model.metrics.batch_size.observe(len(batch))
+        stages = {"infer": now - started, **result.stage_seconds}
         for job, found in zip(batch, result.found, strict=True):
-            self.metrics.observe_stages(queue=started - job.queued_at, **stages)
-            if not job.outcome.cancelled():
+            model.metrics.observe_stages(queue=started - job.queued_at, **stages)
+            if not job.outcome.done():
                 job.outcome.set_result(Outcome(found, len(batch)))
+
+
+def _fail_alone(model: ServedModel, batch: list[Job], error: Exception) -> None:
+    if isinstance(error, DeviceMemoryError):
+        _fail(batch, DeviceMemoryError, f"{error}, even for this image alone")
+    else:
+        _log.error("%s failed on an image", model.name, exc_info=error)
+        _fail(batch, RuntimeError, "the model failed, as logged above")
+
+
+def _fail(jobs: Iterable[Job], kind: type[Exception], cause: str) -> None:
+    for job in jobs:
+        if not job.outcome.done():
+            job.outcome.set_exception(kind(cause))

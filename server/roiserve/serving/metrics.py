@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from roiserve.serving.admission import Admission
 
 # From a stage on a GPU to a full queue on a CPU.
 _SECONDS = (
@@ -44,6 +47,30 @@ class Metrics:
             ["model", "code"],
             registry=self.registry,
         )
+        self.split_batches = Counter(
+            "roiserve_split_batches",
+            "Batches that failed, as for want of memory, and were tried again in halves.",
+            ["model"],
+            registry=self.registry,
+        )
+        self.reloads = Counter(
+            "roiserve_reloads",
+            "Attempts to load a changed model, by outcome: loaded or failed.",
+            ["model", "outcome"],
+            registry=self.registry,
+        )
+        self.model_info = Gauge(
+            "roiserve_model_info",
+            "1 for the weights that each model serves.",
+            ["model", "digest"],
+            registry=self.registry,
+        )
+        self.admitted_bytes = Gauge(
+            "roiserve_admitted_bytes",
+            "What admitted requests hold or may come to hold, decoded pixels included.",
+            ["model"],
+            registry=self.registry,
+        )
         Gauge(
             "roiserve_requests_in_flight",
             "Requests that are admitted and not yet answered.",
@@ -54,15 +81,24 @@ class Metrics:
 class ModelMetrics:
     """The series of one model."""
 
-    def __init__(self, metrics: Metrics, model: str) -> None:
+    def __init__(self, metrics: Metrics, model: str, admission: Admission) -> None:
         self.request_duration = metrics.request_duration.labels(model)
         self.batch_size = metrics.batch_size.labels(model)
-        self._stage_duration = metrics.stage_duration
-        self._model = model
+        self.split_batches = metrics.split_batches.labels(model)
+        self.reloads = {name: metrics.reloads.labels(model, name) for name in ("loaded", "failed")}
+        metrics.admitted_bytes.labels(model).set_function(lambda: admission.bytes)
+        self._stage = cache(partial(metrics.stage_duration.labels, model))
+        self._info, self._model, self._digest = metrics.model_info, model, ""
+
+    def serves(self, digest: str) -> None:
+        self._info.labels(self._model, digest).set(1)
+        if self._digest not in ("", digest):
+            self._info.remove(self._model, self._digest)
+        self._digest = digest
 
     def time_stage(self, stage: str) -> AbstractContextManager[object]:
-        return self._stage_duration.labels(self._model, stage).time()
+        return self._stage(stage).time()
 
     def observe_stages(self, **seconds: float) -> None:
         for stage, duration in seconds.items():
-            self._stage_duration.labels(self._model, stage).observe(duration)
+            self._stage(stage).observe(duration)

@@ -1,107 +1,105 @@
 """A request's way through the server: admit, decode, queue, infer, reply."""
 
-import asyncio
-import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-import numpy as np
-
-from roiserve.engines.engine import Engine
-from roiserve.errors import ModelError, RequestError, UnknownModelError
-from roiserve.images.decoding import decode
-from roiserve.images.sizing import Size
-from roiserve.models.detector import Found
-from roiserve.models.spec import Thresholds
-from roiserve.serving.admission import Admission
+from roiserve.errors import CapacityError, DeadlineError, ModelError, UnknownModelError
+from roiserve.serving.admission import MAX_IMAGE_BYTES, Admission
 from roiserve.serving.batcher import Batcher
+from roiserve.serving.decoders import Decoders
+from roiserve.serving.health import Health
+from roiserve.serving.life_cycle import LifeCycle
 from roiserve.serving.metrics import Metrics, ModelMetrics
+from roiserve.serving.queue import Queue
+from roiserve.serving.requests import Answer, Filter, Request, quoted
+from roiserve.serving.served_model import ModelSource, ServedModel
+from roiserve.serving.worker import Worker
 
-_DEFAULT_MIN_SCORE = 0.5
-_MAX_DECODERS = 8  # each may hold a whole image's pixels
 _Reply = TypeVar("_Reply")
 
 
-class Request(NamedTuple):
-    image: bytes
-    model: str = ""
-    min_score: float | None = None
-    max_boxes: int | None = None
+@dataclass(frozen=True)
+class Limits:
+    """The first three are for each model."""
 
-
-class Answer(NamedTuple):
-    model: str
-    size: Size
-    found: list[Found]
-    batch_size: int
+    batch_size: int | None
+    """None leaves it to the engine."""
+    requests: int
+    bytes: int
+    stuck_seconds: float
 
 
 class Pipeline:
-    """Entering it warms the engines up. The first engine answers requests that name no model."""
+    """The first model answers requests that name none."""
 
     def __init__(
-        self,
-        engines: Sequence[Engine],
-        max_batch_size: int | None = None,
-        admission: Admission | None = None,
+        self, sources: Sequence[ModelSource], devices: Sequence[str], limits: Limits
     ) -> None:
-        self.engines = engines
-        self._admission = admission or Admission()
-        self.metrics = Metrics(lambda: self._admission.requests)
-        self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_DECODERS), "decode")
-        self._batchers: dict[str, Batcher] = {}
-        for engine in engines:
-            if engine.name in self._batchers:
-                raise ModelError(f"two models are named {engine.name}; rename one's folder")
-            metrics = ModelMetrics(self.metrics, engine.name)
-            self._batchers[engine.name] = Batcher(engine, max_batch_size, metrics)
+        self.metrics = Metrics(lambda: self.in_flight)
+        self.models: dict[str, ServedModel] = {}
+        for source in sources:
+            if source.name in self.models:
+                raise ModelError(f"two models are named {source.name}; rename one's folder")
+            admission = Admission(limits.requests, limits.bytes)
+            metrics = ModelMetrics(self.metrics, source.name, admission)
+            self.models[source.name] = ServedModel(source, admission, Decoders(), Queue(), metrics)
+        models = list(self.models.values())
+        self._default = models[0]
+        self.health = Health(self.models)
+        workers = [Worker(device, limits.stuck_seconds) for device in devices]
+        self._batcher = Batcher(models, workers, self.health)
+        self.life_cycle = LifeCycle(models, self._batcher, self.health, limits.batch_size)
 
-    async def __aenter__(self) -> Self:
-        for batcher in self._batchers.values():
-            await batcher.start()
-        return self
+    @property
+    def in_flight(self) -> int:
+        return sum(model.admission.requests for model in self.models.values())
 
-    async def __aexit__(self, *_: object) -> None:
-        self._decoders.shutdown(wait=False, cancel_futures=True)
-        for batcher in self._batchers.values():
-            await batcher.close()
+    def find(self, name: str) -> ServedModel:
+        if name and name not in self.models:
+            served = ", ".join(self.models)
+            raise UnknownModelError(f"no model is named {quoted(name)}; this server has {served}")
+        return self.models.get(name, self._default)
 
-    def resolve(self, model: str) -> str:
-        """The name of the model that a request means."""
-        if model and model not in self._batchers:
-            served = ", ".join(self._batchers)
-            raise UnknownModelError(f"no model is named {model[:100]!r}; this server has {served}")
-        return model or self.engines[0].name
+    def is_full_for(self, request: Request) -> bool:
+        model = self.models.get(request.model, self._default)
+        pixels = model.version.most_decoded_bytes if model.version else 0
+        return not model.admission.has_room(request.image_bytes + pixels)
 
-    async def detect(self, request: Request, reply: Callable[[Answer], _Reply]) -> _Reply:
-        """`reply` puts the answer into the caller's protocol, and is timed as the last stage."""
-        arrived = time.perf_counter()
-        batcher = self._batchers[self.resolve(request.model)]
-        engine, metrics = batcher.engine, batcher.metrics
-        min_score, max_boxes = _limits(request, engine.spec.thresholds)
-        with self._admission.admit(len(request.image)):
-            with metrics.time_stage("decode"):
-                sizing = engine.spec.preprocessing.sizing
-                image = await asyncio.wrap_future(
-                    self._decoders.submit(decode, request.image, sizing)
+    async def detect(
+        self,
+        model: ServedModel,
+        request: Request,
+        deadline: float,
+        reply: Callable[[Answer], _Reply],
+    ) -> _Reply:
+        """`deadline` is by `time.monotonic`. `reply` puts the answer into the caller's protocol."""
+        arrived, version, size = time.monotonic(), model.current(), request.image_bytes
+        boxes = Filter(request, version.spec)
+        if size > MAX_IMAGE_BYTES:
+            raise CapacityError(f"the image has {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
+        wait = model.queue.expected_seconds(model.admission.requests, arrived)
+        with model.admission.admit(size + version.most_decoded_bytes) as resize:
+            if arrived + wait > deadline:
+                raise DeadlineError(
+                    f"the queue takes about {wait:.3g} s, which is past the deadline"
                 )
-            outcome = await batcher.detect(image)
-            with metrics.time_stage("reply"):
-                found = [one for one in outcome.found[:max_boxes] if one.score >= min_score]
-                response = reply(Answer(engine.name, image.original, found, outcome.batch_size))
-        metrics.request_duration.observe(time.perf_counter() - arrived)
+            with model.metrics.time_stage("decode"):
+                image = await model.decoders.decode(request.image, version.sizing)
+            resize(size + image.pixels.nbytes)
+            image = replace(image, wanted=boxes.wanted_classes())
+            found, batch_size = await self._batcher.detect(model, version, image, deadline)
+            with model.metrics.time_stage("reply"):
+                found = boxes.apply(found)
+                response = reply(
+                    Answer(model.name, version.digest, image.original, found, batch_size)
+                )
+        model.metrics.request_duration.observe(time.monotonic() - arrived)
         return response
 
-
-def _limits(request: Request, model: Thresholds) -> tuple[float, int]:
-    # Scores travel as float32, and 0.01 arrives as a little less.
-    floor = float(np.float32(model.min_score))
-    min_score = max(_DEFAULT_MIN_SCORE, floor) if request.min_score is None else request.min_score
-    max_boxes = model.max_boxes if request.max_boxes is None else request.max_boxes
-    if not floor <= min_score <= 1:
-        raise RequestError(f"min_score must be from {model.min_score:g} to 1, not {min_score:g}")
-    if not 1 <= max_boxes <= model.max_boxes:
-        raise RequestError(f"max_boxes must be from 1 to {model.max_boxes}, not {max_boxes}")
-    return min_score, max_boxes
+    def close(self) -> None:
+        for model in self.models.values():
+            model.decoders.close()
+        for worker in self._batcher.workers:
+            worker.close()

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from roiserve.errors import DataError, ImageError
-from roiserve.images.decoding import DecodedImage, decode, read_header
+from roiserve.images.decoding import DecodedImage, decode
+from roiserve.images.opening import read_header
 from roiserve.images.sizing import Size, Sizing
 
 # Whether x and y, in the stored pixels, run backwards once a quarter turn has swapped them.

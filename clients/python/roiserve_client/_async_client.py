@@ -1,0 +1,209 @@
+"""The asyncio client. Reading and encoding images never block the event loop."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Collection, Iterable
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from roiserve_client._coco import CocoResults
+from roiserve_client._connection import Connection, File
+from roiserve_client._errors import Error
+from roiserve_client._folders import find_photos, progress_bar
+from roiserve_client._frames import WINDOW, Frames
+from roiserve_client._images import ImageLike
+from roiserve_client._proto import messages
+from roiserve_client._requests import Query, batches, require_several
+from roiserve_client._results import Model, Result, model_named, read_models, read_result
+
+_END: Any = object()
+
+
+class AsyncClient(Connection):
+    """`Client`, for asyncio. Make it inside the event loop that will use it."""
+
+    _library = grpc.aio
+
+    async def detect(
+        self,
+        image: ImageLike,
+        model: str | None = None,
+        min_score: float | None = None,
+        timeout: float | None = None,
+        *,
+        max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        bgr: bool = False,
+    ) -> Result:
+        """As `Client.detect`."""
+        query = Query(model, min_score, max_boxes, labels, bgr)
+        is_read = isinstance(image, bytes)
+        request = query.request(image) if is_read else await asyncio.to_thread(query.request, image)
+        return read_result(await self._call(self._detect, request, timeout))
+
+    async def detect_batch(
+        self,
+        images: Iterable[ImageLike],
+        model: str | None = None,
+        min_score: float | None = None,
+        timeout: float | None = None,
+        *,
+        max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        bgr: bool = False,
+    ) -> list[Result | Error]:
+        """As `Client.detect_batch`."""
+        outcomes = []
+        query = Query(model, min_score, max_boxes, labels, bgr)
+        async for batch in _in_threads(batches(query, images)):
+            response = await self._call(self._batch_detect, batch.message(), timeout)
+            outcomes += batch.outcomes(response)
+        return outcomes
+
+    async def detect_stream(
+        self,
+        images: Iterable[ImageLike] | AsyncIterable[ImageLike],
+        model: str | None = None,
+        min_score: float | None = None,
+        timeout: float | None = None,
+        *,
+        max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        bgr: bool = False,
+    ) -> AsyncGenerator[Result | Error, None]:
+        """As `Client.detect_stream`, for `async for`. `images` may be asynchronous too."""
+        require_several(images)
+        query, frames = Query(model, min_score, max_boxes, labels, bgr), Frames()
+        room = asyncio.Semaphore(WINDOW)
+        source = aiter(images) if isinstance(images, AsyncIterable) else _in_threads(images)
+
+        async def feed() -> None:
+            try:
+                while await room.acquire() and (image := await anext(source, _END)) is not _END:
+                    frames.add(await asyncio.to_thread(query.request_or_error, image))
+            except Exception as error:
+                frames.fault = error
+            frames.end()
+
+        feeding = asyncio.create_task(feed())
+        try:
+            responses = self._responses(frames, math.inf if timeout is None else timeout)
+            async with aclosing(responses):
+                async for response in responses:
+                    yield frames.answer(response)
+                    room.release()
+        finally:
+            feeding.cancel()
+        if frames.fault:
+            raise frames.fault
+
+    async def detect_folder(
+        self,
+        folder: File | Iterable[File],
+        model: str | None = None,
+        min_score: float | None = None,
+        timeout: float | None = None,
+        *,
+        max_boxes: int | None = None,
+        labels: Collection[str] | None = None,
+        concurrency: int = 16,
+        progress: bool = True,
+        coco: File | None = None,
+        annotations: File | None = None,
+    ) -> dict[Path, Result | Error]:
+        """As `Client.detect_folder`."""
+        if concurrency < 1:
+            raise ValueError(f"concurrency must be at least 1, not {concurrency}")
+        photos = await asyncio.to_thread(find_photos, folder)
+        served = model_named(model, await self.list_models(timeout))
+        results = None
+        if coco:
+            results = await asyncio.to_thread(CocoResults, coco, annotations, photos, served)
+        waiting, outcomes = iter(photos), dict[Path, Result | Error]()
+
+        async def caller() -> None:
+            for photo in waiting:
+                try:
+                    outcomes[photo] = await self.detect(
+                        photo, model, min_score, timeout, max_boxes=max_boxes, labels=labels
+                    )
+                except Error as error:
+                    outcomes[photo] = error
+                advance()
+
+        with progress_bar(len(photos), progress) as advance:
+            await asyncio.gather(*(caller() for _ in range(concurrency)))
+        outcomes = {photo: outcomes[photo] for photo in photos}
+        if results:
+            await asyncio.to_thread(results.write, outcomes)
+        return outcomes
+
+    async def list_models(self, timeout: float | None = None) -> list[Model]:
+        """As `Client.list_models`."""
+        request = messages.ListModelsRequest()
+        return read_models(await self._call(self._list_models, request, timeout))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        attempts = self._attempts(timeout)
+        while True:
+            call = method(request, timeout=attempts.timeout, metadata=self._metadata)
+            try:
+                return await call
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+
+    async def _responses(
+        self, frames: Frames, timeout: float
+    ) -> AsyncGenerator[messages.StreamDetectResponse, None]:
+        attempts = self._attempts(timeout)
+        while True:
+            outbox: asyncio.Queue[messages.StreamDetectRequest | None] = asyncio.Queue()
+            frames.send_to(outbox.put_nowait)
+            call = self._stream_detect(timeout=attempts.timeout, metadata=self._metadata)
+            writing = asyncio.create_task(_write(outbox, call))
+            try:
+                async for response in call:
+                    attempts.made_progress()
+                    yield response
+                return
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(_true_cause(error)))
+            finally:
+                writing.cancel()
+                call.cancel()
+
+
+async def _write(outbox: asyncio.Queue[Any], call: Any) -> None:
+    try:
+        while (request := await outbox.get()) is not None:
+            await call.write(request)
+        await call.done_writing()
+    except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+        pass  # the call has ended, and its reader learns why
+
+
+def _true_cause(error: grpc.RpcError) -> grpc.RpcError:
+    """When a write meets a call that has just ended, grpc.aio hides its status behind this one."""
+    if error.details() != "Internal error from Core":
+        return error
+    metadata = grpc.aio.Metadata()
+    cause = "the stream was closed"
+    return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, metadata, metadata, cause, None)
+
+
+async def _in_threads(items: Iterable[Any]) -> AsyncIterator[Any]:
+    source = iter(items)
+    while (item := await asyncio.to_thread(next, source, _END)) is not _END:
+        yield item

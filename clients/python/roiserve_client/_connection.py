@@ -1,0 +1,97 @@
+"""What the two clients share: a channel, its credentials, and the calls on it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from roiserve_client._errors import Attempts, invalid
+from roiserve_client._proto import SERVICE, messages
+
+File = str | os.PathLike[str]
+_TOKEN = re.compile(r"[!-~]+")
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A stream has no deadline, so only pings can tell that its server has vanished.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Connection:
+    _library: Any
+
+    def __init__(
+        self,
+        target: str = "localhost:50051",
+        *,
+        timeout: float = 300,
+        retry_for: float = 3,
+        token: str | None = None,
+        ca_file: File | None = None,
+        cert_file: File | None = None,
+        key_file: File | None = None,
+    ) -> None:
+        """Connects at the first call.
+
+        Args:
+            target: "host:port". With "grpcs://" before it, or any of the files below, it uses TLS.
+            timeout: The deadline, in seconds, of each call that gives none. Streams have none.
+            retry_for: For how many seconds to try again, with backoff, after `UNAVAILABLE`.
+            token: A bearer token that the server accepts.
+            ca_file: PEM certificates to trust in place of the public authorities.
+            cert_file: This client's PEM certificate, for mutual TLS.
+            key_file: Its PEM key.
+        """
+        if token is not None and not _TOKEN.fullmatch(token):
+            raise invalid("a token must be printable ASCII with no spaces")
+        if (cert_file is None) != (key_file is None):
+            raise invalid("a client certificate needs both its file and its key's")
+        self._target, self._timeout, self._retry_for = target, timeout, retry_for
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        address, options = target.removeprefix("grpcs://"), list(_OPTIONS)
+        if re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", address):
+            options.append(("grpc.enable_http_proxy", 0))  # gRPC would use `https_proxy` even here
+        if address != target or ca_file or cert_file:
+            files = (_read(file) if file else None for file in (ca_file, key_file, cert_file))
+            credentials = grpc.ssl_channel_credentials(*files)
+            self._channel = self._library.secure_channel(address, credentials, options)
+        else:
+            self._channel = self._library.insecure_channel(address, options)
+        self._detect = _method(self._channel.unary_unary, "Detect")
+        self._batch_detect = _method(self._channel.unary_unary, "BatchDetect")
+        self._stream_detect = _method(self._channel.stream_stream, "StreamDetect")
+        self._list_models = _method(self._channel.unary_unary, "ListModels")
+
+    def _attempts(self, timeout: float | None) -> Attempts:
+        return Attempts(
+            self._target, self._timeout if timeout is None else timeout, self._retry_for
+        )
+
+
+def _method(kind: Any, name: str) -> Any:
+    request, response = (getattr(messages, name + part) for part in ("Request", "Response"))
+    return kind(f"/{SERVICE}/{name}", request.SerializeToString, response.FromString)
+
+
+def read_tokens(path: Path) -> list[str]:
+    """One a line, but for blank lines and those that start with #."""
+    lines = map(str.strip, _read(path).decode("utf-8-sig", "replace").splitlines())
+    tokens = {number: line for number, line in enumerate(lines, 1) if line and line[0] != "#"}
+    for number, token in tokens.items():
+        if not _TOKEN.fullmatch(token):
+            raise invalid(f"{path}, line {number}: a token must be printable ASCII with no spaces")
+    if not tokens:
+        raise invalid(f"{path} holds no token")
+    return list(tokens.values())
+
+
+def _read(file: File) -> bytes:
+    try:
+        return Path(file).read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read {file}: {error.strerror}") from None

@@ -1,0 +1,53 @@
+"""A stream's unanswered frames, which outlive any one call."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from roiserve_client._errors import Error
+from roiserve_client._proto import messages
+from roiserve_client._results import Result, read_outcome
+
+WINDOW = 16
+Send = Callable[[messages.StreamDetectRequest | None], None]
+
+
+class Frames:
+    """One thread or task adds frames, while another takes their answers."""
+
+    def __init__(self) -> None:
+        self._unanswered: deque[tuple[messages.StreamDetectRequest, Error | None]] = deque()
+        self._send: Send = lambda _: None
+        self._ended = False
+        self._lock = threading.Lock()
+        self.fault: BaseException | None = None
+        """What the source of the frames raised, if anything."""
+
+    def add(self, request: messages.DetectRequest | Error) -> None:
+        """An unreadable frame is sent empty, so that its error is reported in its turn."""
+        with self._lock:
+            if isinstance(request, Error):
+                self._unanswered.append((messages.StreamDetectRequest(), request))
+            else:
+                self._unanswered.append((messages.StreamDetectRequest(request=request), None))
+            self._send(self._unanswered[-1][0])
+
+    def end(self) -> None:
+        with self._lock:
+            self._ended = True
+            self._send(None)
+
+    def send_to(self, send: Send) -> None:
+        """Gives a new call all that is unanswered, and what follows. None marks the end."""
+        with self._lock:
+            self._send(None)
+            self._send = send
+            for message, _ in self._unanswered:
+                send(message)
+            if self._ended:
+                send(None)
+
+    def answer(self, response: messages.StreamDetectResponse) -> Result | Error:
+        with self._lock:
+            _, own_error = self._unanswered.popleft()
+        return own_error or read_outcome(response.result)

@@ -1,0 +1,69 @@
+"""Images and settings to messages."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from roiserve_client._errors import Error, invalid
+from roiserve_client._images import MAX_BYTES, ImageLike, attach
+from roiserve_client._proto import messages
+from roiserve_client._results import Result, read_outcome
+
+_IMAGES_A_CALL = 64
+
+
+class Query(NamedTuple):
+    """What a call asks of each of its images."""
+
+    model: str | None
+    min_score: float | None
+    max_boxes: int | None
+    labels: Collection[str] | None
+    bgr: bool
+
+    def request(self, image: ImageLike) -> messages.DetectRequest:
+        request = messages.DetectRequest(
+            model=self.model,
+            min_score=self.min_score,
+            max_boxes=self.max_boxes,
+            labels=[self.labels] if isinstance(self.labels, str) else self.labels,
+        )
+        attach(image, self.bgr, request)
+        return request
+
+    def request_or_error(self, image: ImageLike) -> messages.DetectRequest | Error:
+        try:
+            return self.request(image)
+        except Error as error:
+            return error
+
+
+def require_several(images: object) -> None:
+    if isinstance(images, str | bytes):
+        raise invalid("this call takes several images; for one, use `detect`")
+
+
+class Batch(list[messages.DetectRequest | Error]):
+    """An image that cannot be sent keeps its place, as its error."""
+
+    def message(self) -> messages.BatchDetectRequest:
+        sendable = (one for one in self if not isinstance(one, Error))
+        return messages.BatchDetectRequest(requests=sendable)
+
+    def outcomes(self, response: messages.BatchDetectResponse) -> list[Result | Error]:
+        results = iter(response.results)
+        return [one if isinstance(one, Error) else read_outcome(next(results)) for one in self]
+
+
+def batches(query: Query, images: Iterable[ImageLike]) -> Iterator[Batch]:
+    """Each is small enough for one call."""
+    require_several(images)
+    batch, total = Batch(), 0
+    for request in map(query.request_or_error, images):
+        size = 0 if isinstance(request, Error) else request.ByteSize()
+        if batch and (len(batch) == _IMAGES_A_CALL or total + size > MAX_BYTES):
+            yield batch
+            batch, total = Batch(), 0
+        batch.append(request)
+        total += size
+    if batch:
+        yield batch

@@ -1,0 +1,152 @@
+"""A file's bytes, or raw pixels, to an upright RGB picture."""
+
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from roiserve.errors import ImageError
+from roiserve.images.sizing import Size, Sizing
+
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
+MAX_PIXELS = 128_000_000
+_MAX_SIDE = 1_000_000  # each row costs memory and time of its own
+_TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUARTER_TURNS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
+
+# Pillow only warns at this size, and refuses at twice it. We refuse in between.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+Image.init()
+
+
+class RawImage(NamedTuple):
+    data: bytes
+    """Rows from the top, three bytes a pixel, with no padding."""
+    size: Size
+    bgr: bool = False
+
+
+Source = bytes | RawImage
+
+
+class OpenedImage:
+    """Its header has been read and is within the limits. Faults raise `ImageError`."""
+
+    def __init__(self, source: Source, shrink_for: Sizing | None = None) -> None:
+        """A JPEG will be decoded no larger than `shrink_for` needs."""
+        image = _open_raw(source) if isinstance(source, RawImage) else _open_file(source)
+        self._image, self._size = image, Size(image.height, image.width)
+        if image.height * image.width > MAX_PIXELS:
+            raise ImageError(_TOO_LARGE)
+        if max(image.size) > _MAX_SIDE:
+            raise ImageError(f"the image has a side of more than {_MAX_SIDE:,} pixels")
+        if shrink_for and image.format in ("JPEG", "MPO"):
+            image.draft(None, shrink_for.resized(self._size)[::-1])
+
+    @property
+    def pixels_to_decode(self) -> int:
+        """A progressive JPEG holds all of its coefficients, however small it comes out."""
+        first, second = self._size if self._image.info.get("progressive") else self._image.size
+        return first * second
+
+    def upright(self) -> tuple[Image.Image, Size]:
+        """The RGB picture, and the size that it has unshrunk. Can be called once."""
+        image = self._image
+        del self._image  # so that each step frees the pixels of the one before
+        try:
+            image.load()
+        except Exception as error:
+            raise _damaged(error) from None
+        turn = _turn_to_upright(image)
+        if turn is not None:
+            image = image.transpose(turn)
+        return _to_rgb(image), _turned(self._size, turn)
+
+
+def read_header(path: Path) -> tuple[Size, Image.Transpose | None]:
+    """An image's upright size, and the turn that makes it so."""
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            turn = None if image.format == "TIFF" else _turn_to_upright(image)
+            return _turned(Size(image.height, image.width), turn), turn
+    except Exception as error:  # see `_damaged`
+        raise ImageError(f"it is not an image in any of {', '.join(FORMATS)}") from error
+
+
+def _open_file(data: bytes) -> Image.Image:
+    if not data:
+        raise ImageError("the image is empty")
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        for name in FORMATS:
+            starts_like = Image.OPEN[name][1]
+            if len(data) >= 16 and starts_like and starts_like(data[:16]):
+                raise _damaged(f"its {name} header cannot be read") from None
+        raise ImageError(f"the data is not an image in any of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise ImageError(_TOO_LARGE) from None
+    except Exception as error:
+        raise _damaged(error) from None
+
+
+def _open_raw(raw: RawImage) -> Image.Image:
+    height, width = raw.size
+    if min(raw.size) < 1:
+        raise ImageError(f"raw pixels need a width and a height, not {width} by {height}")
+    if len(raw.data) != 3 * width * height:
+        raise ImageError(
+            f"{width} by {height} raw pixels take {3 * width * height:,} bytes, "
+            f"not {len(raw.data):,}"
+        )
+    return Image.frombytes("RGB", (width, height), raw.data, "raw", "BGR" if raw.bgr else "RGB")
+
+
+def _damaged(cause: Exception | str) -> ImageError:
+    """Pillow's decoders raise many types on damaged files, and may quote from them."""
+    return ImageError(f"the image is damaged or truncated: {str(cause).strip()[:200]}")
+
+
+def _turned(size: Size, turn: Image.Transpose | None) -> Size:
+    return Size(size.width, size.height) if turn in _QUARTER_TURNS else size
+
+
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` rewrites every tag, so one odd tag would fail a sound photo.
+
+    A TIFF needs no turn: Pillow loads it upright, and reports that size from the start.
+    """
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers, too, show such a photo as it is stored
+        return None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F"):
+        raise ImageError("the image has signed, 32-bit or float samples, whose white is unknown")
+    if image.mode.startswith("I;16"):  # `convert` would clip these to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    try:
+        if not image.has_transparency_data:
+            return image if image.mode == "RGB" else image.convert("RGB")
+        # As on a page. Dropping the alpha would reveal whatever colours it hid.
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+    except Exception as error:
+        raise _damaged(error) from None
+    page = Image.new("RGB", image.size, "white")
+    page.paste(image, mask=image)
+    return page

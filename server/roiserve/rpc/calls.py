@@ -1,0 +1,173 @@
+"""What the services share: reading a call, sending it down the pipeline, and its status."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from roiserve import errors
+from roiserve.serving.pipeline import Pipeline
+from roiserve.serving.requests import Answer, Request
+from roiserve.serving.streams import answer_in_order
+
+_log = logging.getLogger(__name__)
+Context = grpc.aio.ServicerContext[Any, Any]
+Handler = grpc.RpcMethodHandler  # of bytes, which are parsed here so that a fault gets its code
+_Message = TypeVar("_Message", bound=Message)
+_Parsed = TypeVar("_Parsed")
+_Reply = TypeVar("_Reply")
+
+_CODES = {
+    errors.ImageError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    errors.CapacityError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.NotServingError: grpc.StatusCode.UNAVAILABLE,
+}
+_CLOCK_SLACK = 0.02  # a caller's own timer cancels the call about when ours would
+
+
+class Failure(NamedTuple):
+    """A value, since an exception's traceback would keep the image alive."""
+
+    code: grpc.StatusCode
+    cause: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        for kind, code in _CODES.items():
+            if isinstance(error, kind):
+                return cls(code, str(error))
+        _log.error("A request failed", exc_info=error)
+        return cls(grpc.StatusCode.INTERNAL, "the request failed; the server's log has the cause")
+
+
+def attempt(work: Callable[..., _Parsed], *arguments: Any) -> _Parsed | Failure:
+    try:
+        return work(*arguments)
+    except Exception as error:
+        return Failure.of(error)
+
+
+def parse(kind: type[_Message], data: bytes) -> _Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise errors.RequestError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+class Calls:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.closing = asyncio.Event()
+        """Ends every stream, once the frames that it has taken are answered."""
+
+    async def detect(
+        self, request: Request | Failure, deadline: float, reply: Callable[[Answer], _Reply]
+    ) -> _Reply | Failure:
+        name, code = "", grpc.StatusCode.OK  # a caller's text must not become a metric's label
+        try:
+            if isinstance(request, Failure):
+                code = request.code
+                return request
+            model = self.pipeline.find(request.model)
+            name = model.name
+            return await self.pipeline.detect(model, request, deadline, reply)
+        except asyncio.CancelledError:
+            expired = time.monotonic() > deadline - _CLOCK_SLACK
+            code = grpc.StatusCode.DEADLINE_EXCEEDED if expired else grpc.StatusCode.CANCELLED
+            raise
+        except Exception as error:
+            failure = Failure.of(error)
+            code = failure.code
+            return failure
+        finally:
+            self.pipeline.metrics.requests.labels(name, code.name).inc()
+
+    def unary(
+        self,
+        read: Callable[[bytes], _Parsed],
+        answer: Callable[[_Parsed, float], Awaitable[Message | Failure]],
+    ) -> "Handler[Any, Any]":
+        """`answer` gets what `read` made of the message, and the deadline.
+
+        On the wire a stream of one is a unary call. As a stream, gRPC keeps no copy of the message.
+        """
+
+        async def outcome(context: Context) -> Message | Failure:
+            try:
+                return await answer(read(await _only_message(context)), _deadline(context))
+            except Exception as error:
+                return Failure.of(error)
+
+        async def handle(_: Any, context: Context) -> bytes:
+            if isinstance(reply := await outcome(context), Failure):
+                await context.abort(*reply)
+            return reply.SerializeToString()
+
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    def lookup(
+        self, kind: type[_Message], answer: Callable[[_Message], Message]
+    ) -> "Handler[Any, Any]":
+        """A unary call that has nothing to wait for."""
+
+        async def at_once(message: _Message, _: float) -> Message:
+            return answer(message)
+
+        return self.unary(lambda data: parse(kind, data), at_once)
+
+    def stream(
+        self,
+        read: Callable[[bytes], _Parsed],
+        answer: Callable[[_Parsed, float], Awaitable[Message]],
+        request_in: Callable[[_Parsed], Request | Failure],
+    ) -> "Handler[Any, Any]":
+        """As `unary`, for each message. Neither function may raise."""
+
+        def is_full_for(parsed: _Parsed) -> bool:
+            request = request_in(parsed)
+            return isinstance(request, Request) and self.pipeline.is_full_for(request)
+
+        async def handle(_: Any, context: Context) -> None:
+            deadline = _deadline(context)
+
+            async def read_next() -> _Parsed | None:
+                data = await context.read()
+                return read(data) if isinstance(data, bytes) else None
+
+            async def serialised(parsed: _Parsed) -> bytes:
+                return (await answer(parsed, deadline)).SerializeToString()
+
+            try:
+                ended = await answer_in_order(
+                    read_next,
+                    serialised,
+                    context.write,
+                    is_full_for=is_full_for,
+                    closing=self.closing,
+                )
+            except* grpc.aio.BaseError:  # a write to a caller who has left
+                ended = True
+            if not ended:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+
+async def _only_message(context: Context) -> bytes:
+    data = await context.read()
+    if not isinstance(data, bytes):
+        raise errors.RequestError("the call has no message")
+    return data
+
+
+def _deadline(context: Context) -> float:
+    remaining: float | None = context.time_remaining()
+    return math.inf if remaining is None else time.monotonic() + remaining

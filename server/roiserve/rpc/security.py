@@ -1,0 +1,86 @@
+"""TLS, and bearer tokens."""
+
+import hashlib
+import hmac
+import ssl
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health
+from prometheus_client import Counter
+
+from roiserve.errors import RoiserveError
+from roiserve_client._connection import read_tokens
+
+
+def tls_credentials(
+    certificate: Path | None, key: Path | None, client_ca: Path | None
+) -> grpc.ServerCredentials | None:
+    """With `client_ca`, every caller must show a certificate that it signed."""
+    if not (certificate or key or client_ca):
+        return None
+    if not (certificate and key):
+        raise RoiserveError("TLS needs both --tls-cert and --tls-key")
+    pair, authority = (key.read_bytes(), certificate.read_bytes()), None
+    # gRPC would only say that it cannot bind the port.
+    check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        check.load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as error:
+        raise RoiserveError(
+            f"{certificate} and {key} are not a PEM certificate and its unencrypted key: {error}"
+        ) from None
+    if client_ca:
+        authority = client_ca.read_bytes()
+        try:
+            check.load_verify_locations(client_ca)
+        except ssl.SSLError:
+            raise RoiserveError(f"{client_ca} holds no PEM certificate") from None
+    return grpc.ssl_server_credentials([pair], authority, require_client_auth=bool(client_ca))
+
+
+class Tokens:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.reload()
+
+    def reload(self) -> None:
+        """If the file cannot be used, this raises, and the tokens stay as they were."""
+        self._digests = [_digest(token) for token in read_tokens(self._path)]
+
+    def accepts(self, authorization: str) -> bool:
+        """Digests have one length and all are compared, so the time tells nothing of a token."""
+        scheme, _, token = authorization.partition(" ")
+        given = _digest(token.strip())
+        matches = [hmac.compare_digest(given, known) for known in self._digests]
+        return any(matches) and scheme.lower() == "bearer"
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+class TokenCheck(grpc.aio.ServerInterceptor):
+    """Refuses a call before reading its message. Health stays open, for probes."""
+
+    def __init__(self, tokens: Tokens, requests: Counter) -> None:
+        self._tokens = tokens
+        self._refused = requests.labels("", grpc.StatusCode.UNAUTHENTICATED.name)
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        authorization = dict(details.invocation_metadata or ()).get("authorization", "")
+        is_health = details.method.startswith(f"/{health.SERVICE_NAME}/")
+        if is_health or self._tokens.accepts(str(authorization)):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        self._refused.inc()
+        await context.abort(
+            grpc.StatusCode.UNAUTHENTICATED,
+            "this server needs one of its tokens, sent as `authorization: Bearer TOKEN`",
+        )

@@ -1,0 +1,98 @@
+"""Loads models, and loads them again when they change. The old version serves until then."""
+
+import asyncio
+import logging
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+from roiserve.engines.hardware import release_memory
+from roiserve.errors import DeviceFailure, DeviceMemoryError, ModelError, RoiserveError
+from roiserve.serving.batcher import Batcher
+from roiserve.serving.health import Health
+from roiserve.serving.served_model import ServedModel, Version
+from roiserve.serving.worker import Worker
+
+_log = logging.getLogger(__name__)
+_WATCH_SECONDS = 1.0
+
+
+class LifeCycle:
+    def __init__(
+        self,
+        models: Sequence[ServedModel],
+        batcher: Batcher,
+        health: Health,
+        max_batch_size: int | None,
+    ) -> None:
+        self._models, self._batcher, self._health = models, batcher, health
+        self._max_batch_size = max_batch_size
+        self._serving: dict[ServedModel, Hashable] = {}  # stamps
+        self._tried: dict[ServedModel, Hashable] = {}
+        self._one_at_a_time = asyncio.Lock()
+
+    async def load(self) -> None:
+        """Raises if any model cannot be served."""
+        async with self._one_at_a_time:
+            for model in self._models:
+                await self._load(model)
+                self._health.warmed_up(model.name)
+
+    async def reload(self) -> None:
+        """Each model whose files differ from those being served."""
+        for model in self._models:
+            await self._reload(model)
+
+    async def watch(self) -> None:
+        """Reloads a model once its changed files have stood still, so as not to catch a copy."""
+        before: dict[ServedModel, Hashable] = {}
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            for model in self._models:
+                stamp = await asyncio.to_thread(model.source.stamp)
+                if stamp == before.get(model) != self._tried.get(model):
+                    await self._reload(model)
+                before[model] = stamp
+
+    async def _reload(self, model: ServedModel) -> None:
+        async with self._one_at_a_time:
+            self._tried[model] = await asyncio.to_thread(model.source.stamp)
+            if self._tried[model] == self._serving[model]:
+                _log.info("%s has not changed", model.name)
+                return
+            try:
+                await self._load(model)
+            except DeviceFailure as failure:
+                self._health.fail(failure)
+                return
+            except Exception as error:
+                model.metrics.reloads["failed"].inc()
+                _log.error(
+                    "Cannot reload %s, so version %.12s goes on serving: %s",
+                    *(model.name, model.current().digest, error),
+                    exc_info=not isinstance(error, RoiserveError),
+                )
+            else:
+                model.metrics.reloads["loaded"].inc()
+                _log.info("Reloaded %s, as version %.12s", model.name, model.current().digest)
+            await self._batcher.between_batches(self._batcher.workers[0], release_memory)
+
+    async def _load(self, model: ServedModel) -> None:
+        source, workers = model.source, self._batcher.workers
+        stamp = self._tried[model] = await asyncio.to_thread(source.stamp)
+        engines = {one.device: await asyncio.to_thread(source.open, one.device) for one in workers}
+        if await asyncio.to_thread(source.stamp) != stamp:
+            raise ModelError(f"the files of {model.name} changed while they were being read")
+        version = Version(engines, self._max_batch_size)
+        for worker in workers:
+            await self._warm_up(worker, version)
+        model.version, self._serving[model] = version, stamp
+        model.metrics.serves(version.digest)
+
+    async def _warm_up(self, worker: Worker, version: Version) -> None:
+        engine = version.engines[worker.device]
+        for images in engine.warm_up_batches(version.max_batch_size):
+            try:
+                await self._batcher.between_batches(worker, partial(engine.prepare, images))
+            except DeviceMemoryError as error:
+                if len(images) == 1:  # larger batches will run in halves
+                    raise ModelError(f"{error}: {engine.name} cannot run even one image") from None

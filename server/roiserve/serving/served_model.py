@@ -1,0 +1,59 @@
+"""All that the server keeps for one model."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from roiserve.engines.engine import Engine
+from roiserve.errors import NotServingError
+from roiserve.images.decoding import most_decoded_bytes
+from roiserve.serving.admission import Admission
+from roiserve.serving.decoders import Decoders
+from roiserve.serving.metrics import ModelMetrics
+from roiserve.serving.queue import Queue
+
+if TYPE_CHECKING:
+    from roiserve.serving.batcher import Job
+
+
+class ModelSource(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def stamp(self) -> Hashable:
+        """Changes whenever the model's files do."""
+
+    def open(self, device: str) -> Engine: ...
+
+
+class Version:
+    """One load of a model. A request keeps the version that admitted it, across a reload."""
+
+    def __init__(self, engines: Mapping[str, Engine], max_batch_size: int | None) -> None:
+        self.engines = engines
+        """By device."""
+        first = next(iter(engines.values()))
+        self.spec, self.digest = first.spec, first.digest
+        self.max_batch_size = max_batch_size or first.default_batch_size
+        self.sizing = self.spec.preprocessing.sizing
+        self.most_decoded_bytes = most_decoded_bytes(self.sizing)
+
+
+@dataclass(eq=False)
+class ServedModel:
+    source: ModelSource
+    admission: Admission
+    decoders: Decoders
+    queue: "Queue[Job]"
+    metrics: ModelMetrics
+    version: Version | None = None
+    """None until the first load has warmed up."""
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def current(self) -> Version:
+        if self.version is None:
+            raise NotServingError(f"{self.name} is still loading")
+        return self.version

@@ -1,0 +1,47 @@
+"""One device's threads, and the watch on them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from roiserve.engines.engine import BatchResult, Engine
+from roiserve.errors import DeviceFailure
+from roiserve.images.decoding import DecodedImage
+
+_Result = TypeVar("_Result")
+
+
+class Worker:
+    """Runs every model's batches on one device, in turn."""
+
+    def __init__(self, device: str, stuck_seconds: float) -> None:
+        self.device = device
+        # A GPU computes one batch while the host prepares the next.
+        self.depth = 1 if device == "cpu" else 2
+        self.under_way = 0
+        self._stuck_seconds = stuck_seconds
+        self._launcher = ThreadPoolExecutor(1, "engine")
+        self._collector = ThreadPoolExecutor(1, "results")
+
+    async def run(self, engine: Engine, images: Sequence[DecodedImage]) -> BatchResult:
+        finish = await self.call(lambda: engine.start(images))
+        return await self._watched(self._collector, finish)
+
+    async def call(self, work: Callable[[], _Result]) -> _Result:
+        """On the thread that starts the batches."""
+        return await self._watched(self._launcher, work)
+
+    async def _watched(self, thread: ThreadPoolExecutor, work: Callable[[], _Result]) -> _Result:
+        try:
+            async with asyncio.timeout(self._stuck_seconds):
+                return await asyncio.wrap_future(thread.submit(work))
+        except TimeoutError:
+            raise DeviceFailure(
+                f"the engine on {self.device} is stuck: a batch has taken over "
+                f"{self._stuck_seconds:g} seconds. If that is normal here, raise --stuck-after."
+            ) from None
+
+    def close(self) -> None:
+        for thread in (self._launcher, self._collector):
+            thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,112 @@
+"""A real server on loopback, in a thread of this process, with stand-in engines."""
+
+import asyncio
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from PIL import Image
+
+from roiserve.rpc.server import Listening, serving
+from roiserve.serving.pipeline import Limits, Pipeline
+from roiserve_client import Client, Error
+from roiserve_client._proto import SERVICE, messages
+from tests.server.running import Server, wait_until
+from tests.server.seeded import encode
+from tests.server.stand_in import StandIn
+
+LIMITS = Limits(batch_size=None, requests=256, bytes=1 << 30, stuck_seconds=60)
+# grpc.aio shares one poller among a process's loops, which it does not do reliably.
+_LOOP = asyncio.new_event_loop()
+threading.Thread(target=_LOOP.run_forever, daemon=True).start()
+
+
+def in_loop(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _LOOP)
+
+
+def image(width):
+    return encode(Image.new("RGB", (width, 100)))
+
+
+class Scene:
+    def __init__(self, sources, pipeline, addresses, channel, client, callers):
+        self.model, self.pipeline, self.server = sources[0], pipeline, Server(*addresses)
+        self.channel, self.client, self.callers = channel, client, callers
+
+    def value(self, name, **labels):
+        return self.pipeline.metrics.registry.get_sample_value(name, labels) or 0
+
+    def send(self, width, model="gated", timeout=None):
+        """Through a bare channel, so that nothing is tried again, and the call can be cancelled."""
+        call = self.channel.unary_unary(
+            f"/{SERVICE}/Detect",
+            messages.DetectRequest.SerializeToString,
+            messages.DetectResponse.FromString,
+        )
+        return call.future(messages.DetectRequest(image=image(width), model=model), timeout)
+
+    def queue(self, *widths, model="gated", timeout=None):
+        """Sends each once the one before has been decoded."""
+
+        def decoded():
+            return self.value("roiserve_stage_duration_seconds_count", model=model, stage="decode")
+
+        calls = []
+        for width in widths:
+            before = decoded()
+            calls.append(self.send(width, model, timeout))
+            wait_until(lambda before=before: decoded() > before and self.model.batches)
+        return calls
+
+
+@contextmanager
+def scene(*sources, devices=("cpu",), listening=None, load=True, open_gate=False, **limits):
+    sources, started, stop = sources or [StandIn()], Future(), asyncio.Event()
+    pipeline = Pipeline(sources, devices, replace(LIMITS, **limits))
+
+    async def serve():
+        async with serving(pipeline, listening or Listening()) as addresses:
+            if load:
+                await pipeline.life_cycle.load()
+            started.set_result(addresses)
+            await stop.wait()
+
+    served = in_loop(serve())
+    served.add_done_callback(lambda _: started.done() or started.set_exception(served.exception()))
+    addresses = started.result(60)
+    for source in sources if open_gate else ():
+        source.gate.set()
+    with (
+        ThreadPoolExecutor(16) as callers,
+        grpc.insecure_channel(addresses.grpc) as channel,
+        Client(addresses.grpc, retry_for=0) as client,
+    ):
+        opened = Scene(sources, pipeline, addresses, channel, client, callers)
+        opened.stop = lambda: _LOOP.call_soon_threadsafe(stop.set)
+        try:
+            yield opened
+        finally:
+            for source in sources:
+                source.gate.set()
+                source.warm_up_gate.set()
+            opened.stop()
+    served.result(60)
+
+
+def health_of(channel, service=""):
+    status = health_pb2_grpc.HealthStub(channel).Check(
+        health_pb2.HealthCheckRequest(service=service)
+    )
+    return health_pb2.HealthCheckResponse.ServingStatus.Name(status.status)
+
+
+@contextmanager
+def fails(code, match=None):
+    with pytest.raises(Error, match=match) as failure:
+        yield
+    assert failure.value.code.name == code

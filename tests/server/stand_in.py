@@ -1,0 +1,85 @@
+"""An engine that does as a test tells it, behind the real server.
+
+An image's width is its name, and some widths are faults. As a program, this is the real command
+with such engines, whose batches wait until the file named by GATE exists.
+"""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from roiserve.engines import choice
+from roiserve.engines.engine import BatchResult, Engine
+from roiserve.errors import DeviceFailure, ModelError
+from roiserve.models.detector import Found
+from tests.server.seeded import small_spec
+
+BREAKS_THE_MODEL, BREAKS_THE_DEVICE, HANGS, NEVER_FITS = 113, 114, 115, 116
+
+
+class Gate(threading.Event):
+    def wait(self, timeout=60):
+        assert super().wait(timeout)
+
+
+class StandIn:
+    """A model's source, and the record of what its engines were given."""
+
+    def __init__(self, name="gated"):
+        self.name, self.version, self.batches, self.devices = name, 1, [], []
+        self.gate, self.warm_up_gate, self.images_that_fit = Gate(), Gate(), 99
+        self.warm_up_gate.set()
+
+    def stamp(self):
+        return self.version
+
+    def open(self, device):
+        if self.version < 0:
+            raise ModelError("half a file")
+        return _Engine(self, device)
+
+
+class _Engine(Engine):
+    def __init__(self, source, device):
+        super().__init__(source.name, small_spec(None), "cpu")
+        self.source, self.place, self.digest = source, device, str(source.version)
+        self.default_batch_size = 3
+
+    def prepare(self, images):
+        self.source.warm_up_gate.wait()
+
+    def _start(self, images):
+        widths = [image.original.width for image in images]
+        self.source.batches.append(widths)
+        self.source.devices.append(self.place)
+        self.source.gate.wait()
+        if BREAKS_THE_MODEL in widths:
+            raise RuntimeError("a detail for the log alone")
+        if BREAKS_THE_DEVICE in widths:
+            raise DeviceFailure("cuda:0 has failed: an illegal memory access")
+        if HANGS in widths:
+            threading.Event().wait()
+        if NEVER_FITS in widths or len(widths) > self.source.images_that_fit:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+        found = [[Found("red", 0.9, (0, 0, width, int(self.digest)))] for width in widths]
+        return lambda: BatchResult(found, {})
+
+
+class _FileGate:
+    def wait(self):
+        while not Path(os.environ["GATE"]).exists():
+            time.sleep(0.005)
+
+
+def _source(name, *_):
+    source = StandIn(name)
+    source.gate = _FileGate()
+    return source
+
+
+if __name__ == "__main__":
+    from roiserve.cli.main import main
+
+    choice.FolderSource = _source
+    main()

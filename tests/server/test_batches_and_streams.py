@@ -1,0 +1,120 @@
+"""Several images in one call, through both clients."""
+
+import itertools
+import threading
+from dataclasses import replace
+from queue import SimpleQueue
+
+import grpc
+import numpy as np
+import pytest
+
+from roiserve.rpc.server import Listening
+from roiserve.serving.streams import WINDOW
+from roiserve_client import Error
+from roiserve_client._proto import SERVICE, messages
+from tests.server.running import assert_same_detections, wait_until
+from tests.server.scenes import fails, image, scene
+from tests.server.seeded import encode, photo
+
+
+def summary(outcomes):
+    return [one.code.name if isinstance(one, Error) else one.width for one in outcomes]
+
+
+@pytest.mark.parametrize("method", ["detect_batch", "detect_stream"])
+def test_each_image_has_its_own_outcome_in_order(either_client, server, client, method):
+    good = [encode(photo(200, 150)), photo(90, 160, 1), np.array(photo(333, 111, 2))]
+    images = [good[0], b"hello", good[1], "absent.jpg", b"", good[2], bytes((64 << 20) + 1)]
+    with either_client(server.address) as other:
+        outcomes = list(getattr(other, method)(images, min_score=0.2, labels=["red", "blue"]))
+    bad = "INVALID_ARGUMENT"
+    assert summary(outcomes) == [200, bad, 90, bad, bad, 333, "RESOURCE_EXHAUSTED"]
+    assert "absent.jpg" in str(outcomes[3])
+    for sent, outcome in zip(good, (outcomes[i] for i in (0, 2, 5)), strict=True):
+        alone = client.detect(sent, min_score=0.2, labels=["red", "blue"])
+        assert_same_detections(outcome.detections, alone.detections)
+
+
+@pytest.mark.parametrize("method", ["detect_batch", "detect_stream"])
+def test_none_one_and_very_many(either_client, method):
+    with scene(open_gate=True) as s, either_client(s.server.address) as client:
+        detect, widths = getattr(client, method), [120 + n % 50 for n in range(300)]
+        assert list(detect([])) == []
+        assert summary(detect(map(image, widths))) == widths
+        with fails("INVALID_ARGUMENT", "several images"):
+            list(detect("one.jpg"))
+
+
+def test_a_batch_past_the_queue_is_refused_image_by_image():
+    with scene(requests=2, open_gate=True) as s:
+        assert summary(s.client.detect_batch([image(130)] * 3)) == [130, 130, "RESOURCE_EXHAUSTED"]
+
+
+def test_a_batch_has_a_limit():
+    request = messages.BatchDetectRequest(requests=[{}] * 257).SerializeToString()
+    with scene() as s, pytest.raises(grpc.RpcError, match="at most 256 images, not 257"):
+        s.channel.unary_unary(f"/{SERVICE}/BatchDetect")(request)
+
+
+def test_a_stream_waits_for_its_own_frames_instead_of_overflowing_the_queue():
+    with scene(requests=2, open_gate=True) as s:
+        assert summary(s.client.detect_stream([image(130)] * 40)) == [130] * 40
+
+
+def test_the_server_reads_no_further_than_its_window():
+    frame = messages.StreamDetectRequest(request={"image": image(130)}).SerializeToString()
+    with scene() as s:
+        call = s.channel.stream_stream(f"/{SERVICE}/StreamDetect")(iter([frame] * 100))
+        wait_until(lambda: s.pipeline.in_flight == WINDOW)
+        threading.Event().wait(0.2)
+        assert s.pipeline.in_flight == WINDOW
+        s.model.gate.set()
+        assert len(list(call)) == 100
+        assert max(map(len, s.model.batches)) == 3
+
+
+def test_an_answer_does_not_wait_for_the_next_frame(either_client):
+    frames = SimpleQueue()
+    with scene(open_gate=True) as s, either_client(s.server.address) as client:
+        answers = client.detect_stream(iter(frames.get, None))
+        for width in (130, 70, 131):
+            frames.put(image(width))
+            assert next(answers).width == width
+        frames.put(None)
+        assert list(answers) == []
+
+
+def test_leaving_an_endless_stream_frees_the_server_and_the_source(either_client):
+    count = itertools.count()
+    with scene(open_gate=True) as s, either_client(s.server.address) as client:
+        answers = client.detect_stream(image(130) for _ in count)
+        next(answers)
+        answers.close()
+        wait_until(lambda: s.pipeline.in_flight == 0)
+        assert next(count) <= WINDOW + 1
+
+
+def test_a_fault_in_the_source_follows_the_frames_before_it(either_client):
+    def camera():
+        yield image(130)
+        raise OSError("unplugged")
+
+    with scene(open_gate=True) as s, either_client(s.server.address) as client:
+        answers = client.detect_stream(camera())
+        assert next(answers).width == 130
+        with pytest.raises(OSError, match="unplugged"):
+            next(answers)
+
+
+def test_a_stream_outlives_a_restart_with_one_answer_a_frame(either_client):
+    widths = [120 + n % 50 for n in range(100)]
+    with scene(open_gate=True) as s:
+        address = s.server.address
+    same_port = replace(Listening(), port=int(address.rpartition(":")[2]))
+    with either_client(address, retry_for=60) as client:
+        answers, seen = client.detect_stream(map(image, widths)), []
+        for count in (20, 20, 99):
+            with scene(listening=same_port, open_gate=True):
+                seen += itertools.islice(answers, count)
+    assert summary(seen) == widths

@@ -1,0 +1,170 @@
+"""The client's deadlines, retries and folders."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from roiserve.images.suffixes import SUFFIXES
+from roiserve_client import _folders
+from roiserve_client._proto import SERVICE
+from tests.server.running import wait_until
+from tests.server.scenes import fails, image, scene
+
+
+@contextmanager
+def scripted(*codes):
+    """A server that fails with these codes, and then succeeds. Notes each call's time left."""
+    remaining, script = [], iter(codes)
+
+    def detect(_, context):
+        remaining.append(context.time_remaining())
+        if code := next(script, None):
+            context.abort(grpc.StatusCode[code], "scripted")
+        return b""
+
+    methods = {"Detect": grpc.unary_unary_rpc_method_handler(detect)}
+    server = grpc.server(
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(SERVICE, methods)]
+    )
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        yield address, remaining
+    finally:
+        server.stop(None)
+
+
+def test_every_call_has_a_deadline_unless_it_is_waived(either_client):
+    with scripted() as (address, remaining):
+        with either_client(address) as client:
+            client.detect(b"x")
+            client.detect(b"x", timeout=1000)
+            client.detect(b"x", timeout=math.inf)
+        with either_client(address, timeout=100) as client:
+            client.detect(b"x")
+    assert remaining[2] > 1e9
+    assert [round(remaining[i], -2) for i in (0, 1, 3)] == [300, 1000, 100]
+
+
+def test_only_unavailable_is_tried_again(either_client):
+    codes = ["UNAVAILABLE"] * 3 + ["RESOURCE_EXHAUSTED"]
+    with scripted(*codes) as (address, calls), either_client(address, retry_for=60) as client:
+        with fails("RESOURCE_EXHAUSTED", "scripted"):
+            client.detect(b"x")
+        assert len(calls) == 4
+
+
+@pytest.mark.parametrize("limit", [{"retry_for": 0.5}, {"timeout": 0.5, "retry_for": 60}])
+def test_retries_back_off_and_end(either_client, limit):
+    with (
+        scripted(*["UNAVAILABLE"] * 99) as (address, calls),
+        either_client(address, **limit) as client,
+    ):
+        with fails("UNAVAILABLE", "scripted"):
+            client.detect(b"x")
+        assert len(calls) <= 6
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "photos" / "more").mkdir(parents=True)
+    for width in range(120, 130):
+        (tmp_path / "photos" / ("more" if width % 2 else "") / f"{width}.png").write_bytes(
+            image(width)
+        )
+    (tmp_path / "photos" / "7.jpg").write_text("broken")
+    return tmp_path / "photos"
+
+
+def test_a_folder_is_sent_a_few_at_a_time(either_client, folder, tmp_path):
+    with scene() as s, either_client(s.server.address) as client:
+        call = s.callers.submit(
+            client.detect_folder, folder, concurrency=3, coco=tmp_path / "r.json"
+        )
+        wait_until(lambda: s.pipeline.in_flight == 3)
+        assert s.callers.submit(lambda: s.pipeline.in_flight).result() == 3
+        s.model.gate.set()
+        outcomes = call.result()
+    assert max(map(len, s.model.batches)) <= 3
+    assert outcomes.pop(folder / "7.jpg").code is grpc.StatusCode.INVALID_ARGUMENT
+    assert sorted(int(path.stem) for path in outcomes) == list(range(120, 130))
+    assert json.loads((tmp_path / "r.json").read_text()) == [
+        {"image_id": n, "category_id": 3, "bbox": [0, 0, n, 1], "score": pytest.approx(0.9)}
+        for n in (int(path.stem) for path in outcomes)
+    ]
+
+
+def annotations_for(folder, category="red"):
+    photos = sorted(folder.rglob("*.*"))
+    boxes = [[0, 0, int(path.stem), 1] for path in photos]
+    coco = {
+        "info": {},
+        "images": [{"id": 50 + n, "file_name": f"x\\{p.name}"} for n, p in enumerate(photos)],
+        "categories": [{"id": 17, "name": category}],
+        "annotations": [
+            {
+                "id": n + 1,
+                "image_id": 50 + n,
+                "category_id": 17,
+                "bbox": box,
+                "area": box[2],
+                "iscrowd": 0,
+            }
+            for n, box in enumerate(boxes)
+            if box[2] > 100
+        ],
+    }
+    (folder.parent / "truth.json").write_text(json.dumps(coco), "utf-8")
+    return folder.parent / "truth.json"
+
+
+def test_cocos_own_tools_score_the_results(folder, tmp_path):
+    with scene(open_gate=True) as s:
+        s.client.detect_folder(
+            folder, coco=tmp_path / "r.json", annotations=annotations_for(folder)
+        )
+    truth = COCO(tmp_path / "truth.json")
+    scoring = COCOeval(truth, truth.loadRes(str(tmp_path / "r.json")), "bbox")
+    scoring.evaluate()
+    scoring.accumulate()
+    scoring.summarize()
+    assert scoring.stats[0] == pytest.approx(1)
+
+
+def test_results_that_cannot_be_written_are_refused_before_any_work(folder, tmp_path):
+    out, truth = tmp_path / "r.json", annotations_for(folder, "cat")
+    with scene(open_gate=True) as s:
+        for settings, cause in [
+            ({"coco": tmp_path / "absent" / "r.json"}, "cannot write"),
+            ({"coco": truth, "annotations": truth}, "would overwrite"),
+            ({"coco": out, "annotations": truth}, "none of the model's labels"),
+            ({"coco": out, "annotations": folder / "7.jpg"}, "as COCO annotations"),
+        ]:
+            with fails("INVALID_ARGUMENT", cause):
+                s.client.detect_folder(folder, **settings)
+        (folder / "0120.png").write_bytes(image(120))
+        with fails("INVALID_ARGUMENT", "would both be image 120"):
+            s.client.detect_folder(folder, coco=out)
+        with fails("INVALID_ARGUMENT", "exactly one image for .*0120.png"):
+            s.client.detect_folder(folder, coco=out, annotations=truth)
+        assert not s.model.batches
+
+
+def test_a_terminal_gets_a_progress_bar(folder, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with scene(open_gate=True) as s:
+        s.client.detect_folder(folder, progress=False)
+        assert not capsys.readouterr().err
+        s.client.detect_folder(folder)
+    assert "100%" in capsys.readouterr().err
+
+
+def test_the_client_looks_for_the_files_that_the_server_reads():
+    assert _folders.SUFFIXES == SUFFIXES

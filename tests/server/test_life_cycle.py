@@ -1,0 +1,211 @@
+"""Starting, reloading, failing and stopping."""
+
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from safetensors.torch import load_file, save_file
+
+from roiserve.engines.hardware import choose_devices
+from roiserve.errors import ModelError
+from roiserve.rpc.server import Listening
+from roiserve_client import Client
+from tests.server.running import STAND_IN, running_server, wait_until
+from tests.server.scenes import fails, health_of, image, in_loop, scene
+from tests.server.seeded import encode, photo
+from tests.server.stand_in import BREAKS_THE_DEVICE, HANGS, StandIn
+
+
+@contextmanager
+def under_load(call, callers=4):
+    """Yields the list of all the results. A call that fails, fails the test."""
+    results, done = [], threading.Event()
+
+    def keep_calling():
+        while not done.is_set():
+            results.append(call())
+
+    with ThreadPoolExecutor(callers) as threads:
+        loops = [threads.submit(keep_calling) for _ in range(callers)]
+        try:
+            wait_until(lambda: results or any(loop.done() for loop in loops))
+            yield results
+        finally:
+            done.set()
+    for loop in loops:
+        loop.result()
+
+
+def test_each_model_is_ready_only_after_its_warm_up():
+    first, second = StandIn(), StandIn("second")
+    second.warm_up_gate.clear()
+
+    def states():
+        by_grpc = [health_of(s.channel, name) for name in ("gated", "second", "")]
+        return [*by_grpc, s.server.http_status("/readyz"), s.server.http_status("/livez")]
+
+    with scene(first, second, load=False, open_gate=True) as s:
+        assert states() == ["NOT_SERVING"] * 3 + [503, 200]
+        loading = in_loop(s.pipeline.life_cycle.load())
+        wait_until(lambda: states() == ["SERVING", "NOT_SERVING", "NOT_SERVING", 503, 200])
+        with fails("UNAVAILABLE", "second is still loading"):
+            s.client.detect(image(130), "second")
+        with Client(s.server.address, retry_for=60) as patient:
+            call = s.callers.submit(patient.detect, image(130), "second")
+            wait_until(
+                lambda: s.value("roiserve_requests_total", model="second", code="UNAVAILABLE") > 2
+            )
+            second.warm_up_gate.set()
+            assert call.result().model == "second"
+        loading.result()
+        wait_until(lambda: states() == ["SERVING"] * 3 + [200, 200])
+        assert s.server.http_status("/other") == 404
+
+
+def test_a_request_keeps_the_version_that_admitted_it():
+    with scene() as s:
+        old = s.queue(130, 131, 132)
+        s.model.version = 2
+        reloading = in_loop(s.pipeline.life_cycle.reload())
+        s.model.gate.set()
+        reloading.result()
+        for call, version in [*((call, 1) for call in old), (s.send(133), 2)]:
+            assert call.result().model_digest == str(version)
+            assert call.result().detections[0].box.y2 == version
+
+
+def test_a_changed_folder_is_reloaded_under_load_and_a_broken_one_is_not(
+    seeded_hub, model_folder, tmp_path
+):
+    folder, data = shutil.copytree(model_folder, tmp_path / "live"), encode(photo(200, 150))
+    weights, log = folder / "heads.safetensors", tmp_path / "log"
+    stored = {name: value.clone() for name, value in load_file(weights).items()}
+
+    def replace_weights(gain):
+        save_file({name: value * gain for name, value in stored.items()}, weights)
+
+    def reloads(outcome):
+        return server.metric("roiserve_reloads_total", outcome=outcome)
+
+    with (
+        log.open("w") as file,
+        running_server(folder, "--watch", "--max-batch-size=2", log=file) as server,
+        Client(server.address, retry_for=0) as client,
+        under_load(lambda: client.detect(data), callers=2) as results,
+    ):
+        first = client.detect(data)
+        replace_weights(0.9)
+        wait_until(lambda: reloads("loaded") == 1)
+        second = client.detect(data)
+        assert second.model_digest != first.model_digest
+        assert second.detections != first.detections
+
+        damages = {
+            "cannot read": lambda: weights.write_bytes(b"half a file"),
+            "holds NaN": lambda: replace_weights(float("nan")),
+            "nor a folder": lambda: shutil.rmtree(folder),
+        }
+        for cause, damage in damages.items():
+            damage()
+            server.process.send_signal(signal.SIGHUP)
+            wait_until(lambda cause=cause: cause in log.read_text())
+            assert client.detect(data).model_digest == second.model_digest
+        assert f"version {second.model_digest[:12]} goes on serving" in log.read_text()
+        assert reloads("failed") >= 3
+        assert server.http_status("/readyz") == 200
+
+        folder.symlink_to(model_folder)  # a rollback
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: reloads("loaded") == 2)
+        assert client.detect(data).model_digest == first.model_digest
+        assert server.metric("roiserve_model_info") == 1
+    assert {one.model_digest for one in results} == {first.model_digest, second.model_digest}
+
+
+def test_sigterm_turns_health_first_and_finishes_every_accepted_call(tmp_path):
+    gate = tmp_path / "gate"
+    with (
+        running_server("m", "--drain-delay=2", program=STAND_IN, GATE=str(gate)) as server,
+        grpc.insecure_channel(server.address) as channel,
+        Client(server.address, retry_for=0) as client,
+        ThreadPoolExecutor(20) as callers,
+    ):
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        calls = [callers.submit(client.detect, image(width)) for width in range(120, 140)]
+        wait_until(lambda: server.metric("roiserve_requests_in_flight") == 20)
+        server.process.terminate()
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        assert (server.http_status("/readyz"), server.http_status("/livez")) == (503, 200)
+
+        def refuses():
+            try:
+                return not client.list_models()
+            except Exception as error:
+                return error.code is grpc.StatusCode.UNAVAILABLE
+
+        wait_until(refuses)
+        threading.Event().wait(2.5)  # longer than an idle server lingers
+        gate.touch()
+        assert [call.result().width for call in calls] == list(range(120, 140))
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize(
+    ("width", "cause"), [(BREAKS_THE_DEVICE, "illegal memory access"), (HANGS, "is stuck")]
+)
+def test_a_failed_device_fails_health_and_ends_the_process(tmp_path, width, cause):
+    settings = {"program": STAND_IN, "status": 1, "GATE": os.devnull}
+    with (
+        (tmp_path / "log").open("w") as log,
+        running_server("m", "--stuck-after=2", log=log, **settings) as server,
+        grpc.insecure_channel(server.address) as channel,
+        Client(server.address, retry_for=0) as client,
+    ):
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        with fails("UNAVAILABLE", "device has failed"):
+            client.detect(image(width))
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        assert server.http_status("/livez") == 503
+        server.process.wait(30)
+    assert cause in (tmp_path / "log").read_text()
+
+
+def test_calls_behind_a_failed_device_are_answered_too():
+    with scene() as s:
+        calls = s.queue(BREAKS_THE_DEVICE, 130, 70)
+        s.model.gate.set()
+        assert {call.code() for call in calls} == {grpc.StatusCode.UNAVAILABLE}
+        assert s.model.batches == [[BREAKS_THE_DEVICE]]
+
+
+def test_an_old_connection_is_replaced_and_no_call_fails():
+    with scene(listening=Listening(connection_seconds=0.2), open_gate=True) as s:
+        states = []
+        s.channel.subscribe(states.append)
+        with under_load(lambda: s.send(130).result(), callers=2):
+            pass
+        wait_until(lambda: grpc.ChannelConnectivity.READY in states[:-1])
+        s.channel.unsubscribe(states.append)
+        with under_load(lambda: s.client.detect(image(130))):
+            threading.Event().wait(1)
+
+
+def test_a_call_outlives_its_connections_age():
+    with scene(listening=Listening(connection_seconds=0.1)) as s:
+        (call,) = s.queue(130)
+        threading.Event().wait(0.5)
+        s.model.gate.set()
+        assert call.result().width == 130
+
+
+def test_several_devices_must_be_different_gpus():
+    with pytest.raises(ModelError, match="different GPUs"):
+        choose_devices("cpu,cpu")

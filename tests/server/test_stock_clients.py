@@ -1,0 +1,126 @@
+"""tritonclient and grpcurl, unchanged, and the Open Inference Protocol's corners."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import pytest
+
+from roiserve.rpc.open_inference import SERVICE, inference_pb2
+from roiserve_client import Detection
+from tests.server.running import assert_same_detections
+from tests.server.scenes import image, scene
+from tests.server.seeded import encode, photo
+
+BUILD = Path(__file__).parents[2] / "build"
+PHOTO = encode(photo(200, 150), "JPEG")
+
+
+def test_tritonclient(server, client, tmp_path):
+    if not (BUILD / "tritonclient").is_dir():
+        pytest.skip("needs `make build/tritonclient`")
+    (tmp_path / "a.jpg").write_bytes(PHOTO)
+    script = Path(__file__).parent / "peers" / "triton_client.py"
+    command = [sys.executable, "-S", script, server.address, tmp_path / "a.jpg"]
+    before = server.metric("roiserve_batch_size_sum", model="seeded")
+    own_packages = os.environ | {"PYTHONPATH": str(BUILD / "tritonclient")}
+    report = json.loads(subprocess.check_output(command, env=own_packages, timeout=120))
+    assert server.metric("roiserve_batch_size_sum", model="seeded") == before + 6
+
+    plain = client.detect(PHOTO).detections
+    filtered = client.detect(PHOTO, None, 0.05, max_boxes=7, labels=["red", "blue"]).detections
+    first, broken, last = report["streamed"]
+    for rows, expected in [
+        *((rows, plain) for rows in (report["plain"], first, last)),
+        (report["filtered"], filtered),
+    ]:
+        assert expected
+        assert_same_detections([Detection(*row) for row in rows], expected)
+    assert "not an image" in broken
+    assert (report["nothing"], report["id"], report["server"]) == ([], "mine", "roiserve")
+    assert report["scores"] == [row[1] for row in report["plain"]]
+    assert (report["health"], report["unknown is ready"]) == ([True] * 3, False)
+    assert report["metadata"]["inputs"] == [{"name": "image", "datatype": "BYTES", "shape": ["1"]}]
+    assert [list(port.values()) for port in report["metadata"]["outputs"]] == [
+        ["boxes", "FP32", ["-1", "4"]],
+        ["scores", "FP32", ["-1"]],
+        ["labels", "BYTES", ["-1"]],
+    ]
+    assert report["config"]["input"] == [
+        {"name": "image", "data_type": "TYPE_STRING", "dims": ["1"]}
+    ]
+    codes = ("NOT_FOUND", "NOT_FOUND", "INVALID_ARGUMENT", "UNIMPLEMENTED")
+    assert report["statuses"] == [f"StatusCode.{code}" for code in codes]
+
+
+def test_grpcurl_through_reflection(server, client):
+    program = shutil.which("grpcurl", path=f"{BUILD}/grpcurl/bin:{os.environ['PATH']}")
+    if not program:
+        pytest.skip("needs grpcurl, or `make build/grpcurl`")
+
+    def grpcurl(*arguments, message=None):
+        options = ["-plaintext", *(["-d", "@"] if message else [])]
+        command = [program, *options, server.address, *arguments]
+        return subprocess.check_output(command, input=json.dumps(message), text=True, timeout=60)
+
+    ours, data = "roiserve.v1.DetectionService", base64.b64encode(PHOTO).decode()
+    assert {ours, SERVICE, "grpc.health.v1.Health"} < set(grpcurl("list").split())
+    assert "rpc StreamDetect ( stream" in grpcurl("describe")
+    assert "SERVING" in grpcurl("grpc.health.v1.Health/Check")
+    expected = [one.label for one in client.detect(PHOTO).detections]
+    reply = json.loads(grpcurl(f"{ours}/Detect", message={"image": data}))
+    assert [one["label"] for one in reply["detections"]] == expected
+    tensor = {
+        "name": "image",
+        "datatype": "BYTES",
+        "shape": [1],
+        "contents": {"bytes_contents": [data]},
+    }
+    reply = json.loads(grpcurl(f"{SERVICE}/ModelInfer", message={"inputs": [tensor]}))
+    assert reply["outputs"][0]["shape"] == [str(len(expected)), "4"]
+    assert list(reply["parameters"]["width"].values()) == ["200"]
+
+
+def infer(s, tensor=(), **fields):
+    contents = {"bytes_contents": [image(130)]}
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "contents": contents} | dict(
+        tensor
+    )
+    request = inference_pb2.ModelInferRequest(**{"inputs": [tensor]} | fields)
+    return s.channel.unary_unary(f"/{SERVICE}/ModelInfer").future(request.SerializeToString())
+
+
+def test_faulty_tensors_are_named():
+    with scene(open_gate=True) as s:
+        assert infer(s, parameters={"unknown": {"bool_param": True}}).code() is grpc.StatusCode.OK
+        for fields, cause in [
+            ({"inputs": []}, "one input, named image"),
+            ({"tensor": {"name": "pixels"}}, "one input, named image"),
+            ({"tensor": {"datatype": "FP32"}}, "must be BYTES of shape [1]"),
+            ({"tensor": {"shape": [2]}}, "must be BYTES of shape [1]"),
+            ({"tensor": {"contents": {}}}, "needs one element"),
+            ({"raw_input_contents": [b"\0\0\0\0"]}, "needs one element"),
+            (
+                {"tensor": {"contents": {}}, "raw_input_contents": [PHOTO]},
+                "start with their length",
+            ),
+            ({"outputs": [{"name": "masks"}]}, "boxes, scores, labels, not 'masks'"),
+            ({"parameters": {"min_score": {"string_param": "high"}}}, "of type float, not 'high'"),
+            ({"parameters": {"max_boxes": {"double_param": 1.5}}}, "of type int"),
+            ({"id": "x" * 2000}, "id has more than"),
+        ]:
+            call = infer(s, **fields)
+            assert call.code() is grpc.StatusCode.INVALID_ARGUMENT
+            assert cause in call.details()
+
+
+def test_tritons_own_timeout_keeps_a_request_from_the_model():
+    with scene(open_gate=True) as s:
+        late = infer(s, parameters={"timeout": {"int64_param": 1}})
+        assert late.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        assert not s.model.batches
