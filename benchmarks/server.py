@@ -1,0 +1,50 @@
+"""The real server, in a process of its own, for a benchmark to load and watch."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Self
+from urllib.request import ProxyHandler, build_opener
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Server:
+    def __init__(self, *arguments: object, port: int = 0) -> None:
+        """Returns once it is ready."""
+        command = [sys.executable, "-m", "roiserve", "serve", f"--port={port}", "--metrics-port=0"]
+        self.process = subprocess.Popen(
+            [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True
+        )
+        assert self.process.stdout
+        ready = re.match(r"Ready on (\S+), with metrics at (\S+)", self.process.stdout.readline())
+        if not ready:
+            raise SystemExit("the server did not start")
+        self.address, self._metrics_url = ready.groups()
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the matching series."""
+        with build_opener(ProxyHandler({})).open(self._metrics_url) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = (one for family in families for one in family.samples if one.name == name)
+        return sum(one.value for one in samples if labels.items() <= one.labels.items())
+
+    def megabytes(self, field: str = "VmRSS") -> int:
+        """Resident now. VmHWM is the most since `forget_peak`."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return round(int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6)
+
+    def forget_peak(self) -> None:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,200 @@
+"""Good and bad images, cancellations, reloads and a restart, with every answer checked.
+
+python -m benchmarks.soak PHOTOS
+"""
+
+import asyncio
+import json
+import shutil
+import signal
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from random import Random
+
+import grpc
+import typer
+
+from benchmarks.server import Server
+from roiserve.models.detector import Found
+from roiserve.models.folder import SPEC_FILE, open_folder
+from roiserve.models.importers.checking import compare
+from roiserve_client import AsyncClient, Error, Result
+from roiserve_client._folders import find_photos
+
+_MIN_SCORE = 0.01
+_ANSWER_SECONDS = 240  # a call that takes longer has been lost
+
+
+class Soak:
+    def __init__(self, versions: list[Path], live: Path, photos: list[bytes]) -> None:
+        self._versions, self._live, self._good = versions, live, photos
+        self._bad = [b"", b"not an image", *(photo[: len(photo) // 2] for photo in photos[:2])]
+        self._thresholds = [open_folder(str(one)).spec.thresholds for one in versions]
+        self._alone: dict[tuple[str, bytes], Result] = {}
+        self._version_of: dict[str, int] = {}
+        self._random = Random(0)
+        self.counts, self.faults, self.memory = Counter[str](), list[str](), list[int]()
+        live.symlink_to(versions[0])
+        self.server = self._start(0)
+
+    def _start(self, port: int) -> Server:
+        return Server(self._live, "--precision=fp32", "--max-connection-age=20", port=port)
+
+    async def run(self, seconds: float, callers: int) -> None:
+        async with AsyncClient(self.server.address, retry_for=_ANSWER_SECONDS) as self._client:
+            await self._record_lone_answers()
+            self._ends = time.monotonic() + seconds
+            await asyncio.gather(self._disturb(seconds), *(self._call() for _ in range(callers)))
+        await asyncio.sleep(1)
+        for name in ("roiserve_requests_in_flight", "roiserve_admitted_bytes"):
+            self._require(self.server.metric(name) == 0, f"{name} is not zero at the end")
+        self._require(self.server.stop() == 0, "the last exit status is not 0")
+
+    async def _record_lone_answers(self) -> None:
+        for index, version in enumerate(self._versions):
+            if index:
+                await self._reload(version, "loaded")
+            for photo in self._good:
+                result = await self._client.detect(photo, min_score=_MIN_SCORE)
+                self._alone[result.model_digest, photo] = result
+                self._version_of[result.model_digest] = index
+
+    async def _reload(self, target: Path, outcome: str) -> None:
+        def count() -> float:
+            return self.server.metric("roiserve_reloads_total", outcome=outcome)
+
+        before, link = count(), self._live.with_name("next")
+        link.symlink_to(target)
+        link.replace(self._live)
+        self.server.process.send_signal(signal.SIGHUP)
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            while await asyncio.to_thread(count) == before:
+                await asyncio.sleep(0.2)
+        self.counts[f"reloads {outcome}"] += 1
+
+    async def _disturb(self, seconds: float) -> None:
+        turn = 0
+        while (left := self._ends - time.monotonic()) > 0:
+            await asyncio.sleep(min(20, seconds / 8))
+            if turn % 3 == 2:
+                await self._reload(self._live.parent / "broken", "failed")
+            await self._reload(self._versions[turn % len(self._versions)], "loaded")
+            self.memory.append(self.server.megabytes())
+            turn += 1
+            if left < seconds / 2 and not self.counts["restarts"]:
+                self._require(
+                    await asyncio.to_thread(self.server.stop) == 0, "SIGTERM gave a fault"
+                )
+                port = int(self.server.address.rpartition(":")[2])
+                self.server = await asyncio.to_thread(self._start, port)
+                self.counts["restarts"] += 1
+
+    async def _call(self) -> None:
+        kinds: list[Callable[[], Awaitable[None]]]
+        kinds = [*[self._single] * 6, self._batch, self._stream, self._cancelled, self._hurried]
+        while time.monotonic() < self._ends:
+            kind = self._random.choice(kinds)
+            try:
+                await asyncio.wait_for(kind(), _ANSWER_SECONDS)
+            except (Error, TimeoutError) as error:
+                self.faults.append(f"{kind.__name__} got no answer: {error!r}")
+            self.counts[f"{kind.__name__.strip('_')} calls"] += 1
+
+    def _images(self, most: int) -> list[bytes]:
+        pools = (self._bad if self._random.random() < 0.15 else self._good for _ in range(most))
+        return list(map(self._random.choice, pools))[: self._random.randint(1, most)]
+
+    async def _single(self, timeout: float | None = None) -> None:
+        (image,) = self._images(1)
+        try:
+            self._check([image], [await self._client.detect(image, None, _MIN_SCORE, timeout)])
+        except Error as error:
+            if timeout and error.code.name in ("DEADLINE_EXCEEDED", "UNAVAILABLE"):
+                self.counts["out of time"] += 1
+            else:
+                self._check([image], [error])
+
+    async def _hurried(self) -> None:
+        await self._single(timeout=10 ** self._random.uniform(-3, 0.5))
+
+    async def _batch(self) -> None:
+        images = self._images(6)
+        self._check(images, await self._client.detect_batch(images, min_score=_MIN_SCORE))
+
+    async def _stream(self) -> None:
+        images = self._images(24)
+        answers = self._client.detect_stream(images, min_score=_MIN_SCORE)
+        self._check(images, [one async for one in answers])
+
+    async def _cancelled(self) -> None:
+        call = asyncio.create_task(self._random.choice([self._single, self._batch, self._stream])())
+        if (await asyncio.wait([call], timeout=10 ** self._random.uniform(-3, 0)))[1]:
+            call.cancel()
+        else:
+            call.result()
+
+    def _check(self, images: list[bytes], outcomes: list[Result | Error]) -> None:
+        self._require(len(outcomes) == len(images), f"{len(outcomes)} answers for {len(images)}")
+        for image, outcome in zip(images, outcomes, strict=False):
+            if image in self._bad:
+                refused = getattr(outcome, "code", None) is grpc.StatusCode.INVALID_ARGUMENT
+                self._require(refused, f"a bad image got {outcome!r:.200}")
+                self.counts["bad images"] += 1
+            else:
+                is_right = isinstance(outcome, Result) and self._is_as_alone(image, outcome)
+                self._require(is_right, f"a good image got {outcome!r:.200}")
+                self.counts["good images"] += 1
+
+    def _is_as_alone(self, image: bytes, result: Result) -> bool:
+        alone = self._alone[result.model_digest, image]
+        ours, lone = (
+            [Found(d.label, d.score, d.box) for d in r.detections] for r in (result, alone)
+        )
+        agreement = compare(ours, lone, self._thresholds[self._version_of[result.model_digest]])
+        self.counts["boxes compared"] += agreement.matched
+        return (result.width, result.height, agreement.unmatched) == (alone.width, alone.height, 0)
+
+    def _require(self, holds: bool, fault: str) -> None:
+        if not holds:
+            self.faults.append(fault)
+
+
+def _shrunk_copy(model: str, folder: Path, short_side: int) -> Path:
+    shutil.copytree(open_folder(model).path, folder)
+    spec = json.loads((folder / SPEC_FILE).read_text())
+    spec["preprocessing"] |= {"short_side": short_side, "long_side": short_side * 4 // 3}
+    (folder / SPEC_FILE).write_text(json.dumps(spec))
+    return folder
+
+
+def main(
+    photos: Path,
+    minutes: float = 20,
+    first: str = "rfcn-voc",
+    second: str = "faster-rcnn-voc",
+    short_side: int = 192,
+    callers: int = 8,
+) -> None:
+    """Reloads go back and forth between two models. A small input size makes for more calls."""
+    with tempfile.TemporaryDirectory() as name:
+        root, pairs = Path(name), {"first": first, "second": second}.items()
+        versions = [_shrunk_copy(model, root / key, short_side) for key, model in pairs]
+        for weights in shutil.copytree(versions[0], root / "broken").glob("*.safetensors"):
+            weights.write_bytes(weights.read_bytes()[:100_000])
+        soak = Soak(versions, root / "live", [one.read_bytes() for one in find_photos(photos)[:40]])
+        try:
+            asyncio.run(soak.run(60 * minutes, callers))
+        finally:
+            soak.server.process.kill()
+    for what, count in sorted(soak.counts.items()):
+        print(f"{what:16} {count:,}")
+    print(f"MB after each reload: {', '.join(map(str, soak.memory))}")
+    print(*soak.faults[:20], f"{len(soak.faults)} faults", sep="\n")
+    raise typer.Exit(bool(soak.faults))
+
+
+if __name__ == "__main__":
+    typer.run(main)
