@@ -121,7 +121,8 @@ def uploads(model: str = "rfcn-voc", count: int = 100) -> None:
 def sizes(model: str = "rfcn-voc", count: int = 1000) -> None:
     """Memory after each tenth of a run in which no two images have the same size."""
     random, scene = Random(0), Image.effect_mandelbrot((256, 256), (-2, -1.5, 1, 1.5), 50)
-    drawn = random.sample(list(itertools.product(range(64, 2000, 3), repeat=2)), count)
+    sides = range(64, 2000, 3)
+    drawn = random.sample(list(itertools.product(sides, sides)), count)
     with Server(model) as server, Client(server.address) as client:
         memory = [server.megabytes()]
         files = (_encoded(scene.resize(size).convert("RGB"), "JPEG") for size in drawn)

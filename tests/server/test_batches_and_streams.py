@@ -1,8 +1,10 @@
 """Several images in one call, through both clients."""
 
+import asyncio
 import itertools
 import threading
 from dataclasses import replace
+from pathlib import Path
 from queue import SimpleQueue
 
 import grpc
@@ -11,10 +13,10 @@ import pytest
 
 from roiserve.rpc.server import Listening
 from roiserve.serving.streams import WINDOW
-from roiserve_client import Error
+from roiserve_client import AsyncClient, Error
 from roiserve_client._proto import SERVICE, messages
 from tests.server.running import assert_same_detections, wait_until
-from tests.server.scenes import fails, image, scene
+from tests.server.scenes import fails, image, in_loop, scene
 from tests.server.seeded import encode, photo
 
 
@@ -42,8 +44,24 @@ def test_none_one_and_very_many(either_client, method):
         detect, widths = getattr(client, method), [120 + n % 50 for n in range(300)]
         assert list(detect([])) == []
         assert summary(detect(map(image, widths))) == widths
-        with fails("INVALID_ARGUMENT", "several images"):
-            list(detect("one.jpg"))
+        assert summary(detect(np.zeros((2, 100, 130, 3), np.uint8))) == [130, 130]
+        for one in ("one.jpg", Path("one.jpg"), np.zeros((5, 64, 3), np.uint8), photo(9, 9)):
+            with fails("INVALID_ARGUMENT", "several images"):
+                list(detect(one))
+        with fails("INVALID_ARGUMENT", "labels is empty"):
+            list(detect([image(130)], labels=[]))
+
+
+@pytest.mark.parametrize("method", ["detect_batch", "detect_stream"])
+def test_no_image_is_lost_to_a_model_that_is_still_loading(either_client, method):
+    with (
+        scene(load=False, open_gate=True) as s,
+        either_client(s.server.address, retry_for=60) as client,
+    ):
+        call = s.callers.submit(lambda: list(getattr(client, method)(map(image, range(120, 160)))))
+        wait_until(lambda: s.value("roiserve_requests_total", model="gated", code="UNAVAILABLE"))
+        in_loop(s.pipeline.life_cycle.load()).result()
+        assert summary(call.result()) == list(range(120, 160))
 
 
 def test_a_batch_past_the_queue_is_refused_image_by_image():
@@ -53,8 +71,16 @@ def test_a_batch_past_the_queue_is_refused_image_by_image():
 
 def test_a_batch_has_a_limit():
     request = messages.BatchDetectRequest(requests=[{}] * 257).SerializeToString()
-    with scene() as s, pytest.raises(grpc.RpcError, match="at most 256 images, not 257"):
-        s.channel.unary_unary(f"/{SERVICE}/BatchDetect")(request)
+    nested = messages.BatchDetectRequest(requests=[{"labels": [""] * 200_000}]).SerializeToString()
+    with scene() as s:
+        for data, cause in [
+            (request, "at most 256 images, not 257"),
+            (request * 1000, "more than 30,000 fields"),
+            (nested, "more than 30,000 fields"),
+            (b"\xff" * 300_000, "not a valid BatchDetectRequest"),
+        ]:
+            with pytest.raises(grpc.RpcError, match=cause):
+                s.channel.unary_unary(f"/{SERVICE}/BatchDetect")(data)
 
 
 def test_a_stream_waits_for_its_own_frames_instead_of_overflowing_the_queue():
@@ -105,6 +131,22 @@ def test_a_fault_in_the_source_follows_the_frames_before_it(either_client):
         assert next(answers).width == 130
         with pytest.raises(OSError, match="unplugged"):
             next(answers)
+
+
+def test_a_cancelled_source_ends_its_stream():
+    async def camera():
+        yield image(130)
+        raise asyncio.CancelledError
+
+    async def watch(address):
+        async with AsyncClient(address) as client:
+            answers = client.detect_stream(camera())
+            assert (await anext(answers)).width == 130
+            with pytest.raises(asyncio.CancelledError):
+                await anext(answers)
+
+    with scene(open_gate=True) as s:
+        in_loop(watch(s.server.address)).result(60)
 
 
 def test_a_stream_outlives_a_restart_with_one_answer_a_frame(either_client):

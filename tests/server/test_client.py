@@ -4,6 +4,7 @@ import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -11,10 +12,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from roiserve.images.suffixes import SUFFIXES
-from roiserve_client import _folders
+from roiserve_client import _errors, _folders
 from roiserve_client._proto import SERVICE
 from tests.server.running import wait_until
 from tests.server.scenes import fails, image, scene
+from tests.server.stand_in import BREAKS_THE_DEVICE
 
 
 @contextmanager
@@ -69,6 +71,18 @@ def test_retries_back_off_and_end(either_client, limit):
         with fails("UNAVAILABLE", "scripted"):
             client.detect(b"x")
         assert len(calls) <= 6
+
+
+def test_patience_returns_after_a_try_that_lasted(monkeypatch):
+    """An idle stream makes no other progress between two restarts."""
+    clock, lost = [0.0], SimpleNamespace(code=lambda: grpc.StatusCode.UNAVAILABLE, details=str)
+    monkeypatch.setattr(_errors, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    attempts = _errors.Attempts("there", timeout=5000, retry_for=3)
+    for clock[0] in (100, 200, 300):
+        assert attempts.pause_after(lost) <= 0.05
+    clock[0] = 5000
+    with fails("DEADLINE_EXCEEDED"):
+        attempts.pause_after(lost)
 
 
 @pytest.fixture
@@ -143,6 +157,8 @@ def test_results_that_cannot_be_written_are_refused_before_any_work(folder, tmp_
         for settings, cause in [
             ({"coco": tmp_path / "absent" / "r.json"}, "cannot write"),
             ({"coco": truth, "annotations": truth}, "would overwrite"),
+            ({"coco": folder / "120.png"}, "named like a photo"),
+            ({"annotations": truth}, "no file is named"),
             ({"coco": out, "annotations": truth}, "none of the model's labels"),
             ({"coco": out, "annotations": folder / "7.jpg"}, "as COCO annotations"),
         ]:
@@ -154,6 +170,32 @@ def test_results_that_cannot_be_written_are_refused_before_any_work(folder, tmp_
         with fails("INVALID_ARGUMENT", "exactly one image for .*0120.png"):
             s.client.detect_folder(folder, coco=out, annotations=truth)
         assert not s.model.batches
+
+
+def test_photos_of_one_name_get_the_ids_of_their_own_folders(tmp_path):
+    names, out = ["a.png", "sub/a.png", "deep/sub/a.png"], tmp_path / "r.json"
+    for width, name in enumerate(names, 120):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(image(width))
+    images = [{"id": width, "file_name": name} for width, name in enumerate(names, 120)]
+    truth = tmp_path / "truth.json"
+    truth.write_text(json.dumps({"images": images, "categories": [{"id": 1, "name": "red"}]}))
+    with scene(open_gate=True) as s:
+        s.client.detect_folder(tmp_path, coco=out, annotations=truth)
+    rows = json.loads(out.read_text())
+    assert sorted((row["image_id"], row["bbox"][2]) for row in rows) == [
+        (n, n) for n in (120, 121, 122)
+    ]
+
+
+def test_a_run_stops_when_the_server_goes_and_keeps_earlier_results(either_client, folder):
+    (folder / "0.png").write_bytes(image(BREAKS_THE_DEVICE))
+    (out := folder / "r.json").write_text("earlier")
+    with scene(open_gate=True) as s, either_client(s.server.address, retry_for=0) as client:
+        outcomes = client.detect_folder(folder, concurrency=1, coco=out)
+        assert s.server.metric("roiserve_requests_total") == 1
+    assert [one.code.name for one in outcomes.values()] == ["UNAVAILABLE"] * 12
+    assert out.read_text() == "earlier"
 
 
 def test_a_terminal_gets_a_progress_bar(folder, capsys, monkeypatch):

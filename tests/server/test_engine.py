@@ -95,8 +95,8 @@ def test_an_imported_model_on_other_hardware(tmp_path, settings):
 @gpu
 @pytest.mark.parametrize("recorded", [False, True])
 def test_nothing_waits_for_the_gpu_before_the_result(engine, images, recorded):
-    on_gpu = engine("cuda")
-    on_gpu.prepare(images) if recorded else on_gpu.run(images)
+    on_gpu = engine("cuda", "auto", recorded)
+    on_gpu.prepare(images)
     torch.cuda.set_sync_debug_mode("error")
     try:
         finish = on_gpu.start(images)
@@ -107,7 +107,7 @@ def test_nothing_waits_for_the_gpu_before_the_result(engine, images, recorded):
 
 @gpu
 def test_overlapping_replays_give_the_plain_answers(engine, spec):
-    plain, recorded, random = engine("cuda", "fp32"), engine("cuda", "fp32"), Random(0)
+    plain, recorded, random = engine("cuda", "fp32"), engine("cuda", "fp32", True), Random(0)
     for blanks in recorded.warm_up_batches(6):
         recorded.prepare(blanks)
     batches = []

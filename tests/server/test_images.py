@@ -144,6 +144,16 @@ def test_sixteen_bit_grey_keeps_its_tones():
     assert difference(decode(encode(deep), WHOLE).pixels, grey.convert("RGB")) == 0
 
 
+@pytest.mark.parametrize(
+    ("bits", "photometric", "row"), [(12, 1, b"\xff\xf8\0"), (16, 0, b"\0\0\xff\x7f")]
+)
+def test_deep_tiffs_keep_their_tones(bits, photometric, row):
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 122, 277: 1, 278: 1}
+    entries = (struct.pack("<HHII", tag, 3, 1, n) for tag, n in (tags | {279: len(row)}).items())
+    data = b"II*\0\x08\0\0\0\x09\0" + b"".join(entries) + bytes(4) + row
+    assert decode(data, WHOLE).pixels[0, :, 0].tolist() == [255, 128]
+
+
 @pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [11_400, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side):

@@ -6,6 +6,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from queue import SimpleQueue
 
 import grpc
 import pytest
@@ -13,9 +14,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.torch import load_file, save_file
 
 from roiserve.engines.hardware import choose_devices
-from roiserve.errors import ModelError
+from roiserve.errors import ModelError, RoiserveError
 from roiserve.rpc.server import Listening
 from roiserve_client import Client
+from roiserve_client._proto import SERVICE, messages
 from tests.server.running import STAND_IN, running_server, wait_until
 from tests.server.scenes import fails, health_of, image, in_loop, scene
 from tests.server.seeded import encode, photo
@@ -184,6 +186,25 @@ def test_calls_behind_a_failed_device_are_answered_too():
         s.model.gate.set()
         assert {call.code() for call in calls} == {grpc.StatusCode.UNAVAILABLE}
         assert s.model.batches == [[BREAKS_THE_DEVICE]]
+
+
+def test_stopping_waits_for_a_message_that_is_on_its_way():
+    outbox = SimpleQueue()
+    with scene(open_gate=True) as s:
+        call = s.channel.stream_unary(f"/{SERVICE}/Detect").future(iter(outbox.get, None))
+        s.send(130).result()  # so the call before it has been accepted
+        s.stop()
+        threading.Event().wait(2.5)  # longer than an idle server lingers
+        outbox.put(messages.DetectRequest(image=image(131)).SerializeToString())
+        outbox.put(None)
+        assert messages.DetectResponse.FromString(call.result()).width == 131
+
+
+def test_a_port_in_use_is_an_error_under_any_name():
+    with scene() as s:
+        taken = Listening("localhost", int(s.server.address.rpartition(":")[2]))
+        with pytest.raises(RoiserveError, match="pass another --port"), scene(listening=taken):
+            pass
 
 
 def test_an_old_connection_is_replaced_and_no_call_fails():

@@ -134,6 +134,13 @@ def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "copy")
     with pytest.raises(ModelError, match="fp32 only"):
         open_engine(str(folder), "onnxruntime", "cpu", "bf16")
+    assert (
+        open_engine(str(folder), "auto", "cpu", "auto").digest
+        == open_folder(str(folder)).load().digest
+    )
+    (folder / "heads.safetensors").write_bytes(b"newer weights")
+    with pytest.raises(ModelError, match="not exported from the weights"):
+        open_engine(str(folder), "auto", "cpu", "auto")
     fields = json.loads((folder / "model.json").read_text())
     fields["thresholds"]["max_boxes"] = 5
     (folder / "model.json").write_text(json.dumps(fields))

@@ -18,7 +18,7 @@ class Job:
     shape: str
 
 
-def simulate(machine, load, patience, shapes=("wide",)):
+def simulate(machine, load, patience, shapes=("wide",), stall=0):
     """Returns the jobs that were answered in time, and the share of the peak that they make."""
     fixed, each, size = MACHINES[machine]
     full_batch, random, queue = fixed + each * size, Random(0), Queue()
@@ -42,6 +42,8 @@ def simulate(machine, load, patience, shapes=("wide",)):
             queue.take_late(now)
             if batch := queue.take_batch(size, now):
                 started, ends = now, now + fixed + each * len(batch)
+                if len(answered) > 20:
+                    ends, stall = ends + stall, 0
     return answered, len(answered) / duration / peak
 
 
@@ -58,6 +60,13 @@ def test_deadlines_shorter_than_a_full_batch_get_smaller_batches():
 @pytest.mark.parametrize("machine", MACHINES)
 def test_half_the_capacity_loses_nothing(machine):
     assert len(simulate(machine, 0.5, 5)[0]) == len(simulate(machine, 0.5, math.inf)[0])
+
+
+def test_the_server_recovers_from_a_stall():
+    def in_second_half(stall):
+        return sum(job.queued_at > 0.8 for job in simulate("gpu", 0.7, 4, stall=stall)[0])
+
+    assert in_second_half(0.5) == in_second_half(0)
 
 
 def test_a_rare_canvas_is_answered_as_often_as_it_is_sent():

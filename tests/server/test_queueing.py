@@ -2,11 +2,15 @@
 
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+import torch
 
+from roiserve.engines.faults import SortedFaults
+from roiserve.errors import DeviceMemoryError
 from roiserve.images.decoding import most_decoded_bytes
 from roiserve.serving.decoders import PixelBudget
 from roiserve.serving.requests import Request
@@ -104,13 +108,26 @@ def test_a_batch_that_does_not_fit_in_memory_runs_in_halves():
 
 
 def test_each_gpu_gets_a_batch_before_any_gets_two():
-    with scene(devices=["cuda:0", "cuda:1"]) as s:
+    with scene(devices=["cuda:0", "cuda:1"], depth=2) as s:
         calls = s.queue(130, 131)
         wait_until(lambda: sorted(s.model.devices) == ["cuda:0", "cuda:1"])
         calls += s.queue(132, 133, 134, 135)
         s.model.gate.set()
         assert widths(calls) == list(range(130, 136))
         assert sorted(s.model.batches) == [[130], [131], [132], [133], [134, 135]]
+
+
+def test_a_failed_batchs_tensors_are_freed_before_it_is_tried_again():
+    def forward():
+        activations = torch.ones(1)
+        held.append(weakref.ref(activations))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    held = []
+    with pytest.raises(DeviceMemoryError) as failure:
+        SortedFaults(torch.device("cpu"))(forward)()
+    assert failure.value.__context__ is not None
+    assert held[0]() is None
 
 
 def test_large_images_take_turns_to_be_decoded():

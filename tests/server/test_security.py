@@ -1,5 +1,6 @@
 """TLS, tokens, and what a caller's text can reach."""
 
+import os
 import signal
 import subprocess
 from types import SimpleNamespace
@@ -132,15 +133,18 @@ def test_a_token_file_that_cannot_be_used_is_refused(tmp_path, text, cause):
         Tokens(tmp_path / "tokens")
 
 
-def test_tls_files_that_cannot_be_used_are_named(pem):
+def test_tls_files_that_cannot_be_used_are_named(pem, dead_address):
     for files, cause in [
         ((pem.server, None, None), "both --tls-cert and --tls-key"),
         ((None, None, pem.ca), "both --tls-cert and --tls-key"),
         ((pem.server, pem.client_key, None), "not a PEM certificate and its"),
         ((pem.server, pem.server_key, pem.client_key), "holds no PEM certificate"),
     ]:
-        with pytest.raises(RoiserveError, match=cause):
+        with pytest.raises((RoiserveError, Error), match=cause):
             tls_credentials(*files)
+    for certificate, key in [(os.devnull, pem.client_key), (pem.client_key, pem.client)]:
+        with fails("INVALID_ARGUMENT", "not a PEM certificate and its"):
+            Client(dead_address, cert_file=certificate, key_file=key)
 
 
 def test_a_callers_text_reaches_no_file_label_or_log(model_folder, tmp_path, caplog, capfd):

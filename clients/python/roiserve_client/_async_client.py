@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import grpc
 
-from roiserve_client._coco import CocoResults
-from roiserve_client._connection import Connection, File
+from roiserve_client._connection import Connection
+from roiserve_client._credentials import File
 from roiserve_client._errors import Error
-from roiserve_client._folders import find_photos, progress_bar
+from roiserve_client._folders import FolderRun, find_photos
 from roiserve_client._frames import WINDOW, Frames
 from roiserve_client._images import ImageLike
 from roiserve_client._proto import messages
@@ -39,10 +39,7 @@ class AsyncClient(Connection):
         bgr: bool = False,
     ) -> Result:
         """As `Client.detect`."""
-        query = Query(model, min_score, max_boxes, labels, bgr)
-        is_read = isinstance(image, bytes)
-        request = query.request(image) if is_read else await asyncio.to_thread(query.request, image)
-        return read_result(await self._call(self._detect, request, timeout))
+        return await self._ask(Query(model, min_score, max_boxes, labels, bgr), image, timeout)
 
     async def detect_batch(
         self,
@@ -84,7 +81,7 @@ class AsyncClient(Connection):
             try:
                 while await room.acquire() and (image := await anext(source, _END)) is not _END:
                     frames.add(await asyncio.to_thread(query.request_or_error, image))
-            except Exception as error:
+            except BaseException as error:  # a source may raise `CancelledError` of its own
                 frames.fault = error
             frames.end()
 
@@ -115,31 +112,22 @@ class AsyncClient(Connection):
         annotations: File | None = None,
     ) -> dict[Path, Result | Error]:
         """As `Client.detect_folder`."""
-        if concurrency < 1:
-            raise ValueError(f"concurrency must be at least 1, not {concurrency}")
+        query = Query(model, min_score, max_boxes, labels, False)
         photos = await asyncio.to_thread(find_photos, folder)
         served = model_named(model, await self.list_models(timeout))
-        results = None
-        if coco:
-            results = await asyncio.to_thread(CocoResults, coco, annotations, photos, served)
-        waiting, outcomes = iter(photos), dict[Path, Result | Error]()
+        run = await asyncio.to_thread(FolderRun, photos, served, progress, coco, annotations)
+        waiting = iter(photos)
 
         async def caller() -> None:
             for photo in waiting:
                 try:
-                    outcomes[photo] = await self.detect(
-                        photo, model, min_score, timeout, max_boxes=max_boxes, labels=labels
-                    )
+                    run.record(photo, run.no_server or await self._ask(query, photo, timeout))
                 except Error as error:
-                    outcomes[photo] = error
-                advance()
+                    run.record(photo, error)
 
-        with progress_bar(len(photos), progress) as advance:
-            await asyncio.gather(*(caller() for _ in range(concurrency)))
-        outcomes = {photo: outcomes[photo] for photo in photos}
-        if results:
-            await asyncio.to_thread(results.write, outcomes)
-        return outcomes
+        with run.bar:
+            await asyncio.gather(*(caller() for _ in range(max(1, concurrency))))
+        return await asyncio.to_thread(run.finish)
 
     async def list_models(self, timeout: float | None = None) -> list[Model]:
         """As `Client.list_models`."""
@@ -154,6 +142,11 @@ class AsyncClient(Connection):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
+        is_read = isinstance(image, bytes)
+        request = query.request(image) if is_read else await asyncio.to_thread(query.request, image)
+        return read_result(await self._call(self._detect, request, timeout))
 
     async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         attempts = self._attempts(timeout)

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import grpc
 
-from roiserve_client._coco import CocoResults
-from roiserve_client._connection import Connection, File
+from roiserve_client._connection import Connection
+from roiserve_client._credentials import File
 from roiserve_client._errors import Error
-from roiserve_client._folders import find_photos, progress_bar
+from roiserve_client._folders import FolderRun, find_photos
 from roiserve_client._frames import WINDOW, Frames
 from roiserve_client._images import ImageLike
 from roiserve_client._proto import messages
@@ -49,8 +49,7 @@ class Client(Connection):
             labels: The classes to look for. By default, all.
             bgr: Whether an array has blue first, as OpenCV's do.
         """
-        request = Query(model, min_score, max_boxes, labels, bgr).request(image)
-        return read_result(self._call(self._detect, request, timeout))
+        return self._ask(Query(model, min_score, max_boxes, labels, bgr), image, timeout)
 
     def detect_batch(
         self,
@@ -86,7 +85,8 @@ class Client(Connection):
         """Yields each frame's result or `Error`, in order. `timeout` is for the whole stream.
 
         A thread reads `images`, at most 16 frames ahead. If the server goes away, the stream
-        reconnects, and sends the unanswered frames again.
+        reconnects, and sends the unanswered frames again. If the stream is left early, that thread
+        still takes the frame that it was waiting for.
         """
         require_several(images)
         query, frames = Query(model, min_score, max_boxes, labels, bgr), Frames()
@@ -135,28 +135,19 @@ class Client(Connection):
             coco: A file to write COCO results to.
             annotations: A COCO file, whose image and category ids the results will use.
         """
-        photos = find_photos(folder)
-        served = model_named(model, self.list_models(timeout))  # with no server, fails but once
-        results = CocoResults(coco, annotations, photos, served) if coco else None
+        photos, query = find_photos(folder), Query(model, min_score, max_boxes, labels, False)
+        served = model_named(model, self.list_models(timeout))
+        run = FolderRun(photos, served, progress, coco, annotations)
 
-        def outcome(photo: Path) -> Result | Error:
+        def call(photo: Path) -> None:
             try:
-                return self.detect(
-                    photo, model, min_score, timeout, max_boxes=max_boxes, labels=labels
-                )
+                run.record(photo, run.no_server or self._ask(query, photo, timeout))
             except Error as error:
-                return error
-            finally:
-                advance()
+                run.record(photo, error)
 
-        with (
-            progress_bar(len(photos), progress) as advance,
-            ThreadPoolExecutor(concurrency) as pool,
-        ):
-            outcomes = dict(zip(photos, pool.map(outcome, photos), strict=True))
-        if results:
-            results.write(outcomes)
-        return outcomes
+        with run.bar, ThreadPoolExecutor(max(1, concurrency)) as callers:
+            list(callers.map(call, photos))
+        return run.finish()
 
     def list_models(self, timeout: float | None = None) -> list[Model]:
         """The server's models. The first answers calls that name none."""
@@ -170,6 +161,9 @@ class Client(Connection):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
+        return read_result(self._call(self._detect, query.request(image), timeout))
 
     def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         attempts = self._attempts(timeout)

@@ -5,10 +5,12 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from operator import eq
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from roiserve_client._connection import File
+from roiserve_client._credentials import File
 from roiserve_client._errors import Error, invalid
 from roiserve_client._results import Model, Result
 
@@ -58,7 +60,7 @@ class CocoResults:
         self._path.write_text(json.dumps(rows))
         if unknown := sorted({one.label for _, one in found} - self._categories.keys()):
             names = ", ".join(unknown)
-            warnings.warn(f"{self._path} leaves out {names}: no such category", stacklevel=3)
+            warnings.warn(f"{self._path} leaves out {names}: no such category", stacklevel=4)
 
 
 def _ids_in(annotations: Path, photos: Sequence[Path]) -> tuple[dict[Path, Any], dict[str, Any]]:
@@ -74,9 +76,15 @@ def _ids_in(annotations: Path, photos: Sequence[Path]) -> tuple[dict[Path, Any],
     images = {}
     for photo in photos:
         named, own = by_name[photo.name], photo.absolute().parts
+        shared = [_shared_ending(own, parts) for parts, _ in named]
+        named = [one for one, length in zip(named, shared, strict=True) if length == max(shared)]
         if len(named) > 1:
-            named = [(parts, id) for parts, id in named if own[-len(parts) :] == parts]
+            named = [(parts, id) for parts, id in named if len(parts) == max(shared)]
         if len(named) != 1:
             raise invalid(f"{annotations} does not have exactly one image for {photo}")
         images[photo] = named[0][1]
     return images, categories
+
+
+def _shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
+    return len(list(takewhile(bool, map(eq, reversed(first), reversed(second)))))

@@ -1,17 +1,14 @@
 """What the two clients share: a channel, its credentials, and the calls on it."""
 
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 import grpc
 
+from roiserve_client._credentials import TOKEN, File, read_authorities, read_identity
 from roiserve_client._errors import Attempts, invalid
 from roiserve_client._proto import SERVICE, messages
 
-File = str | os.PathLike[str]
-_TOKEN = re.compile(r"[!-~]+")
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -47,7 +44,7 @@ class Connection:
             cert_file: This client's PEM certificate, for mutual TLS.
             key_file: Its PEM key.
         """
-        if token is not None and not _TOKEN.fullmatch(token):
+        if token is not None and not TOKEN.fullmatch(token):
             raise invalid("a token must be printable ASCII with no spaces")
         if (cert_file is None) != (key_file is None):
             raise invalid("a client certificate needs both its file and its key's")
@@ -57,8 +54,9 @@ class Connection:
         if re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", address):
             options.append(("grpc.enable_http_proxy", 0))  # gRPC would use `https_proxy` even here
         if address != target or ca_file or cert_file:
-            files = (_read(file) if file else None for file in (ca_file, key_file, cert_file))
-            credentials = grpc.ssl_channel_credentials(*files)
+            trusted = read_authorities(ca_file) if ca_file else None
+            identity = read_identity(key_file, cert_file) if key_file and cert_file else ()
+            credentials = grpc.ssl_channel_credentials(trusted, *identity)
             self._channel = self._library.secure_channel(address, credentials, options)
         else:
             self._channel = self._library.insecure_channel(address, options)
@@ -76,22 +74,3 @@ class Connection:
 def _method(kind: Any, name: str) -> Any:
     request, response = (getattr(messages, name + part) for part in ("Request", "Response"))
     return kind(f"/{SERVICE}/{name}", request.SerializeToString, response.FromString)
-
-
-def read_tokens(path: Path) -> list[str]:
-    """One a line, but for blank lines and those that start with #."""
-    lines = map(str.strip, _read(path).decode("utf-8-sig", "replace").splitlines())
-    tokens = {number: line for number, line in enumerate(lines, 1) if line and line[0] != "#"}
-    for number, token in tokens.items():
-        if not _TOKEN.fullmatch(token):
-            raise invalid(f"{path}, line {number}: a token must be printable ASCII with no spaces")
-    if not tokens:
-        raise invalid(f"{path} holds no token")
-    return list(tokens.values())
-
-
-def _read(file: File) -> bytes:
-    try:
-        return Path(file).read_bytes()
-    except OSError as error:
-        raise invalid(f"cannot read {file}: {error.strerror}") from None

@@ -7,6 +7,7 @@ import time
 import grpc
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_CONNECTED_SECONDS = 1.0  # a try that lasts this long had found a server
 
 
 class Error(Exception):
@@ -29,7 +30,8 @@ class Attempts:
 
     def __init__(self, target: str, timeout: float, retry_for: float) -> None:
         self._target, self._retry_for = target, retry_for
-        self._deadline = time.monotonic() + timeout
+        self._began = time.monotonic()
+        self._deadline = self._began + timeout
         self.made_progress()
 
     def made_progress(self) -> None:
@@ -46,8 +48,12 @@ class Attempts:
         is_unserved = code is grpc.StatusCode.CANCELLED and cause == "CANCELLED"
         if code is not grpc.StatusCode.UNAVAILABLE and not is_unserved:
             raise Error(code, cause) from None
-        now, pause = time.monotonic(), self._pause * random.uniform(0.5, 1)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        if (now := time.monotonic()) >= self._deadline:
+            raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
+        if now - self._began > _CONNECTED_SECONDS:
+            self.made_progress()
+        pause = self._pause * random.uniform(0.5, 1)
+        self._pause, self._began = min(2 * self._pause, _LONGEST_PAUSE), now + pause
         self._give_up_at = min(self._give_up_at, self._deadline, now + self._retry_for)
         if now + pause < self._give_up_at:
             return pause

@@ -1,12 +1,15 @@
-"""Finding the images in folders, and showing how far their detection has come."""
+"""Finding the images in folders, and keeping track of their detection."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
-from roiserve_client._connection import File
-from roiserve_client._errors import invalid
+import grpc
+
+from roiserve_client._coco import CocoResults
+from roiserve_client._credentials import File
+from roiserve_client._errors import Error, invalid
+from roiserve_client._results import Model, Result
 
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -38,15 +41,43 @@ def _below(folder: Path, skip: Path | None) -> Iterable[Path]:
             yield from _below(path, skip)
 
 
-@contextmanager
-def progress_bar(total: int, wanted: bool) -> Iterator[Callable[[], None]]:
-    """On standard error, if that is a terminal. Yields the function that advances it."""
-    from rich.console import Console
-    from rich.progress import Progress
+class FolderRun:
+    """What has become of each photo."""
 
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, disable=not (wanted and console.is_terminal)
-    ) as bar:
-        task = bar.add_task("Detecting", total=total)
-        yield lambda: bar.advance(task)
+    def __init__(
+        self,
+        photos: list[Path],
+        model: Model,
+        progress: bool,
+        coco: File | None,
+        annotations: File | None,
+    ) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        if annotations and not coco:
+            raise invalid("annotations give ids to COCO results, but no file is named for those")
+        if coco and Path(coco).suffix.lower() in SUFFIXES:
+            raise invalid(f"the COCO results are JSON, but {coco} is named like a photo")
+        self._coco = CocoResults(coco, annotations, photos, model) if coco else None
+        self._photos, self._outcomes = photos, dict[Path, Result | Error]()
+        self.no_server: Error | None = None
+        """Once set, it is every later photo's outcome, so that they do not each wait in turn."""
+        console = Console(stderr=True)
+        self.bar = Progress(
+            console=console, transient=True, disable=not (progress and console.is_terminal)
+        )
+        self._task = self.bar.add_task("Detecting", total=len(photos))
+
+    def record(self, photo: Path, outcome: Result | Error) -> None:
+        self._outcomes[photo] = outcome
+        self.bar.advance(self._task)
+        if isinstance(outcome, Error) and outcome.code is grpc.StatusCode.UNAVAILABLE:
+            self.no_server = outcome
+
+    def finish(self) -> dict[Path, Result | Error]:
+        outcomes = {one: self._outcomes[one] for one in self._photos}
+        # A run in which everything failed must not replace an earlier one's results.
+        if self._coco and any(isinstance(one, Result) for one in outcomes.values()):
+            self._coco.write(outcomes)
+        return outcomes

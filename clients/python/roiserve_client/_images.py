@@ -13,6 +13,7 @@ from roiserve_client._errors import Error, invalid
 from roiserve_client._proto import messages
 
 MAX_BYTES = 64 << 20
+_TAGS = ExifTags.Base
 
 
 class _Array(Protocol):
@@ -52,11 +53,13 @@ def _from_array(array: Any, bgr: bool) -> Image.Image:
         kind = type(array).__name__
         raise TypeError(f"image must be a path, bytes, a PIL image or an array, not {kind}")
     shape, dtype = (array.__array_interface__[key] for key in ("shape", "typestr"))
-    if dtype != "|u1" or len(shape) < 2 or shape[2:] not in ((), (3,), (4,)) or 0 in shape:
+    if dtype != "|u1" or len(shape) < 2 or shape[2:] not in ((), (1,), (3,), (4,)) or 0 in shape:
         raise ValueError(
             f"an array must be uint8, and [height, width] grey, [height, width, 3] RGB or "
             f"[height, width, 4] RGBA; this one is {getattr(array, 'dtype', dtype)} {list(shape)}"
         )
+    if shape[2:] == (1,):
+        return Image.fromarray(array[..., 0])
     if bgr and shape[2:]:
         order = "BGRA"[: shape[2]]
         return Image.frombytes("RGBA"[: shape[2]], shape[1::-1], array.tobytes(), "raw", order)
@@ -73,7 +76,7 @@ def _is_plain(image: Image.Image) -> bool:
 
 def _orientation(image: Image.Image) -> int:
     with suppress(Exception):  # unreadable EXIF is no reason to refuse the pixels
-        if (orientation := image.getexif()[ExifTags.Base.Orientation]) in range(2, 9):
+        if (orientation := image.getexif()[_TAGS.Orientation]) in range(2, 9):
             return int(orientation)
     return 1
 
@@ -81,8 +84,14 @@ def _orientation(image: Image.Image) -> int:
 def _lossless(image: Image.Image) -> bytes:
     if image.mode in ("I", "F"):
         raise ValueError(f"mode {image.mode} has no known white; convert the image to 8 bits")
+    tags = getattr(image, "tag_v2", None) if image.mode.startswith("I;16") else None
+    if tags and (tags.get(_TAGS.BitsPerSample), tags.get(_TAGS.PhotometricInterpretation)) != (
+        (16,),
+        1,
+    ):
+        raise ValueError("this TIFF's tones are in its tags; send the file itself")
     exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = _orientation(image)
+    exif[_TAGS.Orientation] = _orientation(image)
     if not image.mode.startswith("I;16"):  # `convert` would clip those; the server scales them
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     buffer = io.BytesIO()

@@ -1,7 +1,8 @@
 """Images and settings to messages."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from roiserve_client._errors import Error, invalid
 from roiserve_client._images import MAX_BYTES, ImageLike, attach
@@ -11,7 +12,8 @@ from roiserve_client._results import Result, read_outcome
 _IMAGES_A_CALL = 64
 
 
-class Query(NamedTuple):
+@dataclass
+class Query:
     """What a call asks of each of its images."""
 
     model: str | None
@@ -20,12 +22,18 @@ class Query(NamedTuple):
     labels: Collection[str] | None
     bgr: bool
 
+    def __post_init__(self) -> None:
+        if self.labels is not None:
+            self.labels = [self.labels] if isinstance(self.labels, str) else list(self.labels)
+            if not self.labels:
+                raise invalid("labels is empty; to look for every class, pass None")
+
     def request(self, image: ImageLike) -> messages.DetectRequest:
         request = messages.DetectRequest(
             model=self.model,
             min_score=self.min_score,
             max_boxes=self.max_boxes,
-            labels=[self.labels] if isinstance(self.labels, str) else self.labels,
+            labels=self.labels,
         )
         attach(image, self.bgr, request)
         return request
@@ -38,7 +46,9 @@ class Query(NamedTuple):
 
 
 def require_several(images: object) -> None:
-    if isinstance(images, str | bytes):
+    shape = getattr(images, "__array_interface__", {}).get("shape", ())
+    is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+    if is_one_array or isinstance(images, str | os.PathLike | bytes | bytearray | memoryview):
         raise invalid("this call takes several images; for one, use `detect`")
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from roiserve_client import Client
-from roiserve_client._connection import read_tokens
+from roiserve_client._credentials import read_tokens
 
 DEFAULT_SERVER = "localhost:50051"
 

@@ -58,6 +58,9 @@ def serve(
     max_gpu_mib: Annotated[
         int | None, _option("max-gpu-mib", "The most memory for tensors, on each GPU.", min=1)
     ] = None,
+    cuda_graphs: Annotated[
+        bool, _option("cuda-graphs", "Replay recorded launches, and overlap uploads with them.")
+    ] = False,
     watch: Annotated[bool, _option("watch", "Reload a changed folder without SIGHUP.")] = False,
     stuck_after: Annotated[
         float, _option("stuck-after", "Seconds of one batch that end the server.", min=0.1)
@@ -98,20 +101,25 @@ def serve(
     devices = choose_devices(device)
     if max_gpu_mib:
         cap_memory(devices, max_gpu_mib)
-    sources = [FolderSource(name, engine, precision) for name in models or ["rfcn-voc"]]
-    limits = Limits(max_batch_size, max_queue, max_queue_mib << 20, stuck_after)
+    sources = [
+        FolderSource(name, engine, precision, cuda_graphs) for name in models or ["rfcn-voc"]
+    ]
+    depth = 2 if cuda_graphs and devices[0].type == "cuda" else 1
+    limits = Limits(max_batch_size, max_queue, max_queue_mib << 20, stuck_after, depth)
     pipeline = Pipeline(sources, list(map(str, devices)), limits)
 
-    status, loop = 0, asyncio.new_event_loop()
+    status, loop = 1, asyncio.new_event_loop()
     try:
         loop.run_until_complete(
             serve_until_stopped(
                 pipeline, listening, watch=watch, drain_delay=drain_delay, announce=_announce
             )
         )
+        status = 0
     except RoiserveError as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        status = 1
+        _log.error("error: %s", error)
+    except Exception:
+        _log.exception("The server failed")
     os._exit(status)  # an ordinary exit would wait for a stuck engine, or a download
 
 

@@ -11,8 +11,9 @@ from roiserve.models.folder import MODEL_FILES, ModelFolder, find_folder, open_f
 class FolderSource:
     """A model as its folder holds it, whenever it is opened."""
 
-    def __init__(self, model: str, engine: str, precision: str) -> None:
+    def __init__(self, model: str, engine: str, precision: str, cuda_graphs: bool) -> None:
         self._path, self._engine, self._precision = find_folder(model), engine, precision
+        self._cuda_graphs = cuda_graphs
         self.name = self._path.name
 
     def stamp(self) -> Hashable:
@@ -25,10 +26,14 @@ class FolderSource:
         return tuple(files)
 
     def open(self, device: str) -> Engine:
-        return open_engine(str(self._path), self._engine, device, self._precision)
+        return open_engine(
+            str(self._path), self._engine, device, self._precision, self._cuda_graphs
+        )
 
 
-def open_engine(model: str, engine: str, device: str, precision: str) -> Engine:
+def open_engine(
+    model: str, engine: str, device: str, precision: str, cuda_graphs: bool = False
+) -> Engine:
     """`model` is a built-in name or a folder, and `engine` is auto, torch or onnxruntime."""
     folder = open_folder(model)
     if engine == "onnxruntime" or (engine == "auto" and _prefers_graph(folder, device, precision)):
@@ -37,7 +42,7 @@ def open_engine(model: str, engine: str, device: str, precision: str) -> Engine:
         return OnnxRuntimeEngine(folder, device, precision)
     from roiserve.engines.pytorch import torch_engine
 
-    return torch_engine(folder.load(), device, precision)
+    return torch_engine(folder.load(), device, precision, cuda_graphs)
 
 
 def _prefers_graph(folder: ModelFolder, device: str, precision: str) -> bool:

@@ -62,7 +62,10 @@ class Recordings:
         self._pixels = torch.empty(0)
 
     def add(self, batch: ImageBatch) -> None:
-        """The detector must have run on this shape, in this thread and on this stream."""
+        # Plans and workspaces cannot be made during a capture, nor cached memory released.
+        self._detector(batch)
+        torch.cuda.current_stream().synchronize()
+        torch.cuda.empty_cache()
         count = len(batch.pixels)
         wanted = batch.sizes.new_ones((count, self._classes), dtype=torch.bool)
         inputs = ImageBatch(self._pixels_like(batch.pixels), batch.sizes.clone(), wanted)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from roiserve.engines.faults import sorted_faults
+from roiserve.engines.faults import SortedFaults
 from roiserve.engines.hardware import choose_device
 from roiserve.engines.self_check import check_kernels
 from roiserve.images.decoding import DecodedImage
@@ -45,7 +45,7 @@ class Engine:
         # A CPU is busy with one image already, so a large batch would only add to the wait.
         self.default_batch_size = 16 if self.on_gpu else 4
         if self.on_gpu:
-            with sorted_faults(self.device):
+            with SortedFaults(self.device):
                 check_kernels(self.device)
 
     def warm_up_batches(self, max_batch_size: int) -> Iterator[list[DecodedImage]]:
@@ -65,7 +65,9 @@ class Engine:
 
     def start(self, images: Sequence[DecodedImage]) -> Finish:
         """Any thread may call the result, which waits for the device, while this one goes on."""
-        guarded = sorted_faults(self.device)
+        guarded = SortedFaults(self.device)
+        if self.on_gpu:  # or this thread would make a context on the first GPU too
+            guarded(torch.cuda.set_device)(self.device)
         with torch.inference_mode():
             return guarded(guarded(self._start)(images))
 

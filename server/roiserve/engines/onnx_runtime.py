@@ -16,7 +16,7 @@ from roiserve.errors import ModelError
 from roiserve.images.decoding import DecodedImage
 from roiserve.models.batch import Batching
 from roiserve.models.detector import Detections
-from roiserve.models.export import SETTINGS_KEY, export_graph, settings_digest
+from roiserve.models.export import SETTINGS_KEY, WEIGHTS_KEY, export_graph, settings_digest
 from roiserve.models.folder import SPEC_FILE, ModelFolder, read_with_digest
 
 _log = logging.getLogger(__name__)
@@ -33,8 +33,9 @@ class OnnxRuntimeEngine(Engine):
             _require_cuda_provider()
         super().__init__(folder.name, folder.spec, device)
         self._stream = torch.cuda.Stream(self.device) if self.on_gpu else None
-        graph, self.digest = _read_graph(folder)
+        graph, digest = _read_graph(folder)
         self._session = _open_session(folder, graph, self._provider())
+        self.digest = _weights_digest(folder, self._session) or digest
         self._takes_wanted = bool(self._session.get_overridable_initializers())
         if not self._takes_wanted:
             _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
@@ -88,6 +89,17 @@ def _read_graph(folder: ModelFolder) -> tuple[bytes, str]:
     _log.info("Exporting %s to ONNX. `roiserve export` does this once for all.", folder.name)
     model = folder.load()
     return export_graph(model), model.digest
+
+
+def _weights_digest(folder: ModelFolder, session: Any) -> str | None:
+    """Of the weights that the graph was exported from, if it says."""
+    digest: str | None = session.get_modelmeta().custom_metadata_map.get(WEIGHTS_KEY)
+    if digest and folder.weights.exists() and read_with_digest(folder.weights)[1] != digest:
+        raise ModelError(
+            f"{folder.graph} was not exported from the weights in {folder.weights.name}. "
+            f"Run `roiserve export` again, or pass --engine torch."
+        )
+    return digest
 
 
 def _open_session(folder: ModelFolder, graph: bytes, provider: tuple[str, dict[str, str]]) -> Any:

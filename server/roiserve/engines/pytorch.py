@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 import torch
 
 from roiserve.engines.cuda_graphs import Recordings
 from roiserve.engines.engine import BatchResult, Engine, Finish
-from roiserve.engines.faults import sorted_faults
+from roiserve.engines.faults import SortedFaults
 from roiserve.engines.hardware import choose_device, choose_dtype
 from roiserve.engines.stages import StageClock, run_in_stages
 from roiserve.errors import DeviceMemoryError
@@ -17,12 +18,17 @@ from roiserve.models.detector import Detections, Model
 from roiserve.models.layers import freeze
 
 _log = logging.getLogger(__name__)
+_STREAMS_A_DEVICE = 32
+_STREAM_OWNERS: WeakValueDictionary[int, Engine] = WeakValueDictionary()
 
 
-def torch_engine(model: Model, device: str = "auto", precision: str = "auto") -> Engine:
+def torch_engine(
+    model: Model, device: str = "auto", precision: str = "auto", cuda_graphs: bool = False
+) -> Engine:
     """Takes over the model's detector, and freezes it."""
-    kind = _CudaEngine if choose_device(device).type == "cuda" else _TorchEngine
-    return kind(model, device, precision)
+    if choose_device(device).type == "cuda":
+        return _CudaEngine(model, device, precision, cuda_graphs)
+    return _TorchEngine(model, device, precision)
 
 
 class _TorchEngine(Engine):
@@ -31,7 +37,7 @@ class _TorchEngine(Engine):
         self.digest, self._detector = model.digest, model.detector
         self._dtype = choose_dtype(precision, self.device)
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        with sorted_faults(self.device):
+        with SortedFaults(self.device):
             freeze(self._detector, self.device, self._dtype)
             self._batching = Batching(self.spec.preprocessing).to(self.device)
         _log.info("%s runs on %s in %s", self.name, self.device, self._dtype)
@@ -47,30 +53,36 @@ class _TorchEngine(Engine):
 class _CudaEngine(_TorchEngine):
     """Queues a batch's work from upload to download without waiting for any of it."""
 
-    def __init__(self, model: Model, device: str, precision: str) -> None:
+    def __init__(self, model: Model, device: str, precision: str, graphs: bool) -> None:
         super().__init__(model, device, precision)
-        self._uploads, self._compute = (torch.cuda.Stream(self.device) for _ in range(2))
-        for stream in (self._uploads, self._compute):  # the weights went up on another
-            stream.wait_stream(torch.cuda.current_stream(self.device))
-        self._recordings = Recordings(self._detector, len(self.spec.labels))
-        self._has_spare_memory = True
+        self._compute = self._own_stream()
+        self._uploads = self._own_stream() if graphs else self._compute
+        self._recordings = Recordings(self._detector, len(self.spec.labels)) if graphs else None
+
+    def _own_stream(self) -> torch.cuda.Stream:
+        """PyTorch hands out a few in turn, and freeing a graph frees its stream's workspace."""
+        streams = [torch.cuda.Stream(self.device) for _ in range(_STREAMS_A_DEVICE)]
+        stream = next((one for one in streams if one.cuda_stream not in _STREAM_OWNERS), streams[0])
+        _STREAM_OWNERS[stream.cuda_stream] = self
+        stream.wait_stream(torch.cuda.current_stream(self.device))  # the weights went up on that
+        return stream
 
     def _sizes_to_prepare(self, max_batch_size: int) -> Sequence[int]:
-        """Powers of two and the sizes halfway between. A batch is padded to the next."""
+        """To record: powers of two, and the sizes halfway between. A batch pads to the next."""
+        if not self._recordings:
+            return super()._sizes_to_prepare(max_batch_size)
         steps = {size << power for size in (2, 3) for power in range(max_batch_size.bit_length())}
         return sorted({min(size, max_batch_size) for size in (1, *steps)}, reverse=True)
 
     def prepare(self, images: Sequence[DecodedImage]) -> None:
+        torch.cuda.set_device(self.device)
         try:
-            with sorted_faults(self.device), torch.inference_mode(), self._compute:
-                batch = self._batching(images, self._dtype)
-                self._detector(batch)
-                if self._has_spare_memory:
-                    self._recordings.add(batch)
-                self._compute.synchronize()
+            with SortedFaults(self.device), torch.inference_mode(), self._compute:
+                if self._recordings:
+                    self._recordings.add(self._batching(images, self._dtype))
         except DeviceMemoryError:
-            if not self._give_up_recordings():
-                raise
+            self._give_up_recordings()
+        self.run(images)
 
     def start(self, images: Sequence[DecodedImage]) -> Finish:
         try:
@@ -82,11 +94,11 @@ class _CudaEngine(_TorchEngine):
 
     def _give_up_recordings(self) -> bool:
         """They hold the largest batch's memory for good, which no other shape can then use."""
-        if not self._has_spare_memory:
+        if not self._recordings:
             return False
         _log.warning("%s is short of memory, so %s runs without graphs", self.device, self.name)
-        self._has_spare_memory = False
-        self._recordings = Recordings(self._detector, len(self.spec.labels))
+        self._compute.synchronize()
+        self._recordings = None
         return True
 
     def _start(self, images: Sequence[DecodedImage]) -> Finish:
@@ -100,7 +112,7 @@ class _CudaEngine(_TorchEngine):
                 tensor.record_stream(self._compute)
         with self._compute:
             clock.mark("")
-            if recording := self._recordings.find(batch):
+            if recording := self._recordings and self._recordings.find(batch):
                 detections = recording.replay(batch, clock.mark)
             else:
                 detections = run_in_stages(self._detector, batch, clock.mark)

@@ -71,9 +71,8 @@ class OpenedImage:
         except Exception as error:
             raise _damaged(error) from None
         turn = _turn_to_upright(image)
-        if turn is not None:
-            image = image.transpose(turn)
-        return _to_rgb(image), _turned(self._size, turn)
+        image = _to_rgb(image)
+        return image if turn is None else image.transpose(turn), _turned(self._size, turn)
 
 
 def read_header(path: Path) -> tuple[Size, Image.Transpose | None]:
@@ -139,7 +138,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode in ("I", "F"):
         raise ImageError("the image has signed, 32-bit or float samples, whose white is unknown")
     if image.mode.startswith("I;16"):  # `convert` would clip these to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = _to_eight_bits(image)
     try:
         if not image.has_transparency_data:
             return image if image.mode == "RGB" else image.convert("RGB")
@@ -150,3 +149,15 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=image)
     return page
+
+
+def _to_eight_bits(grey: Image.Image) -> Image.Image:
+    """Pillow leaves deep grey as it is stored, which in a TIFF may be 12 bits, or inverted."""
+    samples, tags = np.asarray(grey), getattr(grey, "tag_v2", {})
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    tones = (samples >> bits - 8).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+        tones = ~tones
+    if isinstance(transparent := grey.info.get("transparency"), int):
+        tones[samples == transparent] = 255
+    return Image.fromarray(tones)

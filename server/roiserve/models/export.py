@@ -17,7 +17,7 @@ from roiserve.models.detector import Detections, Detector, Model
 from roiserve.models.folder import GRAPH_FILE, SPEC_FILE, ModelFolder
 from roiserve.models.spec import ModelSpec
 
-SETTINGS_KEY = "roiserve.settings"
+SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
 _CELL = 32  # every canvas is a multiple of this
 
 
@@ -59,6 +59,7 @@ def export_graph(model: Model) -> bytes:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     _give_default(program.model.graph, program.model.graph.inputs[-1], wanted[:1])
     program.model.metadata_props[SETTINGS_KEY] = settings_digest(model.spec)
+    program.model.metadata_props[WEIGHTS_KEY] = model.digest
     graph: bytes = program.model_proto.SerializeToString()
     return graph
 

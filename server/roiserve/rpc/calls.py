@@ -4,13 +4,14 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from roiserve import errors
+from roiserve.rpc.parsing import parse
 from roiserve.serving.pipeline import Pipeline
 from roiserve.serving.requests import Answer, Request
 from roiserve.serving.streams import answer_in_order
@@ -55,18 +56,13 @@ def attempt(work: Callable[..., _Parsed], *arguments: Any) -> _Parsed | Failure:
         return Failure.of(error)
 
 
-def parse(kind: type[_Message], data: bytes) -> _Message:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise errors.RequestError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
-
-
 class Calls:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.closing = asyncio.Event()
         """Ends every stream, once the frames that it has taken are answered."""
+        self.open: set[asyncio.Task[Any]] = set()
+        """Each call's task, from before its message has arrived until its status has gone."""
 
     async def detect(
         self, request: Request | Failure, deadline: float, reply: Callable[[Answer], _Reply]
@@ -107,6 +103,7 @@ class Calls:
                 return Failure.of(error)
 
         async def handle(_: Any, context: Context) -> bytes:
+            self._count_this_call()
             if isinstance(reply := await outcome(context), Failure):
                 await context.abort(*reply)
             return reply.SerializeToString()
@@ -126,39 +123,46 @@ class Calls:
     def stream(
         self,
         read: Callable[[bytes], _Parsed],
-        answer: Callable[[_Parsed, float], Awaitable[Message]],
+        answer: Callable[[_Parsed, float], Coroutine[Any, Any, Message | Failure]],
         request_in: Callable[[_Parsed], Request | Failure],
     ) -> "Handler[Any, Any]":
-        """As `unary`, for each message. Neither function may raise."""
+        """As `unary`, for each message. Neither function may raise. A `Failure` ends the stream."""
 
         def is_full_for(parsed: _Parsed) -> bool:
             request = request_in(parsed)
             return isinstance(request, Request) and self.pipeline.is_full_for(request)
 
         async def handle(_: Any, context: Context) -> None:
+            self._count_this_call()
             deadline = _deadline(context)
 
             async def read_next() -> _Parsed | None:
                 data = await context.read()
                 return read(data) if isinstance(data, bytes) else None
 
-            async def serialised(parsed: _Parsed) -> bytes:
-                return (await answer(parsed, deadline)).SerializeToString()
+            async def write(reply: Message | Failure) -> None:
+                if isinstance(reply, Failure):
+                    await context.abort(*reply)
+                await context.write(reply.SerializeToString())
 
             try:
-                ended = await answer_in_order(
+                if not await answer_in_order(
                     read_next,
-                    serialised,
-                    context.write,
+                    lambda parsed: answer(parsed, deadline),
+                    write,
                     is_full_for=is_full_for,
                     closing=self.closing,
-                )
-            except* grpc.aio.BaseError:  # a write to a caller who has left
-                ended = True
-            if not ended:
-                await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+                ):
+                    await write(Failure(grpc.StatusCode.UNAVAILABLE, "the server is stopping"))
+            except* grpc.aio.BaseError:
+                pass  # the call has its status, or its caller has left
 
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    def _count_this_call(self) -> None:
+        if task := asyncio.current_task():
+            self.open.add(task)
+            task.add_done_callback(self.open.discard)
 
 
 async def _only_message(context: Context) -> bytes:

@@ -3,13 +3,15 @@
 import asyncio
 from collections import deque
 from functools import partial
+from typing import TypeGuard
 
 import grpc
 
 from roiserve.errors import RequestError
 from roiserve.images.opening import RawImage, Source
 from roiserve.images.sizing import Size
-from roiserve.rpc.calls import Calls, Failure, attempt, parse
+from roiserve.rpc.calls import Calls, Failure, attempt
+from roiserve.rpc.parsing import parse
 from roiserve.serving.pipeline import Pipeline
 from roiserve.serving.requests import Answer, Request
 from roiserve_client._proto import SERVICE, messages
@@ -22,17 +24,23 @@ def detection_service(calls: Calls) -> grpc.GenericRpcHandler:
 
     async def detect_batch(
         requests: deque[Request | Failure], deadline: float
-    ) -> messages.BatchDetectResponse:
+    ) -> messages.BatchDetectResponse | Failure:
         # Popped, so that each image is freed as soon as it has its own answer.
         outcomes = await asyncio.gather(
             *(detect(requests.popleft(), deadline) for _ in range(len(requests)))
         )
+        for outcome in outcomes:
+            if _is_unavailable(outcome):
+                return outcome
         return messages.BatchDetectResponse(results=map(_result, outcomes))
 
     async def detect_frame(
         request: Request | Failure, deadline: float
-    ) -> messages.StreamDetectResponse:
-        return messages.StreamDetectResponse(result=_result(await detect(request, deadline)))
+    ) -> messages.StreamDetectResponse | Failure:
+        outcome = await detect(request, deadline)
+        if _is_unavailable(outcome):
+            return outcome
+        return messages.StreamDetectResponse(result=_result(outcome))
 
     methods = {
         "Detect": calls.unary(partial(attempt, _read_one), detect),
@@ -41,6 +49,11 @@ def detection_service(calls: Calls) -> grpc.GenericRpcHandler:
         "ListModels": calls.lookup(messages.ListModelsRequest, lambda _: _models(calls.pipeline)),
     }
     return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+
+def _is_unavailable(outcome: object) -> TypeGuard[Failure]:
+    """No fault of the image. So it ends the whole call, which the caller then tries again."""
+    return isinstance(outcome, Failure) and outcome.code is grpc.StatusCode.UNAVAILABLE
 
 
 def _read_one(data: bytes) -> Request:

@@ -47,7 +47,7 @@ async def serve_until_stopped(
             task.cancel()
         if loaded in ended:
             loaded.result()
-        if pipeline.health.is_ready():
+        if any(map(pipeline.health.is_ready, pipeline.models)):
             _log.info("Stopping, with %d requests to finish", pipeline.in_flight)
             pipeline.health.stop()
             await asyncio.sleep(drain_delay)

@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from grpc_health.v1 import health
 from prometheus_client import Counter
 
 from roiserve.errors import RoiserveError
-from roiserve_client._connection import read_tokens
+from roiserve_client._credentials import read_authorities, read_identity, read_tokens
 
 
 def tls_credentials(
@@ -23,22 +22,8 @@ def tls_credentials(
         return None
     if not (certificate and key):
         raise RoiserveError("TLS needs both --tls-cert and --tls-key")
-    pair, authority = (key.read_bytes(), certificate.read_bytes()), None
-    # gRPC would only say that it cannot bind the port.
-    check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        check.load_cert_chain(certificate, key, password="")
-    except ssl.SSLError as error:
-        raise RoiserveError(
-            f"{certificate} and {key} are not a PEM certificate and its unencrypted key: {error}"
-        ) from None
-    if client_ca:
-        authority = client_ca.read_bytes()
-        try:
-            check.load_verify_locations(client_ca)
-        except ssl.SSLError:
-            raise RoiserveError(f"{client_ca} holds no PEM certificate") from None
-    return grpc.ssl_server_credentials([pair], authority, require_client_auth=bool(client_ca))
+    trusted = read_authorities(client_ca) if client_ca else None
+    return grpc.ssl_server_credentials([read_identity(key, certificate)], trusted, bool(client_ca))
 
 
 class Tokens:

@@ -1,6 +1,7 @@
 """The listening ports, from opening them to draining them."""
 
 import asyncio
+import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -26,6 +27,7 @@ from roiserve_client._proto import SERVICE, messages
 _SERVICES = (SERVICE, open_inference.SERVICE)
 _FOREVER_SECONDS = 1e6
 _LINGER_SECONDS = 2.0
+_SLOW_CALLER_SECONDS = 20.0  # to finish sending a message, or reading its answer
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_IMAGE_BYTES + (1 << 16)),
     ("grpc.so_reuseport", 0),  # otherwise a second server would quietly share the port
@@ -56,7 +58,7 @@ class Addresses(NamedTuple):
 @asynccontextmanager
 async def serving(pipeline: Pipeline, settings: Listening) -> AsyncIterator[Addresses]:
     """Opens the ports, before any model need be loaded. Leaving finishes every accepted call."""
-    host = settings.host.strip("[]")
+    host = _one_address(settings.host.strip("[]"))
     url_host = f"[{host}]" if ":" in host else host
     calls = Calls(pipeline)
     server = _grpc_server(calls, settings)
@@ -68,6 +70,14 @@ async def serving(pipeline: Pipeline, settings: Listening) -> AsyncIterator[Addr
                 yield Addresses(f"{url_host}:{port}", f"http://{url_host}:{metrics_port}/metrics")
             finally:
                 await _drain(server, calls)
+
+
+def _one_address(host: str) -> str:
+    """Given a name with several, gRPC is content to bind those that are not in use."""
+    try:
+        return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])
+    except (OSError, UnicodeError) as error:
+        raise RoiserveError(f"cannot listen on {host}: {error}. Check --host.") from None
 
 
 def _grpc_server(calls: Calls, settings: Listening) -> grpc.aio.Server:
@@ -103,9 +113,10 @@ async def _drain(server: grpc.aio.Server, calls: Calls) -> None:
     stopping = asyncio.create_task(server.stop(_FOREVER_SECONDS))
     calls.closing.set()
     busy_at = time.monotonic()
-    while not stopping.done() and time.monotonic() - busy_at < _LINGER_SECONDS:
-        await asyncio.wait([stopping], timeout=0.05)
+    while not (await asyncio.wait([stopping], timeout=0.05))[0]:
         if calls.pipeline.in_flight:
             busy_at = time.monotonic()
+        if time.monotonic() - busy_at > (_SLOW_CALLER_SECONDS if calls.open else _LINGER_SECONDS):
+            break
     await server.stop(None)
     await stopping

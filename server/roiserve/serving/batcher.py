@@ -61,6 +61,7 @@ class Batcher:
         """No batch is taken meanwhile, so that none goes stale behind `work`."""
         worker.under_way += worker.depth
         try:
+            await asyncio.sleep(0)  # a batch that has just been taken goes first
             await worker.call(work)
         except DeviceFailure as failure:
             self._health.fail(failure)

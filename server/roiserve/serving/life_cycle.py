@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+import weakref
 from collections.abc import Hashable, Sequence
 from functools import partial
 
@@ -14,6 +16,7 @@ from roiserve.serving.worker import Worker
 
 _log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1.0
+_OLD_VERSION_SECONDS = 10.0
 
 
 class LifeCycle:
@@ -36,6 +39,7 @@ class LifeCycle:
             for model in self._models:
                 await self._load(model)
                 self._health.warmed_up(model.name)
+            await self._release_memory()
 
     async def reload(self) -> None:
         """Each model whose files differ from those being served."""
@@ -59,6 +63,7 @@ class LifeCycle:
             if self._tried[model] == self._serving[model]:
                 _log.info("%s has not changed", model.name)
                 return
+            old = weakref.ref(model.current())
             try:
                 await self._load(model)
             except DeviceFailure as failure:
@@ -74,7 +79,13 @@ class LifeCycle:
             else:
                 model.metrics.reloads["loaded"].inc()
                 _log.info("Reloaded %s, as version %.12s", model.name, model.current().digest)
-            await self._batcher.between_batches(self._batcher.workers[0], release_memory)
+                give_up_at = time.monotonic() + _OLD_VERSION_SECONDS
+                while old() and time.monotonic() < give_up_at:  # its last requests hold it
+                    await asyncio.sleep(0.1)
+            await self._release_memory()
+
+    async def _release_memory(self) -> None:
+        await self._batcher.between_batches(self._batcher.workers[0], release_memory)
 
     async def _load(self, model: ServedModel) -> None:
         source, workers = model.source, self._batcher.workers

@@ -29,6 +29,8 @@ class Limits:
     requests: int
     bytes: int
     stuck_seconds: float
+    depth: int = 1
+    """Batches under way on a device. With two, the host prepares one while a GPU runs the other."""
 
 
 class Pipeline:
@@ -48,7 +50,7 @@ class Pipeline:
         models = list(self.models.values())
         self._default = models[0]
         self.health = Health(self.models)
-        workers = [Worker(device, limits.stuck_seconds) for device in devices]
+        workers = [Worker(device, limits.depth, limits.stuck_seconds) for device in devices]
         self._batcher = Batcher(models, workers, self.health)
         self.life_cycle = LifeCycle(models, self._batcher, self.health, limits.batch_size)
 

@@ -6,6 +6,7 @@ taking it blindly would answer nobody in time. Hence the two estimates here.
 """
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
@@ -35,6 +36,9 @@ class _SecondsAnImage:
         self._seconds = _DECAY * self._seconds + seconds
         self._images = _DECAY * self._images + images
         self.mean = self._seconds / self._images
+
+    def halve(self) -> None:
+        self._seconds, self.mean = self._seconds / 2, self.mean / 2
 
 
 class Queue(Generic[_Job]):
@@ -72,9 +76,10 @@ class Queue(Generic[_Job]):
 
         Jobs that would expire during the batch are passed over, unless that leaves none.
         """
+        counts, each = Counter(job.shape for job in self._waiting), self._in_engine.mean * _MARGIN
         for size in range(min(max_size, len(self)), 0, -1):
-            ends = now + size * self._in_engine.mean * _MARGIN
-            if able := [job for job in self._waiting if job.deadline > ends]:
+            ends = {shape: now + each * min(size, count) for shape, count in counts.items()}
+            if able := [job for job in self._waiting if job.deadline > ends[job.shape]]:
                 alike = (job for job in able if job.shape == able[0].shape)
                 return self._take(list(islice(alike, size)))
         return self._take(sorted(self._waiting, key=lambda job: job.deadline)[-1:])
@@ -83,6 +88,8 @@ class Queue(Generic[_Job]):
         self._in_engine.add(now - started, len(batch))
         if self._waiting:
             self._in_backlog.add(now - max(self._last_finish, batch[0].queued_at), len(batch))
+        else:  # or one stall would have every backlog refused, and none measured again
+            self._in_backlog.halve()
         self._last_finish = now
 
     def _take(self, jobs: list[_Job]) -> list[_Job]:

@@ -15,10 +15,8 @@ _Result = TypeVar("_Result")
 class Worker:
     """Runs every model's batches on one device, in turn."""
 
-    def __init__(self, device: str, stuck_seconds: float) -> None:
-        self.device = device
-        # A GPU computes one batch while the host prepares the next.
-        self.depth = 1 if device == "cpu" else 2
+    def __init__(self, device: str, depth: int, stuck_seconds: float) -> None:
+        self.device, self.depth = device, depth
         self.under_way = 0
         self._stuck_seconds = stuck_seconds
         self._launcher = ThreadPoolExecutor(1, "engine")

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import grpc
 
 from roiserve.errors import RequestError
-from roiserve.rpc.calls import Calls, Failure, attempt, parse
+from roiserve.rpc.calls import Calls, Failure, attempt
 from roiserve.rpc.open_inference import inference_pb2 as messages
 from roiserve.rpc.open_inference import tensors
+from roiserve.rpc.parsing import parse
 from roiserve.serving.pipeline import Pipeline
 from roiserve.serving.requests import Request
 

@@ -12,6 +12,7 @@ from roiserve.rpc.open_inference import inference_pb2 as messages
 from roiserve.serving.requests import Answer, Request, quoted
 
 VERSION = "1"  # clients expect a number; the digest is what tells weights apart
+_MOST_LABELS = 30_000
 
 
 class Port(NamedTuple):
@@ -56,7 +57,7 @@ def read_request(message: messages.ModelInferRequest) -> Request:
         message.model_name,
         _parameter(message, "min_score", float),
         _parameter(message, "max_boxes", int),
-        frozenset(map(str.strip, labels.split(",")) if labels else ()),
+        frozenset(map(str.strip, labels.split(",", _MOST_LABELS)) if labels else ()),
     )
 
 
@@ -85,7 +86,7 @@ def _image(message: messages.ModelInferRequest) -> bytes:
     if len(message.inputs) != 1 or message.inputs[0].name != "image":
         raise RequestError("there must be one input, named image")
     tensor, raw = message.inputs[0], message.raw_input_contents
-    if (tensor.datatype, tuple(tensor.shape)) != INPUTS["image"]:
+    if (tensor.datatype, tuple(tensor.shape[:2])) != INPUTS["image"]:
         raise RequestError(
             f"image must be BYTES of shape [1], holding an image file, not "
             f"{quoted(tensor.datatype)} of shape {list(tensor.shape[:8])}"
