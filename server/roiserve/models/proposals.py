@@ -59,19 +59,22 @@ class ProposalNetwork(nn.Module):
         self.deltas = Conv(width // 2, 4 * len(halves), 1)
 
     def forward(self, features: Tensor, sizes: Tensor) -> roiserve_ops.Selected:
-        return self.select(self.score_anchors(features), sizes)
+        kept, overlap = self.settings.post_nms_top_n, self.settings.iou_threshold
+        return self.select(self.score_anchors(features), sizes, kept, overlap)
 
     def score_anchors(self, features: Tensor) -> AnchorScores:
         hidden, strides = self.hidden(features), [self.stride] * 2
         anchors = tiled(self.cell_anchors + self.stride / 2, features.shape[2:], strides)
         return AnchorScores(*by_anchor(self.objectness(hidden), self.deltas(hidden)), anchors)
 
-    def select(self, scores: AnchorScores, sizes: Tensor) -> roiserve_ops.Selected:
+    def select(
+        self, scores: AnchorScores, sizes: Tensor, kept: int, iou_threshold: float
+    ) -> roiserve_ops.Selected:
         return roiserve_ops.propose(
             *scores,
             sizes,
-            iou_threshold=self.settings.iou_threshold,
+            iou_threshold=iou_threshold,
             pre_nms_top_n=self.settings.pre_nms_top_n,
-            post_nms_top_n=self.settings.post_nms_top_n,
+            post_nms_top_n=kept,
             min_size=_MIN_SIDE,
         )

@@ -14,6 +14,7 @@ from roiserve.training.overlap import generalised_iou, iou, share_inside
 
 _ANCHORS_AN_OBJECT = 10
 _JITTERS_AN_OBJECT = 6
+_PROPOSALS, _PROPOSAL_IOU = 150, 0.7
 _BOX_WEIGHT = 2.0
 # A region's target rises from background to its object's class between these overlaps.
 _BACKGROUND_IOU, _OBJECT_IOU = 0.4, 0.7
@@ -38,7 +39,7 @@ def photo_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
     features = detector.backbone.neck(example.features)
     proposer = cast(ProposalNetwork, detector.proposals)
     anchor_scores = proposer.score_anchors(features)
-    proposals = proposer.select(anchor_scores, example.size)
+    proposals = proposer.select(anchor_scores, example.size, _PROPOSALS, _PROPOSAL_IOU)
     # Early proposals are poor, so boxes near the truth join them.
     truth = example.boxes.repeat(_JITTERS_AN_OBJECT, 1)
     jittered = moved(truth, 0.15 * torch.randn(truth.shape, generator=random).to(truth.device))

@@ -26,6 +26,10 @@ _MOST_HELD_OUT = 200
 
 
 def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> TrainedSpec:
+    # Fully connected layers place boxes more tightly than votes do, and gain from closer rivals.
+    proposals, proposal_iou, box_iou = (
+        (300, 0.8, 0.4) if family == "faster-rcnn" else (150, 0.7, 0.35)
+    )
     return TrainedSpec(
         format_version=1,
         family=family,
@@ -43,10 +47,10 @@ def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> Train
             anchor_sizes=(32, 64, 128, 256, 400),
             anchor_ratios=(0.5, 1, 2),
             pre_nms_top_n=2000,
-            post_nms_top_n=150,
-            iou_threshold=0.7,
+            post_nms_top_n=proposals,
+            iou_threshold=proposal_iou,
         ),
-        thresholds=Thresholds(min_score=0.01, iou_threshold=0.35, max_boxes=100),
+        thresholds=Thresholds(min_score=0.01, iou_threshold=box_iou, max_boxes=100),
     )
 
 
