@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake $(filter ops/%,$(NATIVE))
 
-.PHONY: serve install test lint proto check-ort-api gpu-check gpu-wheels clean
+.PHONY: serve install test lint proto check-ort-api image-check package-check gpu-check gpu-wheels clean
 
 # Arguments for the server go in ARGS: make serve ARGS="--port 6000"
 serve: install
@@ -23,26 +23,32 @@ clean:
 	rm -rf build $(VENV)/.installed
 
 # Much of the suite uses one core, so two files run at a time. Idle threads must not spin.
-test: install build/tritonclient
+test: install build/tritonclient $(if $(shell command -v npm),clients/node/node_modules)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Stock clients for the tests. Its pins differ from ours, so tritonclient gets a folder of its own.
 build/tritonclient: | install
 	$(BIN)/pip install --quiet --no-compile --target $@ 'tritonclient[grpc]'
 
-build/grpcurl:
-	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge grpcurl
+build/tools:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
+		docker-compose grpcurl kubernetes-helm
 
-lint: install
+clients/node/node_modules: clients/node/package-lock.json
+	cd clients/node && npm ci --ignore-scripts --no-audit --no-fund
+
+lint: install clients/node/node_modules
 	$(BIN)/pip install --quiet $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["lint"])')
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	npm --prefix clients/node run --silent lint
 
 # Generated code needs a protobuf at least as new as its generator, so the generator is an old one.
-proto:
+proto: clients/node/node_modules
+	npm --prefix clients/node run --silent generate
 	test -d build/protoc || $(BIN)/pip install --quiet --no-deps --target build/protoc grpcio-tools==1.66.2
 	PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc -I proto \
 		--python_out=build --pyi_out=build roiserve/v1/detection.proto inference/inference.proto
@@ -57,6 +63,12 @@ check-ort-api:
 		--channel conda-forge 'onnxruntime-cpp=*=*cpu*'
 	$(CXX) -std=c++20 -fsyntax-only -I ops/csrc -I build/ort/include/onnxruntime/core/session \
 		tests/ops/ort_api_check.cpp
+
+image-check:
+	bash tests/deploy/image-check.sh $(ARGS)
+
+package-check:
+	PYTHON=$(PYTHON) bash tests/deploy/package-check.sh
 
 gpu-check: $(if $(wildcard $(VENV)/.installed),install)
 	PYTHON=$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) bash tests/gpu-check.sh

@@ -3,18 +3,20 @@
 import ctypes
 import platform
 
+from roiserve.resources import share_of_memory
+
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
-_KEEP_BYTES = 1 << 30
+_MOST_KEPT_BYTES = 1 << 30
 
 
 def keep_freed_memory() -> None:
     """Stops glibc from returning each large tensor to the kernel, only to fault it in again."""
     if platform.libc_ver()[0] != "glibc":
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_THRESHOLD, _KEEP_BYTES)
-    mallopt(_M_TRIM_THRESHOLD, _KEEP_BYTES)
+    mallopt, kept = ctypes.CDLL(None).mallopt, share_of_memory(0.125, _MOST_KEPT_BYTES)
+    mallopt(_M_MMAP_THRESHOLD, kept)
+    mallopt(_M_TRIM_THRESHOLD, kept)
     # Other threads' arenas are made of 64 MiB heaps, which are unmapped whatever the thresholds.
     mallopt(_M_ARENA_MAX, 1)

@@ -1,5 +1,6 @@
 import shutil
 import socket
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -93,3 +94,17 @@ class Blocking:
 @pytest.fixture(params=[Client, Blocking], ids=["sync", "async"])
 def either_client(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def pem(tmp_path_factory):
+    import trustme  # which `make gpu-check` does without
+
+    folder, ours, other = tmp_path_factory.mktemp("pem"), trustme.CA(), trustme.CA()
+    files = {"ca": ours.cert_pem, "other_ca": other.cert_pem}
+    for name, authority in (("server", ours), ("client", ours), ("stranger", other)):
+        issued = authority.issue_cert("127.0.0.1", "localhost")
+        files |= {name: issued.cert_chain_pems[0], f"{name}_key": issued.private_key_pem}
+    for name, blob in files.items():
+        blob.write_to_path(folder / name)
+    return SimpleNamespace(**{name: folder / name for name in files})

@@ -3,10 +3,13 @@
 import io
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import urljoin
@@ -17,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from roiserve.cli.main import app
 
+ROOT = Path(__file__).parents[2]
 ROISERVE = [sys.executable, "-m", "roiserve"]
 STAND_IN = [sys.executable, "-m", "tests.server.stand_in"]
 
@@ -65,13 +69,44 @@ def running_server(*arguments, program=ROISERVE, log=None, status=0, **variables
         command, env=variables, stdout=subprocess.PIPE, stderr=log, text=True
     ) as process:
         try:
-            ready = re.match(r"Ready on (\S+), with metrics at (\S+)", process.stdout.readline())
+            ready = re.search(
+                r"Ready on (\S+), with metrics at (\S+/metrics)", process.stdout.readline()
+            )
             assert ready, "the server did not start"
             yield Server(*ready.groups(), process)
             process.terminate()
             assert process.wait(60) == status
         finally:
             process.kill()
+
+
+def find_program(name):
+    found = shutil.which(name, path=f"{ROOT}/build/tools/bin:{os.environ['PATH']}:/usr/sbin")
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}; see .ci/run")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        return held.getsockname()[1]
+
+
+@contextmanager
+def running(*command, port):
+    """Another program's server, from when it listens."""
+
+    def listens():
+        assert process.poll() is None, f"{command[0]} has ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen(list(map(str, command))) as process:
+        try:
+            wait_until(listens)
+            yield
+        finally:
+            process.terminate()
 
 
 def wait_until(condition):

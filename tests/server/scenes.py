@@ -70,10 +70,10 @@ def scene(*sources, devices=("cpu",), listening=None, load=True, open_gate=False
     pipeline = Pipeline(sources, devices, replace(LIMITS, **limits))
 
     async def serve():
-        async with serving(pipeline, listening or Listening()) as addresses:
+        async with serving(pipeline, listening or Listening()) as open_grpc:
             if load:
                 await pipeline.life_cycle.load()
-            started.set_result(addresses)
+            started.set_result(await open_grpc())
             await stop.wait()
 
     served = in_loop(serve())
@@ -110,3 +110,46 @@ def fails(code, match=None):
     with pytest.raises(Error, match=match) as failure:
         yield
     assert failure.value.code.name == code
+
+
+@contextmanager
+def scripted(*codes):
+    """A server that fails with these codes, and then succeeds. Notes each call's time left."""
+    remaining, script = [], iter(codes)
+
+    def detect(_, context):
+        remaining.append(context.time_remaining())
+        if code := next(script, None):
+            context.abort(grpc.StatusCode[code], "scripted")
+        return b""
+
+    methods = {"Detect": grpc.unary_unary_rpc_method_handler(detect)}
+    server = grpc.server(
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(SERVICE, methods)]
+    )
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        yield address, remaining
+    finally:
+        server.stop(None)
+
+
+@contextmanager
+def under_load(call, callers=4):
+    """Yields the list of all the results. A call that fails, fails the test."""
+    results, done = [], threading.Event()
+
+    def keep_calling():
+        while not done.is_set():
+            results.append(call())
+
+    with ThreadPoolExecutor(callers) as threads:
+        loops = [threads.submit(keep_calling) for _ in range(callers)]
+        try:
+            wait_until(lambda: results or any(loop.done() for loop in loops))
+            yield results
+        finally:
+            done.set()
+    for loop in loops:
+        loop.result()

@@ -1,7 +1,7 @@
 """An engine that does as a test tells it, behind the real server.
 
 An image's width is its name, and some widths are faults. As a program, this is the real command
-with such engines, whose batches wait until the file named by GATE exists.
+with such engines, which wait for any files that GATE and WARM_UP_GATE name to exist.
 """
 
 import os
@@ -67,14 +67,17 @@ class _Engine(Engine):
 
 
 class _FileGate:
+    def __init__(self, variable):
+        self._path = Path(os.environ.get(variable, "."))
+
     def wait(self):
-        while not Path(os.environ["GATE"]).exists():
+        while not self._path.exists():
             time.sleep(0.005)
 
 
 def _source(name, *_):
     source = StandIn(name)
-    source.gate = _FileGate()
+    source.gate, source.warm_up_gate = _FileGate("GATE"), _FileGate("WARM_UP_GATE")
     return source
 
 

@@ -94,7 +94,7 @@ def test_a_port_in_use_is_an_error(server, model_folder, flag):
 
 
 def test_the_client_commands_do_not_load_torch():
-    script = "import sys, roiserve.cli.main, roiserve.cli.drawing; sys.exit('torch' in sys.modules)"
+    script = "import sys, roiserve.cli.main; sys.exit(bool({'torch', 'numpy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

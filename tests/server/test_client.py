@@ -2,8 +2,6 @@
 
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import grpc
@@ -13,33 +11,9 @@ from pycocotools.cocoeval import COCOeval
 
 from roiserve.images.suffixes import SUFFIXES
 from roiserve_client import _errors, _folders
-from roiserve_client._proto import SERVICE
 from tests.server.running import wait_until
-from tests.server.scenes import fails, image, scene
+from tests.server.scenes import fails, image, scene, scripted
 from tests.server.stand_in import BREAKS_THE_DEVICE
-
-
-@contextmanager
-def scripted(*codes):
-    """A server that fails with these codes, and then succeeds. Notes each call's time left."""
-    remaining, script = [], iter(codes)
-
-    def detect(_, context):
-        remaining.append(context.time_remaining())
-        if code := next(script, None):
-            context.abort(grpc.StatusCode[code], "scripted")
-        return b""
-
-    methods = {"Detect": grpc.unary_unary_rpc_method_handler(detect)}
-    server = grpc.server(
-        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(SERVICE, methods)]
-    )
-    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    try:
-        yield address, remaining
-    finally:
-        server.stop(None)
 
 
 def test_every_call_has_a_deadline_unless_it_is_waived(either_client):

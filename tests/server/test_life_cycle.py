@@ -1,11 +1,10 @@
 """Starting, reloading, failing and stopping."""
 
-import os
 import shutil
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from queue import SimpleQueue
 
 import grpc
@@ -18,30 +17,10 @@ from roiserve.errors import ModelError, RoiserveError
 from roiserve.rpc.server import Listening
 from roiserve_client import Client
 from roiserve_client._proto import SERVICE, messages
-from tests.server.running import STAND_IN, running_server, wait_until
-from tests.server.scenes import fails, health_of, image, in_loop, scene
+from tests.server.running import STAND_IN, Server, free_port, running, running_server, wait_until
+from tests.server.scenes import fails, health_of, image, in_loop, scene, under_load
 from tests.server.seeded import encode, photo
 from tests.server.stand_in import BREAKS_THE_DEVICE, HANGS, StandIn
-
-
-@contextmanager
-def under_load(call, callers=4):
-    """Yields the list of all the results. A call that fails, fails the test."""
-    results, done = [], threading.Event()
-
-    def keep_calling():
-        while not done.is_set():
-            results.append(call())
-
-    with ThreadPoolExecutor(callers) as threads:
-        loops = [threads.submit(keep_calling) for _ in range(callers)]
-        try:
-            wait_until(lambda: results or any(loop.done() for loop in loops))
-            yield results
-        finally:
-            done.set()
-    for loop in loops:
-        loop.result()
 
 
 def test_each_model_is_ready_only_after_its_warm_up():
@@ -68,6 +47,20 @@ def test_each_model_is_ready_only_after_its_warm_up():
         loading.result()
         wait_until(lambda: states() == ["SERVING"] * 3 + [200, 200])
         assert s.server.http_status("/other") == 404
+
+
+def test_the_grpc_port_opens_only_when_the_models_are_ready(tmp_path):
+    port, probes = free_port(), free_port()
+    command = [*STAND_IN, "serve", f"--port={port}", f"--metrics-port={probes}"]
+    server = Server(f"127.0.0.1:{port}", f"http://127.0.0.1:{probes}/metrics")
+    with running("env", f"WARM_UP_GATE={tmp_path / 'gate'}", *command, port=probes):
+        assert (server.http_status("/livez"), server.http_status("/readyz")) == (200, 503)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
+        (tmp_path / "gate").touch()
+        wait_until(lambda: server.http_status("/readyz") == 200)
+        with Client(server.address) as client:
+            assert client.list_models()[0].name == "rfcn-voc"
 
 
 def test_a_request_keeps_the_version_that_admitted_it():
@@ -120,6 +113,7 @@ def test_a_changed_folder_is_reloaded_under_load_and_a_broken_one_is_not(
             assert client.detect(data).model_digest == second.model_digest
         assert f"version {second.model_digest[:12]} goes on serving" in log.read_text()
         assert reloads("failed") >= 3
+        assert server.metric("roiserve_model_stale") == 1
         assert server.http_status("/readyz") == 200
 
         folder.symlink_to(model_folder)  # a rollback
@@ -127,6 +121,7 @@ def test_a_changed_folder_is_reloaded_under_load_and_a_broken_one_is_not(
         wait_until(lambda: reloads("loaded") == 2)
         assert client.detect(data).model_digest == first.model_digest
         assert server.metric("roiserve_model_info") == 1
+        assert server.metric("roiserve_model_stale") == 0
     assert {one.model_digest for one in results} == {first.model_digest, second.model_digest}
 
 
@@ -163,7 +158,7 @@ def test_sigterm_turns_health_first_and_finishes_every_accepted_call(tmp_path):
     ("width", "cause"), [(BREAKS_THE_DEVICE, "illegal memory access"), (HANGS, "is stuck")]
 )
 def test_a_failed_device_fails_health_and_ends_the_process(tmp_path, width, cause):
-    settings = {"program": STAND_IN, "status": 1, "GATE": os.devnull}
+    settings = {"program": STAND_IN, "status": 1}
     with (
         (tmp_path / "log").open("w") as log,
         running_server("m", "--stuck-after=2", log=log, **settings) as server,

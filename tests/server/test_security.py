@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -17,20 +16,6 @@ from roiserve_client import Client, Error
 from roiserve_client._proto import messages
 from tests.server.running import STAND_IN, roiserve, running_server, wait_until
 from tests.server.scenes import fails, health_of, image, scene
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    import trustme  # which `make gpu-check` does without
-
-    folder, ours, other = tmp_path_factory.mktemp("pem"), trustme.CA(), trustme.CA()
-    files = {"ca": ours.cert_pem, "other_ca": other.cert_pem}
-    for name, authority in (("server", ours), ("client", ours), ("stranger", other)):
-        issued = authority.issue_cert("127.0.0.1")
-        files |= {name: issued.cert_chain_pems[0], f"{name}_key": issued.private_key_pem}
-    for name, blob in files.items():
-        blob.write_to_path(folder / name)
-    return SimpleNamespace(**{name: folder / name for name in files})
 
 
 @pytest.fixture
@@ -67,7 +52,6 @@ def test_the_command_with_mutual_tls_and_tokens(pem, token_file, tmp_path):
         *(f"--{name}={path}" for name, path in flags.items()),
         program=STAND_IN,
         log=subprocess.PIPE,
-        GATE=str(tmp_path),
         ROISERVE_TOKEN_FILE=str(token_file),
     ) as server:
         at = server.address

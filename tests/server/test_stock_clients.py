@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +12,11 @@ import pytest
 
 from roiserve.rpc.open_inference import SERVICE, inference_pb2
 from roiserve_client import Detection
-from tests.server.running import assert_same_detections
+from tests.server.running import ROOT, assert_same_detections, find_program
 from tests.server.scenes import image, scene
 from tests.server.seeded import encode, photo
 
-BUILD = Path(__file__).parents[2] / "build"
+BUILD = ROOT / "build"
 PHOTO = encode(photo(200, 150), "JPEG")
 
 
@@ -59,9 +58,7 @@ def test_tritonclient(server, client, tmp_path):
 
 
 def test_grpcurl_through_reflection(server, client):
-    program = shutil.which("grpcurl", path=f"{BUILD}/grpcurl/bin:{os.environ['PATH']}")
-    if not program:
-        pytest.skip("needs grpcurl, or `make build/grpcurl`")
+    program = find_program("grpcurl")
 
     def grpcurl(*arguments, message=None):
         options = ["-plaintext", *(["-d", "@"] if message else [])]

@@ -9,8 +9,11 @@ from roiserve_client._credentials import TOKEN, File, read_authorities, read_ide
 from roiserve_client._errors import Attempts, invalid
 from roiserve_client._proto import SERVICE, messages
 
-_OPTIONS = (
+_OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.max_receive_message_length", -1),
+    # A name with several addresses is a set of replicas, and the set may change.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.dns_min_time_between_resolutions_ms", 5000),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     # A stream has no deadline, so only pings can tell that its server has vanished.
@@ -37,6 +40,7 @@ class Connection:
 
         Args:
             target: "host:port". With "grpcs://" before it, or any of the files below, it uses TLS.
+                Calls take turns among a name's addresses, or those of "ipv4:a:port,b:port".
             timeout: The deadline, in seconds, of each call that gives none. Streams have none.
             retry_for: For how many seconds to try again, with backoff, after `UNAVAILABLE`.
             token: A bearer token that the server accepts.
@@ -51,7 +55,7 @@ class Connection:
         self._target, self._timeout, self._retry_for = target, timeout, retry_for
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         address, options = target.removeprefix("grpcs://"), list(_OPTIONS)
-        if re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", address):
+        if re.fullmatch(r"(ipv4:)?((localhost|127(\.\d+){3}|\[::1\])(:\d+)?,?)+", address):
             options.append(("grpc.enable_http_proxy", 0))  # gRPC would use `https_proxy` even here
         if address != target or ca_file or cert_file:
             trusted = read_authorities(ca_file) if ca_file else None

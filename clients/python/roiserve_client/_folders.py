@@ -9,6 +9,7 @@ import grpc
 from roiserve_client._coco import CocoResults
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error, invalid
+from roiserve_client._progress import progress_bar
 from roiserve_client._results import Model, Result
 
 SUFFIXES = {
@@ -52,9 +53,6 @@ class FolderRun:
         coco: File | None,
         annotations: File | None,
     ) -> None:
-        from rich.console import Console
-        from rich.progress import Progress
-
         if annotations and not coco:
             raise invalid("annotations give ids to COCO results, but no file is named for those")
         if coco and Path(coco).suffix.lower() in SUFFIXES:
@@ -63,10 +61,7 @@ class FolderRun:
         self._photos, self._outcomes = photos, dict[Path, Result | Error]()
         self.no_server: Error | None = None
         """Once set, it is every later photo's outcome, so that they do not each wait in turn."""
-        console = Console(stderr=True)
-        self.bar = Progress(
-            console=console, transient=True, disable=not (progress and console.is_terminal)
-        )
+        self.bar = progress_bar(progress)
         self._task = self.bar.add_task("Detecting", total=len(photos))
 
     def record(self, photo: Path, outcome: Result | Error) -> None:

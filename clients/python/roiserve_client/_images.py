@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from roiserve_client._errors import Error, invalid
 from roiserve_client._proto import messages
@@ -79,6 +79,18 @@ def _orientation(image: Image.Image) -> int:
         if (orientation := image.getexif()[_TAGS.Orientation]) in range(2, 9):
             return int(orientation)
     return 1
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """In RGB, and in the frame of its boxes."""
+    image.load()
+    orientation, page = _orientation(image), Image.new("RGBA", image.size, "white")
+    if image.mode.startswith("I;16"):
+        image = image.convert("I").point(lambda tone: tone / 256)
+    page.alpha_composite(image.convert("RGBA"))
+    page.getexif()[_TAGS.Orientation] = orientation
+    ImageOps.exif_transpose(page, in_place=True)
+    return page.convert("RGB")
 
 
 def _lossless(image: Image.Image) -> bytes:

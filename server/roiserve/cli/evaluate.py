@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
-from roiserve.cli.connecting import (
-    CaOption,
-    CertOption,
-    KeyOption,
-    TokenOption,
-    connect,
-)
 from roiserve.cli.options import (
     DeviceOption,
     EngineName,
     EngineOption,
-    JsonOption,
     Precision,
     PrecisionOption,
 )
 from roiserve.errors import DataError
 from roiserve.progress import with_progress
 from roiserve_client import Client, Error
+from roiserve_client._cli.options import (
+    CaOption,
+    CertOption,
+    JsonOption,
+    KeyOption,
+    TokenOption,
+    connect,
+)
 from roiserve_client._results import model_named
 
 if TYPE_CHECKING:

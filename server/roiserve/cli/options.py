@@ -20,8 +20,6 @@ class EngineName(StrEnum):
     ONNXRUNTIME = "onnxruntime"
 
 
-ModelOption = Annotated[str | None, Option(help="Which model. By default, the server's first.")]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 DeviceOption = Annotated[str, Option(envvar="ROISERVE_DEVICE", help="auto, cpu, cuda or cuda:N.")]
 OutOption = Annotated[
     Path, Option(metavar="DIR", file_okay=False, help="The model folder to write.")

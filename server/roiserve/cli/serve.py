@@ -1,6 +1,7 @@
 """`roiserve serve`"""
 
 import asyncio
+import json
 import logging
 import os
 import shlex
@@ -8,21 +9,30 @@ import shutil
 import signal
 import sys
 import warnings
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
-from roiserve.cli.connecting import DEFAULT_SERVER
 from roiserve.cli.options import EngineName, EngineOption, Precision, PrecisionOption
 from roiserve.errors import RoiserveError
+from roiserve.logs import set_up_logging
+from roiserve.resources import share_of_memory
+from roiserve_client._cli.options import DEFAULT_SERVER
 
 if TYPE_CHECKING:
     from roiserve.rpc.server import Addresses
 
 _log = logging.getLogger(__name__)
 _DAY = 86_400
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 def _option(name: str, help: str, **rules: Any) -> Any:
@@ -34,7 +44,10 @@ def _option(name: str, help: str, **rules: Any) -> Any:
 
 def serve(
     models: Annotated[
-        list[str] | None, Argument(help="Built-in names or model folders. By default, rfcn-voc.")
+        list[str] | None,
+        Argument(
+            envvar="ROISERVE_MODELS", help="Built-in names or model folders. By default, rfcn-voc."
+        ),
     ] = None,
     host: Annotated[str, _option("host", "0.0.0.0 lets other machines connect.")] = "127.0.0.1",
     port: Annotated[
@@ -53,8 +66,9 @@ def serve(
     ] = None,
     max_queue: Annotated[int, _option("max-queue", "Requests, for each model.", min=1)] = 256,
     max_queue_mib: Annotated[
-        int, _option("max-queue-mib", "Their bytes and decoded pixels, for each model.", min=16)
-    ] = 1024,
+        int | None,
+        _option("max-queue-mib", "Their bytes and pixels. By default up to 1024.", min=16),
+    ] = None,
     max_gpu_mib: Annotated[
         int | None, _option("max-gpu-mib", "The most memory for tensors, on each GPU.", min=1)
     ] = None,
@@ -79,11 +93,20 @@ def serve(
     token_file: Annotated[
         Path | None, _option("token-file", "Callers need one of these bearer tokens, one a line.")
     ] = None,
+    log_format: Annotated[LogFormat, _option("log-format", "Of standard error.")] = LogFormat.TEXT,
+    log_requests: Annotated[
+        bool | None,
+        Option(envvar="ROISERVE_LOG_REQUESTS", help="A line an image. By default, only in JSON."),
+    ] = None,
 ) -> None:
     """Serve models over gRPC. The first one answers requests that name none."""
     # Importing takes seconds, and there is nothing yet to reload or to finish.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    as_json = log_format is LogFormat.JSON
+    set_up_logging(as_json)
+    if as_json if log_requests is None else log_requests:
+        logging.getLogger("roiserve.requests").setLevel(logging.DEBUG)
     from roiserve.engines.choice import FolderSource
     from roiserve.engines.hardware import cap_memory, choose_devices
     from roiserve.rpc.process import serve_until_stopped
@@ -104,15 +127,20 @@ def serve(
     sources = [
         FolderSource(name, engine, precision, cuda_graphs) for name in models or ["rfcn-voc"]
     ]
+    queue_bytes = (max_queue_mib or 0) << 20 or share_of_memory(0.25 / len(sources), 1 << 30)
     depth = 2 if cuda_graphs and devices[0].type == "cuda" else 1
-    limits = Limits(max_batch_size, max_queue, max_queue_mib << 20, stuck_after, depth)
+    limits = Limits(max_batch_size, max_queue, queue_bytes, stuck_after, depth)
     pipeline = Pipeline(sources, list(map(str, devices)), limits)
 
     status, loop = 1, asyncio.new_event_loop()
     try:
         loop.run_until_complete(
             serve_until_stopped(
-                pipeline, listening, watch=watch, drain_delay=drain_delay, announce=_announce
+                pipeline,
+                listening,
+                watch=watch,
+                drain_delay=drain_delay,
+                announce=partial(_announce, as_json),
             )
         )
         status = 0
@@ -123,12 +151,10 @@ def serve(
     os._exit(status)  # an ordinary exit would wait for a stuck engine, or a download
 
 
-def _announce(addresses: "Addresses") -> None:
-    print(
-        f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}\n"
-        f"In another terminal, try:\n\n    {_next_command(addresses.grpc)}\n",
-        flush=True,
-    )
+def _announce(as_json: bool, addresses: "Addresses") -> None:
+    ready = f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}"
+    hint = f"In another terminal, try:\n\n    {_next_command(addresses.grpc)}\n"
+    print(json.dumps({"message": ready}) if as_json else f"{ready}\n{hint}", flush=True)
 
 
 def _next_command(address: str) -> str:

@@ -37,6 +37,8 @@ class Engine:
 
     digest: str
     """The SHA-256 of the file that the weights came from."""
+    kind = "torch"
+    precision = "fp32"
 
     def __init__(self, name: str, spec: ModelSpec, device: str) -> None:
         self.name, self.spec = name, spec

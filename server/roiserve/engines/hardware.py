@@ -3,6 +3,8 @@
 import gc
 import logging
 import re
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -11,6 +13,7 @@ from roiserve_ops._native import NO_CUDA, kernels
 
 _log = logging.getLogger(__name__)
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+PRECISIONS = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def choose_device(name: str) -> torch.device:
@@ -54,6 +57,18 @@ def memory_cap(device: torch.device) -> int:
     """In bytes."""
     total: int = torch.cuda.get_device_properties(device).total_memory
     return int(total * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def gpu_memory(device: str) -> dict[str, Callable[[], int]]:
+    """Gauges of PyTorch's allocator, in bytes. None of them waits for the device."""
+    where = torch.device(device)
+    if where.type != "cuda" or not torch.cuda.is_available():
+        return {}
+    return {
+        "allocated": partial(torch.cuda.memory_allocated, where),
+        "reserved": partial(torch.cuda.memory_reserved, where),
+        "limit": partial(memory_cap, where),
+    }
 
 
 def release_memory() -> None:

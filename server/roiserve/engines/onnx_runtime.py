@@ -25,6 +25,8 @@ _DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool
 
 
 class OnnxRuntimeEngine(Engine):
+    kind = "onnxruntime"
+
     def __init__(self, folder: ModelFolder, device: str = "auto", precision: str = "auto") -> None:
         """Exports the model first, if its folder has no graph."""
         if precision not in ("auto", "fp32"):

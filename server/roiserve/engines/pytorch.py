@@ -9,7 +9,7 @@ import torch
 from roiserve.engines.cuda_graphs import Recordings
 from roiserve.engines.engine import BatchResult, Engine, Finish
 from roiserve.engines.faults import SortedFaults
-from roiserve.engines.hardware import choose_device, choose_dtype
+from roiserve.engines.hardware import PRECISIONS, choose_device, choose_dtype
 from roiserve.engines.stages import StageClock, run_in_stages
 from roiserve.errors import DeviceMemoryError
 from roiserve.images.decoding import DecodedImage
@@ -36,11 +36,12 @@ class _TorchEngine(Engine):
         super().__init__(model.name, model.spec, device)
         self.digest, self._detector = model.digest, model.detector
         self._dtype = choose_dtype(precision, self.device)
+        self.precision = PRECISIONS[self._dtype]
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         with SortedFaults(self.device):
             freeze(self._detector, self.device, self._dtype)
             self._batching = Batching(self.spec.preprocessing).to(self.device)
-        _log.info("%s runs on %s in %s", self.name, self.device, self._dtype)
+        _log.info("%s runs on %s in %s", self.name, self.device, self.precision)
 
     def _start(self, images: Sequence[DecodedImage]) -> Finish:
         clock = StageClock(on_gpu=False)

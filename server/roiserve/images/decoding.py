@@ -66,4 +66,4 @@ def _shrunk(opened: OpenedImage, sizing: Sizing) -> DecodedImage:
 
 
 def _is_far_larger(image: Image.Image, resized: Size) -> bool:
-    return image.width * image.height > _MOST_SURPLUS * resized.width * resized.height
+    return image.width * image.height > _MOST_SURPLUS * resized.area

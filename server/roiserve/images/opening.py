@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
 
 from roiserve.errors import ImageError
 from roiserve.images.sizing import Size, Sizing
+from roiserve.resources import cores
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
 MAX_PIXELS = 128_000_000
@@ -28,8 +29,11 @@ _QUARTER_TURNS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
 
 # Pillow only warns at this size, and refuses at twice it. We refuse in between.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+pillow_heif.register_heif_opener(
+    thumbnails=False, depth_images=False, aux_images=False, decode_threads=min(4, cores())
+)
 Image.init()
+AvifImagePlugin.DEFAULT_MAX_THREADS = cores()
 
 
 class RawImage(NamedTuple):
@@ -49,7 +53,7 @@ class OpenedImage:
         """A JPEG will be decoded no larger than `shrink_for` needs."""
         image = _open_raw(source) if isinstance(source, RawImage) else _open_file(source)
         self._image, self._size = image, Size(image.height, image.width)
-        if image.height * image.width > MAX_PIXELS:
+        if self._size.area > MAX_PIXELS:
             raise ImageError(_TOO_LARGE)
         if max(image.size) > _MAX_SIDE:
             raise ImageError(f"the image has a side of more than {_MAX_SIDE:,} pixels")
@@ -59,8 +63,8 @@ class OpenedImage:
     @property
     def pixels_to_decode(self) -> int:
         """A progressive JPEG holds all of its coefficients, however small it comes out."""
-        first, second = self._size if self._image.info.get("progressive") else self._image.size
-        return first * second
+        image = self._image
+        return self._size.area if image.info.get("progressive") else image.width * image.height
 
     def upright(self) -> tuple[Image.Image, Size]:
         """The RGB picture, and the size that it has unshrunk. Can be called once."""

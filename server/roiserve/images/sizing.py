@@ -10,6 +10,10 @@ class Size(NamedTuple):
     height: int
     width: int
 
+    @property
+    def area(self) -> int:
+        return self.height * self.width
+
 
 @dataclass(frozen=True)
 class Sizing:

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+import re
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
@@ -11,26 +13,31 @@ import grpc
 from google.protobuf.message import Message
 
 from roiserve import errors
+from roiserve.logs import request_id
 from roiserve.rpc.parsing import parse
 from roiserve.serving.pipeline import Pipeline
 from roiserve.serving.requests import Answer, Request
 from roiserve.serving.streams import answer_in_order
 
 _log = logging.getLogger(__name__)
+_request_log = logging.getLogger("roiserve.requests")
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler = grpc.RpcMethodHandler  # of bytes, which are parsed here so that a fault gets its code
 _Message = TypeVar("_Message", bound=Message)
 _Parsed = TypeVar("_Parsed")
 _Reply = TypeVar("_Reply")
 
-_CODES = {
+_CODES: dict[type[errors.Refusal], grpc.StatusCode] = {
     errors.ImageError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
-    errors.CapacityError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.TooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.QueueFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.DeviceMemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.NotServingError: grpc.StatusCode.UNAVAILABLE,
 }
+_ID_HEADER, _PLAIN_ID = "x-request-id", re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _CLOCK_SLACK = 0.02  # a caller's own timer cancels the call about when ours would
 
 
@@ -39,14 +46,19 @@ class Failure(NamedTuple):
 
     code: grpc.StatusCode
     cause: str
+    reason: str = ""
+    """If it is a refusal."""
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        for kind, code in _CODES.items():
-            if isinstance(error, kind):
-                return cls(code, str(error))
+        if isinstance(error, errors.Refusal):
+            return cls(_CODES[type(error)], str(error), error.reason)
         _log.error("A request failed", exc_info=error)
         return cls(grpc.StatusCode.INTERNAL, "the request failed; the server's log has the cause")
+
+
+_CANCELLED = Failure(grpc.StatusCode.CANCELLED, "")
+_EXPIRED = Failure(grpc.StatusCode.DEADLINE_EXCEEDED, "", errors.DeadlineError.reason)
 
 
 def attempt(work: Callable[..., _Parsed], *arguments: Any) -> _Parsed | Failure:
@@ -67,24 +79,32 @@ class Calls:
     async def detect(
         self, request: Request | Failure, deadline: float, reply: Callable[[Answer], _Reply]
     ) -> _Reply | Failure:
-        name, code = "", grpc.StatusCode.OK  # a caller's text must not become a metric's label
+        arrived, name = time.monotonic(), ""  # a caller's text must not become a metric's label
+        outcome: _Reply | Failure
         try:
             if isinstance(request, Failure):
-                code = request.code
-                return request
-            model = self.pipeline.find(request.model)
-            name = model.name
-            return await self.pipeline.detect(model, request, deadline, reply)
+                outcome = request
+            else:
+                model = self.pipeline.find(request.model)
+                name = model.name
+                outcome = await self.pipeline.detect(model, request, deadline, reply)
         except asyncio.CancelledError:
             expired = time.monotonic() > deadline - _CLOCK_SLACK
-            code = grpc.StatusCode.DEADLINE_EXCEEDED if expired else grpc.StatusCode.CANCELLED
+            self.account(name, _EXPIRED if expired else _CANCELLED, arrived)
             raise
         except Exception as error:
-            failure = Failure.of(error)
-            code = failure.code
-            return failure
-        finally:
-            self.pipeline.metrics.requests.labels(name, code.name).inc()
+            outcome = Failure.of(error)
+        self.account(name, outcome if isinstance(outcome, Failure) else None, arrived)
+        return outcome
+
+    def account(self, model: str, failure: Failure | None, arrived: float) -> None:
+        metrics, code = self.pipeline.metrics, failure.code.name if failure else "OK"
+        metrics.requests.labels(model, code).inc()
+        fields = {"model": model, "code": code, "seconds": round(time.monotonic() - arrived, 4)}
+        if failure and failure.reason:
+            metrics.refusals.labels(model, failure.reason).inc()
+            fields["reason"] = failure.reason
+        _request_log.debug("Answered", extra={"fields": fields})
 
     def unary(
         self,
@@ -103,9 +123,9 @@ class Calls:
                 return Failure.of(error)
 
         async def handle(_: Any, context: Context) -> bytes:
-            self._count_this_call()
+            self.begin(context)
             if isinstance(reply := await outcome(context), Failure):
-                await context.abort(*reply)
+                await context.abort(reply.code, reply.cause)
             return reply.SerializeToString()
 
         return grpc.stream_unary_rpc_method_handler(handle)
@@ -133,7 +153,7 @@ class Calls:
             return isinstance(request, Request) and self.pipeline.is_full_for(request)
 
         async def handle(_: Any, context: Context) -> None:
-            self._count_this_call()
+            self.begin(context)
             deadline = _deadline(context)
 
             async def read_next() -> _Parsed | None:
@@ -142,7 +162,7 @@ class Calls:
 
             async def write(reply: Message | Failure) -> None:
                 if isinstance(reply, Failure):
-                    await context.abort(*reply)
+                    await context.abort(reply.code, reply.cause)
                 await context.write(reply.SerializeToString())
 
             try:
@@ -159,7 +179,11 @@ class Calls:
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    def _count_this_call(self) -> None:
+    def begin(self, context: Context) -> None:
+        """A caller's own id is used only if it is too plain to forge a log line with."""
+        given = next((v for k, v in context.invocation_metadata() or () if k == _ID_HEADER), "")
+        request_id.set(str(given) if _PLAIN_ID.fullmatch(str(given)) else secrets.token_hex(8))
+        context.set_trailing_metadata(((_ID_HEADER, request_id.get()),))
         if task := asyncio.current_task():
             self.open.add(task)
             task.add_done_callback(self.open.discard)

@@ -32,15 +32,14 @@ async def serve_until_stopped(
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGHUP, hang_up.set)
 
-    async def keep_loaded(addresses: Addresses) -> None:
+    async def keep_loaded() -> None:
         await pipeline.life_cycle.load()
-        announce(addresses)
+        announce(await open_grpc())
         watching = [pipeline.life_cycle.watch()] if watch else []
         await asyncio.gather(_reload_on(hang_up, pipeline, listening), *watching)
 
-    async with serving(pipeline, listening) as addresses:
-        _log.info("Listening on %s and %s, while the models load", *addresses)
-        loaded = asyncio.create_task(keep_loaded(addresses))
+    async with serving(pipeline, listening) as open_grpc:
+        loaded = asyncio.create_task(keep_loaded())
         endings = [loaded, *(asyncio.create_task(x.wait()) for x in (stop, pipeline.health.failed))]
         ended, others = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         for task in others:

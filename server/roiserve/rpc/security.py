@@ -2,16 +2,23 @@
 
 import hashlib
 import hmac
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health
-from prometheus_client import Counter
 
 from roiserve.errors import RoiserveError
+from roiserve.rpc.calls import Calls, Failure
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
+
+_NO_TOKEN = Failure(
+    grpc.StatusCode.UNAUTHENTICATED,
+    "this server needs one of its tokens, sent as `authorization: Bearer TOKEN`",
+    "unauthenticated",
+)
 
 
 def tls_credentials(
@@ -50,9 +57,8 @@ def _digest(token: str) -> bytes:
 class TokenCheck(grpc.aio.ServerInterceptor):
     """Refuses a call before reading its message. Health stays open, for probes."""
 
-    def __init__(self, tokens: Tokens, requests: Counter) -> None:
-        self._tokens = tokens
-        self._refused = requests.labels("", grpc.StatusCode.UNAUTHENTICATED.name)
+    def __init__(self, tokens: Tokens, calls: Calls) -> None:
+        self._tokens, self._calls = tokens, calls
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -64,8 +70,6 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def _refuse(self, _: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        self._refused.inc()
-        await context.abort(
-            grpc.StatusCode.UNAUTHENTICATED,
-            "this server needs one of its tokens, sent as `authorization: Bearer TOKEN`",
-        )
+        self._calls.begin(context)
+        self._calls.account("", _NO_TOKEN, time.monotonic())
+        await context.abort(_NO_TOKEN.code, _NO_TOKEN.cause)

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,18 +56,34 @@ class Addresses(NamedTuple):
 
 
 @asynccontextmanager
-async def serving(pipeline: Pipeline, settings: Listening) -> AsyncIterator[Addresses]:
-    """Opens the ports, before any model need be loaded. Leaving finishes every accepted call."""
+async def serving(
+    pipeline: Pipeline, settings: Listening
+) -> AsyncIterator[Callable[[], Awaitable[Addresses]]]:
+    """Opens the HTTP port, and yields what opens gRPC's. Leaving finishes every accepted call.
+
+    Open it once the models have loaded, since many balancers take an open port for a ready one.
+    """
     host = _one_address(settings.host.strip("[]"))
     url_host = f"[{host}]" if ":" in host else host
-    calls = Calls(pipeline)
+    calls, address = Calls(pipeline), f"{url_host}:{settings.port}"
     server = _grpc_server(calls, settings)
+
+    async def open_grpc() -> Addresses:
+        with _explained(address):
+            tls = settings.tls
+            port = (
+                server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+            )
+        await server.start()
+        return Addresses(f"{url_host}:{port}", f"http://{url_host}:{metrics_port}/metrics")
+
+    with _explained(address):  # now, and not after minutes of loading
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, settings.port), family=family).close()
     with closing(pipeline), http_port(pipeline, host, settings.metrics_port) as metrics_port:
-        port = _listen(server, f"{url_host}:{settings.port}", settings.tls)
         async with grpc_health(server, pipeline, _SERVICES):
-            await server.start()
             try:
-                yield Addresses(f"{url_host}:{port}", f"http://{url_host}:{metrics_port}/metrics")
+                yield open_grpc
             finally:
                 await _drain(server, calls)
 
@@ -84,10 +100,9 @@ def _grpc_server(calls: Calls, settings: Listening) -> grpc.aio.Server:
     options = list(_OPTIONS)
     if settings.connection_seconds:
         options.append(("grpc.max_connection_age_ms", round(1000 * settings.connection_seconds)))
-    requests = calls.pipeline.metrics.requests
     server = grpc.aio.server(
         handlers=[detection_service(calls), open_inference.open_inference_service(calls)],
-        interceptors=[TokenCheck(settings.tokens, requests)] if settings.tokens else [],
+        interceptors=[TokenCheck(settings.tokens, calls)] if settings.tokens else [],
         options=options,
     )
     described = DescriptorPool()
@@ -98,10 +113,11 @@ def _grpc_server(calls: Calls, settings: Listening) -> grpc.aio.Server:
     return server
 
 
-def _listen(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None) -> int:
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
     try:
-        return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-    except RuntimeError:
+        yield
+    except (OSError, RuntimeError):
         raise RoiserveError(
             f"cannot listen on {address}. If it is in use, pass another --port."
         ) from None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from roiserve.errors import CapacityError
+from roiserve.errors import QueueFullError, Refusal, TooLargeError
 
 MAX_IMAGE_BYTES = 64 << 20
 
@@ -20,7 +20,7 @@ class Admission:
 
     @contextmanager
     def admit(self, size: int) -> Iterator[Callable[[int], None]]:
-        """Holds a place, or raises `CapacityError` at once.
+        """Holds a place, or raises a `Refusal` at once.
 
         `size` is the most that the request can hold. The function yielded corrects it.
         """
@@ -42,13 +42,13 @@ class Admission:
             self.requests -= 1
             self.bytes -= size
 
-    def _refusal(self, size: int) -> CapacityError:
+    def _refusal(self, size: int) -> Refusal:
         if size > self._max_bytes:
-            return CapacityError(
+            return TooLargeError(
                 f"the image and its pixels take {size:,} bytes, and the whole queue has "
                 f"{self._max_bytes:,}"
             )
-        return CapacityError(
+        return QueueFullError(
             f"the queue is full, with {self.requests} requests of {self.bytes:,} bytes; "
             f"try again later, or send fewer at once"
         )

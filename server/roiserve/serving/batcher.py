@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import Context
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,7 +77,7 @@ class Batcher:
             if worker.under_way >= worker.depth or not (taken := self._take()):
                 return
             worker.under_way += 1
-            task = asyncio.create_task(self._occupy(worker, *taken))
+            task = asyncio.create_task(self._occupy(worker, *taken), context=Context())
             self._running.add(task)
             task.add_done_callback(self._running.discard)
         for model in self._turns:
@@ -94,12 +95,14 @@ class Batcher:
         return None
 
     async def _occupy(self, worker: Worker, model: ServedModel, batch: list[Job]) -> None:
+        model.in_engine += len(batch)
         try:
             await self._run(worker, model, batch)
         except DeviceFailure as failure:
             self._health.fail(failure)
             _fail(batch, NotServingError, _FAILED)
         finally:
+            model.in_engine -= len(batch)
             worker.under_way -= 1
             self._dispatch()
 
@@ -115,7 +118,7 @@ class Batcher:
             raise
         except Exception as error:
             if len(batch) == 1:
-                return _fail_alone(model, batch, error)
+                return _fail_alone(batch[0], error)
         model.metrics.split_batches.inc()
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
             await self._run(worker, model, half)
@@ -123,10 +126,11 @@ class Batcher:
 
     async def _run_whole(self, worker: Worker, model: ServedModel, batch: list[Job]) -> None:
         started, engine = time.monotonic(), batch[0].version.engines[worker.device]
-        result = await worker.run(engine, [job.image for job in batch])
+        images = [job.image for job in batch]
+        result = await worker.run(engine, images)
         now = time.monotonic()
         model.queue.finished(batch, started, now)
-        model.metrics.batch_size.observe(len(batch))
+        model.metrics.observe_batch(images)
         stages = {"infer": now - started, **result.stage_seconds}
         for job, found in zip(batch, result.found, strict=True):
             model.metrics.observe_stages(queue=started - job.queued_at, **stages)
@@ -134,12 +138,13 @@ class Batcher:
                 job.outcome.set_result(Outcome(found, len(batch)))
 
 
-def _fail_alone(model: ServedModel, batch: list[Job], error: Exception) -> None:
+def _fail_alone(job: Job, error: Exception) -> None:
     if isinstance(error, DeviceMemoryError):
-        _fail(batch, DeviceMemoryError, f"{error}, even for this image alone")
+        _fail([job], DeviceMemoryError, f"{error}, even for this image alone")
+    elif job.outcome.done():
+        _log.error("The model failed, after its caller had left", exc_info=error)
     else:
-        _log.error("%s failed on an image", model.name, exc_info=error)
-        _fail(batch, RuntimeError, "the model failed, as logged above")
+        job.outcome.set_exception(error)
 
 
 def _fail(jobs: Iterable[Job], kind: type[Exception], cause: str) -> None:

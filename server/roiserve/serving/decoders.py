@@ -1,7 +1,6 @@
 """The threads that decode one model's images."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,11 @@ from contextlib import contextmanager
 from roiserve.images.decoding import DecodedImage, decode
 from roiserve.images.opening import Source
 from roiserve.images.sizing import Sizing
+from roiserve.resources import cores, share_of_memory
 
 _MAX_THREADS = 8
-_PIXELS_AT_ONCE = 40_000_000
+_BYTES_A_PIXEL = 10  # a picture, and a copy or two
+_MOST_BYTES = 40_000_000 * _BYTES_A_PIXEL
 
 
 class PixelBudget:
@@ -39,9 +40,9 @@ class PixelBudget:
 
 class Decoders:
     def __init__(self) -> None:
-        threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        threads = min(cores(), _MAX_THREADS)
         self._threads = ThreadPoolExecutor(threads, "decode")
-        self._budget = PixelBudget(_PIXELS_AT_ONCE)
+        self._budget = PixelBudget(share_of_memory(0.1, _MOST_BYTES) // _BYTES_A_PIXEL)
 
     async def decode(self, image: Source, sizing: Sizing) -> DecodedImage:
         held = [image]

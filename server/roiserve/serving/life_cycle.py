@@ -61,6 +61,7 @@ class LifeCycle:
         async with self._one_at_a_time:
             self._tried[model] = await asyncio.to_thread(model.source.stamp)
             if self._tried[model] == self._serving[model]:
+                model.metrics.stale.set(False)
                 _log.info("%s has not changed", model.name)
                 return
             old = weakref.ref(model.current())
@@ -71,6 +72,7 @@ class LifeCycle:
                 return
             except Exception as error:
                 model.metrics.reloads["failed"].inc()
+                model.metrics.stale.set(True)
                 _log.error(
                     "Cannot reload %s, so version %.12s goes on serving: %s",
                     *(model.name, model.current().digest, error),
@@ -78,6 +80,7 @@ class LifeCycle:
                 )
             else:
                 model.metrics.reloads["loaded"].inc()
+                model.metrics.stale.set(False)
                 _log.info("Reloaded %s, as version %.12s", model.name, model.current().digest)
                 give_up_at = time.monotonic() + _OLD_VERSION_SECONDS
                 while old() and time.monotonic() < give_up_at:  # its last requests hold it
@@ -97,7 +100,7 @@ class LifeCycle:
         for worker in workers:
             await self._warm_up(worker, version)
         model.version, self._serving[model] = version, stamp
-        model.metrics.serves(version.digest)
+        model.metrics.serves(engines[workers[0].device])
 
     async def _warm_up(self, worker: Worker, version: Version) -> None:
         engine = version.engines[worker.device]

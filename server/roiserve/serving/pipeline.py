@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from roiserve.errors import CapacityError, DeadlineError, ModelError, UnknownModelError
+from roiserve.errors import DeadlineError, ModelError, TooLargeError, UnknownModelError
 from roiserve.serving.admission import MAX_IMAGE_BYTES, Admission
 from roiserve.serving.batcher import Batcher
 from roiserve.serving.decoders import Decoders
@@ -39,20 +39,32 @@ class Pipeline:
     def __init__(
         self, sources: Sequence[ModelSource], devices: Sequence[str], limits: Limits
     ) -> None:
-        self.metrics = Metrics(lambda: self.in_flight)
+        self.metrics, self.health = Metrics(), Health(source.name for source in sources)
+        self.metrics.in_flight.set_function(lambda: self.in_flight)
         self.models: dict[str, ServedModel] = {}
-        for source in sources:
-            if source.name in self.models:
-                raise ModelError(f"two models are named {source.name}; rename one's folder")
-            admission = Admission(limits.requests, limits.bytes)
-            metrics = ModelMetrics(self.metrics, source.name, admission)
-            self.models[source.name] = ServedModel(source, admission, Decoders(), Queue(), metrics)
-        models = list(self.models.values())
+        models = [self._add(source, limits) for source in sources]
         self._default = models[0]
-        self.health = Health(self.models)
-        workers = [Worker(device, limits.depth, limits.stuck_seconds) for device in devices]
+        workers = []
+        for device in devices:
+            busy = self.metrics.busy.labels(device)
+            workers.append(Worker(device, limits.depth, limits.stuck_seconds, busy))
+            self.metrics.watch_gpu(device)
         self._batcher = Batcher(models, workers, self.health)
         self.life_cycle = LifeCycle(models, self._batcher, self.health, limits.batch_size)
+
+    def _add(self, source: ModelSource, limits: Limits) -> ServedModel:
+        if source.name in self.models:
+            raise ModelError(f"two models are named {source.name}; rename one's folder")
+        admission = Admission(limits.requests, limits.bytes)
+        metrics = ModelMetrics(self.metrics, source.name)
+        model = ServedModel(source, admission, Decoders(), Queue(), metrics)
+        metrics.watch(
+            depth=model.depth,
+            admitted=lambda: admission.bytes,
+            ready=lambda: self.health.is_ready(source.name),
+        )
+        self.models[source.name] = model
+        return model
 
     @property
     def in_flight(self) -> int:
@@ -80,7 +92,7 @@ class Pipeline:
         arrived, version, size = time.monotonic(), model.current(), request.image_bytes
         boxes = Filter(request, version.spec)
         if size > MAX_IMAGE_BYTES:
-            raise CapacityError(f"the image has {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
+            raise TooLargeError(f"the image has {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
         wait = model.queue.expected_seconds(model.admission.requests, arrived)
         with model.admission.admit(size + version.most_decoded_bytes) as resize:
             if arrived + wait > deadline:
@@ -98,6 +110,7 @@ class Pipeline:
                     Answer(model.name, version.digest, image.original, found, batch_size)
                 )
         model.metrics.request_duration.observe(time.monotonic() - arrived)
+        model.metrics.count_detections(found)
         return response
 
     def close(self) -> None:

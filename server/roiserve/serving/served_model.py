@@ -46,12 +46,17 @@ class ServedModel:
     decoders: Decoders
     queue: "Queue[Job]"
     metrics: ModelMetrics
+    in_engine: int = 0
+    """Images that have left the queue, and have no result yet."""
     version: Version | None = None
     """None until the first load has warmed up."""
 
     @property
     def name(self) -> str:
         return self.source.name
+
+    def depth(self) -> int:
+        return max(0, self.admission.requests - self.in_engine)
 
     def current(self) -> Version:
         if self.version is None:

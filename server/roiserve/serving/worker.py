@@ -1,9 +1,12 @@
 """One device's threads, and the watch on them."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from prometheus_client import Counter
 
 from roiserve.engines.engine import BatchResult, Engine
 from roiserve.errors import DeviceFailure
@@ -15,16 +18,23 @@ _Result = TypeVar("_Result")
 class Worker:
     """Runs every model's batches on one device, in turn."""
 
-    def __init__(self, device: str, depth: int, stuck_seconds: float) -> None:
+    def __init__(self, device: str, depth: int, stuck_seconds: float, busy: Counter) -> None:
         self.device, self.depth = device, depth
         self.under_way = 0
+        self._busy, self._counted_until = busy, 0.0
         self._stuck_seconds = stuck_seconds
         self._launcher = ThreadPoolExecutor(1, "engine")
         self._collector = ThreadPoolExecutor(1, "results")
 
     async def run(self, engine: Engine, images: Sequence[DecodedImage]) -> BatchResult:
-        finish = await self.call(lambda: engine.start(images))
-        return await self._watched(self._collector, finish)
+        started = time.monotonic()
+        try:
+            finish = await self.call(lambda: engine.start(images))
+            return await self._watched(self._collector, finish)
+        finally:  # batches may overlap, and a moment counts once
+            now = time.monotonic()
+            self._busy.inc(now - max(started, self._counted_until))
+            self._counted_until = now
 
     async def call(self, work: Callable[[], _Result]) -> _Result:
         """On the thread that starts the batches."""

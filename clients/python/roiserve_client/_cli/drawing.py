@@ -3,13 +3,14 @@
 import colorsys
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from roiserve.errors import RoiserveError
-from roiserve.images.opening import OpenedImage
 from roiserve_client import Detection
+from roiserve_client._errors import invalid
+from roiserve_client._images import upright
 
 _MARK = "Drawn by roiserve detect"
 
@@ -25,13 +26,18 @@ def drawing_paths(photos: Sequence[Path], folder: Path) -> list[Path]:
             copies += 1
             path = folder / f"{photo.stem}-{copies}{suffix}"
         if path.resolve() in originals or (path.is_file() and not _is_our_drawing(path)):
-            raise RoiserveError(f"--draw would overwrite {path}; name another folder")
+            raise invalid(f"--draw would overwrite {path}; name another folder")
         paths[path] = None
     return list(paths)
 
 
 def draw(photo: Path, detections: Sequence[Detection], destination: Path) -> None:
-    picture, _ = OpenedImage(photo.read_bytes()).upright()
+    with suppress(ImportError):  # the server's install has it, and the client's need not
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    with Image.open(photo) as stored:
+        picture = upright(stored)
     pen = ImageDraw.Draw(picture)
     line = max(2, round(max(picture.size) / 300))
     font = ImageFont.load_default(7 * line)

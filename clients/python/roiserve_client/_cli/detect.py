@@ -12,20 +12,20 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from roiserve.cli.connecting import (
+from roiserve_client import Error, Result
+from roiserve_client._cli.options import (
     DEFAULT_SERVER,
     CaOption,
     CertOption,
+    JsonOption,
     KeyOption,
+    ModelOption,
     ServerOption,
     TokenOption,
     connect,
 )
-from roiserve.cli.options import JsonOption, ModelOption
-from roiserve.errors import RoiserveError
-from roiserve.progress import with_progress
-from roiserve_client import Error, Result
 from roiserve_client._folders import find_photos
+from roiserve_client._progress import with_progress
 
 _PAINTERS = 4
 
@@ -55,7 +55,7 @@ def detect(
     key_file: KeyOption = None,
 ) -> None:
     """Find the objects in images, through a running server."""
-    from roiserve.cli import drawing
+    from roiserve_client._cli import drawing
 
     photos = find_photos(paths, skip=draw)
     pictures = drawing.drawing_paths(photos, draw) if draw else []
@@ -73,7 +73,7 @@ def detect(
         try:
             if isinstance(result := outcomes[photo], Result):
                 drawing.draw(photo, result.detections, picture)
-        except (OSError, RoiserveError) as error:
+        except Exception as error:  # Pillow raises many types
             failures[photo] = f"cannot draw it: {error}"
 
     if draw:

@@ -10,19 +10,20 @@ from typing import Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
-from roiserve.cli.connecting import (
+from roiserve_client import Error
+from roiserve_client._cli.options import (
     DEFAULT_SERVER,
     CaOption,
     CertOption,
+    JsonOption,
     KeyOption,
+    ModelOption,
     ServerOption,
     TokenOption,
     connect,
 )
-from roiserve.cli.options import JsonOption, ModelOption
-from roiserve.progress import with_progress
-from roiserve_client import Error
 from roiserve_client._folders import find_photos
+from roiserve_client._progress import with_progress
 
 
 class _Timing(NamedTuple):

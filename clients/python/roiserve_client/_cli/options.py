@@ -1,4 +1,4 @@
-"""How the commands that call a server reach it."""
+"""What the commands that call a server share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +13,8 @@ DEFAULT_SERVER = "localhost:50051"
 ServerOption = Annotated[
     str, Option(envvar="ROISERVE_SERVER", help="host:port, or grpcs://host:port for TLS.")
 ]
+ModelOption = Annotated[str | None, Option(help="Which model. By default, the server's first.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 TokenOption = Annotated[
     Path | None, Option(envvar="ROISERVE_TOKEN_FILE", help="Its first token is sent.")
 ]

@@ -1,0 +1,91 @@
+// Against a real server. tests/deploy/test_node.py starts one, and says what Python's client got.
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { after, test } from "node:test";
+
+import { Client, type DetectResult, PixelFormat, status } from "../src";
+
+const given = JSON.parse(readFileSync(process.env.ROISERVE_TEST_CASE!, "utf8"));
+const client = new Client(given.address);
+const photo = Buffer.from(given.photo, "base64");
+const broken = Buffer.from("hello");
+const raw = {
+  data: Buffer.from(given.bgr, "base64"),
+  width: 200,
+  height: 150,
+  format: PixelFormat.PIXEL_FORMAT_BGR,
+};
+after(() => client.close());
+
+const summary = (result: DetectResult) => result.response?.width ?? result.error?.code;
+
+test("a file and its raw pixels get the answer that Python's client gets", async () => {
+  for (const image of [photo, new Uint8Array(photo), raw]) {
+    const result = await client.detect(image, { minScore: 0.1, maxBoxes: 5, labels: ["red"] });
+    const rows = result.detections.map(({ label, score, box }) => [label, score, box!.x1, box!.y2]);
+    assert.deepEqual(rows, given.expected);
+    assert.equal(result.modelDigest, given.digest);
+  }
+});
+
+test("models are listed and chosen by name", async () => {
+  const [, second] = await client.listModels();
+  assert.deepEqual(second.labels, ["only"]);
+  assert.equal((await client.detect(photo, { model: second.name })).model, "second");
+});
+
+test("failures have their codes", async () => {
+  await assert.rejects(client.detect(broken), { code: status.INVALID_ARGUMENT });
+  await assert.rejects(client.detect(photo, { model: "other" }), { code: status.NOT_FOUND });
+  await assert.rejects(client.detect(photo, { timeoutMs: 0 }), { code: status.DEADLINE_EXCEEDED });
+  await assert.rejects(client.detect("photo.jpg" as never), /a file's bytes/);
+  const stop = new AbortController();
+  const call = client.detect(photo, { signal: stop.signal });
+  stop.abort();
+  await assert.rejects(call, { code: status.CANCELLED });
+});
+
+test("each image of a batch or a stream has its own result, in order", async () => {
+  const images = Array.from({ length: 40 }, (_, index) => (index % 4 ? broken : raw));
+  const expected = images.map((image) => (image === raw ? 200 : status.INVALID_ARGUMENT));
+  assert.deepEqual((await client.detectBatch(images)).map(summary), expected);
+  const streamed = [];
+  for await (const result of client.detectStream(images)) streamed.push(summary(result));
+  assert.deepEqual(streamed, expected);
+});
+
+test("a stream can be left, and reports a fault in its source", async () => {
+  function* endless() {
+    for (;;) yield photo;
+  }
+  for await (const result of client.detectStream(endless())) {
+    assert.equal(summary(result), 200);
+    break;
+  }
+  async function* camera() {
+    yield photo;
+    throw new Error("unplugged");
+  }
+  const results = client.detectStream(camera());
+  assert.equal(summary((await results.next()).value!), 200);
+  await assert.rejects(results.next(), /unplugged/);
+});
+
+test("mutual TLS and a token", async () => {
+  const [ca, cert, key] = given.pem.map((path: string) => readFileSync(path));
+  const tls = { ca, cert, key };
+  const known = new Client(given.secureAddress, { tls, token: "ours" });
+  const unknown = new Client(given.secureAddress, { tls });
+  assert.equal((await known.detect(photo)).width, 200);
+  await assert.rejects(unknown.detect(photo), { code: status.UNAUTHENTICATED });
+  await assert.rejects(unknown.detectStream([photo]).next(), { code: status.UNAUTHENTICATED });
+  known.close();
+  unknown.close();
+});
+
+test("UNAVAILABLE is tried again", async () => {
+  const patient = new Client(given.flakyAddress);
+  assert.deepEqual((await patient.detect(photo)).detections, []);
+  patient.close();
+});

@@ -1,0 +1,22 @@
+"""Progress bars. They go to standard error, and only if that is a terminal."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_Item = TypeVar("_Item")
+
+
+def progress_bar(wanted: bool = True) -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not (wanted and console.is_terminal))
+
+
+def with_progress(items: Iterable[_Item], total: int, description: str) -> Iterator[_Item]:
+    with progress_bar() as bar:
+        yield from bar.track(items, total, description=description)

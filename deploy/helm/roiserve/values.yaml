@@ -1,0 +1,60 @@
+# Built from deploy/Dockerfile.cuda or Dockerfile.cpu, and pushed to a registry of yours. Required.
+image: ""
+imagePullSecrets: []
+
+# Unless autoscaling is enabled.
+replicas: 2
+
+# For each pod, which runs a worker on each. 0 runs on the CPU.
+gpus: 1
+
+# The server sizes its threads and queues from the limits.
+resources:
+  requests: { cpu: 4, memory: 8Gi }
+  limits: { cpu: 4, memory: 8Gi }
+
+# Built-in names, or folders in the model volume, such as /models/mine. By default, the image's own.
+models: []
+# Any volume source, mounted at /models and watched for changes:
+# { persistentVolumeClaim: { claimName: models } }
+modelVolume: {}
+
+# More flags for `roiserve serve`, and more variables.
+args: []
+env: []
+
+tls:
+  # A secret with tls.crt and tls.key.
+  secretName: ""
+  # Callers need a certificate signed by that secret's ca.crt.
+  mutual: false
+# A secret whose key `tokens` has a token a line.
+tokenSecretName: ""
+
+# Long enough for a pod's removal to reach every proxy, before it refuses calls.
+drainDelaySeconds: 10
+terminationGracePeriodSeconds: 150
+startupSeconds: 600
+maxUnavailable: 1
+
+autoscaling:
+  # Needs roiserve_queue_depth in the custom metrics API, which prometheus-adapter provides.
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  # Waiting images, for each pod.
+  queueDepth: 8
+
+# These need the Prometheus Operator, and Grafana's dashboard sidecar.
+monitoring:
+  serviceMonitor: false
+  rules: false
+  dashboard: false
+  # Those that your Prometheus selects by.
+  labels: {}
+
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+runtimeClassName: ""

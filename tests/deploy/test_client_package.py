@@ -1,0 +1,27 @@
+"""The Python client, installed alone. `make package-check` does the same for the server."""
+
+import json
+import subprocess
+import sys
+
+from tests.server.running import ROOT
+from tests.server.seeded import photo
+
+
+def test_the_client_alone_detects_and_draws(server, client, tmp_path):
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
+    subprocess.run([*install, ROOT / "clients" / "python"], check=True, capture_output=True)
+    assert not any((site / name).exists() for name in ("torch", "numpy", "roiserve"))
+    photo(200, 150).save(tmp_path / "a.png")
+    command = [sys.executable, "-S", site / "bin" / "roiserve-client", "detect", "a.png", "--json"]
+    printed = subprocess.check_output(
+        [*command, "--draw=out", f"--server={server.address}"],
+        cwd=tmp_path,
+        env={"PYTHONPATH": site},
+    )
+    expected = client.detect(tmp_path / "a.png").detections
+    assert [one["label"] for one in json.loads(printed)[0]["detections"]] == [
+        d.label for d in expected
+    ]
+    assert (tmp_path / "out" / "a.png").exists()

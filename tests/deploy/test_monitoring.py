@@ -1,0 +1,116 @@
+"""A real Prometheus scrapes a real server under load."""
+
+import json
+import math
+import subprocess
+import time
+from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+import yaml
+
+from roiserve.serving.metrics import _SECONDS
+from roiserve_client import Client, Error
+from tests.server.running import ROOT, find_program, free_port, running, wait_until
+from tests.server.seeded import encode, photo
+
+MONITORING = ROOT / "deploy" / "monitoring"
+DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
+GROUPS = yaml.safe_load((MONITORING / "rules.yaml").read_text())["groups"]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
+
+
+@pytest.fixture(scope="module")
+def query(server, tmp_path_factory):
+    """The shipped configuration, but quicker, and with the server's address for its name."""
+    folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
+    settings = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
+    settings["global"] = {"scrape_interval": "200ms", "evaluation_interval": "500ms"}
+    settings["rule_files"] = [str(MONITORING / name) for name in settings["rule_files"]]
+    (job,) = settings["scrape_configs"]
+    del job["dns_sd_configs"]
+    job["static_configs"] = [{"targets": [server.metrics_url.split("/")[2]]}]
+    (folder / "settings.yaml").write_text(yaml.safe_dump(settings))
+
+    def query(expression):
+        url = f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': expression})}"
+        with build_opener(ProxyHandler({})).open(url) as response:
+            values = (float(one["value"][1]) for one in json.load(response)["data"]["result"])
+        return [value for value in values if math.isfinite(value)]
+
+    def is_scraped():
+        try:
+            return query("roiserve_build_info") == [1]
+        except OSError:
+            return time.sleep(0.1)
+
+    flags = [f"--config.file={folder}/settings.yaml", f"--storage.tsdb.path={folder}/data"]
+    with running(
+        find_program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}", port=port
+    ):
+        wait_until(is_scraped)
+        yield query
+
+
+@pytest.fixture(scope="module")
+def latencies(server, query):
+    def timed(seed):
+        data, sent = encode(photo(200, 130, seed % 5)), time.perf_counter()
+        client.detect(data, "second")
+        seconds = time.perf_counter() - sent
+        if seed % 10 == 0:
+            with pytest.raises(Error):
+                client.detect(b"hello", "second")
+        return seconds
+
+    count = 'roiserve_request_duration_seconds_count{model="second"}'
+    (before,) = query(count)
+    with Client(server.address) as client, ThreadPoolExecutor(6) as callers:
+        seconds = sorted(callers.map(timed, range(120)))
+    wait_until(lambda: query(count) == [before + 120])
+    return seconds
+
+
+def test_every_dashboard_query_but_the_gpus_has_data(query, latencies):
+    variables = {"$job": "roiserve", "$model": ".*", "$__rate_interval": "5m"}
+    expressions = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+    assert len(expressions) > 15
+    for expression in expressions:
+        for name, value in variables.items():
+            expression = expression.replace(name, value)
+        assert query(expression) or "roiserve_gpu_memory_bytes" in expression, expression
+
+
+def test_every_recording_rule_has_data_and_every_alert_names_real_series(query, latencies):
+    for rule in RULES:
+        if "record" in rule:
+            wait_until(lambda rule=rule: query(rule["record"]))
+        else:
+            assert query(rule["expr"].removeprefix("absent(").split()[0].rstrip(")"))
+            assert rule["annotations"]["action"].endswith(".")
+
+
+def test_p95_agrees_with_the_clients_to_within_a_bucket(query, latencies):
+    (rule,) = (rule for rule in RULES if "p95" in rule.get("record", ""))
+    (p95,) = query(rule["expr"].replace("[5m]", '{model="second"}[5m]'))
+    measured = latencies[math.ceil(0.95 * len(latencies)) - 1]
+    assert abs(bisect_left(_SECONDS, p95) - bisect_left(_SECONDS, measured)) <= 1
+
+
+def test_promtool_passes_the_configuration_the_alerts_and_the_metrics(server, latencies):
+    promtool, tests = find_program("promtool"), Path(__file__).with_name("alerts.yaml")
+    subprocess.run([promtool, "check", "config", MONITORING / "prometheus.yaml"], check=True)
+    subprocess.run([promtool, "test", "rules", tests], check=True)
+    with build_opener(ProxyHandler({})).open(server.metrics_url) as response:
+        subprocess.run([promtool, "check", "metrics"], input=response.read(), check=True)
+    cases = (
+        case
+        for test in yaml.safe_load(tests.read_text())["tests"]
+        for case in test["alert_rule_test"]
+    )
+    fired = {case["alertname"] for case in cases if case.get("exp_alerts")}
+    assert fired == {rule["alert"] for rule in RULES if "alert" in rule}

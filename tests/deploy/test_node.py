@@ -1,0 +1,43 @@
+"""The TypeScript client, against the real server."""
+
+import base64
+import json
+import os
+import subprocess
+
+import numpy as np
+
+from roiserve.rpc.security import Tokens, tls_credentials
+from roiserve.rpc.server import Listening
+from tests.server.running import ROOT, find_program
+from tests.server.scenes import scene, scripted
+from tests.server.seeded import encode, photo
+
+
+def test_node(server, client, pem, tmp_path):
+    npm, picture = [find_program("npm"), "--prefix", ROOT / "clients" / "node"], photo(200, 150)
+    result = client.detect(picture, min_score=0.1, max_boxes=5, labels=["red"])
+    assert len(result.detections) == 5
+    (tmp_path / "tokens").write_text("ours")
+    tls = tls_credentials(pem.server, pem.server_key, pem.ca)
+    with (
+        scene(
+            listening=Listening(tls=tls, tokens=Tokens(tmp_path / "tokens")), open_gate=True
+        ) as s,
+        scripted("UNAVAILABLE", "UNAVAILABLE") as (flaky, tries),
+    ):
+        case = {
+            "address": server.address,
+            "secureAddress": s.server.address.replace("127.0.0.1", "localhost"),
+            "flakyAddress": flaky,
+            "pem": list(map(str, (pem.ca, pem.client, pem.client_key))),
+            "photo": base64.b64encode(encode(picture)).decode(),
+            "bgr": base64.b64encode(np.array(picture)[..., ::-1].tobytes()).decode(),
+            "expected": [[d.label, d.score, d.box.x1, d.box.y2] for d in result.detections],
+            "digest": result.model_digest,
+        }
+        (tmp_path / "case.json").write_text(json.dumps(case))
+        variables = os.environ | {"ROISERVE_TEST_CASE": str(tmp_path / "case.json")}
+        for script in ("prepare", "test"):
+            subprocess.run([*npm, "run", script], env=variables, check=True, timeout=120)
+    assert [round(remaining, -2) for remaining in tries] == [300] * 3
