@@ -3,7 +3,8 @@ rule_files: [../../deploy/monitoring/rules.yaml]
 evaluation_interval: 1m
 
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'roiserve_request_duration_seconds_bucket{model="bad", le="2"}', values: 0+90x20 }
       - { series: 'roiserve_request_duration_seconds_bucket{model="bad", le="3"}', values: 0+100x20 }
       - { series: 'roiserve_request_duration_seconds_bucket{model="bad", le="+Inf"}', values: 0+100x20 }
@@ -20,7 +21,8 @@ tests:
               summary: bad takes over 2 seconds at the 95th percentile.
               action: Find the largest stage on the dashboard, and add replicas if it is the queue.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'roiserve_requests_total{model="bad", code="OK"}', values: 0+960x20 }
       - { series: 'roiserve_requests_total{model="bad", code="INTERNAL"}', values: 0+20x20 }
       - { series: 'roiserve_requests_total{model="bad", code="RESOURCE_EXHAUSTED"}', values: 0+20x20 }
@@ -45,7 +47,8 @@ tests:
               summary: bad turns away over 1% of its images for want of capacity.
               action: Add replicas, since a longer queue would only add to the wait.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'roiserve_model_ready{model="bad", instance="a"}', values: 0x20 }
       - { series: 'roiserve_model_ready{model="good", instance="b"}', values: 0 0 0 1x17 }
       - { series: 'up{job="roiserve", instance="c"}', values: 0x20 }

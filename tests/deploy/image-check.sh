@@ -19,7 +19,10 @@ if [[ ! -d $work/base ]]; then
 fi
 base=$(buildah from scratch)
 buildah add --quiet "$base" "$work/base" / >/dev/null
-buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$base"
+mapfile -t downloading < <(env | grep -E '^(PIP_|HF_HUB_|HF_ENDPOINT=|SSL_CERT_FILE=)')
+for variable in PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "${downloading[@]}"; do
+  buildah config --env "$variable" "$base"
+done
 buildah commit --quiet --rm "$base" localhost/base >/dev/null
 
 build() {  # leaves a container of the image in $container, and its files at $root

@@ -1,6 +1,6 @@
 /** The Node.js client of roiserve. A failed call rejects with grpc-js's `ServiceError`. */
 
-import { Readable } from "node:stream";
+import { Readable, type Writable } from "node:stream";
 import { pipeline } from "node:stream/promises";
 
 import * as grpc from "@grpc/grpc-js";
@@ -134,7 +134,7 @@ export class Client {
       }
     }
     // The loop below learns why a call ended.
-    pipeline(Readable.from(frames(), { highWaterMark: 1 }), call).catch(() => {});
+    pipeline(Readable.from(frames(), { highWaterMark: 1 }), call as Writable).catch(() => {});
     const cancel = () => call.cancel();
     options.signal?.addEventListener("abort", cancel);
     try {

@@ -37,8 +37,9 @@ class Metrics:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "roiserve", "registry": self.registry}
-        counter, gauge = partial(Counter, **ours), partial(Gauge, **ours)
-        histogram, info = partial(Histogram, **ours), partial(Info, **ours)
+        counter: Callable[..., Counter] = partial(Counter, **ours)
+        gauge: Callable[..., Gauge] = partial(Gauge, **ours)
+        histogram: Callable[..., Histogram] = partial(Histogram, **ours)
         model = ["model"]
         self.request_duration = histogram(
             "request_duration_seconds",
@@ -74,7 +75,8 @@ class Metrics:
             "model_info", "What is served.", [*model, "digest", "family", "engine", "precision"]
         )
         self._gpu_memory = gauge("gpu_memory_bytes", "By kind.", ["device", "kind"])
-        info("build", "Versions.").info({"version": version("roiserve"), "torch": version("torch")})
+        versions = {"version": version("roiserve"), "torch": version("torch")}
+        Info("build", "Versions.", **ours).info(versions)
 
     def watch_gpu(self, device: str) -> None:
         for kind, measure in gpu_memory(device).items():
