@@ -178,7 +178,10 @@ def main(
     short_side: int = 192,
     callers: int = 8,
 ) -> None:
-    """Reloads go back and forth between two models. A small input size makes for more calls."""
+    """Reloads go back and forth between two models. A small input size makes for more calls.
+
+    The server takes its other settings from the ROISERVE_ variables.
+    """
     with tempfile.TemporaryDirectory() as name:
         root, pairs = Path(name), {"first": first, "second": second}.items()
         versions = [_shrunk_copy(model, root / key, short_side) for key, model in pairs]

@@ -26,29 +26,36 @@ step() {
   "${@:2}" || failed+=("$1")
 }
 
+seeded=$work/seeded
+$python -m tests.server.seeded "$seeded"
+
 serving_benchmark() (
-  export HF_HUB_CACHE=$work/seeded/hub
-  $python -m tests.server.seeded "$work/seeded"
-  coproc SERVER { exec $python -m roiserve serve "$work/seeded/model" --device "$device" --port 0 --metrics-port 0; }
+  export HF_HUB_CACHE=$seeded/hub
+  coproc SERVER { exec $python -m roiserve serve "$seeded/rfcn" --device "$device" --port 0 --metrics-port 0 "$@"; }
   trap 'kill $SERVER_PID' EXIT
   read -r _ _ address _ <&"${SERVER[0]}" || exit
   for callers in 1 8 64; do
-    $python -m roiserve bench "$work/seeded/photos" --server "${address%,}" \
+    $python -m roiserve bench "$seeded/photos" --server "${address%,}" \
       --concurrency $callers --requests "${REQUESTS:-1000}" || exit
   done
 )
 
-step "GPU tests" $python -m pytest -q -m gpu
+# Without PyTorch's memory pool, each tensor has bounds of its own.
+sanitizers() {
+  printf '%s\n' memcheck racecheck synccheck | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 3 -I TOOL \
+    compute-sanitizer --tool TOOL --error-exitcode 1 --kernel-name kns=roiserve \
+    $python -m pytest -q -m gpu tests/ops/test_{pooling,odd_boxes,selection}.py
+}
+
+step "GPU tests" env OMP_NUM_THREADS=2 $python -m pytest -q --numprocesses auto --maxprocesses 8 -m gpu
 step "End to end" $python -m pytest -q tests/server/test_service.py
 step "Kernel benchmark" $python -m benchmarks.kernels --device "$device"
 step "Serving benchmark, on seeded weights" serving_benchmark
+step "The same with CUDA graphs" serving_benchmark --cuda-graphs
+step "Soak, with CUDA graphs" env HF_HUB_CACHE="$seeded/hub" ROISERVE_CUDA_GRAPHS=1 ROISERVE_MAX_BATCH_SIZE=4 \
+  $python -m benchmarks.soak "$seeded/photos" --first "$seeded/rfcn" --second "$seeded/faster-rcnn" --minutes 0.5
 if [[ $device == cuda ]]; then
-  for tool in memcheck racecheck synccheck; do
-    # Without PyTorch's memory pool, each tensor has bounds of its own.
-    step "compute-sanitizer $tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-      compute-sanitizer --tool $tool --error-exitcode 1 --kernel-name kns=roiserve \
-      $python -m pytest -q -m gpu tests/ops/test_{pooling,odd_boxes,selection}.py
-  done
+  step "compute-sanitizer" sanitizers
 fi
 
 ((${#failed[@]} == 0)) || { printf 'FAILED: %s\n' "${failed[@]}" >&2; exit 1; }

@@ -86,11 +86,14 @@ def encode(image, format="PNG", **options):
     return buffer.getvalue()
 
 
-if __name__ == "__main__":  # a full-size model and photos for `make gpu-check` to time
+if __name__ == "__main__":  # full-size models and photos for `make gpu-check` to time
     root = Path(sys.argv[1])
     backbone = publish_backbone(root / "hub")
     labels = [f"class {number}" for number in range(20)]
-    write_model(root / "model", default_spec(labels).model_copy(update={"backbone": backbone}))
+    for family in ("rfcn", "faster-rcnn"):
+        write_model(
+            root / family, default_spec(labels, family).model_copy(update={"backbone": backbone})
+        )
     (root / "photos").mkdir()
     for seed, size in enumerate([(500, 375), (500, 333), (375, 500), (640, 480)] * 4):
         photo(*size, seed).save(root / "photos" / f"{seed}.jpg")

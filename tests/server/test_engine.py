@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 from random import Random
 from unittest.mock import patch
@@ -11,10 +13,10 @@ from torchvision.ops import box_iou
 import roiserve
 import roiserve_ops
 from roiserve.engines.cuda_graphs import Recording
-from roiserve.engines.hardware import choose_device, choose_dtype
+from roiserve.engines.hardware import cap_memory, choose_device, choose_dtype, release_memory
 from roiserve.engines.pytorch import torch_engine
 from roiserve.engines.self_check import check_kernels
-from roiserve.errors import ModelError
+from roiserve.errors import DeviceMemoryError, ModelError
 from roiserve.images.decoding import decode
 from roiserve.models.batch import Batching
 from roiserve.models.folder import load_model
@@ -123,6 +125,37 @@ def test_overlapping_replays_give_the_plain_answers(engine, spec):
     for batch, finish in zip(batches, under_way, strict=True):
         for image, found in zip(batch, finish().found, strict=True):
             sources.assert_agree(found, plain.run([image]).found[0], spec, at_least=5)
+
+
+@gpu
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_batch_over_the_memory_cap_is_told_apart_and_a_smaller_one_runs(engine, images, graphs):
+    on_gpu = engine("cuda", "fp32", graphs)
+    on_gpu.prepare(images[:1])
+    expected = on_gpu.run(images[:1]).found[0]
+    release_memory()
+    cap_memory([on_gpu.device], (torch.cuda.memory_reserved() >> 20) + 200)
+    try:
+        with pytest.raises(DeviceMemoryError):
+            on_gpu.run(images[:1] * 512)
+        assert_same_detections(
+            on_gpu.run(images[:1] * 2).found[1], expected, score=1e-3, pixels=0.1
+        )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@gpu
+def test_a_fatal_cuda_error_is_told_apart(model_folder):
+    script = f"""if True:
+        import torch
+        from roiserve.engines.choice import open_engine
+        engine = open_engine({str(model_folder)!r}, "torch", "cuda", "auto")
+        torch.ones(1, device="cuda")[torch.tensor([5], device="cuda")]
+        engine.run(next(engine.warm_up_batches(1)))
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "DeviceFailure: cuda:0 has failed" in result.stderr
 
 
 def test_a_class_filter_applies_before_the_cap_and_to_its_own_image(spec, tmp_path, images):
