@@ -14,7 +14,9 @@ fi
 if [[ $1 == cpu ]]; then
   sed -i 's/onnxruntime-gpu/onnxruntime/' /src/pyproject.toml
 fi
-$bin/pip install /src
+# Or pip could replace the chosen PyTorch with another build.
+$bin/pip list --format freeze | grep '^torch' >/src/chosen.txt
+$bin/pip install --constraint /src/chosen.txt /src
 if [[ $1 == cuda ]]; then
   $bin/python -c 'from roiserve_ops._native import kernels as k; assert k.HAS_CUDA, "no nvcc"'
 fi
