@@ -7,7 +7,8 @@ export PIP_NO_CACHE_DIR=1 PATH=/usr/local/cuda/bin:$PATH
 if [[ $1 == tools ]]; then
   apt-get update
   apt-get install --yes --no-install-recommends ca-certificates g++ python3-dev python3-venv
-  exec python3 -m venv /opt/roiserve
+  # Debian 12's pip cannot read PyTorch's index.
+  exec python3 -m venv --upgrade-deps /opt/roiserve
 fi
 
 [[ ${CUDAARCHS:-} ]] || unset CUDAARCHS

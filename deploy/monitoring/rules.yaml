@@ -43,18 +43,18 @@ groups:
           summary: "{{ $labels.model }} turns away over 1% of its images for want of capacity."
           action: Add replicas, since a longer queue would only add to the wait.
       - alert: RoiserveNotReady
-        expr: roiserve_model_ready == 0 or up{job=~".*roiserve.*"} == 0
+        expr: min by (job, instance) (roiserve_model_ready or up{job=~".*roiserve.*"}) == 0
         for: 5m
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has not been ready for 5 minutes."
           action: Read its log for a model that cannot load or a GPU that has failed.
       - alert: RoiserveAbsent
-        expr: absent(roiserve_build_info)
+        expr: absent(roiserve_model_ready == 1)
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: Prometheus has found no server for 5 minutes.
+          summary: No server has been ready for 5 minutes.
           action: Check that the containers are running, and read the log of one that keeps ending.
       - alert: RoiserveReloadFailed
         expr: roiserve_model_stale == 1

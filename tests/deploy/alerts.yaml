@@ -49,18 +49,20 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'roiserve_model_ready{model="bad", instance="a"}', values: 0x20 }
-      - { series: 'roiserve_model_ready{model="good", instance="b"}', values: 0 0 0 1x17 }
+      # One keeps crashing as it loads, one starts slowly and is later removed, and one is down.
+      - series: 'roiserve_model_ready{job="roiserve", model="bad", instance="a"}'
+        values: 0 stale 0 stale 0 stale 0 stale
+      - { series: 'up{job="roiserve", instance="a"}', values: 1 0 1 0 1 0 1 0x13 }
+      - { series: 'roiserve_model_ready{model="good", instance="b"}', values: 0 0 0 1x7 stale }
       - { series: 'up{job="roiserve", instance="c"}', values: 0x20 }
       - { series: 'up{job="other", instance="d"}', values: 0x20 }
       - { series: 'roiserve_model_stale{model="bad", instance="a"}', values: 0 1x19 }
       - { series: 'roiserve_model_stale{model="good", instance="b"}', values: 0 1 0x18 }
-      - { series: roiserve_build_info, values: 1x10 stale }
     alert_rule_test:
       - alertname: RoiserveNotReady
         eval_time: 6m
         exp_alerts:
-          - exp_labels: { model: bad, instance: a, severity: critical }
+          - exp_labels: { job: roiserve, instance: a, severity: critical }
             exp_annotations:
               summary: a has not been ready for 5 minutes.
               action: &not_ready Read its log for a model that cannot load or a GPU that has failed.
@@ -79,5 +81,5 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical }
             exp_annotations:
-              summary: Prometheus has found no server for 5 minutes.
+              summary: No server has been ready for 5 minutes.
               action: Check that the containers are running, and read the log of one that keeps ending.

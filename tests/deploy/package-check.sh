@@ -38,6 +38,7 @@ serves
 echo "== The start of the client's command, up to its first look at a file"
 for _ in 1 2 3 4 5; do
   TIMEFORMAT='%R seconds'
-  time client/bin/roiserve-client detect absent.jpg 2>/dev/null || true
+  time client/bin/roiserve-client detect absent.jpg 2>said || true
+  grep -q 'does not exist' said
 done
 echo "Every package passed."

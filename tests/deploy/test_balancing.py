@@ -51,13 +51,15 @@ def test_stopping_one_of_two_fails_no_call(balancer, server, model_folder, hub_c
         )
         target = stack.enter_context(balancer([server.address, leaving.address], tmp_path))
         client = stack.enter_context(Client(target))
+        # nginx tries another server itself, so there the client must not hide a failure.
+        unary = stack.enter_context(Client(target, retry_for=0)) if balancer is nginx else client
         assert client.detect(encode(photo(2000, 1500), "BMP")).width == 2000
 
         def stream():
             return [one.width for one in client.detect_stream([data] * 3)]
 
         with (
-            under_load(lambda: client.detect(data).width, 4) as calls,
+            under_load(lambda: unary.detect(data).width, 4) as calls,
             under_load(stream, 2) as streams,
         ):
             before = answered(server)

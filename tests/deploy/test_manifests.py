@@ -20,6 +20,7 @@ EVERYTHING = {
     "args": ["--max-queue=64"],
     "env": [{"name": "A", "value": "b"}],
     "imagePullSecrets": [{"name": "pull"}],
+    "podSecurityContext": {"fsGroup": 1000},
     "nodeSelector": {"pool": "gpu"},
     "runtimeClassName": "nvidia",
     "tls": {"secretName": "tls", "mutual": True},

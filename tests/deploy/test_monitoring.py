@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import time
 from bisect import bisect_left
@@ -76,7 +77,8 @@ def latencies(server, query):
 
 
 def test_every_dashboard_query_but_the_gpus_has_data(query, latencies):
-    variables = {"$job": "roiserve", "$model": ".*", "$__rate_interval": "5m"}
+    every_model = DASHBOARD["templating"]["list"][-1]["allValue"]
+    variables = {"$job": "roiserve", "$model": every_model, "$__rate_interval": "5m"}
     expressions = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
     assert len(expressions) > 15
     for expression in expressions:
@@ -90,7 +92,7 @@ def test_every_recording_rule_has_data_and_every_alert_names_real_series(query, 
         if "record" in rule:
             wait_until(lambda rule=rule: query(rule["record"]))
         else:
-            assert query(rule["expr"].removeprefix("absent(").split()[0].rstrip(")"))
+            assert query(re.search(r"[\w:]*roiserve_[\w:]+", rule["expr"])[0])
             assert rule["annotations"]["action"].endswith(".")
 
 

@@ -114,7 +114,10 @@ def fails(code, match=None):
 
 @contextmanager
 def scripted(*codes):
-    """A server that fails with these codes, and then succeeds. Notes each call's time left."""
+    """A server that fails with these codes, and then succeeds. Notes each call's time left.
+
+    A stream gets ten answers, and then UNAVAILABLE.
+    """
     remaining, script = [], iter(codes)
 
     def detect(_, context):
@@ -123,7 +126,14 @@ def scripted(*codes):
             context.abort(grpc.StatusCode[code], "scripted")
         return b""
 
-    methods = {"Detect": grpc.unary_unary_rpc_method_handler(detect)}
+    def stream(_, context):
+        yield from [b""] * 10
+        context.abort(grpc.StatusCode.UNAVAILABLE, "scripted")
+
+    methods = {
+        "Detect": grpc.unary_unary_rpc_method_handler(detect),
+        "StreamDetect": grpc.stream_stream_rpc_method_handler(stream),
+    }
     server = grpc.server(
         ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(SERVICE, methods)]
     )

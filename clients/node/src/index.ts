@@ -1,7 +1,6 @@
 /** The Node.js client of roiserve. A failed call rejects with grpc-js's `ServiceError`. */
 
-import { Readable, type Writable } from "node:stream";
-import { pipeline } from "node:stream/promises";
+import { PassThrough } from "node:stream";
 
 import * as grpc from "@grpc/grpc-js";
 
@@ -48,6 +47,9 @@ export interface DetectOptions extends CallOptions {
   /** The classes to look for. By default, all. */
   labels?: string[];
 }
+
+const WINDOW = 16;
+const LONGEST_TIMEOUT_MS = 2 ** 31 - 1;
 
 const retryPolicy = {
   maxAttempts: 5,
@@ -116,8 +118,8 @@ export class Client {
   }
 
   /**
-   * Yields each frame's result, in order. If the server stops, this throws `UNAVAILABLE`, and the
-   * frames that have had no result are the caller's to send again.
+   * Yields each frame's result, in order, and reads at most 16 frames ahead. If the server stops,
+   * this throws `UNAVAILABLE`, and the frames with no result are the caller's to send again.
    */
   async *detectStream(
     images: Iterable<Image> | AsyncIterable<Image>,
@@ -126,22 +128,37 @@ export class Client {
     options.signal?.throwIfAborted();
     const call = this.#stub.streamDetect(this.#metadata, deadline(options.timeoutMs ?? Infinity));
     const faults: unknown[] = [];
-    async function* frames() {
+    let [unanswered, left, wake] = [0, false, () => {}];
+    async function send() {
       try {
-        for await (const image of images) yield { request: request(image, options) };
+        for await (const image of images) {
+          if (left) return;
+          call.write({ request: request(image, options) });
+          if (++unanswered >= WINDOW) await new Promise<void>((resolve) => (wake = resolve));
+          if (left) return;
+        }
       } catch (fault) {
         faults.push(fault); // thrown once the frames before it have been answered
       }
+      call.end();
     }
-    // The loop below learns why a call ended.
-    pipeline(Readable.from(frames(), { highWaterMark: 1 }), call as Writable).catch(() => {});
+    void send();
     const cancel = () => call.cancel();
     options.signal?.addEventListener("abort", cancel);
+    // An error destroys a Node stream with all that it has buffered, so results wait in another.
+    const responses = new PassThrough({ objectMode: true });
+    call.on("data", (response) => responses.write(response));
+    call.on("error", (error) => faults.unshift(error));
+    call.on("status", () => setImmediate(() => responses.end()));
     try {
-      for await (const response of call as AsyncIterable<StreamDetectResponse>) {
+      for await (const response of responses as AsyncIterable<StreamDetectResponse>) {
         yield response.result ?? {};
+        unanswered--;
+        wake();
       }
     } finally {
+      left = true;
+      wake();
       options.signal?.removeEventListener("abort", cancel);
       cancel();
     }
@@ -177,7 +194,10 @@ export class Client {
 }
 
 function deadline(timeoutMs: number): grpc.CallOptions {
-  return { deadline: Date.now() + timeoutMs };
+  if (typeof timeoutMs !== "number" || Number.isNaN(timeoutMs)) {
+    throw new RangeError(`timeoutMs must be a number, not ${timeoutMs}`);
+  }
+  return { deadline: timeoutMs > LONGEST_TIMEOUT_MS ? Infinity : Date.now() + timeoutMs };
 }
 
 /** It copies the bytes, since a camera may fill the same buffer again before they are sent. */

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { after, test } from "node:test";
+import { setTimeout } from "node:timers/promises";
 
 import { Client, type DetectResult, PixelFormat, status } from "../src";
 
@@ -40,6 +41,8 @@ test("failures have their codes", async () => {
   await assert.rejects(client.detect(photo, { model: "other" }), { code: status.NOT_FOUND });
   await assert.rejects(client.detect(photo, { timeoutMs: 0 }), { code: status.DEADLINE_EXCEEDED });
   await assert.rejects(client.detect("photo.jpg" as never), /a file's bytes/);
+  await assert.rejects(client.detect(photo, { timeoutMs: NaN }), RangeError);
+  assert.equal((await client.detect(photo, { timeoutMs: Number.MAX_SAFE_INTEGER })).width, 200);
   const stop = new AbortController();
   const call = client.detect(photo, { signal: stop.signal });
   stop.abort();
@@ -70,6 +73,29 @@ test("a stream can be left, and reports a fault in its source", async () => {
   const results = client.detectStream(camera());
   assert.equal(summary((await results.next()).value!), 200);
   await assert.rejects(results.next(), /unplugged/);
+});
+
+test("a stream reads no further than its window", async () => {
+  let read = 0;
+  function* endless() {
+    for (; ++read; ) yield broken;
+  }
+  const results = client.detectStream(endless());
+  await results.next();
+  await setTimeout(300);
+  assert.equal(read, 16);
+  await results.return();
+});
+
+test("a slow reader gets every result that came before the server stopped", async () => {
+  const stopping = new Client(given.flakyAddress);
+  const results = stopping.detectStream(Array(12).fill(photo));
+  for (let count = 0; count < 10; count++) {
+    assert.equal((await results.next()).done, false);
+    await setTimeout(20);
+  }
+  await assert.rejects(results.next(), { code: status.UNAVAILABLE });
+  stopping.close();
 });
 
 test("mutual TLS and a token", async () => {

@@ -10,7 +10,6 @@ gpus: 1
 
 # The server sizes its threads and queues from the limits.
 resources:
-  requests: { cpu: 4, memory: 8Gi }
   limits: { cpu: 4, memory: 8Gi }
 
 # Built-in names, or folders in the model volume, such as /models/mine. By default, the image's own.
@@ -35,6 +34,7 @@ tokenSecretName: ""
 drainDelaySeconds: 10
 terminationGracePeriodSeconds: 150
 startupSeconds: 600
+# In updates and evictions. With one replica, 0 avoids a gap, if the cluster has room for two.
 maxUnavailable: 1
 
 autoscaling:
@@ -53,6 +53,8 @@ monitoring:
   # Those that your Prometheus selects by.
   labels: {}
 
+# Such as { fsGroup: 1000 }, for a model volume that user 10001 cannot otherwise read.
+podSecurityContext: {}
 nodeSelector: {}
 affinity: {}
 tolerations:

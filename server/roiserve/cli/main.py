@@ -1,8 +1,5 @@
 """The `roiserve` command."""
 
-import logging
-import sys
-
 from roiserve.cli.evaluate import evaluate
 from roiserve.cli.export import export
 from roiserve.cli.importing import import_model
@@ -24,8 +21,4 @@ app.command("eval")(evaluate)
 def main() -> None:
     limit_threads()
     set_up_logging()
-    try:
-        run(app)
-    except RoiserveError as error:
-        logging.getLogger(__name__).error("error: %s", error)
-        sys.exit(1)
+    run(app, RoiserveError)

@@ -1,6 +1,7 @@
 """The commands that need only a running server. `roiserve` has them too."""
 
 import io
+import logging
 import sys
 
 import typer
@@ -19,13 +20,15 @@ def client_commands(help: str) -> typer.Typer:
     return app
 
 
-def run(app: typer.Typer) -> None:
+def run(app: typer.Typer, *explained: type[Exception]) -> None:
+    """`explained` are further errors whose message is enough, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
-    except (Error, OSError) as error:
-        sys.exit(f"error: {error}")
+    except (Error, OSError, *explained) as error:
+        logging.getLogger(__name__).error("error: %s", error)
+        sys.exit(1)
 
 
 def main() -> None:

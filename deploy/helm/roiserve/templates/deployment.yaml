@@ -3,7 +3,7 @@
 {{- end }}
 {{- $devices := list }}
 {{- range until (int .Values.gpus) }}{{ $devices = append $devices (printf "cuda:%d" .) }}{{ end }}
-{{- $resources := deepCopy .Values.resources }}
+{{- $resources := .Values.resources | default dict | deepCopy }}
 {{- if $devices }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .Values.gpus)) }}
 {{- end }}
@@ -32,6 +32,7 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: { type: RuntimeDefault }
+        {{- with .Values.podSecurityContext }}{{ toYaml . | nindent 8 }}{{ end }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" "runtimeClassName" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{ toJson . }}
