@@ -11,9 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Server:
-    def __init__(self, *arguments: object, port: int = 0) -> None:
+    def __init__(self, *arguments: object, port: int = 0, module: str = "roiserve") -> None:
         """Returns once it is ready."""
-        command = [sys.executable, "-m", "roiserve", "serve", f"--port={port}", "--metrics-port=0"]
+        command = [sys.executable, "-m", module, "serve", f"--port={port}", "--metrics-port=0"]
         self.process = subprocess.Popen(
             [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True
         )

@@ -5,7 +5,8 @@ import sys
 import pytest
 from PIL import Image
 
-from tests.server.running import roiserve
+from tests.server.running import roiserve, wait_until
+from tests.server.scenes import scene
 from tests.server.seeded import encode, photo
 
 
@@ -81,6 +82,15 @@ def test_bench_agrees_with_the_servers_own_counts(server, photos):
     assert (report["answered"], report["failed"]) == (24, {})
     assert report["mean_batch_size"] == pytest.approx(24 / batches)
     assert 0 < report["p50_ms"] <= report["p99_ms"]
+
+
+def test_bench_at_a_rate_does_not_wait_for_answers(photos):
+    with scene() as s:
+        options = ("--rate=500", "--requests=30", "--concurrency=1", "--server", s.server.address)
+        run = s.callers.submit(roiserve, "bench", photos, *options)
+        wait_until(lambda: s.pipeline.in_flight == 30)
+        s.model.gate.set()
+        assert "30 of 30, sent at 500 a second" in run.result().stdout
 
 
 @pytest.mark.usefixtures("seeded_hub")
