@@ -14,6 +14,8 @@ fi
 [[ ${CUDAARCHS:-} ]] || unset CUDAARCHS
 if [[ $1 == cpu ]]; then
   sed -i 's/onnxruntime-gpu/onnxruntime/' /src/pyproject.toml
+else
+  nvcc --version
 fi
 # Or pip could replace the chosen PyTorch with another build.
 $bin/pip list --format freeze | grep '^torch' >/src/chosen.txt

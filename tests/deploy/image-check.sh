@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Builds the images with buildah, on a Debian base made here, and runs them. It needs root, buildah
-# and debootstrap, but neither Docker nor an image registry. For cuda, it needs nvcc too.
+# and debootstrap, but neither Docker nor an image registry. For cuda, it needs a toolkit too.
 #   image-check.sh [cpu] [cuda]      BUILD_FLAGS go to `buildah build`.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-work=${WORK:-$PWD/build/image-check}
+work=${WORK:-$PWD/build/image-check} own_model=.image-check-model
 export BUILDAH_ISOLATION=chroot BUILDAH_FORMAT=docker
 buildah() { command buildah --root "$work/storage" --runroot "$work/run" --storage-driver vfs "$@"; }
 fail() { echo "FAILED: $*" >&2; exit 1; }
-trap 'buildah rm --all >/dev/null; buildah rmi --all --force >/dev/null' EXIT
+trap 'rm -rf "$own_model"; buildah rm --all >/dev/null; buildah rmi --all --force >/dev/null' EXIT
 
 if [[ ! -d $work/base ]]; then
   mkdir -p "$work"
@@ -62,14 +62,14 @@ check_cpu() {
 }
 
 check_cuda() {
-  toolkit=$(dirname "$(dirname "$(readlink -f "$(command -v nvcc)")")")
+  toolkit=$(readlink -f "${CUDA_HOME:-/usr/local/cuda}")
+  [[ -x $toolkit/bin/nvcc ]] || fail "there is no CUDA toolkit at $toolkit; set CUDA_HOME"
   builder=$(buildah from localhost/base)
   buildah add --quiet "$builder" "$toolkit" /usr/local/cuda >/dev/null
   buildah commit --quiet --rm "$builder" localhost/builder >/dev/null
   # A model of the user's own, so that this way of baking is checked too.
-  cp -r server/roiserve/models/built_in/faster-rcnn-voc own-model
-  trap 'rm -r own-model; trap - RETURN' RETURN
-  build cuda --build-arg BUILDER=localhost/builder --build-arg MODEL=own-model
+  cp -r server/roiserve/models/built_in/faster-rcnn-voc "$own_model"
+  build cuda --build-arg BUILDER=localhost/builder --build-arg "MODEL=$own_model"
   add_photo
   if [[ ! -e /dev/nvidiactl ]]; then
     said=$(offline 'roiserve serve' 2>&1) && fail "the CUDA image started with no GPU"

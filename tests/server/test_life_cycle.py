@@ -59,7 +59,7 @@ def test_the_grpc_port_opens_only_when_the_models_are_ready(tmp_path):
             socket.create_connection(("127.0.0.1", port))
         (tmp_path / "gate").touch()
         wait_until(lambda: server.http_status("/readyz") == 200)
-        with Client(server.address) as client:
+        with Client(server.address, retry_for=0) as client:
             assert client.list_models()[0].name == "rfcn-voc"
 
 

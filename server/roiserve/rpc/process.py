@@ -48,7 +48,7 @@ async def serve_until_stopped(
             loaded.result()
         if any(map(pipeline.health.is_ready, pipeline.models)):
             _log.info("Stopping, with %d requests to finish", pipeline.in_flight)
-            pipeline.health.stop()
+            pipeline.health.set_listening(False)
             await asyncio.sleep(drain_delay)
     if pipeline.health.failure:
         raise pipeline.health.failure

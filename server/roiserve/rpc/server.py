@@ -70,10 +70,11 @@ async def serving(
 
     async def open_grpc() -> Addresses:
         with _explained(address):
-            tls = settings.tls
-            port = (
-                server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-            )
+            if settings.tls:
+                port = server.add_secure_port(address, settings.tls)
+            else:
+                port = server.add_insecure_port(address)
+        pipeline.health.set_listening(True)
         await server.start()
         return Addresses(f"{url_host}:{port}", f"http://{url_host}:{metrics_port}/metrics")
 
@@ -125,7 +126,7 @@ def _explained(address: str) -> Iterator[None]:
 
 async def _drain(server: grpc.aio.Server, calls: Calls) -> None:
     """Health watches and reflection streams never end, so they are cut once the work is done."""
-    calls.pipeline.health.stop()
+    calls.pipeline.health.set_listening(False)
     stopping = asyncio.create_task(server.stop(_FOREVER_SECONDS))
     calls.closing.set()
     busy_at = time.monotonic()

@@ -7,11 +7,11 @@ from roiserve.errors import DeviceFailure
 
 
 class Health:
-    """Models become ready one by one. Stopping and failing are for good."""
+    """A model is ready once it has warmed up and can be reached. Failing is for good."""
 
     def __init__(self, models: Iterable[str]) -> None:
         self._is_warm = dict.fromkeys(models, False)
-        self._stopping = False
+        self._listening = False
         self.failure: DeviceFailure | None = None
         self.failed = asyncio.Event()
         self.changed = asyncio.Event()
@@ -23,14 +23,15 @@ class Health:
     def is_ready(self, model: str | None = None) -> bool:
         """For one model, or for all."""
         warm = all(self._is_warm.values()) if model is None else self._is_warm[model]
-        return warm and self.is_live() and not self._stopping
+        return warm and self.is_live() and self._listening
 
     def warmed_up(self, model: str) -> None:
         self._is_warm[model] = True
         self.changed.set()
 
-    def stop(self) -> None:
-        self._stopping = True
+    def set_listening(self, listening: bool) -> None:
+        """False until the port is open, and again from when the server is told to stop."""
+        self._listening = listening
         self.changed.set()
 
     def fail(self, failure: DeviceFailure) -> None:
