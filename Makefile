@@ -30,6 +30,9 @@ test: install build/tritonclient $(if $(shell command -v npm),clients/node/node_
 build/tritonclient: | install
 	$(BIN)/pip install --quiet --no-compile --target $@ 'tritonclient[grpc]'
 
+build/peers: | install
+	$(BIN)/pip install --quiet --no-compile --target $@ litserve nvidia-pytriton
+
 build/tools:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
 		docker-compose grpcurl kubernetes-helm

@@ -3,7 +3,7 @@
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
-trap 'kill $(jobs -p) 2>/dev/null; rm -rf "$work"' EXIT
+trap 'jobs -p | xargs -r kill; rm -rf "$work"' EXIT
 cd "$work"
 for name in server client; do "${PYTHON:-python3}" -m venv $name; done
 

@@ -24,9 +24,10 @@ def run(app: typer.Typer, *explained: type[Exception]) -> None:
     """`explained` are further errors whose message is enough, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    explained += (Error, OSError)
     try:
         app()
-    except (Error, OSError, *explained) as error:
+    except explained as error:
         logging.getLogger(__name__).error("error: %s", error)
         sys.exit(1)
 

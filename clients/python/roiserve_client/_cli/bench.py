@@ -75,8 +75,8 @@ def bench(
         client.list_models()  # connects before the clock starts
         started = time.perf_counter()
         if rate:
-            arrivals = with_progress(_arrivals(rate, requests), requests, "Sending")
-            outcomes = list(callers.map(time_one, count(), arrivals))
+            moments = with_progress(arrivals(rate, requests), requests, "Sending")
+            outcomes = list(callers.map(time_one, count(), moments))
         else:
             answers = callers.map(time_one, range(requests), repeat(None))
             outcomes = list(with_progress(answers, requests, "Sending"))
@@ -113,7 +113,7 @@ def bench(
         raise Exit(1)
 
 
-def _arrivals(rate: float, requests: int) -> Iterator[float]:
+def arrivals(rate: float, requests: int) -> Iterator[float]:
     """Yields each moment of a Poisson process, when it comes."""
     random, due = Random(0), time.perf_counter()
     for _ in range(requests):

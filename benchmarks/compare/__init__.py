@@ -1,0 +1,1 @@
+"""roiserve beside what a user would pick instead, on the same weights, photos and cores."""
