@@ -12,7 +12,7 @@ def test_the_client_alone_detects_and_draws(server, client, tmp_path):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
     subprocess.run([*install, ROOT / "clients" / "python"], check=True, capture_output=True)
-    assert not any((site / name).exists() for name in ("torch", "numpy", "roiserve"))
+    assert not any((site / name).exists() for name in ("torch", "numpy", "roiserve", "typer"))
     photo(200, 150).save(tmp_path / "a.png")
     command = [sys.executable, "-S", site / "bin" / "roiserve-client", "detect", "a.png", "--json"]
     printed = subprocess.check_output(

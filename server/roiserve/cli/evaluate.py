@@ -12,23 +12,21 @@ from typer import Argument, Option
 
 from roiserve.allocator import keep_freed_memory
 from roiserve.cli.options import (
+    CaOption,
+    CertOption,
     DeviceOption,
     EngineName,
     EngineOption,
+    JsonOption,
+    KeyOption,
     Precision,
     PrecisionOption,
+    TokenOption,
 )
 from roiserve.errors import DataError
 from roiserve.progress import with_progress
 from roiserve_client import Client, Error
-from roiserve_client._cli.options import (
-    CaOption,
-    CertOption,
-    JsonOption,
-    KeyOption,
-    TokenOption,
-    connect,
-)
+from roiserve_client._cli.options import connect
 from roiserve_client._results import model_named
 
 if TYPE_CHECKING:

@@ -1,5 +1,7 @@
 """The `roiserve` command."""
 
+import typer
+
 from roiserve.cli.evaluate import evaluate
 from roiserve.cli.export import export
 from roiserve.cli.importing import import_model
@@ -8,10 +10,27 @@ from roiserve.cli.train import train
 from roiserve.errors import RoiserveError
 from roiserve.logs import set_up_logging
 from roiserve.resources import limit_threads
-from roiserve_client._cli import client_commands, run
+from roiserve_client import _cli as client
 
-app = client_commands("Two-stage object detectors behind gRPC.")
+
+def _leave_to_the_client(context: typer.Context) -> None:
+    raise typer.Exit(client.run("roiserve", context.info_name or "", context.args))
+
+
+app = typer.Typer(
+    help="Two-stage object detectors behind gRPC.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 app.command()(serve)
+for name, command in client.COMMANDS.items():
+    app.command(
+        name,
+        help=command.run.__doc__,
+        add_help_option=False,
+        context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    )(_leave_to_the_client)
 app.command("import")(import_model)
 app.command()(export)
 app.command()(train)
@@ -21,4 +40,5 @@ app.command("eval")(evaluate)
 def main() -> None:
     limit_threads()
     set_up_logging()
-    run(app, RoiserveError)
+    with client.as_a_program(RoiserveError):
+        app()

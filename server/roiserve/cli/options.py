@@ -35,3 +35,16 @@ PrecisionOption = Annotated[
         help="auto is fp16 on CUDA, bf16 on a CPU that has it, and otherwise fp32.",
     ),
 ]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+TokenOption = Annotated[
+    Path | None, Option(envvar="ROISERVE_TOKEN_FILE", help="Its first token is sent.")
+]
+CaOption = Annotated[
+    Path | None, Option(envvar="ROISERVE_CA_FILE", help="Use TLS, and trust these certificates.")
+]
+CertOption = Annotated[
+    Path | None, Option(envvar="ROISERVE_CERT_FILE", help="This client's, for mutual TLS.")
+]
+KeyOption = Annotated[
+    Path | None, Option(envvar="ROISERVE_KEY_FILE", help="That certificate's key.")
+]

@@ -1,36 +1,48 @@
-"""The commands that need only a running server. `roiserve` has them too."""
+"""The commands that need only a running server. They use argparse, to start quickly."""
 
 import io
 import logging
 import sys
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-import typer
-
-from roiserve_client._cli.bench import bench
-from roiserve_client._cli.detect import detect
+from roiserve_client._cli import bench, detect
+from roiserve_client._cli.options import add_shared_options
 from roiserve_client._errors import Error
 
+COMMANDS = {"detect": detect, "bench": bench}
 
-def client_commands(help: str) -> typer.Typer:
-    app = typer.Typer(
-        help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+
+def run(program: str, name: str, arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
+    command = COMMANDS[name]
+    parser = ArgumentParser(
+        f"{program} {name}", description=command.run.__doc__, allow_abbrev=False
     )
-    app.command()(detect)
-    app.command()(bench)
-    return app
+    command.add_options(parser)
+    add_shared_options(parser)
+    status: int = command.run(parser.parse_intermixed_args(arguments))
+    return status
 
 
-def run(app: typer.Typer, *explained: type[Exception]) -> None:
+@contextmanager
+def as_a_program(*explained: type[Exception]) -> Iterator[None]:
     """`explained` are further errors whose message is enough, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     explained += (Error, OSError)
     try:
-        app()
+        yield
     except explained as error:
         logging.getLogger(__name__).error("error: %s", error)
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def main() -> None:
-    run(client_commands("Calls a roiserve server."))
+    parser = ArgumentParser("roiserve-client", description="Calls a roiserve server.")
+    parser.add_argument("command", choices=COMMANDS, help="Each has a --help of its own.")
+    with as_a_program():
+        sys.exit(run(parser.prog, parser.parse_args(sys.argv[1:2]).command, sys.argv[2:]))

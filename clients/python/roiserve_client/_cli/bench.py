@@ -3,28 +3,17 @@
 import json
 import math
 import time
+from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, repeat
 from pathlib import Path
 from random import Random
-from typing import Annotated, NamedTuple
-
-from typer import Argument, Exit, Option
+from typing import NamedTuple
 
 from roiserve_client import Error
-from roiserve_client._cli.options import (
-    DEFAULT_SERVER,
-    CaOption,
-    CertOption,
-    JsonOption,
-    KeyOption,
-    ModelOption,
-    ServerOption,
-    TokenOption,
-    connect,
-)
+from roiserve_client._cli.options import between, connect
 from roiserve_client._folders import find_photos
 from roiserve_client._progress import with_progress
 
@@ -36,40 +25,41 @@ class _Timing(NamedTuple):
     batch_size: int
 
 
-def bench(
-    folder: Annotated[Path, Argument(help="Images to send, in turn.")],
-    server: ServerOption = DEFAULT_SERVER,
-    model: ModelOption = None,
-    requests: Annotated[int, Option(min=1, help="How many to send.")] = 200,
-    concurrency: Annotated[
-        int,
-        Option(
-            min=1, max=_MOST_CALLERS, help="Callers. Each sends again as soon as it is answered."
-        ),
-    ] = 8,
-    rate: Annotated[
-        float | None,
-        Option(min=0.001, help="Send this many a second, at random and waiting for no answer."),
-    ] = None,
-    as_json: JsonOption = False,
-    token_file: TokenOption = None,
-    ca_file: CaOption = None,
-    cert_file: CertOption = None,
-    key_file: KeyOption = None,
-) -> None:
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="Images to send, in turn.")
+    parser.add_argument(
+        "--requests", type=between(int, 1, 1e9), default=200, help="By default, 200."
+    )
+    parser.add_argument(
+        "--concurrency",
+        type=between(int, 1, _MOST_CALLERS),
+        default=8,
+        help="Callers, each of which sends again when it is answered. By default, 8.",
+    )
+    parser.add_argument(
+        "--rate",
+        type=between(float, 0.001, 1e6),
+        help="Instead, send this many a second, at random and waiting for no answer.",
+    )
+
+
+def run(given: Namespace) -> int:
     """Measure a running server's throughput, latency and batching."""
-    images = [photo.read_bytes() for photo in find_photos([folder])[:requests]]
+    requests, concurrency, rate = given.requests, given.concurrency, given.rate
+    images = [photo.read_bytes() for photo in find_photos(given.folder)[:requests]]
 
     def time_one(index: int, due: float | None) -> _Timing | Error:
         sent = due or time.perf_counter()  # a send that is late counts against the latency
         try:
-            result = client.detect(images[index % len(images)], model)
+            result = client.detect(images[index % len(images)], given.model)
         except Error as error:
             return error
         return _Timing(time.perf_counter() - sent, result.batch_size)
 
     with (
-        connect(server, token_file, ca_file, cert_file, key_file) as client,
+        connect(
+            given.server, given.token_file, given.ca_file, given.cert_file, given.key_file
+        ) as client,
         ThreadPoolExecutor(_MOST_CALLERS if rate else concurrency) as callers,
     ):
         client.list_models()  # connects before the clock starts
@@ -91,7 +81,7 @@ def bench(
     # Each request is that share of a batch.
     mean_batch_size = len(timings) / sum(1 / timing.batch_size for timing in timings)
     failed = Counter(error.code.name for error in errors)
-    if as_json:
+    if given.json:
         report = {
             "answered": len(timings),
             "failed": failed,
@@ -109,8 +99,7 @@ def bench(
         print(f"mean batch size  {mean_batch_size:.2f}")
         for code, number in failed.items():
             print(f"failed           {number} with {code}")
-    if errors:
-        raise Exit(1)
+    return int(bool(errors))
 
 
 def arrivals(rate: float, requests: int) -> Iterator[float]:

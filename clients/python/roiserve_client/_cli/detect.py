@@ -2,70 +2,50 @@
 
 import json
 import sys
+from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
-
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-from typer import Argument, Exit, Option
 
 from roiserve_client import Error, Result
-from roiserve_client._cli.options import (
-    DEFAULT_SERVER,
-    CaOption,
-    CertOption,
-    JsonOption,
-    KeyOption,
-    ModelOption,
-    ServerOption,
-    TokenOption,
-    connect,
-)
+from roiserve_client._cli.options import connect
 from roiserve_client._folders import find_photos
 from roiserve_client._progress import with_progress
 
 _PAINTERS = 4
 
 
-def detect(
-    paths: Annotated[list[Path], Argument(metavar="FILE_OR_FOLDER...", help="Images to send.")],
-    server: ServerOption = DEFAULT_SERVER,
-    model: ModelOption = None,
-    min_score: Annotated[
-        float | None, Option(help="Leave out boxes that score less. By default, 0.5.")
-    ] = None,
-    label: Annotated[
-        list[str] | None, Option(help="Look for this class alone. May be repeated.")
-    ] = None,
-    as_json: JsonOption = False,
-    coco: Annotated[Path | None, Option(metavar="FILE", help="Write COCO results here.")] = None,
-    annotations: Annotated[
-        Path | None, Option(metavar="FILE", help="A COCO file, whose ids --coco will use.")
-    ] = None,
-    draw: Annotated[
-        Path | None,
-        Option(metavar="DIR", file_okay=False, help="Save the images here, with their boxes."),
-    ] = None,
-    token_file: TokenOption = None,
-    ca_file: CaOption = None,
-    cert_file: CertOption = None,
-    key_file: KeyOption = None,
-) -> None:
+def add_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", metavar="FILE_OR_FOLDER", type=Path, nargs="+", help="Images to send.")
+    add("--min-score", type=float, help="Leave out boxes that score less. By default, 0.5.")
+    add("--label", action="append", help="Look for this class alone. May be repeated.")
+    add("--draw", metavar="DIR", type=Path, help="Save the images here, with their boxes.")
+    add("--coco", metavar="FILE", type=Path, help="Write COCO results here.")
+    add("--annotations", metavar="FILE", type=Path, help="A COCO file, whose ids --coco will use.")
+
+
+def run(given: Namespace) -> int:
     """Find the objects in images, through a running server."""
     from roiserve_client._cli import drawing
 
-    photos = find_photos(paths, skip=draw)
+    draw = given.draw
+    photos = find_photos(given.paths, skip=draw)
     pictures = drawing.drawing_paths(photos, draw) if draw else []
-    with connect(server, token_file, ca_file, cert_file, key_file) as client:
+    with connect(
+        given.server, given.token_file, given.ca_file, given.cert_file, given.key_file
+    ) as client:
         if draw:
             draw.mkdir(parents=True, exist_ok=True)
         outcomes = client.detect_folder(
-            photos, model, min_score, labels=label, coco=coco, annotations=annotations
+            photos,
+            given.model,
+            given.min_score,
+            labels=given.label,
+            coco=given.coco,
+            annotations=given.annotations,
         )
-    (_print_json if as_json else _print_table)(outcomes)
+    (_print_json if given.json else _print_table)(outcomes)
 
     failures = {photo: str(one) for photo, one in outcomes.items() if isinstance(one, Error)}
 
@@ -84,8 +64,7 @@ def detect(
             print(f"Drew {drawn}", file=sys.stderr)
     for photo, cause in sorted(failures.items()):
         print(f"error: {photo}: {cause}", file=sys.stderr)
-    if failures:
-        raise Exit(1)
+    return int(bool(failures))
 
 
 def _print_json(outcomes: dict[Path, Result | Error]) -> None:
@@ -94,14 +73,15 @@ def _print_json(outcomes: dict[Path, Result | Error]) -> None:
             return {"error": str(outcome), "code": outcome.code.name}
         return asdict(outcome)
 
-    print(
-        json.dumps(
-            [{"file": str(photo), **fields(one)} for photo, one in outcomes.items()], indent=2
-        )
-    )
+    entries = [{"file": str(photo), **fields(one)} for photo, one in outcomes.items()]
+    print(json.dumps(entries, indent=2))
 
 
 def _print_table(outcomes: dict[Path, Result | Error]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     numbers = (Column(name, justify="right") for name in ("score", "x1", "y1", "x2", "y2"))
     table = Table(Column("file", overflow="fold"), "label", *numbers, box=None, pad_edge=False)
     for photo, outcome in outcomes.items():

@@ -1,32 +1,38 @@
 """What the commands that call a server share."""
 
+import os
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
-
-from typer import Option
 
 from roiserve_client import Client
 from roiserve_client._credentials import read_tokens
 
 DEFAULT_SERVER = "localhost:50051"
 
-ServerOption = Annotated[
-    str, Option(envvar="ROISERVE_SERVER", help="host:port, or grpcs://host:port for TLS.")
-]
-ModelOption = Annotated[str | None, Option(help="Which model. By default, the server's first.")]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
-TokenOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_TOKEN_FILE", help="Its first token is sent.")
-]
-CaOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_CA_FILE", help="Use TLS, and trust these certificates.")
-]
-CertOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_CERT_FILE", help="This client's, for mutual TLS.")
-]
-KeyOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_KEY_FILE", help="That certificate's key.")
-]
+
+def add_shared_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="NAME", help="By default, the server's first.")
+    parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
+    for name, kind, default, help in (
+        ("server", str, DEFAULT_SERVER, "host:port, or grpcs://host:port for TLS."),
+        ("token-file", Path, None, "Its first token is sent."),
+        ("ca-file", Path, None, "Use TLS, and trust these certificates."),
+        ("cert-file", Path, None, "This client's, for mutual TLS."),
+        ("key-file", Path, None, "That certificate's key."),
+    ):
+        variable = f"ROISERVE_{name.upper().replace('-', '_')}"
+        given = os.environ.get(variable) or default
+        parser.add_argument(f"--{name}", type=kind, default=given, help=f"{help} [{variable}]")
+
+
+def between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) <= most:
+            raise ArgumentTypeError(f"must be from {least:g} to {most:g}, not {text}")
+        return kind(text)
+
+    return number
 
 
 def connect(
