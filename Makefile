@@ -28,10 +28,14 @@ test: install build/tritonclient $(if $(shell command -v npm),clients/node/node_
 
 # Stock clients for the tests. Its pins differ from ours, so tritonclient gets a folder of its own.
 build/tritonclient: | install
-	$(BIN)/pip install --quiet --no-compile --target $@ 'tritonclient[grpc]'
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ 'tritonclient[grpc]'
 
+# The rivals' own environment, which falls back on ours for PyTorch.
 build/peers: | install
-	$(BIN)/pip install --quiet --no-compile --target $@ litserve nvidia-pytriton
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet litserve nvidia-pytriton
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/*/site-packages)')" \
+		> $$(echo $@/lib/*/site-packages)/ours.pth
 
 build/tools:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ CONTENDERS = {
     "triton": "Triton, through PyTriton",
 }
 _START_SECONDS = 240
-_PEER_PACKAGES = Path(__file__).parents[2] / "build" / "peers"
+_PEERS = Path(__file__).parents[2] / "build" / "peers"
 
 
 @dataclass
@@ -52,18 +53,22 @@ def started(kind: str, folder: Path, photo: bytes) -> Iterator[Running]:
     """From when it has answered once."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    python, variables = sys.executable, dict(os.environ)
     if kind.startswith("roiserve"):
         engine = "torch" if kind == "roiserve" else "onnxruntime"
         command = ["roiserve", "serve", f"{folder}/ours", f"--port={port}", "--metrics-port=0"]
         command += [f"--engine={engine}", "--precision=fp32", "--device=cpu"]
-        running, variables = Running(_through_our_client(port)), dict(os.environ)
+        running = Running(_through_our_client(port))
     else:
         command = ["benchmarks.compare.peers", kind, str(folder), str(port)]
         running = Running(_through_http(kind, port))
-        variables = os.environ | {"PYTHONPATH": str(_PEER_PACKAGES)}
+        python = str(_PEERS / "bin" / "python")
+        if kind == "triton":  # its binaries must find its own libraries, and this Python's
+            own = next(_PEERS.glob("lib/*/*/nvidia_pytriton.libs"))
+            variables["LD_LIBRARY_PATH"] = f"{own}:{sysconfig.get_config_var('LIBDIR')}"
     began = time.monotonic()
     with subprocess.Popen(
-        [sys.executable, "-m", *command], env=variables, stdout=sys.stderr, start_new_session=True
+        [python, "-m", *command], env=variables, stdout=sys.stderr, start_new_session=True
     ) as process:
         threading.Thread(target=_weigh, args=(process, running), daemon=True).start()
         try:

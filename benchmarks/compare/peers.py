@@ -1,6 +1,6 @@
 """The rivals' servers. Each takes a JPEG in base64, and gives rows of class, score and box.
 
-python -m benchmarks.compare.peers KIND FOLDER PORT, with `make build/peers` on the path.
+python -m benchmarks.compare.peers KIND FOLDER PORT, in the environment that `make build/peers` makes.
 """
 
 import base64
