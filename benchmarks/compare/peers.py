@@ -1,6 +1,6 @@
 """The rivals' servers. Each takes a JPEG in base64, and gives rows of class, score and box.
 
-python -m benchmarks.compare.peers KIND FOLDER PORT, in the environment that `make build/peers` makes.
+python -m benchmarks.compare.peers KIND FOLDER PORT, with the Python of `make build/peers`.
 """
 
 import base64
