@@ -33,7 +33,7 @@ build/tritonclient: | install
 # The rivals' own environment, which falls back on ours for PyTorch.
 build/peers: | install
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet litserve nvidia-pytriton
+	$@/bin/pip install --quiet litserve matplotlib nvidia-pytriton
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/*/site-packages)')" \
 		> $$(echo $@/lib/*/site-packages)/ours.pth
 

@@ -26,15 +26,22 @@ from roiserve_client import Client, Error
 
 Detect = Callable[[bytes], list[Found]]
 CONTENDERS = {
-    "roiserve": "roiserve, PyTorch engine",
-    "roiserve-onnx": "roiserve, ONNX Runtime engine",
+    "roiserve": "roiserve, auto",
+    "roiserve-fp32": "roiserve, fp32",
+    "roiserve-onnx": "roiserve, fp32 in ONNX Runtime",
     "single": "LitServe, no batching",
     "batched": "LitServe, batches of 4",
     "onnx": "torchvision's ONNX export, behind LitServe",
     "triton": "Triton, through PyTriton",
 }
+_OUR_FLAGS = {
+    "roiserve": [],
+    "roiserve-fp32": ["--precision=fp32"],
+    "roiserve-onnx": ["--engine=onnxruntime"],
+}
 _START_SECONDS = 240
 _PEERS = Path(__file__).parents[2] / "build" / "peers"
+PEERS_PYTHON = str(_PEERS / "bin" / "python")
 
 
 @dataclass
@@ -54,15 +61,14 @@ def started(kind: str, folder: Path, photo: bytes) -> Iterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     python, variables = sys.executable, dict(os.environ)
-    if kind.startswith("roiserve"):
-        engine = "torch" if kind == "roiserve" else "onnxruntime"
+    if kind in _OUR_FLAGS:
         command = ["roiserve", "serve", f"{folder}/ours", f"--port={port}", "--metrics-port=0"]
-        command += [f"--engine={engine}", "--precision=fp32", "--device=cpu"]
+        command += ["--device=cpu", *_OUR_FLAGS[kind]]
         running = Running(_through_our_client(port))
     else:
         command = ["benchmarks.compare.peers", kind, str(folder), str(port)]
         running = Running(_through_http(kind, port))
-        python = str(_PEERS / "bin" / "python")
+        python = PEERS_PYTHON
         if kind == "triton":  # its binaries must find its own libraries, and this Python's
             own = next(_PEERS.glob("lib/*/*/nvidia_pytriton.libs"))
             variables["LD_LIBRARY_PATH"] = f"{own}:{sysconfig.get_config_var('LIBDIR')}"

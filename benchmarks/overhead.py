@@ -1,0 +1,52 @@
+"""What serving costs over the bare engine: python -m benchmarks.overhead PHOTOS"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import torch
+import typer
+
+from benchmarks.server import Server
+from benchmarks.timing import describe
+from roiserve.allocator import keep_freed_memory
+from roiserve.engines.choice import open_engine
+from roiserve.images.decoding import decode_file
+from roiserve_client import Client
+from roiserve_client._folders import find_photos
+
+_CALLERS = 8
+
+
+def main(
+    photos: Path, model: str = "rfcn-voc", precision: str = "auto", count: int = 16, rounds: int = 7
+) -> None:
+    """The two take turns. The bare engine is handed decoded images, one at a time."""
+    keep_freed_memory()
+    paths, engine = find_photos(photos)[:count], open_engine(model, "auto", "cpu", precision)
+    images = [decode_file(path, engine.sizing) for path in paths]
+
+    def rate(work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        work()
+        return len(paths) / (time.perf_counter() - began)
+
+    with (
+        Server(model, "--device=cpu", f"--precision={precision}") as server,
+        Client(server.address, timeout=600) as client,
+        ThreadPoolExecutor(_CALLERS) as callers,
+    ):
+        turns = (
+            lambda: [engine.run([image]) for image in images],
+            lambda: list(callers.map(client.detect, paths)),
+        )
+        pairs = [list(map(rate, turns)) for _ in range(rounds + 1)][1:]
+    bare, served = map(median, zip(*pairs, strict=True))
+    print(f"{describe(torch.device('cpu'))}\n{model} in {engine.precision}, images a second:")
+    print(f"bare {bare:.2f}, served {served:.2f}; the median ratio is", end=" ")
+    print(f"{median(served / bare for bare, served in pairs):.1%}")
+
+
+typer.run(main)
