@@ -51,8 +51,10 @@ step "GPU tests" env OMP_NUM_THREADS=2 $python -m pytest -q --numprocesses auto 
 step "End to end" $python -m pytest -q tests/server/test_service.py
 step "Kernel benchmark" $python -m benchmarks.kernels --device "$device"
 step "Serving benchmark, on seeded weights" serving_benchmark
-step "The same with CUDA graphs" serving_benchmark --cuda-graphs
-step "Soak, with CUDA graphs" env HF_HUB_CACHE="$seeded/hub" ROISERVE_CUDA_GRAPHS=1 ROISERVE_MAX_BATCH_SIZE=4 \
+step "With fusion" serving_benchmark --cuda-fusion
+step "With graphs too" serving_benchmark --cuda-fusion --cuda-graphs
+step "With nvJPEG too" serving_benchmark --cuda-fusion --cuda-graphs --cuda-jpeg
+step "Soak, with all three" env HF_HUB_CACHE="$seeded/hub" ROISERVE_MAX_BATCH_SIZE=4 ROISERVE_CUDA_{FUSION,GRAPHS,JPEG}=1 \
   $python -m benchmarks.soak "$seeded/photos" --first "$seeded/rfcn" --second "$seeded/faster-rcnn" --minutes 0.5
 if [[ $device == cuda ]]; then
   step "compute-sanitizer" sanitizers

@@ -35,10 +35,15 @@ def whole_folder(path: Path) -> Iterator[Path]:
     partial.mkdir()
     try:
         yield partial
-        if not path.exists():
+        if path.exists():
+            move_files(partial, path)
+        else:
             partial.rename(path)
-            return
-        for file in sorted(partial.iterdir(), key=lambda file: file.suffix == ".json"):
-            file.rename(path / file.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def move_files(source: Path, target: Path) -> None:
+    """JSON goes last, since that is what marks a folder as a model."""
+    for file in sorted(source.iterdir(), key=lambda file: file.suffix == ".json"):
+        file.rename(target / file.name)

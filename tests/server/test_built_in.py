@@ -88,6 +88,11 @@ def test_a_scene_saved_another_way_gives_the_same_boxes(shared, voc_server):
         assert box_iou(torch.tensor([one.box]), alike * scene.width / result.width).max() > 0.85
 
 
+@pytest.mark.parametrize("name", ["rfcn-voc", "faster-rcnn-voc"])
+def test_they_are_calibrated(name):
+    assert open_folder(name).load().calibration
+
+
 def test_the_shipped_weights_stay_under_30_mb():
     sizes = [open_folder(name).weights.stat().st_size for name in ("rfcn-voc", "faster-rcnn-voc")]
     assert sum(sizes) < 30e6

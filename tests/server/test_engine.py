@@ -13,8 +13,8 @@ from torchvision.ops import box_iou
 import roiserve
 import roiserve_ops
 from roiserve.engines.cuda_graphs import Recording
-from roiserve.engines.hardware import cap_memory, choose_device, choose_dtype, release_memory
-from roiserve.engines.pytorch import torch_engine
+from roiserve.engines.hardware import cap_memory, choose_device, release_memory
+from roiserve.engines.pytorch import CudaOptions, torch_engine
 from roiserve.engines.self_check import check_kernels
 from roiserve.errors import DeviceMemoryError, ModelError
 from roiserve.images.decoding import decode
@@ -97,7 +97,7 @@ def test_an_imported_model_on_other_hardware(tmp_path, settings):
 @gpu
 @pytest.mark.parametrize("recorded", [False, True])
 def test_nothing_waits_for_the_gpu_before_the_result(engine, images, recorded):
-    on_gpu = engine("cuda", "auto", recorded)
+    on_gpu = engine("cuda", "auto", CudaOptions(recorded, fusion=recorded))
     on_gpu.prepare(images)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -108,8 +108,10 @@ def test_nothing_waits_for_the_gpu_before_the_result(engine, images, recorded):
 
 
 @gpu
-def test_overlapping_replays_give_the_plain_answers(engine, spec):
-    plain, recorded, random = engine("cuda", "fp32"), engine("cuda", "fp32", True), Random(0)
+@pytest.mark.parametrize("fusion", [False, True])
+def test_overlapping_replays_give_the_plain_answers(engine, spec, fusion):
+    plain, random = engine("cuda", "fp32"), Random(0)
+    recorded = engine("cuda", "fp32", CudaOptions(graphs=True, fusion=fusion))
     for blanks in recorded.warm_up_batches(6):
         recorded.prepare(blanks)
     batches = []
@@ -130,7 +132,7 @@ def test_overlapping_replays_give_the_plain_answers(engine, spec):
 @gpu
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_batch_over_the_memory_cap_is_told_apart_and_a_smaller_one_runs(engine, images, graphs):
-    on_gpu = engine("cuda", "fp32", graphs)
+    on_gpu = engine("cuda", "fp32", CudaOptions(graphs))
     on_gpu.prepare(images[:1])
     expected = on_gpu.run(images[:1]).found[0]
     release_memory()
@@ -195,13 +197,13 @@ def test_the_self_check_refuses_a_kernel_that_disagrees(monkeypatch, name):
         check_kernels(torch.device("cpu"))
 
 
-def test_impossible_hardware_is_an_error():
+def test_impossible_hardware_is_an_error(engine):
     with pytest.raises(ModelError, match="cannot use cuda:99"):
         choose_device("cuda:99")
     with pytest.raises(ModelError, match="must be auto, cpu, cuda or cuda:N"):
         choose_device("gpu")
     with pytest.raises(ModelError, match="fp16 needs a CUDA device"):
-        choose_dtype("fp16", torch.device("cpu"))
+        engine("cpu", "fp16")
 
 
 def test_a_gpu_is_not_used_without_cuda_kernels(monkeypatch, caplog):

@@ -12,8 +12,8 @@ from roiserve.errors import ModelError
 from roiserve.images.decoding import decode
 from roiserve.models.batch import Batching
 from roiserve.models.folder import load_model
+from roiserve.models.frozen import freeze
 from roiserve.models.hub import load_backbone
-from roiserve.models.layers import freeze
 from tests.server.running import roiserve
 from tests.server.seeded import encode, photo, torchvision_resnet
 

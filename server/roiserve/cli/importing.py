@@ -13,6 +13,7 @@ from roiserve.files import whole_folder
 from roiserve_client._folders import find_photos
 
 if TYPE_CHECKING:
+    from roiserve.models.importers.describing import Choices
     from roiserve.models.importers.files import ImportedFile
     from roiserve.models.spec import ImportedSpec
 
@@ -27,7 +28,7 @@ def _hidden_setting(help: str, **options: Any) -> Any:
 def import_model(
     source: Annotated[
         str,
-        Argument(help="A checkpoint, or a torchvision name such as fasterrcnn_resnet50_fpn."),
+        Argument(help="A checkpoint, a model folder, or a name such as fasterrcnn_resnet50_fpn."),
     ],
     out: OutOption,
     labels: Annotated[
@@ -36,6 +37,9 @@ def import_model(
     check: Annotated[
         list[Path] | None,
         Option(metavar="PHOTOS", help="A photo or a folder, to compare with torchvision on."),
+    ] = None,
+    calibrate: Annotated[
+        Path | None, Option(metavar="PHOTOS", help="A folder of typical photos, for int8.")
     ] = None,
     short_side: Annotated[int | None, _hidden_setting("By default 800.", min=1)] = None,
     long_side: Annotated[int | None, _hidden_setting("By default 1333.", min=1)] = None,
@@ -58,15 +62,13 @@ def import_model(
     ] = None,
 ) -> None:
     """Turn a Faster R-CNN from torchvision, Detectron2 or MMDetection into a model folder."""
-    from roiserve.models.folder import save_model
-    from roiserve.models.importers import checking, live
+    from roiserve.models.calibrating import calibrate_folder
+    from roiserve.models.folder import open_folder
     from roiserve.models.importers.describing import Choices
-    from roiserve.models.importers.files import from_file
     from roiserve.models.importers.labels import read_labels
 
-    names = read_labels(labels) if labels else None
     choices = Choices(
-        labels=names,
+        labels=read_labels(labels) if labels else None,
         short_side=short_side,
         long_side=long_side,
         proposals=proposals,
@@ -80,25 +82,42 @@ def import_model(
     if any(values and 0 < max(values) < 1 for values in (choices.mean, choices.std)):
         raise BadParameter("--mean and --std are on the scale 0 to 255: multiply yours by 255")
     photos = find_photos(check or [])[:_MOST_PHOTOS]
+    typical = find_photos(calibrate or [])
     with whole_folder(out) as staging:
-        if Path(source).is_file():
-            file = from_file(Path(source), choices)
-            model = file.model
-            print(*_assumptions(file), sep="\n")
-            if photos and model.spec.origin != "torchvision":
-                raise ModelError(f"--check runs torchvision, but this is {model.spec.origin}'s")
-            peer = photos and checking.rebuild(model.spec, file.layout.weights, file.epsilon)
-        elif source in live.PUBLISHED:
-            if choices != Choices(labels=names):
-                raise ModelError(f"{source} has settings of its own, so it takes only --labels")
-            peer = live.published_model(source)
-            model = live.from_live_model(peer, names)
+        if Path(source).is_dir():
+            if photos or choices != Choices():
+                raise ModelError(f"{source} is a model folder, so it takes only --calibrate")
+            open_folder(source).copy_to(staging)
         else:
-            raise ModelError(f"{source} is neither a file nor one of {', '.join(live.PUBLISHED)}")
-        save_model(staging, model.spec, model.detector)
-        if photos:
-            _check(staging, model.spec, peer, photos)
+            _import_faster_rcnn(source, choices, photos, staging)
+        if typical:
+            calibrate_folder(staging, typical)
     print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")
+
+
+def _import_faster_rcnn(source: str, choices: "Choices", photos: list[Path], out: Path) -> None:
+    from roiserve.models.folder import save_model
+    from roiserve.models.importers import checking, live
+    from roiserve.models.importers.describing import Choices
+    from roiserve.models.importers.files import from_file
+
+    if Path(source).is_file():
+        file = from_file(Path(source), choices)
+        model = file.model
+        print(*_assumptions(file), sep="\n")
+        if photos and model.spec.origin != "torchvision":
+            raise ModelError(f"--check runs torchvision, but this is {model.spec.origin}'s")
+        peer = photos and checking.rebuild(model.spec, file.layout.weights, file.epsilon)
+    elif source in live.PUBLISHED:
+        if choices != Choices(labels=choices.labels):
+            raise ModelError(f"{source} has settings of its own, so it takes only --labels")
+        peer = live.published_model(source)
+        model = live.from_live_model(peer, choices.labels)
+    else:
+        raise ModelError(f"{source} is neither a file nor one of {', '.join(live.PUBLISHED)}")
+    save_model(out, model.spec, model.detector)
+    if photos:
+        _check(out, model.spec, peer, photos)
 
 
 def _numbers(flag: str, text: str | None) -> list[float] | None:

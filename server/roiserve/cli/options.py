@@ -12,6 +12,7 @@ class Precision(StrEnum):
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
+    INT8 = "int8"
 
 
 class EngineName(StrEnum):
@@ -32,7 +33,7 @@ PrecisionOption = Annotated[
     Precision,
     Option(
         envvar="ROISERVE_PRECISION",
-        help="auto is fp16 on CUDA, bf16 on a CPU that has it, and otherwise fp32.",
+        help="auto is fp16 on CUDA, bf16 on a CPU that has it, or else int8 if calibrated.",
     ),
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]

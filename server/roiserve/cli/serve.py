@@ -75,6 +75,10 @@ def serve(
     cuda_graphs: Annotated[
         bool, _option("cuda-graphs", "Replay recorded launches, and overlap uploads with them.")
     ] = False,
+    cuda_fusion: Annotated[
+        bool, _option("cuda-fusion", "Run each convolution, sum and ReLU as one cuDNN kernel.")
+    ] = False,
+    cuda_jpeg: Annotated[bool, _option("cuda-jpeg", "Decode ordinary JPEGs with nvJPEG.")] = False,
     watch: Annotated[bool, _option("watch", "Reload a changed folder without SIGHUP.")] = False,
     stuck_after: Annotated[
         float, _option("stuck-after", "Seconds of one batch that end the server.", min=0.1)
@@ -109,6 +113,7 @@ def serve(
         logging.getLogger("roiserve.requests").setLevel(logging.DEBUG)
     from roiserve.engines.choice import FolderSource
     from roiserve.engines.hardware import cap_memory, choose_devices
+    from roiserve.engines.pytorch import CudaOptions
     from roiserve.rpc.process import serve_until_stopped
     from roiserve.rpc.security import Tokens, tls_credentials
     from roiserve.rpc.server import Listening
@@ -124,9 +129,8 @@ def serve(
     devices = choose_devices(device)
     if max_gpu_mib:
         cap_memory(devices, max_gpu_mib)
-    sources = [
-        FolderSource(name, engine, precision, cuda_graphs) for name in models or ["rfcn-voc"]
-    ]
+    cuda = CudaOptions(cuda_graphs, cuda_fusion, cuda_jpeg)
+    sources = [FolderSource(name, engine, precision, cuda) for name in models or ["rfcn-voc"]]
     queue_bytes = (max_queue_mib or 0) << 20 or share_of_memory(0.25 / len(sources), 1 << 30)
     depth = 2 if cuda_graphs and devices[0].type == "cuda" else 1
     limits = Limits(max_batch_size, max_queue, queue_bytes, stuck_after, depth)

@@ -5,15 +5,16 @@ from contextlib import suppress
 
 from roiserve.engines.engine import Engine
 from roiserve.engines.hardware import choose_device
+from roiserve.engines.pytorch import CudaOptions, torch_engine
 from roiserve.models.folder import MODEL_FILES, ModelFolder, find_folder, open_folder
 
 
 class FolderSource:
     """A model as its folder holds it, whenever it is opened."""
 
-    def __init__(self, model: str, engine: str, precision: str, cuda_graphs: bool) -> None:
+    def __init__(self, model: str, engine: str, precision: str, cuda: CudaOptions) -> None:
         self._path, self._engine, self._precision = find_folder(model), engine, precision
-        self._cuda_graphs = cuda_graphs
+        self._cuda = cuda
         self.name = self._path.name
 
     def stamp(self) -> Hashable:
@@ -26,13 +27,11 @@ class FolderSource:
         return tuple(files)
 
     def open(self, device: str) -> Engine:
-        return open_engine(
-            str(self._path), self._engine, device, self._precision, self._cuda_graphs
-        )
+        return open_engine(str(self._path), self._engine, device, self._precision, self._cuda)
 
 
 def open_engine(
-    model: str, engine: str, device: str, precision: str, cuda_graphs: bool = False
+    model: str, engine: str, device: str, precision: str, cuda: CudaOptions | None = None
 ) -> Engine:
     """`model` is a built-in name or a folder, and `engine` is auto, torch or onnxruntime."""
     folder = open_folder(model)
@@ -40,9 +39,7 @@ def open_engine(
         from roiserve.engines.onnx_runtime import OnnxRuntimeEngine
 
         return OnnxRuntimeEngine(folder, device, precision)
-    from roiserve.engines.pytorch import torch_engine
-
-    return torch_engine(folder.load(), device, precision, cuda_graphs)
+    return torch_engine(folder.load(), device, precision, cuda)
 
 
 def _prefers_graph(folder: ModelFolder, device: str, precision: str) -> bool:

@@ -42,6 +42,7 @@ class Engine:
 
     def __init__(self, name: str, spec: ModelSpec, device: str) -> None:
         self.name, self.spec = name, spec
+        self.sizing = spec.preprocessing.sizing
         self.device = choose_device(device)
         self.on_gpu = self.device.type == "cuda"
         # A CPU is busy with one image already, so a large batch would only add to the wait.
@@ -52,7 +53,7 @@ class Engine:
 
     def warm_up_batches(self, max_batch_size: int) -> Iterator[list[DecodedImage]]:
         """What to `prepare`, largest first."""
-        sizing = self.spec.preprocessing.sizing
+        sizing = self.sizing
         sizes = {sizing.canvas(size): size for size in map(sizing.resized, _COMMON_SHAPES)}
         for count in self._sizes_to_prepare(max_batch_size):
             for canvas, size in sizes.items():

@@ -1,4 +1,4 @@
-"""Which device and precision to run on."""
+"""Which device to run on, and its memory."""
 
 import gc
 import logging
@@ -12,8 +12,6 @@ from roiserve.errors import ModelError
 from roiserve_ops._native import NO_CUDA, kernels
 
 _log = logging.getLogger(__name__)
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-PRECISIONS = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def choose_device(name: str) -> torch.device:
@@ -75,18 +73,3 @@ def release_memory() -> None:
     """Hands back what a model that is no longer served held on the GPUs."""
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`precision` is auto, fp32, fp16 or bf16."""
-    if device.type == "cuda":
-        return _DTYPES["fp16" if precision == "auto" else precision]
-    if precision == "auto":  # bfloat16 is slower than float32 wherever it is emulated
-        return torch.bfloat16 if _cpu_multiplies_bfloat16() else torch.float32
-    if precision == "fp16":
-        raise ModelError("fp16 needs a CUDA device: on a CPU, use fp32 or bf16")
-    return _DTYPES[precision]
-
-
-def _cpu_multiplies_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

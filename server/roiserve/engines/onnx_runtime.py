@@ -42,7 +42,7 @@ class OnnxRuntimeEngine(Engine):
         if not self._takes_wanted:
             _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
         self._batching = Batching(self.spec.preprocessing).to(self.device)
-        _log.info("%s runs in ONNX Runtime on %s", self.name, self.device)
+        _log.info("%s runs in ONNX Runtime on %s in fp32", self.name, self.device)
 
     def _provider(self) -> tuple[str, dict[str, str]]:
         if self._stream is None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 import torch
@@ -9,39 +10,50 @@ import torch
 from roiserve.engines.cuda_graphs import Recordings
 from roiserve.engines.engine import BatchResult, Engine, Finish
 from roiserve.engines.faults import SortedFaults
-from roiserve.engines.hardware import PRECISIONS, choose_device, choose_dtype
+from roiserve.engines.hardware import choose_device
+from roiserve.engines.precision import DTYPES, choose_precision
 from roiserve.engines.stages import StageClock, run_in_stages
 from roiserve.errors import DeviceMemoryError
 from roiserve.images.decoding import DecodedImage
 from roiserve.models.batch import Batching
 from roiserve.models.detector import Detections, Model
-from roiserve.models.layers import freeze
+from roiserve.models.frozen import freeze
 
 _log = logging.getLogger(__name__)
 _STREAMS_A_DEVICE = 32
 _STREAM_OWNERS: WeakValueDictionary[int, Engine] = WeakValueDictionary()
 
 
+@dataclass(frozen=True)
+class CudaOptions:
+    """Each stays off until a GPU has shown it right under load, and faster."""
+
+    graphs: bool = False
+    fusion: bool = False
+    jpeg: bool = False
+
+
 def torch_engine(
-    model: Model, device: str = "auto", precision: str = "auto", cuda_graphs: bool = False
+    model: Model, device: str = "auto", precision: str = "auto", cuda: CudaOptions | None = None
 ) -> Engine:
     """Takes over the model's detector, and freezes it."""
     if choose_device(device).type == "cuda":
-        return _CudaEngine(model, device, precision, cuda_graphs)
+        return _CudaEngine(model, device, precision, cuda or CudaOptions())
     return _TorchEngine(model, device, precision)
 
 
 class _TorchEngine(Engine):
-    def __init__(self, model: Model, device: str, precision: str) -> None:
+    def __init__(self, model: Model, device: str, precision: str, fusion: bool = False) -> None:
         super().__init__(model.name, model.spec, device)
         self.digest, self._detector = model.digest, model.detector
-        self._dtype = choose_dtype(precision, self.device)
-        self.precision = PRECISIONS[self._dtype]
+        self.precision = choose_precision(precision, self.device, model)
+        self._dtype = DTYPES[self.precision]
+        int8 = model.calibration if self.precision == "int8" else None
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         with SortedFaults(self.device):
-            freeze(self._detector, self.device, self._dtype)
+            freeze(self._detector, self.device, self._dtype, int8=int8, cudnn_fusion=fusion)
             self._batching = Batching(self.spec.preprocessing).to(self.device)
-        _log.info("%s runs on %s in %s", self.name, self.device, self.precision)
+        _log.info("%s runs in PyTorch on %s in %s", self.name, self.device, self.precision)
 
     def _start(self, images: Sequence[DecodedImage]) -> Finish:
         clock = StageClock(on_gpu=False)
@@ -54,8 +66,9 @@ class _TorchEngine(Engine):
 class _CudaEngine(_TorchEngine):
     """Queues a batch's work from upload to download without waiting for any of it."""
 
-    def __init__(self, model: Model, device: str, precision: str, graphs: bool) -> None:
-        super().__init__(model, device, precision)
+    def __init__(self, model: Model, device: str, precision: str, options: CudaOptions) -> None:
+        super().__init__(model, device, precision, options.fusion)
+        self.sizing, graphs = replace(self.sizing, keeps_jpegs=options.jpeg), options.graphs
         self._compute = self._own_stream()
         self._uploads = self._own_stream() if graphs else self._compute
         self._recordings = Recordings(self._detector, len(self.spec.labels)) if graphs else None

@@ -3,22 +3,28 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from roiserve.errors import ImageError
 from roiserve.images.opening import OpenedImage, Source
 from roiserve.images.resizing import resize_as_opencv, resize_as_torch
 from roiserve.images.sizing import Size, Sizing
 
+_END_OF_JPEG = b"\xff\xd9"
 _MOST_SURPLUS = 4  # at this many times the pixels, resized floats are no larger than the bytes
 
 
 @dataclass(frozen=True)
 class DecodedImage:
     pixels: NDArray[np.uint8] | NDArray[np.float32]
-    """Upright RGB from 0 to 255, [height, width, 3]. It may be resized, partly or all the way."""
+    """Upright RGB from 0 to 255, [height, width, 3]. It may be resized, partly or all the way.
+
+    With one dimension, it is a JPEG file that the engine is to decode.
+    """
     original: Size
     """The upright image's size: the frame of the boxes that the caller gets."""
     resized: Size
@@ -42,14 +48,41 @@ def decode(
     `room_for` is given the number of pixels to decode, and held for as long as they exist.
     """
     opened = OpenedImage(source, sizing if sizing.reduced_decoding else None)
+    if sizing.keeps_jpegs and (encoded := _left_encoded(source, opened, sizing)):
+        return encoded
     with room_for(opened.pixels_to_decode):
         return _shrunk(opened, sizing)
+
+
+def decode_file(path: Path, sizing: Sizing) -> DecodedImage:
+    """An `ImageError` names the file."""
+    try:
+        return decode(path.read_bytes(), sizing)
+    except ImageError as error:
+        raise ImageError(f"{path}: {error}") from error
+
+
+def _left_encoded(source: Source, opened: OpenedImage, sizing: Sizing) -> DecodedImage | None:
+    """Only where the engine would do all the resizing anyway. nvJPEG accepts truncated files."""
+    size = opened.plain_jpeg_size
+    if not (size and isinstance(source, bytes) and source.endswith(_END_OF_JPEG)):
+        return None
+    resized = sizing.resized(size)
+    if sizing.resizing not in ("roiserve", "torchvision") or _surplus(size, resized) != (1, 1):
+        return None
+    file = np.frombuffer(bytearray(source), np.uint8)
+    return DecodedImage(file, size, resized, sizing.canvas(resized))
+
+
+def _surplus(size: Size, resized: Size) -> tuple[int, int]:
+    """The whole factors by which the width and the height could be shrunk."""
+    return max(1, size.width // resized.width), max(1, size.height // resized.height)
 
 
 def _shrunk(opened: OpenedImage, sizing: Sizing) -> DecodedImage:
     image, original = opened.upright()
     resized = sizing.resized(original)
-    surplus = (max(1, image.width // resized.width), max(1, image.height // resized.height))
+    surplus = _surplus(Size(image.height, image.width), resized)
     if sizing.reduced_decoding and surplus != (1, 1):
         image = image.reduce(surplus)
     if sizing.resizing == "detectron2":  # across and then down, as Pillow did before version 13

@@ -66,6 +66,18 @@ class OpenedImage:
         image = self._image
         return self._size.area if image.info.get("progressive") else image.width * image.height
 
+    @property
+    def plain_jpeg_size(self) -> Size | None:
+        """If it is an upright, baseline YCbCr JPEG that is being decoded at its full size."""
+        image = self._image
+        plain = (
+            (image.format, image.mode, image.size) == ("JPEG", "RGB", self._size[::-1])
+            and image.info.get("adobe_transform", 1) == 1
+            and not image.info.get("progressive")
+            and _turn_to_upright(image) is None
+        )
+        return self._size if plain else None
+
     def upright(self) -> tuple[Image.Image, Size]:
         """The RGB picture, and the size that it has unshrunk. Can be called once."""
         image = self._image

@@ -27,6 +27,8 @@ class Sizing:
     """Whether a large image may be shrunk by a whole factor while it is decoded."""
     resizing: Resizing = "roiserve"
     """Whose rounding and resampling to follow. A pixel's difference moves an imported model."""
+    keeps_jpegs: bool = False
+    """Whether the engine wants ordinary JPEGs as they came, to decode on its device."""
 
     def resized(self, original: Size) -> Size:
         """The largest size of the same shape whose sides fit `short_side` and `long_side`."""

@@ -1,6 +1,6 @@
 """Decoded images to the padded batch that a detector takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from roiserve.images.decoding import DecodedImage
+from roiserve.models.device_jpeg import decode_jpegs
 from roiserve.models.spec import Preprocessing
 
 
@@ -38,9 +39,8 @@ class Batching(torch.nn.Module):
     ) -> ImageBatch:
         shape = (len(images), *images[0].canvas, 3)
         canvases = torch.zeros(shape, dtype=dtype, device=self.mean.device).permute(0, 3, 1, 2)
-        for canvas, image in zip(canvases, images, strict=True):
-            pixels = self._upload(torch.from_numpy(image.pixels))[None].permute(0, 3, 1, 2)
-            if image.pixels.shape[:2] != image.resized:
+        for canvas, image, pixels in zip(canvases, images, self._on_device(images), strict=True):
+            if tuple(pixels.shape[2:]) != image.resized:
                 pixels = functional.interpolate(
                     pixels.float(), image.resized, mode="bilinear", antialias=self.antialias
                 )
@@ -48,6 +48,16 @@ class Batching(torch.nn.Module):
             torch.div(pixels[0] - self.mean, self.std, out=canvas[:, :height, :width])
         sizes = torch.tensor([image.resized for image in images], dtype=torch.float32)
         return ImageBatch(canvases, self._upload(sizes), self._wanted(images))
+
+    def _on_device(self, images: Sequence[DecodedImage]) -> Iterator[Tensor]:
+        """Each image's pixels, [1, 3, height, width]."""
+        files = [image for image in images if image.pixels.ndim == 1]
+        decoded = iter(decode_jpegs(files, self.mean.device, self._upload) if files else ())
+        for image in images:
+            if image.pixels.ndim == 1:
+                yield next(decoded)[None]
+            else:
+                yield self._upload(torch.from_numpy(image.pixels))[None].permute(0, 3, 1, 2)
 
     def _wanted(self, images: Sequence[DecodedImage]) -> Tensor | None:
         masks = [image.wanted for image in images]

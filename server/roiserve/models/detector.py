@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from roiserve.images.sizing import Size
 from roiserve.models.batch import ImageBatch
+from roiserve.models.calibration import Calibration
 from roiserve.models.spec import ModelSpec
 
 
@@ -78,3 +79,4 @@ class Model:
     detector: Detector
     digest: str
     """The SHA-256 of its weights' file."""
+    calibration: Calibration | None = None

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shutil
 import warnings
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from torch.export import Dim
 from roiserve.files import whole_folder
 from roiserve.models.batch import ImageBatch
 from roiserve.models.detector import Detections, Detector, Model
-from roiserve.models.folder import GRAPH_FILE, SPEC_FILE, ModelFolder
+from roiserve.models.folder import GRAPH_FILE, ModelFolder
 from roiserve.models.spec import ModelSpec
 
 SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
@@ -33,9 +32,9 @@ class _Graph(nn.Module):
 def export_folder(folder: ModelFolder, out: Path) -> None:
     """The weights come along, so that either engine can serve `out`."""
     with whole_folder(out) as staging:
-        (staging / GRAPH_FILE).write_bytes(export_graph(folder.load()))
-        for path in (folder.weights, folder.path / SPEC_FILE):
-            shutil.copyfile(path, staging / path.name)
+        graph = export_graph(folder.load())
+        folder.copy_to(staging)
+        (staging / GRAPH_FILE).write_bytes(graph)
 
 
 def export_graph(model: Model) -> bytes:

@@ -1,8 +1,10 @@
-"""A model is a folder: `model.json`, its weights, and perhaps an ONNX graph of the whole."""
+"""A model is a folder: `model.json`, its weights, and perhaps a calibration and an ONNX graph."""
 
 import hashlib
 import json
+import logging
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -14,17 +16,20 @@ from torch import Tensor
 
 from roiserve.errors import ModelError
 from roiserve.files import write_whole
-from roiserve.models.detector import Model
+from roiserve.models import calibration
+from roiserve.models.detector import Detector, Model
 from roiserve.models.families import build_imported, build_trained
 from roiserve.models.hub import load_backbone
 from roiserve.models.resnet import ResNet
 from roiserve.models.spec import FORMAT_VERSION, ImportedSpec, ModelSpec, TrainedSpec, faults_of
 from roiserve.models.two_stage import TwoStageDetector
 
+_log = logging.getLogger(__name__)
 SPEC_FILE = "model.json"
 GRAPH_FILE = "model.onnx"
+CALIBRATION_FILE = "calibration.safetensors"
 _HEADS_FILE, _WEIGHTS_FILE = "heads.safetensors", "weights.safetensors"
-MODEL_FILES = (SPEC_FILE, GRAPH_FILE, _HEADS_FILE, _WEIGHTS_FILE)
+MODEL_FILES = (SPEC_FILE, GRAPH_FILE, CALIBRATION_FILE, _HEADS_FILE, _WEIGHTS_FILE)
 _BUILT_IN = Path(__file__).parent / "built_in"
 _SPECS = {
     family: kind
@@ -69,7 +74,23 @@ class ModelFolder:
         if broken := next((name for name, t in stored.items() if not t.isfinite().all()), None):
             raise ModelError(f"{self.weights} is damaged: {broken} holds NaN or infinity")
         detector.load_state_dict(stored, strict=False)
-        return Model(self.name, spec, detector, digest)
+        return Model(self.name, spec, detector, digest, self._calibration(detector, digest))
+
+    def _calibration(self, detector: Detector, digest: str) -> calibration.Calibration | None:
+        """The model is whole without one, so a bad one does not stop it."""
+        path = self.path / CALIBRATION_FILE
+        try:
+            return calibration.parsed(path.read_bytes(), detector, digest)
+        except FileNotFoundError:
+            return None
+        except (ModelError, OSError) as error:
+            _log.warning("warning: not using %s: %s", path, error)
+            return None
+
+    def copy_to(self, folder: Path) -> None:
+        for name in MODEL_FILES:
+            if (self.path / name).exists():
+                shutil.copyfile(self.path / name, folder / name)
 
 
 def read_with_digest(path: Path) -> tuple[bytes, str]:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.models.layers import Conv
+from roiserve.models.layers import Conv, Int8
 
 
-def _normalised(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
+def _normalised(inputs: int, outputs: int, int8: Int8 = Int8.NOTHING) -> nn.Sequential:
     # Group normalisation looks at one image, so an answer cannot depend on its batch-mates.
-    return nn.Sequential(Conv(inputs, outputs, kernel), nn.GroupNorm(outputs // 16, outputs))
+    return nn.Sequential(Conv(inputs, outputs, 1, int8=int8), nn.GroupNorm(outputs // 16, outputs))
 
 
 class _Residual(nn.Module):
@@ -18,7 +18,7 @@ class _Residual(nn.Module):
         super().__init__()
         self.narrow = Conv(width, width // 2, 1, relu=True)
         self.mix = Conv(width // 2, width // 2, 3, relu=True)
-        self.widen = _normalised(width // 2, width, 1)
+        self.widen = _normalised(width // 2, width)
         nn.init.constant_(self.widen.get_parameter("1.weight"), 0.3)  # starts near the identity
 
     def forward(self, input: Tensor) -> Tensor:
@@ -33,10 +33,10 @@ class Neck(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.c3 = _normalised(512, 64, 1)
+        self.c3 = _normalised(512, 64, Int8.INPUT)
         self.c3_down = nn.Conv2d(64, self.WIDTH, 2, stride=2)
-        self.c4 = _normalised(1024, self.WIDTH, 1)
-        self.c5 = _normalised(2048, self.WIDTH, 1)
+        self.c4 = _normalised(1024, self.WIDTH, Int8.INPUT)
+        self.c5 = _normalised(2048, self.WIDTH, Int8.INPUT)
         self.scene = nn.Linear(self.WIDTH, self.WIDTH)
         self.coarse = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))
         self.merged = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))

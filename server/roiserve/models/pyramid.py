@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,13 +12,14 @@ from torch.nn import functional
 
 import roiserve_ops
 from roiserve.models.boxes import MAX_LOG_GROWTH, as_rows, clipped, has_sides, moved
-from roiserve.models.layers import Conv
+from roiserve.models.layers import Conv, Int8
 from roiserve.models.proposals import by_anchor, tiled
 from roiserve.models.spec import ImportedSpec, Origin
 from roiserve.models.two_stage import Regions
 
 WIDTH = 256
 _ABOVE_ZERO = 1e-30
+_conv = partial(Conv, int8=Int8.INPUT)
 
 
 class Conventions(NamedTuple):
@@ -54,8 +56,8 @@ class Pyramid(nn.Module):
     def __init__(self, widths: Sequence[int], strides: Sequence[int]) -> None:
         super().__init__()
         self.growths = [coarse // fine for fine, coarse in pairwise(strides)]
-        self.lateral = nn.ModuleList(Conv(width, WIDTH, 1) for width in widths)
-        self.output = nn.ModuleList(Conv(WIDTH, WIDTH, 3) for _ in widths)
+        self.lateral = nn.ModuleList(_conv(width, WIDTH, 1) for width in widths)
+        self.output = nn.ModuleList(_conv(WIDTH, WIDTH, 3) for _ in widths)
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         levels: list[Tensor] = []
@@ -83,7 +85,7 @@ class PyramidProposalNetwork(nn.Module):
         )
         anchors = anchors.round() if self.conventions.whole_anchors else anchors
         self.register_buffer("cell_anchors", anchors, persistent=False)
-        hidden = (Conv(WIDTH, WIDTH, 3, relu=True) for _ in range(self.settings.convolutions))
+        hidden = (_conv(WIDTH, WIDTH, 3, relu=True) for _ in range(self.settings.convolutions))
         self.hidden = nn.Sequential(*hidden)
         self.objectness = Conv(WIDTH, anchors.shape[1], 1)
         self.deltas = Conv(WIDTH, 4 * anchors.shape[1], 1)
@@ -140,7 +142,9 @@ class PyramidBoxHead(nn.Module):
         self.scales = [1 / stride for stride in spec.backbone.strides[: self.settings.levels]]
         weights = torch.tensor(self.settings.delta_weights)
         self.register_buffer("delta_weights", weights, persistent=False)
-        convolutions = (Conv(WIDTH, WIDTH, 3, relu=True) for _ in range(self.settings.convolutions))
+        convolutions = (
+            _conv(WIDTH, WIDTH, 3, relu=True) for _ in range(self.settings.convolutions)
+        )
         self.convolutions = nn.Sequential(*convolutions)
         widths = [WIDTH * self.settings.bins**2, *self.settings.hidden_widths]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))

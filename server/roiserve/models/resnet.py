@@ -1,11 +1,12 @@
 """ResNet (He et al., 2016) with its batch normalisation folded into the convolutions."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.models.layers import Conv
+from roiserve.models.layers import Conv, Int8
 
 BLOCKS = {
     "resnet18": (2, 2, 2, 2),
@@ -13,17 +14,18 @@ BLOCKS = {
     "resnet50": (3, 4, 6, 3),
     "resnet101": (3, 4, 23, 3),
 }
+_conv = partial(Conv, int8=Int8.BOTH)
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
-    return Conv(inputs, outputs, 1, stride) if inputs != outputs else nn.Identity()
+    return _conv(inputs, outputs, 1, stride) if inputs != outputs else nn.Identity()
 
 
 class _BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1 = Conv(inputs, outputs, 3, stride, relu=True)
-        self.conv2 = Conv(outputs, outputs, 3, relu=True)
+        self.conv1 = _conv(inputs, outputs, 3, stride, relu=True)
+        self.conv2 = _conv(outputs, outputs, 3, relu=True)
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -35,9 +37,9 @@ class _Bottleneck(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, stride_in_1x1: bool) -> None:
         super().__init__()
         width = outputs // 4
-        self.conv1 = Conv(inputs, width, 1, stride if stride_in_1x1 else 1, relu=True)
-        self.conv2 = Conv(width, width, 3, 1 if stride_in_1x1 else stride, relu=True)
-        self.conv3 = Conv(width, outputs, 1, relu=True)
+        self.conv1 = _conv(inputs, width, 1, stride if stride_in_1x1 else 1, relu=True)
+        self.conv2 = _conv(width, width, 3, 1 if stride_in_1x1 else stride, relu=True)
+        self.conv3 = _conv(width, outputs, 1, relu=True)
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -69,6 +71,10 @@ class ResNet(nn.Module):
 
         self.conv1 = Conv(3, 64, 7, 2, relu=True)
         self.layer1, self.layer2, self.layer3, self.layer4 = map(stage, range(4))
+        # A few channels dwarf the rest around the stem, so that is where rounding costs most.
+        for reader in map(self.get_submodule, ("layer1.0.conv1", "layer1.0.downsample")):
+            if isinstance(reader, Conv):
+                reader.int8 = Int8.NOTHING
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         levels = [functional.max_pool2d(self.conv1(pixels), 3, 2, 1)]

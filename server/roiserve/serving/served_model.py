@@ -35,7 +35,7 @@ class Version:
         first = next(iter(engines.values()))
         self.spec, self.digest = first.spec, first.digest
         self.max_batch_size = max_batch_size or first.default_batch_size
-        self.sizing = self.spec.preprocessing.sizing
+        self.sizing = first.sizing
         self.most_decoded_bytes = most_decoded_bytes(self.sizing)
 
 

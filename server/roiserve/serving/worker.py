@@ -29,6 +29,8 @@ class Worker:
     async def run(self, engine: Engine, images: Sequence[DecodedImage]) -> BatchResult:
         started = time.monotonic()
         try:
+            if self.depth == 1:  # nothing else may start, so this thread can wait for the result
+                return await self.call(lambda: engine.run(images))
             finish = await self.call(lambda: engine.start(images))
             return await self._watched(self._collector, finish)
         finally:  # batches may overlap, and a moment counts once

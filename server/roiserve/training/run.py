@@ -11,10 +11,12 @@ from pathlib import Path
 import torch
 
 from roiserve.errors import DataError
+from roiserve.files import move_files
 from roiserve.models.batch import Batching
+from roiserve.models.calibrating import calibrate_folder
 from roiserve.models.folder import SPEC_FILE, save_model
+from roiserve.models.frozen import freeze
 from roiserve.models.hub import load_backbone
-from roiserve.models.layers import freeze
 from roiserve.models.spec import TrainedFamily
 from roiserve.progress import with_progress
 from roiserve.training.checkpoint import Checkpoint
@@ -86,7 +88,11 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
             features = FeatureCache(settings.cache or unfinished / "features", digest)
             _fill(features, [*(view for row in views for view in row), *validation], live, workers)
         trainer.train(features, views, validation, epochs, settings.seed, workers)
-    save_model(out, spec, detector)
+    finished = unfinished / "model"
+    shutil.rmtree(finished, ignore_errors=True)  # of a run that was stopped just here
+    save_model(finished, spec, detector)
+    calibrate_folder(finished, [photo.path for photo in photos])
+    move_files(finished, out)
     shutil.rmtree(unfinished)
 
 

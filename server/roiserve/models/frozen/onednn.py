@@ -1,0 +1,74 @@
+"""`Conv` in floating point on an x86 CPU."""
+
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from roiserve.models.frozen.packing import Packings
+from roiserve.models.layers import Conv
+
+# Below these, changing the layout and transforming the weights cost more than Winograd saves.
+_WINOGRAD_CHANNELS, _WINOGRAD_CELLS = 256, 2500
+
+
+class OneDnnConv(nn.Module):
+    """Weights are packed once, and the sum and ReLU are inside the kernel.
+
+    oneDNN has no Winograd kernel, which needs a fifth of the products. So large 3x3 maps go to
+    NNPACK's, and come out as NCHW.
+    """
+
+    def __init__(self, conv: Conv) -> None:
+        super().__init__()
+        self._geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        self._activation = "relu" if conv.relu else None
+        self._weight, self._bias = conv.weight.data, cast(Tensor, conv.bias).data
+        self._winograd = _suits_winograd(conv)
+        self._pointwise = conv.kernel_size == conv.stride == (1, 1)
+        if self._winograd:
+            self._weight = self._weight.contiguous()
+        pack = torch.ops.mkldnn._reorder_convolution_weight
+        self._packings = Packings(partial(pack, self._weight, *self._geometry))
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is None and input.shape[2] * input.shape[3] >= _WINOGRAD_CELLS:
+            if self._winograd:
+                return self._activated(self._by_winograd(input))
+            if self._pointwise and input.is_contiguous():
+                return self._activated(self._by_matrix_product(input))
+        operands = (input, self._packings.suiting(input), self._bias, *self._geometry)
+        if residual is None:
+            result = torch.ops.mkldnn._convolution_pointwise(
+                *operands, self._activation or "none", [], ""
+            )
+        else:
+            result = torch.ops.mkldnn._convolution_pointwise_.binary(
+                residual, *operands, "add", 1.0, self._activation, [], ""
+            )
+        return cast(Tensor, result)
+
+    def _by_winograd(self, input: Tensor) -> Tensor:
+        """An image at a time: for several, NNPACK would hold the transforms of them all."""
+        outputs = [
+            torch._nnpack_spatial_convolution(image.contiguous(), self._weight, self._bias, [1, 1])
+            for image in input.split(1)
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _by_matrix_product(self, input: Tensor) -> Tensor:
+        """oneDNN would first copy all of an NCHW input."""
+        product: Tensor = self._weight.flatten(1) @ input.flatten(2) + self._bias[:, None]
+        return torch.unflatten(product, 2, input.shape[2:])
+
+    def _activated(self, output: Tensor) -> Tensor:
+        return output.relu_() if self._activation else output
+
+
+def _suits_winograd(conv: Conv) -> bool:
+    return (
+        (conv.kernel_size, conv.stride, conv.weight.dtype) == ((3, 3), (1, 1), torch.float32)
+        and conv.in_channels >= _WINOGRAD_CHANNELS
+        and torch._nnpack_available()
+    )

@@ -1,0 +1,110 @@
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+import roiserve
+from roiserve.cli.main import app
+from roiserve.engines import precision
+from roiserve.engines.choice import open_engine
+from roiserve.errors import ImageError, ModelError
+from roiserve.images.decoding import decode
+from roiserve.models.batch import Batching
+from roiserve.models.calibrating import backbone_error
+from roiserve.models.folder import CALIBRATION_FILE, load_model
+from roiserve.models.frozen import has_onednn
+from tests.server import seeded, sources
+
+pytestmark = [
+    pytest.mark.usefixtures("seeded_hub"),
+    pytest.mark.skipif(not has_onednn(), reason="needs an x86 CPU"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _without_bfloat16(monkeypatch):
+    monkeypatch.setattr(precision, "_cpu_multiplies_bfloat16", lambda: False)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for seed in range(4):
+        seeded.photo(128, 96, seed).save(tmp_path / "photos" / f"{seed}.png")
+    return tmp_path / "photos"
+
+
+def calibrated_copy(source, photos):
+    out = photos.with_name("calibrated")
+    arguments = ["import", str(source), f"--out={out}", f"--calibrate={photos}"]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    return out
+
+
+@pytest.fixture
+def calibrated(model_folder, photos):
+    return calibrated_copy(model_folder, photos)
+
+
+def on_cpu(folder, precision="auto"):
+    return open_engine(str(folder), "auto", "cpu", precision)
+
+
+def error_in_int8(folder):
+    """On a photo that it was not calibrated on. Seeded heads have too many ties to judge by."""
+    model = load_model(str(folder))
+    settings = model.spec.preprocessing
+    image = decode(seeded.encode(seeded.photo(128, 96, 7)), settings.sizing)
+    return backbone_error(model.detector, model.calibration, iter([Batching(settings)([image])]))
+
+
+def test_auto_is_int8_once_calibrated_and_batch_mates_change_nothing(model_folder, calibrated):
+    assert on_cpu(model_folder).precision == "fp32"
+    engine, image = on_cpu(calibrated), seeded.photo(128, 96, 7)
+    assert engine.precision == "int8"
+    assert 0 < error_in_int8(calibrated) < 0.1
+    glaring = image.point(lambda tone: 255 * (tone > 128))
+    alone, in_company = (sources.answers_of(engine, image, *mates)[0] for mates in ([], [glaring]))
+    sources.assert_agree(in_company, alone, engine.spec, at_least=10)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "fasterrcnn_mobilenet_v3_large_fpn"])
+def test_an_imported_model_runs_in_int8(name, photos, tmp_path):
+    roiserve.import_torchvision(sources.torchvision_model(name, **sources.SMALL), tmp_path / "it")
+    folder = calibrated_copy(tmp_path / "it", photos)
+    assert 0 < error_in_int8(folder) < 0.1
+    assert len(sources.answers_of(on_cpu(folder), seeded.photo(128, 96))[0]) > 20
+
+
+def test_a_backbone_that_rounds_badly_gets_a_warning(photos, tmp_path, caplog):
+    model = sources.torchvision_model("resnet18", **sources.SMALL)
+    block = model.backbone.body.layer3[0]
+    block.bn1.bias[0], block.conv2.weight.data[:, 0] = 1e4, 0
+    roiserve.import_torchvision(model, tmp_path / "it")
+    calibrated_copy(tmp_path / "it", photos)
+    assert "may cost accuracy" in caplog.text
+
+
+def test_a_calibration_that_does_not_fit_is_not_used(calibrated, caplog):
+    file = calibrated / CALIBRATION_FILE
+    good, name = load_file(file), "backbone.neck.c4.0.input_means"
+    faults = {
+        "other weights": good | {"weights_sha256": good["weights_sha256"] + 1},
+        "are damaged": good | {name: good[name] / 0},
+        "has no": {key: value for key, value in good.items() if key != name},
+        "header": None,
+    }
+    for cause, tensors in faults.items():
+        save_file(tensors, file) if tensors else file.write_bytes(b"half a file")
+        assert on_cpu(calibrated).precision == "fp32"
+        assert cause in caplog.text
+    with pytest.raises(ModelError, match="int8 needs a calibration"):
+        on_cpu(calibrated, "int8")
+
+
+def test_a_bad_photo_is_named_and_nothing_is_written(model_folder, photos):
+    shutil.copy(__file__, photos / "notes.jpg")
+    with pytest.raises(ImageError, match=r"notes\.jpg: the data is not an image"):
+        calibrated_copy(model_folder, photos)
+    assert [path.name for path in photos.parent.iterdir()] == ["photos"]
