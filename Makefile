@@ -83,7 +83,7 @@ gpu-check: $(if $(wildcard $(VENV)/.installed),install)
 # What a stock PyTorch image lacks, to carry to a machine with no network.
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version 3.12 \
-		--platform manylinux2014_x86_64 --dest build/wheels pydantic
+		--platform manylinux2014_x86_64 --dest build/wheels pydantic uvloop
 	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels \
 		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \

@@ -24,7 +24,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def _without_bfloat16(monkeypatch):
-    monkeypatch.setattr(precision, "_cpu_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(precision, "cpu_multiplies_bfloat16", lambda: False)
 
 
 @pytest.fixture

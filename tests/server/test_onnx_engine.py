@@ -135,17 +135,17 @@ def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):
     with pytest.raises(ModelError, match="fp32 only"):
         open_engine(str(folder), "onnxruntime", "cpu", "bf16")
     assert (
-        open_engine(str(folder), "auto", "cpu", "auto").digest
+        open_engine(str(folder), "auto", "cpu", "fp32").digest
         == open_folder(str(folder)).load().digest
     )
     (folder / "heads.safetensors").write_bytes(b"newer weights")
     with pytest.raises(ModelError, match="not exported from the weights"):
-        open_engine(str(folder), "auto", "cpu", "auto")
+        open_engine(str(folder), "auto", "cpu", "fp32")
     fields = json.loads((folder / "model.json").read_text())
     fields["thresholds"]["max_boxes"] = 5
     (folder / "model.json").write_text(json.dumps(fields))
     with pytest.raises(ModelError, match="not exported with the settings"):
-        open_engine(str(folder), "auto", "cpu", "auto")
+        open_engine(str(folder), "auto", "cpu", "fp32")
     (folder / "model.onnx").write_bytes(b"half a file")
     with pytest.raises(ModelError, match=r"cannot load .*model\.onnx"):
-        open_engine(str(folder), "auto", "cpu", "auto")
+        open_engine(str(folder), "auto", "cpu", "fp32")

@@ -27,7 +27,7 @@ OutOption = Annotated[
 ]
 EngineOption = Annotated[
     EngineName,
-    Option(envvar="ROISERVE_ENGINE", help="auto is onnxruntime for an exported model on a CPU."),
+    Option(envvar="ROISERVE_ENGINE", help="auto is the faster for the model and hardware."),
 ]
 PrecisionOption = Annotated[
     Precision,

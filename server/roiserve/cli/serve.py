@@ -1,6 +1,6 @@
 """`roiserve serve`"""
 
-import asyncio
+import gc
 import json
 import logging
 import os
@@ -111,6 +111,8 @@ def serve(
     set_up_logging(as_json)
     if as_json if log_requests is None else log_requests:
         logging.getLogger("roiserve.requests").setLevel(logging.DEBUG)
+    import uvloop
+
     from roiserve.engines.choice import FolderSource
     from roiserve.engines.hardware import cap_memory, choose_devices
     from roiserve.engines.pytorch import CudaOptions
@@ -136,7 +138,8 @@ def serve(
     limits = Limits(max_batch_size, max_queue, queue_bytes, stuck_after, depth)
     pipeline = Pipeline(sources, list(map(str, devices)), limits)
 
-    status, loop = 1, asyncio.new_event_loop()
+    gc.freeze()  # or each full collection would stop to walk all of PyTorch
+    status, loop = 1, uvloop.new_event_loop()
     try:
         loop.run_until_complete(
             serve_until_stopped(

@@ -5,8 +5,17 @@ from contextlib import suppress
 
 from roiserve.engines.engine import Engine
 from roiserve.engines.hardware import choose_device
+from roiserve.engines.precision import cpu_multiplies_bfloat16
 from roiserve.engines.pytorch import CudaOptions, torch_engine
-from roiserve.models.folder import MODEL_FILES, ModelFolder, find_folder, open_folder
+from roiserve.models.folder import (
+    CALIBRATION_FILE,
+    MODEL_FILES,
+    ModelFolder,
+    find_folder,
+    open_folder,
+)
+from roiserve.models.frozen import has_onednn
+from roiserve.models.spec import ImportedSpec
 
 
 class FolderSource:
@@ -43,7 +52,15 @@ def open_engine(
 
 
 def _prefers_graph(folder: ModelFolder, device: str, precision: str) -> bool:
-    if not folder.graph.exists():
+    if not (folder.graph.exists() and folder.weights.exists()):
+        return folder.graph.exists()
+    if choose_device(device).type == "cuda" or precision not in ("auto", "fp32"):
         return False
-    suits = choose_device(device).type == "cpu" and precision in ("auto", "fp32")
-    return suits or not folder.weights.exists()
+    if not has_onednn():
+        return True
+    # In float32 ONNX Runtime is the faster, but for maps large enough for Winograd.
+    spec = folder.spec
+    if isinstance(spec, ImportedSpec) and spec.backbone.trunk.startswith("resnet"):
+        return False
+    calibrated = (folder.path / CALIBRATION_FILE).exists()
+    return precision == "fp32" or not (calibrated or cpu_multiplies_bfloat16())

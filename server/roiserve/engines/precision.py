@@ -20,7 +20,7 @@ def choose_precision(precision: str, device: torch.device, model: Model) -> str:
     if precision == "auto":
         if on_gpu:
             return "fp16"
-        if _cpu_multiplies_bfloat16():  # emulated, it is slower than float32
+        if cpu_multiplies_bfloat16():  # emulated, it is slower than float32
             return "bf16"
         return "int8" if model.calibration and has_onednn() else "fp32"
     if precision == "fp16" and not on_gpu:
@@ -35,5 +35,5 @@ def choose_precision(precision: str, device: torch.device, model: Model) -> str:
     return precision
 
 
-def _cpu_multiplies_bfloat16() -> bool:
+def cpu_multiplies_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

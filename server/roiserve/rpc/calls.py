@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import math
+import random
 import re
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
@@ -182,7 +182,7 @@ class Calls:
     def begin(self, context: Context) -> None:
         """A caller's own id is used only if it is too plain to forge a log line with."""
         given = next((v for k, v in context.invocation_metadata() or () if k == _ID_HEADER), "")
-        request_id.set(str(given) if _PLAIN_ID.fullmatch(str(given)) else secrets.token_hex(8))
+        request_id.set(str(given) if _PLAIN_ID.fullmatch(str(given)) else random.randbytes(8).hex())
         context.set_trailing_metadata(((_ID_HEADER, request_id.get()),))
         if task := asyncio.current_task():
             self.open.add(task)

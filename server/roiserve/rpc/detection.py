@@ -93,19 +93,17 @@ def _image(message: messages.DetectRequest) -> Source:
 
 
 def _response(answer: Answer) -> messages.DetectResponse:
-    return messages.DetectResponse(
-        detections=[
-            messages.Detection(
-                label=label, score=score, box=messages.Box(x1=x1, y1=y1, x2=x2, y2=y2)
-            )
-            for label, score, (x1, y1, x2, y2) in answer.found
-        ],
+    response = messages.DetectResponse(
         width=answer.size.width,
         height=answer.size.height,
         model=answer.model,
         batch_size=answer.batch_size,
         model_digest=answer.digest,
     )
+    for label, score, corners in answer.found:  # in place, since a constructor copies its parts
+        box = response.detections.add(label=label, score=score).box
+        box.x1, box.y1, box.x2, box.y2 = corners
+    return response
 
 
 def _result(outcome: messages.DetectResponse | Failure) -> messages.DetectResult:

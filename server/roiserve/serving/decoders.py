@@ -1,15 +1,15 @@
 """The threads that decode one model's images."""
 
-import asyncio
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 from roiserve.images.decoding import DecodedImage, decode
 from roiserve.images.opening import Source
 from roiserve.images.sizing import Sizing
 from roiserve.resources import cores, share_of_memory
+from roiserve.serving.threads import Threads
 
 _MAX_THREADS = 8
 _BYTES_A_PIXEL = 10  # a picture, and a copy or two
@@ -40,19 +40,11 @@ class PixelBudget:
 
 class Decoders:
     def __init__(self) -> None:
-        threads = min(cores(), _MAX_THREADS)
-        self._threads = ThreadPoolExecutor(threads, "decode")
+        self._threads = Threads(min(cores(), _MAX_THREADS), "decode")
         self._budget = PixelBudget(share_of_memory(0.1, _MOST_BYTES) // _BYTES_A_PIXEL)
 
     async def decode(self, image: Source, sizing: Sizing) -> DecodedImage:
-        held = [image]
-        try:
-            return await asyncio.wrap_future(self._threads.submit(self._decode, held, sizing))
-        finally:  # a cancelled call stays in the pool's queue, where admission no longer counts it
-            held.clear()
-
-    def _decode(self, held: list[Source], sizing: Sizing) -> DecodedImage:
-        return decode(held.pop(), sizing, self._budget.room_for)
+        return await self._threads.run(partial(decode, image, sizing, self._budget.room_for))
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()

@@ -102,7 +102,8 @@ class Pipeline:
             with model.metrics.time_stage("decode"):
                 image = await model.decoders.decode(request.image, version.sizing)
             resize(size + image.pixels.nbytes)
-            image = replace(image, wanted=boxes.wanted_classes())
+            if request.labels:
+                image = replace(image, wanted=boxes.wanted_classes())
             found, batch_size = await self._batcher.detect(model, version, image, deadline)
             with model.metrics.time_stage("reply"):
                 found = boxes.apply(found)

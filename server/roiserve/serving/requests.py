@@ -1,6 +1,7 @@
 """What a caller asks and is told, in no protocol's terms."""
 
 from collections.abc import Sequence
+from ctypes import c_float
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class Filter:
 
     def __init__(self, request: Request, spec: ModelSpec) -> None:
         least, most = spec.thresholds.min_score, spec.thresholds.max_boxes
-        floor = min(least, float(np.float32(least)))  # as a float32, 0.01 is a little less
+        floor = min(least, c_float(least).value)  # as a float32, 0.01 is a little less
         min_score, max_boxes = request.min_score, request.max_boxes
         self._min_score = max(_DEFAULT_MIN_SCORE, floor) if min_score is None else min_score
         self._max_boxes = most if max_boxes is None else max_boxes
@@ -54,8 +55,8 @@ class Filter:
             known = ", ".join(spec.labels)
             raise RequestError(f"the model has no label {quoted(min(unknown))}, only {known:.600}")
 
-    def wanted_classes(self) -> NDArray[np.bool_] | None:
-        return np.array([name in self._labels for name in self._known]) if self._labels else None
+    def wanted_classes(self) -> NDArray[np.bool_]:
+        return np.array([name in self._labels for name in self._known])
 
     def apply(self, found: Sequence[Found]) -> list[Found]:
         kept = (one for one in found if one.score >= self._min_score)

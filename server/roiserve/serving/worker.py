@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from prometheus_client import Counter
@@ -11,6 +10,7 @@ from prometheus_client import Counter
 from roiserve.engines.engine import BatchResult, Engine
 from roiserve.errors import DeviceFailure
 from roiserve.images.decoding import DecodedImage
+from roiserve.serving.threads import Threads
 
 _Result = TypeVar("_Result")
 
@@ -23,8 +23,8 @@ class Worker:
         self.under_way = 0
         self._busy, self._counted_until = busy, 0.0
         self._stuck_seconds = stuck_seconds
-        self._launcher = ThreadPoolExecutor(1, "engine")
-        self._collector = ThreadPoolExecutor(1, "results")
+        self._launcher = Threads(1, "engine")
+        self._collector = Threads(1, "results")
 
     async def run(self, engine: Engine, images: Sequence[DecodedImage]) -> BatchResult:
         started = time.monotonic()
@@ -42,10 +42,10 @@ class Worker:
         """On the thread that starts the batches."""
         return await self._watched(self._launcher, work)
 
-    async def _watched(self, thread: ThreadPoolExecutor, work: Callable[[], _Result]) -> _Result:
+    async def _watched(self, thread: Threads, work: Callable[[], _Result]) -> _Result:
         try:
             async with asyncio.timeout(self._stuck_seconds):
-                return await asyncio.wrap_future(thread.submit(work))
+                return await thread.run(work)
         except TimeoutError:
             raise DeviceFailure(
                 f"the engine on {self.device} is stuck: a batch has taken over "
@@ -54,4 +54,4 @@ class Worker:
 
     def close(self) -> None:
         for thread in (self._launcher, self._collector):
-            thread.shutdown(wait=False, cancel_futures=True)
+            thread.close()
