@@ -20,6 +20,7 @@ from roiserve.models.detector import Detections, Model
 from roiserve.models.frozen import freeze
 
 _log = logging.getLogger(__name__)
+_PIXELS_A_THREAD = 150_000
 _STREAMS_A_DEVICE = 32
 _STREAM_OWNERS: WeakValueDictionary[int, Engine] = WeakValueDictionary()
 
@@ -56,11 +57,14 @@ class _TorchEngine(Engine):
         _log.info("%s runs in PyTorch on %s in %s", self.name, self.device, self.precision)
 
     def _start(self, images: Sequence[DecodedImage]) -> Finish:
-        clock = StageClock(on_gpu=False)
-        batch = self._batching(images, self._dtype)
-        clock.mark("resize")
-        detections = run_in_stages(self._detector, batch, clock.mark)
-        return lambda: BatchResult(detections.found(images, self.spec.labels), clock.seconds())
+        """A few images at a time, since more would only push each other out of the cache."""
+        clock, found = StageClock(on_gpu=False), []
+        step = max(1, _PIXELS_A_THREAD * torch.get_num_threads() // images[0].canvas.area)
+        for some in (images[first : first + step] for first in range(0, len(images), step)):
+            batch = self._batching(some, self._dtype)
+            clock.mark("resize")
+            found += run_in_stages(self._detector, batch, clock.mark).found(some, self.spec.labels)
+        return lambda: BatchResult(found, clock.seconds())
 
 
 class _CudaEngine(_TorchEngine):

@@ -48,8 +48,8 @@ class StageClock:
 
     def seconds(self) -> dict[str, float]:
         """Call this once the batch's results have reached the host."""
-        return {
-            stage: start.elapsed_time(end) / 1000
-            for (_, start), (stage, end) in pairwise(self._marks)
-            if stage
-        }
+        seconds: dict[str, float] = {}
+        for (_, start), (stage, end) in pairwise(self._marks):
+            if stage:
+                seconds[stage] = seconds.get(stage, 0) + start.elapsed_time(end) / 1000
+        return seconds
