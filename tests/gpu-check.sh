@@ -48,7 +48,7 @@ sanitizers() {
 }
 
 step "GPU tests" env OMP_NUM_THREADS=2 $python -m pytest -q --numprocesses auto --maxprocesses 8 -m gpu
-step "End to end" $python -m pytest -q tests/server/test_service.py
+step "End to end" $python -m pytest -q tests/server/test_{service,frozen}.py
 step "Kernel benchmark" $python -m benchmarks.kernels --device "$device"
 step "Serving benchmark, on seeded weights" serving_benchmark
 step "With fusion" serving_benchmark --cuda-fusion

@@ -89,6 +89,8 @@ def main(
     """Serves one Faster R-CNN R50-FPN on the CPU, through each contender in turn."""
     paths, shares = find_photos(photos), [float(load) for load in loads.split(",")]
     files = [photo.read_bytes() for photo in paths[:count]]
+    if len(paths) < count + _CALIBRATION_PHOTOS:
+        raise typer.BadParameter(f"calibration needs {_CALIBRATION_PHOTOS} photos beyond --count")
     _prepare(work, paths)
     limits = open_folder(str(work / "ours")).spec.thresholds
 

@@ -54,6 +54,13 @@ def test_the_engine_gives_the_plain_models_answer_in_original_pixels(engine, mod
     )
 
 
+def test_a_batch_that_is_run_in_pieces_keeps_its_order(engine, images, monkeypatch):
+    on_cpu = engine("cpu", "fp32")
+    alone = [on_cpu.run([image]).found[0] for image in images]
+    monkeypatch.setattr("roiserve.engines.pytorch._PIXELS_A_THREAD", 1)
+    assert on_cpu.run(images).found == alone
+
+
 @gpu
 def test_cuda_gives_the_cpus_answers_in_float32(engine, images):
     on_gpu = engine("cuda", "fp32")

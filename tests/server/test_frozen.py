@@ -1,6 +1,7 @@
 """Each library's kernel against PyTorch's plain convolution."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -31,7 +32,9 @@ def test_float_kernels_give_the_plain_answer_on_large_maps_and_small(shape):
     plain = nn.Sequential(Conv(256, 256, 3), Conv(256, 8, 3, relu=True), Conv(8, 3, 1))
     frozen, input = copy.deepcopy(plain), maps(shape[0], 256, *shape[1:])
     freeze(frozen, torch.device("cpu"), torch.float32)
-    assert_close(frozen(input), plain(input), atol=2e-5, rtol=0)
+    with patch("torch._nnpack_spatial_convolution", wraps=torch._nnpack_spatial_convolution) as run:
+        assert_close(frozen(input), plain(input), atol=2e-5, rtol=0)
+    assert run.called == (has_onednn() and shape[1] >= 50)
 
 
 @pytest.mark.gpu
@@ -82,3 +85,11 @@ def test_int8_is_within_its_rounding_of_the_plain_answer(int8, relu, residual):
     actual = in_int8(conv)(input, *added)
     assert isinstance(actual, Rounded) == (int8 is Int8.BOTH)
     assert_close(as_floats(actual), expected, atol=0.08, rtol=0)
+
+
+@on_x86
+def test_the_bias_takes_back_what_rounding_the_weights_does_to_the_mean():
+    conv, limits = Conv(64, 32, 1, int8=Int8.INPUT), torch.tensor([0.0, 4.0])
+    rounded = Int8Conv(conv, Statistics(limits, limits, torch.full((64,), 4.0)))
+    input = torch.full((1, 64, 2, 2), 4.0)
+    assert_close(rounded(input), conv(input), atol=1e-5, rtol=0)

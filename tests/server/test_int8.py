@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import roiserve
 from roiserve.cli.main import app
-from roiserve.engines import precision
+from roiserve.engines import choice, precision
 from roiserve.engines.choice import open_engine
 from roiserve.errors import ImageError, ModelError
 from roiserve.images.decoding import decode
@@ -77,13 +77,13 @@ def test_an_imported_model_runs_in_int8(name, photos, tmp_path):
     assert len(sources.answers_of(on_cpu(folder), seeded.photo(128, 96))[0]) > 20
 
 
-def test_a_backbone_that_rounds_badly_gets_a_warning(photos, tmp_path, caplog):
+def test_a_backbone_that_rounds_badly_is_left_in_float32(photos, tmp_path, caplog):
     model = sources.torchvision_model("resnet18", **sources.SMALL)
     block = model.backbone.body.layer3[0]
     block.bn1.bias[0], block.conv2.weight.data[:, 0] = 1e4, 0
     roiserve.import_torchvision(model, tmp_path / "it")
-    calibrated_copy(tmp_path / "it", photos)
-    assert "may cost accuracy" in caplog.text
+    assert on_cpu(calibrated_copy(tmp_path / "it", photos)).precision == "fp32"
+    assert "left without int8" in caplog.text
 
 
 def test_a_calibration_that_does_not_fit_is_not_used(calibrated, caplog):
@@ -101,6 +101,15 @@ def test_a_calibration_that_does_not_fit_is_not_used(calibrated, caplog):
         assert cause in caplog.text
     with pytest.raises(ModelError, match="int8 needs a calibration"):
         on_cpu(calibrated, "int8")
+
+
+def test_auto_takes_a_graph_unless_int8_is_to_be_had(calibrated, monkeypatch):
+    (calibrated / "model.onnx").touch()
+    monkeypatch.setattr(choice, "cpu_multiplies_bfloat16", lambda: False)
+    assert on_cpu(calibrated).kind == "torch"
+    (calibrated / CALIBRATION_FILE).unlink()
+    with pytest.raises(ModelError, match="ONNX Runtime cannot load"):
+        on_cpu(calibrated)
 
 
 def test_a_bad_photo_is_named_and_nothing_is_written(model_folder, photos):

@@ -60,7 +60,8 @@ def test_a_trained_model_finds_objects_that_it_has_not_seen(
     with caplog.at_level(logging.INFO, "roiserve"):
         train(data, out, family=family, epochs=8, device=device, train_backbone=device == "cuda")
     assert caplog.text.count("on 6 held-out photos") == 8
-    assert len(list(out.iterdir())) == 2
+    assert sorted(path.suffix for path in out.iterdir()) == [".json", *[".safetensors"] * 2]
+    assert load_model(str(out)).calibration
     assert json.loads(roiserve_here("eval", out, data, "--json"))["map"] > 80
     with pytest.raises(DataError, match="already holds a model"):
         train(data, out)

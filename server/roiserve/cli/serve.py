@@ -129,6 +129,8 @@ def serve(
         _log.warning("warning: without --tls-cert, tokens cross the network in the clear")
     listening = Listening(host, port, metrics_port, tls, tokens, max_connection_age)
     devices = choose_devices(device)
+    if cuda_jpeg and len(devices) > 1:  # torchvision leaks its decoder at each change of device
+        raise RoiserveError("--cuda-jpeg works with one GPU; run a server for each")
     if max_gpu_mib:
         cap_memory(devices, max_gpu_mib)
     cuda = CudaOptions(cuda_graphs, cuda_fusion, cuda_jpeg)

@@ -21,11 +21,11 @@ from roiserve.progress import with_progress
 
 _log = logging.getLogger(__name__)
 _MOST_PHOTOS, _PHOTOS_TO_TRY = 32, 3
-_WORRYING_ERROR = 0.1
+_MOST_ERROR = 0.1
 
 
 def calibrate_folder(folder: Path, photos: Sequence[Path]) -> None:
-    """On a few of the photos, spread evenly over the list. Logs how much int8 changes."""
+    """On a few of the photos, spread evenly over the list. It is kept only if int8 does well."""
     model = load_model(str(folder))
     if not roundable(model.detector):
         raise ModelError(f"a {model.spec.family} model has no int8 form to calibrate")
@@ -39,16 +39,15 @@ def calibrate_folder(folder: Path, photos: Sequence[Path]) -> None:
 
     model.detector.eval().to(memory_format=torch.channels_last)
     calibration = measure(model.detector, batches(_MOST_PHOTOS))
-    write_whole(folder / CALIBRATION_FILE, serialised(calibration, model.digest))
+    file = folder / CALIBRATION_FILE
     if has_onednn():
         error = backbone_error(model.detector, calibration, batches(_PHOTOS_TO_TRY))
         _log.info("In int8, the backbone's output changes by %.1f%%", 100 * error)
-        if error > _WORRYING_ERROR:
-            _log.warning(
-                "warning: that may cost accuracy. Compare `roiserve eval --precision int8` with "
-                "fp32, and delete %s if int8 is worse.",
-                CALIBRATION_FILE,
-            )
+        if not error <= _MOST_ERROR:
+            _log.warning("warning: that is too much, so the model is left without int8")
+            file.unlink(missing_ok=True)
+            return
+    write_whole(file, serialised(calibration, model.digest))
 
 
 @torch.inference_mode()

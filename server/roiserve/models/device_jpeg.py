@@ -21,6 +21,8 @@ def decode_jpegs(
     try:
         from torchvision.io import ImageReadMode, decode_jpeg
 
+        if device.type == "cuda":  # it writes on a stream of its own, into this stream's memory
+            torch.cuda.current_stream(device).synchronize()
         files = [torch.from_numpy(image.pixels) for image in images]
         decoded: list[Tensor] = decode_jpeg(files, ImageReadMode.RGB, device)
     except torch.OutOfMemoryError:

@@ -91,7 +91,10 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     finished = unfinished / "model"
     shutil.rmtree(finished, ignore_errors=True)  # of a run that was stopped just here
     save_model(finished, spec, detector)
-    calibrate_folder(finished, [photo.path for photo in photos])
+    try:
+        calibrate_folder(finished, [photo.path for photo in photos])
+    except Exception as error:  # the model is whole without it
+        _log.warning("warning: the model is not calibrated for int8: %s", error)
     move_files(finished, out)
     shutil.rmtree(unfinished)
 
