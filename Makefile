@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find benchmarks ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake $(filter ops/%,$(NATIVE))
 
 .PHONY: serve install test lint proto check-ort-api image-check package-check gpu-check gpu-wheels clean
@@ -36,6 +36,10 @@ build/peers: | install
 	$@/bin/pip install --quiet litserve matplotlib nvidia-pytriton
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/*/site-packages)')" \
 		> $$(echo $@/lib/*/site-packages)/ours.pth
+
+# Needs Debian's libopencv-contrib-dev.
+build/opencv_dpm: benchmarks/opencv_dpm.cpp
+	$(CXX) -std=c++20 -O2 -isystem /usr/include/opencv4 $< -o $@ -lopencv_dpm -lopencv_imgcodecs -lopencv_core
 
 build/tools:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \

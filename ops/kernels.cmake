@@ -1,6 +1,7 @@
 # The kernels and their two bindings. The test build with emulated CUDA shares this recipe.
 set(ROISERVE_CSRC ${CMAKE_CURRENT_LIST_DIR}/csrc)
-set(ROISERVE_CUDA_SOURCES ${ROISERVE_CSRC}/cuda/pooling.cu ${ROISERVE_CSRC}/cuda/selection.cu)
+set(ROISERVE_CUDA_SOURCES
+  ${ROISERVE_CSRC}/cuda/parts.cu ${ROISERVE_CSRC}/cuda/pooling.cu ${ROISERVE_CSRC}/cuda/selection.cu)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -12,12 +13,13 @@ find_package(nanobind CONFIG REQUIRED)
 # Adds `kernels`, and on it `_kernels` for Python and `roiserve_ort` for ONNX Runtime.
 # The arguments go to nanobind.
 function(roiserve_add_kernels)
-  add_library(kernels STATIC ${ROISERVE_CSRC}/cpu/pooling.cpp ${ROISERVE_CSRC}/cpu/selection.cpp)
+  add_library(kernels STATIC
+    ${ROISERVE_CSRC}/cpu/parts.cpp ${ROISERVE_CSRC}/cpu/pooling.cpp ${ROISERVE_CSRC}/cpu/selection.cpp)
   target_include_directories(kernels PUBLIC ${ROISERVE_CSRC})
   # A fused multiply-add can move a bin's edge by a cell, or an IoU across its threshold. Without
   # them, every instruction set and the GPU agree on both.
   target_compile_options(kernels PUBLIC
-    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-trapping-math;-fopenmp-simd>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-trapping-math;-fno-math-errno;-fopenmp-simd>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0;-lineinfo>")
 
   nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS ${ARGN} ${ROISERVE_CSRC}/bindings/python.cpp)

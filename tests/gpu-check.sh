@@ -44,7 +44,7 @@ serving_benchmark() (
 sanitizers() {
   printf '%s\n' memcheck racecheck synccheck | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 3 -I TOOL \
     compute-sanitizer --tool TOOL --error-exitcode 1 --kernel-name kns=roiserve \
-    $python -m pytest -q -m gpu tests/ops/test_{pooling,odd_boxes,selection}.py
+    $python -m pytest -q -m gpu tests/ops/test_{pooling,odd_boxes,selection,grids,parts}.py
 }
 
 step "GPU tests" env OMP_NUM_THREADS=2 $python -m pytest -q --numprocesses auto --maxprocesses 8 -m gpu

@@ -1,5 +1,6 @@
 """ROI operators for two-stage detectors, on the CPU and CUDA, registered with `torch.library`."""
 
+from roiserve_ops._grids import select_from_grids
 from roiserve_ops._modules import (
     DeformPSRoIPool,
     PSRoIAlign,
@@ -9,6 +10,7 @@ from roiserve_ops._modules import (
     RoIAlignGrid,
     RoIPool,
 )
+from roiserve_ops._parts import distance_transform, hog, shrink
 from roiserve_ops._pooling import (
     deform_ps_roi_pool,
     ps_roi_align,
@@ -32,6 +34,8 @@ __all__ = [
     "Selected",
     "batched_nms",
     "deform_ps_roi_pool",
+    "distance_transform",
+    "hog",
     "nms",
     "propose",
     "ps_roi_align",
@@ -42,4 +46,6 @@ __all__ = [
     "roi_pool",
     "roi_pool_backward",
     "select_boxes",
+    "select_from_grids",
+    "shrink",
 ]

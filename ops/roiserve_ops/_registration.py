@@ -16,7 +16,7 @@ _ONNX_OPSET = 1
 
 
 def define(
-    schema: str, kernel: Callable[..., object], fake: Callable[..., Any]
+    schema: str, kernel: Callable[..., object], fake: Callable[..., Any], exports: bool = True
 ) -> Callable[..., Any]:
     """Registers an operator. The function returned calls it, or in an export writes its node."""
     name, parenthesis, signature = schema.partition("(")
@@ -28,6 +28,8 @@ def define(
     def call(*arguments: Any) -> Any:
         if not torch.onnx.is_in_onnx_export():
             return operator(*arguments)
+        if not exports:
+            raise RuntimeError(f"{name} does not export to ONNX")
         results = fake(*arguments)
         single = isinstance(results, Tensor)
         inputs, attributes = _inputs_and_attributes(operator._schema.arguments, arguments)

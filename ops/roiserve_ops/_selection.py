@@ -6,6 +6,7 @@ index first on a tie, and one is dropped if its IoU with a kept box is above the
 
 import math
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -61,6 +62,7 @@ def select_boxes(
     pre_nms_top_n: int,
     post_nms_top_n: int,
     min_score: float = -math.inf,
+    by_cover: bool = False,
 ) -> Selected:
     """NMS for a batch, with results of a fixed size, so that a GPU need not wait for the host.
 
@@ -72,9 +74,12 @@ def select_boxes(
         pre_nms_top_n: How many of an image's best candidates take part.
         post_nms_top_n: K, the most that an image keeps.
         min_score: Candidates that score less are left out.
+        by_cover: An overlap is the shared area over the worse box's own, as in deformable part
+            models, and not over the union. This form does not export to ONNX.
     """
     limits = (iou_threshold, pre_nms_top_n, post_nms_top_n, min_score)
-    return Selected(*_select_boxes(boxes.detach(), scores.detach(), labels, *limits))
+    select = _select_by_cover if by_cover else _select_boxes
+    return Selected(*select(boxes.detach(), scores.detach(), labels, *limits))
 
 
 def propose(
@@ -114,7 +119,7 @@ def _check_candidates(boxes: Tensor, scores: Tensor, **labels: Tensor | None) ->
             require_shape(name, tensor, *scores.shape)
 
 
-def _empty_selected(
+def empty_selected(
     scores: Tensor, dtype: torch.dtype, iou_threshold: float, considered: int, kept: int
 ) -> Selected:
     require_positive(pre_nms_top_n=considered, post_nms_top_n=kept)
@@ -142,7 +147,7 @@ def _select_boxes_fake(
     _check_candidates(boxes, scores, labels=labels)
     if labels is not None and labels.is_floating_point():
         raise TypeError(f"labels must have an integer dtype, not {labels.dtype}")
-    return _empty_selected(scores, arithmetic_dtype(boxes), iou_threshold, considered, kept)
+    return empty_selected(scores, arithmetic_dtype(boxes), iou_threshold, considered, kept)
 
 
 def _select_boxes_kernel(
@@ -153,6 +158,7 @@ def _select_boxes_kernel(
     considered: int,
     kept: int,
     min_score: float,
+    by_cover: bool = False,
 ) -> Selected:
     result = _select_boxes_fake(boxes, scores, labels, iou_threshold, considered, kept, min_score)
     _native.run(
@@ -160,7 +166,7 @@ def _select_boxes_kernel(
         boxes.to(result.boxes.dtype).contiguous(),
         scores.float().contiguous(),
         None if labels is None else labels.long().contiguous(),
-        _native.kernels.Limits(min_score, considered, iou_threshold),
+        _native.kernels.Limits(min_score, considered, iou_threshold, by_cover),
         result,
     )
     return result
@@ -183,7 +189,7 @@ def _propose_fake(
     require_shape("image_sizes", image_sizes, scores.shape[0], 2)
     require_floats(scores=scores, deltas=deltas, anchors=anchors)
     require_one_device(scores=scores, deltas=deltas, anchors=anchors, image_sizes=image_sizes)
-    return _empty_selected(scores, torch.float32, iou_threshold, considered, kept)
+    return empty_selected(scores, torch.float32, iou_threshold, considered, kept)
 
 
 def _propose_kernel(
@@ -198,7 +204,7 @@ def _propose_kernel(
 ) -> Selected:
     tensors = (scores, deltas, anchors, image_sizes)
     result = _propose_fake(*tensors, iou_threshold, considered, kept, min_size)
-    limits = _native.kernels.Limits(-math.inf, considered, iou_threshold)
+    limits = _native.kernels.Limits(-math.inf, considered, iou_threshold, False)
     exact = (tensor.float().contiguous() for tensor in tensors)
     _native.run("propose", *exact, min_size, limits, result)
     return result
@@ -245,18 +251,20 @@ def _batched_nms_kernel(
     return kept.indices[0, : int(kept.counts)].clone()
 
 
-_LIMITS = "float iou_threshold, int pre_nms_top_n, int post_nms_top_n"
-_SELECTED = "(Tensor, Tensor, Tensor, Tensor)"
+LIMITS = "float iou_threshold, int pre_nms_top_n, int post_nms_top_n"
+SELECTED = "(Tensor, Tensor, Tensor, Tensor)"
 
-_select_boxes = define(
-    f"select_boxes(Tensor boxes, Tensor scores, Tensor? labels, {_LIMITS}, float min_score)"
-    f" -> {_SELECTED}",
-    _select_boxes_kernel,
+_GIVEN = f"(Tensor boxes, Tensor scores, Tensor? labels, {LIMITS}, float min_score) -> {SELECTED}"
+_select_boxes = define(f"select_boxes{_GIVEN}", _select_boxes_kernel, _select_boxes_fake)
+_select_by_cover = define(
+    f"select_by_cover{_GIVEN}",
+    partial(_select_boxes_kernel, by_cover=True),
     _select_boxes_fake,
+    exports=False,
 )
 _propose = define(
-    f"propose(Tensor scores, Tensor deltas, Tensor anchors, Tensor image_sizes, {_LIMITS},"
-    f" float min_size) -> {_SELECTED}",
+    f"propose(Tensor scores, Tensor deltas, Tensor anchors, Tensor image_sizes, {LIMITS},"
+    f" float min_size) -> {SELECTED}",
     _propose_kernel,
     _propose_fake,
 )

@@ -22,7 +22,17 @@ SETTINGS = {
     "batched_nms": {"iou_threshold": 0.5},
     "select_boxes": _LIMITS | {"min_score": 0.1},
     "propose": _LIMITS | {"min_size": 1.0},
+    "select_from_grids": {"canvas": [70, 80], "centre_scales": [1.0, 1.5]}
+    | _LIMITS
+    | {"min_score": 0.1},
 }
+WITHOUT_NODES = {
+    "select_by_cover": SETTINGS["select_boxes"],
+    "shrink": {"size": [20, 17], "by_area": True},
+    "hog": {"cell_size": 4},
+    "distance_transform": {"reach": 2},
+}
+EVERY = SETTINGS | WITHOUT_NODES
 
 
 def tensors_of(name, device="cpu"):
@@ -37,6 +47,15 @@ def tensors_of(name, device="cpu"):
             "batched_nms": [boxes[0], scores[0], labels[0]],
             "select_boxes": [boxes, scores, labels],
             "propose": [scores, boxes / 200, boxes[0], torch.full((2, 2), 99.0)],
+            "select_from_grids": [
+                boxes[0, :4, 2:],
+                torch.ones(2, 1).long(),
+                [maps, torch.randn(2, 12, 4, 5)],
+            ],
+            "select_by_cover": [boxes, scores, labels],
+            "shrink": [torch.rand(3, 30, 20)],
+            "hog": [torch.rand(3, 30, 20)],
+            "distance_transform": [maps[0], torch.rand(8, 4)],
         }.get(name, [maps, rois])
 
 

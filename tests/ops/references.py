@@ -105,3 +105,41 @@ def propose(scores, deltas, anchors, size, threshold, before, after, min_size):
     large = torchvision.ops.remove_small_boxes(boxes, min_size)
     kept = large[torchvision.ops.nms(boxes[large], scores[best][large], threshold)][:after]
     return best[kept], boxes[kept]
+
+
+def hog(image, cell):
+    """Felzenszwalb et al., 2010, section 6, with the edges as their own code has them."""
+    sides = image.shape[1:]
+    counts = [math.floor(side / cell + 0.5) for side in sides]
+    pixels = [torch.arange(1, count * cell - 1) for count in counts]
+    y, x = torch.meshgrid(
+        *(a.clamp(max=b - 2) for a, b in zip(pixels, sides, strict=True)), indexing="ij"
+    )
+    dx, dy = image[:, y, x + 1] - image[:, y, x - 1], image[:, y + 1, x] - image[:, y - 1, x]
+    energy, colour = (dx * dx + dy * dy).max(0, keepdim=True)
+    dx, dy = dx.gather(0, colour)[0].double(), dy.gather(0, colour)[0].double()
+    turns = torch.atan2(dy, dx + 1e-9 * dy.sign()) * 9 / math.pi
+    votes = torch.nn.functional.one_hot(turns.round().long() % 18, 18) * energy[0, ..., None].sqrt()
+    down, across = (
+        (1 - ((at + 0.5) / cell - 0.5 - torch.arange(count)[:, None]).abs()).clamp(min=0)
+        for at, count in zip(pixels, counts, strict=True)
+    )
+    directions = torch.einsum("ry,yxd,cx->rcd", down, votes, across)
+    both = torch.cat([directions, directions[..., :9] + directions[..., 9:]], 2)
+    blocks = both[..., 18:].square().sum(2).unfold(0, 2, 1).unfold(1, 2, 1).sum((2, 3)) + 1e-4
+    around = torch.stack([blocks[1:, 1:], blocks[:-1, 1:], blocks[1:, :-1], blocks[:-1, :-1]], 2)
+    capped = (both[1:-1, 1:-1, None] / around[..., None].sqrt()).clamp(max=0.2)
+    features = torch.cat([capped.sum(2) / 2, 0.2357 * capped[..., :18].sum(3)], 2)
+    return torch.nn.functional.pad(features, (0, 1))
+
+
+def distance_transform(scores, costs, reach):
+    rows, columns, _ = scores.shape
+    padded = torch.nn.functional.pad(scores, (0, 0, *[reach] * 4), value=-math.inf)
+    moved = [
+        padded[reach - dy :, reach - dx :][:rows, :columns]
+        - costs @ torch.tensor([dx * dx, dx, dy * dy, dy]).float()
+        for dy in range(-reach, reach + 1)
+        for dx in range(-reach, reach + 1)
+    ]
+    return torch.stack(moved).amax(0)

@@ -11,7 +11,7 @@ import pytest
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "emulator"
-KERNEL_TESTS = ("pooling", "odd_boxes", "selection", "shared_cases", "onnx_nodes")
+KERNEL_TESTS = ("pooling", "odd_boxes", "selection", "grids", "parts", "shared_cases", "onnx_nodes")
 
 
 def run(*command, **variables):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import roiserve_ops as ops
-from tests.ops.calls import SETTINGS, operator, tensors_of
+from tests.ops.calls import EVERY, operator, tensors_of
 from tests.ops.poolers import POOLERS, every_pooler
 from tests.ops.references import random_boxes
 
@@ -15,12 +15,12 @@ everywhere = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks
 
 
 @everywhere
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", EVERY)
 def test_opcheck(name, where):
     tensors = tensors_of(name, where)
     for tensor in tree_leaves(tensors):
-        tensor.requires_grad_(tensor.ndim == 4)
-    results = torch.library.opcheck(operator(name), (*tensors, *SETTINGS[name].values()))
+        tensor.requires_grad_(tensor.ndim == 4 and name != "select_from_grids")
+    results = torch.library.opcheck(operator(name), (*tensors, *EVERY[name].values()))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -176,10 +176,10 @@ def test_maps_of_more_than_two_billion_values(tmp_path, where, channels_last):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in SETTINGS if not name.endswith("nms")])
+@pytest.mark.parametrize("name", [name for name in EVERY if not name.endswith("nms")])
 def test_cuda_graphs_capture_the_kernels(name):
     """Capture fails on any wait for the host, and misses work on another stream."""
-    arguments = (*tensors_of(name, "cuda"), *SETTINGS[name].values())
+    arguments = (*tensors_of(name, "cuda"), *EVERY[name].values())
     graph = torch.cuda.CUDAGraph()
     operator(name)(*arguments)
     with torch.cuda.graph(graph):

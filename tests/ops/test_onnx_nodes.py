@@ -20,6 +20,8 @@ def as_node(name, tensors):
     """The node's name, and its inputs."""
     if name == "pyramid_roi_align":
         return name, [tensors[1], *tensors[0]]
+    if name == "select_from_grids":
+        return name, [*tensors[:2], *tensors[2]]
     return name.removeprefix("batched_"), tensors
 
 
@@ -55,7 +57,8 @@ def run_in_session(library, name, inputs, attributes, outputs, provider="CPUExec
 @every_operator
 def test_the_cpu_provider_gives_pytorchs_results(ort_library, name):
     tensors = tensors_of(name)
-    tensors[1].view(-1)[[5, 13]] = torch.tensor([math.nan, math.inf])
+    spoilt = tensors[2][1] if name == "select_from_grids" else tensors[1]
+    spoilt.view(-1)[[5, 13]] = torch.tensor([math.nan, math.inf])
     expected = expected_of(name, tensors)
     actual = run_in_session(ort_library, *as_node(name, tensors), SETTINGS[name], expected)
     assert_close(actual, expected, rtol=0, atol=0)

@@ -110,7 +110,8 @@ void run_pooling(const CudaQueue& queue, Array<T, 4> pooled, std::vector<Array<T
 struct Limits {
   float min_score;
   int64_t max_considered;
-  double iou_threshold;
+  double threshold;
+  bool by_cover;
 };
 
 // Indices, boxes, scores and counts.
@@ -124,17 +125,17 @@ T rounded_down(double threshold) {
 }
 
 template <class Source, class T>
-void run_selection(const CudaQueue& queue, const Source& source, const Array<float, 2>& scores,
+void run_selection(const CudaQueue& queue, const Source& source, const float* scores,
                    const int64_t* labels, const Limits& limits, const Kept<T>& kept) {
   const auto& [indices, boxes, kept_scores, counts] = kept;
-  const Selection<T> selection{.images = int64_t(scores.shape(0)),
+  const Selection<T> selection{.images = int64_t(indices.shape(0)),
                                .candidates = source.candidates,
-                               .scores = scores.data(),
+                               .scores = scores,
                                .labels = labels,
                                .min_score = limits.min_score,
                                .max_considered = lesser(limits.max_considered, source.candidates),
                                .max_kept = int64_t(indices.shape(1)),
-                               .iou_threshold = rounded_down<T>(limits.iou_threshold),
+                               .overlap = {rounded_down<T>(limits.threshold), limits.by_cover},
                                .kept_indices = indices.data(),
                                .kept_boxes = rows_of<Box<T>>(boxes),
                                .kept_scores = kept_scores.data(),
@@ -146,7 +147,7 @@ template <class T>
 void select_boxes(const CudaQueue& queue, Array<T, 3> boxes, Array<float, 2> scores,
                   std::optional<Array<int64_t, 2>> labels, const Limits& limits, Kept<T> kept) {
   const GivenBoxes<T> source{rows_of<Box<T>>(boxes), int64_t(scores.shape(1))};
-  run_selection(queue, source, scores, labels ? labels->data() : nullptr, limits, kept);
+  run_selection(queue, source, scores.data(), labels ? labels->data() : nullptr, limits, kept);
 }
 
 void propose(const CudaQueue& queue, Array<float, 2> scores, Array<float, 3> deltas,
@@ -154,7 +155,51 @@ void propose(const CudaQueue& queue, Array<float, 2> scores, Array<float, 3> del
              const Limits& limits, Kept<float> kept) {
   const MovedAnchors source{rows_of<Box<float>>(anchors), rows_of<Delta>(deltas),
                             image_sizes.data(), int64_t(scores.shape(1)), float(min_size)};
-  run_selection(queue, source, scores, nullptr, limits, kept);
+  run_selection(queue, source, scores.data(), nullptr, limits, kept);
+}
+
+// `grids` are in memory order.
+void select_from_grids(const CudaQueue& queue, Array<float, 2> anchors,
+                       std::optional<Array<int64_t, 2>> wanted, std::vector<Array<float, 4>> grids,
+                       bool channels_last, int classes, std::array<int, 2> canvas,
+                       std::vector<double> centre_scales, const Limits& limits, Kept<float> kept) {
+  GridBoxes source{anchors.data(),
+                   wanted ? wanted->data() : nullptr,
+                   wanted && wanted->shape(0) > 1,
+                   classes,
+                   canvas[0],
+                   canvas[1]};
+  for (const Array<float, 4>& grid : grids) {
+    const Extent cells = extent_of(grid, channels_last ? 1 : 2);
+    source.add_grid(grid.data(), grid.shape(channels_last ? 3 : 1), cells.y, cells.x, channels_last,
+                    centre_scales[source.grid_count]);
+  }
+  run_selection(queue, source, nullptr, nullptr, limits, kept);
+}
+
+Planes planes_of(const Array<float, 3>& image) {
+  return {image.data(), int(image.shape(1)), int(image.shape(2))};
+}
+
+template <class Work>
+void run_work(const CudaQueue& queue, const Work& work) {
+  run(queue, [&](const auto& device) { compute(device, work); });
+}
+
+void shrink(const CudaQueue& queue, Array<float, 3> image, bool by_area, Array<float, 3> result) {
+  run_work(queue, Shrinking{planes_of(image), planes_of(result), by_area});
+}
+
+void hog(const CudaQueue& queue, Array<float, 3> image, int cell, Array<float, 3> features) {
+  const Extent cells = extent_of(features, 0);
+  run_work(queue, Hog{planes_of(image), cell, cells.y, cells.x, features.data()});
+}
+
+void distance_transform(const CudaQueue& queue, Array<float, 3> scores, Array<float, 2> costs,
+                        int reach, Array<float, 3> best) {
+  const Extent cells = extent_of(scores, 0);
+  run_work(queue, DistanceTransform{scores.data(), costs.data(), cells.y, cells.x,
+                                    int(scores.shape(2)), reach, best.data()});
 }
 
 // Without `noconvert`, nanobind would quietly hand a kernel a temporary copy to write into.
@@ -181,10 +226,11 @@ NB_MODULE(_kernels, module) {
   nb::class_<ShiftedSamples>(module, "ShiftedSamples").def(nb::init<int, double, Axis>());
   nb::class_<Variant>(module, "Variant")
       .def(nb::init<AnyRule, std::array<int, 2>, std::vector<double>, double>());
-  nb::class_<Limits>(module, "Limits").def(nb::init<float, int64_t, double>());
+  nb::class_<Limits>(module, "Limits").def(nb::init<float, int64_t, double, bool>());
   module.attr("MAX_SAMPLES") = kMaxSamples;
   module.attr("MAX_LEVELS") = kMaxLevels;
   module.attr("MAX_GRID") = kMaxGrid;
+  module.attr("MAX_GRIDS") = kMaxGrids;
 
   // No overloads: trying one uses up the DLPack capsules, even if it then does not match.
   nb::module_ float32 = module.def_submodule("float32"), float64 = module.def_submodule("float64");
@@ -195,6 +241,10 @@ NB_MODULE(_kernels, module) {
   define(float32, "select_boxes", select_boxes<float>);
   define(float64, "select_boxes", select_boxes<double>);
   define(float32, "propose", propose);
+  define(float32, "select_from_grids", select_from_grids);
+  define(float32, "shrink", shrink);
+  define(float32, "hog", hog);
+  define(float32, "distance_transform", distance_transform);
 
 #ifdef ROISERVE_CUDA
   module.attr("HAS_CUDA") = true;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cpu/threads.h"
+#include "geometry/grids.h"
+#include "geometry/parts.h"
 #include "geometry/pooling.h"
 #include "geometry/selection.h"
 
@@ -17,5 +19,9 @@ void pool_backward(const Threads& threads, const AnyRule& rule, const Pooling<T>
 template <class Source>
 void select(const Threads& threads, const Source& source,
             const Selection<typename Source::Scalar>& selection);
+
+void compute(const Threads& threads, const Shrinking& shrinking);
+void compute(const Threads& threads, const Hog& hog);
+void compute(const Threads& threads, const DistanceTransform& transform);
 
 }  // namespace roiserve::cpu

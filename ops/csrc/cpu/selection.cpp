@@ -35,12 +35,13 @@ class KeptBoxes {
   }
 
   // Whether any box from number `first` on suppresses this one.
-  bool suppress(const Box<T> box, T threshold, int64_t first) const {
+  bool suppress(const Box<T> box, const Overlap<T> overlap, int64_t first) const {
     for (size_t at = first / kBlock; at < blocks_.size(); ++at) {
       const Block& block = blocks_[at];
       int overlaps = 0;
 #pragma omp simd reduction(| : overlaps)
-      for (int lane = 0; lane < kBlock; ++lane) overlaps |= block.iou_with(lane, box) > threshold;
+      for (int lane = 0; lane < kBlock; ++lane)
+        overlaps |= overlap.suppresses(block.box(lane), box);
       if (overlaps) return true;
     }
     return false;
@@ -51,9 +52,7 @@ class KeptBoxes {
   struct alignas(64) Block {
     T x1[kBlock], y1[kBlock], x2[kBlock], y2[kBlock];
 
-    T iou_with(int lane, const Box<T>& box) const {
-      return iou(Box<T>{x1[lane], y1[lane], x2[lane], y2[lane]}, box);
-    }
+    Box<T> box(int lane) const { return {x1[lane], y1[lane], x2[lane], y2[lane]}; }
   };
 
   std::vector<Block> blocks_;
@@ -63,7 +62,7 @@ class KeptBoxes {
 // Marks which of one label's candidates, given best first, are kept. Each chunk meets the boxes
 // kept before it in parallel, which leaves only the pairs inside the chunk for one thread.
 template <class T>
-void suppress(const Threads& threads, std::span<Candidate<T>*> waiting, T threshold,
+void suppress(const Threads& threads, std::span<Candidate<T>*> waiting, Overlap<T> overlap,
               int64_t max_kept) {
   constexpr size_t kChunk = 256;
   KeptBoxes<T> kept;
@@ -75,13 +74,13 @@ void suppress(const Threads& threads, std::span<Candidate<T>*> waiting, T thresh
     threads.for_ranges(earlier ? chunk.size() : 0, [&](int64_t begin, int64_t end) {
       with_simd([&](auto) {
         for (int64_t i = begin; i < end; ++i) {
-          suppressed[i] = kept.suppress(chunk[i]->box, threshold, 0);
+          suppressed[i] = kept.suppress(chunk[i]->box, overlap, 0);
         }
       });
     });
     with_simd([&](auto) {
       for (size_t i = 0; i < chunk.size() && kept.size() < max_kept; ++i) {
-        if (suppressed[i] || kept.suppress(chunk[i]->box, threshold, earlier)) continue;
+        if (suppressed[i] || kept.suppress(chunk[i]->box, overlap, earlier)) continue;
         kept.add(chunk[i]->box);
         chunk[i]->kept = true;
       }
@@ -117,8 +116,9 @@ void drop_hopeless(std::vector<Rank>& ranks, size_t count) {
   ranks.resize(size);
 }
 
-template <class T>
-std::vector<Rank> best_first(const Selection<T>& selection, int64_t image) {
+// In order of index.
+template <class Source, class T>
+std::vector<Rank> eligible_ranks(const Source&, const Selection<T>& selection, int64_t image) {
   std::vector<Rank> ranks(selection.candidates);
   size_t size = 0;
   for (int64_t index = 0; index < selection.candidates; ++index) {
@@ -127,6 +127,30 @@ std::vector<Rank> best_first(const Selection<T>& selection, int64_t image) {
     size += selection.eligible(score);
   }
   ranks.resize(size);
+  return ranks;
+}
+
+std::vector<Rank> eligible_ranks(const GridBoxes& source, const Selection<float>& selection,
+                                 int64_t image) {
+  std::vector<Rank> ranks;
+  const float least = least_logit(selection.min_score);
+  for (const GridBoxes::Grid& grid : std::span(source.grids, source.grid_count)) {
+    for (int cell = 0; cell < grid.rows * grid.columns; ++cell) {
+      for (int anchor = 0; anchor < grid.anchors; ++anchor) {
+        const GridBoxes::Prior prior = source.prior(image, grid, cell, anchor);
+        if (prior[GridBoxes::kObjectness] < least) [[likely]]
+          continue;
+        source.for_eligible(image, prior, selection.min_score,
+                            [&](Rank rank) { ranks.push_back(rank); });
+      }
+    }
+  }
+  return ranks;
+}
+
+template <class Source, class T>
+std::vector<Rank> best_first(const Source& source, const Selection<T>& selection, int64_t image) {
+  std::vector<Rank> ranks = eligible_ranks(source, selection, image);
   drop_hopeless(ranks, selection.max_considered);
   sort_by_score(ranks);
   ranks.resize(std::min<size_t>(ranks.size(), selection.max_considered));
@@ -136,7 +160,7 @@ std::vector<Rank> best_first(const Selection<T>& selection, int64_t image) {
 template <class Source, class T>
 void select_in_image(const Threads& threads, const Source& source, const Selection<T>& selection,
                      int64_t image) {
-  const std::vector<Rank> ranks = best_first(selection, image);
+  const std::vector<Rank> ranks = best_first(source, selection, image);
   std::vector<Candidate<T>> candidates(ranks.size());
   std::vector<std::vector<Candidate<T>*>> by_label;
   std::unordered_map<int64_t, size_t> slots;
@@ -145,22 +169,23 @@ void select_in_image(const Threads& threads, const Source& source, const Selecti
     candidate.index = index_of(ranks[i]);
     if (!source.load(image, candidate.index, candidate.box)) continue;
     const auto [slot, is_new] =
-        slots.try_emplace(selection.label(image, candidate.index), slots.size());
+        slots.try_emplace(label_of(source, selection, image, candidate.index), slots.size());
     if (is_new) by_label.emplace_back();
     by_label[slot->second].push_back(&candidate);
   }
   threads.for_each(by_label.size(), [&](int64_t slot) {
-    suppress<T>(threads, by_label[slot], selection.iou_threshold, selection.max_kept);
+    suppress<T>(threads, by_label[slot], selection.overlap, selection.max_kept);
   });
 
   int64_t row = 0;
   for (const Candidate<T>& candidate : candidates) {
     if (candidate.kept && row < selection.max_kept) {
-      selection.write(image, row++, candidate.index, candidate.box);
+      selection.write(image, row++, candidate.index, candidate.box,
+                      score_of(source, selection, image, candidate.index));
     }
   }
   selection.counts[image] = row;
-  while (row < selection.max_kept) selection.write(image, row++, -1, {});
+  while (row < selection.max_kept) selection.write(image, row++, -1, {}, 0);
 }
 
 }  // namespace
@@ -175,5 +200,6 @@ void select(const Threads& threads, const Source& source,
 template void select(const Threads&, const GivenBoxes<float>&, const Selection<float>&);
 template void select(const Threads&, const GivenBoxes<double>&, const Selection<double>&);
 template void select(const Threads&, const MovedAnchors&, const Selection<float>&);
+template void select(const Threads&, const GridBoxes&, const Selection<float>&);
 
 }  // namespace roiserve::cpu

@@ -4,6 +4,8 @@
 
 #include <functional>
 
+#include "geometry/grids.h"
+#include "geometry/parts.h"
 #include "geometry/pooling.h"
 #include "geometry/selection.h"
 
@@ -33,5 +35,9 @@ void pool_backward(const Stream& stream, const AnyRule& rule, const Pooling<T>& 
 template <class Source>
 void select(const Stream& stream, const Source& source,
             const Selection<typename Source::Scalar>& selection);
+
+void compute(const Stream& stream, const Shrinking& shrinking);
+void compute(const Stream& stream, const Hog& hog);
+void compute(const Stream& stream, const DistanceTransform& transform);
 
 }  // namespace roiserve::cuda

@@ -18,6 +18,7 @@ struct Candidate {
   Box<T> box;
   int64_t label;
   int64_t index;  // -1 if the source left it out
+  float score;
 };
 
 // Each array has a row an image, sized for `capacity` candidates.
@@ -31,6 +32,57 @@ struct Scratch {
   Word* removed;   // [words]
 };
 
+// What `shortlist` chooses from: a rank for every score.
+template <class T>
+struct AllRanks {
+  Selection<T> selection;
+
+  __device__ int64_t count(int64_t) const { return selection.candidates; }
+  __device__ Rank rank(int64_t image, int64_t at) const {
+    return rank_of(selection.score(image, at), at);
+  }
+  __device__ bool eligible(int64_t image, int64_t at) const {
+    return selection.eligible(selection.score(image, at));
+  }
+};
+
+// Or only the eligible ones, in any order, where those are few among very many.
+struct ListedRanks {
+  Rank* ranks;  // [images, capacity]
+  int* counts;
+  int64_t capacity;
+
+  __device__ int64_t count(int64_t image) const { return counts[image]; }
+  __device__ Rank rank(int64_t image, int64_t at) const { return ranks[image * capacity + at]; }
+  __device__ bool eligible(int64_t, int64_t) const { return true; }
+};
+
+// A thread a prior.
+__global__ void list_eligible(const __grid_constant__ GridBoxes source, Selection<float> selection,
+                              ListedRanks list) {
+  int64_t image = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int64_t number = take(image, source.priors);
+  if (image >= selection.images) return;
+  source.for_eligible(image, source.prior(image, number), selection.min_score, [&](Rank rank) {
+    list.ranks[image * list.capacity + atomicAdd(list.counts + image, 1)] = rank;
+  });
+}
+
+template <class Source, class T>
+AllRanks<T> ranks_of(const Stream&, const Source&, const Selection<T>& selection) {
+  return {selection};
+}
+
+ListedRanks ranks_of(const Stream& stream, const GridBoxes& source,
+                     const Selection<float>& selection) {
+  const ListedRanks list{stream.scratch<Rank>(selection.images * source.candidates),
+                         stream.scratch<int>(selection.images), source.candidates};
+  fill_with_zeros(stream, list.counts, selection.images);
+  launch(list_eligible, stream, ceil_div(selection.images * source.priors, kThreads), kThreads,
+         source, selection, list);
+  return list;
+}
+
 __device__ int warp_prefix_sum(int value) {
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const int before = __shfl_up_sync(kWholeWarp, value, distance);
@@ -40,19 +92,18 @@ __device__ int warp_prefix_sum(int value) {
 }
 
 // The greatest rank that makes the cut, found a byte at a time. The whole block takes part.
-template <class T>
-__device__ Rank find_cut(const Selection<T>& selection, int64_t image) {
+template <class Ranks>
+__device__ Rank find_cut(const Ranks& ranks, int64_t image, int wanted) {
   constexpr int kDigits = 256, kDigitsALane = kDigits / kWarp;
   __shared__ int histogram[kDigits];
   __shared__ int chosen_digit, wanted_in_digit;
 
   Rank prefix = 0;
-  int wanted = int(selection.max_considered);
   for (int shift = 56;; shift -= 8) {
     if (threadIdx.x < kDigits) histogram[threadIdx.x] = 0;
     __syncthreads();
-    for (int64_t index = threadIdx.x; index < selection.candidates; index += blockDim.x) {
-      const Rank leading = rank_of(selection.score(image, index), index) >> shift;
+    for (int64_t index = threadIdx.x; index < ranks.count(image); index += blockDim.x) {
+      const Rank leading = ranks.rank(image, index) >> shift;
       if (leading >> 8 == prefix) atomicAdd(&histogram[leading & 255], 1);
     }
     __syncthreads();
@@ -78,22 +129,20 @@ __device__ Rank find_cut(const Selection<T>& selection, int64_t image) {
 }
 
 // A block an image.
-template <class T>
-__global__ void __launch_bounds__(kShortlistThreads)
-    shortlist(Selection<T> selection, Scratch<T> scratch) {
+template <class Ranks, class T>
+__global__ void __launch_bounds__(kShortlistThreads) shortlist(Ranks ranks, Scratch<T> scratch) {
   __shared__ int size;
   const int64_t image = blockIdx.x;
   const int lane = threadIdx.x % kWarp;
   if (threadIdx.x == 0) size = 0;
   __syncthreads();
-  const bool takes_all = selection.max_considered == selection.candidates;
-  const Rank cut = takes_all ? ~Rank(0) : find_cut(selection, image);
+  const int64_t count = ranks.count(image);
+  const Rank cut =
+      count <= scratch.capacity ? ~Rank(0) : find_cut(ranks, image, int(scratch.capacity));
 
-  for (int64_t index = threadIdx.x; index - lane < selection.candidates; index += blockDim.x) {
-    const bool exists = index < selection.candidates;
-    const float score = exists ? selection.score(image, index) : 0.f;
-    const Rank rank = rank_of(score, index);
-    const bool chosen = exists && selection.eligible(score) && rank <= cut;
+  for (int64_t index = threadIdx.x; index - lane < count; index += blockDim.x) {
+    const Rank rank = index < count ? ranks.rank(image, index) : 0;
+    const bool chosen = index < count && ranks.eligible(image, index) && rank <= cut;
     // One atomic reserves room for the whole warp.
     const unsigned choosers = __ballot_sync(kWholeWarp, chosen);
     int slot = lane == 0 ? atomicAdd(&size, __popc(choosers)) : 0;
@@ -126,14 +175,15 @@ __global__ void sort(Source source, Selection<T> selection, Scratch<T> scratch) 
   }
   if (slot >= size) return;
   Candidate<T> candidate;
-  candidate.label = selection.label(image, index_of(own));
+  candidate.label = label_of(source, selection, image, index_of(own));
+  candidate.score = score_of(source, selection, image, index_of(own));
   candidate.index = source.load(image, index_of(own), candidate.box) ? index_of(own) : -1;
   scratch.sorted[image * scratch.capacity + place] = candidate;
 }
 
 // A block compares 64 rows, one a thread, with 64 columns.
 template <class T>
-__global__ void compare(T iou_threshold, Scratch<T> scratch) {
+__global__ void compare(Overlap<T> overlap, Scratch<T> scratch) {
   __shared__ Candidate<T> columns[kWordBits];
   const int64_t column_word = blockIdx.x % scratch.words;
   const int64_t row_word = blockIdx.x / scratch.words % scratch.words;
@@ -151,7 +201,7 @@ __global__ void compare(T iou_threshold, Scratch<T> scratch) {
   const Candidate<T> own = sorted[row];
   Word bits = 0;
   for (int bit = column_word == row_word ? threadIdx.x + 1 : 0; bit < count; ++bit) {
-    if (columns[bit].label == own.label && iou(own.box, columns[bit].box) > iou_threshold) {
+    if (columns[bit].label == own.label && overlap.suppresses(own.box, columns[bit].box)) {
       bits |= Word(1) << bit;
     }
   }
@@ -195,7 +245,10 @@ __global__ void sweep(Selection<T> selection, Scratch<T> scratch) {
     const Word kept = survivors;
     if (threadIdx.x < kWordBits && (kept >> threadIdx.x & 1)) {
       const int64_t row = count + __popcll(kept & ((Word(1) << threadIdx.x) - 1));
-      if (row < selection.max_kept) selection.write(image, row, sorted[own].index, sorted[own].box);
+      const Candidate<T>& survivor = sorted[own];
+      if (row < selection.max_kept) {
+        selection.write(image, row, survivor.index, survivor.box, survivor.score);
+      }
     }
     count += __popcll(kept);
     for (int64_t later = word + 1 + threadIdx.x; later < words; later += kThreads) {
@@ -210,7 +263,7 @@ __global__ void sweep(Selection<T> selection, Scratch<T> scratch) {
 
   if (threadIdx.x == 0) selection.counts[image] = lesser(count, selection.max_kept);
   for (int64_t row = count + threadIdx.x; row < selection.max_kept; row += kThreads) {
-    selection.write(image, row, -1, {});
+    selection.write(image, row, -1, {}, 0);
   }
 }
 
@@ -229,15 +282,17 @@ void select(const Stream& stream, const Source& source,
                            stream.scratch<Candidate<T>>(images * capacity),
                            stream.scratch<Word>(images * capacity * words),
                            stream.scratch<Word>(images * words)};
-  launch(shortlist<T>, stream, images, kShortlistThreads, selection, scratch);
+  auto ranks = ranks_of(stream, source, selection);
+  launch(shortlist<decltype(ranks), T>, stream, images, kShortlistThreads, ranks, scratch);
   launch(sort<Source, T>, stream, images * ceil_div(capacity, kThreads), kThreads, source,
          selection, scratch);
-  launch(compare<T>, stream, images * words * words, kWordBits, selection.iou_threshold, scratch);
+  launch(compare<T>, stream, images * words * words, kWordBits, selection.overlap, scratch);
   launch(sweep<T>, stream, images, kThreads, selection, scratch);
 }
 
 template void select(const Stream&, const GivenBoxes<float>&, const Selection<float>&);
 template void select(const Stream&, const GivenBoxes<double>&, const Selection<double>&);
 template void select(const Stream&, const MovedAnchors&, const Selection<float>&);
+template void select(const Stream&, const GridBoxes&, const Selection<float>&);
 
 }  // namespace roiserve::cuda

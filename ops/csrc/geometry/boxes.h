@@ -14,14 +14,20 @@ struct Box {
   ROISERVE_ANYWHERE T area() const { return width() * height(); }
 };
 
-// NaN where a coordinate is NaN or both boxes are empty, and NaN exceeds no threshold.
+// When a box suppresses a worse one.
 template <class T>
-ROISERVE_ANYWHERE T iou(const Box<T>& a, const Box<T>& b) {
-  const T width = greater(T(0), lesser(a.x2, b.x2) - greater(a.x1, b.x1));
-  const T height = greater(T(0), lesser(a.y2, b.y2) - greater(a.y1, b.y1));
-  const T shared = width * height;
-  return shared / (a.area() + b.area() - shared);
-}
+struct Overlap {
+  T threshold;
+  bool by_cover = false;  // the shared area is over the worse box's own, and not the union
+
+  // A NaN coordinate, or two empty boxes, give NaN, which exceeds no threshold.
+  ROISERVE_ANYWHERE bool suppresses(const Box<T>& a, const Box<T>& worse) const {
+    const T width = greater(T(0), lesser(a.x2, worse.x2) - greater(a.x1, worse.x1));
+    const T height = greater(T(0), lesser(a.y2, worse.y2) - greater(a.y1, worse.y1));
+    const T shared = width * height, either = a.area() + worse.area() - shared;
+    return shared / ((by_cover & (either == either)) ? worse.area() : either) > threshold;
+  }
+};
 
 // A move relative to a box (Ren et al., 2015, equation 2).
 struct Delta {

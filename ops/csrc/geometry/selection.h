@@ -1,5 +1,5 @@
 // Selection takes each image's best candidates by score, and greedily drops those that overlap a
-// better one. NMS, NMS by class and the proposal step differ only in where the boxes come from.
+// better one. NMS, the proposal step and YOLO's last step differ only in where the boxes come from.
 #pragma once
 
 #include "geometry/boxes.h"
@@ -58,7 +58,7 @@ struct Selection {
   float min_score;
   int64_t max_considered;  // at most `candidates`
   int64_t max_kept;
-  T iou_threshold;
+  Overlap<T> overlap;
 
   // Results, best first. Rows past an image's count hold index -1 and zeros.
   int64_t* kept_indices;  // [images, max_kept]
@@ -70,15 +70,26 @@ struct Selection {
     return scores[image * candidates + index];
   }
   ROISERVE_ANYWHERE bool eligible(float score) const { return nan_as_lowest(score) >= min_score; }
-  ROISERVE_ANYWHERE int64_t label(int64_t image, int64_t index) const {
-    return labels ? labels[image * candidates + index] : 0;
-  }
-  ROISERVE_ANYWHERE void write(int64_t image, int64_t row, int64_t index, const Box<T>& box) const {
+  ROISERVE_ANYWHERE void write(int64_t image, int64_t row, int64_t index, const Box<T>& box,
+                               float score) const {
     const int64_t at = image * max_kept + row;
     kept_indices[at] = index;
     kept_boxes[at] = box;
-    kept_scores[at] = index < 0 ? 0.f : score(image, index);
+    kept_scores[at] = score;
   }
 };
+
+// A source that has scores and labels of its own overloads these two.
+template <class Source, class T>
+ROISERVE_ANYWHERE float score_of(const Source&, const Selection<T>& selection, int64_t image,
+                                 int64_t index) {
+  return selection.score(image, index);
+}
+
+template <class Source, class T>
+ROISERVE_ANYWHERE int64_t label_of(const Source&, const Selection<T>& selection, int64_t image,
+                                   int64_t index) {
+  return selection.labels ? selection.labels[image * selection.candidates + index] : 0;
+}
 
 }  // namespace roiserve

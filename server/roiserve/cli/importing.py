@@ -1,34 +1,42 @@
 """`roiserve import`"""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from roiserve.cli.options import OutOption
-from roiserve.errors import ImageError, ModelError
+from roiserve.errors import ModelError
 from roiserve.files import whole_folder
 from roiserve_client._folders import find_photos
 
 if TYPE_CHECKING:
     from roiserve.models.importers.describing import Choices
-    from roiserve.models.importers.files import ImportedFile
-    from roiserve.models.spec import ImportedSpec
 
 _MOST_PHOTOS = 8
-_TOLERATED_SHARE = 0.05  # a near tie in NMS can go either way
+_DARKNET_SUFFIXES = {
+    ".cfg": "cfg",
+    ".weights": "weights",
+    ".backup": "weights",
+    ".names": "names",
+    ".txt": "names",
+}
 
 
 def _hidden_setting(help: str, **options: Any) -> Any:
-    return Option(help=help, rich_help_panel="What the weights cannot reveal", **options)
+    return Option(
+        help=help, rich_help_panel="What a Faster R-CNN's weights cannot reveal", **options
+    )
 
 
 def import_model(
-    source: Annotated[
-        str,
-        Argument(help="A checkpoint, a model folder, or a name such as fasterrcnn_resnet50_fpn."),
+    sources: Annotated[
+        list[str],
+        Argument(
+            help="A checkpoint, or a name such as fasterrcnn_resnet50_fpn; Darknet's .cfg, "
+            ".weights and .names; a DPM's .xml or .mat; or a model folder."
+        ),
     ],
     out: OutOption,
     labels: Annotated[
@@ -40,6 +48,9 @@ def import_model(
     ] = None,
     calibrate: Annotated[
         Path | None, Option(metavar="PHOTOS", help="A folder of typical photos, for int8.")
+    ] = None,
+    letterbox: Annotated[
+        bool | None, Option("--letterbox/--stretch", help="How a YOLO model takes an image.")
     ] = None,
     short_side: Annotated[int | None, _hidden_setting("By default 800.", min=1)] = None,
     long_side: Annotated[int | None, _hidden_setting("By default 1333.", min=1)] = None,
@@ -61,9 +72,8 @@ def import_model(
         bool | None, _hidden_setting("BGR input, and strides in the 1x1 convolutions.")
     ] = None,
 ) -> None:
-    """Turn a Faster R-CNN from torchvision, Detectron2 or MMDetection into a model folder."""
+    """Turn a Faster R-CNN, a YOLOv3 or a DPM into a model folder."""
     from roiserve.models.calibrating import calibrate_folder
-    from roiserve.models.folder import open_folder
     from roiserve.models.importers.describing import Choices
     from roiserve.models.importers.labels import read_labels
 
@@ -84,40 +94,70 @@ def import_model(
     photos = find_photos(check or [])[:_MOST_PHOTOS]
     typical = find_photos(calibrate or [])
     with whole_folder(out) as staging:
-        if Path(source).is_dir():
-            if photos or choices != Choices():
-                raise ModelError(f"{source} is a model folder, so it takes only --calibrate")
-            open_folder(source).copy_to(staging)
-        else:
-            _import_faster_rcnn(source, choices, photos, staging)
+        _write(sources, choices, photos, letterbox, staging)
         if typical:
             calibrate_folder(staging, typical)
     print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")
 
 
-def _import_faster_rcnn(source: str, choices: "Choices", photos: list[Path], out: Path) -> None:
-    from roiserve.models.folder import save_model
-    from roiserve.models.importers import checking, live
+def _write(
+    sources: list[str], choices: "Choices", photos: list[Path], letterbox: bool | None, out: Path
+) -> None:
+    from roiserve.cli.importing_faster_rcnn import import_faster_rcnn
+    from roiserve.models.folder import SPEC_FILE, built_in_names, open_folder, save_model
+    from roiserve.models.importers import dpm
     from roiserve.models.importers.describing import Choices
-    from roiserve.models.importers.files import from_file
 
-    if Path(source).is_file():
-        file = from_file(Path(source), choices)
-        model = file.model
-        print(*_assumptions(file), sep="\n")
-        if photos and model.spec.origin != "torchvision":
-            raise ModelError(f"--check runs torchvision, but this is {model.spec.origin}'s")
-        peer = photos and checking.rebuild(model.spec, file.layout.weights, file.epsilon)
-    elif source in live.PUBLISHED:
-        if choices != Choices(labels=choices.labels):
-            raise ModelError(f"{source} has settings of its own, so it takes only --labels")
-        peer = live.published_model(source)
-        model = live.from_live_model(peer, choices.labels)
+    first = Path(sources[0])
+    is_darknet = len(sources) > 1 or first.suffix.lower() in _DARKNET_SUFFIXES
+    is_dpm = first.suffix.lower() in dpm.READERS
+    is_folder = sources[0] in built_in_names() or (first / SPEC_FILE).is_file()
+    if letterbox is not None and not is_darknet:
+        raise ModelError("--letterbox and --stretch are for Darknet's models")
+    if not (is_darknet or is_dpm or is_folder):
+        import_faster_rcnn(sources[0], choices, photos, out)
+    elif photos or choices != Choices(labels=choices.labels):
+        raise ModelError("--check, and the settings that weights cannot reveal, are Faster R-CNN's")
+    elif is_darknet:
+        _import_darknet(list(map(Path, sources)), choices.labels, letterbox, out)
+    elif is_folder:
+        if choices.labels is not None:
+            raise ModelError(f"{first} is a model folder; its labels are in its {SPEC_FILE}")
+        open_folder(sources[0]).copy_to(out)
     else:
-        raise ModelError(f"{source} is neither a file nor one of {', '.join(live.PUBLISHED)}")
-    save_model(out, model.spec, model.detector)
-    if photos:
-        _check(out, model.spec, peer, photos)
+        spec, detector = dpm.from_dpm(_existing(first), choices.labels)
+        print(f"This is a DPM of {spec.origin}'s. Its label is {spec.labels[0]}.")
+        save_model(out, spec, detector)
+
+
+def _import_darknet(
+    files: list[Path], labels: Sequence[str] | None, letterbox: bool | None, out: Path
+) -> None:
+    from roiserve.models.folder import save_model
+    from roiserve.models.importers.darknet import from_darknet
+    from roiserve.models.importers.labels import read_labels
+
+    cfgs, weights, names = (
+        [_existing(file) for file in files if _DARKNET_SUFFIXES.get(file.suffix.lower()) == kind]
+        for kind in ("cfg", "weights", "names")
+    )
+    if (len(cfgs), len(weights), len(names)) != (1, 1, len(files) - 2) or len(names) > 1:
+        raise ModelError("give one source, or Darknet's .cfg and .weights and perhaps its .names")
+    if names and labels is not None:
+        raise ModelError(f"give {names[0]} or --labels, not both")
+    labels = read_labels(names[0]) if names else labels
+    spec, detector = from_darknet(cfgs[0], weights[0], labels, letterbox)
+    canvas = spec.preprocessing
+    print(f"This is a YOLO model, for {canvas.width} by {canvas.height} pixels ({canvas.fit}).")
+    if labels is None:
+        print(f"Its {len(spec.labels)} classes are numbered, since no .names file was given.")
+    save_model(out, spec, detector)
+
+
+def _existing(file: Path) -> Path:
+    if not file.is_file():
+        raise ModelError(f"{file} is not a file")
+    return file
 
 
 def _numbers(flag: str, text: str | None) -> list[float] | None:
@@ -127,52 +167,3 @@ def _numbers(flag: str, text: str | None) -> list[float] | None:
         raise BadParameter(
             f"{text!r} is not numbers with commas between", param_hint=flag
         ) from None
-
-
-def _assumptions(file: "ImportedFile") -> Iterable[str]:
-    def listed(numbers: Iterable[float]) -> str:
-        return ",".join(f"{number:g}" for number in numbers)
-
-    spec = file.model.spec
-    sizing, proposals = spec.preprocessing, spec.proposals
-    sizes = [size for level in dict.fromkeys(proposals.anchor_sizes) for size in level]
-    yield f"This is {spec.origin}'s Faster R-CNN, on {spec.backbone.trunk}."
-    yield f"The names of its {len(spec.labels)} classes are {file.source_of_labels}."
-    if file.layout.has_other_heads:
-        yield "Its mask or keypoint head is left out."
-    yield "These settings are assumed, or read from the file. If yours differ, import with them:"
-    yield f"  --short-side {sizing.short_side} --long-side {sizing.long_side}"
-    yield f"  --anchor-sizes {listed(sizes)} --anchor-ratios {listed(proposals.anchor_ratios[0])}"
-    yield f"  --mean {listed(sizing.mean)} --std {listed(sizing.std)}"
-    yield f"  --proposals {proposals.post_nms_top_n} --epsilon {file.epsilon:g}"
-    if spec.origin != "torchvision":
-        yield f"  --{'' if spec.backbone.stride_in_1x1 else 'no-'}caffe-style"
-    if spec.backbone.trunk.startswith("mobilenet"):
-        yield "The 320 model needs --short-side 320 --long-side 640 --proposals 150."
-
-
-def _check(folder: Path, spec: "ImportedSpec", peer: Any, photos: Iterable[Path]) -> None:
-    from roiserve.engines.pytorch import torch_engine
-    from roiserve.images.decoding import decode
-    from roiserve.images.opening import OpenedImage
-    from roiserve.models.folder import load_model
-    from roiserve.models.importers.checking import compare, torchvisions_answer
-
-    engine = torch_engine(replace(load_model(str(folder)), name="The import"), "cpu", "fp32")
-    matched = unmatched = 0
-    for photo in photos:
-        try:
-            data = photo.read_bytes()
-            (ours,) = engine.run([decode(data, spec.preprocessing.sizing)]).found
-        except ImageError as error:
-            raise ImageError(f"{photo}: {error}") from error
-        theirs = torchvisions_answer(peer, OpenedImage(data).upright()[0], spec.labels)
-        agreement = compare(ours, theirs, spec.thresholds)
-        print(
-            f"{photo}: {agreement.matched} boxes match torchvision's, {agreement.unmatched} differ"
-        )
-        matched, unmatched = matched + agreement.matched, unmatched + agreement.unmatched
-    if unmatched > max(1, _TOLERATED_SHARE * matched):
-        raise ModelError("the imported model does not give torchvision's answers")
-    if not matched:
-        print("Nothing was found in these photos, so the check shows little.")

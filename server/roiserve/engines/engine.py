@@ -15,7 +15,9 @@ from roiserve.models.detector import Found
 from roiserve.models.spec import ModelSpec
 
 # Photos and video frames, on their side and upright.
-_COMMON_SHAPES = (Size(3, 4), Size(2, 3), Size(9, 16), Size(4, 3), Size(3, 2), Size(16, 9))
+_COMMON_SHAPES = [
+    Size(*sides[::order]) for order in (1, -1) for sides in ((480, 640), (480, 720), (720, 1280))
+]
 
 
 class BatchResult(NamedTuple):
@@ -46,7 +48,7 @@ class Engine:
         self.device = choose_device(device)
         self.on_gpu = self.device.type == "cuda"
         # A CPU is busy with one image already, so a large batch would only add to the wait.
-        self.default_batch_size = 16 if self.on_gpu else 4
+        self.default_batch_size = 1 if spec.native_size else 16 if self.on_gpu else 4
         if self.on_gpu:
             with SortedFaults(self.device):
                 check_kernels(self.device)

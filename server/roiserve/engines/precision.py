@@ -17,6 +17,10 @@ DTYPES = {
 def choose_precision(precision: str, device: torch.device, model: Model) -> str:
     """`precision` is auto, or one of `DTYPES`."""
     on_gpu = device.type == "cuda"
+    if model.spec.native_size:
+        if precision not in ("auto", "fp32"):
+            raise ModelError(f"a {model.spec.family} model runs in fp32 only, not {precision}")
+        return "fp32"
     if precision == "auto":
         if on_gpu:
             return "fp16"

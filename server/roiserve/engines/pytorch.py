@@ -72,7 +72,8 @@ class _CudaEngine(_TorchEngine):
 
     def __init__(self, model: Model, device: str, precision: str, options: CudaOptions) -> None:
         super().__init__(model, device, precision, options.fusion)
-        self.sizing, graphs = replace(self.sizing, keeps_jpegs=options.jpeg), options.graphs
+        self.sizing = replace(self.sizing, keeps_jpegs=options.jpeg)
+        graphs = options.graphs and not self.spec.native_size
         self._compute = self._own_stream()
         self._uploads = self._own_stream() if graphs else self._compute
         self._recordings = Recordings(self._detector, len(self.spec.labels)) if graphs else None

@@ -14,6 +14,7 @@ from roiserve.images.opening import OpenedImage, Source
 from roiserve.images.resizing import resize_as_opencv, resize_as_torch
 from roiserve.images.sizing import Size, Sizing
 
+_RESIZED_HERE = ("detectron2", "mmdetection")
 _END_OF_JPEG = b"\xff\xd9"
 _MOST_SURPLUS = 4  # at this many times the pixels, resized floats are no larger than the bytes
 
@@ -35,7 +36,8 @@ class DecodedImage:
 
 def most_decoded_bytes(sizing: Sizing) -> int:
     """Of any image, unless a trained model's `reduced_decoding` has been turned off."""
-    return 3 * _MOST_SURPLUS * sizing.short_side * sizing.long_side
+    surplus = 1 if sizing.resizing in _RESIZED_HERE else _MOST_SURPLUS
+    return 3 * surplus * sizing.short_side * sizing.long_side
 
 
 def decode(
@@ -68,7 +70,7 @@ def _left_encoded(source: Source, opened: OpenedImage, sizing: Sizing) -> Decode
     if not (size and isinstance(source, bytes) and source.endswith(_END_OF_JPEG)):
         return None
     resized = sizing.resized(size)
-    if sizing.resizing not in ("roiserve", "torchvision") or _surplus(size, resized) != (1, 1):
+    if sizing.resizing in _RESIZED_HERE or _surplus(size, resized) != (1, 1):
         return None
     file = np.frombuffer(bytearray(source), np.uint8)
     return DecodedImage(file, size, resized, sizing.canvas(resized))

@@ -45,3 +45,29 @@ class Sizing:
 
     def canvas(self, resized: Size) -> Size:
         return Size(*(-(-side // self.canvas_step) * self.canvas_step for side in resized))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedSizing(Sizing):
+    """Every image goes on one canvas, stretched over it or else as large as fits."""
+
+    size: Size
+    stretches: bool
+
+    def resized(self, original: Size) -> Size:
+        if self.stretches:
+            return self.size
+        height, width = self.size
+        if width * original.height < height * original.width:
+            return Size(max(1, original.height * width // original.width), width)
+        return Size(height, max(1, original.width * height // original.height))
+
+    def canvas(self, resized: Size) -> Size:
+        return self.size
+
+
+class NativeSizing(Sizing):
+    """An image keeps its size, unless that is more than the sides allow."""
+
+    def resized(self, original: Size) -> Size:
+        return min(original, super().resized(original), key=lambda size: size.area)

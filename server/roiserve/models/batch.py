@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from roiserve.images.decoding import DecodedImage
 from roiserve.models.device_jpeg import decode_jpegs
-from roiserve.models.spec import Preprocessing
+from roiserve.models.spec import AnyPreprocessing
 
 
 class ImageBatch(NamedTuple):
     pixels: Tensor
-    """[N, 3, canvas height, canvas width], normalised, with zeros to the right and below."""
+    """[N, 3, canvas height, canvas width], normalised, and padded as the model asks."""
     sizes: Tensor
     """float32 [N, 2]: each image's height and width without the padding."""
     wanted: Tensor | None = None
@@ -28,9 +28,9 @@ class Batching(torch.nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, settings: Preprocessing) -> None:
+    def __init__(self, settings: AnyPreprocessing) -> None:
         super().__init__()
-        self.antialias = settings.resizing == "roiserve"
+        self.antialias, self.border = settings.sizing.resizing == "roiserve", settings.border
         self.register_buffer("mean", torch.tensor(settings.mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(settings.std).view(3, 1, 1))
 
@@ -38,13 +38,19 @@ class Batching(torch.nn.Module):
         self, images: Sequence[DecodedImage], dtype: torch.dtype = torch.float32
     ) -> ImageBatch:
         shape = (len(images), *images[0].canvas, 3)
-        canvases = torch.zeros(shape, dtype=dtype, device=self.mean.device).permute(0, 3, 1, 2)
+        canvases = torch.full(
+            shape, self.border or 0, dtype=dtype, device=self.mean.device
+        ).permute(0, 3, 1, 2)
         for canvas, image, pixels in zip(canvases, images, self._on_device(images), strict=True):
             if tuple(pixels.shape[2:]) != image.resized:
                 pixels = functional.interpolate(
                     pixels.float(), image.resized, mode="bilinear", antialias=self.antialias
                 )
             height, width = image.resized
+            if self.border is not None:
+                canvas = canvas[
+                    :, (image.canvas.height - height) // 2 :, (image.canvas.width - width) // 2 :
+                ]
             torch.div(pixels[0] - self.mean, self.std, out=canvas[:, :height, :width])
         sizes = torch.tensor([image.resized for image in images], dtype=torch.float32)
         return ImageBatch(canvases, self._upload(sizes), self._wanted(images))
@@ -67,7 +73,9 @@ class Batching(torch.nn.Module):
         return self._upload(torch.from_numpy(np.stack([every if m is None else m for m in masks])))
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        if not self.mean.is_cuda:
-            return tensor
-        # A copy from pageable memory would make the host wait for the device.
-        return tensor.pin_memory().to(self.mean.device, non_blocking=True)
+        return upload(tensor, self.mean.device)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would make the host wait for the device."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,4 +1,4 @@
-"""A whole detector as one ONNX graph, for any batch and canvas."""
+"""A whole detector as one ONNX graph, for any batch, and any canvas that the model has."""
 
 import hashlib
 import logging
@@ -10,7 +10,9 @@ from onnxscript import ir
 from torch import Tensor, nn
 from torch.export import Dim
 
+from roiserve.errors import ModelError
 from roiserve.files import whole_folder
+from roiserve.images.sizing import FixedSizing, Size
 from roiserve.models.batch import ImageBatch
 from roiserve.models.detector import Detections, Detector, Model
 from roiserve.models.folder import GRAPH_FILE, ModelFolder
@@ -39,16 +41,24 @@ def export_folder(folder: ModelFolder, out: Path) -> None:
 
 def export_graph(model: Model) -> bytes:
     """The inputs are `ImageBatch`'s fields, and the outputs are `Detections`'s."""
+    if model.spec.native_size:
+        raise ModelError(f"a {model.spec.family} model has no ONNX form; it runs in --engine torch")
+    fixed = _fixed_canvas(model.spec)
     wanted = torch.ones(2, len(model.spec.labels), dtype=torch.bool)
-    example = (torch.zeros(2, 3, 5 * _CELL, 7 * _CELL), torch.full((2, 2), 100.0), wanted)
-    images, rows, columns = Dim("images"), Dim("rows"), Dim("columns")
+    example = (
+        torch.zeros(2, 3, *(fixed or (5 * _CELL, 7 * _CELL))),
+        torch.full((2, 2), 100.0),
+        wanted,
+    )
+    images = {0: Dim("images")}
+    canvas = {} if fixed else {2: _CELL * Dim("rows"), 3: _CELL * Dim("columns")}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of PyTorch's own internals
         program = torch.onnx.export(
             _Graph(model.detector).eval(),
             example,
             dynamo=True,
-            dynamic_shapes=({0: images, 2: _CELL * rows, 3: _CELL * columns}, *[{0: images}] * 2),
+            dynamic_shapes=(images | canvas, images, images),
             input_names=ImageBatch._fields,
             output_names=Detections._fields,
             verbose=False,
@@ -61,6 +71,11 @@ def export_graph(model: Model) -> bytes:
     program.model.metadata_props[WEIGHTS_KEY] = model.digest
     graph: bytes = program.model_proto.SerializeToString()
     return graph
+
+
+def _fixed_canvas(spec: ModelSpec) -> Size | None:
+    sizing = spec.preprocessing.sizing
+    return sizing.size if isinstance(sizing, FixedSizing) else None
 
 
 def _give_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:
@@ -76,4 +91,5 @@ def _give_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:
 def settings_digest(spec: ModelSpec) -> str:
     """Of what a graph has built in, and so cannot follow a later edit of `model.json`."""
     fields = spec.model_dump_json(exclude={"labels", "preprocessing"}, exclude_defaults=True)
-    return hashlib.sha256(f"{len(spec.labels)}{fields}".encode()).hexdigest()
+    canvas = "".join(f" {side}" for side in _fixed_canvas(spec) or ())
+    return hashlib.sha256(f"{len(spec.labels)}{fields}{canvas}".encode()).hexdigest()

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 
+from roiserve.models.darknet import YoloDetector
+from roiserve.models.detector import Detector
+from roiserve.models.dpm import PartDetector
 from roiserve.models.faster_rcnn import FullyConnectedHead
+from roiserve.models.hub import load_backbone
 from roiserve.models.mobilenet import MobileNet
 from roiserve.models.neck import Neck
 from roiserve.models.proposals import ProposalNetwork
@@ -10,7 +14,14 @@ from roiserve.models.pyramid import CONVENTIONS, Pyramid, PyramidBoxHead, Pyrami
 from roiserve.models.refining import RefiningHead
 from roiserve.models.resnet import ResNet
 from roiserve.models.rfcn import DeformableHead, PositionSensitiveHead
-from roiserve.models.spec import ImportedSpec, TrainedFamily, TrainedSpec
+from roiserve.models.spec import (
+    DarknetSpec,
+    DpmSpec,
+    ImportedSpec,
+    ModelSpec,
+    TrainedFamily,
+    TrainedSpec,
+)
 from roiserve.models.two_stage import Backbone, Suppression, TwoStageDetector
 
 _HEADS: dict[TrainedFamily, Callable[[int, int, int], RefiningHead]] = {
@@ -20,6 +31,18 @@ _HEADS: dict[TrainedFamily, Callable[[int, int, int], RefiningHead]] = {
 }
 _CANDIDATES_A_BOX = 20
 _MOST_CANDIDATES = 20_000
+
+
+def build(spec: ModelSpec) -> Detector:
+    match spec:
+        case TrainedSpec():
+            return build_trained(spec, load_backbone(spec.backbone) if spec.backbone else ResNet())
+        case ImportedSpec():
+            return build_imported(spec)
+        case DarknetSpec():
+            return YoloDetector(spec)
+        case DpmSpec():
+            return PartDetector(spec)
 
 
 def build_trained(spec: TrainedSpec, trunk: ResNet) -> TwoStageDetector:

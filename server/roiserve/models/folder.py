@@ -18,11 +18,8 @@ from roiserve.errors import ModelError
 from roiserve.files import write_whole
 from roiserve.models import calibration
 from roiserve.models.detector import Detector, Model
-from roiserve.models.families import build_imported, build_trained
-from roiserve.models.hub import load_backbone
-from roiserve.models.resnet import ResNet
-from roiserve.models.spec import FORMAT_VERSION, ImportedSpec, ModelSpec, TrainedSpec, faults_of
-from roiserve.models.two_stage import TwoStageDetector
+from roiserve.models.families import build
+from roiserve.models.spec import FORMAT_VERSION, ModelSpec, TrainedSpec, faults_of
 
 _log = logging.getLogger(__name__)
 SPEC_FILE = "model.json"
@@ -31,9 +28,9 @@ CALIBRATION_FILE = "calibration.safetensors"
 _HEADS_FILE, _WEIGHTS_FILE = "heads.safetensors", "weights.safetensors"
 MODEL_FILES = (SPEC_FILE, GRAPH_FILE, CALIBRATION_FILE, _HEADS_FILE, _WEIGHTS_FILE)
 _BUILT_IN = Path(__file__).parent / "built_in"
-_SPECS = {
+_SPECS: dict[str, type[ModelSpec]] = {
     family: kind
-    for kind in (TrainedSpec, ImportedSpec)
+    for kind in get_args(ModelSpec)
     for family in get_args(kind.model_fields["family"].annotation)
 }
 
@@ -56,12 +53,7 @@ class ModelFolder:
         return self.path / GRAPH_FILE
 
     def load(self) -> Model:
-        spec = self.spec
-        if isinstance(spec, ImportedSpec):
-            detector = build_imported(spec)
-        else:
-            trunk = load_backbone(spec.backbone) if spec.backbone else ResNet()
-            detector = build_trained(spec, trunk)
+        spec, detector = self.spec, build(self.spec)
         data, digest = read_with_digest(self.weights)
         try:
             stored = load(data)
@@ -112,7 +104,7 @@ def load_model(name_or_folder: str) -> Model:
     return open_folder(name_or_folder).load()
 
 
-def save_model(path: Path, spec: ModelSpec, detector: TwoStageDetector) -> None:
+def save_model(path: Path, spec: ModelSpec, detector: Detector) -> None:
     """Heads alone are stored in half precision, to be small enough to ship."""
     path.mkdir(parents=True, exist_ok=True)
     weights = {
@@ -123,7 +115,7 @@ def save_model(path: Path, spec: ModelSpec, detector: TwoStageDetector) -> None:
     write_whole(path / SPEC_FILE, f"{spec.model_dump_json(indent=2)}\n".encode())
 
 
-def own_weights(spec: ModelSpec, detector: TwoStageDetector) -> dict[str, Tensor]:
+def own_weights(spec: ModelSpec, detector: Detector) -> dict[str, Tensor]:
     """All but those of a trunk that comes from the hub."""
     return {
         name: value
@@ -144,8 +136,12 @@ def _on_hub(spec: ModelSpec) -> bool:
     return isinstance(spec, TrainedSpec) and spec.backbone is not None
 
 
+def built_in_names() -> list[str]:
+    return sorted(path.parent.name for path in _BUILT_IN.glob(f"*/{SPEC_FILE}"))
+
+
 def find_folder(name_or_folder: str) -> Path:
-    built_in = sorted(path.parent.name for path in _BUILT_IN.glob(f"*/{SPEC_FILE}"))
+    built_in = built_in_names()
     if name_or_folder in built_in:
         return _BUILT_IN / name_or_folder
     folder = Path(os.path.abspath(name_or_folder))  # noqa: PTH100 - a link keeps its own name

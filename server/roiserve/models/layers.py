@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class Int8(Enum):
@@ -24,15 +25,27 @@ class Conv(nn.Conv2d):
         kernel: int,
         stride: int = 1,
         *,
+        padding: int | None = None,
+        groups: int = 1,
         relu: bool = False,
+        leak: float = 0.0,
         int8: Int8 = Int8.NOTHING,
     ) -> None:
-        super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2)
-        self.relu, self.int8 = relu, int8
+        """`leak` is the ReLU's slope below zero."""
+        padding = kernel // 2 if padding is None else padding
+        super().__init__(inputs, outputs, kernel, stride, padding, groups=groups)
+        self.relu, self.leak, self.int8 = relu, leak, int8
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """The caller gives up `residual`: the result may be written over it."""
         output = super().forward(input)
         if residual is not None:
             output += residual
-        return output.relu_() if self.relu else output
+        return activated(output, self.relu, self.leak)
+
+
+def activated(maps: Tensor, relu: bool, leak: float) -> Tensor:
+    """In place."""
+    if not relu:
+        return maps
+    return functional.leaky_relu(maps, leak, inplace=True) if leak else maps.relu_()

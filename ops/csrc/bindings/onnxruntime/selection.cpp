@@ -7,7 +7,7 @@ namespace {
 // A selection with its limits, and as yet no tensors.
 Selection<float> limits(const Attributes& attributes, float min_score) {
   Selection<float> selection{};
-  selection.iou_threshold = attributes.number("iou_threshold");
+  selection.overlap.threshold = attributes.number("iou_threshold");
   selection.max_considered = attributes.integer("pre_nms_top_n", 1, INT32_MAX);
   selection.max_kept = attributes.integer("post_nms_top_n", 1, INT32_MAX);
   selection.min_score = min_score;
@@ -15,12 +15,12 @@ Selection<float> limits(const Attributes& attributes, float min_score) {
 }
 
 template <class Source>
-void select_batch(Call& call, Selection<float> selection, const Source& source,
-                  const Tensor& scores) {
-  const int64_t images = scores.shape[0], kept = selection.max_kept;
+void select_batch(Call& call, Selection<float> selection, const Source& source, int64_t images,
+                  const float* scores) {
+  const int64_t kept = selection.max_kept;
   selection.images = images;
   selection.candidates = source.candidates;
-  selection.scores = scores.as<float>();
+  selection.scores = scores;
   selection.max_considered = lesser(selection.max_considered, source.candidates);
   selection.kept_indices = call.output(0, {images, kept}).as<int64_t>();
   selection.kept_boxes = call.output(1, {images, kept, 4}).as<Box<float>>();
@@ -36,7 +36,8 @@ Kernel select_boxes(const Attributes& attributes) {
     const Tensor scores = call.input(1, "scores", {images, candidates});
     Selection<float> selection = limited;
     selection.labels = call.input(2, "labels", {images, candidates}).as<int64_t>();
-    select_batch(call, selection, GivenBoxes<float>{boxes.as<Box<float>>(), candidates}, scores);
+    select_batch(call, selection, GivenBoxes<float>{boxes.as<Box<float>>(), candidates}, images,
+                 scores.as<float>());
   };
 }
 
@@ -50,8 +51,47 @@ Kernel propose(const Attributes& attributes) {
     const Tensor sizes = call.input(3, "image_sizes", {images, 2});
     const MovedAnchors source{anchors.as<Box<float>>(), deltas.as<Delta>(), sizes.as<float>(),
                               candidates, min_size};
-    select_batch(call, limited, source, scores);
+    select_batch(call, limited, source, images, scores.as<float>());
   };
+}
+
+Kernel select_from_grids(const Attributes& attributes) {
+  const Extent canvas = attributes.grid("canvas");
+  const std::vector<float> scales = attributes.numbers("centre_scales");
+  require(!scales.empty() && scales.size() <= kMaxGrids,
+          "centre_scales must have from 1 to 8 numbers");
+  return
+      [canvas, scales, limited = limits(attributes, attributes.number("min_score"))](Call& call) {
+        const Tensor anchors = call.input(0, "anchors", {"A", 2});
+        const Tensor wanted = call.input(1, "wanted", {"N or 1", "classes"});
+        const int64_t classes = wanted.shape[1], fields = GridBoxes::kFirstClass + classes;
+        require(classes > 0 && fields < INT32_MAX, "wanted must have a column for each class");
+        require(call.input_count() == 2 + scales.size(),
+                "grids must hold one tensor for each of centre_scales");
+        GridBoxes source{anchors.as<float>(),
+                         wanted.as<int64_t>(),
+                         wanted.shape[0] > 1,
+                         int(classes),
+                         canvas.y,
+                         canvas.x};
+        const int64_t images = call.input(2, "grids[0]", {"N", "C", "H", "W"}).shape.at(0);
+        require(wanted.shape[0] == 1 || wanted.shape[0] == images,
+                "wanted must have one row, or one an image");
+        for (size_t index = 0; index < scales.size(); ++index) {
+          const std::string name = "grids[" + std::to_string(index) + "]";
+          const Tensor grid = call.input(2 + index, name, {images, "C", "H", "W"});
+          require(grid.present && grid.shape[1] % fields == 0,
+                  name + " must have 5 + classes channels for each anchor");
+          const double values = double(grid.shape[1]) * grid.shape[2] * grid.shape[3];
+          require(values > 0 && values < INT32_MAX / kMaxGrids,
+                  name + " must have from 1 to 2**28 values an image");
+          source.add_grid(grid.as<float>(), grid.shape[1], grid.shape[2], grid.shape[3], false,
+                          scales[index]);
+        }
+        require(source.anchor_count == anchors.shape[0],
+                "anchors must have a row for each anchor of the grids");
+        select_batch(call, limited, source, images, nullptr);
+      };
 }
 
 // The result is padded to the number of boxes, since its true size is known only on the device.
@@ -66,7 +106,7 @@ Kernel nms(const Attributes& attributes) {
                                      .min_score = -INFINITY,
                                      .max_considered = count,
                                      .max_kept = count,
-                                     .iou_threshold = iou_threshold,
+                                     .overlap = {iou_threshold},
                                      .kept_indices = call.output(0, {count}).as<int64_t>(),
                                      .kept_boxes = call.scratch<Box<float>>(count),
                                      .kept_scores = call.scratch<float>(count),
@@ -85,6 +125,7 @@ std::vector<Operator> selection_operators() {
       {"nms", labelled, {kInt64}, nms},
       {"select_boxes", labelled, selected, select_boxes},
       {"propose", {{kFloat}, {kFloat}, {kFloat}, {kFloat}}, selected, propose},
+      {"select_from_grids", {{kFloat}, {kInt64}, {kFloat, kVariadic}}, selected, select_from_grids},
   };
 }
 

@@ -37,7 +37,7 @@ def freeze(
             module.set_submodule(name, Int8Conv(conv, int8[name]))
         elif device.type == "cpu" and _onednn_handles(dtype):
             module.set_submodule(name, OneDnnConv(conv))
-        elif cudnn_fusion and conv.relu:
+        elif cudnn_fusion and conv.relu and not conv.leak:
             module.set_submodule(name, CudnnConv(conv))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.models.frozen.packing import Packings
-from roiserve.models.layers import Conv
+from roiserve.models.layers import Conv, activated
 
 # Below these, changing the layout and transforming the weights cost more than Winograd saves.
 _WINOGRAD_CHANNELS, _WINOGRAD_CELLS = 256, 2500
@@ -23,10 +23,12 @@ class OneDnnConv(nn.Module):
     def __init__(self, conv: Conv) -> None:
         super().__init__()
         self._geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        self._activation = "relu" if conv.relu else None
+        self._activated = partial(activated, relu=conv.relu, leak=conv.leak)
+        name = "leaky_relu" if conv.leak else "relu" if conv.relu else "none"
+        self._activation = (name, [conv.leak] if conv.leak else [], "")
         self._weight, self._bias = conv.weight.data, cast(Tensor, conv.bias).data
         self._winograd = _suits_winograd(conv)
-        self._pointwise = conv.kernel_size == conv.stride == (1, 1)
+        self._pointwise = conv.kernel_size == conv.stride == (1, 1) and _is_plain(conv)
         if self._winograd:
             self._weight = self._weight.contiguous()
         pack = torch.ops.mkldnn._reorder_convolution_weight
@@ -40,12 +42,10 @@ class OneDnnConv(nn.Module):
                 return self._activated(self._by_matrix_product(input))
         operands = (input, self._packings.suiting(input), self._bias, *self._geometry)
         if residual is None:
-            result = torch.ops.mkldnn._convolution_pointwise(
-                *operands, self._activation or "none", [], ""
-            )
+            result = torch.ops.mkldnn._convolution_pointwise(*operands, *self._activation)
         else:
             result = torch.ops.mkldnn._convolution_pointwise_.binary(
-                residual, *operands, "add", 1.0, self._activation, [], ""
+                residual, *operands, "add", 1.0, *self._activation
             )
         return cast(Tensor, result)
 
@@ -62,13 +62,15 @@ class OneDnnConv(nn.Module):
         product: Tensor = self._weight.flatten(1) @ input.flatten(2) + self._bias[:, None]
         return torch.unflatten(product, 2, input.shape[2:])
 
-    def _activated(self, output: Tensor) -> Tensor:
-        return output.relu_() if self._activation else output
+
+def _is_plain(conv: Conv) -> bool:
+    return conv.groups == 1 and conv.padding[0] == conv.kernel_size[0] // 2
 
 
 def _suits_winograd(conv: Conv) -> bool:
     return (
         (conv.kernel_size, conv.stride, conv.weight.dtype) == ((3, 3), (1, 1), torch.float32)
+        and _is_plain(conv)
         and conv.in_channels >= _WINOGRAD_CHANNELS
         and torch._nnpack_available()
     )

@@ -1,39 +1,26 @@
-"""What `model.json` holds. docs/models.md describes each field."""
+"""The `model.json` of a two-stage model."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    StringConstraints,
-    ValidationError,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, model_validator
 
 from roiserve.images.sizing import Resizing, Sizing
-
-FORMAT_VERSION = 1
+from roiserve.models.spec.common import Count, Fraction, Section, Side, Spec
 
 TrainedFamily = Literal["rfcn", "deformable-rfcn", "faster-rcnn"]
 Origin = Literal["torchvision", "detectron2", "mmdetection"]
 TrunkName = Literal["resnet18", "resnet34", "resnet50", "resnet101", "mobilenet_v3_large"]
 
-_Fraction = Annotated[float, Field(ge=0, le=1)]
-_Count = Annotated[int, Field(gt=0, le=20_000)]
-_Side = Annotated[int, Field(gt=0, le=8192)]
 _Numbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+class Preprocessing(Section):
+    border: ClassVar[float | None] = None
+    """Otherwise an image is centred on a canvas of this value, after normalisation."""
 
-
-class Preprocessing(_Section):
-    short_side: _Side
-    long_side: _Side
-    canvas_step: Annotated[_Side, Field(multiple_of=32)]
+    short_side: Side
+    long_side: Side
+    canvas_step: Annotated[Side, Field(multiple_of=32)]
     reduced_decoding: bool
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -45,29 +32,7 @@ class Preprocessing(_Section):
         return Sizing(*sides, self.reduced_decoding, self.resizing)
 
 
-class Thresholds(_Section):
-    min_score: Annotated[_Fraction, Field(gt=0)]
-    iou_threshold: _Fraction
-    max_boxes: _Count
-
-
-class _Spec(_Section):
-    format_version: Literal[1]
-    family: str
-    labels: Annotated[
-        tuple[Annotated[str, StringConstraints(min_length=1)], ...], Field(min_length=1)
-    ]
-    preprocessing: Preprocessing
-    thresholds: Thresholds
-
-    @model_validator(mode="after")
-    def _labels_differ(self) -> Self:
-        if repeated := sorted({name for name in self.labels if self.labels.count(name) > 1}):
-            raise ValueError(f"labels repeats {', '.join(repeated)}")
-        return self
-
-
-class BackboneSource(_Section):
+class BackboneSource(Section):
     """A safetensors file on the Hugging Face hub that holds a ResNet-50 under `prefix`."""
 
     repository: str
@@ -77,24 +42,25 @@ class BackboneSource(_Section):
     sha256: str
 
 
-class Proposals(_Section):
+class Proposals(Section):
     anchor_sizes: _Numbers
     anchor_ratios: _Numbers
-    pre_nms_top_n: _Count
-    post_nms_top_n: _Count
-    iou_threshold: _Fraction
+    pre_nms_top_n: Count
+    post_nms_top_n: Count
+    iou_threshold: Fraction
 
 
-class TrainedSpec(_Spec):
+class TrainedSpec(Spec):
     """A model that `roiserve train` makes."""
 
     family: TrainedFamily
+    preprocessing: Preprocessing
     backbone: BackboneSource | None
     """None if the ResNet-50 was trained too, and so lies in the folder."""
     proposals: Proposals
 
 
-class PyramidBackbone(_Section):
+class PyramidBackbone(Section):
     trunk: TrunkName
     stride_in_1x1: bool
 
@@ -104,31 +70,32 @@ class PyramidBackbone(_Section):
         return (4, 8, 16, 32, 64) if self.trunk.startswith("resnet") else (32, 32, 64)
 
 
-class PyramidProposals(_Section):
+class PyramidProposals(Section):
     convolutions: Annotated[int, Field(ge=1, le=8)]
     anchor_sizes: tuple[_Numbers, ...]
     anchor_ratios: tuple[_Numbers, ...]
-    pre_nms_top_n: _Count
-    post_nms_top_n: _Count
-    iou_threshold: _Fraction
-    min_score: _Fraction
+    pre_nms_top_n: Count
+    post_nms_top_n: Count
+    iou_threshold: Fraction
+    min_score: Fraction
 
 
-class PyramidHead(_Section):
+class PyramidHead(Section):
     levels: Annotated[int, Field(ge=1, le=5)]
     canonical_scale: PositiveFloat
     canonical_level: Annotated[int, Field(ge=0, le=30)]
     bins: Annotated[int, Field(gt=0, le=64)]
     sampling_ratio: Annotated[int, Field(le=64)]
     convolutions: Annotated[int, Field(ge=0, le=8)]
-    hidden_widths: tuple[_Side, ...]
+    hidden_widths: tuple[Side, ...]
     delta_weights: tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat]
 
 
-class ImportedSpec(_Spec):
+class ImportedSpec(Spec):
     """Another framework's Faster R-CNN with a feature pyramid."""
 
     family: Literal["faster-rcnn-fpn"]
+    preprocessing: Preprocessing
     origin: Origin
     backbone: PyramidBackbone
     proposals: PyramidProposals
@@ -145,10 +112,3 @@ class ImportedSpec(_Spec):
         if len(set(strides[: self.roi_head.levels])) < self.roi_head.levels:
             raise ValueError("roi_head.levels is more than the pyramid has at different strides")
         return self
-
-
-ModelSpec = TrainedSpec | ImportedSpec
-
-
-def faults_of(error: ValidationError) -> str:
-    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'top'}: {e['msg']}" for e in error.errors())

@@ -1,0 +1,40 @@
+"""Mixtures of star-shaped deformable part models (Felzenszwalb et al., 2010)."""
+
+import torch
+from torch import Tensor
+
+from roiserve.images.sizing import Size
+from roiserve.models.batch import ImageBatch
+from roiserve.models.detector import Detections, Detector
+from roiserve.models.dpm.boxes import WindowSelection
+from roiserve.models.dpm.features import FeaturePyramid
+from roiserve.models.dpm.layout import level_numbers
+from roiserve.models.dpm.scoring import Filters, Placement
+from roiserve.models.spec import DpmSpec
+
+
+class PartDetector(Detector):
+    """A score is the logistic of the margin. With one label, `wanted` has nothing to leave out."""
+
+    def __init__(self, spec: DpmSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.pyramid = FeaturePyramid(spec)
+        self.filters = Filters(spec)
+        self.placement = Placement(spec)
+        self.suppression = WindowSelection(spec)
+
+    def forward(self, batch: ImageBatch) -> Detections:
+        images, _, height, width = batch.pixels.shape
+        if not level_numbers(Size(height, width), self.spec):
+            nothing = Detections.empty(images, self.spec.thresholds.max_boxes, batch.sizes.device)
+            return Detections(*(part.zero_() for part in nothing))
+        each = map(self._detect, batch.pixels, batch.sizes.split(1))
+        return Detections(*map(torch.cat, zip(*each, strict=True)))
+
+    def _detect(self, image: Tensor, size: Tensor) -> Detections:
+        mosaics = self.pyramid(image)
+        responses = self.filters(mosaics)
+        scores = self.placement(responses, mosaics.layout)
+        detections: Detections = self.suppression(scores, responses, mosaics.layout, size)
+        return detections

@@ -1,0 +1,50 @@
+"""What every family's `model.json` has."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+FORMAT_VERSION = 1
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(gt=0, le=20_000)]
+Side = Annotated[int, Field(gt=0, le=8192)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Thresholds(Section):
+    min_score: Annotated[Fraction, Field(gt=0)]
+    iou_threshold: Fraction
+    max_boxes: Count
+
+
+class Spec(Section):
+    native_size: ClassVar[bool] = False
+    """Such a family cannot be padded. It runs in float32, an image at a time, and in no graph."""
+
+    format_version: Literal[1]
+    family: str
+    labels: Annotated[
+        tuple[Annotated[str, StringConstraints(min_length=1)], ...], Field(min_length=1)
+    ]
+    thresholds: Thresholds
+
+    @model_validator(mode="after")
+    def _labels_differ(self) -> Self:
+        if repeated := sorted({name for name in self.labels if self.labels.count(name) > 1}):
+            raise ValueError(f"labels repeats {', '.join(repeated)}")
+        return self
+
+
+def faults_of(error: ValidationError) -> str:
+    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'top'}: {e['msg']}" for e in error.errors())

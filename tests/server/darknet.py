@@ -1,0 +1,60 @@
+"""Darknet files with seeded weights."""
+
+import struct
+
+import numpy as np
+
+from roiserve.models.importers.darknet_cfg import parse
+
+
+def _conv(filters, size, activation="leaky", **others):
+    settings = {"filters": filters, "size": size, "stride": 1, "pad": 1} | others
+    settings |= {"batch_normalize": int(activation != "linear"), "activation": activation}
+    return "[convolutional]\n" + "".join(f"{key}={value}\n" for key, value in settings.items())
+
+
+def _yolo(mask):
+    return _conv(14, 1, "linear") + (
+        f"[yolo]\nmask={mask}\nanchors=6,8, 12,9, 20,25, 40,30\nclasses=2\nnum=4\nscale_x_y=1.1\n"
+    )
+
+
+SMALL_CFG = "".join(
+    [
+        "[net]\nwidth=96\nheight=64\nchannels=3\n",
+        _conv(8, 3, stride=2),
+        "[maxpool]\nsize=2\nstride=2\n",
+        _conv(8, 3, "relu", groups=8),
+        "[dropout]\nprobability=.1\n",
+        "[shortcut]\nfrom=-3\nactivation=linear\n",
+        _conv(12, 3, stride=2),
+        "[maxpool]\nsize=2\nstride=1\n[maxpool]\nsize=5\nstride=1\n[route]\nlayers=-1,-3\n",
+        _conv(8, 1),
+        _yolo("2,3"),
+        "[route]\nlayers=-4\n[upsample]\nstride=2\n[route]\nlayers=-1, 4\n",
+        _yolo("0,1"),
+    ]
+)
+
+
+def write_weights(cfg, path):
+    """Scaled so that the maps neither vanish nor grow, however deep the network is."""
+    network, random, channels = parse(cfg.read_text()), np.random.default_rng(0), {-1: 3}
+    with path.open("wb") as file:
+        file.write(struct.pack("<3iq", 0, 2, 0, 0))
+        for index, layer in enumerate(network.layers):
+            channels[index] = sum(channels[at] for at in layer.get("layers", [index - 1]))
+            if layer["kind"] != "convolutional":
+                continue
+            inputs, outputs = (
+                channels[index] // layer["groups"] * layer["size"] ** 2,
+                layer["filters"],
+            )
+            channels[index], parts = outputs, [random.normal(0, 0.1, outputs)]
+            if index in network.normalised:
+                gain = 0.3 if network.layers[index + 1]["kind"] == "shortcut" else 1.3
+                means, variances = random.normal(0, 0.1, outputs), random.uniform(0.8, 1.2, outputs)
+                parts += [np.full(outputs, gain), means, variances]
+            parts.append(random.standard_normal(outputs * inputs, np.float32) / inputs**0.5)
+            file.writelines(part.astype("<f4").tobytes() for part in parts)
+    return path
