@@ -10,7 +10,7 @@ from roiserve_ops._modules import (
     RoIAlignGrid,
     RoIPool,
 )
-from roiserve_ops._parts import distance_transform, hog, shrink
+from roiserve_ops._parts import hog, place_parts, shrink
 from roiserve_ops._pooling import (
     deform_ps_roi_pool,
     ps_roi_align,
@@ -34,9 +34,9 @@ __all__ = [
     "Selected",
     "batched_nms",
     "deform_ps_roi_pool",
-    "distance_transform",
     "hog",
     "nms",
+    "place_parts",
     "propose",
     "ps_roi_align",
     "ps_roi_pool",

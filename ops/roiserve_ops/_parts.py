@@ -12,7 +12,8 @@ from roiserve_ops import _native
 from roiserve_ops._checks import require_between, require_floats, require_one_device, require_shape
 from roiserve_ops._registration import define
 
-_DEPTH = 32
+_DEPTH = 31
+_LEVEL_FIELDS = 6
 _MOST_PIXELS_A_SIDE = 1 << 24
 
 
@@ -26,24 +27,45 @@ def shrink(image: Tensor, size: Sequence[int], by_area: bool = False) -> Tensor:
 
 
 def hog(image: Tensor, cell_size: int) -> Tensor:
-    """RGB [3, H, W], from 0 to 255, to features [rows, columns, 32].
+    """RGB [3, H, W], from 0 to 255, to features [31, rows, columns].
 
     The image has H / cell_size by W / cell_size cells, rounded, and the outer ones get no features.
     A cell has 18 directions, 9 orientations and 4 texture energies, of the gradient in each pixel's
-    strongest colour, and then a zero.
+    strongest colour.
     """
     features: Tensor = _hog(image.detach(), cell_size)
     return features
 
 
-def distance_transform(scores: Tensor, costs: Tensor, reach: int) -> Tensor:
-    """For each cell and channel of `scores` [H, W, C], the best one near it, less the move's cost.
+def place_parts(
+    responses: Tensor,
+    anchors: Tensor,
+    costs: Tensor,
+    levels: Sequence[Sequence[int]],
+    *,
+    stride: int,
+    reach: int,
+) -> Tensor:
+    """Sums, for each window, the generalised distance transform of each part at its anchor.
 
-    `costs` [C, 4] weigh dx², dx, dy² and dy, where those are this cell's position less the other's,
-    and are at most `reach`.
+    The result is [components, windows], with windows in order of level, row and column.
+
+    Args:
+        responses: [components * parts, H, W], a map of each part.
+        anchors: int64 [components, parts, 2]: the y and x, in a level, where the parts of its first
+            window rest.
+        costs: [components * parts, 4], of dx², dx, dy² and dy. Those are where a part rests less
+            where it is placed.
+        levels: For each, its top, left, height and width in the maps, and then how many rows and
+            columns of windows it has. Beyond a level, its edges repeat.
+        stride: Cells from one window to the next.
+        reach: The most that dx and dy may be.
     """
-    best: Tensor = _distance_transform(scores.detach(), costs.detach(), reach)
-    return best
+    if any(len(level) != _LEVEL_FIELDS for level in levels):
+        raise ValueError("a level must be top, left, height, width, rows and columns")
+    numbers = [number for level in levels for number in level]
+    sums: Tensor = _place_parts(responses.detach(), anchors, costs.detach(), numbers, stride, reach)
+    return sums
 
 
 def _check_image(image: Tensor) -> None:
@@ -72,7 +94,7 @@ def _hog_fake(image: Tensor, cell_size: int) -> Tensor:
     _check_image(image)
     require_between(1, 256, cell_size=cell_size)
     cells = (max(0, (side + cell_size // 2) // cell_size - 2) for side in image.shape[1:])
-    return image.new_empty((*cells, _DEPTH), dtype=torch.float32)
+    return image.new_empty((_DEPTH, *cells), dtype=torch.float32)
 
 
 def _hog_kernel(image: Tensor, cell_size: int) -> Tensor:
@@ -81,20 +103,38 @@ def _hog_kernel(image: Tensor, cell_size: int) -> Tensor:
     return features
 
 
-def _distance_transform_fake(scores: Tensor, costs: Tensor, reach: int) -> Tensor:
-    require_shape("scores", scores, "H", "W", "C")
-    require_shape("costs", costs, scores.shape[2], 4)
-    require_floats(scores=scores, costs=costs)
-    require_one_device(scores=scores, costs=costs)
+def _levels(numbers: Sequence[int]) -> list[Sequence[int]]:
+    return [numbers[at : at + _LEVEL_FIELDS] for at in range(0, len(numbers), _LEVEL_FIELDS)]
+
+
+def _place_parts_fake(
+    responses: Tensor, anchors: Tensor, costs: Tensor, levels: list[int], stride: int, reach: int
+) -> Tensor:
+    require_shape("anchors", anchors, "components", "parts", 2)
+    require_shape("responses", responses, anchors.shape[0] * anchors.shape[1], "H", "W")
+    require_shape("costs", costs, responses.shape[0], 4)
+    require_floats(responses=responses, costs=costs)
+    require_one_device(responses=responses, anchors=anchors, costs=costs)
+    if anchors.dtype != torch.int64:
+        raise TypeError(f"anchors must be int64, not {anchors.dtype}")
+    require_between(1, 256, stride=stride)
     require_between(0, 256, reach=reach)
-    return scores.new_empty(scores.shape, dtype=torch.float32)
+    windows, (_, bottom, right) = 0, responses.shape
+    for index, (top, left, height, width, rows, columns) in enumerate(_levels(levels)):
+        if not (0 <= top < top + height <= bottom and 0 <= left < left + width <= right):
+            raise ValueError(f"level {index} is empty, or not inside maps of {bottom} by {right}")
+        require_between(1, _MOST_PIXELS_A_SIDE, rows=rows, columns=columns)
+        windows += rows * columns
+    return responses.new_empty((anchors.shape[0], windows), dtype=torch.float32)
 
 
-def _distance_transform_kernel(scores: Tensor, costs: Tensor, reach: int) -> Tensor:
-    best = _distance_transform_fake(scores, costs, reach)
-    exact = (tensor.float().contiguous() for tensor in (scores, costs))
-    _native.run("distance_transform", *exact, reach, best)
-    return best
+def _place_parts_kernel(
+    responses: Tensor, anchors: Tensor, costs: Tensor, levels: list[int], stride: int, reach: int
+) -> Tensor:
+    sums = _place_parts_fake(responses, anchors, costs, levels, stride, reach)
+    tensors = (tensor.contiguous() for tensor in (responses.float(), anchors, costs.float()))
+    _native.run("place_parts", *tensors, _levels(levels), stride, reach, sums)
+    return sums
 
 
 _shrink = define(
@@ -104,9 +144,10 @@ _shrink = define(
     exports=False,
 )
 _hog = define("hog(Tensor image, int cell_size) -> Tensor", _hog_kernel, _hog_fake, exports=False)
-_distance_transform = define(
-    "distance_transform(Tensor scores, Tensor costs, int reach) -> Tensor",
-    _distance_transform_kernel,
-    _distance_transform_fake,
+_place_parts = define(
+    "place_parts(Tensor responses, Tensor anchors, Tensor costs, int[] levels, int stride,"
+    " int reach) -> Tensor",
+    _place_parts_kernel,
+    _place_parts_fake,
     exports=False,
 )

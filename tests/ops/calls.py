@@ -30,7 +30,7 @@ WITHOUT_NODES = {
     "select_by_cover": SETTINGS["select_boxes"],
     "shrink": {"size": [20, 17], "by_area": True},
     "hog": {"cell_size": 4},
-    "distance_transform": {"reach": 2},
+    "place_parts": {"levels": [1, 2, 5, 6, 3, 4], "stride": 2, "reach": 2},
 }
 EVERY = SETTINGS | WITHOUT_NODES
 
@@ -55,7 +55,7 @@ def tensors_of(name, device="cpu"):
             "select_by_cover": [boxes, scores, labels],
             "shrink": [torch.rand(3, 30, 20)],
             "hog": [torch.rand(3, 30, 20)],
-            "distance_transform": [maps[0], torch.rand(8, 4)],
+            "place_parts": [maps[0], torch.randint(-3, 3, (3, 4, 2)), torch.rand(12, 4)],
         }.get(name, [maps, rois])
 
 

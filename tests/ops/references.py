@@ -129,17 +129,17 @@ def hog(image, cell):
     blocks = both[..., 18:].square().sum(2).unfold(0, 2, 1).unfold(1, 2, 1).sum((2, 3)) + 1e-4
     around = torch.stack([blocks[1:, 1:], blocks[:-1, 1:], blocks[1:, :-1], blocks[:-1, :-1]], 2)
     capped = (both[1:-1, 1:-1, None] / around[..., None].sqrt()).clamp(max=0.2)
-    features = torch.cat([capped.sum(2) / 2, 0.2357 * capped[..., :18].sum(3)], 2)
-    return torch.nn.functional.pad(features, (0, 1))
+    return torch.cat([capped.sum(2) / 2, 0.2357 * capped[..., :18].sum(3)], 2).permute(2, 0, 1)
 
 
-def distance_transform(scores, costs, reach):
-    rows, columns, _ = scores.shape
-    padded = torch.nn.functional.pad(scores, (0, 0, *[reach] * 4), value=-math.inf)
-    moved = [
-        padded[reach - dy :, reach - dx :][:rows, :columns]
-        - costs @ torch.tensor([dx * dx, dx, dy * dy, dy]).float()
-        for dy in range(-reach, reach + 1)
-        for dx in range(-reach, reach + 1)
-    ]
-    return torch.stack(moved).amax(0)
+def place_parts(responses, anchors, costs, levels, stride, reach):
+    moves = torch.cartesian_prod(*[torch.arange(-reach, reach + 1)] * 2)
+    dy, dx = -moves.T.float()
+    paid, sums = costs @ torch.stack([dx * dx, dx, dy * dy, dy]), []
+    for top, left, height, width, rows, columns in levels:
+        windows = stride * torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
+        y, x = (windows[:, None, None] + anchors.flatten(0, 1)[:, None] + moves).unbind(3)
+        maps = torch.arange(len(responses))[:, None]
+        found = responses[maps, top + y.clamp(0, height - 1), left + x.clamp(0, width - 1)]
+        sums.append((found - paid).amax(2).unflatten(1, anchors.shape[:2]).sum(2))
+    return torch.cat(sums).T

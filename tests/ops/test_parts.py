@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from roiserve_ops import distance_transform, hog, select_boxes, shrink
+from roiserve_ops import hog, place_parts, select_boxes, shrink
 from tests.ops import references
 
 
@@ -39,13 +39,15 @@ def test_shrinking_by_area_is_the_exact_mean(device, size):
     )
 
 
-@pytest.mark.parametrize(
-    ("shape", "reach"), [((9, 37, 16), 4), ((2, 3, 5), 4), ((6, 20, 1), 1), ((4, 4, 3), 0)]
-)
-def test_the_distance_transform_matches_a_search(device, shape, reach):
-    scores, costs = torch.randn(shape), torch.rand(shape[2], 4) / 5 - torch.tensor([0, 0.1, 0, 0.1])
-    actual = distance_transform(scores.to(device), costs.to(device), reach).cpu()
-    assert_close(actual, references.distance_transform(scores, costs, reach))
+@pytest.mark.parametrize(("stride", "reach"), [(2, 4), (1, 0), (3, 1)])
+def test_placed_parts_match_a_search(device, stride, reach):
+    responses, anchors = torch.randn(12, 20, 50), torch.randint(-9, 9, (3, 4, 2))
+    anchors[0, :2] = torch.tensor([[-(2**50), 2**50], [99, -99]])
+    costs = torch.rand(12, 4) / 5 - torch.tensor([0, 0.1, 0, 0.1])
+    levels = [(0, 3, 11, 47, 7, 26), (11, 0, 9, 6, 5, 1), (19, 49, 1, 1, 2, 3)]
+    tensors = [tensor.to(device) for tensor in (responses, anchors, costs)]
+    actual = place_parts(*tensors, levels, stride=stride, reach=reach).cpu()
+    assert_close(actual, references.place_parts(responses, anchors, costs, levels, stride, reach))
 
 
 def test_cover_drops_a_box_inside_a_better_one_and_not_the_reverse(device):
@@ -63,5 +65,6 @@ def test_bad_arguments_are_named():
         hog(torch.ones(30, 30, 3), 8)
     with pytest.raises(ValueError, match="size must be from half"):
         shrink(torch.ones(3, 30, 30), (10, 30))
-    with pytest.raises(ValueError, match=r"costs must have shape \[3, 4\]"):
-        distance_transform(torch.ones(5, 5, 3), torch.ones(2, 4), 4)
+    tensors = torch.ones(2, 5, 5), torch.zeros(1, 2, 2).long(), torch.ones(2, 4)
+    with pytest.raises(ValueError, match="level 1 is empty, or not inside maps of 5 by 5"):
+        place_parts(*tensors, [(0, 0, 5, 5, 1, 1), (1, 0, 5, 5, 1, 1)], stride=1, reach=1)

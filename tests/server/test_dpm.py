@@ -42,7 +42,10 @@ def scene():
     """A picture, and the filters of its patch from 40, 24 to 72, 72."""
     blobs = np.random.default_rng(0).integers(256, size=(16, 20, 3), dtype=np.uint8)
     picture = Image.fromarray(blobs).resize((160, 128), Image.Resampling.BICUBIC)
-    coarse, fine = (references.hog(planes(picture), cell) for cell in (8, 4))
+    coarse, fine = (
+        torch.nn.functional.pad(references.hog(planes(picture), cell).permute(1, 2, 0), (0, 1))
+        for cell in (8, 4)
+    )
     parts = [template(fine[5 + y :, 9 + x :][:6, :6]) for x, y in ANCHORS]
     return picture, template(coarse[2:8, 4:8]), parts
 
@@ -129,7 +132,7 @@ def test_a_mirrored_component_finds_the_mirror_and_boxes_are_corrected(
 
 def test_mirrored_features_are_the_mirrors_features():
     image = 255 * torch.rand(3, 32, 48)
-    expected = hog(image, 8).flip(1)[..., voc_release5._MIRRORED]
+    expected = hog(image, 8).flip(2)[voc_release5._MIRRORED[:-1]]
     torch.testing.assert_close(hog(image.flip(2), 8), expected)
 
 

@@ -191,15 +191,33 @@ void shrink(const CudaQueue& queue, Array<float, 3> image, bool by_area, Array<f
 }
 
 void hog(const CudaQueue& queue, Array<float, 3> image, int cell, Array<float, 3> features) {
-  const Extent cells = extent_of(features, 0);
+  const Extent cells = extent_of(features, 1);
   run_work(queue, Hog{planes_of(image), cell, cells.y, cells.x, features.data()});
 }
 
-void distance_transform(const CudaQueue& queue, Array<float, 3> scores, Array<float, 2> costs,
-                        int reach, Array<float, 3> best) {
-  const Extent cells = extent_of(scores, 0);
-  run_work(queue, DistanceTransform{scores.data(), costs.data(), cells.y, cells.x,
-                                    int(scores.shape(2)), reach, best.data()});
+void place_parts(const CudaQueue& queue, Array<float, 3> responses, Array<int64_t, 3> anchors,
+                 Array<float, 2> costs, std::vector<std::array<int, 6>> levels, int stride,
+                 int reach, Array<float, 2> sums) {
+  const int64_t row_step = responses.shape(2), map_step = responses.shape(1) * row_step;
+  float* next = sums.data();
+  for (const auto [top, left, height, width, rows, columns] : levels) {
+    run_work(queue, Placement{.responses = responses.data() + top * row_step + left,
+                              .map_step = map_step,
+                              .row_step = row_step,
+                              .height = height,
+                              .width = width,
+                              .anchors = anchors.data(),
+                              .costs = costs.data(),
+                              .components = int(anchors.shape(0)),
+                              .parts = int(anchors.shape(1)),
+                              .stride = stride,
+                              .reach = reach,
+                              .rows = rows,
+                              .columns = columns,
+                              .sums = next,
+                              .component_step = int64_t(sums.shape(1))});
+    next += int64_t(rows) * columns;
+  }
 }
 
 // Without `noconvert`, nanobind would quietly hand a kernel a temporary copy to write into.
@@ -244,7 +262,7 @@ NB_MODULE(_kernels, module) {
   define(float32, "select_from_grids", select_from_grids);
   define(float32, "shrink", shrink);
   define(float32, "hog", hog);
-  define(float32, "distance_transform", distance_transform);
+  define(float32, "place_parts", place_parts);
 
 #ifdef ROISERVE_CUDA
   module.attr("HAS_CUDA") = true;

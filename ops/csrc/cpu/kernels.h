@@ -22,6 +22,6 @@ void select(const Threads& threads, const Source& source,
 
 void compute(const Threads& threads, const Shrinking& shrinking);
 void compute(const Threads& threads, const Hog& hog);
-void compute(const Threads& threads, const DistanceTransform& transform);
+void compute(const Threads& threads, const Placement& level);
 
 }  // namespace roiserve::cpu

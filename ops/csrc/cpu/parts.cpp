@@ -8,76 +8,128 @@
 namespace roiserve::cpu {
 namespace {
 
-// The histograms of some rows of cells, with a border for the votes that fall outside.
-class Histograms {
+// Pixels between the centres of two rows and two columns of cells vote for the same four cells. So
+// a pixel's votes are one vector, and a band of pixels is shared out among cells only at its end.
+class Ballot {
  public:
-  Histograms(const Hog& hog, int first_row, int rows)
+  explicit Ballot(const Hog& hog)
       : hog_(hog),
-        first_row_(first_row),
-        rows_(rows),
-        step_(hog.columns + 4),
-        bins_((rows + 2) * step_ * Hog::kDepth),
-        energies_((rows + 2) * step_) {}
-
-  void gather() {
-    const Hog hog = hog_;  // a copy, which the compiler knows that no store changes
-    const int end = hog.end_of_votes(hog.columns), inside = std::min(end, hog.image.width - 1);
-    std::vector<float> magnitudes(end), shares(end);
-    std::vector<int> slots(end), cells(end);
-    for (int x = 1; x < end; ++x) {
-      cells[x] = (hog.vote(x).first + 1) * Hog::kDepth;
-      shares[x] = hog.vote(x).second_share;
-    }
-    const int end_y = std::min(hog.end_of_votes(hog.rows), (first_row_ + rows_ + 1) * hog.cell);
-    for (int y = std::max(1, (first_row_ - 1) * hog.cell); y < end_y; ++y) {
-      const Hog::Vote down = hog.vote(y);
-      if (down.first < first_row_ - 1 || down.first >= first_row_ + rows_) continue;
-      const int source_y = std::min(y, hog.image.height - 2);
-      float* const magnitude = magnitudes.data();
-      int* const slot = slots.data();
-#pragma omp simd
-      for (int x = 1; x < inside; ++x) {
-        magnitude[x] = hog.gradient(source_y, x, slot[x]);
-      }
-      std::fill(magnitude + inside, magnitude + end, magnitude[inside - 1]);
-      std::fill(slot + inside, slot + end, slot[inside - 1]);
-
-      float* const upper = &bins_[at(down.first, -1) * Hog::kDepth];
-      float* const lower = upper + step_ * Hog::kDepth;
-      for (int x = 1; x < end; ++x) {
-        const int bin = cells[x] + slot[x];
-        const float right = magnitude[x] * shares[x], left = magnitude[x] - right;
-        upper[bin] += left * (1 - down.second_share);
-        upper[bin + Hog::kDepth] += right * (1 - down.second_share);
-        lower[bin] += left * down.second_share;
-        lower[bin + Hog::kDepth] += right * down.second_share;
-      }
-    }
-    for (int64_t cell = step_; cell < (rows_ + 1) * step_; ++cell) {
-      energies_[cell] = Hog::complete(&bins_[cell * Hog::kDepth]);
+        end_(hog.end_of_votes(hog.columns)),
+        blocks_(hog.columns + 3),
+        votes_(Hog::kDirections * blocks_ * 4),
+        magnitudes_(end_),
+        directions_(end_),
+        block_of_(end_),
+        across_(end_) {
+    for (int x = 1; x < end_; ++x) {
+      const auto [first, right] = hog.vote(x);
+      block_of_[x] = first + 1, across_[x] = Four{1 - right, right, 1 - right, right};
     }
   }
 
-  void describe(int row, float* features) const {
-    for (int column = 0; column < hog_.columns; ++column) {
-      const int64_t cell = at(row + 1, column + 1);
-      Hog::describe(&bins_[cell * Hog::kDepth], &energies_[cell], step_,
-                    features + column * Hog::kDepth);
+  // Adds to the histograms of `row` in `upper`, and starts those of the next in `lower`.
+  void count(int row, float* upper, float* lower) {
+    std::ranges::fill(votes_, 0.f);
+    const int top = row * hog_.cell + hog_.cell / 2;
+    const int bottom = std::min(top + hog_.cell, hog_.end_of_votes(hog_.rows));
+    for (int y = std::max(top, 1); y < bottom; ++y) cast(y);
+    for (int direction = 0; direction < Hog::kDirections; ++direction) {
+      const float* const votes = &votes_[direction * blocks_ * 4];
+      const int64_t cells = blocks_ - 1, first = direction * cells;
+#pragma omp simd
+      for (int64_t x = 0; x < cells; ++x) {
+        upper[first + x] += votes[4 * x + 1] + votes[4 * x + 4];
+        lower[first + x] = votes[4 * x + 3] + votes[4 * x + 6];
+      }
     }
   }
 
  private:
-  int64_t at(int row, int column) const { return (row - first_row_ + 1) * step_ + column + 1; }
+  using Four = Vector<float, 4>;  // upper left, upper right, lower left, lower right
+
+  void cast(int y) {
+    const Hog hog = hog_;  // copies, which the compiler knows that no store changes
+    const int end = end_, inside = std::min(end, hog.image.width - 1);
+    const int source_y = std::min(y, hog.image.height - 2);
+    const int64_t blocks = blocks_;
+    float *const magnitude = magnitudes_.data(), *const votes = votes_.data();
+    int *const direction = directions_.data(), *const block = block_of_.data();
+    const Four* const across = across_.data();
+#pragma omp simd
+    for (int x = 1; x < inside; ++x) magnitude[x] = hog.gradient(source_y, x, direction[x]);
+    std::fill(magnitude + inside, magnitude + end, magnitude[inside - 1]);
+    std::fill(direction + inside, direction + end, direction[inside - 1]);
+
+    const float lower = hog.vote(y).second_share;
+    const Four down = {1 - lower, 1 - lower, lower, lower};
+    for (int x = 1; x < end; ++x) {
+      float* const four = votes + 4 * (direction[x] * blocks + block[x]);
+      Four sum;
+      load(sum, four);
+      store(four, Four(sum + across[x] * down * magnitude[x]));
+    }
+  }
 
   const Hog& hog_;
-  int first_row_, rows_;
-  int64_t step_;
-  std::vector<float> bins_, energies_;
+  int end_;
+  int64_t blocks_;
+  std::vector<float> votes_, magnitudes_;
+  std::vector<int> directions_, block_of_;
+  std::vector<Four> across_;
 };
 
-void raise_to(float* best, const float* scores, const float* costs, int64_t count) {
+// A row of features needs the histograms of one row, and the energies of three.
+void describe_rows(const Hog hog, int begin, int end) {
+  const int64_t step = hog.columns + 2, size = Hog::kDirections * step;
+  std::vector<float> histograms(3 * size), energies((end - begin + 2) * step);
+  const auto histograms_of = [&](int row) { return &histograms[(row + 3) % 3 * size]; };
+  Ballot ballot(hog);
+  for (int row = begin - 1; row < end + 2; ++row) {
+    ballot.count(row, histograms_of(row), histograms_of(row + 1));
+    if (row < begin) continue;
+    const float *const newest = histograms_of(row), *const middle = histograms_of(row - 1);
+    float* const energy = &energies[(row - begin) * step];
 #pragma omp simd
-  for (int64_t at = 0; at < count; ++at) best[at] = greater(best[at], scores[at] - costs[at]);
+    for (int64_t x = 0; x < step; ++x) energy[x] = Hog::energy(newest + x, step);
+    if (row < begin + 2) continue;
+    const int64_t first = int64_t(row - 2) * hog.columns;
+#pragma GCC ivdep
+    for (int64_t x = 0; x < hog.columns; ++x) {
+      hog.describe(middle + x + 1, step, energy - 2 * step + x, step, first + x);
+    }
+  }
+}
+
+void raise_to(float* best, const float* scores, float cost, int64_t count) {
+#pragma omp simd
+  for (int64_t at = 0; at < count; ++at) best[at] = greater(best[at], scores[at] - cost);
+}
+
+// Down and then across.
+void place_row(const Placement level, int component, int row, std::vector<float>& scratch) {
+  const int64_t span = int64_t(level.columns - 1) * level.stride + 1;
+  const int64_t length = span + 2 * level.reach;
+  scratch.resize(length + span);
+  float *const line = scratch.data(), *const best = line + length;
+  float* const sums = level.sums + component * level.component_step + int64_t(row) * level.columns;
+  std::fill_n(sums, level.columns, 0.f);
+  for (int number = 0; number < level.parts; ++number) {
+    const Placement::Part part = level.part(component, number);
+    const int64_t left = part.x - level.reach;
+    const int64_t from = clamp<int64_t>(left, 0, level.width - 1);
+    const int64_t count = clamp<int64_t>(left + length, 1, level.width) - from;
+    float* const inside = line + clamp<int64_t>(-left, 0, length - 1);
+    std::fill(line, best + span, -INFINITY);
+    for (int move = -level.reach; move <= level.reach; ++move) {
+      raise_to(inside, level.line(part, row, move) + from, part.cost(true, move), count);
+    }
+    std::fill(line, inside, inside[0]);
+    std::fill(inside + count, line + length, inside[count - 1]);
+    for (int move = -level.reach; move <= level.reach; ++move) {
+      raise_to(best, line + level.reach + move, part.cost(false, move), span);
+    }
+    for (int64_t x = 0; x < level.columns; ++x) sums[x] += best[x * level.stride];
+  }
 }
 
 }  // namespace
@@ -86,18 +138,25 @@ void compute(const Threads& threads, const Shrinking& shrinking) {
   const Planes from = shrinking.from, to = shrinking.to;
   std::vector<Shrinking::Taps> across(to.width);
   for (int x = 0; x < to.width; ++x) across[x] = shrinking.taps(x, from.width, to.width);
-  threads.for_ranges(3 * to.height, [&](int64_t begin, int64_t end) {
-    std::vector<float> line(from.width);
+  threads.for_ranges(to.height, [&](int64_t begin, int64_t end) {
+    std::vector<float> blended(3 * int64_t(from.width));
+    const Planes lines{blended.data(), 1, from.width};
     with_simd([&](auto) {
-      for (int64_t index = begin; index < end; ++index) {
-        const int colour = index / to.height, y = index % to.height;
+      for (int y = begin; y < end; ++y) {
         const Shrinking::Taps down = shrinking.taps(y, from.height, to.height);
-        const float *a = from.row(colour, down.at[0]), *b = from.row(colour, down.at[1]);
-        const float* c = from.row(colour, down.at[2]);
+        for (int colour = 0; colour < 3; ++colour) {
+          const float *a = from.row(colour, down.at[0]), *b = from.row(colour, down.at[1]);
+          const float* c = from.row(colour, down.at[2]);
+          float* const line = lines.row(colour, 0);
 #pragma omp simd
-        for (int x = 0; x < from.width; ++x) line[x] = down.blend(a[x], b[x], c[x]);
-        float* result = to.row(colour, y);
-        for (int x = 0; x < to.width; ++x) result[x] = across[x].blend(line.data());
+          for (int x = 0; x < from.width; ++x) line[x] = down.blend(a[x], b[x], c[x]);
+        }
+        for (int x = 0; x < to.width; ++x) {
+          const Shrinking::Taps taps = across[x];
+          for (int colour = 0; colour < 3; ++colour) {
+            to.row(colour, y)[x] = taps.blend(lines.row(colour, 0));
+          }
+        }
       }
     });
   });
@@ -105,49 +164,16 @@ void compute(const Threads& threads, const Shrinking& shrinking) {
 
 void compute(const Threads& threads, const Hog& hog) {
   threads.for_ranges(hog.columns ? hog.rows : 0, [&](int64_t begin, int64_t end) {
-    if (begin == end) return;
-    Histograms histograms(hog, begin, end - begin + 2);
-    with_simd([&](auto) {
-      histograms.gather();
-      for (int64_t row = begin; row < end; ++row) {
-        histograms.describe(row, hog.features + row * hog.columns * Hog::kDepth);
-      }
-    });
+    if (begin < end) with_simd([&](auto) { describe_rows(hog, begin, end); });
   });
 }
 
-// Down and then across. Costs repeat with the channels, so a tile of them serves a whole row.
-void compute(const Threads& threads, const DistanceTransform& transform) {
-  const int depth = transform.depth, reach = transform.reach, moves = 2 * reach + 1;
-  const int64_t length = int64_t(transform.columns) * depth, tile = 16 * int64_t(depth);
-  std::vector<float> costs(2 * moves * tile);
-  for (size_t at = 0; at < costs.size(); ++at) {
-    costs[at] = transform.cost(at % depth, at / tile / moves, int(at / tile % moves) - reach);
-  }
-  const auto costs_of = [&](bool vertical, int move) {
-    return costs.data() + (vertical * moves + reach + move) * tile;
-  };
-  threads.for_ranges(transform.rows, [&](int64_t begin, int64_t end) {
-    std::vector<float> padded(length + 2 * int64_t(reach) * depth, -INFINITY);
-    float* const line = padded.data() + int64_t(reach) * depth;
+void compute(const Threads& threads, const Placement& level) {
+  threads.for_ranges(int64_t(level.components) * level.rows, [&](int64_t begin, int64_t end) {
+    std::vector<float> scratch;
     with_simd([&](auto) {
-      for (int y = begin; y < end; ++y) {
-        for (int64_t at = 0; at < length; at += tile) {
-          const int64_t count = std::min(tile, length - at);
-          std::fill_n(line + at, count, -INFINITY);
-          for (int move = -std::min(reach, y); move <= reach && y + move < transform.rows; ++move) {
-            raise_to(line + at, transform.scores + (y + move) * length + at, costs_of(true, move),
-                     count);
-          }
-        }
-        for (int64_t at = 0; at < length; at += tile) {
-          const int64_t count = std::min(tile, length - at);
-          float* const best = transform.best + y * length + at;
-          std::fill_n(best, count, -INFINITY);
-          for (int move = -reach; move <= reach; ++move) {
-            raise_to(best, line + at + int64_t(move) * depth, costs_of(false, move), count);
-          }
-        }
+      for (int64_t at = begin; at < end; ++at) {
+        place_row(level, at / level.rows, at % level.rows, scratch);
       }
     });
   });

@@ -38,6 +38,6 @@ void select(const Stream& stream, const Source& source,
 
 void compute(const Stream& stream, const Shrinking& shrinking);
 void compute(const Stream& stream, const Hog& hog);
-void compute(const Stream& stream, const DistanceTransform& transform);
+void compute(const Stream& stream, const Placement& level);
 
 }  // namespace roiserve::cuda

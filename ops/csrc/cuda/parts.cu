@@ -35,6 +35,10 @@ __device__ float share_for(int cell, Hog::Vote vote) {
                                   : 0;
 }
 
+ROISERVE_ANYWHERE int64_t cells_of(const Hog& hog) {
+  return int64_t(hog.rows + 2) * (hog.columns + 2);
+}
+
 __global__ void gather(Hog hog, float* histograms, float* energies) {
   const int64_t cell = thread_number();
   const int64_t row = cell / (hog.columns + 2), column = cell % (hog.columns + 2);
@@ -42,7 +46,7 @@ __global__ void gather(Hog hog, float* histograms, float* energies) {
   const int top = int(row) * hog.cell - hog.cell / 2, left = int(column) * hog.cell - hog.cell / 2;
   const int bottom = lesser(top + 2 * hog.cell, hog.end_of_votes(hog.rows));
   const int right = lesser(left + 2 * hog.cell, hog.end_of_votes(hog.columns));
-  float bins[Hog::kDepth] = {};
+  float bins[Hog::kDirections] = {};
   for (int y = greater(top, 1); y < bottom; ++y) {
     const float down = share_for(int(row), hog.vote(y));
     for (int x = greater(left, 1); x < right; ++x) {
@@ -52,32 +56,35 @@ __global__ void gather(Hog hog, float* histograms, float* energies) {
       bins[direction] += magnitude * share_for(int(column), hog.vote(x)) * down;
     }
   }
-  energies[cell] = Hog::complete(bins);
-  for (int at = 0; at < Hog::kDepth; ++at) histograms[cell * Hog::kDepth + at] = bins[at];
+  energies[cell] = Hog::energy(bins, 1);
+  for (int at = 0; at < Hog::kDirections; ++at) histograms[at * cells_of(hog) + cell] = bins[at];
 }
 
 __global__ void describe(Hog hog, const float* histograms, const float* energies) {
   const int64_t index = thread_number(), row = index / hog.columns, step = hog.columns + 2;
   if (row >= hog.rows) return;
-  const int64_t cell = (row + 1) * step + index % hog.columns + 1;
-  Hog::describe(histograms + cell * Hog::kDepth, energies + cell, step,
-                hog.features + index * Hog::kDepth);
+  const int64_t corner = row * step + index % hog.columns;
+  hog.describe(histograms + corner + step + 1, cells_of(hog), energies + corner, step, index);
 }
 
-__global__ void transform_along(DistanceTransform transform, bool vertical, const float* scores,
-                                float* results) {
-  int64_t rest = thread_number();
-  const int channel = int(take(rest, transform.depth)), x = int(take(rest, transform.columns));
-  if (rest >= transform.rows) return;
-  const int at = vertical ? int(rest) : x, size = vertical ? transform.rows : transform.columns;
-  const int64_t step = int64_t(transform.depth) * (vertical ? transform.columns : 1);
-  float best = -INFINITY;
-  for (int move = -lesser(transform.reach, at); move <= transform.reach && at + move < size;
-       ++move) {
-    const float score = scores[thread_number() + move * step];
-    best = greater(best, score - transform.cost(channel, vertical, move));
+__global__ void place(Placement level) {
+  int64_t component = thread_number();
+  const int64_t column = take(component, level.columns), row = take(component, level.rows);
+  if (component >= level.components) return;
+  float sum = 0;
+  for (int number = 0; number < level.parts; ++number) {
+    const Placement::Part part = level.part(int(component), number);
+    float best = -INFINITY;
+    for (int across = -level.reach; across <= level.reach; ++across) {
+      const int64_t x = clamp<int64_t>(part.x + column * level.stride + across, 0, level.width - 1);
+      for (int down = -level.reach; down <= level.reach; ++down) {
+        const float response = level.line(part, int(row), down)[x];
+        best = greater(best, response - part.cost(true, down) - part.cost(false, across));
+      }
+    }
+    sum += best;
   }
-  results[thread_number()] = best;
+  level.sums[component * level.component_step + row * level.columns + column] = sum;
 }
 
 }  // namespace
@@ -88,18 +95,15 @@ void compute(const Stream& stream, const Shrinking& shrinking) {
 
 void compute(const Stream& stream, const Hog& hog) {
   if (hog.rows == 0 || hog.columns == 0) return;
-  const int64_t cells = int64_t(hog.rows + 2) * (hog.columns + 2);
-  float* histograms = stream.scratch<float>(cells * (Hog::kDepth + 1));
-  float* energies = histograms + cells * Hog::kDepth;
+  const int64_t cells = cells_of(hog);
+  float* histograms = stream.scratch<float>(cells * (Hog::kDirections + 1));
+  float* energies = histograms + cells * Hog::kDirections;
   for_each(gather, stream, cells, hog, histograms, energies);
   for_each(describe, stream, int64_t(hog.rows) * hog.columns, hog, histograms, energies);
 }
 
-void compute(const Stream& stream, const DistanceTransform& transform) {
-  const int64_t count = int64_t(transform.rows) * transform.columns * transform.depth;
-  float* halfway = stream.scratch<float>(count);
-  for_each(transform_along, stream, count, transform, true, transform.scores, halfway);
-  for_each(transform_along, stream, count, transform, false, halfway, transform.best);
+void compute(const Stream& stream, const Placement& level) {
+  for_each(place, stream, int64_t(level.components) * level.rows * level.columns, level);
 }
 
 }  // namespace roiserve::cuda

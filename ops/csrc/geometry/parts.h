@@ -49,12 +49,12 @@ struct Shrinking {
 
 struct Hog {
   static constexpr int kDirections = 18, kOrientations = 9;
-  static constexpr int kDepth = 32;  // 31 features and a zero, so that cells fill whole vectors
+  static constexpr int kDepth = 31;
 
   Planes image;
   int cell;
   int rows, columns;  // of features. Histograms have one more on each side, for the blocks
-  float* features;    // [rows, columns, kDepth]
+  float* features;    // [kDepth, rows, columns]
 
   // A pixel votes for the cells on either side of it.
   struct Vote {
@@ -93,51 +93,82 @@ struct Hog {
     return std::sqrt(energy);
   }
 
-  // Appends a histogram's orientations, which ignore contrast, and returns their energy.
-  ROISERVE_ANYWHERE static float complete(float* histogram) {
-    float energy = 0;
+  // Of a histogram whose directions are `plane` apart. It ignores contrast.
+  ROISERVE_ANYWHERE static float energy(const float* histogram, int64_t plane) {
+    float sum = 0;
+    ROISERVE_UNROLL
     for (int at = 0; at < kOrientations; ++at) {
-      const float both = histogram[at] + histogram[at + kOrientations];
-      histogram[kDirections + at] = both;
-      energy += both * both;
+      const float both = histogram[at * plane] + histogram[(at + kOrientations) * plane];
+      sum += both * both;
     }
-    return energy;
+    return sum;
   }
 
-  // `energy` is the cell's own, in a map whose rows are `step` apart.
-  ROISERVE_ANYWHERE static void describe(const float* histogram, const float* energy, int64_t step,
-                                         float* features) {
+  // `energies` start at the cell above and to the left, and their rows are `step` apart.
+  ROISERVE_ANYWHERE void describe(const float* histogram, int64_t plane, const float* energies,
+                                  int64_t step, int64_t index) const {
     const auto gain = [step](const float* corner) {
       return 1.f / std::sqrt(corner[0] + corner[1] + corner[step] + corner[step + 1] + 1e-4f);
     };
-    const float gains[] = {gain(energy), gain(energy - step), gain(energy - 1),
-                           gain(energy - step - 1)};
-    float a = 0, b = 0, c = 0, d = 0;
-    ROISERVE_SIMD(reduction(+ : a, b, c, d))
-    for (int at = 0; at < kDepth; ++at) {
-      const float value = histogram[at], textured = at < kDirections;
-      const float first = lesser(value * gains[0], 0.2f), second = lesser(value * gains[1], 0.2f);
-      const float third = lesser(value * gains[2], 0.2f), fourth = lesser(value * gains[3], 0.2f);
-      features[at] = 0.5f * (first + second + third + fourth);
-      a += first * textured, b += second * textured, c += third * textured, d += fourth * textured;
+    const float gains[] = {gain(energies + step + 1), gain(energies + 1), gain(energies + step),
+                           gain(energies)};
+    const auto feature = [&](int at) -> float& {
+      return features[at * (int64_t(rows) * columns) + index];
+    };
+    float textures[4] = {};
+    ROISERVE_UNROLL
+    for (int at = 0; at < kOrientations; ++at) {
+      const float one = histogram[at * plane], other = histogram[(at + kOrientations) * plane];
+      float ones = 0, others = 0, boths = 0;
+      ROISERVE_UNROLL
+      for (int block = 0; block < 4; ++block) {
+        const float a = capped(one * gains[block]), b = capped(other * gains[block]);
+        ones += a, others += b, boths += capped((one + other) * gains[block]);
+        textures[block] += a + b;
+      }
+      feature(at) = 0.5f * ones, feature(at + kOrientations) = 0.5f * others;
+      feature(at + kDirections) = 0.5f * boths;
     }
-    float* texture = features + kDirections + kOrientations;
-    texture[0] = 0.2357f * a, texture[1] = 0.2357f * b;
-    texture[2] = 0.2357f * c, texture[3] = 0.2357f * d;
+    ROISERVE_UNROLL
+    for (int block = 0; block < 4; ++block) feature(kDepth - 4 + block) = 0.2357f * textures[block];
   }
+
+  ROISERVE_ANYWHERE static float capped(float value) { return value < 0.2f ? value : 0.2f; }
 };
 
-// Each cell gets the best score within `reach`, less the cost of the move.
-struct DistanceTransform {
-  const float* scores;  // [rows, columns, depth]
-  const float* costs;   // [depth, 4]: of dx², dx, dy² and dy
-  int rows, columns, depth, reach;
-  float* best;
+// The distance transform of one level, only where its windows need it, and summed over the parts.
+// A part gets its best response within `reach` of its anchor, less the cost of the move.
+struct Placement {
+  struct Part {
+    const float* responses;
+    const float* costs;  // of dx², dx, dy² and dy
+    int64_t y, x;        // its anchor
 
-  // `move` is from the cell that is scored to the one that is read, and dx is its opposite.
-  ROISERVE_ANYWHERE float cost(int channel, bool vertical, int move) const {
-    const float* weights = costs + 4 * channel + 2 * vertical;
-    return weights[0] * move * move - weights[1] * move;
+    // `move` is from the anchor to the cell that is read, and dx is its opposite.
+    ROISERVE_ANYWHERE float cost(bool vertical, int move) const {
+      return costs[2 * vertical] * move * move - costs[2 * vertical + 1] * move;
+    }
+  };
+
+  const float* responses;  // the level's corner in the first of [components * parts] maps
+  int64_t map_step, row_step;
+  int height, width;       // of the level. Its edges repeat
+  const int64_t* anchors;  // [components, parts, 2]: y, x
+  const float* costs;      // [components * parts, 4]
+  int components, parts, stride, reach;
+  int rows, columns;  // of windows, which are `stride` apart
+  float* sums;        // [rows, columns] for each component
+  int64_t component_step;
+
+  ROISERVE_ANYWHERE Part part(int component, int number) const {
+    const int64_t at = int64_t(component) * parts + number, far = int64_t(1) << 48;
+    return {responses + at * map_step, costs + 4 * at, clamp(anchors[2 * at], -far, far),
+            clamp(anchors[2 * at + 1], -far, far)};
+  }
+
+  ROISERVE_ANYWHERE const float* line(const Part& part, int row, int move) const {
+    const int64_t y = part.y + int64_t(row) * stride + move;
+    return part.responses + clamp<int64_t>(y, 0, height - 1) * row_step;
   }
 };
 

@@ -8,12 +8,9 @@
 #ifdef __CUDACC__
 #define ROISERVE_ANYWHERE __host__ __device__ __forceinline__
 #define ROISERVE_UNROLL
-#define ROISERVE_SIMD(...)
 #else
 #define ROISERVE_ANYWHERE inline
-#define ROISERVE_PRAGMA(...) _Pragma(#__VA_ARGS__)
-#define ROISERVE_UNROLL ROISERVE_PRAGMA(GCC unroll 4)
-#define ROISERVE_SIMD(...) ROISERVE_PRAGMA(omp simd __VA_ARGS__)
+#define ROISERVE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace roiserve {

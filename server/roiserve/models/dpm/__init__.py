@@ -1,5 +1,7 @@
 """Mixtures of star-shaped deformable part models (Felzenszwalb et al., 2010)."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,9 +10,11 @@ from roiserve.models.batch import ImageBatch
 from roiserve.models.detector import Detections, Detector
 from roiserve.models.dpm.boxes import WindowSelection
 from roiserve.models.dpm.features import FeaturePyramid
-from roiserve.models.dpm.layout import level_numbers
+from roiserve.models.dpm.layout import root_levels
 from roiserve.models.dpm.scoring import Filters, Placement
 from roiserve.models.spec import DpmSpec
+
+_CANDIDATES = 4096
 
 
 class PartDetector(Detector):
@@ -26,15 +30,17 @@ class PartDetector(Detector):
 
     def forward(self, batch: ImageBatch) -> Detections:
         images, _, height, width = batch.pixels.shape
-        if not level_numbers(Size(height, width), self.spec):
+        if not root_levels(Size(height, width), self.spec):
             nothing = Detections.empty(images, self.spec.thresholds.max_boxes, batch.sizes.device)
             return Detections(*(part.zero_() for part in nothing))
         each = map(self._detect, batch.pixels, batch.sizes.split(1))
         return Detections(*map(torch.cat, zip(*each, strict=True)))
 
     def _detect(self, image: Tensor, size: Tensor) -> Detections:
-        mosaics = self.pyramid(image)
-        responses = self.filters(mosaics)
-        scores = self.placement(responses, mosaics.layout)
-        detections: Detections = self.suppression(scores, responses, mosaics.layout, size)
+        mosaic, layout = self.pyramid(image)
+        responses = self.filters(mosaic)
+        most = max(_CANDIDATES, self.spec.thresholds.max_boxes)
+        windows = self.placement(responses, layout, most)
+        part_centres = partial(self.placement.part_centres, responses)
+        detections: Detections = self.suppression(windows, part_centres, size)
         return detections

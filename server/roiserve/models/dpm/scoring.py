@@ -1,5 +1,6 @@
 """The score of each component at each place (Felzenszwalb et al., 2010, equations 8 and 9)."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +10,19 @@ from torch.nn import functional
 
 import roiserve_ops
 from roiserve.models.batch import upload
-from roiserve.models.dpm.features import DEPTH, Mosaics
-from roiserve.models.dpm.layout import REACH, ROWS_AT_ONCE, Layout, overhang
+from roiserve.models.dpm.features import DEPTH
+from roiserve.models.dpm.layout import Layout
 from roiserve.models.spec import DpmSpec
 
+_REACH = 4
+"""How many of its cells a part may move."""
+_LARGEST_FOR_NNPACK = 16
 
-class Responses(NamedTuple):
-    """At each filter's top left cell."""
 
-    roots: Tensor
-    """[components, rows, columns]"""
-    parts: Tensor
-    """[rows, columns, components * parts], at twice the resolution."""
+def _piece_corners(spec: DpmSpec) -> list[tuple[int, ...]]:
+    """Roots are cut into pieces of a part's size, so that all filters make one bank."""
+    sides = zip(spec.largest_window, spec.part_size, strict=True)
+    return list(product(*(range(0, whole, piece) for whole, piece in sides)))
 
 
 class Filters(nn.Module):
@@ -30,68 +32,107 @@ class Filters(nn.Module):
         self.roots = nn.Parameter(torch.zeros(len(spec.components), DEPTH, *spec.largest_window))
         """Zero to the right of and below a smaller window."""
         self.parts = nn.Parameter(torch.zeros(parts, DEPTH, *spec.part_size))
+        self._corners = _piece_corners(spec)
 
-    def forward(self, mosaics: Mosaics) -> Responses:
-        parts = functional.conv2d(_as_batch(mosaics.parts), self.parts)[0].permute(1, 2, 0)
-        return Responses(self._root_responses(_as_batch(mosaics.roots)), parts)
-
-    def _root_responses(self, features: Tensor) -> Tensor:
-        """So few filters would leave most of a vector idle, so each does several rows at once."""
-        count, spare = len(self.roots), ROWS_AT_ONCE - 1
-        lowered = [functional.pad(self.roots, (0, 0, y, spare - y)) for y in range(ROWS_AT_ONCE)]
-        filters = torch.cat(lowered).contiguous(memory_format=torch.channels_last)
-        bands = functional.conv2d(features, filters, stride=(ROWS_AT_ONCE, 1))
-        return bands.view(-1, count, *bands.shape[2:]).permute(1, 2, 0, 3).flatten(1, 2)
-
-
-def _as_batch(mosaic: Tensor) -> Tensor:
-    return mosaic[None].permute(0, 3, 1, 2)
+    def forward(self, mosaic: Tensor) -> Tensor:
+        """[parts and then roots' pieces, rows, columns], at each filter's top left cell."""
+        height, width = self.parts.shape[2:]
+        roots = functional.pad(self.roots, (0, width, 0, height))
+        pieces = [roots[..., y : y + height, x : x + width] for y, x in self._corners]
+        bank = torch.cat([self.parts, torch.stack(pieces, 1).flatten(0, 1)]).contiguous()
+        if mosaic.is_cpu and max(height, width) <= _LARGEST_FOR_NNPACK and torch._nnpack_available():
+            # By Fourier transforms, which oneDNN lacks.
+            return torch._nnpack_spatial_convolution(mosaic[None], bank, None, [0, 0])[0]
+        return functional.conv2d(mosaic, bank)
 
 
-class Scores(NamedTuple):
+class Windows(NamedTuple):
+    """The best few."""
+
     margins: Tensor
-    """[components, rows, columns], and minus infinity where a window is on no level."""
-    levels: Tensor
-    """int64 [rows, columns]: positions in the layout's levels."""
-    costs: Tensor
-    """[components * parts, 4]: what the parts paid to move."""
+    components: Tensor
+    corners: Tensor
+    """[windows, 2] as y and x, in pixels."""
+    steps: Tensor
+    """[windows, 1]: the pixels in one of the root's cells."""
+    places: Tensor
+    """int64 [windows, 2]: the row and column among its level's windows."""
+    regions: Tensor
+    """int64 [windows, 4]: the `Region` that its parts are in."""
 
 
 class Placement(nn.Module):
     """Moves each part to its best place, and sums."""
 
+    overhang: Tensor
+    piece_anchors: Tensor
+    part_anchors: Tensor
+
     def __init__(self, spec: DpmSpec) -> None:
         super().__init__()
-        self.spec = spec
-        self.costs = nn.Parameter(torch.zeros(sum(len(one.anchors) for one in spec.components), 4))
-        self.biases = nn.Parameter(torch.zeros(len(spec.components), 3))
+        self.spec, components = spec, spec.components
+        self.costs = nn.Parameter(torch.zeros(sum(len(one.anchors) for one in components), 4))
+        self.biases = nn.Parameter(torch.zeros(len(components), 3))
         """In the roots' first octave, the second, and the rest."""
+        # A window may hang over its level's features by about half.
+        overhang, gutter = np.array(spec.largest_window) // 2 + 1, np.array(spec.part_size)
+        smallest = np.min([one.window for one in components], axis=0)
+        self._more_windows = (2 * overhang - smallest - gutter).tolist()
+        constants = {
+            "overhang": overhang,
+            "piece_anchors": gutter - overhang + [_piece_corners(spec)] * len(components),
+            # Features start one cell into the image, and the parts' cells are half the size.
+            "part_anchors": gutter - 2 * overhang + 1 + [one.anchors for one in components],
+        }
+        for name, values in constants.items():
+            self.register_buffer(name, torch.from_numpy(values), persistent=False)
 
-    def forward(self, responses: Responses, layout: Layout) -> Scores:
-        _, rows, columns = responses.roots.shape
-        levels, slots = (
-            upload(torch.from_numpy(one), self.costs.device)
-            for one in self._places(layout, rows, columns)
+    def forward(self, responses: Tensor, layout: Layout, most: int) -> Windows:
+        octave, (down, across) = self.spec.levels_an_octave, self._more_windows
+        numbers = list(layout.regions)[octave:]
+        roots = [
+            (*region, region.height + down, region.width + across)
+            for region in map(layout.regions.__getitem__, numbers)
+        ]
+        parts = [(*a, *b[4:]) for a, b in zip(layout.regions.values(), roots, strict=False)]
+        by_part, by_piece = responses.tensor_split([len(self.costs)])
+        margins = roiserve_ops.place_parts(
+            by_part, self.part_anchors, self.costs, parts, stride=2, reach=_REACH
         )
-        biases = functional.pad(self.biases, (0, 1), value=-torch.inf)
-        margins = biases.gather(1, slots.flatten(1)).view_as(slots).add_(responses.roots)
-        placed = iter(roiserve_ops.distance_transform(responses.parts, self.costs, REACH).unbind(2))
-        for margin, component in zip(margins, self.spec.components, strict=True):
-            for y, x in component.anchors:
-                margin += next(placed)[y::2, x::2][:rows, :columns]
-        return Scores(margins, levels, self.costs)
+        free = by_piece.new_zeros(len(by_piece), 4)
+        margins += roiserve_ops.place_parts(
+            by_piece, self.piece_anchors, free, roots, stride=1, reach=0
+        )
+        table = upload(torch.tensor(parts), margins.device)
+        counts = table[:, 4] * table[:, 5]
+        levels = torch.repeat_interleave(counts, output_size=margins.shape[1])
+        octaves = torch.arange(len(parts), device=margins.device) // octave
+        margins += self.biases[:, octaves.clamp(max=2)].index_select(1, levels)
 
-    def _places(self, layout: Layout, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each position's level, and each component's bias there: 3 stands for none."""
-        above, beside = overhang(self.spec)
-        levels = np.zeros((rows, columns), np.int64)
-        slots = np.full((len(self.spec.components), rows, columns), 3)
-        for index, (_, cells, top, left) in enumerate(layout.levels):
-            for slot, component in zip(slots, self.spec.components, strict=True):
-                height, width = np.subtract(cells, component.window).tolist()
-                window = np.s_[
-                    top - above : top + height + above + 1,
-                    left - beside : left + width + beside + 1,
-                ]
-                levels[window], slot[window] = index, min(2, index // self.spec.levels_an_octave)
-        return levels, slots
+        best, found = margins.flatten().topk(min(most, margins.numel()), sorted=False)
+        components, windows = found // len(levels), found % len(levels)
+        levels = levels[windows]
+        inside, columns = windows - (counts.cumsum(0) - counts)[levels], table[levels, 5]
+        places = torch.stack([inside // columns, inside % columns], 1)
+        steps = self.spec.cell_size * ((levels[:, None] + numbers[0]) / octave).exp2()
+        corners = (places - self.overhang + 1) * steps
+        return Windows(best, components, corners, steps, places, table[levels, :4])
+
+    def part_centres(self, responses: Tensor, windows: Windows) -> Tensor:
+        """[windows, parts, 2] as y and x, in pixels.
+
+        Finding the moves again for a few windows is cheaper than keeping them for all.
+        """
+        anchors, device = self.part_anchors[windows.components], responses.device
+        parts = anchors.shape[1]
+        channels = windows.components[:, None] * parts + torch.arange(parts, device=device)
+        moves = torch.cartesian_prod(*[torch.arange(-_REACH, _REACH + 1, device=device)] * 2)
+        corner, size = windows.regions[:, None, None].split(2, 3)
+        resting = 2 * windows.places[:, None] + anchors
+        y, x = (corner + (resting[:, :, None] + moves).clamp(min=0).minimum(size - 1)).unbind(3)
+        dy, dx = -moves.T.float()
+        paid = self.costs[channels] @ torch.stack([dx * dx, dx, dy * dy, dy])
+        placed = resting + moves[(responses[channels[..., None], y, x] - paid).argmax(2)]
+        cells = zip(placed.unbind(2), self.spec.part_size, strict=True)
+        centres = torch.stack([at + 1 - side / 2 for at, side in cells], 2)
+        return centres * windows.steps[:, None] / 2
