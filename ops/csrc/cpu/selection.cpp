@@ -1,6 +1,7 @@
 // Greedy suppression. A candidate meets only the boxes already kept for its label, a vector at a
 // time, and the work stops once enough are kept.
 #include <algorithm>
+#include <bit>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -88,8 +89,9 @@ void suppress(const Threads& threads, std::span<Candidate<T>*> waiting, Overlap<
   }
 }
 
-// A stable radix sort on the score's half of each rank. The indices are in order already.
-void sort_by_score(std::vector<Rank>& ranks) {
+// A radix sort on the score's half of each rank, which is enough if the indices are in order.
+void sort_ranks(std::vector<Rank>& ranks) {
+  if (!std::ranges::is_sorted(ranks, {}, index_of)) return std::sort(ranks.begin(), ranks.end());
   std::vector<Rank> sorted(ranks.size());
   for (int shift = 32; shift < 64; shift += 8) {
     size_t starts[257] = {};
@@ -116,7 +118,6 @@ void drop_hopeless(std::vector<Rank>& ranks, size_t count) {
   ranks.resize(size);
 }
 
-// In order of index.
 template <class Source, class T>
 std::vector<Rank> eligible_ranks(const Source&, const Selection<T>& selection, int64_t image) {
   std::vector<Rank> ranks(selection.candidates);
@@ -130,21 +131,39 @@ std::vector<Rank> eligible_ranks(const Source&, const Selection<T>& selection, i
   return ranks;
 }
 
+// Few values pass either test, so a run of them is tested at once, without branches.
+template <class Visit>
+void for_at_least(const float* values, int64_t step, int count, float least, Visit visit) {
+  for (int first = 0; first < count; first += 32) {
+    const int run = std::min(32, count - first);
+    uint32_t passing = 0;
+    for (int at = 0; at < run; ++at)
+      passing |= uint32_t(values[(first + at) * step] >= least) << at;
+    for (; passing; passing &= passing - 1) visit(first + std::countr_zero(passing));
+  }
+}
+
 std::vector<Rank> eligible_ranks(const GridBoxes& source, const Selection<float>& selection,
                                  int64_t image) {
   std::vector<Rank> ranks;
-  const float least = least_logit(selection.min_score);
-  for (const GridBoxes::Grid& grid : std::span(source.grids, source.grid_count)) {
-    for (int cell = 0; cell < grid.rows * grid.columns; ++cell) {
+  const float min_score = selection.min_score;
+  const auto add_classes = [&](const GridBoxes::Prior& prior) {
+    const float objectness = sigmoid(prior[GridBoxes::kObjectness]);
+    for_at_least(&prior[GridBoxes::kFirstClass], prior.grid.channel_step, source.classes,
+                 least_logit(min_score / objectness), [&](int label) {
+                   source.if_eligible(image, prior, objectness, label, min_score,
+                                      [&](Rank rank) { ranks.push_back(rank); });
+                 });
+  };
+  with_simd([&](auto) {
+    for (const GridBoxes::Grid& grid : std::span(source.grids, source.grid_count)) {
       for (int anchor = 0; anchor < grid.anchors; ++anchor) {
-        const GridBoxes::Prior prior = source.prior(image, grid, cell, anchor);
-        if (prior[GridBoxes::kObjectness] < least) [[likely]]
-          continue;
-        source.for_eligible(image, prior, selection.min_score,
-                            [&](Rank rank) { ranks.push_back(rank); });
+        for_at_least(&source.prior(image, grid, 0, anchor)[GridBoxes::kObjectness], grid.cell_step,
+                     grid.rows * grid.columns, least_logit(min_score),
+                     [&](int cell) { add_classes(source.prior(image, grid, cell, anchor)); });
       }
     }
-  }
+  });
   return ranks;
 }
 
@@ -152,7 +171,7 @@ template <class Source, class T>
 std::vector<Rank> best_first(const Source& source, const Selection<T>& selection, int64_t image) {
   std::vector<Rank> ranks = eligible_ranks(source, selection, image);
   drop_hopeless(ranks, selection.max_considered);
-  sort_by_score(ranks);
+  sort_ranks(ranks);
   ranks.resize(std::min<size_t>(ranks.size(), selection.max_considered));
   return ranks;
 }

@@ -63,9 +63,14 @@ __global__ void list_eligible(const __grid_constant__ GridBoxes source, Selectio
   int64_t image = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   const int64_t number = take(image, source.priors);
   if (image >= selection.images) return;
-  source.for_eligible(image, source.prior(image, number), selection.min_score, [&](Rank rank) {
-    list.ranks[image * list.capacity + atomicAdd(list.counts + image, 1)] = rank;
-  });
+  const GridBoxes::Prior prior = source.prior(image, number);
+  const float objectness = sigmoid(prior[GridBoxes::kObjectness]);
+  if (!(objectness >= selection.min_score)) return;
+  for (int label = 0; label < source.classes; ++label) {
+    source.if_eligible(image, prior, objectness, label, selection.min_score, [&](Rank rank) {
+      list.ranks[image * list.capacity + atomicAdd(list.counts + image, 1)] = rank;
+    });
+  }
 }
 
 template <class Source, class T>

@@ -35,7 +35,7 @@ struct GridBoxes {
     const float* logits;
     int cell, anchor;
 
-    ROISERVE_ANYWHERE float operator[](int field) const {
+    ROISERVE_ANYWHERE const float& operator[](int field) const {
       return logits[field * grid.channel_step];
     }
     ROISERVE_ANYWHERE int64_t number() const {
@@ -85,19 +85,13 @@ struct GridBoxes {
     return prior(image, grids[at], inside / anchors, inside % anchors);
   }
 
-  // Calls `visit` with the rank of each of the prior's classes that reaches `min_score`.
+  // Calls `visit` with the candidate's rank, if it is wanted and reaches `min_score`.
   template <class Visit>
-  ROISERVE_ANYWHERE void for_eligible(int64_t image, const Prior& prior, float min_score,
-                                      Visit visit) const {
-    const float objectness = sigmoid(prior[kObjectness]);
-    if (!(objectness >= min_score)) return;
-    const float least = least_logit(min_score / objectness);
-    for (int label = 0; label < classes; ++label) {
-      if (!(prior[kFirstClass + label] >= least)) continue;
-      if (wanted && !wanted[(wanted_by_image ? image : 0) * classes + label]) continue;
-      const float score = objectness * sigmoid(prior[kFirstClass + label]);
-      if (score >= min_score) visit(rank_of(score, prior.number() * classes + label));
-    }
+  ROISERVE_ANYWHERE void if_eligible(int64_t image, const Prior& prior, float objectness, int label,
+                                     float min_score, Visit visit) const {
+    if (wanted && !wanted[(wanted_by_image ? image : 0) * classes + label]) return;
+    const float score = objectness * sigmoid(prior[kFirstClass + label]);
+    if (score >= min_score) visit(rank_of(score, prior.number() * classes + label));
   }
 
   ROISERVE_ANYWHERE bool load(int64_t image, int64_t index, Box<float>& box) const {

@@ -31,16 +31,16 @@ class Batching(torch.nn.Module):
     def __init__(self, settings: AnyPreprocessing) -> None:
         super().__init__()
         self.antialias, self.border = settings.sizing.resizing == "roiserve", settings.border
-        self.register_buffer("mean", torch.tensor(settings.mean).view(3, 1, 1))
-        self.register_buffer("std", torch.tensor(settings.std).view(3, 1, 1))
+        self.register_buffer("mean", torch.tensor(settings.mean))
+        self.register_buffer("std", torch.tensor(settings.std))
 
     def forward(
         self, images: Sequence[DecodedImage], dtype: torch.dtype = torch.float32
     ) -> ImageBatch:
         shape = (len(images), *images[0].canvas, 3)
-        canvases = torch.full(
-            shape, self.border or 0, dtype=dtype, device=self.mean.device
-        ).permute(0, 3, 1, 2)
+        canvases = torch.full(shape, self.border or 0, dtype=dtype, device=self.mean.device)
+        # Whole rows of them, since PyTorch does not vectorise a loop over three colours.
+        mean, std = (one.repeat(shape[2], 1) for one in (self.mean, self.std))
         for canvas, image, pixels in zip(canvases, images, self._on_device(images), strict=True):
             if tuple(pixels.shape[2:]) != image.resized:
                 pixels = functional.interpolate(
@@ -48,12 +48,11 @@ class Batching(torch.nn.Module):
                 )
             height, width = image.resized
             if self.border is not None:
-                canvas = canvas[
-                    :, (image.canvas.height - height) // 2 :, (image.canvas.width - width) // 2 :
-                ]
-            torch.div(pixels[0] - self.mean, self.std, out=canvas[:, :height, :width])
+                canvas = canvas[(shape[1] - height) // 2 :, (shape[2] - width) // 2 :]
+            centred = pixels[0].permute(1, 2, 0) - mean[:width]
+            torch.div(centred, std[:width], out=canvas[:height, :width])
         sizes = torch.tensor([image.resized for image in images], dtype=torch.float32)
-        return ImageBatch(canvases, self._upload(sizes), self._wanted(images))
+        return ImageBatch(canvases.permute(0, 3, 1, 2), self._upload(sizes), self._wanted(images))
 
     def _on_device(self, images: Sequence[DecodedImage]) -> Iterator[Tensor]:
         """Each image's pixels, [1, 3, height, width]."""

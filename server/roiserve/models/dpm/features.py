@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-import torch
 from torch import Tensor, nn
 
 import roiserve_ops

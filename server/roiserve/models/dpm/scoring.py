@@ -40,7 +40,11 @@ class Filters(nn.Module):
         roots = functional.pad(self.roots, (0, width, 0, height))
         pieces = [roots[..., y : y + height, x : x + width] for y, x in self._corners]
         bank = torch.cat([self.parts, torch.stack(pieces, 1).flatten(0, 1)]).contiguous()
-        if mosaic.is_cpu and max(height, width) <= _LARGEST_FOR_NNPACK and torch._nnpack_available():
+        if (
+            mosaic.is_cpu
+            and max(height, width) <= _LARGEST_FOR_NNPACK
+            and torch._nnpack_available()
+        ):
             # By Fourier transforms, which oneDNN lacks.
             return torch._nnpack_spatial_convolution(mosaic[None], bank, None, [0, 0])[0]
         return functional.conv2d(mosaic, bank)
