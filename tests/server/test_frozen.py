@@ -37,6 +37,17 @@ def test_float_kernels_give_the_plain_answer_on_large_maps_and_small(shape):
     assert run.called == (has_onednn() and shape[1] >= 50)
 
 
+@pytest.mark.parametrize("activation", [{}, {"relu": True}, {"relu": True, "leak": 0.1}])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("side", [1, 5])
+def test_a_residual_in_either_layout_goes_with_any_activation(activation, layout, side):
+    plain = nn.Sequential(Conv(16, 24, 1, **activation))
+    inputs = [torch.randn(2, depth, side, side).to(memory_format=layout) for depth in (16, 24)]
+    expected = plain[0](*inputs)
+    freeze(plain, torch.device("cpu"), torch.float32)
+    assert_close(plain[0](*inputs), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("with_residual", [False, True])
 def test_cudnns_fused_kernel_gives_the_plain_answer(with_residual, monkeypatch):

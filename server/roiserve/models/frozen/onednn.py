@@ -42,12 +42,14 @@ class OneDnnConv(nn.Module):
                 return self._activated(self._by_matrix_product(input))
         operands = (input, self._packings.suiting(input), self._bias, *self._geometry)
         if residual is None:
-            result = torch.ops.mkldnn._convolution_pointwise(*operands, *self._activation)
-        else:
-            result = torch.ops.mkldnn._convolution_pointwise_.binary(
-                residual, *operands, "add", 1.0, *self._activation
+            return cast(
+                Tensor, torch.ops.mkldnn._convolution_pointwise(*operands, *self._activation)
             )
-        return cast(Tensor, result)
+        fuses = self._activation[0] == "relu"  # after a sum, some layouts take no other
+        summed: Tensor = torch.ops.mkldnn._convolution_pointwise_.binary(
+            residual, *operands, "add", 1.0, "relu" if fuses else None, [], ""
+        )
+        return summed if fuses else self._activated(summed)
 
     def _by_winograd(self, input: Tensor) -> Tensor:
         """An image at a time: for several, NNPACK would hold the transforms of them all."""
