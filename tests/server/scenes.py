@@ -65,14 +65,13 @@ class Scene:
 
 
 @contextmanager
-def scene(*sources, devices=("cpu",), listening=None, load=True, open_gate=False, **limits):
+def scene(*sources, devices=("cpu",), listening=None, open_gate=False, **limits):
     sources, started, stop = sources or [StandIn()], Future(), asyncio.Event()
     pipeline = Pipeline(sources, devices, replace(LIMITS, **limits))
 
     async def serve():
         async with serving(pipeline, listening or Listening()) as open_grpc:
-            if load:
-                await pipeline.life_cycle.load()
+            await pipeline.life_cycle.load()
             started.set_result(await open_grpc())
             await stop.wait()
 

@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 import pytest
 
+from roiserve.errors import NotServingError
 from roiserve.rpc.server import Listening
 from roiserve.serving.streams import WINDOW
 from roiserve_client import AsyncClient, Error
@@ -53,15 +54,17 @@ def test_none_one_and_very_many(either_client, method):
 
 
 @pytest.mark.parametrize("method", ["detect_batch", "detect_stream"])
-def test_no_image_is_lost_to_a_model_that_is_still_loading(either_client, method):
-    with (
-        scene(load=False, open_gate=True) as s,
-        either_client(s.server.address, retry_for=60) as client,
-    ):
-        call = s.callers.submit(lambda: list(getattr(client, method)(map(image, range(120, 160)))))
-        wait_until(lambda: s.value("roiserve_requests_total", model="gated", code="UNAVAILABLE"))
-        in_loop(s.pipeline.life_cycle.load()).result()
-        assert summary(call.result()) == list(range(120, 160))
+def test_no_image_is_lost_when_one_finds_the_server_unavailable(either_client, method):
+    def fails_once(*arguments):
+        if next(calls) == 7:
+            raise NotServingError("not now")
+        return detect(*arguments)
+
+    with scene(open_gate=True) as s, either_client(s.server.address, retry_for=60) as client:
+        calls, detect, s.pipeline.detect = itertools.count(), s.pipeline.detect, fails_once
+        answers = list(getattr(client, method)(map(image, range(120, 160))))
+        assert summary(answers) == list(range(120, 160))
+        assert s.value("roiserve_requests_total", model="gated", code="UNAVAILABLE") == 1
 
 
 def test_a_batch_past_the_queue_is_refused_image_by_image():

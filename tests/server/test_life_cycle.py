@@ -23,30 +23,10 @@ from tests.server.seeded import encode, photo
 from tests.server.stand_in import BREAKS_THE_DEVICE, HANGS, StandIn
 
 
-def test_each_model_is_ready_only_after_its_warm_up():
-    first, second = StandIn(), StandIn("second")
-    second.warm_up_gate.clear()
-
-    def states():
-        by_grpc = [health_of(s.channel, name) for name in ("gated", "second", "")]
-        return [*by_grpc, s.server.http_status("/readyz"), s.server.http_status("/livez")]
-
-    with scene(first, second, load=False, open_gate=True) as s:
-        assert states() == ["NOT_SERVING"] * 3 + [503, 200]
-        loading = in_loop(s.pipeline.life_cycle.load())
-        wait_until(lambda: states() == ["SERVING", "NOT_SERVING", "NOT_SERVING", 503, 200])
-        with fails("UNAVAILABLE", "second is still loading"):
-            s.client.detect(image(130), "second")
-        with Client(s.server.address, retry_for=60) as patient:
-            call = s.callers.submit(patient.detect, image(130), "second")
-            wait_until(
-                lambda: s.value("roiserve_requests_total", model="second", code="UNAVAILABLE") > 2
-            )
-            second.warm_up_gate.set()
-            assert call.result().model == "second"
-        loading.result()
-        wait_until(lambda: states() == ["SERVING"] * 3 + [200, 200])
-        assert s.server.http_status("/other") == 404
+def test_health_answers_to_each_models_name():
+    with scene(StandIn(), StandIn("second")) as s:
+        assert {health_of(s.channel, name) for name in ("gated", "second", "")} == {"SERVING"}
+        assert list(map(s.server.http_status, ("/readyz", "/livez", "/other"))) == [200, 200, 404]
 
 
 def test_the_grpc_port_opens_only_when_the_models_are_ready(tmp_path):

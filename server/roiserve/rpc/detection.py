@@ -114,7 +114,7 @@ def _result(outcome: messages.DetectResponse | Failure) -> messages.DetectResult
 
 
 def _models(pipeline: Pipeline) -> messages.ListModelsResponse:
-    versions = {name: model.current() for name, model in pipeline.models.items()}
+    versions = {name: model.version for name, model in pipeline.models.items()}
     return messages.ListModelsResponse(
         models=[
             messages.Model(

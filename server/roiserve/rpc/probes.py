@@ -22,15 +22,14 @@ _STATUS = {
 async def grpc_health(
     server: grpc.aio.Server, pipeline: Pipeline, services: Sequence[str]
 ) -> AsyncIterator[None]:
-    """A model's name asks after that model. A service's name, or none, asks after them all."""
+    """Answers to each model's name, each service's, and none."""
     servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
-    subjects = {name: name for name in pipeline.models} | dict.fromkeys(("", *services))
 
     async def publish() -> None:
         pipeline.health.changed.clear()
-        for name, model in subjects.items():
-            await servicer.set(name, _STATUS[pipeline.health.is_ready(model)])
+        for name in ("", *services, *pipeline.models):
+            await servicer.set(name, _STATUS[pipeline.health.is_ready()])
 
     async def follow() -> None:
         while await pipeline.health.changed.wait():

@@ -46,7 +46,7 @@ async def serve_until_stopped(
             task.cancel()
         if loaded in ended:
             loaded.result()
-        if any(map(pipeline.health.is_ready, pipeline.models)):
+        if pipeline.health.is_ready():
             _log.info("Stopping, with %d requests to finish", pipeline.in_flight)
             pipeline.health.set_listening(False)
             await asyncio.sleep(drain_delay)

@@ -30,10 +30,13 @@ class Outcome(NamedTuple):
 class Job:
     version: Version
     image: DecodedImage
-    shape: Hashable
     queued_at: float
     deadline: float
     outcome: asyncio.Future[Outcome]
+
+    @property
+    def shape(self) -> Hashable:
+        return self.version, self.image.canvas
 
 
 class Batcher:
@@ -49,7 +52,7 @@ class Batcher:
         self, model: ServedModel, version: Version, image: DecodedImage, deadline: float
     ) -> Outcome:
         outcome = asyncio.Future[Outcome]()
-        job = Job(version, image, (version, image.canvas), time.monotonic(), deadline, outcome)
+        job = Job(version, image, time.monotonic(), deadline, outcome)
         model.queue.add(job)
         self._dispatch()
         try:
@@ -91,7 +94,7 @@ class Batcher:
             model = self._turns[-1]
             _fail(model.queue.take_late(now), DeadlineError, _TOO_LATE)
             if model.queue:
-                return model, model.queue.take_batch(model.current().max_batch_size, now)
+                return model, model.queue.take_batch(model.version.max_batch_size, now)
         return None
 
     async def _occupy(self, worker: Worker, model: ServedModel, batch: list[Job]) -> None:

@@ -38,7 +38,6 @@ class LifeCycle:
         async with self._one_at_a_time:
             for model in self._models:
                 await self._load(model)
-                self._health.warmed_up(model.name)
             await self._release_memory()
 
     async def reload(self) -> None:
@@ -64,7 +63,7 @@ class LifeCycle:
                 model.metrics.stale.set(False)
                 _log.info("%s has not changed", model.name)
                 return
-            old = weakref.ref(model.current())
+            old = weakref.ref(model.version)
             try:
                 await self._load(model)
             except DeviceFailure as failure:
@@ -75,13 +74,13 @@ class LifeCycle:
                 model.metrics.stale.set(True)
                 _log.error(
                     "Cannot reload %s, so version %.12s goes on serving: %s",
-                    *(model.name, model.current().digest, error),
+                    *(model.name, model.version.digest, error),
                     exc_info=not isinstance(error, RoiserveError),
                 )
             else:
                 model.metrics.reloads["loaded"].inc()
                 model.metrics.stale.set(False)
-                _log.info("Reloaded %s, as version %.12s", model.name, model.current().digest)
+                _log.info("Reloaded %s, as version %.12s", model.name, model.version.digest)
                 give_up_at = time.monotonic() + _OLD_VERSION_SECONDS
                 while old() and time.monotonic() < give_up_at:  # its last requests hold it
                     await asyncio.sleep(0.1)

@@ -39,7 +39,7 @@ class Pipeline:
     def __init__(
         self, sources: Sequence[ModelSource], devices: Sequence[str], limits: Limits
     ) -> None:
-        self.metrics, self.health = Metrics(), Health(source.name for source in sources)
+        self.metrics, self.health = Metrics(), Health()
         self.metrics.in_flight.set_function(lambda: self.in_flight)
         self.models: dict[str, ServedModel] = {}
         models = [self._add(source, limits) for source in sources]
@@ -59,9 +59,7 @@ class Pipeline:
         metrics = ModelMetrics(self.metrics, source.name)
         model = ServedModel(source, admission, Decoders(), Queue(), metrics)
         metrics.watch(
-            depth=model.depth,
-            admitted=lambda: admission.bytes,
-            ready=lambda: self.health.is_ready(source.name),
+            depth=model.depth, admitted=lambda: admission.bytes, ready=self.health.is_ready
         )
         self.models[source.name] = model
         return model
@@ -78,8 +76,7 @@ class Pipeline:
 
     def is_full_for(self, request: Request) -> bool:
         model = self.models.get(request.model, self._default)
-        pixels = model.version.most_decoded_bytes if model.version else 0
-        return not model.admission.has_room(request.image_bytes + pixels)
+        return not model.admission.has_room(model.version.most_bytes(request))
 
     async def detect(
         self,
@@ -89,12 +86,12 @@ class Pipeline:
         reply: Callable[[Answer], _Reply],
     ) -> _Reply:
         """`deadline` is by `time.monotonic`. `reply` puts the answer into the caller's protocol."""
-        arrived, version, size = time.monotonic(), model.current(), request.image_bytes
+        arrived, version, size = time.monotonic(), model.version, request.image_bytes
         boxes = Filter(request, version.spec)
         if size > MAX_IMAGE_BYTES:
             raise TooLargeError(f"the image has {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}")
         wait = model.queue.expected_seconds(model.admission.requests, arrived)
-        with model.admission.admit(size + version.most_decoded_bytes) as resize:
+        with model.admission.admit(version.most_bytes(request)) as resize:
             if arrived + wait > deadline:
                 raise DeadlineError(
                     f"the queue takes about {wait:.3g} s, which is past the deadline"

@@ -19,8 +19,10 @@ _IDLE_SECONDS = 1.0
 class Queued(Protocol):
     queued_at: float
     deadline: float
-    shape: Hashable
-    """A batch holds only one."""
+
+    @property
+    def shape(self) -> Hashable:
+        """A batch holds only one."""
 
 
 _Job = TypeVar("_Job", bound=Queued)

@@ -1,16 +1,16 @@
 """All that the server keeps for one model."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from roiserve.engines.engine import Engine
-from roiserve.errors import NotServingError
 from roiserve.images.decoding import most_decoded_bytes
 from roiserve.serving.admission import Admission
 from roiserve.serving.decoders import Decoders
 from roiserve.serving.metrics import ModelMetrics
 from roiserve.serving.queue import Queue
+from roiserve.serving.requests import Request
 
 if TYPE_CHECKING:
     from roiserve.serving.batcher import Job
@@ -36,7 +36,10 @@ class Version:
         self.spec, self.digest = first.spec, first.digest
         self.max_batch_size = max_batch_size or first.default_batch_size
         self.sizing = first.sizing
-        self.most_decoded_bytes = most_decoded_bytes(self.sizing)
+
+    def most_bytes(self, request: Request) -> int:
+        """That the request can come to hold: its own, and its pixels'."""
+        return request.image_bytes + most_decoded_bytes(self.sizing)
 
 
 @dataclass(eq=False)
@@ -48,8 +51,8 @@ class ServedModel:
     metrics: ModelMetrics
     in_engine: int = 0
     """Images that have left the queue, and have no result yet."""
-    version: Version | None = None
-    """None until the first load has warmed up."""
+    version: Version = field(init=False)
+    """Set by the first load, which comes before any request."""
 
     @property
     def name(self) -> str:
@@ -57,8 +60,3 @@ class ServedModel:
 
     def depth(self) -> int:
         return max(0, self.admission.requests - self.in_engine)
-
-    def current(self) -> Version:
-        if self.version is None:
-            raise NotServingError(f"{self.name} is still loading")
-        return self.version

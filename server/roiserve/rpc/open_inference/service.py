@@ -83,7 +83,7 @@ def _readiness(
 ) -> messages.ModelReadyResponse:
     """As in Triton, an unknown model is not ready, and that is no error."""
     known = message.name in pipeline.models and message.version in ("", tensors.VERSION)
-    return messages.ModelReadyResponse(ready=known and pipeline.health.is_ready(message.name))
+    return messages.ModelReadyResponse(ready=known and pipeline.health.is_ready())
 
 
 def _metadata(
@@ -95,7 +95,7 @@ def _metadata(
         name=model.name,
         versions=[tensors.VERSION],
         platform=_PLATFORM,
-        properties={"model_digest": model.current().digest},
+        properties={"model_digest": model.version.digest},
     )
     for listed, ports in ((reply.inputs, tensors.INPUTS), (reply.outputs, tensors.OUTPUTS)):
         for name, port in ports.items():
