@@ -73,7 +73,7 @@ def xml(scene, tmp_path):
 
 @pytest.fixture
 def mat(scene, tmp_path):
-    """The same star and its mirror, with a regression that moves the right edge."""
+    """The same star and its mirror, with a regression that moves three edges, two by a part."""
 
     def cells(items):
         array = np.empty(len(items), object)
@@ -94,7 +94,8 @@ def mat(scene, tmp_path):
         stars.append(
             free | window | {"rhs": np.arange(2, 5) + 3 * flip, "offset": {"blocklabel": 8}}
         )
-    fit = dict.fromkeys(("x1", "y1", "y2"), np.zeros(7)) | {"x2": np.eye(7)[6] * 10 / 31}
+    _, _, first_x, _, _, second_y, one = np.eye(7)
+    fit = {"x1": first_x / 2, "y1": 0 * one, "x2": one * 10 / 31, "y2": second_y / 2}
     model = {
         **{"class": "patch", "type": "M", "start": 1, "sbin": 8, "interval": 3, "thresh": -1.0},
         "features": {"bias": 10, "extra_octave": 0},
@@ -125,8 +126,9 @@ def test_a_mirrored_component_finds_the_mirror_and_boxes_are_corrected(
     engine, picture = imported(mat, tmp_path, device=device), scene[0]
     mirrored = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     (plain, *_), (mirror, *_) = sources.answers_of(engine, picture, mirrored)
-    assert plain.box == pytest.approx([40, 24, 82, 72], abs=1e-3)
-    assert mirror.box == pytest.approx([88, 24, 130, 72], abs=1e-3)
+    # The first part's centre is 4 pixels left of the window's, and the second's 8 below.
+    assert plain.box == pytest.approx([38, 24, 82, 76], abs=1e-3)
+    assert mirror.box == pytest.approx([90, 24, 130, 76], abs=1e-3)
     assert mirror.score == pytest.approx(plain.score, abs=0.01)
 
 

@@ -181,18 +181,16 @@ def test_a_class_filter_applies_before_the_cap_and_to_its_own_image(spec, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("family", "name"),
     [
-        "roi_align",
-        "pyramid_roi_align",
-        "ps_roi_align",
-        "deform_ps_roi_pool",
-        "select_boxes",
-        "propose",
+        *(("rfcn", name) for name in ("ps_roi_align", "deform_ps_roi_pool", "propose")),
+        *(("faster-rcnn", name) for name in ("roi_align", "pyramid_roi_align", "select_boxes")),
+        *(("dpm", name) for name in ("shrink", "hog", "place_parts", "select_boxes")),
+        ("yolov3", "select_from_grids"),
     ],
 )
-def test_the_self_check_refuses_a_kernel_that_disagrees(monkeypatch, name):
-    check_kernels(torch.device("cpu"))
+def test_the_self_check_refuses_a_kernel_that_disagrees(monkeypatch, family, name):
+    check_kernels(torch.device("cpu"), family)
     real, signs = getattr(roiserve_ops, name), iter([1, -1])
 
     def faulty(first, *others, **settings):
@@ -201,7 +199,7 @@ def test_the_self_check_refuses_a_kernel_that_disagrees(monkeypatch, name):
 
     monkeypatch.setattr(roiserve_ops, name, faulty)
     with pytest.raises(ModelError, match=f"refusing to run on cpu: its {name} kernel"):
-        check_kernels(torch.device("cpu"))
+        check_kernels(torch.device("cpu"), family)
 
 
 def test_impossible_hardware_is_an_error(engine):

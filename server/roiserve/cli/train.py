@@ -54,7 +54,7 @@ def train(
             "features are cached only for a frozen backbone on a CPU", param_hint="--cache"
         )
     if where.type == "cuda":
-        check_kernels(where)
+        check_kernels(where, family.value)
     settings = Settings(family.value, epochs, seed, validation, str(where), train_backbone, cache)
     train_model(data, out, settings)
     print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")

@@ -51,7 +51,7 @@ class Engine:
         self.default_batch_size = 1 if spec.native_size else 16 if self.on_gpu else 4
         if self.on_gpu:
             with SortedFaults(self.device):
-                check_kernels(self.device)
+                check_kernels(self.device, spec.family)
 
     def warm_up_batches(self, max_batch_size: int) -> Iterator[list[DecodedImage]]:
         """What to `prepare`, largest first."""

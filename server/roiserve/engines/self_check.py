@@ -10,10 +10,16 @@ from torch import Tensor
 import roiserve_ops
 from roiserve.errors import ModelError
 
+_Random = Callable[..., Tensor]
+_Cases = dict[str, tuple[Callable[..., Any], list[Tensor]]]
+_LIMITS: dict[str, Any] = {"iou_threshold": 0.5, "pre_nms_top_n": 2000, "post_nms_top_n": 300}
 
-def check_kernels(device: torch.device) -> None:
-    """Raises `ModelError` if an operator that models use fails on `device`, or disagrees."""
-    for name, (operator, tensors) in _cases().items():
+
+def check_kernels(device: torch.device, family: str) -> None:
+    """Raises `ModelError` if an operator that the family uses fails on `device`, or disagrees."""
+    cases = {"yolov3": _yolo_cases, "dpm": _dpm_cases}.get(family, _two_stage_cases)
+    random = partial(torch.rand, generator=torch.Generator().manual_seed(0))
+    for name, (operator, tensors) in cases(random).items():
         expected = operator(*tensors)
         try:
             actual = operator(*(tensor.to(device) for tensor in tensors))
@@ -27,32 +33,56 @@ def check_kernels(device: torch.device) -> None:
             ) from error
 
 
-def _pyramid(fine: Tensor, coarse: Tensor, rois: Tensor) -> Tensor:
-    return roiserve_ops.pyramid_roi_align([fine, coarse], rois, 7, [1 / 16, 1 / 32], 2, True, 64)
-
-
-def _cases() -> dict[str, tuple[Callable[..., Any], list[Tensor]]]:
-    random = partial(torch.rand, generator=torch.Generator().manual_seed(0))
+def _scored_boxes(random: _Random) -> tuple[Tensor, Tensor]:
     corners = random(2, 3000, 2) * 400
-    boxes = torch.cat([corners, corners + 16 + random(2, 3000, 2) * 200], dim=-1)
-    scores = random(2, 3000)
+    return torch.cat([corners, corners + 16 + random(2, 3000, 2) * 200], dim=-1), random(2, 3000)
+
+
+def _two_stage_cases(random: _Random) -> _Cases:
+    def pyramid(fine: Tensor, coarse: Tensor, rois: Tensor) -> Tensor:
+        scales = [1 / 16, 1 / 32]
+        return roiserve_ops.pyramid_roi_align([fine, coarse], rois, 7, scales, 2, True, 64)
+
+    boxes, scores = _scored_boxes(random)
     labels = (random(2, 3000) * 20).long()
     maps = random(2, 28, 36, 21 * 49).permute(0, 3, 1, 2)
     rois = torch.cat([(random(100, 1) * 2).floor(), boxes[0, :100]], dim=1)
     # Sides do not change, since the last bit of `exp` could decide a suppression either way.
     deltas = (random(2, 3000, 4) - 0.5) * torch.tensor([1, 1, 0, 0])
     sizes = torch.tensor([[448.0, 576.0], [384.0, 576.0]])
-
     pooling: dict[str, Any] = {"output_size": 7, "spatial_scale": 1 / 16}
-    limits: dict[str, Any] = {"iou_threshold": 0.5, "pre_nms_top_n": 2000, "post_nms_top_n": 300}
     return {
         "roi_align": (partial(roiserve_ops.roi_align, **pooling), [maps[:, :64], rois]),
-        "pyramid_roi_align": (_pyramid, [maps[:, :64], maps[:, 64:128, ::2, ::2], rois]),
+        "pyramid_roi_align": (pyramid, [maps[:, :64], maps[:, 64:128, ::2, ::2], rois]),
         "deform_ps_roi_pool": (
             partial(roiserve_ops.deform_ps_roi_pool, **pooling),
             [maps, rois, random(100, 2, 7, 7)],
         ),
         "ps_roi_align": (partial(roiserve_ops.ps_roi_align, **pooling), [maps, rois]),
-        "select_boxes": (partial(roiserve_ops.select_boxes, **limits), [boxes, scores, labels]),
-        "propose": (partial(roiserve_ops.propose, **limits), [scores, deltas, boxes[0], sizes]),
+        "select_boxes": (partial(roiserve_ops.select_boxes, **_LIMITS), [boxes, scores, labels]),
+        "propose": (partial(roiserve_ops.propose, **_LIMITS), [scores, deltas, boxes[0], sizes]),
+    }
+
+
+def _yolo_cases(random: _Random) -> _Cases:
+    def select(anchors: Tensor, *grids: Tensor) -> roiserve_ops.Selected:
+        return roiserve_ops.select_from_grids(grids, anchors, (448, 576), min_score=0.25, **_LIMITS)
+
+    # Logits in steps and boxes as their anchors, so that no last bit of `exp` decides anything.
+    logits = (random(2, 4, 9, 28, 36) * 4).floor() * 2 - 5
+    logits[:, :, :4], logits[:, :, 4] = 0, (random(2, 4, 28, 36) < 0.05) * 9 - 5
+    grids = [logits[:, :2].flatten(1, 2), logits[:, 2:, :, ::2, ::2].flatten(1, 2)]
+    return {"select_from_grids": (select, [16 + random(4, 2) * 100, *grids])}
+
+
+def _dpm_cases(random: _Random) -> _Cases:
+    image = (random(3, 60, 85) * 256).floor()
+    parts = [random(6, 30, 40), (random(2, 3, 2) * 8).long(), random(6, 4)]
+    levels = [(0, 0, 30, 25, 11, 9), (5, 25, 20, 15, 6, 4)]
+    select = partial(roiserve_ops.select_boxes, by_cover=True, **_LIMITS)
+    return {
+        "shrink": (partial(roiserve_ops.shrink, size=(47, 66), by_area=True), [image]),
+        "hog": (partial(roiserve_ops.hog, cell_size=4), [image]),
+        "place_parts": (partial(roiserve_ops.place_parts, levels=levels, stride=2, reach=4), parts),
+        "select_boxes": (select, list(_scored_boxes(random))),
     }
