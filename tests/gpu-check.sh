@@ -31,7 +31,7 @@ $python -m tests.server.seeded "$seeded"
 
 serving_benchmark() (
   export HF_HUB_CACHE=$seeded/hub
-  coproc SERVER { exec $python -m roiserve serve "$seeded/rfcn" --device "$device" --port 0 --metrics-port 0 "$@"; }
+  coproc SERVER { exec $python -m roiserve serve "$seeded/${model:-rfcn}" --device "$device" --port 0 --metrics-port 0 "$@"; }
   trap 'kill $SERVER_PID' EXIT
   read -r _ _ address _ <&"${SERVER[0]}" || exit
   for callers in 1 8 64; do
@@ -50,6 +50,8 @@ sanitizers() {
 step "GPU tests" env OMP_NUM_THREADS=2 $python -m pytest -q --numprocesses auto --maxprocesses 8 -m gpu
 step "End to end" $python -m pytest -q tests/server/test_{service,frozen}.py
 step "Kernel benchmark" $python -m benchmarks.kernels --device "$device"
+step "YOLO's post-processing" $python -m benchmarks.yolo_grids --device "$device"
+model=dpm step "Serving a DPM" serving_benchmark
 step "Serving benchmark, on seeded weights" serving_benchmark
 step "With fusion" serving_benchmark --cuda-fusion
 step "With graphs too" serving_benchmark --cuda-fusion --cuda-graphs

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import save
 
 from roiserve.models.folder import save_model
+from roiserve.models.importers import stars
 from roiserve.models.resnet import ResNet
 from roiserve.models.spec import BackboneSource
 from roiserve.training.recipe import default_spec, output_layers, untrained_detector
@@ -75,6 +76,20 @@ def write_model(folder, spec):
     return folder
 
 
+def write_dpm(folder):
+    """As large as OpenCV's model of a person."""
+    random = np.random.default_rng(0)
+
+    def star():
+        root, *filters = (random.normal(0, 0.02, (*size, 32)) for size in [(15, 5)] + [(6, 6)] * 8)
+        costs = np.array([0.05, 0, 0.05, 0])
+        parts = [stars.Part(one, np.array([2, 3 * at]), costs) for at, one in enumerate(filters)]
+        return stars.Star(root, parts, np.full(3, -2.0))
+
+    settings = {"origin": "opencv", "cell_size": 8, "levels_an_octave": 5, "extra_octave": False}
+    save_model(folder, *stars.assemble(stars.Mixture([star(), star()], "it", -0.5, settings), None))
+
+
 def photo(width, height, seed=0):
     blobs = np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)
     return Image.fromarray(blobs).resize((width, height), Image.Resampling.BICUBIC)
@@ -94,6 +109,7 @@ if __name__ == "__main__":  # full-size models and photos for `make gpu-check` t
         write_model(
             root / family, default_spec(labels, family).model_copy(update={"backbone": backbone})
         )
+    write_dpm(root / "dpm")
     (root / "photos").mkdir()
     for seed, size in enumerate([(500, 375), (500, 333), (375, 500), (640, 480)] * 4):
         photo(*size, seed).save(root / "photos" / f"{seed}.jpg")

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from scipy.io import savemat
 from torchvision.ops import box_convert, box_iou
 
 from roiserve.engines.choice import open_engine
@@ -25,6 +24,12 @@ ANCHORS = [(0, 0), (2, 5)]  # x and y, in a window of 6 rows and 4 columns
 def imported(source, tmp_path, *flags, device="cpu"):
     roiserve_here("import", source, "--out", tmp_path / "it", *flags)
     return open_engine(str(tmp_path / "it"), "auto", device, "auto")
+
+
+def save_mat(path, fields):
+    from scipy.io import savemat  # here, so that `make gpu-check` can collect tests without it
+
+    savemat(path, fields)
 
 
 def planes(picture):
@@ -105,7 +110,7 @@ def mat(scene, tmp_path):
         "rules": cells([cells(stars), *movers]),
         "bboxpred": cells([fit, fit]),
     }
-    savemat(tmp_path / "patch.mat", {"model": model})
+    save_mat(tmp_path / "patch.mat", {"model": model})
     return tmp_path / "patch.mat"
 
 
@@ -207,6 +212,6 @@ def test_another_mat_file_is_explained(mat, tmp_path):
     mat.write_bytes(mat.read_bytes()[:3000])
     with pytest.raises(ModelError, match="damaged, or not a MATLAB file"):
         imported(mat, tmp_path)
-    savemat(mat, {"model": {"rootfilters": 1}})
+    save_mat(mat, {"model": {"rootfilters": 1}})
     with pytest.raises(ModelError, match="Earlier releases"):
         imported(mat, tmp_path)

@@ -2,7 +2,6 @@ import json
 import re
 import struct
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -32,6 +31,8 @@ def small(tmp_path):
 
 def assert_as_opencv(cfg, weights):
     """Every prior's objectness, and the best boxes with their scores."""
+    import cv2  # which `make gpu-check` does without
+
     spec, detector = from_darknet(cfg, weights, None, None)
     canvas = spec.preprocessing
     picture = np.array(seeded.photo(canvas.width, canvas.height))
