@@ -15,8 +15,10 @@ from benchmarks.cases import Case, Run, boxes_in_image, scene
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
 
-def _session(device: torch.device, node: str, tensors: Sequence[Tensor], **attributes: Any) -> Run:
-    """The inputs are bound on the device, and the output stays there."""
+def one_node(
+    device: torch.device, node: str, tensors: Sequence[Tensor], outputs: int = 1, **attributes: Any
+) -> Run:
+    """The inputs are bound on the device, and the first output stays there."""
     domain, _, name = node.rpartition(".")
     arrays = {f"in{i}": tensor.cpu().numpy() for i, tensor in enumerate(tensors)}
     inputs = [
@@ -24,7 +26,11 @@ def _session(device: torch.device, node: str, tensors: Sequence[Tensor], **attri
         for key, a in arrays.items()
     ]
     kind = TensorProto.FLOAT if "roi" in name.lower() else TensorProto.INT64
-    nodes = [helper.make_node(name, list(arrays), ["out"], domain=domain, **attributes)]
+    nodes = [
+        helper.make_node(
+            name, list(arrays), ["out", *map(str, range(1, outputs))], domain=domain, **attributes
+        )
+    ]
     graph = helper.make_graph(
         nodes, name, inputs, [helper.make_tensor_value_info("out", kind, None)]
     )
@@ -46,7 +52,7 @@ def _session(device: torch.device, node: str, tensors: Sequence[Tensor], **attri
 
 
 def in_onnx_runtime(device: torch.device) -> Iterator[Case]:
-    session = partial(_session, device)
+    session = partial(one_node, device)
     for title, maps, shared in (scene(1000, 256, 8), scene(300, 512, 16)):
         rois, scale = shared["boxes"], {"spatial_scale": shared["spatial_scale"]}
         traffic = maps.nbytes + 4 * len(rois) * maps.shape[1] * 49

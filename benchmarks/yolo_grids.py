@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 import typer
@@ -9,6 +11,8 @@ from torch import Tensor
 from torchvision.ops import batched_nms
 
 import roiserve_ops
+from benchmarks.cases import Run
+from benchmarks.onnx_cases import one_node
 from benchmarks.timing import describe, median_milliseconds
 from roiserve.allocator import keep_freed_memory
 
@@ -34,38 +38,46 @@ def _in_pytorch(grids: Sequence[Tensor], anchors: Tensor, side: int) -> Tensor:
     return kept
 
 
-def _race(side: int, device: torch.device) -> None:
-    """About 1% of the priors hold an object, of one or two classes."""
+def _race(side: int, mean_objectness: float, device: torch.device) -> None:
+    """A prior that holds an object has one or two classes."""
     grids = [torch.randn(1, 3, 5 + _CLASSES, side // s, side // s) for s in (32, 16, 8)]
     for grid in grids:
         grid[:, :, 2:4] /= 2
-        grid[:, :, 4] = 3 * grid[:, :, 4] - 8
+        grid[:, :, 4] = 3 * grid[:, :, 4] + mean_objectness
         grid[:, :, 5:] = 3 * grid[:, :, 5:] - 6
+    objects = sum(int((grid[:, :, 4].sigmoid() >= _MIN_SCORE).sum()) for grid in grids)
     grids = [grid.flatten(1, 2).to(device) for grid in grids]
     anchors = 10 + 200 * torch.rand(9, 2, device=device)
-    ours = partial(
-        roiserve_ops.select_from_grids,
-        *(grids, anchors, (side, side)),
-        min_score=_MIN_SCORE,
-        iou_threshold=_IOU,
-        pre_nms_top_n=_CONSIDERED,
-        post_nms_top_n=_KEPT,
-    )
-    theirs, kept = partial(_in_pytorch, grids, anchors, side), ours()
+    settings: dict[str, Any] = {
+        "canvas": [side, side],
+        "centre_scales": [1.0] * 3,
+        "min_score": _MIN_SCORE,
+        "iou_threshold": _IOU,
+        "pre_nms_top_n": _CONSIDERED,
+        "post_nms_top_n": _KEPT,
+    }
+    theirs = partial(_in_pytorch, grids, anchors, side)
+    ours = partial(roiserve_ops.select_from_grids, grids, anchors, **settings)
+    kept = ours()
     torch.testing.assert_close(kept.boxes[0, : kept.counts[0]], theirs(), atol=1e-3, rtol=0)
-    # Twenty calls a turn, so that neither finds the caches as the other left them.
-    turns = [lambda one=one: [one() for _ in range(20)] for one in (theirs, ours)]
-    slow, fast = (time / 20 for time in median_milliseconds(turns, device, 21))
-    print(f"| {side} | {slow:.3f} | {fast:.3f} | {slow / fast:.1f} |")
+    rivals: list[Run] = [theirs, ours]
+    if device.type == "cpu":
+        inputs = [anchors, torch.ones(1, _CLASSES, dtype=torch.int64), *grids]
+        rivals.append(one_node(device, "roiserve.select_from_grids", inputs, 4, **settings))
+    # Twenty calls a turn, so that none finds the caches as another left them.
+    turns = [lambda one=one: [one() for _ in range(20)] for one in rivals]
+    slow, *fast = (time / 20 for time in median_milliseconds(turns, device, 51))
+    print(f"| {side} | {objects} | {slow:.2f} |", *(f"{t:.3f} | {slow / t:.1f} |" for t in fast))
 
 
 def main(device: str = "cpu") -> None:
     keep_freed_memory()
     torch.manual_seed(0)
-    print(f"{describe(torch.device(device))}\n| Side | PyTorch, ms | Ours | Ratio |")
+    print(describe(torch.device(device)))
+    print("| Side | Priors that pass | PyTorch, ms | Ours | Ratio | In ONNX Runtime | Ratio |")
     with torch.inference_mode():
-        for side in (416, 608):
-            _race(side, torch.device(device))
+        for side, mean_objectness in product((416, 608), (-9.5, -8)):
+            _race(side, mean_objectness, torch.device(device))
 
 
 typer.run(main)

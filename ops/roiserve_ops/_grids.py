@@ -13,7 +13,7 @@ from roiserve_ops._checks import (
     require_positive,
     require_shape,
 )
-from roiserve_ops._registration import define
+from roiserve_ops._registration import define, is_exporting
 from roiserve_ops._selection import LIMITS, SELECTED, Selected, empty_selected
 
 _BOX_FIELDS = 5
@@ -50,7 +50,7 @@ def select_from_grids(
         centre_scales: Darknet's `scale_x_y` for each grid. By default 1.
         wanted: [N or 1, classes]. Classes where it is zero are left out.
     """
-    if wanted is None and torch.onnx.is_in_onnx_export():  # the node has no optional input
+    if wanted is None and is_exporting():  # the node has no optional input
         wanted = anchors.new_ones((1, _classes(grids, anchors)), dtype=torch.int64)
     if torch.is_grad_enabled():
         grids, anchors = [grid.detach() for grid in grids], anchors.detach()

@@ -45,8 +45,12 @@ def current_stream(device: torch.device) -> int | None:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
 
 
-def _exported(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_exported, value))
-    # Unlike `Tensor.__dlpack__`, this never makes one stream wait for another.
-    return to_dlpack(value) if isinstance(value, Tensor) else value
+def _exported(values: tuple[object, ...]) -> list[object]:
+    exported = list(values)
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor):
+            # Unlike `Tensor.__dlpack__`, this never makes one stream wait for another.
+            exported[index] = to_dlpack(value)
+        elif isinstance(value, tuple):
+            exported[index] = _exported(value)
+    return exported

@@ -15,6 +15,7 @@ from torch import Tensor
 from roiserve_ops import _linear_pooling as linear
 from roiserve_ops import _max_pooling as maximum
 from roiserve_ops._checks import arithmetic_dtype, require_floats, require_one_device, require_shape
+from roiserve_ops._registration import is_exporting
 
 Boxes = Tensor | Sequence[Tensor]
 Size = int | Sequence[int]
@@ -54,7 +55,7 @@ def roi_pool(
     """
     arguments = (input, _as_rows(boxes), _pair("output_size", output_size), spatial_scale)
     needs_argmax = torch.is_grad_enabled() and torch.is_tensor(input) and input.requires_grad
-    if return_argmax or (needs_argmax and not torch.onnx.is_in_onnx_export()):
+    if return_argmax or (needs_argmax and not is_exporting()):
         pooled, argmax = maximum.roi_pool_with_argmax(*arguments)
         return (pooled, argmax) if return_argmax else pooled
     values: Tensor = maximum.roi_pool(*arguments)

@@ -15,6 +15,12 @@ from torch import Tensor
 _ONNX_OPSET = 1
 
 
+def is_exporting() -> bool:
+    """To ONNX. PyTorch's own test imports two modules a call, so cheaper ones go first."""
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return traced and torch.onnx.is_in_onnx_export()
+
+
 def define(
     schema: str, kernel: Callable[..., object], fake: Callable[..., Any], exports: bool = True
 ) -> Callable[..., Any]:
@@ -26,7 +32,7 @@ def define(
     operator = getattr(torch.ops.roiserve, name).default
 
     def call(*arguments: Any) -> Any:
-        if not torch.onnx.is_in_onnx_export():
+        if not is_exporting():
             return operator(*arguments)
         if not exports:
             raise RuntimeError(f"{name} does not export to ONNX")

@@ -21,7 +21,7 @@ from roiserve_ops._checks import (
     require_positive,
     require_shape,
 )
-from roiserve_ops._registration import define, onnx_node
+from roiserve_ops._registration import define, is_exporting, onnx_node
 
 
 class Selected(NamedTuple):
@@ -39,7 +39,7 @@ class Selected(NamedTuple):
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """As `torchvision.ops.nms`: which of `boxes` [M, 4] are kept, as int64 indices, best first."""
-    if torch.onnx.is_in_onnx_export():
+    if is_exporting():
         return _exported_nms(boxes, scores, None, iou_threshold)
     kept: Tensor = _nms(boxes.detach(), scores.detach(), iou_threshold)
     return kept
@@ -47,7 +47,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """As `torchvision.ops.batched_nms`: `nms`, where only boxes of equal `idxs` [M] compete."""
-    if torch.onnx.is_in_onnx_export():
+    if is_exporting():
         return _exported_nms(boxes, scores, idxs, iou_threshold)
     kept: Tensor = _batched_nms(boxes.detach(), scores.detach(), idxs, iou_threshold)
     return kept
@@ -126,9 +126,9 @@ def empty_selected(
     require_numbers(iou_threshold=iou_threshold)
     images = scores.shape[0]
     return Selected(
-        scores.new_empty((images, kept), dtype=torch.int64),
-        scores.new_empty((images, kept, 4), dtype=dtype),
-        scores.new_empty((images, kept), dtype=torch.float32),
+        scores.new_empty(images, kept, dtype=torch.int64),
+        scores.new_empty(images, kept, 4, dtype=dtype),
+        scores.new_empty(images, kept, dtype=torch.float32),
         scores.new_empty(images, dtype=torch.int64),
     )
 

@@ -2,6 +2,7 @@
 // time, and the work stops once enough are kept.
 #include <algorithm>
 #include <bit>
+#include <memory_resource>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -11,6 +12,8 @@
 
 namespace roiserve::cpu {
 namespace {
+
+constexpr size_t kChunk = 256;  // fewer candidates are not worth waking a thread for
 
 template <class T>
 struct Candidate {
@@ -23,6 +26,8 @@ template <class T>
 class KeptBoxes {
  public:
   int64_t size() const { return size_; }
+
+  void clear() { blocks_.clear(), size_ = 0; }
 
   void add(const Box<T>& box) {
     const int lane = size_++ % kBlock;
@@ -64,9 +69,8 @@ class KeptBoxes {
 // kept before it in parallel, which leaves only the pairs inside the chunk for one thread.
 template <class T>
 void suppress(const Threads& threads, std::span<Candidate<T>*> waiting, Overlap<T> overlap,
-              int64_t max_kept) {
-  constexpr size_t kChunk = 256;
-  KeptBoxes<T> kept;
+              int64_t max_kept, KeptBoxes<T>& kept) {
+  kept.clear();
   while (!waiting.empty() && kept.size() < max_kept) {
     const auto chunk = waiting.first(std::min(kChunk, waiting.size()));
     waiting = waiting.subspan(chunk.size());
@@ -181,8 +185,9 @@ void select_in_image(const Threads& threads, const Source& source, const Selecti
                      int64_t image) {
   const std::vector<Rank> ranks = best_first(source, selection, image);
   std::vector<Candidate<T>> candidates(ranks.size());
-  std::vector<std::vector<Candidate<T>*>> by_label;
-  std::unordered_map<int64_t, size_t> slots;
+  std::pmr::monotonic_buffer_resource arena;  // most labels have a candidate or two
+  std::pmr::vector<std::pmr::vector<Candidate<T>*>> by_label(&arena);
+  std::pmr::unordered_map<int64_t, size_t> slots(&arena);
   for (size_t i = 0; i < ranks.size(); ++i) {
     Candidate<T>& candidate = candidates[i];
     candidate.index = index_of(ranks[i]);
@@ -192,9 +197,13 @@ void select_in_image(const Threads& threads, const Source& source, const Selecti
     if (is_new) by_label.emplace_back();
     by_label[slot->second].push_back(&candidate);
   }
-  threads.for_each(by_label.size(), [&](int64_t slot) {
-    suppress<T>(threads, by_label[slot], selection.overlap, selection.max_kept);
-  });
+  const auto suppress_labels = [&](int64_t begin, int64_t end) {
+    KeptBoxes<T> kept;
+    for (int64_t slot = begin; slot < end; ++slot)
+      suppress<T>(threads, by_label[slot], selection.overlap, selection.max_kept, kept);
+  };
+  ranks.size() <= kChunk ? suppress_labels(0, by_label.size())
+                         : threads.for_ranges(by_label.size(), suppress_labels);
 
   int64_t row = 0;
   for (const Candidate<T>& candidate : candidates) {
