@@ -1,5 +1,6 @@
 import json
 import struct
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from PIL import Image, ImageOps
 from roiserve.errors import ImageError
 from roiserve.images.decoding import decode, most_decoded_bytes
 from roiserve.images.opening import FORMATS, RawImage
-from roiserve.images.resizing import resize_as_opencv
+from roiserve.images.resizing import resize_as_opencv, resize_as_torch
 from roiserve.images.sizing import Size, Sizing
 from tests.server.peers import seeding
 from tests.server.seeded import encode, photo
@@ -124,6 +125,17 @@ def test_no_image_holds_more_than_admission_expects(resizing):
     for size in random.integers(1, 300, (60, 2)).tolist():
         image = decode(encode(Image.new("RGB", size), "BMP"), sizing)
         assert image.pixels.nbytes <= most_decoded_bytes(sizing)
+
+
+@pytest.mark.parametrize("resize", [resize_as_opencv, resize_as_torch])
+@pytest.mark.parametrize("size", [(2, 200_000), (200_000, 2)])
+def test_stretching_a_thin_image_takes_little_memory(resize, size):
+    pixels = np.zeros((*size, 3), np.uint8)
+    tracemalloc.start()
+    resize(pixels, Size(64, 64))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < pixels.nbytes
 
 
 @pytest.mark.parametrize("size", [(1001, 1503), (3000, 7), (333, 4001)])

@@ -12,12 +12,29 @@ def resize_as_torch(pixels: NDArray[np.uint8], size: Size) -> NDArray[np.float32
     """Only the pixels that it reads become floats, where `interpolate` would need them all."""
     (left, right), across = _float_taps(pixels.shape[1], size.width)
     (upper, lower), down = _float_taps(pixels.shape[0], size.height)
+    across = across.repeat(3)
 
-    def blended(rows: NDArray[np.intp]) -> NDArray[np.float32]:
-        chosen = pixels[rows]
-        return np.asarray(chosen.take(left, 1) * (1 - across) + chosen.take(right, 1) * across)
+    def blended(rows: NDArray[np.intp], weights: NDArray[np.float32]) -> NDArray[np.float32]:
+        first, second = (_picked(pixels, rows, side).astype(np.float32) for side in (left, right))
+        first *= 1 - across
+        second *= across
+        first += second
+        first *= weights
+        return first
 
-    return blended(upper) * (1 - down[:, None]) + blended(lower) * down[:, None]
+    summed = blended(upper, 1 - down)
+    summed += blended(lower, down)
+    return summed.reshape(*size, 3)
+
+
+def _picked(
+    pixels: NDArray[np.uint8], rows: NDArray[np.intp], columns: NDArray[np.intp]
+) -> NDArray[np.uint8]:
+    """[rows, 3 * columns], since NumPy is slow along an axis of three."""
+    flat, values = pixels.reshape(len(pixels), -1), (3 * columns[:, None] + range(3)).ravel()
+    if len(rows) > len(flat):  # or a very wide image's rows would be copied many times over
+        return flat.take(values, 1)[rows]
+    return flat[rows].take(values, 1)
 
 
 def _float_taps(before: int, after: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
@@ -38,13 +55,13 @@ def resize_as_opencv(pixels: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]
     (upper, lower), (upper_weight, lower_weight) = _taps(pixels.shape[0], size.height)
 
     def weighted(rows: NDArray[np.intp], weights: NDArray[np.int32]) -> NDArray[np.int32]:
-        chosen = pixels[rows]
-        across = chosen.take(left, 1) * left_weight + chosen.take(right, 1) * right_weight
-        product: NDArray[np.int32] = (across >> 4) * weights[:, None] >> 16
+        across = _picked(pixels, rows, left) * left_weight.repeat(3)
+        across += _picked(pixels, rows, right) * right_weight.repeat(3)
+        product: NDArray[np.int32] = (across >> 4) * weights >> 16
         return product
 
     summed = weighted(upper, upper_weight) + weighted(lower, lower_weight)
-    return (summed + 2 >> 2).astype(np.uint8)
+    return (summed + 2 >> 2).astype(np.uint8).reshape(*size, 3)
 
 
 def _taps(before: int, after: int) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
