@@ -44,7 +44,8 @@ def _race(cfg: Path, photo: bytes, folder: Path, rounds: int) -> None:
     weights = cfg.with_suffix(".weights")
     weights = weights if weights.exists() else write_weights(cfg, folder / "seeded.weights")
     spec, detector = from_darknet(cfg, weights, None, None)
-    save_model(folder, spec, detector)
+    floor = spec.thresholds.model_copy(update={"min_score": _MIN_SCORE})
+    save_model(folder, spec.model_copy(update={"thresholds": floor}), detector)
     canvas, net = spec.preprocessing, cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
     engines = [open_engine(str(folder), kind, "cpu", "fp32") for kind in ("torch", "onnxruntime")]
     rivals = [

@@ -51,6 +51,7 @@ step "GPU tests" env OMP_NUM_THREADS=2 $python -m pytest -q --numprocesses auto 
 step "End to end" $python -m pytest -q tests/server/test_{service,frozen}.py
 step "Kernel benchmark" $python -m benchmarks.kernels --device "$device"
 step "YOLO's post-processing" $python -m benchmarks.yolo_grids --device "$device"
+model=yolo step "Serving a small YOLO, with graphs" serving_benchmark --cuda-graphs
 model=dpm step "Serving a DPM" serving_benchmark
 step "Serving benchmark, on seeded weights" serving_benchmark
 step "With fusion" serving_benchmark --cuda-fusion

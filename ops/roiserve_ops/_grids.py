@@ -66,8 +66,12 @@ def _classes(grids: Sequence[Tensor], anchors: Tensor) -> int:
     if any(len(shape) != 4 or shape[0] != shapes[0][0] or 0 in shape[1:] for shape in shapes):
         raise ValueError(f"grids must have shapes [N, C, H, W], not {list(map(list, shapes))}")
     channels = [shape[1] for shape in shapes]
-    fields, spare = divmod(sum(channels), count) if count else (0, 0)
-    if spare or fields <= _BOX_FIELDS or any(some % fields for some in channels):
+    fields = sum(channels) // count if count else 0
+    if (
+        fields <= _BOX_FIELDS
+        or fields * count != sum(channels)
+        or any(some % fields for some in channels)
+    ):
         raise ValueError(
             f"grids of {channels} channels do not hold 5 + classes for each of {count} anchors"
         )

@@ -13,9 +13,11 @@ from safetensors.torch import save
 
 from roiserve.models.folder import save_model
 from roiserve.models.importers import stars
+from roiserve.models.importers.darknet import from_darknet
 from roiserve.models.resnet import ResNet
 from roiserve.models.spec import BackboneSource
 from roiserve.training.recipe import default_spec, output_layers, untrained_detector
+from tests.server.darknet import SMALL_CFG, write_weights
 
 REVISION = "0" * 40
 LABELS = ("blue", "green", "red")
@@ -110,6 +112,9 @@ if __name__ == "__main__":  # full-size models and photos for `make gpu-check` t
             root / family, default_spec(labels, family).model_copy(update={"backbone": backbone})
         )
     write_dpm(root / "dpm")
+    (cfg := root / "yolo.cfg").write_text(SMALL_CFG.replace("=96", "=416").replace("=64", "=416"))
+    weights = write_weights(cfg, root / "yolo.weights")
+    save_model(root / "yolo", *from_darknet(cfg, weights, None, None))
     (root / "photos").mkdir()
     for seed, size in enumerate([(500, 375), (500, 333), (375, 500), (640, 480)] * 4):
         photo(*size, seed).save(root / "photos" / f"{seed}.jpg")

@@ -137,6 +137,14 @@ def test_a_mirrored_component_finds_the_mirror_and_boxes_are_corrected(
     assert mirror.score == pytest.approx(plain.score, abs=0.01)
 
 
+def test_a_larger_image_has_room_for_more_objects(scene, xml, tmp_path, monkeypatch):
+    monkeypatch.setattr("roiserve.models.dpm._FEWEST_CANDIDATES", 1)
+    tiled = Image.fromarray(np.tile(np.array(scene[0]), (8, 12, 1)))
+    (found,) = sources.answers_of(imported(xml, tmp_path), tiled)
+    corners = {(40 + 160 * x, 24 + 128 * y) for x in range(12) for y in range(8)}
+    assert corners <= {(round(one.box[0]), round(one.box[1])) for one in found}
+
+
 def test_mirrored_features_are_the_mirrors_features():
     image = 255 * torch.rand(3, 32, 48)
     expected = hog(image, 8).flip(2)[voc_release5._MIRRORED[:-1]]
@@ -183,6 +191,11 @@ def test_the_published_models_find_their_objects(shared, tmp_path, name):
     assert average_precisions(photos, answers)[label] > 35
 
 
+def test_a_very_low_threshold_becomes_the_least_score(xml, tmp_path):
+    xml.write_text(xml.read_text().replace("<ScoreThreshold>-0.5", "<ScoreThreshold>-10"))
+    assert imported(xml, tmp_path).spec.thresholds.min_score == 0.001
+
+
 def test_what_a_dpm_cannot_do_is_explained(xml, tmp_path):
     imported(xml, tmp_path)
     with pytest.raises(ModelError, match="has no ONNX form"):
@@ -199,6 +212,8 @@ def test_what_a_dpm_cannot_do_is_explained(xml, tmp_path):
         ("<NumParts>2", "<NumParts>3", "do not add up"),
         ("<_>2 5</_>", "<_>2 9</_>", "outside its component's window"),
         ("<rows>6", "<rows>7", "do not fit together"),
+        ("<SBin>8", "<SBin>x", "<SBin> must hold numbers"),
+        ("<Interval>3", "<Interval>", "<Interval> must hold one number"),
         ("0.05 0.01", "nan 0.01", "costs are damaged"),
     ],
 )

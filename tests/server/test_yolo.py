@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torchvision.ops import box_convert, box_iou, clip_boxes_to_image
 
 from roiserve.engines.choice import open_engine
-from roiserve.engines.pytorch import torch_engine
+from roiserve.engines.pytorch import CudaOptions, torch_engine
 from roiserve.errors import ModelError
-from roiserve.images.decoding import DecodedImage, decode_file
+from roiserve.images.decoding import DecodedImage, decode, decode_file
 from roiserve.images.sizing import Size
 from roiserve.models.detector import Model
 from roiserve.models.importers.darknet import from_darknet
@@ -97,8 +97,9 @@ def test_it_is_served_in_batches_with_class_filters(small, tmp_path):
     (tmp_path / "x.names").write_text("cat\r\ndog\r\n\r\n")
     roiserve_here("import", *small, tmp_path / "x.names", "--out", tmp_path / "pets")
     photos = [seeded.photo(*size, seed) for seed, size in enumerate([(90, 40), (50, 300)] * 3)]
-    with running_server(tmp_path / "pets", "--precision=fp32") as it, Client(it.address) as client:
+    with running_server(tmp_path / "pets", "--device=cpu") as it, Client(it.address) as client:
         assert client.list_models()[0].family == "yolov3"
+        assert it.metric("roiserve_model_info", engine="onnxruntime", precision="fp32") == 1
         for photo, result in zip(photos, client.detect_batch(photos, min_score=0.2), strict=True):
             assert {one.label for one in result.detections} == {"cat", "dog"}
             assert_same_detections(result.detections, client.detect(photo, None, 0.2).detections)
@@ -123,7 +124,36 @@ def test_a_letterboxed_image_lies_in_the_middle_of_grey(small, tmp_path, device)
     for one in inside:
         moved = pytest.approx(np.subtract(one.box, [27, 0, 27, 0]), abs=0.01)
         assert any(np.array(other.box) == moved for other in found)
-    assert all(0 <= one.box[0] < one.box[2] <= 41 for one in found)
+    for width in (41, 2):
+        (found,) = sources.answers_of(engine, seeded.photo(width, 64))
+        assert found
+        assert all(0 <= one.box[0] < one.box[2] <= width for one in found)
+
+
+def test_auto_stays_in_float32_on_a_cpu_and_int8_is_explained(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("roiserve.engines.precision.cpu_multiplies_bfloat16", lambda: True)
+    roiserve_here("import", *small, "--out", tmp_path / "it")
+    assert open_engine(str(tmp_path / "it"), "torch", "cpu", "auto").precision == "fp32"
+    with pytest.raises(ModelError, match="yolov3 model has no int8 form"):
+        open_engine(str(tmp_path / "it"), "auto", "cpu", "int8")
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "graphs"),
+    [
+        ("cpu", "bf16", False),
+        *(pytest.param("cuda", "fp16", on, marks=pytest.mark.gpu) for on in (False, True)),
+    ],
+)
+def test_half_precision_finds_most_of_the_same_boxes(small, device, precision, graphs):
+    def answer(*settings):
+        engine = torch_engine(Model("seeded", *from_darknet(*small, None, None), ""), *settings)
+        images = [decode(seeded.encode(seeded.photo(90, 70)), engine.sizing)]
+        engine.prepare(images)
+        return torch.tensor([one.box for one in engine.run(images).found[0]])
+
+    exact, rounded = answer("cpu", "fp32"), answer(device, precision, CudaOptions(graphs))
+    assert (box_iou(exact[:20], rounded).amax(1) > 0.9).float().mean() > 0.8
 
 
 def test_crlf_comments_and_the_old_header_change_nothing(small, tmp_path):
@@ -143,7 +173,13 @@ def test_crlf_comments_and_the_old_header_change_nothing(small, tmp_path):
         ("[dropout]", "[reorg]", r"\[reorg\] on line \d+ is not supported"),
         ("activation=relu", "activation=mish", "has activation=mish"),
         ("layers=-4", "layers=-4\ngroups=2", "has groups=2"),
-        ("layers=-4", "layers=40", "reads a later layer"),
+        ("layers=-4", "layers=40", r"line \d+ reads layer 40, but only 12 come before"),
+        ("layers=-4", "layers=-40", r"line \d+ reads layer -40"),
+        ("layers=-4", "layers=-1", "reads a yolo layer's output"),
+        ("groups=8", "groups=8\nshare_index=0", "has share_index=0"),
+        ("groups=8", "groups=8\nstride_x=2", "has stride_x=2"),
+        ("width=96", "width=100", "a width and height that 32 divides"),
+        ("filters=12\nsize=3", "filters=20000\nsize=63", "is cut short"),
         ("from=-3", "from=0", r"\(shortcut\) cannot take maps"),
         ("classes=2", "classes=3", "3 labels need 16"),
         ("mask=2,3", "mask=2,9", "for each anchor in its mask"),

@@ -161,7 +161,8 @@ __global__ void __launch_bounds__(kShortlistThreads) shortlist(Ranks ranks, Scra
 // A candidate's place is the number of better ones. That is quadratic, like `compare`, but it
 // spreads over the whole device, which a sort of a few thousand keys does not.
 template <class Source, class T>
-__global__ void sort(Source source, Selection<T> selection, Scratch<T> scratch) {
+__global__ void sort(const __grid_constant__ Source source, Selection<T> selection,
+                     Scratch<T> scratch) {
   __shared__ Rank others[kThreads];
   const int64_t blocks_an_image = ceil_div(scratch.capacity, kThreads);
   const int64_t image = blockIdx.x / blocks_an_image;

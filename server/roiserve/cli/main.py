@@ -18,7 +18,7 @@ def _leave_to_the_client(context: typer.Context) -> None:
 
 
 app = typer.Typer(
-    help="Two-stage object detectors behind gRPC.",
+    help="Object detectors behind gRPC: R-FCN, Faster R-CNN, YOLOv3 and DPM.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -15,7 +15,7 @@ from roiserve.models.folder import (
     open_folder,
 )
 from roiserve.models.frozen import has_onednn
-from roiserve.models.spec import ImportedSpec
+from roiserve.models.spec import DarknetSpec, ImportedSpec
 
 
 class FolderSource:
@@ -52,14 +52,18 @@ def open_engine(
 
 
 def _prefers_graph(folder: ModelFolder, device: str, precision: str) -> bool:
-    if not (folder.graph.exists() and folder.weights.exists()):
+    spec = folder.spec
+    if not folder.weights.exists():
         return folder.graph.exists()
     if choose_device(device).type == "cuda" or precision not in ("auto", "fp32"):
+        return False
+    if isinstance(spec, DarknetSpec) and spec.has_groups:
+        return True  # its layers are so small that PyTorch's calls cost more than their work
+    if not folder.graph.exists():
         return False
     if not has_onednn():
         return True
     # In float32 ONNX Runtime is the faster, but for maps large enough for Winograd.
-    spec = folder.spec
     if isinstance(spec, ImportedSpec) and spec.backbone.trunk.startswith("resnet"):
         return False
     calibrated = (folder.path / CALIBRATION_FILE).exists()

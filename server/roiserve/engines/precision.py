@@ -3,6 +3,7 @@
 import torch
 
 from roiserve.errors import ModelError
+from roiserve.models.calibration import roundable
 from roiserve.models.detector import Model
 from roiserve.models.frozen import has_onednn
 
@@ -24,11 +25,13 @@ def choose_precision(precision: str, device: torch.device, model: Model) -> str:
     if precision == "auto":
         if on_gpu:
             return "fp16"
-        if cpu_multiplies_bfloat16():  # emulated, it is slower than float32
+        if model.spec.bears_bfloat16 and cpu_multiplies_bfloat16():  # emulated, it is slower
             return "bf16"
         return "int8" if model.calibration and has_onednn() else "fp32"
     if precision == "fp16" and not on_gpu:
         raise ModelError("fp16 needs a CUDA device: on a CPU, use fp32, bf16 or int8")
+    if precision == "int8" and not roundable(model.detector):
+        raise ModelError(f"a {model.spec.family} model has no int8 form")
     if precision == "int8" and (on_gpu or not has_onednn()):
         raise ModelError("int8 runs only on an x86 CPU: pass --device cpu, or another --precision")
     if precision == "int8" and not model.calibration:

@@ -8,12 +8,13 @@ from torch.nn import functional
 
 import roiserve_ops
 from roiserve.models.batch import ImageBatch
-from roiserve.models.boxes import clipped
+from roiserve.models.boxes import clipped, has_sides
 from roiserve.models.detector import Detections, Detector
 from roiserve.models.layers import Conv
 from roiserve.models.spec import darknet as spec
 
 _LEAK = 0.1
+_LEAST_SIDE = 1e-3
 _CANDIDATES = 4096
 
 
@@ -102,7 +103,17 @@ class GridSelection(nn.Module):
         # A letterboxed image lies in the middle of its canvas.
         margins = torch.stack([width - batch.sizes[:, 1], height - batch.sizes[:, 0]], 1) / 2
         boxes = clipped(kept.boxes - margins.floor().repeat(1, 2)[:, None], batch.sizes)
-        return Detections(boxes, kept.scores, kept.indices % self.classes, kept.counts)
+        # Boxes that lay wholly in the border go. No IoU is above 1, so the others keep their order.
+        inside = roiserve_ops.select_boxes(
+            boxes,
+            kept.scores * has_sides(boxes, _LEAST_SIDE),
+            min_score=self.thresholds.min_score,
+            iou_threshold=1.0,
+            pre_nms_top_n=self.thresholds.max_boxes,
+            post_nms_top_n=self.thresholds.max_boxes,
+        )
+        labels = kept.indices.gather(1, inside.indices.clamp(min=0)) % self.classes
+        return Detections(inside.boxes, inside.scores, labels, inside.counts)
 
 
 class YoloDetector(Detector):

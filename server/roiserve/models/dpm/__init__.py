@@ -14,7 +14,8 @@ from roiserve.models.dpm.layout import root_levels
 from roiserve.models.dpm.scoring import Filters, Placement
 from roiserve.models.spec import DpmSpec
 
-_CANDIDATES = 4096
+# An object has many good windows, so a larger image, with room for more objects, needs more.
+_PIXELS_A_CANDIDATE, _FEWEST_CANDIDATES, _MOST_CANDIDATES = 75, 4096, 32768
 
 
 class PartDetector(Detector):
@@ -39,7 +40,8 @@ class PartDetector(Detector):
     def _detect(self, image: Tensor, size: Tensor) -> Detections:
         mosaic, layout = self.pyramid(image)
         responses = self.filters(mosaic)
-        most = max(_CANDIDATES, self.spec.thresholds.max_boxes)
+        by_area = min(image[0].numel() // _PIXELS_A_CANDIDATE, _MOST_CANDIDATES)
+        most = max(by_area, _FEWEST_CANDIDATES, self.spec.thresholds.max_boxes)
         windows = self.placement(responses, layout, most)
         part_centres = partial(self.placement.part_centres, responses)
         detections: Detections = self.suppression(windows, part_centres, size)

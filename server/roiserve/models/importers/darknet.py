@@ -46,9 +46,10 @@ def from_darknet(
         raise ModelError(f"cannot import {cfg}. {faults_of(error)}") from None
     except ModelError as error:
         raise ModelError(f"cannot import {cfg}: {error}") from None
-    detector = YoloDetector(spec)
     try:
-        _fill(detector.backbone, network.normalised, _numbers(weights.read_bytes()))
+        named = _named(spec, network.normalised, _numbers(weights.read_bytes()))
+        detector = YoloDetector(spec)
+        _fill(detector.backbone, named)
     except ModelError as error:
         raise ModelError(f"cannot import {weights} with {cfg.name}: {error}") from None
     return spec, detector
@@ -76,8 +77,9 @@ def _stored(network: Darknet, normalised: Collection[int]) -> Iterator[tuple[str
         yield f"{name}.weight", shape
 
 
-def _fill(network: Darknet, normalised: Collection[int], numbers: Tensor) -> None:
-    shapes = dict(_stored(network, normalised))
+def _named(spec: DarknetSpec, normalised: Collection[int], numbers: Tensor) -> dict[str, Tensor]:
+    with torch.device("meta"):  # a mistyped size must not take the memory that it asks for
+        shapes = dict(_stored(Darknet(spec), normalised))
     counts = [shape.numel() for shape in shapes.values()]
     if len(numbers) != sum(counts):
         cause = "is cut short, or " if len(numbers) < sum(counts) else ""
@@ -86,7 +88,10 @@ def _fill(network: Darknet, normalised: Collection[int], numbers: Tensor) -> Non
             f"It {cause}belongs to another configuration."
         )
     pieces = zip(shapes.items(), numbers.split(counts), strict=True)
-    weights = {key: values.view(shape) for (key, shape), values in pieces}
+    return {key: values.view(shape) for (key, shape), values in pieces}
+
+
+def _fill(network: Darknet, weights: dict[str, Tensor]) -> None:
     for name, conv in network.convolutions.items():
         parts = folded(weights, name, f"norm{name}", _EPSILON)
         if not all(part.isfinite().all() for part in parts.values()):

@@ -10,17 +10,18 @@ from roiserve.errors import ModelError
 _Number = TypeVar("_Number", int, float)
 _ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool"}
 # Settings that would change the answers, with the value at which they do not.
-_NEUTRAL = {
+_NEUTRAL: dict[str, dict[str, int | str]] = {
     "net": {"channels": 3},
     "convolutional": {
         "dilation": 1,
         **dict.fromkeys(("binary", "xnor", "flipped", "antialiasing", "coordconv", "dontload"), 0),
-        **dict.fromkeys(("dontloadscales", "share_index", "stride_x", "stride_y", "cbn"), 0),
+        **dict.fromkeys(("dontloadscales", "cbn"), 0),
+        "share_index": "none",
     },
     "shortcut": {"activation": "linear", "weights_type": "none", "alpha": 1, "beta": 1},
     "route": {"groups": 1},
     "upsample": {"scale": 1},
-    "maxpool": dict.fromkeys(("maxpool_depth", "antialiasing", "stride_x", "stride_y"), 0),
+    "maxpool": dict.fromkeys(("maxpool_depth", "antialiasing"), 0),
     "dropout": {},
     "yolo": {"new_coords": 0},
 }
@@ -65,7 +66,8 @@ class _Section:
     def require_supported(self) -> None:
         if self.kind not in _NEUTRAL:
             raise self.fault(f"is not supported. These are: {', '.join(_NEUTRAL)}")
-        for key, neutral in _NEUTRAL[self.kind].items():  # type: ignore[attr-defined]
+        strides = dict.fromkeys(("stride_x", "stride_y"), self.number("stride", int, 1))
+        for key, neutral in (_NEUTRAL[self.kind] | strides).items():
             given = self.settings.get(key)
             if given and neutral != (
                 given if isinstance(neutral, str) else self.number(key, float)
@@ -115,7 +117,9 @@ def _fields(section: _Section, index: int) -> dict[str, Any]:
         return section.number(key, int, default)
 
     def absolute(layer: int) -> int:
-        return index + layer if layer < 0 else layer
+        if not -index <= layer < index:
+            raise section.fault(f"reads layer {layer}, but only {index} come before it")
+        return layer % index
 
     match section.kind:
         case "convolutional":

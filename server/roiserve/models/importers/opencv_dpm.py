@@ -17,7 +17,9 @@ def read(path: Path) -> Mixture:
         raise ModelError(f"it is not XML: {error}") from None
 
     def number(name: str) -> float:
-        return _numbers(_child(top, name)).item()
+        if (values := _numbers(_child(top, name))).size != 1:
+            raise ModelError(f"its <{name}> must hold one number")
+        return values.item()
 
     def filters(name: str) -> list[Array]:
         depth = int(number("NumFeatures"))
@@ -56,4 +58,7 @@ def _child(parent: ElementTree.Element, name: str) -> ElementTree.Element:
 
 
 def _numbers(element: ElementTree.Element) -> Array:
-    return np.array((element.text or "").split(), np.float64)
+    try:
+        return np.array((element.text or "").split(), np.float64)
+    except ValueError as error:
+        raise ModelError(f"its <{element.tag}> must hold numbers ({error})") from None

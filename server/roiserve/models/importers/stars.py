@@ -60,7 +60,7 @@ def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, P
             "family": "dpm",
             "labels": [mixture.label] if labels is None else labels,
             "thresholds": {
-                "min_score": min(0.5, math.floor(1000 * floor) / 1000),
+                "min_score": min(0.5, max(1, math.floor(1000 * floor)) / 1000),
                 "iou_threshold": 0.5,
                 "max_boxes": 100,
             },

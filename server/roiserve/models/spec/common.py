@@ -1,5 +1,6 @@
 """What every family's `model.json` has."""
 
+from collections import Counter
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
@@ -31,6 +32,8 @@ class Thresholds(Section):
 class Spec(Section):
     native_size: ClassVar[bool] = False
     """Such a family cannot be padded. It runs in float32, an image at a time, and in no graph."""
+    bears_bfloat16: ClassVar[bool] = True
+    """Whether `--precision auto` may take it."""
 
     format_version: Literal[1]
     family: str
@@ -41,10 +44,14 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _labels_differ(self) -> Self:
-        if repeated := sorted({name for name in self.labels if self.labels.count(name) > 1}):
+        if repeated := sorted(name for name, count in Counter(self.labels).items() if count > 1):
             raise ValueError(f"labels repeats {', '.join(repeated)}")
         return self
 
 
 def faults_of(error: ValidationError) -> str:
-    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'top'}: {e['msg']}" for e in error.errors())
+    faults = (
+        (".".join(map(str, one["loc"])), one["msg"].removeprefix("Value error, "))
+        for one in error.errors()
+    )
+    return "; ".join(f"{field}: {cause}" if field else cause for field, cause in faults)

@@ -97,10 +97,14 @@ def shapes(layers: Sequence[Layer], canvas: FixedCanvas) -> dict[int, Shape]:
     for index, layer in enumerate(layers):
         if max(layer.sources(index)) >= index:
             raise ValueError(f"layer {index} ({layer.kind}) reads a later layer")
+        if any(isinstance(layers[source], Yolo) for source in layer.sources(index) if source >= 0):
+            raise ValueError(f"layer {index} ({layer.kind}) reads a yolo layer's output")
         inputs = [known[source] for source in layer.sources(index)]
         if not (shape := _output(layer, inputs)) or min(shape) < 1:
             listed = " and ".join("x".join(map(str, one)) for one in inputs)
-            raise ValueError(f"layer {index} ({layer.kind}) cannot take maps of {listed}")
+            odd = canvas.width % 32 or canvas.height % 32
+            hint = "; most networks need a width and height that 32 divides" if odd else ""
+            raise ValueError(f"layer {index} ({layer.kind}) cannot take maps of {listed}{hint}")
         known[index] = shape
     return known
 
@@ -126,9 +130,15 @@ def _output(layer: Layer, inputs: Sequence[Shape]) -> Shape | None:
 
 
 class DarknetSpec(Spec):
+    bears_bfloat16: ClassVar[bool] = False  # it moves Yolo-Fastest's scores by up to 0.06
+
     family: Literal["yolov3"]
     preprocessing: FixedCanvas
     layers: tuple[Annotated[Layer, Field(discriminator="kind")], ...]
+
+    @property
+    def has_groups(self) -> bool:
+        return any(isinstance(one, Convolution) and one.groups > 1 for one in self.layers)
 
     @model_validator(mode="after")
     def _layers_fit(self) -> Self:
