@@ -1,4 +1,4 @@
-"""YOLO beside OpenCV's dnn: python -m benchmarks.yolo PHOTO CFG..."""
+"""YOLO beside OpenCV's dnn: python -m benchmarks.yolo PHOTOS CFG..."""
 
 import tempfile
 from functools import partial
@@ -39,7 +39,7 @@ def _by_us(engine: Engine, photo: bytes) -> object:
     return engine.run([decode(photo, engine.sizing)])
 
 
-def _race(cfg: Path, photo: bytes, folder: Path, rounds: int) -> None:
+def _race(cfg: Path, photos: list[bytes], folder: Path, rounds: int) -> None:
     """From a JPEG's bytes to boxes. A `.cfg` with no `.weights` beside it gets seeded ones."""
     weights = cfg.with_suffix(".weights")
     weights = weights if weights.exists() else write_weights(cfg, folder / "seeded.weights")
@@ -49,25 +49,27 @@ def _race(cfg: Path, photo: bytes, folder: Path, rounds: int) -> None:
     canvas, net = spec.preprocessing, cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
     engines = [open_engine(str(folder), kind, "cpu", "fp32") for kind in ("torch", "onnxruntime")]
     rivals = [
-        partial(_by_opencv, net, (canvas.width, canvas.height), photo),
-        *(partial(_by_us, engine, photo) for engine in engines),
+        partial(_by_opencv, net, (canvas.width, canvas.height)),
+        *(partial(_by_us, engine) for engine in engines),
     ]
-    turns = [lambda one=one: [one() for _ in range(3)] for one in rivals]
-    slow, *ours = (time / 3 for time in median_milliseconds(turns, torch.device("cpu"), rounds))
+    turns = [lambda one=one: list(map(one, photos)) for one in rivals]
+    times = median_milliseconds(turns, torch.device("cpu"), rounds)
+    slow, *ours = (time / len(photos) for time in times)
     print(
         f"| {cfg.stem} at {canvas.width} | {slow:.1f} |",
         *(f"{t:.1f} | {slow / t:.2f} |" for t in ours),
     )
 
 
-def main(photo: Path, cfgs: list[Path], rounds: int = 5) -> None:
+def main(photos: Path, cfgs: list[Path], rounds: int = 11) -> None:
+    jpegs = [file.read_bytes() for file in sorted(photos.glob("*.jpg"))]
     keep_freed_memory()
     cv2.setNumThreads(torch.get_num_threads())
     print(f"{describe(torch.device('cpu'))}, OpenCV {cv2.__version__}")
     print("| | OpenCV, ms | PyTorch engine | Ratio | ONNX Runtime engine | Ratio |")
     for cfg in cfgs:
         with tempfile.TemporaryDirectory() as folder:
-            _race(cfg, photo.read_bytes(), Path(folder), rounds)
+            _race(cfg, jpegs, Path(folder), rounds)
 
 
 typer.run(main)

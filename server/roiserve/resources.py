@@ -38,6 +38,9 @@ def limit_threads() -> None:
     """Call this before importing NumPy or PyTorch, which would count the host's cores."""
     if cores() < len(os.sched_getaffinity(0)):
         os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # By default an idle thread spins for milliseconds, on a core that another pool needs.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def _groups(controller: str, root: Path) -> Iterator[Path]:
