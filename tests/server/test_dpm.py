@@ -186,9 +186,10 @@ def test_the_published_models_find_their_objects(shared, tmp_path, name):
         best = engine.run([decode_file(shared / "yolo" / "person.jpg", engine.sizing)]).found[0][0]
         assert box_iou(torch.tensor([best.box]), torch.tensor([[190, 97, 274, 378]])) > 0.7
         return
+    # A sample, on which weights that reach the published AP give 72.1 and 39.3.
     photos = [one for one in read_dataset(shared / "voc").test if label in one.labels][:20]
     answers = (engine.run([one.decode(engine.sizing)]).found[0] for one in photos)
-    assert average_precisions(photos, answers)[label] > 35
+    assert average_precisions(photos, answers)[label] > {"car": 70, "person": 38}[label]
 
 
 def test_a_very_low_threshold_becomes_the_least_score(xml, tmp_path):
