@@ -1,6 +1,7 @@
 import json
 import re
 import struct
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -105,6 +106,17 @@ def test_it_is_served_in_batches_with_class_filters(small, tmp_path):
             assert_same_detections(result.detections, client.detect(photo, None, 0.2).detections)
         dogs = client.detect(photos[0], min_score=0.01, labels=["dog"]).detections
         assert {one.label for one in dogs} == {"dog"}
+
+
+def test_exporting_at_a_load_leaves_other_models_alone(small, tmp_path):
+    roiserve_here("import", *small, "--out", tmp_path / "it")
+    other, photo = open_engine(str(tmp_path / "it"), "torch", "cpu", "fp32"), seeded.photo(50, 40)
+    expected = sources.answers_of(other, photo)
+    with ThreadPoolExecutor() as threads:
+        loading = threads.submit(open_engine, str(tmp_path / "it"), "auto", "cpu", "auto")
+        while not wait([loading], timeout=0.05).done:
+            assert sources.answers_of(other, photo) == expected
+    assert (loading.result().kind, loading.result().digest) == ("onnxruntime", other.digest)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

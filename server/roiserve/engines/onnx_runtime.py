@@ -1,5 +1,6 @@
 """The ONNX Runtime engine. PyTorch only resizes the images, and owns the inputs and outputs."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -16,7 +17,7 @@ from roiserve.errors import ModelError
 from roiserve.images.decoding import DecodedImage
 from roiserve.models.batch import Batching
 from roiserve.models.detector import Detections
-from roiserve.models.export import SETTINGS_KEY, WEIGHTS_KEY, export_graph, settings_digest
+from roiserve.models.export import SETTINGS_KEY, WEIGHTS_KEY, export_apart, settings_digest
 from roiserve.models.folder import SPEC_FILE, ModelFolder, read_with_digest
 
 _log = logging.getLogger(__name__)
@@ -35,9 +36,9 @@ class OnnxRuntimeEngine(Engine):
             _require_cuda_provider()
         super().__init__(folder.name, folder.spec, device)
         self._stream = torch.cuda.Stream(self.device) if self.on_gpu else None
-        graph, digest = _read_graph(folder)
+        graph = _read_graph(folder)
         self._session = _open_session(folder, graph, self._provider())
-        self.digest = _weights_digest(folder, self._session) or digest
+        self.digest = _weights_digest(folder, self._session) or hashlib.sha256(graph).hexdigest()
         self._takes_wanted = bool(self._session.get_overridable_initializers())
         if not self._takes_wanted:
             _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
@@ -84,13 +85,11 @@ def _require_cuda_provider() -> None:
         )
 
 
-def _read_graph(folder: ModelFolder) -> tuple[bytes, str]:
-    """The graph, and the digest of the file that it came from."""
+def _read_graph(folder: ModelFolder) -> bytes:
     if folder.graph.exists():
-        return read_with_digest(folder.graph)
+        return read_with_digest(folder.graph)[0]
     _log.info("Exporting %s to ONNX. `roiserve export` does this once for all.", folder.name)
-    model = folder.load()
-    return export_graph(model), model.digest
+    return export_apart(folder)
 
 
 def _weights_digest(folder: ModelFolder, session: Any) -> str | None:

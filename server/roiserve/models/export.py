@@ -2,7 +2,10 @@
 
 import hashlib
 import logging
+import subprocess
+import sys
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -15,7 +18,7 @@ from roiserve.files import whole_folder
 from roiserve.images.sizing import FixedSizing, Size
 from roiserve.models.batch import ImageBatch
 from roiserve.models.detector import Detections, Detector, Model
-from roiserve.models.folder import GRAPH_FILE, ModelFolder
+from roiserve.models.folder import GRAPH_FILE, ModelFolder, load_model
 from roiserve.models.spec import ModelSpec
 
 SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
@@ -34,15 +37,31 @@ class _Graph(nn.Module):
 def export_folder(folder: ModelFolder, out: Path) -> None:
     """The weights come along, so that either engine can serve `out`."""
     with whole_folder(out) as staging:
-        graph = export_graph(folder.load())
+        graph = _export(_exportable(folder))
         folder.copy_to(staging)
         (staging / GRAPH_FILE).write_bytes(graph)
 
 
-def export_graph(model: Model) -> bytes:
+def export_apart(folder: ModelFolder) -> bytes:
+    """In a process of its own. PyTorch's exporter changes how every thread's operators behave."""
+    _exportable(folder)  # a fault of the folder is best explained here
+    child = subprocess.run([sys.executable, "-Pm", __name__, folder.path], capture_output=True)
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip()[-500:]
+        raise ModelError(f"exporting {folder.name} ended with status {child.returncode}: {cause}")
+    return child.stdout
+
+
+def _exportable(folder: ModelFolder) -> Model:
+    if folder.spec.native_size:
+        raise ModelError(
+            f"a {folder.spec.family} model has no ONNX form; it runs in --engine torch"
+        )
+    return folder.load()
+
+
+def _export(model: Model) -> bytes:
     """The inputs are `ImageBatch`'s fields, and the outputs are `Detections`'s."""
-    if model.spec.native_size:
-        raise ModelError(f"a {model.spec.family} model has no ONNX form; it runs in --engine torch")
     fixed = _fixed_canvas(model.spec)
     wanted = torch.ones(2, len(model.spec.labels), dtype=torch.bool)
     example = (
@@ -93,3 +112,9 @@ def settings_digest(spec: ModelSpec) -> str:
     fields = spec.model_dump_json(exclude={"labels", "preprocessing"}, exclude_defaults=True)
     canvas = "".join(f" {side}" for side in _fixed_canvas(spec) or ())
     return hashlib.sha256(f"{len(spec.labels)}{fields}{canvas}".encode()).hexdigest()
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        exported = _export(load_model(sys.argv[1]))
+    sys.stdout.buffer.write(exported)
