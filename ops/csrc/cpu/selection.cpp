@@ -45,9 +45,10 @@ class KeptBoxes {
     for (size_t at = first / kBlock; at < blocks_.size(); ++at) {
       const Block& block = blocks_[at];
       int overlaps = 0;
-#pragma omp simd reduction(| : overlaps)
-      for (int lane = 0; lane < kBlock; ++lane)
+      // Not `omp simd`, under which GCC keeps each lane's box in memory and does not vectorise.
+      for (int lane = 0; lane < kBlock; ++lane) {
         overlaps |= overlap.suppresses(block.box(lane), box);
+      }
       if (overlaps) return true;
     }
     return false;

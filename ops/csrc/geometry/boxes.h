@@ -25,7 +25,8 @@ struct Overlap {
     const T width = greater(T(0), lesser(a.x2, worse.x2) - greater(a.x1, worse.x1));
     const T height = greater(T(0), lesser(a.y2, worse.y2) - greater(a.y1, worse.y1));
     const T shared = width * height, either = a.area() + worse.area() - shared;
-    return shared / ((by_cover & (either == either)) ? worse.area() : either) > threshold;
+    const T own = either == either ? worse.area() : either;
+    return shared / (by_cover ? own : either) > threshold;
   }
 };
 
