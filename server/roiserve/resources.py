@@ -40,7 +40,7 @@ def limit_threads() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
     if "OMP_WAIT_POLICY" not in os.environ:
         # By default an idle thread spins for milliseconds, on a core that another pool needs.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "50000")
 
 
 def _groups(controller: str, root: Path) -> Iterator[Path]:

@@ -35,6 +35,7 @@ class StandIn:
         return self.version
 
     def open(self, device):
+        self.opened_by = threading.current_thread()
         if self.version < 0:
             raise ModelError("half a file")
         return _Engine(self, device)

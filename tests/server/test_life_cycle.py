@@ -43,6 +43,11 @@ def test_the_grpc_port_opens_only_when_the_models_are_ready(tmp_path):
             assert client.list_models()[0].name == "rfcn-voc"
 
 
+def test_the_thread_that_loads_a_model_ends_and_so_frees_its_openmp_team():
+    with scene() as s:
+        wait_until(lambda: not s.model.opened_by.is_alive())
+
+
 def test_a_request_keeps_the_version_that_admitted_it():
     with scene() as s:
         old = s.queue(130, 131, 132)

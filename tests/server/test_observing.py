@@ -110,7 +110,7 @@ def test_threads_follow_the_limit_unless_they_are_given(monkeypatch):
 
 @pytest.mark.parametrize(
     ("given", "spins"),
-    [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)],
+    [({}, "50000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)],
 )
 def test_idle_threads_spin_briefly_unless_told_otherwise(monkeypatch, given, spins):
     monkeypatch.setattr(os, "environ", given)

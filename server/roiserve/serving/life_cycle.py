@@ -5,6 +5,7 @@ import logging
 import time
 import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import closing
 from functools import partial
 
 from roiserve.engines.hardware import release_memory
@@ -12,6 +13,7 @@ from roiserve.errors import DeviceFailure, DeviceMemoryError, ModelError, Roiser
 from roiserve.serving.batcher import Batcher
 from roiserve.serving.health import Health
 from roiserve.serving.served_model import ServedModel, Version
+from roiserve.serving.threads import Threads
 from roiserve.serving.worker import Worker
 
 _log = logging.getLogger(__name__)
@@ -92,7 +94,11 @@ class LifeCycle:
     async def _load(self, model: ServedModel) -> None:
         source, workers = model.source, self._batcher.workers
         stamp = self._tried[model] = await asyncio.to_thread(source.stamp)
-        engines = {one.device: await asyncio.to_thread(source.open, one.device) for one in workers}
+        # A thread that ends, and its OpenMP team with it. With more teams' threads than cores,
+        # OpenMP stops spinning, and an engine's threads would sleep between all its layers.
+        with closing(Threads(1, "load")) as loader:
+            devices = (worker.device for worker in workers)
+            engines = {one: await loader.run(partial(source.open, one)) for one in devices}
         if await asyncio.to_thread(source.stamp) != stamp:
             raise ModelError(f"the files of {model.name} changed while they were being read")
         version = Version(engines, self._max_batch_size)
