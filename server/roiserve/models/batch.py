@@ -31,26 +31,25 @@ class Batching(torch.nn.Module):
     def __init__(self, settings: AnyPreprocessing) -> None:
         super().__init__()
         self.antialias, self.border = settings.sizing.resizing == "roiserve", settings.border
-        self.register_buffer("mean", torch.tensor(settings.mean))
-        self.register_buffer("std", torch.tensor(settings.std))
+        self.register_buffer("mean", torch.tensor(settings.mean).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(settings.std).view(3, 1, 1))
 
     def forward(
         self, images: Sequence[DecodedImage], dtype: torch.dtype = torch.float32
     ) -> ImageBatch:
         shape = (len(images), *images[0].canvas, 3)
         canvases = torch.full(shape, self.border or 0, dtype=dtype, device=self.mean.device)
-        # Whole rows of them, since PyTorch does not vectorise a loop over three colours.
-        mean, std = (one.repeat(shape[2], 1) for one in (self.mean, self.std))
         for canvas, image, pixels in zip(canvases, images, self._on_device(images), strict=True):
-            if tuple(pixels.shape[2:]) != image.resized:
-                pixels = functional.interpolate(
-                    pixels.float(), image.resized, mode="bilinear", antialias=self.antialias
+            # In planes, since PyTorch does not vectorise a loop over three colours.
+            planes = pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            if tuple(planes.shape[2:]) != image.resized:
+                planes = functional.interpolate(
+                    planes, image.resized, mode="bilinear", antialias=self.antialias
                 )
             height, width = image.resized
             if self.border is not None:
                 canvas = canvas[(shape[1] - height) // 2 :, (shape[2] - width) // 2 :]
-            centred = pixels[0].permute(1, 2, 0) - mean[:width]
-            torch.div(centred, std[:width], out=canvas[:height, :width])
+            canvas[:height, :width] = planes[0].sub_(self.mean).div_(self.std).permute(1, 2, 0)
         sizes = torch.tensor([image.resized for image in images], dtype=torch.float32)
         return ImageBatch(canvases.permute(0, 3, 1, 2), self._upload(sizes), self._wanted(images))
 
