@@ -76,6 +76,14 @@ def test_the_command_with_mutual_tls_and_tokens(pem, token_file, tmp_path):
         assert reaches(at, **ours) == "UNAUTHENTICATED"
 
 
+def test_a_command_to_try_is_printed_only_if_it_would_work(token_file):
+    for flags, has_hint in (([], True), (["--token-file", token_file], False)):
+        with running_server(*flags, program=STAND_IN) as server:
+            server.process.terminate()
+            assert ("detect photo.jpg" in server.process.stdout.read()) is has_hint
+            server.process.wait()
+
+
 def test_every_rpc_but_health_needs_a_token(token_file):
     files = (module.DESCRIPTOR for module in (messages, inference_pb2, reflection_pb2))
     services = (service for file in files for service in file.services_by_name.values())

@@ -149,7 +149,7 @@ def serve(
                 listening,
                 watch=watch,
                 drain_delay=drain_delay,
-                announce=partial(_announce, as_json),
+                announce=partial(_announce, as_json, not (tls or tokens)),
             )
         )
         status = 0
@@ -160,10 +160,13 @@ def serve(
     os._exit(status)  # an ordinary exit would wait for a stuck engine, or a download
 
 
-def _announce(as_json: bool, addresses: "Addresses") -> None:
+def _announce(as_json: bool, is_open: bool, addresses: "Addresses") -> None:
+    """The hint is only for a server that asks for no credentials."""
     ready = f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}"
-    hint = f"In another terminal, try:\n\n    {_next_command(addresses.grpc)}\n"
-    print(json.dumps({"message": ready}) if as_json else f"{ready}\n{hint}", flush=True)
+    hint = (
+        f"\nIn another terminal, try:\n\n    {_next_command(addresses.grpc)}\n" if is_open else ""
+    )
+    print(json.dumps({"message": ready}) if as_json else ready + hint, flush=True)
 
 
 def _next_command(address: str) -> str:
