@@ -57,7 +57,8 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     if not labels:
         raise DataError(f"no training photo in {data} has a labelled object")
     epochs = settings.epochs or default_epochs(len(photos))
-    _log.info("Training on %d photos for %d epochs: %s", len(photos), epochs, ", ".join(labels))
+    length = "1 epoch" if epochs == 1 else f"{epochs} epochs"
+    _log.info("Training on %d photos for %s: %s", len(photos), length, ", ".join(labels))
 
     spec, device = default_spec(labels, settings.family), torch.device(settings.device)
     assert spec.backbone is not None
