@@ -1,6 +1,5 @@
 """The ONNX Runtime engine. PyTorch only resizes the images, and owns the inputs and outputs."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -36,9 +35,9 @@ class OnnxRuntimeEngine(Engine):
             _require_cuda_provider()
         super().__init__(folder.name, folder.spec, device)
         self._stream = torch.cuda.Stream(self.device) if self.on_gpu else None
-        graph = _read_graph(folder)
+        graph, digest = _read_graph(folder)
         self._session = _open_session(folder, graph, self._provider())
-        self.digest = _weights_digest(folder, self._session) or hashlib.sha256(graph).hexdigest()
+        self.digest = _weights_digest(folder, self._session) or digest
         self._takes_wanted = bool(self._session.get_overridable_initializers())
         if not self._takes_wanted:
             _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
@@ -85,11 +84,12 @@ def _require_cuda_provider() -> None:
         )
 
 
-def _read_graph(folder: ModelFolder) -> bytes:
+def _read_graph(folder: ModelFolder) -> tuple[bytes, str]:
+    """The graph, and its file's digest. A new export needs none, since it names its weights."""
     if folder.graph.exists():
-        return read_with_digest(folder.graph)[0]
+        return read_with_digest(folder.graph)
     _log.info("Exporting %s to ONNX. `roiserve export` does this once for all.", folder.name)
-    return export_apart(folder)
+    return export_apart(folder), ""
 
 
 def _weights_digest(folder: ModelFolder, session: Any) -> str | None:
