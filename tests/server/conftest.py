@@ -1,3 +1,4 @@
+import json
 import shutil
 import socket
 from functools import cache
@@ -125,3 +126,15 @@ def pem(tmp_path_factory):
     for name, blob in files.items():
         blob.write_to_path(folder / name)
     return SimpleNamespace(**{name: folder / name for name in files})
+
+
+@pytest.fixture
+def spot(shared, tmp_path):
+    """The shared model that boxes bright cells, with an anchor that is one cell in size."""
+    folder = shutil.copytree(
+        shared / "inputs/spot", tmp_path / "spot", copy_function=shutil.copyfile
+    )
+    fields = json.loads((folder / "model.json").read_text())
+    fields["layers"][-1]["anchors"] = [[8, 8]]
+    (folder / "model.json").write_text(json.dumps(fields))
+    return folder

@@ -175,7 +175,7 @@ def test_a_test_photo_is_never_for_training(tmp_path):
     [
         ("a.xml", voc([9, 1, 5, 9]), "inverted"),
         ("a.xml", voc([5, 5, 5, 5]), "no more than a pixel"),
-        ("a.xml", voc(["1,5", 1, 9, 9]), "not numbers"),
+        ("a.xml", voc(["1;5", 1, 9, 9]), "not numbers"),
         ("a.xml", voc([95, 1, 200, 9]), "outside the photo"),
         ("a.xml", voc(BOX).replace("café cat", ""), "no class"),
         ("a.xml", voc(BOX, size=(50, 100)), "100x50, but labelled as 50x100"),
@@ -190,7 +190,10 @@ def test_a_test_photo_is_never_for_training(tmp_path):
     ids=lambda value: value[:24],
 )
 def test_what_is_left_out_is_reported_with_its_file(tmp_path, caplog, file, content, report):
-    data = read_dataset(write(tmp_path, {"a.jpg": PHOTO, "classes.txt": NAMES, file: content}))
+    files = {"a.jpg": PHOTO, "classes.txt": NAMES, file: content}
+    if file == "a.txt":
+        files |= {"b.jpg": PHOTO, "b.txt": ""}
+    data = read_dataset(write(tmp_path, files))
     assert not any(photo.labels for photo in data.train)
     assert any(str(tmp_path / file) in line and report in line for line in caplog.messages)
 
@@ -210,7 +213,7 @@ def test_photos_that_a_list_or_another_layout_names_are_not_lost_silently(tmp_pa
         ({"a.xml": "<annotation><object>"}, r"cannot read .*a\.xml"),
         ({"a.json": coco("a.jpg")[:-9]}, r"cannot read .*a\.json"),
         ({"a.txt": YOLO, "data.yaml": "names: ["}, r"cannot read .*data\.yaml"),
-        ({"a.txt": YOLO, "classes.txt": NAMES.encode("utf-16")}, r"classes\.txt is not UTF-8"),
+        ({"a.txt": YOLO, "classes.txt": NAMES.encode("utf-16")}, r"classes\.txt: it is not UTF-8"),
         ({}, "has 1 photos, but no annotations"),
     ],
 )

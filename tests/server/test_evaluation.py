@@ -4,13 +4,18 @@ from statistics import mean
 
 import numpy as np
 import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
+from roiserve.core.errors import DataError
 from roiserve.core.images import Size
 from roiserve.core.instances import Detection
 from roiserve.training.coco_rule import coco_precisions
 from roiserve.training.datasets import LabelledPhoto
-from roiserve.training.voc_rule import average_precisions
-from tests.server.running import roiserve
+from roiserve.training.operating_points import at_threshold, with_best_f1
+from roiserve.training.voc_rule import Tally, average_precisions
+from tests.server.running import roiserve, roiserve_here
 from tests.server.squares import OBJECT, write_squares
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
@@ -65,3 +70,76 @@ def test_eval_warns_of_training_photos(model_folder, tmp_path):
     data = write_squares(tmp_path, val=3)
     (data / "ImageSets/Main/trainval.txt").write_text("val1\nval2")
     assert "2 of these 3 photos are in the training" in roiserve("eval", model_folder, data).stderr
+
+
+def test_operating_points_match_a_search_over_every_threshold():
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        scores = random.integers(1, 40, 30) / 40
+        hits = random.random(30) < scores
+        tally = Tally(int(hits.sum()) + 2, scores.tolist(), hits.tolist())
+        f1s = [
+            200 * hits[scores >= at].sum() / ((scores >= at).sum() + tally.objects) for at in scores
+        ]
+        assert with_best_f1(tally, 0.01).f1 == pytest.approx(max(f1s))
+    tally = Tally(4, [0.9, 0.41, 0.3, 0.2], [False, True, True, False])
+    assert with_best_f1(tally, 0.01) == pytest.approx((0.25, 200 / 3, 50, 400 / 7))
+    assert at_threshold(tally, 0.95) == (0.95, None, 0, 0)
+    assert with_best_f1(Tally(1, [0.9], [False]), 0.01) is None
+
+
+def test_coco_precisions_match_one_run_of_the_library_on_all_classes():
+    random, names = np.random.default_rng(0), ("a", "b", "c")
+    photos, answers, truths, guesses = [], [], [], []
+    for image in range(12):
+        boxes = random.uniform((0, 0, 50, 50), (40, 40, 99, 99), (2, 4)).astype(np.float32)
+        classes = random.integers(3, size=2).tolist()
+        photos.append(photo_of(boxes, tuple(names[one] for one in classes)))
+        answers.append([])
+        for (x1, y1, x2, y2), own in zip(boxes.tolist(), classes, strict=True):
+            entry = {"image_id": image, "category_id": own, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            truths.append(entry | {"id": len(truths) + 1, "iscrowd": 0, "area": 1})
+            for guess in (own, int(random.integers(3))):
+                score, left = random.random(), x1 + random.uniform(0, 9)
+                answers[-1].append(Detection(names[guess], score, (left, y1, x2, y2)))
+                bbox = [left, y1, x2 - left, y2 - y1]
+                guesses.append(entry | {"category_id": guess, "score": score, "bbox": bbox})
+    index = COCO()
+    index.dataset = {"info": {}, "annotations": truths, "images": [{"id": i} for i in range(12)]}
+    index.dataset["categories"] = [{"id": i} for i in range(3)]
+    index.createIndex()
+    library = COCOeval(index, index.loadRes(guesses), "bbox")
+    for step in (library.evaluate, library.accumulate, library.summarize):
+        step()
+    ours = coco_precisions(photos, answers).values()
+    assert np.mean(list(ours), axis=0) == pytest.approx(100 * library.stats[:3])
+
+
+def test_eval_helps_to_choose_a_threshold_and_draws_the_worst_photos(
+    server, client, tmp_path, caplog
+):
+    data, drawn = write_squares(tmp_path / "data", test=4), tmp_path / "drawn"
+    for path in (data / "JPEGImages").iterdir():
+        found = client.detect(path, min_score=0.01).detections
+        weak = [one for one in found if one.score < 0.5][:: 1 + (path.stem == "test2")]
+        objects = "".join(OBJECT.format(one.label, *one.box) for one in weak)
+        (data / f"Annotations/{path.stem}.xml").write_text(f"<annotation>{objects}</annotation>")
+    cut = data / "JPEGImages/test3.jpg"
+    cut.write_bytes(cut.read_bytes()[:-100])
+    command = ["eval", "seeded", data, "--server", server.address, "--json", "--draw", drawn]
+    drawn.mkdir()
+    (drawn / "01-mine.jpg").write_text("a user's file")
+    with pytest.raises(DataError, match=r"could overwrite .*01-mine\.jpg"):
+        roiserve_here(*command)
+    (drawn / "01-mine.jpg").rename(drawn / "mine.jpg")
+
+    for _ in range(2):
+        report = json.loads(roiserve_here(*command))
+    assert report["photos"] == 3
+    for point in report["operating_points"].values():
+        assert point["default"]["threshold"] == 0.5 > point["best"]["threshold"]
+        assert point["default"]["recall"] < 50 < point["best"]["recall"]
+    assert "the default min_score of 0.5 finds few objects" in caplog.text
+    assert "test3.jpg: left out, since the image is damaged or truncated" in caplog.text
+    assert Image.open(drawn / "01-test2.jpg").size == (2 * 640 + 8, 480 + 32)
+    assert (drawn / "mine.jpg").exists()

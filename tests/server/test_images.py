@@ -214,6 +214,10 @@ def test_files_from_cameras_and_editors_are_upright_and_have_their_tones(shared)
         )
         fine = Image.fromarray(image.pixels).resize((1024, 1024), Image.Resampling.BOX)
         expected = np.frombuffer(bytes.fromhex(colours[name]), np.uint8).reshape(4, 4, 3)
+        if "narrow band" in one["exercises"]:  # which we stretch, and ImageMagick does not
+            samples = np.array(Image.open(shared / "images" / name), float)
+            tones = 255 * (samples - samples.min()) / np.ptp(samples)
+            expected = tones.reshape(4, 16, 4, 16, 1).mean((1, 3))
         assert np.abs(np.array(fine.reduce(256), int) - expected).max() <= 4, name
 
 

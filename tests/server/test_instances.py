@@ -28,7 +28,8 @@ def assert_rows_hold_together(instances):
 def test_joining_the_parts_gives_the_whole(seed):
     whole = random_instances(seed)
     owners = np.random.default_rng(seed).integers(3, size=len(whole))
-    joined = Instances.join([whole[owners == owner] for owner in range(3)])
+    joined = Instances.concatenate([whole[owners == owner] for owner in range(3)])
+    joined = joined[np.argsort(-joined.scores)]
     assert list(joined) == list(whole) == [whole[row] for row in range(len(whole))]
     assert_rows_hold_together(joined)
 

@@ -208,3 +208,16 @@ def test_masks_and_keypoints_are_drawn(browser, folder_of):
         assert page.locator("#shapes .keypoints").last.get_attribute("d").count("M") == 3
     assert any(drawn)
     assert drawn == best.mask.to_array()[::7, ::7].ravel().tolist()
+
+
+def test_tiles_can_be_asked_for(browser, server, client):
+    large = encode(photo(1200, 900), "JPEG")
+    tiled = client.detect(large, min_score=0.05, tile=512).detections
+    with opened(browser, server.http_url) as page:
+        page.locator("#tile").select_option("512")
+        page.locator("#min-score").fill("0.05")
+        choose(page, large)
+        expect(page.locator("#objects li")).to_have_count(len(tiled))
+        expect(page.locator("#curl")).to_contain_text("tile=512")
+        expect(page.locator("#python")).to_contain_text('"min_score": 0.05, "tile": 512}')
+    assert len(tiled) > 100

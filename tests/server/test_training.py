@@ -17,7 +17,8 @@ from roiserve.training import checkpoint, overlap, run
 from roiserve.training.datasets import read_dataset
 from roiserve.training.features import FeatureCache, LiveFeatures
 from roiserve.training.losses import Example, photo_loss
-from roiserve.training.recipe import hold_out, untrained_detector, views_of
+from roiserve.training.recipe import hold_out, untrained_detector
+from roiserve.training.views import views_of
 from tests.ops.references import random_boxes
 from tests.server.running import roiserve_here
 from tests.server.seeded import small_spec

@@ -59,6 +59,11 @@ export interface DetectOptions extends CallOptions {
   labels?: string[];
   /** Leaves out masks and keypoints, which saves their time on a CPU. */
   boxesOnly?: boolean;
+  /**
+   * Cuts a large image into tiles whose longer side spans this many pixels, to find small objects.
+   * 0 runs it whole. By default, the model's `tile`.
+   */
+  tile?: number;
 }
 
 export interface StreamOptions extends DetectOptions {
@@ -268,9 +273,9 @@ function deadline(timeoutMs: number): grpc.CallOptions {
 
 /** It copies the bytes, since a camera may fill the same buffer again before they are sent. */
 function request(image: Image, options: DetectOptions): DetectRequest {
-  const { model, minScore, maxBoxes, labels, boxesOnly } = options;
+  const { model, minScore, maxBoxes, labels, boxesOnly, tile } = options;
   if (labels?.length === 0) throw new RangeError("labels is empty; for every class, leave it out");
-  const settings = { model, minScore, maxBoxes, labels, boxesOnly };
+  const settings = { model, minScore, maxBoxes, labels, boxesOnly, tile };
   if (image instanceof Uint8Array) {
     return DetectRequest.fromPartial({ ...settings, image: Buffer.from(image) });
   }

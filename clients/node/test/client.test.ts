@@ -40,6 +40,12 @@ test("masks and keypoints are those that Python's client gets", async () => {
   assert.deepEqual([bare.mask, bare.keypoints], [undefined, []]);
 });
 
+test("an image can be tiled", async () => {
+  const { detections } = await client.detect(photo, { minScore: 0.01, tile: 64 });
+  assert.ok(detections.length > 100);
+  await assert.rejects(client.detect(photo, { tile: 5 }), { code: status.INVALID_ARGUMENT });
+});
+
 test("models are listed and chosen by name", async () => {
   const [, second] = await client.listModels();
   assert.deepEqual(second.labels, ["only"]);

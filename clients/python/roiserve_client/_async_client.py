@@ -40,10 +40,13 @@ class AsyncClient(Connection):
         bgr: bool = False,
         request_id: str | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
     ) -> Result:
         """As `Client.detect`."""
         return await self._ask(
-            Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only), image, timeout
+            Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile),
+            image,
+            timeout,
         )
 
     async def detect_batch(
@@ -58,10 +61,11 @@ class AsyncClient(Connection):
         bgr: bool = False,
         request_id: str | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
     ) -> list[Result | Error]:
         """As `Client.detect_batch`."""
         outcomes = []
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only)
+        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
         async for batch in _in_threads(batches(query, images)):
             response = await self._call(self._batch_detect, batch.message(), timeout, query)
             outcomes += batch.outcomes(response)
@@ -79,12 +83,13 @@ class AsyncClient(Connection):
         bgr: bool = False,
         request_id: str | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
         read_ahead: int = READ_AHEAD,
     ) -> AsyncGenerator[Result | Error, None]:
         """As `Client.detect_stream`, for `async for`. `images` may be asynchronous too."""
         require_several(images)
         require_read_ahead(read_ahead)
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only)
+        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
         frames = Frames()
         room = asyncio.Semaphore(read_ahead)
         source = aiter(images) if isinstance(images, AsyncIterable) else _in_threads(images)
@@ -119,13 +124,14 @@ class AsyncClient(Connection):
         max_boxes: int | None = None,
         labels: Collection[str] | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
         concurrency: int = 16,
         progress: bool = True,
         coco: File | None = None,
         annotations: File | None = None,
     ) -> dict[Path, Result | Error]:
         """As `Client.detect_folder`."""
-        query = Query(model, min_score, max_boxes, labels, False, boxes_only=boxes_only)
+        query = Query(model, min_score, max_boxes, labels, False, boxes_only=boxes_only, tile=tile)
         photos = await asyncio.to_thread(find_photos, folder)
         served = model_named(model, await self.list_models(timeout))
         run = await asyncio.to_thread(FolderRun, photos, served, progress, coco, annotations)

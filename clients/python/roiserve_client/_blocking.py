@@ -29,6 +29,7 @@ class BlockingCalls(ABC):
         bgr: bool = False,
         request_id: str | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
     ) -> Result:
         """Finds the objects in one image.
 
@@ -42,9 +43,13 @@ class BlockingCalls(ABC):
             bgr: Whether an array has blue first, as OpenCV's do.
             request_id: An id for the server's log, of up to 64 letters, digits and ._- marks.
             boxes_only: Whether to leave out masks and keypoints, which saves their time on a CPU.
+            tile: Cuts a large image into tiles whose longer side spans this many pixels, to find
+                small objects. 0 runs it whole. By default, the model's `tile`.
         """
         return self._ask(
-            Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only), image, timeout
+            Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile),
+            image,
+            timeout,
         )
 
     def detect_folder(
@@ -57,6 +62,7 @@ class BlockingCalls(ABC):
         max_boxes: int | None = None,
         labels: Collection[str] | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
         concurrency: int = 16,
         progress: bool = True,
         coco: File | None = None,
@@ -71,7 +77,7 @@ class BlockingCalls(ABC):
             annotations: A COCO file, whose image and category ids the results will use.
         """
         photos = find_photos(folder)
-        query = Query(model, min_score, max_boxes, labels, False, boxes_only=boxes_only)
+        query = Query(model, min_score, max_boxes, labels, False, boxes_only=boxes_only, tile=tile)
         served = model_named(model, self.list_models(timeout))
         run = FolderRun(photos, served, progress, coco, annotations)
 

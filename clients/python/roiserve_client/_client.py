@@ -36,13 +36,14 @@ class Client(Connection, BlockingCalls):
         bgr: bool = False,
         request_id: str | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
     ) -> list[Result | Error]:
         """`detect` for each image, in one call for every 64 images or 64 MiB.
 
         An image that fails has its `Error` in its place.
         """
         outcomes = []
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only)
+        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
         for batch in batches(query, images):
             outcomes += batch.outcomes(
                 self._call(self._batch_detect, batch.message(), timeout, query)
@@ -61,6 +62,7 @@ class Client(Connection, BlockingCalls):
         bgr: bool = False,
         request_id: str | None = None,
         boxes_only: bool = False,
+        tile: int | None = None,
         read_ahead: int = READ_AHEAD,
     ) -> Iterator[Result | Error]:
         """Yields each frame's result or `Error`, in order. `timeout` is for the whole stream.
@@ -72,7 +74,7 @@ class Client(Connection, BlockingCalls):
         """
         require_several(images)
         require_read_ahead(read_ahead)
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only)
+        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
         frames = Frames()
         room, abandoned, source = threading.Semaphore(read_ahead), threading.Event(), iter(images)
 

@@ -82,7 +82,7 @@ def _ids_in(annotations: Path, photos: Sequence[Path]) -> tuple[dict[Path, Any],
         for image in coco["images"]:
             parts = PurePosixPath(image["file_name"].replace("\\", "/")).parts
             by_name[parts[-1]].append((parts, image["id"]))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise invalid(f"cannot read {annotations} as COCO annotations: {error!r}") from None
     images = {}
     for photo in photos:

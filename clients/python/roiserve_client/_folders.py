@@ -1,5 +1,6 @@
 """Finding the images in folders, and keeping track of their detection."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +17,12 @@ SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".avif", ".heic", ".heif"),
 }
+_NOT_IMAGES = {  # labels and notes, which lie beside photos
+    *(".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".names", ".md", ".xmp"),
+    *(".db", ".ini", ".cache"),
+}
+_MAX_NAMED = 10
+_log = logging.getLogger("roiserve_client")
 
 
 def find_photos(paths: File | Iterable[File], skip: Path | None = None) -> list[Path]:
@@ -24,11 +31,24 @@ def find_photos(paths: File | Iterable[File], skip: Path | None = None) -> list[
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if not path.exists():
             raise invalid(f"{path} does not exist")
-        found = list(_below(path, skip and skip.resolve())) if path.is_dir() else [path]
+        found = _photos_below(path, skip and skip.resolve()) if path.is_dir() else [path]
         if not found:
             raise invalid(f"{path} holds no images ({', '.join(sorted(SUFFIXES))})")
         photos += found
     return list(dict.fromkeys(photos))
+
+
+def _photos_below(folder: Path, skip: Path | None) -> list[Path]:
+    """Warns of the other files, which may be images in a format that the server cannot read."""
+    files = list(_below(folder, skip))
+    others = [str(one) for one in files if one.suffix.lower() not in SUFFIXES | _NOT_IMAGES]
+    if others:
+        named = ", ".join(map(repr, others[:_MAX_NAMED]))
+        more = f" and {len(others) - _MAX_NAMED} more" if len(others) > _MAX_NAMED else ""
+        _log.warning(
+            "warning: left out, since no format that we read has such a name: %s%s", named, more
+        )
+    return [one for one in files if one.suffix.lower() in SUFFIXES]
 
 
 def _below(folder: Path, skip: Path | None) -> Iterable[Path]:
@@ -36,8 +56,7 @@ def _below(folder: Path, skip: Path | None) -> Iterable[Path]:
         if path.name.startswith("."):
             continue
         if not path.is_dir():
-            if path.suffix.lower() in SUFFIXES:
-                yield path
+            yield path
         elif not path.is_symlink() and path.resolve() != skip:
             yield from _below(path, skip)
 

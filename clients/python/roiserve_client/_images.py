@@ -4,7 +4,7 @@ import io
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import grpc
 from PIL import ExifTags, Image, ImageOps
@@ -86,11 +86,19 @@ def upright(image: Image.Image) -> Image.Image:
     image.load()
     orientation, page = _orientation(image), Image.new("RGBA", image.size, "white")
     if image.mode.startswith("I;16"):
-        image = image.convert("I").point(lambda tone: tone / 256)
+        image = _to_eight_bits(image.convert("I"))
     page.alpha_composite(image.convert("RGBA"))
     page.getexif()[_TAGS.Orientation] = orientation
     ImageOps.exif_transpose(page, in_place=True)
     return page.convert("RGB")
+
+
+def _to_eight_bits(grey: Image.Image) -> Image.Image:
+    """Like the server, this stretches a picture that uses a small part of its range."""
+    darkest, brightest = cast(tuple[int, int], grey.getextrema())
+    if not 0 < brightest - darkest < 1 << 14:
+        darkest, brightest = 0, 1 << 16
+    return grey.point(lambda tone: (tone - darkest) * (255 / (brightest - darkest)))
 
 
 def _lossless(image: Image.Image) -> bytes:

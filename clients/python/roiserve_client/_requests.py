@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 
 from roiserve_client._errors import REQUEST_ID_HEADER, Error, invalid
 from roiserve_client._images import MAX_BYTES, ImageLike, attach
@@ -25,10 +26,14 @@ class Query:
     bgr: bool
     request_id: str | None = None
     boxes_only: bool = False
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         if self.request_id is not None and not _PLAIN_ID.fullmatch(str(self.request_id)):
             raise invalid("request_id must be 1 to 64 letters, digits, dots, dashes or underscores")
+        for name, count in (("max_boxes", self.max_boxes), ("tile", self.tile)):
+            if count is not None and not (isinstance(count, Integral) and abs(count) < 1 << 31):
+                raise invalid(f"{name} must be a whole number that fits 32 bits, not {count!r}")
         if self.labels is not None:
             self.labels = [self.labels] if isinstance(self.labels, str) else list(self.labels)
             if not self.labels:
@@ -45,6 +50,7 @@ class Query:
             max_boxes=self.max_boxes,
             labels=self.labels,
             boxes_only=self.boxes_only,
+            tile=self.tile,
         )
         attach(image, self.bgr, request)
         return request

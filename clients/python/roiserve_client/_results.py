@@ -70,7 +70,7 @@ class Model:
     min_score: float
     """The lowest that a call may ask for."""
     max_boxes: int
-    """The most that a call may ask for."""
+    """The most that a call without tiles may ask for."""
     digest: str = ""
     version: str = ""
     """What `Result.model_version` holds, until the model is reloaded."""
@@ -83,6 +83,8 @@ class Model:
     """What it gives beyond boxes: masks, keypoints, both or neither."""
     category_ids: list[int] = field(default_factory=list)
     """Each label's id in COCO results."""
+    tile: int = 0
+    """The `tile` of a call that gives none. 0 means that images are run whole."""
 
 
 def read_result(response: messages.DetectResponse) -> Result:
@@ -138,6 +140,7 @@ def read_models(response: messages.ListModelsResponse) -> list[Model]:
             model.input_height,
             list(model.extra_outputs),
             list(model.category_ids),
+            model.tile,
         )
         for model in response.models
     ]

@@ -8,6 +8,7 @@ from roiserve_client._cli.options import DEFAULT_SERVER, connect
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
 from roiserve_client._folders import find_photos
 from roiserve_client._local import LocalClient
+from roiserve_client._masks import run_lengths
 from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import model_named
 
@@ -25,4 +26,5 @@ __all__ = [
     "read_identity",
     "read_tokens",
     "run_command",
+    "run_lengths",
 ]

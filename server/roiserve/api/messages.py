@@ -17,6 +17,7 @@ def read_request(message: messages.DetectRequest) -> Request:
         message.max_boxes if message.HasField("max_boxes") else None,
         frozenset(message.labels),
         boxes_only=message.boxes_only,
+        tile=message.tile if message.HasField("tile") else None,
     )
     return Request(_read_image(message), message.model, options)
 
@@ -86,6 +87,7 @@ def describe_models(service: Service) -> list[dict[str, Any]]:
             "input_height": version.sizing.largest.height,
             "extra_outputs": [output.name for output in version.extra_outputs],
             "category_ids": list(version.spec.coco_ids),
+            "tile": version.spec.tile,
         }
         for version in map(service.version, service.model_names)
     ]

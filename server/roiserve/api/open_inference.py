@@ -195,6 +195,7 @@ def read_options(parameter: Callable[[str], object | None], outputs: Collection[
         labels=frozenset(map(str.strip, labels.split(",", _MAX_LABELS)) if labels else ()),
         queue_timeout=microseconds / 1e6 if microseconds else math.inf,
         boxes_only=boxes_only or bool(outputs and not extras),
+        tile=number("tile", int),
     )
 
 

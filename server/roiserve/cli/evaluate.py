@@ -2,9 +2,8 @@
 
 import json
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -22,17 +21,16 @@ from roiserve.cli.options import (
 from roiserve.cli.process import tune_process
 from roiserve.core.errors import DataError
 from roiserve.settings import EngineName, EngineOption, Precision, PrecisionOption
-from roiserve.system.progress import with_progress
-from roiserve_client import Client, Error
-from roiserve_client.embedding import connect, model_named
+from roiserve.system.logs import printable
+from roiserve_client.embedding import connect
 
 if TYPE_CHECKING:
-    from roiserve.core.instances import Detection
-    from roiserve.engines.engine import Engine
+    from roiserve.cli.answering import Answers
     from roiserve.training.datasets import LabelledPhoto
+    from roiserve.training.operating_points import OperatingPoint
 
 _log = logging.getLogger(__name__)
-_CALLERS = 8
+_LOW_SHARE_OF_RECALL, _MAX_NAMED = 0.5, 10
 _TITLES = {
     "voc": "VOC 2007",
     "coco": "COCO",
@@ -40,21 +38,22 @@ _TITLES = {
     "coco75": "COCO 75",
     "mask": "Mask",
 }
-_Columns = Mapping[str, Mapping[str, float]]
-"""Each rule's average precisions, by class."""
 
 
-class _Answer(NamedTuple):
-    detections: Sequence["Detection"]
-    masks: Sequence[str] | None
-    """Each detection's RLE `counts`, if masks are being scored."""
+class _Report(NamedTuple):
+    photos: int
+    columns: Mapping[str, Mapping[str, float]]
+    """Each rule's average precisions, by class."""
+    default_threshold: float
+    by_default: Mapping[str, "OperatingPoint"]
+    at_best: Mapping[str, "OperatingPoint | None"]
 
 
 def evaluate(
     model: Annotated[
         str, Argument(help="A built-in name or a model folder; with --server, a served name.")
     ],
-    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO or YOLO.")],
+    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO, YOLO or labelme.")],
     server: Annotated[
         str | None, Option(help="Ask the server at this host:port, in place of running the model.")
     ] = None,
@@ -66,35 +65,45 @@ def evaluate(
     ca_file: CaOption = None,
     cert_file: CertOption = None,
     key_file: KeyOption = None,
+    tile: Annotated[
+        int | None,
+        Option(min=0, help="Cut large photos into tiles of this many pixels. 0 runs them whole."),
+    ] = None,
+    draw: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            file_okay=False,
+            help="Save the worst photos here, with their labels beside the predictions.",
+        ),
+    ] = None,
 ) -> None:
-    """Measure a model's average precision, by the rules of VOC 2007 and COCO, masks included."""
+    """Measure a model's average precision, masks included, and find each class's best threshold."""
+    from roiserve.cli.answering import ask_server, run_engine
     from roiserve.engines.opening import open_engine
     from roiserve.engines.plan import PlanOptions
-    from roiserve.training.coco_rule import coco_precisions, mask_precisions
-    from roiserve.training.voc_rule import average_precisions
+    from roiserve.training.worst_photos import draw_worst, prepare_folder
 
     tune_process()
     photos = _photos_to_score(data)
+    if draw:
+        prepare_folder(draw)
     if server:
         with connect(server, token_file, ca_file, cert_file, key_file) as client:
-            answers = _ask(client, model, photos)
+            answers = ask_server(client, model, photos, tile)
     else:
         options = PlanOptions(engine.value, precision.value, batch_size=1, graphs=False)
-        answers = _run(open_engine(model, device, options), photos)
-    boxes = [answer.detections for answer in answers]
-    voc, coco = average_precisions(photos, boxes), coco_precisions(photos, boxes)
-    if not voc:
+        answers = run_engine(open_engine(model, device, options), photos, tile)
+    if all((photo.difficult | photo.crowd).all() for photo in answers.photos):
         raise DataError(f"every object in {data} is difficult or a crowd, so none counts")
-    columns = {
-        "voc": voc,
-        "coco": {name: coco[name].ap for name in voc},
-        "coco50": {name: coco[name].ap50 for name in voc},
-        "coco75": {name: coco[name].ap75 for name in voc},
-    }
-    masks = [answer.masks for answer in answers if answer.masks is not None]
-    if masks and (by_class := mask_precisions(photos, boxes, masks)):
-        columns["mask"] = {name: one.ap for name, one in by_class.items()}
-    (_print_json if as_json else _print_table)(columns, len(photos))
+
+    report = _score(answers)
+    (_print_json if as_json else _print_table)(report)
+    _warn_of_low_recall(report)
+    if draw:
+        thresholds: dict[str, float] = defaultdict(lambda: report.default_threshold)
+        thresholds.update({name: one.threshold for name, one in report.at_best.items() if one})
+        draw_worst(answers.photos, answers.detections, thresholds, draw)
 
 
 def _photos_to_score(folder: Path) -> list["LabelledPhoto"]:
@@ -114,73 +123,80 @@ def _photos_to_score(folder: Path) -> list["LabelledPhoto"]:
     return photos
 
 
-def _check_labels(known: Collection[str], photos: Sequence["LabelledPhoto"]) -> None:
-    present = {label for photo in photos for label in photo.labels}
-    if present.isdisjoint(known):
-        raise DataError(f"the photos have none of the model's labels: {', '.join(known)}")
-    if unknown := sorted(present.difference(known)):
+def _score(answers: "Answers") -> _Report:
+    from roiserve.service.selection import DEFAULT_MIN_SCORE, MAX_TILED_BOXES
+    from roiserve.training import coco_rule, voc_rule
+    from roiserve.training.operating_points import at_threshold, with_best_f1
+
+    photos, boxes = answers.photos, answers.detections
+    tallies = voc_rule.tally(photos, boxes)
+    max_boxes = MAX_TILED_BOXES if answers.is_tiled else coco_rule.MAX_BOXES
+    coco = coco_rule.coco_precisions(photos, boxes, max_boxes)
+    columns = {
+        "voc": {name: tally.average_precision() for name, tally in tallies.items()},
+        "coco": {name: coco[name].ap for name in tallies},
+        "coco50": {name: coco[name].ap50 for name in tallies},
+        "coco75": {name: coco[name].ap75 for name in tallies},
+    }
+    if answers.masks and (
+        masks := coco_rule.mask_precisions(photos, boxes, answers.masks, max_boxes)
+    ):
+        columns["mask"] = {name: one.ap for name, one in masks.items()}
+    threshold = max(DEFAULT_MIN_SCORE, answers.lowest_score)
+    return _Report(
+        len(photos),
+        columns,
+        threshold,
+        {name: at_threshold(tally, threshold) for name, tally in tallies.items()},
+        {name: with_best_f1(tally, answers.lowest_score) for name, tally in tallies.items()},
+    )
+
+
+def _warn_of_low_recall(report: _Report) -> None:
+    advice = [
+        f"{name} ({default.recall:.0f}%, against {best.recall:.0f}% at {best.threshold:g})"
+        for name, default in report.by_default.items()
+        if (best := report.at_best[name]) and default.recall < _LOW_SHARE_OF_RECALL * best.recall
+    ]
+    if advice:
+        more = f" and {len(advice) - _MAX_NAMED} more" if len(advice) > _MAX_NAMED else ""
         _log.warning(
-            "warning: the model has no label for these, which score 0: %s", ", ".join(unknown)
+            "warning: the default min_score of %g finds few objects of these classes, so ask for a "
+            "lower one: %s%s",
+            *(report.default_threshold, ", ".join(advice[:_MAX_NAMED]), more),
         )
 
 
-def _scores_masks(has_masks: bool, photos: Sequence["LabelledPhoto"]) -> bool:
-    are_labelled = any(any(photo.outlines) for photo in photos)
-    if has_masks and not are_labelled:
-        _log.warning("warning: the model gives masks, but the labels have none to score them by")
-    return has_masks and are_labelled
+def _print_table(report: _Report) -> None:
+    def cell(value: float | None, form: str = ".1f") -> str:
+        return "" if value is None else format(value, form)
+
+    at_default = f"at {report.default_threshold:g}"
+    titles = [_TITLES[key] for key in report.columns]
+    rows = [["", *titles, f"P {at_default}", f"R {at_default}", "Best F1", "at score"]]
+    for name, default in report.by_default.items():
+        row = [printable(name), *(cell(column.get(name)) for column in report.columns.values())]
+        row += [cell(default.precision), cell(default.recall)]
+        if best := report.at_best[name]:
+            row += [cell(best.f1), cell(best.threshold, "g")]
+        rows.append(row)
+    means = (cell(mean(column.values())) for column in report.columns.values())
+    rows.append([f"mAP on {report.photos} photos", *means])
+    width = max(len(name) for name, *_ in rows)
+    for name, *cells in rows:
+        print(f"{name:{width}}", *(f"{text:>9}" for text in cells))
 
 
-def _run(engine: "Engine", photos: Sequence["LabelledPhoto"]) -> list[_Answer]:
-    from roiserve.core.images import RowLimit
-    from roiserve.core.instances import MASKS
-    from roiserve.core.masks import encode_masks
-
-    def answer(photo: "LabelledPhoto") -> _Answer:
-        image = photo.decode(engine.spec.preprocessing.sizing)
-        if not (scores_masks and rule):
-            image = replace(image, row_limit=RowLimit(max_rows=0))
-            return _Answer(list(engine.run([image]).instances[0]), None)
-        (found,) = engine.run([image]).instances
-        masks = encode_masks(found.extras[MASKS], found.boxes, photo.size, rule)
-        return _Answer(list(found), masks)
-
-    _check_labels(engine.spec.labels, photos)
-    rule = engine.spec.mask_rule
-    scores_masks = _scores_masks(rule is not None, photos)
-    return list(with_progress(map(answer, photos), len(photos), "Evaluating"))
-
-
-def _ask(client: Client, name: str, photos: Sequence["LabelledPhoto"]) -> list[_Answer]:
-    from roiserve.core.instances import MASKS, Detection
-
-    def ask(photo: "LabelledPhoto") -> _Answer:
-        try:
-            result = client.detect(photo.path, name, served.min_score, boxes_only=not scores_masks)
-        except Error as error:
-            raise DataError(f"{photo.path}: {error}") from error
-        found = [Detection(one.label, one.score, one.box) for one in result.detections]
-        masks = [one.mask.counts for one in result.detections if one.mask]
-        return _Answer(found, masks if scores_masks else None)
-
-    served = model_named(name, client.list_models())
-    _check_labels(served.labels, photos)
-    scores_masks = _scores_masks(MASKS in served.extra_outputs, photos)
-    with ThreadPoolExecutor(_CALLERS) as callers:
-        return list(with_progress(callers.map(ask, photos), len(photos), "Evaluating"))
-
-
-def _print_table(columns: _Columns, photos: int) -> None:
-    rows = {name: [column.get(name) for column in columns.values()] for name in columns["voc"]}
-    means = [mean(column.values()) for column in columns.values()]
-    lines: list[tuple[str, Sequence[float | None]]]
-    lines = [*rows.items(), (f"mAP on {photos} photos", means)]
-    width = max(len(name) for name, _ in lines)
-    print(" " * width, *(f"{_TITLES[key]:>9}" for key in columns))
-    for name, values in lines:
-        print(f"{name:{width}}", *(" " * 9 if one is None else f"{one:9.1f}" for one in values))
-
-
-def _print_json(columns: _Columns, photos: int) -> None:
-    entries = {key: {"map": mean(aps.values()), "ap": aps} for key, aps in columns.items()}
-    print(json.dumps({"photos": photos, **entries.pop("voc"), **entries}, indent=2))
+def _print_json(report: _Report) -> None:
+    entries = {key: {"map": mean(aps.values()), "ap": aps} for key, aps in report.columns.items()}
+    points = {
+        name: {"default": report.by_default[name]._asdict(), "best": best and best._asdict()}
+        for name, best in report.at_best.items()
+    }
+    document = {
+        "photos": report.photos,
+        **entries.pop("voc"),
+        **entries,
+        "operating_points": points,
+    }
+    print(json.dumps(document, indent=2))

@@ -9,6 +9,8 @@ from typer import Argument, BadParameter, Option
 from roiserve.cli.options import DeviceOption, OutOption
 from roiserve.cli.process import tune_process
 
+_MAX_SIZE = 4096
+
 
 class Family(StrEnum):
     RFCN = "rfcn"
@@ -17,9 +19,11 @@ class Family(StrEnum):
 
 
 def train(
-    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO or YOLO.")],
+    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO, YOLO or labelme.")],
     out: OutOption,
-    family: Annotated[Family, Option(help="The kind of detector.")] = Family.RFCN,
+    family: Annotated[
+        Family | None, Option(help="The kind of detector. By default rfcn, or that of --from.")
+    ] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="Passes over the photos. By default 6, or more for a few.")
     ] = None,
@@ -40,10 +44,38 @@ def train(
             help="Keep the CPU's cache of features here, for later runs too: 6 MB a photo.",
         ),
     ] = None,
+    size: Annotated[
+        int | None,
+        Option(
+            min=64,
+            max=_MAX_SIZE,
+            help="The longer side of the model's input. By default 576, or --tile if that is more.",
+        ),
+    ] = None,
+    tile: Annotated[
+        int | None,
+        Option(
+            min=0,
+            max=_MAX_SIZE,
+            help="Train and serve on crops whose longer side spans this many of a photo's pixels.",
+        ),
+    ] = None,
+    masks: Annotated[
+        bool | None, Option(help="Learn masks too, from polygons or run lengths.")
+    ] = None,
+    start: Annotated[
+        str | None,
+        Option(
+            "--from",
+            metavar="MODEL",
+            help="Start from a built-in or trained model, with its size, tile and masks.",
+        ),
+    ] = None,
 ) -> None:
     """Train a detector on a labelled folder. The same command resumes a stopped run."""
     from roiserve.engines.hardware import choose_device
     from roiserve.engines.trial.self_check import use_checked_kernels
+    from roiserve.images.tiles import MIN_TILE
     from roiserve.training.run import Settings, train_model
 
     tune_process()
@@ -53,8 +85,22 @@ def train(
         raise BadParameter(
             "features are cached only for a frozen backbone on a CPU", param_hint="--cache"
         )
+    if tile and tile < MIN_TILE:
+        raise BadParameter(f"it must be 0, or at least {MIN_TILE}", param_hint="--tile")
     if where.type == "cuda":
-        use_checked_kernels(where, family.value)
-    settings = Settings(family.value, epochs, seed, validation, str(where), train_backbone, cache)
+        use_checked_kernels(where, (family or Family.RFCN).value)
+    settings = Settings(
+        family=family.value if family else None,
+        epochs=epochs,
+        seed=seed,
+        validate=validation,
+        device=str(where),
+        train_backbone=train_backbone,
+        cache=cache,
+        size=size,
+        tile=tile,
+        masks=masks,
+        start=start,
+    )
     train_model(data, out, settings)
     print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")

@@ -10,14 +10,16 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from roiserve.core.errors import ModelError
-from roiserve.core.images import RowLimit
-from roiserve.images.decoding import decode_file
+from roiserve.core.errors import DataError, ImageError, ModelError
+from roiserve.core.images import DecodedImage, RowLimit, Size
+from roiserve.images.decoding import decode, decode_crop, decode_whole
+from roiserve.images.tiles import tiles_of
 from roiserve.models.detector import ImageBatch
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import Calibration, measure, quantisable, serialise
 from roiserve.optimize.int8 import has_int8
+from roiserve.spec import ModelSpec
 from roiserve.store.folder import CALIBRATION_FILE, load_model
 from roiserve.system.files import write_whole
 from roiserve.system.progress import with_progress
@@ -38,11 +40,13 @@ def calibrate_folder(folder: Path, photos: Sequence[Path]) -> None:
         raise ModelError(f"a {model.spec.family} model has no int8 form to calibrate")
     settings = model.spec.preprocessing
 
+    _log.info("Calibrating for int8 on %d photos", min(len(photos), _MAX_PHOTOS))
+    images = _sample(photos, model.spec)
+
     def batches(max_photos: int) -> Iterator[ImageBatch]:
-        count = min(len(photos), max_photos)
+        count = min(len(images), max_photos)
         for index in with_progress(range(count), count, "Calibrating"):
-            photo = photos[index * len(photos) // count]
-            batch = Batching(settings)([decode_file(photo, settings.sizing)])
+            batch = Batching(settings)([images[index * len(images) // count]])
             yield batch._replace(row_limits=torch.tensor([_BEST_ROWS]))
 
     model.detector.eval().to(memory_format=torch.channels_last)
@@ -56,6 +60,30 @@ def calibrate_folder(folder: Path, photos: Sequence[Path]) -> None:
             file.unlink(missing_ok=True)
             return
     write_whole(file, serialise(calibration, model.digest))
+
+
+def _sample(photos: Sequence[Path], spec: ModelSpec) -> list[DecodedImage]:
+    """Evenly chosen photos, as the model will see them. One that cannot be read is left out."""
+    count, images = min(len(photos), _MAX_PHOTOS), []
+    for index in range(count):
+        photo = photos[index * len(photos) // count]
+        try:
+            images.append(_decode(photo.read_bytes(), spec, share=(index + 0.5) / count))
+        except (ImageError, OSError) as error:
+            _log.warning("warning: %s: left out, since %s", photo, error)
+    if not images:
+        raise DataError("none of the photos to calibrate on can be read")
+    return images
+
+
+def _decode(file: bytes, spec: ModelSpec, share: float) -> DecodedImage:
+    """The photo, or for a tiled model the tile that lies this `share` of the way through it."""
+    sizing = spec.preprocessing.sizing
+    if not spec.tile:
+        return decode(file, sizing)
+    picture = decode_whole(file)
+    tiles = tiles_of(Size(picture.height, picture.width), spec.tile, sizing)
+    return decode_crop(picture, tiles[int(share * len(tiles))], sizing)
 
 
 @torch.inference_mode()

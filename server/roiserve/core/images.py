@@ -21,6 +21,23 @@ class Size(NamedTuple):
         return math.isclose(self.width * other.height, self.height * other.width, rel_tol=0.01)
 
 
+class Crop(NamedTuple):
+    """A rectangle of whole pixels in an upright image. It ends just before x2 and y2."""
+
+    x1: int
+    y1: int
+    x2: int
+    y2: int
+
+    @classmethod
+    def all_of(cls, image: Size) -> "Crop":
+        return cls(0, 0, image.width, image.height)
+
+    @property
+    def size(self) -> Size:
+        return Size(self.y2 - self.y1, self.x2 - self.x1)
+
+
 class RawImage(NamedTuple):
     """An image that was sent as pixels, and not as a file."""
 

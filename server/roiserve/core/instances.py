@@ -52,6 +52,11 @@ class Instances(Sequence[Detection]):
     def labels(self) -> list[str]:
         return [self.class_names[class_id] for class_id in self.class_ids.tolist()]
 
+    @property
+    def nbytes(self) -> int:
+        extras = sum(values.nbytes for values in self.extras.values())
+        return self.boxes.nbytes + self.scores.nbytes + self.class_ids.nbytes + extras
+
     def __len__(self) -> int:
         return len(self.scores)
 
@@ -82,16 +87,13 @@ class Instances(Sequence[Detection]):
         return replace(self, boxes=self.boxes + np.array([x, y, x, y], np.float32), extras=extras)
 
     @staticmethod
-    def join(parts: Sequence["Instances"]) -> "Instances":
-        """All the objects of one or more results of one model, best score first."""
+    def concatenate(parts: Sequence["Instances"]) -> "Instances":
+        """All the objects of one or more results of one model, in the order of the parts."""
         first = parts[0]
-        if len(parts) == 1:
-            return first
-        joined = Instances(
+        return Instances(
             np.concatenate([part.boxes for part in parts]),
             np.concatenate([part.scores for part in parts]),
             np.concatenate([part.class_ids for part in parts]),
             first.class_names,
             {name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras},
         )
-        return joined[np.argsort(-joined.scores, kind="stable")]

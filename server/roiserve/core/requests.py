@@ -23,6 +23,8 @@ class Options(NamedTuple):
     """Seconds after which the image is not worth starting. Unlike a deadline, it cuts nothing."""
     boxes_only: bool = False
     """Whether to leave out the masks and keypoints of a model that has them."""
+    tile: int | None = None
+    """The pixels that a tile's longer side spans. Zero runs the image whole."""
 
 
 class Request(NamedTuple):

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from roiserve.core.errors import ImageError
-from roiserve.core.images import DecodedImage, Size, Source
+from roiserve.core.images import Crop, DecodedImage, Size, Source
 from roiserve.images.opening import OpenedImage
 from roiserve.images.resizing import resize_as_opencv, resize_as_pillow, resize_as_torch
 from roiserve.images.sizing import Sizing
 
 _END_OF_JPEG = b"\xff\xd9"
+_MIN_FORCED_FACTOR = 3
 
 
 def max_decoded_bytes(sizing: Sizing) -> int:
@@ -35,7 +36,30 @@ def decode(
     if sizing.keeps_jpegs and (encoded := _left_encoded(source, opened, sizing)):
         return encoded
     with room_for(opened.pixels_to_decode):
-        return _shrunk(opened, sizing)
+        return _shrunk(*opened.upright(), sizing)
+
+
+def decode_whole(
+    source: Source, room_for: Callable[[int], AbstractContextManager[object]] = nullcontext
+) -> Image.Image:
+    """The upright RGB picture at its full size, to take crops from. `room_for` is `decode`'s."""
+    opened = OpenedImage(source)
+    with room_for(opened.pixels_to_decode):
+        picture, _ = opened.upright()
+    return picture
+
+
+def decode_crop(picture: Image.Image, crop: Crop, sizing: Sizing) -> DecodedImage:
+    """A part of an upright RGB picture, as if that part had been sent as an image of its own.
+
+    A part that is far larger than the model's input is always shrunk by a whole factor first. The
+    exact resizing of an imported model would copy all of it.
+    """
+    factors = _surplus(crop.size, resized := sizing.resized(crop.size))
+    if factors == (1, 1) or (not sizing.reduced_decoding and max(factors) < _MIN_FORCED_FACTOR):
+        return _shrunk(picture.crop(crop), crop.size, sizing)
+    pixels = _pixels(picture.reduce(factors, crop), resized, sizing)
+    return DecodedImage(pixels, crop.size, resized, sizing.canvas(resized))
 
 
 def decode_file(path: Path, sizing: Sizing) -> DecodedImage:
@@ -66,8 +90,7 @@ def _surplus(size: Size, resized: Size) -> tuple[int, int]:
     return max(1, size.width // resized.width), max(1, size.height // resized.height)
 
 
-def _shrunk(opened: OpenedImage, sizing: Sizing) -> DecodedImage:
-    image, original = opened.upright()
+def _shrunk(image: Image.Image, original: Size, sizing: Sizing) -> DecodedImage:
     resized = sizing.resized(original)
     surplus = _surplus(Size(image.height, image.width), resized)
     if sizing.reduced_decoding and surplus != (1, 1):

@@ -2,16 +2,29 @@
 
 import io
 import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import pillow_heif
 from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import RawImage, Size, Source
+from roiserve.images.layouts import (
+    check_samples,
+    has_deep_colour,
+    select_low_bytes,
+    tiff_tags,
+    unsupported_tiff,
+)
+from roiserve.images.mending import with_jpeg_ending, without_metadata
+from roiserve.images.planes import Planes
 from roiserve.images.sizing import Sizing
+from roiserve.images.tones import deep_grey_to_bytes, on_white, stretch_deep_colour
 from roiserve.system.resources import cores
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
@@ -27,6 +40,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _QUARTER_TURNS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
+_JPEG_FORMATS = ("JPEG", "MPO")
 _PILLOW_FORMATS = tuple(name for name in FORMATS if name != "HEIF")
 
 
@@ -45,14 +59,24 @@ class OpenedImage:
 
     def __init__(self, source: Source, shrink_for: Sizing | None = None) -> None:
         """A JPEG will be decoded no larger than `shrink_for` needs."""
-        image = _open_raw(source) if isinstance(source, RawImage) else _open_file(source)
-        self._image, self._size = image, Size(image.height, image.width)
+        self._data, self._planes, self._shrink_for = b"", None, shrink_for
+        if isinstance(source, RawImage):
+            image = _open_raw(source)
+        else:
+            self._data, self._planes, image = _open_file(source)
+        self._size = Size(image.height, image.width)
         if self._size.area > MAX_PIXELS:
             raise ImageError(f"the image has more than {MAX_PIXELS:,} pixels")
         if max(image.size) > _MAX_SIDE:
             raise ImageError(f"the image has a side of more than {_MAX_SIDE:,} pixels")
-        if shrink_for and image.format in ("JPEG", "MPO"):
-            image.draft(None, shrink_for.resized(self._size)[::-1])
+        self._image = self._prepared(image)
+
+    @property
+    def size(self) -> Size:
+        """The upright size. It misses a PNG's orientation, if that comes after the pixels."""
+        image = self._image
+        is_known = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+        return _turned(self._size, _turn_to_upright(image) if is_known else None)
 
     @property
     def pixels_to_decode(self) -> int:
@@ -74,28 +98,85 @@ class OpenedImage:
 
     def upright(self) -> tuple[Image.Image, Size]:
         """The RGB picture, and the size that it has unshrunk. Can be called once."""
-        image = self._image
-        del self._image  # so that each step frees the pixels of the one before
         try:
-            image.load()
+            image, turn = self._load()
+            if image.mode.startswith("I;16"):  # each step frees the pixels of the one before
+                image = deep_grey_to_bytes(image)
+            image = on_white(image)
+        except MemoryError:
+            raise
         except Exception as error:
             raise _damaged(error) from None
-        turn = _turn_to_upright(image)
-        image = _to_rgb(image)
         return image if turn is None else image.transpose(turn), _turned(self._size, turn)
+
+    def _load(self) -> tuple[Image.Image, Image.Transpose | None]:
+        """The picture with 8-bit colours or any grey, and the turn that would make it upright."""
+        image = self._image
+        del self._image
+        if planes := self._planes:
+            image = planes.load()
+            if planes.has_deep_colour:
+                stretch_deep_colour(image, partial(planes.load, low_bytes=True))
+            return image, None
+        is_deep_colour = has_deep_colour(image)
+        try:
+            image.load()
+        except Exception:
+            if image.format not in ("PNG", *_JPEG_FORMATS):
+                raise
+            image.close()
+            self._data = self._mended(image)
+            image = self._load_again(self._data)
+        turn = _turn_to_upright(image)
+        if is_deep_colour:
+            stretch_deep_colour(image, partial(self._load_again, self._data, low_bytes=True))
+        return image, turn
+
+    def _mended(self, image: Image.Image) -> bytes:
+        if image.format == "PNG":  # its metadata may follow its pixels
+            return without_metadata(self._data)
+        progressive = bool(image.info.get("progressive"))
+        # A shrunk picture would not show that a progressive file's last scans are missing.
+        load = partial(self._load_again, shrunk=not progressive)
+        return with_jpeg_ending(self._data, progressive, load)
+
+    def _load_again(self, data: bytes, shrunk: bool = True, low_bytes: bool = False) -> Image.Image:
+        image = _identify(io.BytesIO(data))
+        if shrunk:
+            self._prepared(image)
+        if low_bytes:
+            select_low_bytes(image)
+        image.load()
+        return image
+
+    def _prepared(self, image: Image.Image) -> Image.Image:
+        if image.format in _JPEG_FORMATS and self._shrink_for:
+            image.draft(None, self._shrink_for.resized(self._size)[::-1])
+        elif isinstance(image, TiffImageFile):
+            check_samples(image)
+            if not isinstance(image.info.get("xmp", b""), bytes):  # Pillow would fail on it
+                del image.info["xmp"]
+        return image
 
 
 def read_header(path: Path) -> tuple[Size, Image.Transpose | None]:
     """An image's upright size, and the turn that makes it so."""
     try:
         with path.open("rb") as file, _identify(file) as image:
-            turn = None if image.format == "TIFF" else _turn_to_upright(image)
-            return _turned(Size(image.height, image.width), turn), turn
-    except Exception as error:  # see `_damaged`
-        raise ImageError(f"it is not an image in any of {', '.join(FORMATS)}") from error
+            return _upright_size(image)
+    except (FileNotFoundError, PermissionError) as error:
+        raise ImageError(f"it cannot be opened: {error.strerror}") from error
+    except Exception:  # the whole file may be mended, or else shows the cause
+        _, _, mended = _open_file(path.read_bytes())
+        return _upright_size(mended)
 
 
-def _identify(file: BinaryIO) -> Image.Image:
+def _upright_size(image: Image.Image) -> tuple[Size, Image.Transpose | None]:
+    turn = None if image.format == "TIFF" else _turn_to_upright(image)
+    return _turned(Size(image.height, image.width), turn), turn
+
+
+def _identify(file: BinaryIO) -> ImageFile:
     """`Image.open` for our formats. HEIF's plugin is not registered, which would change Pillow."""
     try:
         return Image.open(file, formats=_PILLOW_FORMATS)
@@ -106,22 +187,39 @@ def _identify(file: BinaryIO) -> Image.Image:
     return pillow_heif.HeifImageFile(file)  # type: ignore[no-untyped-call]
 
 
-def _open_file(data: bytes) -> Image.Image:
+def _open_file(data: bytes) -> tuple[bytes, Planes | None, Image.Image]:
+    """The file as it could be opened, perhaps without its metadata; any planes; and its header."""
     if not data:
         raise ImageError("the image is empty")
     try:
-        return _identify(io.BytesIO(data))
-    except UnidentifiedImageError:
-        for name in _PILLOW_FORMATS:
-            starts_like = Image.OPEN[name][1]
-            if len(data) >= 16 and starts_like and starts_like(data[:16]):
-                raise _damaged(f"its {name} header cannot be read") from None
-        raise ImageError(f"the data is not an image in any of {', '.join(FORMATS)}") from None
+        planes = Planes.of(data)
+        return data, planes, planes.open_plane(0) if planes else _identify(io.BytesIO(data))
     except Image.DecompressionBombError:  # by default, Pillow's limit is above ours
         limit = min(MAX_PIXELS, 2 * int(Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
         raise ImageError(f"the image has more than {limit:,} pixels") from None
     except Exception as error:
-        raise _damaged(error) from None
+        with suppress(Exception):
+            if (bare := without_metadata(data)) != data:
+                return bare, None, _identify(io.BytesIO(bare))
+        raise _unreadable(data, error) from None
+
+
+def _unreadable(data: bytes, error: Exception) -> ImageError:
+    """Why a file's header cannot be read. A sound file of a kind that we lack is not damaged."""
+    if tags := tiff_tags(data):
+        return unsupported_tiff(tags)
+    if not isinstance(error, UnidentifiedImageError):
+        return _damaged(error)
+    for name in _PILLOW_FORMATS:
+        open_as, starts_like = Image.OPEN[name]
+        if len(data) >= 16 and starts_like and starts_like(data[:16]):
+            try:
+                open_as(io.BytesIO(data), "")  # `Image.open` hides the cause
+            except Exception as cause:
+                if str(cause).startswith("cannot handle"):  # such as 12-bit samples
+                    return ImageError(f"this kind of {name} is not supported: we {cause}")
+            return _damaged(f"its {name} header cannot be read")
+    return ImageError(f"the data is not an image in any of {', '.join(FORMATS)}")
 
 
 def _open_raw(raw: RawImage) -> Image.Image:
@@ -155,32 +253,3 @@ def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers, too, show such a photo as it is stored
         return None
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F"):
-        raise ImageError("the image has signed, 32-bit or float samples, whose white is unknown")
-    if image.mode.startswith("I;16"):  # `convert` would clip these to white
-        image = _to_eight_bits(image)
-    try:
-        if not image.has_transparency_data:
-            return image if image.mode == "RGB" else image.convert("RGB")
-        # As on a page. Dropping the alpha would reveal whatever colours it hid.
-        image = image if image.mode == "RGBA" else image.convert("RGBA")
-    except Exception as error:
-        raise _damaged(error) from None
-    page = Image.new("RGB", image.size, "white")
-    page.paste(image, mask=image)
-    return page
-
-
-def _to_eight_bits(grey: Image.Image) -> Image.Image:
-    """Scales deep grey down. Pillow leaves it as stored, which may be 12 bits, or inverted."""
-    samples, tags = np.asarray(grey), getattr(grey, "tag_v2", {})
-    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
-    tones = (samples >> bits - 8).astype(np.uint8)
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
-        tones = ~tones
-    if isinstance(transparent := grey.info.get("transparency"), int):
-        tones[samples == transparent] = 255
-    return Image.fromarray(tones)

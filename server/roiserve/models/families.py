@@ -10,7 +10,7 @@ from torch import nn
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.fpn import FeaturePyramidNetwork
 from roiserve.models.backbones.mobilenet import MobileNet
-from roiserve.models.backbones.neck import Neck
+from roiserve.models.backbones.neck import MaskNeck, Neck
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.detector import Detector
 from roiserve.models.dpm.detector import PartDetector
@@ -24,6 +24,7 @@ from roiserve.models.two_stage.detector import Backbone, Suppression, TwoStageDe
 from roiserve.models.two_stage.fpn_rpn import PyramidProposalNetwork
 from roiserve.models.two_stage.instance_heads import InstanceHead
 from roiserve.models.two_stage.instance_heads.keypoints import KeypointHead
+from roiserve.models.two_stage.instance_heads.light_masks import LightMaskHead
 from roiserve.models.two_stage.instance_heads.masks import MaskHead
 from roiserve.models.two_stage.rpn import ProposalNetwork
 from roiserve.models.yolo.detector import YoloDetector
@@ -54,10 +55,11 @@ def build_trained(spec: TrainedSpec, trunk: ResNet | None = None) -> TwoStageDet
         with torch.device("meta" if spec.backbone else "cpu"):
             trunk = ResNet()
     return TwoStageDetector(
-        backbone=Backbone(trunk, Neck()),
+        backbone=Backbone(trunk, MaskNeck() if spec.mask_head else Neck()),
         proposals=ProposalNetwork(Neck.WIDTH, Neck.STRIDE, spec.proposals),
         roi_head=_BOX_HEADS[spec.family](Neck.WIDTH, Neck.STRIDE, len(spec.labels)),
         suppression=Suppression(spec.thresholds, _CANDIDATES_PER_BOX * spec.thresholds.max_boxes),
+        instance_heads=[LightMaskHead(len(spec.labels))] if spec.mask_head else [],
     )
 
 

@@ -6,8 +6,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from typing import TypeVar
 
-from roiserve.core.images import DecodedImage, Source
-from roiserve.images.decoding import decode
+from PIL import Image
+
+from roiserve.core.images import Crop, DecodedImage, RawImage, Size, Source
+from roiserve.images.decoding import decode, decode_crop, decode_whole
+from roiserve.images.opening import OpenedImage
 from roiserve.images.preview import preview_jpeg
 from roiserve.images.sizing import Sizing
 from roiserve.system.resources import cores, share_of_memory
@@ -65,6 +68,21 @@ class Decoders:
 
     async def decode(self, image: Source, sizing: Sizing, caller: Hashable) -> DecodedImage:
         return await self._run(partial(decode, image, sizing), image, caller)
+
+    async def size_of(self, image: Source, caller: Hashable) -> Size:
+        """The size that an image's header gives. No pixel is decoded."""
+        if isinstance(image, RawImage):
+            return image.size
+        return await self._light.run(lambda: OpenedImage(image).size, caller)
+
+    async def decode_whole(self, image: Source, caller: Hashable) -> Image.Image:
+        return await self._run(partial(decode_whole, image), image, caller)
+
+    async def decode_crop(
+        self, picture: Image.Image, crop: Crop, sizing: Sizing, caller: Hashable
+    ) -> DecodedImage:
+        threads = self._light if crop.size.area <= _MAX_LIGHT_PIXELS else self._heavy
+        return await threads.run(partial(decode_crop, picture, crop, sizing), caller)
 
     async def preview(self, image: Source, caller: Hashable) -> bytes:
         return await self._run(partial(preview_jpeg, image), image, caller)

@@ -12,9 +12,11 @@ from roiserve.core.errors import RequestError, quoted
 from roiserve.core.images import RowLimit
 from roiserve.core.instances import Instances
 from roiserve.core.requests import Options
+from roiserve.images.tiles import MAX_TILE, MIN_TILE
 from roiserve.spec import ModelSpec
 
-_DEFAULT_MIN_SCORE = 0.5
+DEFAULT_MIN_SCORE = 0.5
+MAX_TILED_BOXES = 10_000
 
 
 class Selection:
@@ -26,7 +28,9 @@ class Selection:
     def __init__(self, options: Options, spec: ModelSpec) -> None:
         """Raises `RequestError` if the model cannot give what is asked."""
         self._min_score = _checked_min_score(options.min_score, spec.thresholds.min_score)
-        self._max_boxes = _checked_max_boxes(options.max_boxes, spec.thresholds.max_boxes)
+        self.tile = _checked_tile(options.tile, spec.tile)
+        most = max(spec.thresholds.max_boxes, MAX_TILED_BOXES if self.tile else 0)
+        self._max_boxes = _checked_max_boxes(options.max_boxes, most)
         self.wanted_classes = _wanted_classes(options.labels, spec.labels)
         self._boxes_only = options.boxes_only
 
@@ -34,6 +38,11 @@ class Selection:
     def row_limit(self) -> RowLimit:
         """The objects whose masks and keypoints will be sent."""
         return RowLimit(self._min_score, 0 if self._boxes_only else self._max_boxes)
+
+    @property
+    def tile_row_limit(self) -> RowLimit:
+        """The same for a tile, where a weak box may turn out to be a part of a strong object."""
+        return RowLimit(max_rows=0) if self._boxes_only else RowLimit()
 
     def apply(self, instances: Instances) -> Instances:
         if self._boxes_only:
@@ -49,7 +58,7 @@ class Selection:
 def _checked_min_score(asked: float | None, lowest: float) -> float:
     floor = min(lowest, c_float(lowest).value)  # gRPC sends a float32, where 0.01 is a little less
     if asked is None:
-        return max(_DEFAULT_MIN_SCORE, floor)
+        return max(DEFAULT_MIN_SCORE, floor)
     if not floor <= asked <= 1:
         raise RequestError(f"min_score must be from {lowest:g} to 1, not {asked:g}")
     return asked
@@ -60,6 +69,14 @@ def _checked_max_boxes(asked: int | None, highest: int) -> int:
         return highest
     if not 1 <= asked <= highest:
         raise RequestError(f"max_boxes must be from 1 to {highest}, not {asked}")
+    return asked
+
+
+def _checked_tile(asked: int | None, default: int) -> int:
+    if asked is None:
+        return default
+    if asked and not MIN_TILE <= asked <= MAX_TILE:
+        raise RequestError(f"tile must be 0, or from {MIN_TILE} to {MAX_TILE:,}, not {asked}")
     return asked
 
 

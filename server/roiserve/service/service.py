@@ -12,7 +12,6 @@ from prometheus_client import CollectorRegistry
 
 from roiserve.core.errors import TooLargeError, UnknownModelError
 from roiserve.core.instances import MASKS
-from roiserve.core.jobs import Job, JobResult
 from roiserve.core.requests import MAX_IMAGE_BYTES, Call, Request
 from roiserve.core.results import Failure, Result
 from roiserve.images.decoding import max_decoded_bytes
@@ -25,7 +24,7 @@ from roiserve.service.decoders import Decoders
 from roiserve.service.lanes import Lanes
 from roiserve.service.masks import MaskEncoders
 from roiserve.service.metrics import ServiceMetrics
-from roiserve.service.pieces import merge, split
+from roiserve.service.pieces import Pieces, Work
 from roiserve.service.request_log import log_request
 from roiserve.service.selection import Selection
 from roiserve.system.logs import request_id
@@ -66,7 +65,7 @@ class Service:
         """Each is told how every request ended."""
         self._queue_bytes = limits.bytes_each(1)
         self._lanes, self._decoders = Lanes(scheduler, limits, metrics), Decoders()
-        self._masks = MaskEncoders()
+        self._pieces, self._masks = Pieces(scheduler, self._decoders), MaskEncoders()
         self._open_calls: set[asyncio.Task[Any]] = set()
 
     async def detect(
@@ -95,36 +94,26 @@ class Service:
                 max_memory_bytes = _max_memory_bytes(request, version)
                 with admission.admit(call.caller, max_memory_bytes, sent_bytes) as place:
                     deadline = job_deadline(call, request.options.queue_timeout, wait)
+                    work = Work(call, request.image, version, selection, place, deadline)
+
+                    # Decode, split, run each piece, and merge.
                     async with until_deadline(call):
-                        # Decode and split.
-                        with call.span("decode"):
-                            image = await self._decoders.decode(
-                                request.image, version.sizing, call.caller
-                            )
-                        call.image_size = image.original
-                        place.resize(sent_bytes + image.pixels.nbytes)
-                        pieces = split(image, selection, bool(version.extra_outputs))
+                        found = await self._pieces.run(work)
 
-                        # Run each piece.
-                        parts = []
-                        for piece in pieces:
-                            job = Job(model, version.number, piece.image, deadline, call.caller)
-                            parts.append(await self._run(call, job))
-
-                    # Merge and reply.
+                    # Reply.
                     with call.span("reply"):
-                        instances, masks = selection.apply(merge(pieces, parts)), None
+                        instances, masks = selection.apply(found.instances), None
                         if MASKS in instances.extras and (rule := version.spec.mask_rule):
                             masks = await self._masks.encode(
-                                instances, image.original, rule, call.caller
+                                instances, found.size, rule, call.caller
                             )
                         result = Result(
                             model=model,
                             digest=version.digest,
-                            size=image.original,
+                            size=found.size,
                             instances=instances,
                             masks=masks,
-                            batch_size=parts[0].batch_size,
+                            batch_size=found.batch_size,
                             model_version=version.model_version,
                             request_id=call.id,
                             timings=call.spans,
@@ -139,13 +128,6 @@ class Service:
         # Observe.
         self._observe(call, result)
         return reply
-
-    async def _run(self, call: Call, job: Job) -> JobResult:
-        call.span_starts.setdefault("queue", time.monotonic())
-        result = await self._scheduler.run(job)
-        for stage, seconds in result.stage_seconds.items():
-            call.add_span(stage, seconds)
-        return result
 
     def _observe(self, call: Call, ending: Result | Failure) -> None:
         for observe in self.observers:
@@ -239,6 +221,7 @@ class Service:
 
     def close(self) -> None:
         self._decoders.close()
+        self._pieces.close()
         self._masks.close()
 
     def _max_upload_bytes(self) -> int:

@@ -6,6 +6,7 @@ from roiserve.spec.dpm import DpmSpec, NativeSize
 from roiserve.spec.imported import ImportedSpec, Origin, PyramidBackbone
 from roiserve.spec.two_stage import (
     BackboneSource,
+    LightMasks,
     Preprocessing,
     Proposals,
     TrainedFamily,
@@ -23,6 +24,7 @@ __all__ = [
     "DarknetSpec",
     "DpmSpec",
     "ImportedSpec",
+    "LightMasks",
     "ModelSpec",
     "Origin",
     "Preprocessing",

@@ -14,10 +14,15 @@ from pydantic import (
 )
 
 from roiserve.core.masks import MaskRule
+from roiserve.images.tiles import MAX_TILE, MIN_TILE
 
 FORMAT_VERSION = 1
 NEWEST_FORMAT_VERSION = 2
-"""Version 2 only adds fields to imported R-CNNs, so the other families still write version 1."""
+"""Version 2 only adds fields, so a model that needs none of them still writes version 1."""
+_LATER_FIELDS = ("tile", "mask_head")
+
+MAX_LABELS = 50_000
+_MAX_FAULTS = 8
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(gt=0, le=20_000)]
@@ -43,9 +48,17 @@ class Spec(Section):
     format_version: Literal[1, 2]
     family: str
     labels: Annotated[
-        tuple[Annotated[str, StringConstraints(min_length=1)], ...], Field(min_length=1)
+        tuple[Annotated[str, StringConstraints(min_length=1)], ...],
+        Field(min_length=1, max_length=MAX_LABELS),
     ]
     thresholds: Thresholds
+    tile: Literal[0] | Annotated[int, Field(ge=MIN_TILE, le=MAX_TILE)] = 0
+    """The default for a request's `tile`."""
+
+    def to_json(self) -> str:
+        """The text of `model.json`. In version 1 it leaves out unused later fields."""
+        unused = {name for name in _LATER_FIELDS if not getattr(self, name, None)}
+        return self.model_dump_json(indent=2, exclude=unused if self.format_version == 1 else None)
 
     @property
     def mask_rule(self) -> MaskRule | None:
@@ -67,6 +80,6 @@ class Spec(Section):
 def faults_of(error: ValidationError) -> str:
     faults = (
         (".".join(map(str, one["loc"])), one["msg"].removeprefix("Value error, "))
-        for one in error.errors()
+        for one in error.errors()[:_MAX_FAULTS]
     )
     return "; ".join(f"{field}: {cause}" if field else cause for field, cause in faults)

@@ -1,5 +1,6 @@
 """The `model.json` of a YOLO model."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
@@ -11,6 +12,9 @@ from roiserve.spec.common import Count, Section, Side, Spec
 
 _Small = Annotated[int, Field(gt=0, le=64)]
 _BOX_FIELDS = 5
+_MAX_LAYERS = 2000
+# For one map. YOLOv3's largest has 32 values per pixel of its input.
+_MAX_VALUES_PER_PIXEL, _VALUES_ALWAYS_ALLOWED = 256, 1 << 24
 
 
 class FixedCanvas(Section):
@@ -56,7 +60,7 @@ class Shortcut(_Layer):
 
 class Route(_Layer):
     kind: Literal["route"]
-    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, max_length=64)]
 
     def sources(self, index: int) -> Sequence[int]:
         return self.layers
@@ -95,6 +99,7 @@ class Shape(NamedTuple):
 def shapes(layers: Sequence[Layer], canvas: FixedCanvas) -> dict[int, Shape]:
     """Of each layer's output, and the pixels. Raises `ValueError` for a layer that does not fit."""
     known = {-1: Shape(3, canvas.height, canvas.width)}
+    max_values = max(_MAX_VALUES_PER_PIXEL * canvas.height * canvas.width, _VALUES_ALWAYS_ALLOWED)
     for index, layer in enumerate(layers):
         if max(layer.sources(index)) >= index:
             raise ValueError(f"layer {index} ({layer.kind}) reads a later layer")
@@ -106,6 +111,11 @@ def shapes(layers: Sequence[Layer], canvas: FixedCanvas) -> dict[int, Shape]:
             odd = canvas.width % 32 or canvas.height % 32
             hint = "; most networks need a width and height that 32 divides" if odd else ""
             raise ValueError(f"layer {index} ({layer.kind}) cannot take maps of {listed}{hint}")
+        if math.prod(shape) > max_values:
+            raise ValueError(
+                f"layer {index} ({layer.kind}) gives a map of {'x'.join(map(str, shape))}, which "
+                f"is over the limit of {_MAX_VALUES_PER_PIXEL} values per pixel of the input"
+            )
         known[index] = shape
     return known
 
@@ -135,7 +145,9 @@ class DarknetSpec(Spec):
 
     family: Literal["yolov3"]
     preprocessing: FixedCanvas
-    layers: tuple[Annotated[Layer, Field(discriminator="kind")], ...]
+    layers: Annotated[
+        tuple[Annotated[Layer, Field(discriminator="kind")], ...], Field(max_length=_MAX_LAYERS)
+    ]
 
     @property
     def has_groups(self) -> bool:

@@ -27,7 +27,9 @@ class Component(Section):
     """One view of the object. Pairs are rows and columns."""
 
     window: tuple[_Cells, _Cells]
-    anchors: Annotated[tuple[tuple[NonNegativeInt, NonNegativeInt], ...], Field(min_length=1)]
+    anchors: Annotated[
+        tuple[tuple[NonNegativeInt, NonNegativeInt], ...], Field(min_length=1, max_length=64)
+    ]
     """Where each part rests in the window, in cells of half the size."""
 
 
@@ -41,7 +43,7 @@ class DpmSpec(Spec):
     levels_an_octave: Annotated[int, Field(gt=0, le=32)]
     extra_octave: bool
     part_size: tuple[_Cells, _Cells]
-    components: Annotated[tuple[Component, ...], Field(min_length=1)]
+    components: Annotated[tuple[Component, ...], Field(min_length=1, max_length=256)]
     box_regression: bool
 
     @property

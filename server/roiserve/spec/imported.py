@@ -17,6 +17,7 @@ TrunkName = Literal[
     "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "mobilenet_v3_large", "exported"
 ]
 DeltaWeights = tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat]
+_MAX_LEVELS = 16
 _NormGroups = Annotated[int, Field(ge=0, le=8192)]
 """The groups of a part's GroupNorm layers. Zero means that it has none."""
 
@@ -52,8 +53,8 @@ class PyramidBackbone(Section):
 
 class PyramidProposals(Section):
     convolutions: Annotated[int, Field(ge=1, le=8)]
-    anchor_sizes: tuple[Numbers, ...]
-    anchor_ratios: tuple[Numbers, ...]
+    anchor_sizes: Annotated[tuple[Numbers, ...], Field(max_length=_MAX_LEVELS)]
+    anchor_ratios: Annotated[tuple[Numbers, ...], Field(max_length=_MAX_LEVELS)]
     pre_nms_top_n: Count
     post_nms_top_n: Count
     iou_threshold: Fraction
@@ -81,7 +82,7 @@ class Pooling(Section):
 
 class PyramidHead(Pooling):
     convolutions: Annotated[int, Field(ge=0, le=8)]
-    hidden_widths: tuple[Side, ...]
+    hidden_widths: Annotated[tuple[Side, ...], Field(max_length=16)]
     delta_weights: DeltaWeights
     later_delta_weights: Annotated[tuple[DeltaWeights, ...], Field(max_length=7)] = ()
     """One entry for each stage of a cascade after the first."""

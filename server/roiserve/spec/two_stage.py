@@ -4,12 +4,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
+from roiserve.core.masks import MaskRule
 from roiserve.images.sizing import Resizing, Sizing
 from roiserve.spec.common import Count, Fraction, Section, Side, Spec
 
 TrainedFamily = Literal["rfcn", "deformable-rfcn", "faster-rcnn"]
 
-Numbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+Numbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=64)]
 
 
 class Preprocessing(Section):
@@ -48,6 +49,12 @@ class Proposals(Section):
     iou_threshold: Fraction
 
 
+class LightMasks(Section):
+    """The mask head that `train --masks` adds."""
+
+    threshold: Annotated[Fraction, Field(gt=0)]
+
+
 class TrainedSpec(Spec):
     """A model that `roiserve train` makes."""
 
@@ -56,3 +63,10 @@ class TrainedSpec(Spec):
     backbone: BackboneSource | None
     """None if the ResNet-50 was trained too, and so lies in the folder."""
     proposals: Proposals
+    mask_head: LightMasks | None = None
+
+    @property
+    def mask_rule(self) -> MaskRule | None:
+        if self.mask_head is None:
+            return None
+        return MaskRule(self.mask_head.threshold, whole_pixels=False)

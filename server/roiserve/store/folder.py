@@ -1,7 +1,6 @@
 """A model is a folder: `model.json`, its weights, and perhaps a calibration and an ONNX graph."""
 
 import hashlib
-import json
 import logging
 import os
 import shutil
@@ -20,6 +19,7 @@ from roiserve.models.families import FAMILIES
 from roiserve.optimize.calibration import Calibration, parse_calibration
 from roiserve.spec import NEWEST_FORMAT_VERSION, BackboneSource, ModelSpec, faults_of
 from roiserve.store.hub import load_backbone
+from roiserve.system.documents import parse_json, read_small
 from roiserve.system.files import write_whole
 
 _log = logging.getLogger(__name__)
@@ -66,21 +66,24 @@ class ModelFolder:
 
     def load(self) -> Model:
         spec = self.spec
-        with torch.random.fork_rng(devices=[]):  # building draws weights, which are then replaced
-            detector = FAMILIES[spec.family].build(spec)
-        if source := _hub_trunk(spec):
-            detector.set_submodule("backbone.trunk", load_backbone(source))
         data, digest = read_with_digest(self.weights)
         try:
             stored = load(data)
         except SafetensorError as error:
             raise ModelError(f"cannot read {self.weights}: {error}") from error
-        if misfit := first_misfit(stored, own_weights(spec, detector)):
+        build = FAMILIES[spec.family].build
+        with torch.device("meta"):  # a mistyped size must not take the memory that it asks for
+            needed = own_weights(spec, build(spec))
+        if misfit := first_misfit(stored, needed):
             raise ModelError(
                 f"{self.weights} does not fit the labels and layers of {SPEC_FILE}: {misfit}"
             )
         if broken := next((name for name, t in stored.items() if not t.isfinite().all()), None):
             raise ModelError(f"{self.weights} is damaged: {broken} holds NaN or infinity")
+        with torch.random.fork_rng(devices=[]):  # building draws weights, which are then replaced
+            detector = build(spec)
+        if source := _hub_trunk(spec):
+            detector.set_submodule("backbone.trunk", load_backbone(source))
         detector.load_state_dict(stored, strict=False)
         return Model(self.name, spec, detector, digest, self._calibration(detector, digest))
 
@@ -132,7 +135,7 @@ def save_model(path: Path, spec: ModelSpec, detector: Detector) -> None:
 
 
 def save_spec(path: Path, spec: ModelSpec) -> None:
-    write_whole(path / SPEC_FILE, f"{spec.model_dump_json(indent=2)}\n".encode())
+    write_whole(path / SPEC_FILE, f"{spec.to_json()}\n".encode())
 
 
 def own_weights(spec: ModelSpec, detector: Detector) -> dict[str, Tensor]:
@@ -176,7 +179,7 @@ def find_folder(name_or_folder: str) -> Path:
 
 def _read_spec(path: Path) -> ModelSpec:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = parse_json(read_small(path))
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
     if not isinstance(fields, dict):

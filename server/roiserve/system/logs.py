@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import threading
 import time
 from contextlib import suppress
@@ -10,9 +11,15 @@ from datetime import UTC, datetime
 from queue import Full, Queue
 
 request_id = ContextVar("request_id", default="")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STDERR = 2
 _MAX_WAITING_LINES = 10_000
 _FLUSH_SECONDS = 2.0
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, so that a terminal does not obey them."""
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
 
 
 class _Text(logging.Formatter):
@@ -21,7 +28,7 @@ class _Text(logging.Formatter):
         for name, value in _fields(record).items():
             pairs = value.items() if isinstance(value, dict) else [(name, value)]
             words += [f"{key}={one}" for key, one in pairs]
-        return " ".join(words)
+        return printable(" ".join(words))
 
 
 class _Json(logging.Formatter):

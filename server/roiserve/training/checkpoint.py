@@ -11,7 +11,14 @@ from roiserve.core.errors import DataError
 from roiserve.system.files import write_whole
 
 _FORMAT_VERSION = "1"
-_IF_ABSENT = {"family": "rfcn", "backbone": "frozen"}
+_IF_ABSENT = {
+    "family": "rfcn",
+    "backbone": "frozen",
+    "size": "576",
+    "tile": "0",
+    "masks": "False",
+    "start": "None",
+}
 
 
 class Checkpoint:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ from roiserve.core.instances import Detection
 from roiserve.training.datasets import LabelledPhoto
 
 _log = logging.getLogger(__name__)
+MAX_BOXES = 100
+"""COCO counts this many boxes of a class in a photo."""
 
 
 class CocoAp(NamedTuple):
-    """From 0 to 100, with up to 100 boxes of a class in a photo."""
+    """From 0 to 100."""
 
     ap: float
     """The mean over IoU thresholds from 0.5 to 0.95."""
@@ -36,16 +39,19 @@ class _Row(NamedTuple):
 
 
 def coco_precisions(
-    photos: Sequence[LabelledPhoto], answers: Sequence[Sequence[Detection]]
+    photos: Sequence[LabelledPhoto],
+    answers: Sequence[Sequence[Detection]],
+    max_boxes: int = MAX_BOXES,
 ) -> dict[str, CocoAp]:
     """The box AP of each class that the photos hold. Difficult objects are ignored, like crowds."""
-    return _evaluate(photos, _truths(photos), _guesses(answers), "bbox")
+    return _evaluate(photos, _truths(photos), _guesses(answers), "bbox", max_boxes)
 
 
 def mask_precisions(
     photos: Sequence[LabelledPhoto],
     answers: Sequence[Sequence[Detection]],
     masks: Sequence[Sequence[str]],
+    max_boxes: int = MAX_BOXES,
 ) -> dict[str, CocoAp]:
     """The mask AP of each class. `masks` has the RLE `counts` of each detection in `answers`.
 
@@ -69,7 +75,7 @@ def mask_precisions(
         )
     for guess, counts in zip(guesses, chain.from_iterable(masks), strict=True):
         guess.fields["segmentation"] = {"size": list(photos[guess.image].size), "counts": counts}
-    return _evaluate(photos, truths, guesses, "segm")
+    return _evaluate(photos, truths, guesses, "segm", max_boxes)
 
 
 def _truths(photos: Sequence[LabelledPhoto]) -> list[_Row]:
@@ -91,39 +97,54 @@ def _guesses(answers: Sequence[Sequence[Detection]]) -> list[_Row]:
 
 
 def _evaluate(
-    photos: Sequence[LabelledPhoto], truths: list[_Row], guesses: list[_Row], kind: str
+    photos: Sequence[LabelledPhoto],
+    truths: list[_Row],
+    guesses: list[_Row],
+    kind: str,
+    max_boxes: int,
 ) -> dict[str, CocoAp]:
-    names = sorted({truth.label for truth in truths})
-    with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(_index(truths, photos, names), _index(guesses, photos, names), kind)
-        settings = evaluation.params
-        settings.areaRng, settings.maxDets = settings.areaRng[:1], [100]
-        evaluation.evaluate()
-        evaluation.accumulate()
-    by_threshold = 100 * evaluation.eval["precision"][..., 0, 0].mean(1)
-    return {
-        name: CocoAp(float(aps.mean()), float(aps[0]), float(aps[5]))
-        for name, aps in zip(names, by_threshold.T, strict=True)
-        if aps[0] >= 0
-    }
+    """Scores a class at a time, since the library keeps a record for every photo and class."""
+    truths_of, guesses_of = _by_label(truths), _by_label(guesses)
+    precisions = {}
+    for name in sorted(truths_of):
+        rows = (truths_of[name], guesses_of[name])
+        images = sorted({row.image for row in chain(*rows)})
+        with contextlib.redirect_stdout(io.StringIO()):
+            evaluation = COCOeval(*(_index(own, photos, images) for own in rows), kind)
+            settings = evaluation.params
+            settings.areaRng, settings.maxDets = settings.areaRng[:1], [max_boxes]
+            evaluation.evaluate()
+            evaluation.accumulate()
+        by_threshold = 100 * evaluation.eval["precision"][..., 0, 0, 0].mean(1)
+        if by_threshold[0] >= 0:
+            aps = (by_threshold.mean(), by_threshold[0], by_threshold[5])
+            precisions[name] = CocoAp(*map(float, aps))
+    return precisions
 
 
-def _index(rows: list[_Row], photos: Sequence[LabelledPhoto], names: Sequence[str]) -> Any:
-    index, numbers = COCO(), {name: number for number, name in enumerate(names)}
+def _by_label(rows: list[_Row]) -> dict[str, list[_Row]]:
+    by_label = defaultdict(list)
+    for row in rows:
+        by_label[row.label].append(row)
+    return by_label
+
+
+def _index(rows: list[_Row], photos: Sequence[LabelledPhoto], images: Sequence[int]) -> Any:
+    """One class's rows as the library's data set."""
+    index = COCO()
     index.dataset = {
-        "images": [{"id": image, **photo.size._asdict()} for image, photo in enumerate(photos)],
-        "categories": [{"id": number} for number in numbers.values()],
+        "images": [{"id": image, **photos[image].size._asdict()} for image in images],
+        "categories": [{"id": 0}],
         "annotations": [
             {
                 "id": number,
                 "image_id": image,
-                "category_id": numbers[label],
+                "category_id": 0,
                 "bbox": [x1, y1, x2 - x1, y2 - y1],
                 "area": (x2 - x1) * (y2 - y1),
                 **fields,
             }
-            for number, (image, label, (x1, y1, x2, y2), fields) in enumerate(rows, 1)
-            if label in numbers
+            for number, (image, _, (x1, y1, x2, y2), fields) in enumerate(rows, 1)
         ],
     }
     index.createIndex()

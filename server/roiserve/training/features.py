@@ -3,58 +3,25 @@
 import hashlib
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from roiserve.core.errors import DataError
-from roiserve.core.images import Size
-from roiserve.images.sizing import Sizing
 from roiserve.models.backbones.resnet import ResNet
-from roiserve.models.detector import ImageBatch
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.system.files import write_whole
-from roiserve.training.datasets import LabelledPhoto
+from roiserve.training.views import View
 
 _LEVELS = ("c3", "c4", "c5")
 _BYTES_PER_PIXEL = 512 / 8**2 + 1024 / 16**2 + 2048 / 32**2
 _BYTES_PER_FILE = 20_000
 _BYTES_FOR_THE_MODEL = 200e6  # with its checkpoints
-
-
-@dataclass(frozen=True)
-class View:
-    """One way of showing a photo to the trunk."""
-
-    photo: LabelledPhoto
-    sizing: Sizing
-    mirrored: bool
-
-    @property
-    def original(self) -> Size:
-        return self.photo.size
-
-    @property
-    def resized(self) -> Size:
-        return self.sizing.resized(self.photo.size)
-
-    def batch(self, batching: Batching) -> ImageBatch:
-        image = self.photo.decode(self.sizing)
-        if self.mirrored:
-            image = replace(image, pixels=image.pixels[:, ::-1].copy())
-        return batching([image])
-
-    def boxes(self) -> Tensor:
-        """The photo's boxes [K, 4], in this view's pixels."""
-        scale = torch.tensor(self.resized) / torch.tensor(self.original)
-        boxes = torch.from_numpy(self.photo.boxes) * scale.flip(0).repeat(2)
-        if self.mirrored:
-            boxes[:, [0, 2]] = self.resized.width - boxes[:, [2, 0]]
-        return boxes
 
 
 class Features(Protocol):
@@ -77,10 +44,16 @@ class FeatureCache:
     def __init__(self, folder: Path, backbone_digest: str) -> None:
         self._folder = folder
         self._backbone_digest = backbone_digest
+        self._photo_digests: dict[Path, hashlib._Hash] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
     def __contains__(self, view: View) -> bool:
-        return self._path(view).exists()
+        """A file that has been cut short counts as absent, and so is computed again."""
+        try:
+            with safe_open(self._path(view), "pt") as file:
+                return set(file.keys()) == {*_LEVELS, *(f"{name}.step" for name in _LEVELS)}
+        except (OSError, SafetensorError):
+            return False
 
     def require_room(self, views: Sequence[View]) -> None:
         canvases = (view.sizing.canvas(view.resized) for view in views)
@@ -105,14 +78,23 @@ class FeatureCache:
         write_whole(self._path(view), save(stored))
 
     def load(self, view: View) -> list[Tensor]:
-        stored = load_file(self._path(view))
+        path = self._path(view)
+        try:
+            stored = load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise DataError(f"cannot read {path} ({error}). Run the command again.") from error
         return [
             stored[name].float().mul_(stored[f"{name}.step"]).permute(0, 3, 1, 2)
             for name in _LEVELS
         ]
 
     def _path(self, view: View) -> Path:
-        key = hashlib.sha256(view.photo.path.read_bytes())
+        photo = view.photo.path
+        if photo not in self._photo_digests:
+            self._photo_digests[photo] = hashlib.sha256(photo.read_bytes())
+        key = self._photo_digests[photo].copy()
         sides = (view.sizing.short_side, view.sizing.long_side, view.sizing.canvas_step)
         key.update(repr((self._backbone_digest, sides, view.mirrored)).encode())
+        if view.crop:
+            key.update(repr(tuple(view.crop)).encode())
         return self._folder / f"{key.hexdigest()[:32]}.safetensors"

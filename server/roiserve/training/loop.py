@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import compress
@@ -19,10 +19,12 @@ from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import TrainedSpec
 from roiserve.system.progress import with_progress
 from roiserve.training.checkpoint import Checkpoint
-from roiserve.training.features import Features, View
+from roiserve.training.features import Features
 from roiserve.training.losses import Example, photo_loss
+from roiserve.training.mask_targets import mask_target
 from roiserve.training.optimiser import Optimiser
 from roiserve.training.recipe import output_layers
+from roiserve.training.views import View
 from roiserve.training.voc_rule import average_precisions
 
 _log = logging.getLogger(__name__)
@@ -38,15 +40,23 @@ _Differentiated = tuple[float, tuple[Tensor, ...]]
 
 class Trainer:
     def __init__(
-        self, detector: TwoStageDetector, spec: TrainedSpec, checkpoint: Checkpoint
+        self,
+        detector: TwoStageDetector,
+        spec: TrainedSpec,
+        checkpoint: Checkpoint,
+        inherited: Collection[str] = (),
     ) -> None:
-        """Trains the weights that need a gradient. Picks up from a saved checkpoint."""
+        """Trains the weights that need a gradient. Picks up from a saved checkpoint.
+
+        `inherited` names the weights that come from a trained model, which take smaller steps.
+        """
         self._detector = detector
         self._labels = spec.labels
+        self._learns_masks = spec.mask_head is not None
         self._checkpoint = checkpoint
         self._weights = {name: w for name, w in detector.named_parameters() if w.requires_grad}
         self._device = next(detector.parameters()).device
-        self._optimiser = Optimiser(self._weights, output_layers(detector))
+        self._optimiser = Optimiser(self._weights, output_layers(detector), inherited)
         self._state = {
             name: w.detach() for name, w in self._weights.items()
         } | self._optimiser.state
@@ -61,7 +71,7 @@ class Trainer:
         seed: int,
         workers: Executor,
     ) -> None:
-        """`views` has a row a photo. An epoch shows each photo once, taking its views in turn."""
+        """`views` has a row for each photo or tile. Each epoch shows a row's next view."""
         differentiate = partial(self._differentiate, features)
         steps_an_epoch = math.ceil(len(views) / _PHOTOS_PER_STEP)
         saved_at = time.monotonic()
@@ -103,28 +113,37 @@ class Trainer:
         for level in features.load(view):
             kept = torch.rand(level.shape[1], 1, 1, generator=random) >= _CHANNEL_DROPOUT
             levels.append(level * (kept / (1 - _CHANNEL_DROPOUT)).to(self._device))
-        boxes, crowd = view.boxes(), torch.from_numpy(view.photo.crowd)
-        classes = [
-            self._labels.index(name) for name in compress(view.photo.labels, ~view.photo.crowd)
-        ]
+        loss = photo_loss(self._detector, self._example(view, levels), random)
+        weights = list(self._weights.values())
+        # The mask head is unused on a photo with no masks.
+        return loss.item(), torch.autograd.grad(loss, weights, materialize_grads=True)
+
+    def _example(self, view: View, levels: list[Tensor]) -> Example:
+        shown, boxes = view.shown, view.boxes()
+        crowd = torch.from_numpy(shown.crowd)
+        classes = [self._labels.index(name) for name in compress(shown.labels, ~shown.crowd)]
         truth = (_size(view), boxes[~crowd], torch.tensor(classes, dtype=torch.long), boxes[crowd])
-        example = Example(levels, *(tensor.to(self._device) for tensor in truth))
-        loss = photo_loss(self._detector, example, random)
-        return loss.item(), torch.autograd.grad(loss, list(self._weights.values()))
+        size, objects, class_ids, crowds = (tensor.to(self._device) for tensor in truth)
+        outlines = compress(shown.outlines, ~shown.crowd) if self._learns_masks else ()
+        masks = {
+            index: partial(mask_target, view, outline)
+            for index, outline in enumerate(outlines)
+            if outline
+        }
+        return Example(levels, size, objects, class_ids, crowds, masks)
 
     def _validate(self, features: Features, views: Sequence[View], workers: Executor) -> str:
         @torch.no_grad()
         def detect(view: View) -> Instances:
-            merged = self._detector.backbone.neck(features.load(view))
-            detections = self._detector.detect(merged, _size(view).to(self._device))
+            maps = self._detector.backbone.neck(features.load(view))
+            detections = self._detector.detect(maps, _size(view).to(self._device))
             return Detections.unpacked(detections.packed().cpu()).instances([view], self._labels)[0]
 
-        by_class = average_precisions([view.photo for view in views], workers.map(detect, views))
-        return (
-            f", mAP {mean(by_class.values()):.1f} on {len(views)} held-out photos"
-            if by_class
-            else ""
-        )
+        by_class = average_precisions([view.shown for view in views], workers.map(detect, views))
+        if not by_class:
+            return ""
+        kind = "tiles" if views[0].crop else "photos"
+        return f", mAP {mean(by_class.values()):.1f} on {len(views)} held-out {kind}"
 
 
 def _size(view: View) -> Tensor:

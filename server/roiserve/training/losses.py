@@ -1,21 +1,27 @@
 """What a detector should get right on one photo. Scores learn overlap, and boxes learn GIoU."""
 
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from roiserve.models.layers.boxes import apply_deltas, clipped
+from roiserve.core.instances import MASKS
+from roiserve.models.backbones.neck import NeckMaps
+from roiserve.models.layers.boxes import apply_deltas, as_rows, clipped
 from roiserve.models.two_stage.box_heads.refining import RefiningHead
-from roiserve.models.two_stage.detector import TwoStageDetector
+from roiserve.models.two_stage.detector import TwoStageDetector, box_features
+from roiserve.models.two_stage.instance_heads.light_masks import LightMaskHead
 from roiserve.models.two_stage.rpn import AnchorScores, ProposalNetwork
 from roiserve.training.overlap import generalised_iou, iou, share_inside
 
 _ANCHORS_PER_OBJECT = 10
 _JITTERS_PER_OBJECT = 6
 _PROPOSALS, _PROPOSAL_IOU = 150, 0.7
-_BOX_WEIGHT = 2.0
+_BOX_WEIGHT, _MASK_WEIGHT = 2.0, 4.0
+_MASKS_PER_OBJECT, _MAX_MASKS = 2, 12
 # A region's target rises from background to its object's class between these overlaps.
 _BACKGROUND_IOU, _OBJECT_IOU = 0.4, 0.7
 
@@ -32,11 +38,14 @@ class Example(NamedTuple):
     """int64 [K]"""
     crowds: Tensor
     """[L, 4]: regions that are neither objects nor background."""
+    masks: Mapping[int, Callable[[Tensor], Tensor]] = MappingProxyType({})
+    """For each object whose mask is to be learnt, what gives its target inside a box [4]."""
 
 
 def photo_loss(detector: TwoStageDetector, example: Example, random: torch.Generator) -> Tensor:
     """A sum over objects, not a mean, so that one among many counts as much as one alone."""
-    features = detector.backbone.neck(example.features)
+    maps = detector.backbone.neck(example.features)
+    features = box_features(maps)
     proposer = cast(ProposalNetwork, detector.proposals)
     anchor_scores = proposer.score_anchors(features)
     proposals = proposer.select(anchor_scores, example.size, _PROPOSALS, _PROPOSAL_IOU)
@@ -47,9 +56,12 @@ def photo_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
     )
     regions = torch.cat([proposals.boxes[:, : int(proposals.counts)], jittered[None]], dim=1)
     head = cast(RefiningHead, detector.roi_head)
-    return _proposal_loss(anchor_scores, example) + _region_loss(
-        head, features, clipped(regions, example.size), example
-    )
+    loss = _proposal_loss(anchor_scores, example)
+    loss = loss + _region_loss(head, features, clipped(regions, example.size), example)
+    if example.masks:
+        mask_head = cast(LightMaskHead, detector.get_submodule(MASKS))
+        loss = loss + _mask_loss(mask_head, maps, example, random)
+    return loss
 
 
 def _best_match(boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,3 +113,20 @@ def _region_loss(head: RefiningHead, features: Tensor, regions: Tensor, example:
     likelihoods = certainty * of_class + (1 - certainty) * log_probabilities[:, 0]
     naming = -(likelihoods * _counts(refined[0], certainty, example.crowds)).sum()
     return naming / 16 + _BOX_WEIGHT * placement
+
+
+def _mask_loss(
+    head: LightMaskHead, maps: NeckMaps, example: Example, random: torch.Generator
+) -> Tensor:
+    """Cross-entropy inside boxes that are about as far off the truth as detections are."""
+    candidates = torch.tensor(list(example.masks)).repeat(_MASKS_PER_OBJECT)
+    objects = candidates[torch.randperm(len(candidates), generator=random)[:_MAX_MASKS]]
+    truth = example.boxes[objects]
+    jitter = 0.06 * torch.randn(truth.shape, generator=random).to(truth.device)
+    boxes = clipped(apply_deltas(truth, jitter)[None], example.size)
+
+    pairs = zip(objects.tolist(), boxes[0].cpu(), strict=True)
+    targets = torch.stack([example.masks[index](box) for index, box in pairs]).to(truth.device)
+    logits = head.logits(maps, as_rows(boxes), example.classes[objects])
+    errors = functional.binary_cross_entropy_with_logits(logits, targets)
+    return _MASK_WEIGHT * len(example.masks) * errors

@@ -17,14 +17,22 @@ _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
 _WEIGHT_DECAY = 0.15
 _TRUNK_RATE_SHARE = 0.004  # it is pretrained, so it takes small AdamW steps
+_INHERITED_RATE_SHARE = 0.25
 
 
 class Optimiser:
-    def __init__(self, weights: Mapping[str, Tensor], output_layers: Collection[str]) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        output_layers: Collection[str],
+        inherited: Collection[str] = (),
+    ) -> None:
+        self._inherited = inherited
         self._weights = {name: weight.detach() for name, weight in weights.items()}
         self.state = {f"momentum.{name}": torch.zeros_like(w) for name, w in self._weights.items()}
         for name, weight in self._weights.items():
-            if weight.ndim == 1 or name.rpartition(".")[0] in output_layers or _is_trunk(name):
+            is_matrix = name.endswith(".weight") and weight.ndim > 1
+            if not is_matrix or name.rpartition(".")[0] in output_layers or _is_trunk(name):
                 self.state[f"squares.{name}"] = torch.zeros_like(weight)
 
     def step(self, grads: Sequence[Tensor], number: int, rate: float, workers: Executor) -> None:
@@ -44,12 +52,17 @@ class Optimiser:
                 squares.lerp_(grad.square(), 1 - _SQUARES_MOMENTUM)
                 spread = (squares / (1 - _SQUARES_MOMENTUM**number)).sqrt() + 1e-8
                 direction = momentum / (1 - _MOMENTUM**number) / spread
-            own_rate = rate * _TRUNK_RATE_SHARE if _is_trunk(name) else rate
+            own_rate = rate * self._rate_share(name)
             if weight.ndim > 1:
                 weight.mul_(1 - own_rate * _WEIGHT_DECAY)
             weight.sub_(direction, alpha=own_rate)
 
         list(workers.map(update, self._weights, grads))
+
+    def _rate_share(self, name: str) -> float:
+        if _is_trunk(name):
+            return _TRUNK_RATE_SHARE
+        return _INHERITED_RATE_SHARE if name in self._inherited else 1.0
 
 
 def _is_trunk(name: str) -> bool:

@@ -1,28 +1,35 @@
-"""The model that training starts from, how it sees the photos, and for how long."""
+"""The model that training starts from, what it is validated on, and how long it trains."""
 
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import nn
 
-from roiserve.images.sizing import Sizing
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.families import build_trained
 from roiserve.models.two_stage.box_heads.refining import RefiningHead
 from roiserve.models.two_stage.detector import TwoStageDetector
-from roiserve.spec import Preprocessing, Proposals, Thresholds, TrainedFamily, TrainedSpec
+from roiserve.spec import (
+    FORMAT_VERSION,
+    NEWEST_FORMAT_VERSION,
+    LightMasks,
+    Preprocessing,
+    Proposals,
+    Thresholds,
+    TrainedFamily,
+    TrainedSpec,
+)
 from roiserve.store.hub import DETR_RESNET_50
 from roiserve.training.datasets import Dataset, LabelledPhoto
-from roiserve.training.features import View
 
-_MIRRORED_SCALE = 5 / 6
-_LIVE_SCALES = (1, 5 / 6, 7 / 6, 2 / 3, 4 / 3)
+DEFAULT_SIZE = 576
+_SHORT_SIDE_SHARE = 448 / 576
+MASK_LOGITS = "masks.predictor.logits"
 _PHOTOS_TO_SEE = 3200
-_MAX_HELD_OUT = 200
+MAX_HELD_OUT = 200
 
 
 def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> TrainedSpec:
@@ -35,8 +42,8 @@ def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> Train
         family=family,
         labels=tuple(labels),
         preprocessing=Preprocessing(
-            short_side=448,
-            long_side=576,
+            short_side=round(DEFAULT_SIZE * _SHORT_SIDE_SHARE),
+            long_side=DEFAULT_SIZE,
             canvas_step=64,
             reduced_decoding=True,
             mean=(123.675, 116.28, 103.53),
@@ -54,6 +61,31 @@ def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> Train
     )
 
 
+def adjusted(
+    spec: TrainedSpec, size: int | None, tile: int | None, masks: bool | None
+) -> TrainedSpec:
+    """The spec with the options that were given. Unless `size` says so, a tile is never shrunk."""
+    preprocessing = spec.preprocessing
+    if size is None and tile and tile > preprocessing.long_side:
+        size = tile
+    if size is not None:
+        sides = {"short_side": round(size * _SHORT_SIDE_SHARE), "long_side": size}
+        preprocessing = preprocessing.model_copy(update=sides)
+    tile = spec.tile if tile is None else tile
+    mask_head = spec.mask_head
+    if masks is not None:
+        mask_head = (mask_head or LightMasks(threshold=0.5)) if masks else None
+    version = NEWEST_FORMAT_VERSION if tile or mask_head else FORMAT_VERSION
+    return spec.model_copy(
+        update={
+            "format_version": version,
+            "preprocessing": preprocessing,
+            "tile": tile,
+            "mask_head": mask_head,
+        }
+    )
+
+
 def default_epochs(photos: int) -> int:
     """A small data set needs more passes to get through enough steps."""
     return min(max(6, math.ceil(_PHOTOS_TO_SEE / photos)), 100)
@@ -63,8 +95,8 @@ def hold_out(data: Dataset) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
     """Photos to train and to validate on: the val split if it stands apart, or else a tenth."""
     trained = {photo.path for photo in data.train}
     if apart := [photo for photo in data.val if photo.path not in trained]:
-        return data.train, _some(apart, _MAX_HELD_OUT)
-    held = _some(data.train, min(len(data.train) // 10, _MAX_HELD_OUT))
+        return data.train, _some(apart, MAX_HELD_OUT)
+    held = _some(data.train, min(len(data.train) // 10, MAX_HELD_OUT))
     trained -= {photo.path for photo in held}
     return [photo for photo in data.train if photo.path in trained], held
 
@@ -78,8 +110,10 @@ def _some(photos: Sequence[LabelledPhoto], count: int) -> list[LabelledPhoto]:
 
 
 def output_layers(detector: TwoStageDetector) -> list[str]:
+    """The layers that start out small. The last gives the classes' logits."""
     in_head = cast(RefiningHead, detector.roi_head).output_layers()
-    return ["proposals.objectness", "proposals.deltas", *(f"roi_head.{name}" for name in in_head)]
+    layers = ["proposals.objectness", "proposals.deltas", *(f"roi_head.{name}" for name in in_head)]
+    return [MASK_LOGITS, *layers] if detector.extra_outputs else layers
 
 
 def untrained_detector(spec: TrainedSpec, trunk: ResNet, seed: int) -> TwoStageDetector:
@@ -96,16 +130,3 @@ def untrained_detector(spec: TrainedSpec, trunk: ResNet, seed: int) -> TwoStageD
         if weight.ndim == 4:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
     return detector
-
-
-def views_of(photo: LabelledPhoto, sizing: Sizing, *, cached: bool = True) -> list[View]:
-    """The first is as it is served. Each cached view costs disk, so one has two augmentations."""
-
-    def view(scale: float, mirrored: bool) -> View:
-        short, long = (round(side * scale) for side in (sizing.short_side, sizing.long_side))
-        scaled = replace(sizing, short_side=short, long_side=long, canvas_step=ResNet.STRIDE)
-        return View(photo, scaled, mirrored)
-
-    if cached:
-        return [view(1, False), view(_MIRRORED_SCALE, True)]
-    return [view(scale, index % 2 == 1) for index, scale in enumerate(_LIVE_SCALES * 2)]

@@ -1,35 +1,44 @@
 """From a labelled folder to a model folder."""
 
+import copy
 import hashlib
 import logging
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.errors import DataError
+from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.optimize import optimize_for_cpu
-from roiserve.spec import TrainedFamily
-from roiserve.store.folder import SPEC_FILE, save_model
+from roiserve.spec import TrainedFamily, TrainedSpec
+from roiserve.store.folder import SPEC_FILE, Model, save_model
 from roiserve.store.hub import load_backbone
 from roiserve.system.files import move_files
 from roiserve.system.progress import with_progress
 from roiserve.training.checkpoint import Checkpoint
-from roiserve.training.datasets import LabelledPhoto, read_dataset
-from roiserve.training.features import FeatureCache, Features, LiveFeatures, View
+from roiserve.training.datasets import LabelledPhoto, only_readable, read_dataset
+from roiserve.training.features import FeatureCache, Features, LiveFeatures
+from roiserve.training.inheriting import inherit, load_start
 from roiserve.training.loop import Trainer
+from roiserve.training.mask_targets import with_usable_masks
+from roiserve.training.object_sizes import report_object_sizes
 from roiserve.training.recipe import (
+    MAX_HELD_OUT,
+    adjusted,
     default_epochs,
     default_spec,
     hold_out,
     untrained_detector,
-    views_of,
 )
+from roiserve.training.views import View, forget_pictures, tile_views, views_of
 from roiserve.training.workers import photo_workers
 
 _log = logging.getLogger(__name__)
@@ -37,58 +46,82 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Settings:
-    family: TrainedFamily = "rfcn"
+    """The options of `roiserve train`. None takes the value of `start`, or else the default."""
+
+    family: TrainedFamily | None = None
     epochs: int | None = None
     seed: int = 0
     validate: bool = True
     device: str = "cpu"
     train_backbone: bool = False
     cache: Path | None = None
+    size: int | None = None
+    tile: int | None = None
+    masks: bool | None = None
+    start: str | None = None
+    """The built-in name or the folder of a model to start from."""
 
 
 def train_model(data: Path, out: Path, settings: Settings) -> None:
     """Until it finishes, a run keeps its state in `out`, and picks up from there."""
     if (out / SPEC_FILE).exists():
         raise DataError(f"{out} already holds a model; name another --out, or delete it")
-    photos, held_out = _photos(data, settings.validate)
-    labels = sorted(
-        {x for one in photos for x, crowd in zip(one.labels, one.crowd, strict=True) if not crowd}
-    )
-    if not labels:
-        raise DataError(f"no training photo in {data} has a labelled object")
-    epochs = settings.epochs or default_epochs(len(photos))
-    length = "1 epoch" if epochs == 1 else f"{epochs} epochs"
-    _log.info("Training on %d photos for %s: %s", len(photos), length, ", ".join(labels))
+    device = torch.device(settings.device)
+    cached = device.type == "cpu" and not settings.train_backbone
 
-    spec, device = default_spec(labels, settings.family), torch.device(settings.device)
-    assert spec.backbone is not None
-    trunk, digest = load_backbone(spec.backbone), spec.backbone.sha256
+    # Decide what to learn, and from what.
+    start, spec = load_start(settings.start, settings.family) if settings.start else (None, None)
+    photos, held_out = _photos(data, settings.validate)
+    labels = _labels(data, photos)
+    if spec is None:
+        spec = default_spec(labels, settings.family or "rfcn")
+    spec = adjusted(spec, settings.size, settings.tile, settings.masks)
+    spec = spec.model_copy(update={"labels": labels})
+    if spec.mask_head:
+        photos = with_usable_masks(photos)
+    views = _views(photos, spec, cached)
+    validation = [row[0] for row in _views(held_out, spec, cached)[:MAX_HELD_OUT]]
+    epochs = settings.epochs or default_epochs(len(views))
+    amount = f"{len(views)} tiles of {len(photos)} photos" if spec.tile else f"{len(photos)} photos"
+    length = "1 epoch" if epochs == 1 else f"{epochs} epochs"
+    _log.info("Training on %s for %s: %s", amount, length, ", ".join(labels))
+    report_object_sizes(photos, spec)
+
+    # Build the model.
+    trunk, trunk_digest = _trunk(spec, start)
     detector = untrained_detector(spec, trunk, settings.seed).to(device)
-    live = LiveFeatures(Batching(spec.preprocessing, device), trunk)
+    inherited = inherit(detector, labels, start) if start else set()
     if settings.train_backbone:
         spec = spec.model_copy(update={"backbone": None})
     for frozen in (trunk.conv1, trunk.layer1) if settings.train_backbone else (trunk,):
         frozen.requires_grad_(False)
 
+    # Train it.
     unfinished = out / ".training"
     unfinished.mkdir(parents=True, exist_ok=True)
     identity = {
         "family": spec.family,
         "backbone": "trained" if settings.train_backbone else "frozen",
+        "size": spec.preprocessing.long_side,
+        "tile": spec.tile,
+        "masks": spec.mask_head is not None,
+        "start": start and start.digest[:12],
         "data": _digest(photos),
         "epochs": epochs,
         "seed": settings.seed,
     }
-    trainer = Trainer(detector, spec, Checkpoint(unfinished / "checkpoint.safetensors", identity))
-    sizing, cached = spec.preprocessing.sizing, device.type == "cpu" and not settings.train_backbone
-    views = [views_of(photo, sizing, cached=cached) for photo in photos]
-    validation = [views_of(photo, sizing)[0] for photo in held_out]
+    checkpoint = Checkpoint(unfinished / "checkpoint.safetensors", identity)
+    trainer = Trainer(detector, spec, checkpoint, inherited)
+    live = LiveFeatures(Batching(spec.preprocessing, device), trunk)
     with photo_workers(device) as workers:
         features: Features = live
         if cached:
-            features = FeatureCache(settings.cache or unfinished / "features", digest)
+            features = FeatureCache(settings.cache or unfinished / "features", trunk_digest)
             _fill(features, [*(view for row in views for view in row), *validation], live, workers)
         trainer.train(features, views, validation, epochs, settings.seed, workers)
+    forget_pictures()
+
+    # Save it.
     finished = unfinished / "model"
     shutil.rmtree(finished, ignore_errors=True)  # of a run that was stopped just here
     save_model(finished, spec, detector)
@@ -101,14 +134,40 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
 
 
 def _photos(folder: Path, validate: bool) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
+    """The photos to train and to validate on. Those that cannot be decoded are left out."""
     data = read_dataset(folder)
     if not data.train:
         raise DataError(
             f"{folder} has no photos to train on; a test or val split is never used alone"
         )
     if validate:
-        return hold_out(data)
-    return list({photo.path: photo for photo in (*data.train, *data.val)}.values()), []
+        photos, held_out = hold_out(data)
+    else:
+        photos, held_out = list({one.path: one for one in (*data.train, *data.val)}.values()), []
+    return only_readable(photos), only_readable(held_out)
+
+
+def _labels(folder: Path, photos: Sequence[LabelledPhoto]) -> tuple[str, ...]:
+    labels = {label for photo in photos for label in compress(photo.labels, ~photo.crowd)}
+    if not labels:
+        raise DataError(f"no training photo in {folder} has a labelled object")
+    return tuple(sorted(labels))
+
+
+def _views(photos: Sequence[LabelledPhoto], spec: TrainedSpec, cached: bool) -> list[list[View]]:
+    sizing = spec.preprocessing.sizing
+    if spec.tile:
+        return tile_views(photos, sizing, spec.tile, cached=cached)
+    return [views_of(photo, sizing, cached=cached) for photo in photos]
+
+
+def _trunk(spec: TrainedSpec, start: Model | None) -> tuple[ResNet, str]:
+    """The ResNet to start with, and a digest that stands for its weights."""
+    if start is None:
+        assert spec.backbone is not None
+        return load_backbone(spec.backbone), spec.backbone.sha256
+    trunk = cast(ResNet, start.detector.get_submodule("backbone.trunk"))
+    return trunk, spec.backbone.sha256 if spec.backbone else start.digest
 
 
 def _fill(
@@ -117,6 +176,7 @@ def _fill(
     missing = [view for view in views if view not in cache]
     cache.require_room(missing)
     _log.info("Computing the backbone's features for %d views", len(missing))
+    live = replace(live, trunk=copy.deepcopy(live.trunk))  # the model's own may have to be saved
     optimize_for_cpu(live.trunk)
     added = workers.map(lambda view: cache.add(view, live), missing)
     for _ in with_progress(added, len(missing), "Features"):

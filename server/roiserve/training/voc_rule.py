@@ -1,55 +1,87 @@
 """Average precision by the rule of Pascal VOC 2007 (Everingham et al., 2010, section 4.2)."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from roiserve.core.instances import Detection
 from roiserve.training.datasets import LabelledPhoto
 from roiserve.training.overlap import iou, share_inside
 
 _MIN_IOU = 0.5
+_BOXES_AT_ONCE = 256  # a tiled photo has thousands of boxes and of objects
+
+
+class Verdict(NamedTuple):
+    detection: Detection
+    match: int | None
+    """The object that it is the first to find. None makes it a false positive."""
+
+
+@dataclass
+class Tally:
+    """One class's objects, and the verdicts on its detections, over all photos."""
+
+    objects: int = 0
+    scores: list[float] = field(default_factory=list)
+    are_hits: list[bool] = field(default_factory=list)
+
+    def ranked(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """The scores from the best down, and the number of hits up to and including each."""
+        order = np.argsort(np.negative(self.scores), kind="stable")
+        return np.array(self.scores)[order], np.array(self.are_hits, np.int64)[order].cumsum()
+
+    def average_precision(self) -> float:
+        """The 11-point AP, from 0 to 100."""
+        _, hits = self.ranked()
+        precision = hits / np.arange(1, len(hits) + 1)
+        best = [
+            precision[10 * hits >= tenths * self.objects].max(initial=0) for tenths in range(11)
+        ]
+        return 100 * float(np.mean(best))
 
 
 def average_precisions(
     photos: Sequence[LabelledPhoto], answers: Iterable[Sequence[Detection]]
 ) -> dict[str, float]:
     """The 11-point AP, from 0 to 100, of each class that the photos hold."""
-    objects: dict[str, int] = defaultdict(int)
-    verdicts: dict[str, list[tuple[float, bool]]] = defaultdict(list)
+    return {label: one.average_precision() for label, one in tally(photos, answers).items()}
+
+
+def tally(
+    photos: Sequence[LabelledPhoto], answers: Iterable[Sequence[Detection]]
+) -> dict[str, Tally]:
+    """Judges every detection of each class that the photos hold."""
+    tallies: dict[str, Tally] = defaultdict(Tally)
     for photo, answer in zip(photos, answers, strict=True):
         for label, ignored in zip(photo.labels, photo.difficult | photo.crowd, strict=True):
-            objects[label] += not ignored
-        for found, hit in _judge(photo, answer):
-            verdicts[found.label].append((found.score, hit))
-    return {
-        label: _eleven_point_ap(verdicts[label], count)
-        for label, count in sorted(objects.items())
-        if count
-    }
+            tallies[label].objects += not ignored
+        for found, match in judge(photo, answer):
+            tallies[found.label].scores.append(found.score)
+            tallies[found.label].are_hits.append(match is not None)
+    return {label: tallies[label] for label in sorted(tallies) if tallies[label].objects}
 
 
-def _judge(photo: LabelledPhoto, answer: Sequence[Detection]) -> Iterable[tuple[Detection, bool]]:
-    """Whether each box is the first to find an object. Difficult ones and crowds count for none."""
-    answer = sorted(answer, key=lambda found: -found.score)
-    boxes = torch.tensor([found.box for found in answer]).view(-1, 1, 4)
-    labels = np.array(photo.labels, dtype=str)
+def judge(photo: LabelledPhoto, answer: Iterable[Detection]) -> Iterator[Verdict]:
+    """The verdicts, best score first. A box on a difficult object or in a crowd gets none."""
+    ranked = sorted(answer, key=lambda found: -found.score)
+    labels, truth = np.array(photo.labels, dtype=str), torch.from_numpy(photo.boxes)
     taken = set()
-    ious, shares = (f(boxes, torch.from_numpy(photo.boxes)).numpy() for f in (iou, share_inside))
-    for found, row, inside in zip(answer, ious, shares, strict=True):
-        overlaps = np.where((labels == found.label) & ~photo.crowd, row, 0)
-        if overlaps.max(initial=0) < _MIN_IOU:
-            if not (inside[(labels == found.label) & photo.crowd] >= _MIN_IOU).any():
-                yield found, False
-        elif not photo.difficult[best := int(overlaps.argmax())]:
-            yield found, best not in taken
-            taken.add(best)
-
-
-def _eleven_point_ap(verdicts: list[tuple[float, bool]], objects: int) -> float:
-    hits = np.cumsum([hit for _, hit in sorted(verdicts, key=lambda verdict: -verdict[0])])
-    precision = hits / np.arange(1, len(hits) + 1)
-    best = [precision[10 * hits >= tenths * objects].max(initial=0) for tenths in range(11)]
-    return 100 * float(np.mean(best))
+    for start in range(0, len(ranked), _BOXES_AT_ONCE):
+        some = ranked[start : start + _BOXES_AT_ONCE]
+        boxes = torch.tensor([found.box for found in some]).view(-1, 1, 4)
+        ious, shares = iou(boxes, truth).numpy(), share_inside(boxes, truth).numpy()
+        for found, row, inside in zip(some, ious, shares, strict=True):
+            is_of_class = labels == found.label
+            overlaps = np.where(is_of_class & ~photo.crowd, row, 0)
+            if overlaps.max(initial=0) < _MIN_IOU:
+                if not (inside[is_of_class & photo.crowd] >= _MIN_IOU).any():
+                    yield Verdict(found, None)
+            elif not photo.difficult[best := int(overlaps.argmax())]:
+                yield Verdict(found, None if best in taken else best)
+                taken.add(best)

@@ -24,6 +24,12 @@ def add_options(parser: ArgumentParser) -> None:
     add("--min-score", type=float, help="Leave out boxes that score less. By default, 0.5.")
     add("--label", action="append", help="Look for this class alone. May be repeated.")
     add("--boxes-only", action="store_true", help="Leave out masks and keypoints.")
+    add(
+        "--tile",
+        metavar="N",
+        type=int,
+        help="Cut large images into tiles of N pixels, to find small objects. 0 runs them whole.",
+    )
     add("--draw", metavar="DIR", type=Path, help="Save the images here, with their objects drawn.")
     add("--coco", metavar="FILE", type=Path, help="Write COCO results here.")
     add("--annotations", metavar="FILE", type=Path, help="A COCO file, whose ids --coco will use.")
@@ -68,6 +74,7 @@ def run(given: Namespace) -> int:
             given.min_score,
             labels=given.label,
             boxes_only=given.boxes_only,
+            tile=given.tile,
             coco=given.coco,
             annotations=given.annotations,
         )

@@ -16,7 +16,7 @@ PIXEL_FORMAT_RGB: PixelFormat
 PIXEL_FORMAT_BGR: PixelFormat
 
 class DetectRequest(_message.Message):
-    __slots__ = ("image", "model", "min_score", "max_boxes", "raw_image", "labels", "boxes_only")
+    __slots__ = ("image", "model", "min_score", "max_boxes", "raw_image", "labels", "boxes_only", "tile")
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MIN_SCORE_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class DetectRequest(_message.Message):
     RAW_IMAGE_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     BOXES_ONLY_FIELD_NUMBER: _ClassVar[int]
+    TILE_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     model: str
     min_score: float
@@ -31,7 +32,8 @@ class DetectRequest(_message.Message):
     raw_image: RawImage
     labels: _containers.RepeatedScalarFieldContainer[str]
     boxes_only: bool
-    def __init__(self, image: _Optional[bytes] = ..., model: _Optional[str] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., raw_image: _Optional[_Union[RawImage, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., boxes_only: bool = ...) -> None: ...
+    tile: int
+    def __init__(self, image: _Optional[bytes] = ..., model: _Optional[str] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., raw_image: _Optional[_Union[RawImage, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., boxes_only: bool = ..., tile: _Optional[int] = ...) -> None: ...
 
 class RawImage(_message.Message):
     __slots__ = ("data", "width", "height", "format")
@@ -173,7 +175,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids")
+    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids", "tile")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +188,7 @@ class Model(_message.Message):
     INPUT_HEIGHT_FIELD_NUMBER: _ClassVar[int]
     EXTRA_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CATEGORY_IDS_FIELD_NUMBER: _ClassVar[int]
+    TILE_FIELD_NUMBER: _ClassVar[int]
     name: str
     family: str
     labels: _containers.RepeatedScalarFieldContainer[str]
@@ -198,4 +201,5 @@ class Model(_message.Message):
     input_height: int
     extra_outputs: _containers.RepeatedScalarFieldContainer[str]
     category_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    tile: int
+    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ..., tile: _Optional[int] = ...) -> None: ...

@@ -33,6 +33,7 @@ class _Parameters(BaseModel):
     max_boxes: int | None = None
     label: frozenset[str] = frozenset()
     boxes_only: bool = False
+    tile: int | None = None
     timeout: float | None = Field(None, gt=0, le=1e6)
 
 
@@ -63,6 +64,7 @@ async def _read_question(http: HttpRequest, call: Call, upload: Upload) -> Quest
         parameters.max_boxes,
         parameters.label,
         boxes_only=parameters.boxes_only,
+        tile=parameters.tile,
     )
     return Question(Request(image, parameters.model, options), _response)
 

@@ -23,7 +23,7 @@ paths:
           schema: { type: number, minimum: 0, maximum: 1, default: 0.5 }
         - name: max_boxes
           in: query
-          description: The model's own `max_boxes` is the default, and the most.
+          description: The model's own `max_boxes` is the default, and the most. With tiles, it is 10,000.
           schema: { type: integer, minimum: 1 }
         - name: label
           in: query
@@ -33,6 +33,12 @@ paths:
           in: query
           description: Leaves out the masks and keypoints of a model that has them.
           schema: { type: boolean, default: false }
+        - name: tile
+          in: query
+          description: >-
+            Cuts a large image into tiles whose longer side spans this many pixels, at least 32.
+            0 runs it whole. The model's own `tile` is the default.
+          schema: { type: integer, minimum: 0 }
         - name: timeout
           in: query
           description: The call's deadline in seconds. By default there is none.
@@ -257,6 +263,7 @@ components:
         input_height: { type: integer }
         extra_outputs: { type: array, items: { enum: [masks, keypoints] } }
         category_ids: { type: array, description: Each label's id in COCO results., items: { type: integer } }
+        tile: { type: integer, description: The tile of a request that sets none. }
 
     InferRequest:
       type: object
@@ -269,6 +276,7 @@ components:
             min_score: { type: number }
             max_boxes: { type: integer }
             boxes_only: { type: boolean }
+            tile: { type: integer }
             labels: { type: string, description: "Names, with commas between." }
             timeout: { type: integer, description: Microseconds that it may wait in the queue. }
         inputs:

@@ -1,11 +1,21 @@
 """The trained layers between a ResNet-50 and the heads."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from roiserve.models.layers.conv import Conv, Int8
+
+
+class NeckMaps(NamedTuple):
+    """What the neck of a model with masks gives."""
+
+    merged: Tensor
+    """For the boxes, as from `Neck`."""
+    fine: Tensor
+    """For the masks: [N, FINE_WIDTH, H / FINE_STRIDE, W / FINE_STRIDE]."""
 
 
 def _normalised(inputs: int, outputs: int, int8: Int8 = Int8.NOTHING) -> nn.Sequential:
@@ -41,7 +51,10 @@ class Neck(nn.Module):
         self.coarse = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))
         self.merged = nn.Sequential(_Residual(self.WIDTH), _Residual(self.WIDTH))
 
-    def forward(self, features: Sequence[Tensor]) -> Tensor:
+    def forward(self, features: Sequence[Tensor]) -> Tensor | NeckMaps:
+        return self.merge(features)
+
+    def merge(self, features: Sequence[Tensor]) -> Tensor:
         c3, c4, c5 = features[-3:]
         coarse = self.c5(c5).relu()
         coarse = self.coarse(coarse + self.scene(coarse.mean((2, 3)))[:, :, None, None])
@@ -49,3 +62,24 @@ class Neck(nn.Module):
         summed = fine + self.c4(c4) + functional.interpolate(coarse, scale_factor=2)
         merged: Tensor = self.merged(summed.relu())
         return merged
+
+
+class MaskNeck(Neck):
+    """A neck that also gives a finer map, since outlines need more detail than boxes."""
+
+    FINE_WIDTH = 64
+    FINE_STRIDE = 8
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fine_c3 = _normalised(512, self.FINE_WIDTH, Int8.INPUT)
+        self.fine_c4 = _normalised(1024, self.FINE_WIDTH, Int8.INPUT)
+        self.fine_merged = _normalised(self.WIDTH, self.FINE_WIDTH)
+        self.fine = _Residual(self.FINE_WIDTH)
+
+    def forward(self, features: Sequence[Tensor]) -> NeckMaps:
+        c3, c4, _ = features[-3:]
+        merged = self.merge(features)
+        context = self.fine_c4(c4) + self.fine_merged(merged)
+        summed = self.fine_c3(c3) + functional.interpolate(context, scale_factor=2)
+        return NeckMaps(merged, self.fine(summed.relu()))

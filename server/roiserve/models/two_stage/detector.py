@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
+from roiserve.models.backbones.neck import NeckMaps
 from roiserve.models.detector import Detections, Detector, ImageBatch
 from roiserve.models.layers.boxes import has_sides
 from roiserve.models.two_stage.instance_heads import InstanceHead
@@ -24,6 +25,11 @@ class Backbone(nn.Module):
     def forward(self, pixels: Tensor) -> Any:
         """Turns pixels [N, 3, H, W] into one feature map, or a pyramid of them."""
         return self.neck(self.trunk(pixels))
+
+
+def box_features(features: Any) -> Any:
+    """The part of a backbone's output that the proposals and the box head read."""
+    return features.merged if isinstance(features, NeckMaps) else features
 
 
 class Regions(NamedTuple):
@@ -102,6 +108,7 @@ class TwoStageDetector(Detector):
         self, features: Any, sizes: Tensor, canvas: Sequence[int] = (), wanted: Tensor | None = None
     ) -> Detections:
         """Finds the boxes in the backbone's features. Only a pyramid's anchors need `canvas`."""
+        features = box_features(features)
         regions = self.roi_head(features, self.proposals(features, sizes, canvas), sizes)
         kept: Detections = self.suppression(regions, wanted)
         return kept

@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from pycocotools import mask as coco_masks
 
 from roiserve.core.images import Size
+from roiserve.images.opening import MAX_PIXELS
 from roiserve_client import Mask
+from roiserve_client.embedding import run_lengths
 
 _MIN_CORNERS = 3
 
@@ -28,30 +29,36 @@ class Outline(NamedTuple):
         stored = size if self.turn is None else Size(size.width, size.height)
         try:
             if isinstance(self.segmentation, dict):
-                pixels = _decode(self.segmentation, stored)
+                rle = _checked(self.segmentation, stored)
             else:
-                pixels = _fill(self.segmentation, self.frame, stored)
-        except (LookupError, TypeError) as error:
+                rle = _fill(self.segmentation, self.frame, stored)
+        except (LookupError, TypeError, OverflowError) as error:
             raise ValueError(f"it is neither polygons nor run lengths ({error!r})") from None
-        picture = Image.fromarray(pixels).resize(stored[::-1], Image.Resampling.NEAREST)
+        if self.turn is None and tuple(rle["size"]) == size:
+            return rle
+        picture = Image.fromarray(coco_masks.decode(rle))
+        picture = picture.resize(stored[::-1], Image.Resampling.NEAREST)
         upright = picture if self.turn is None else picture.transpose(self.turn)
-        rle: dict[str, Any] = coco_masks.encode(np.asfortranarray(upright))
-        return rle
+        return dict(coco_masks.encode(np.asfortranarray(upright)))
+
+    def runs(self, size: Size) -> list[int]:
+        """The lengths of the runs of background and of object in turn, column by column."""
+        return run_lengths(Mask(size, self.rle(size)["counts"].decode()))
 
 
-def _decode(rle: dict[str, Any], photo: Size) -> NDArray[np.uint8]:
-    size, counts = Size(*rle["size"]), rle["counts"]
-    if not size.has_shape_of(photo):
+def _checked(rle: dict[str, Any], photo: Size) -> dict[str, Any]:
+    """COCO's library trusts run lengths, and would write past its arrays for wrong ones."""
+    size, counts = Size(*map(int, rle["size"])), rle["counts"]
+    if not (size.has_shape_of(photo) and min(size) > 0 and size.area <= MAX_PIXELS):
         raise ValueError(f"it is {size.width}x{size.height}, which is not the photo's shape")
-    if isinstance(counts, str):
-        return Mask(size, counts).to_array().astype(np.uint8)
-    if sum(counts) != size.area:
+    runs = run_lengths(Mask(size, counts)) if isinstance(counts, str) else list(map(int, counts))
+    if sum(runs) != size.area or min(runs) < 0:
         raise ValueError("its run lengths do not add up to its size")
-    values = (np.arange(len(counts)) % 2).astype(np.uint8)
-    return values.repeat(counts).reshape(size, order="F")
+    compressed: dict[str, Any] = coco_masks.frPyObjects({"size": size, "counts": runs}, *size)
+    return compressed
 
 
-def _fill(polygons: list[Any], frame: Size, photo: Size) -> NDArray[np.uint8]:
+def _fill(polygons: list[Any], frame: Size, photo: Size) -> dict[str, Any]:
     sides = np.array(photo[::-1])
     scaled = []
     for polygon in polygons:
@@ -62,7 +69,5 @@ def _fill(polygons: list[Any], frame: Size, photo: Size) -> NDArray[np.uint8]:
             scaled.append(corners.ravel().tolist())
     if not scaled:
         raise ValueError("it has no polygon of three corners or more")
-    pixels: NDArray[np.uint8] = coco_masks.decode(
-        coco_masks.merge(coco_masks.frPyObjects(scaled, *photo))
-    )
-    return pixels
+    rle: dict[str, Any] = coco_masks.merge(coco_masks.frPyObjects(scaled, *photo))
+    return rle

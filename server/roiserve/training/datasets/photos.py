@@ -1,7 +1,11 @@
 """From what an annotation file says to a photo with usable boxes."""
 
+import logging
+import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +18,15 @@ from roiserve.core.images import DecodedImage, Size
 from roiserve.images.decoding import decode
 from roiserve.images.opening import read_header
 from roiserve.images.sizing import Sizing
+from roiserve.system.progress import with_progress
+from roiserve.system.resources import cores
 from roiserve.training.datasets.outlines import Outline
 
+_log = logging.getLogger(__name__)
+_THUMBNAIL = Sizing(32, 32, canvas_step=32, reduced_decoding=True)
+_MAX_DECODERS = 4
+_EDGE_SLACK = 1.02
+LABEL_STUDIO = "Label Studio"
 # Whether x and y, in the stored pixels, run backwards once a quarter turn has swapped them.
 _REVERSALS = {
     Image.Transpose.TRANSPOSE: (False, False),
@@ -33,6 +44,8 @@ class Mark(NamedTuple):
     crowd: bool = False
     segmentation: Any = None
     """Its mask, if it has one: polygons in the same frame, or run lengths, as in COCO."""
+    degrees: float = 0
+    """How far the box is turned about its centre."""
 
 
 @dataclass
@@ -47,6 +60,8 @@ class Annotation:
     photo: Path | None = None
     """Where the layout leaves no doubt."""
     marks: list[Mark] = field(default_factory=list)
+    has_upright_boxes: bool = False
+    """Whether its tool draws on the upright photo, even if it gives the size as it is stored."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,23 @@ class LabelledPhoto:
             raise DataError(f"{self.path}: {error}") from error
 
 
+def only_readable(photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
+    """Decodes each photo once, and leaves out with a warning those that fail."""
+
+    def is_readable(photo: LabelledPhoto) -> bool:
+        try:
+            decode(photo.path.read_bytes(), _THUMBNAIL)
+        except (ImageError, OSError) as error:
+            _log.warning("warning: %s: left out, since %s", photo.path, error)
+            return False
+        return True
+
+    with ThreadPoolExecutor(min(cores(), _MAX_DECODERS)) as decoders:
+        verdicts = with_progress(decoders.map(is_readable, photos), len(photos), "Checking photos")
+        return list(compress(photos, list(verdicts)))
+
+
+@np.errstate(all="ignore")  # corners that overflow are reported below
 def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledPhoto | None:
     """Adds to `faults` all that it leaves out or changes."""
     try:
@@ -79,16 +111,21 @@ def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledP
         return None
     frame = labelled_frame = annotation.frame or size
     labelled_turn = None
-    boxes = np.array([mark.box for mark in annotation.marks], np.float64).reshape(-1, 4)
+    boxes = np.array(list(map(_extent, annotation.marks)), np.float64).reshape(-1, 4)
     where = f"{annotation.source}: {path.name}"
     if frame not in (size, (1, 1)):
         sizes = f"{size.width}x{size.height}, but labelled as {frame.width}x{frame.height}"
         if frame.has_shape_of(size):
             faults.append(f"{where} is {sizes}, so its boxes are scaled")
         elif turn in _REVERSALS and frame.has_shape_of(Size(*size[::-1])):
-            faults.append(f"{where} was labelled on its side, so its boxes are turned upright")
-            boxes, frame = _turned(boxes, frame, *_REVERSALS[turn]), Size(*frame[::-1])
-            labelled_turn = turn
+            if _are_upright(boxes, frame, annotation.has_upright_boxes):
+                labelled_frame = Size(*frame[::-1])
+                if not annotation.has_upright_boxes:
+                    faults.append(f"{where} is {sizes}, but its boxes only fit it upright")
+            else:
+                faults.append(f"{where} was labelled on its side, so its boxes are turned upright")
+                boxes, labelled_turn = _turned(boxes, frame, *_REVERSALS[turn]), turn
+            frame = Size(*frame[::-1])
         else:
             faults.append(f"{where} is left out, since it is {sizes}")
             return None
@@ -115,6 +152,28 @@ def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledP
             for mark in marks
         ),
     )
+
+
+def _extent(mark: Mark) -> Sequence[float]:
+    """The level box around a turned one."""
+    if not mark.degrees:
+        return mark.box
+    x1, y1, x2, y2 = mark.box
+    if not (math.isfinite(mark.degrees) and x1 < x2 and y1 < y2):
+        return [math.nan] * 4
+    cos, sin = (abs(part(math.radians(mark.degrees))) for part in (math.cos, math.sin))
+    width, height = cos * (x2 - x1) + sin * (y2 - y1), sin * (x2 - x1) + cos * (y2 - y1)
+    x, y = (x1 + x2) / 2, (y1 + y2) / 2
+    return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+
+
+def _are_upright(boxes: NDArray[np.float64], sideways: Size, by_default: bool) -> bool:
+    """Whether boxes were drawn on the upright photo, though its size is given on its side."""
+    fit_sideways, fit_upright = (
+        not (boxes[:, 2:] > _EDGE_SLACK * np.array(limits)).any()
+        for limits in (sideways[::-1], sideways)
+    )
+    return by_default if fit_sideways == fit_upright else fit_upright
 
 
 def _turned(

@@ -2,19 +2,24 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from roiserve.core.errors import DataError
 from roiserve.training.datasets.coco import read_coco
+from roiserve.training.datasets.labelme import IGNORED_REGION, read_labelme
 from roiserve.training.datasets.photos import Annotation, LabelledPhoto, labelled
 from roiserve.training.datasets.splits import listed_splits
+from roiserve.training.datasets.text import Faults
 from roiserve.training.datasets.tree import Tree
 from roiserve.training.datasets.voc import read_voc
 from roiserve.training.datasets.yolo import read_yolo
 
 _log = logging.getLogger(__name__)
-_LAYOUTS = {"Pascal VOC": read_voc, "COCO": read_coco, "YOLO": read_yolo}
+_LAYOUTS = {"Pascal VOC": read_voc, "COCO": read_coco, "YOLO": read_yolo, "labelme": read_labelme}
+_MAX_TIES = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,10 @@ def read_dataset(root: Path) -> Dataset:
                 faults.append(f"{other.source}: {path.name} has its boxes from {annotation.source}")
     if bare := [path for path in tree.photos if path not in by_photo]:
         faults.append(f"{len(bare)} photos have no annotation and are left out, such as {bare[0]}")
+    if crowds := _only_in_crowds(photos.values()):
+        faults.append(
+            f"every {', '.join(crowds)} is marked as a crowd, so none is learnt or scored"
+        )
     for fault in faults:
         _log.warning("warning: %s", fault)
 
@@ -61,19 +70,32 @@ def read_dataset(root: Path) -> Dataset:
     return Dataset(train, val, of("test"))
 
 
+def _only_in_crowds(photos: Collection[LabelledPhoto]) -> list[str]:
+    labels = {label for photo in photos for label in photo.labels}
+    objects = {label for photo in photos for label in compress(photo.labels, ~photo.crowd)}
+    return sorted(labels - objects - {IGNORED_REGION})
+
+
 def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotation]]:
     """A folder may hold an earlier export too. The layout with boxes on the most photos counts."""
-    faults_of: dict[str, list[str]] = defaultdict(list)
+    faults_of: dict[str, Faults] = defaultdict(Faults)
     found = {layout: read(tree, faults_of[layout]) for layout, read in _LAYOUTS.items()}
     chosen = max(found, key=lambda key: (sum(bool(a.marks) for a in found[key]), len(found[key])))
+    unreadable = next(filter(None, (one.unreadable for one in faults_of.values())), None)
+    if unreadable and not found[chosen]:
+        raise DataError(unreadable)
     if not found[chosen]:
         raise DataError(
             f"{tree.root} has {len(tree.photos)} photos, but no annotations as Pascal VOC's XML, "
-            f"COCO's JSON or YOLO's text files"
+            f"COCO's or labelme's JSON, or YOLO's text files"
         )
     faults += faults_of[chosen]
     for layout, others in found.items():
-        if others and layout != chosen:
+        if layout == chosen:
+            continue
+        if unreadable := faults_of[layout].unreadable:
+            faults.append(unreadable)
+        if others:
             faults.append(
                 f"{others[0].source} and any other {layout} files are ignored for {chosen}"
             )
@@ -91,8 +113,7 @@ def _by_photo(
         if len(found) == 1:
             by_photo[found[0]].append(one)
         else:
-            cause = (
-                f"it could be {' or '.join(map(str, found))}" if found else "there is no such photo"
-            )
+            ties = " or ".join(map(str, found[:_MAX_TIES]))
+            cause = f"it could be {ties}" if found else "there is no such photo"
             faults.append(f"{one.source}: {Path(one.photo_name).name} is left out, since {cause}")
     return by_photo

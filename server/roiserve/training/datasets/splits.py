@@ -1,14 +1,18 @@
 """Which splits a photo is in, by the folder's lists and by YOLO's `data.yaml`."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
-from roiserve.training.datasets.tree import Tree, read_lines, split_named
+from roiserve.training.datasets.text import essential, read_lines
+from roiserve.training.datasets.tree import Tree, split_named
 from roiserve.training.datasets.yolo import read_yaml
 
 _SPLIT_NAME = re.compile(r"(?i)(autosplit_)?(train|val|test)[a-z]*([-_]?(dev)?\d*)")
+_MAX_DEPTH, _MAX_LIST_BYTES = 32, 256 << 20
 _OTHER_TASKS = ("Action", "Layout", "Segmentation")  # VOC's lists for these are of a few photos
 
 
@@ -41,23 +45,30 @@ def _named_in_yaml(tree: Tree) -> Iterator[tuple[str, Path]]:
         settings = read_yaml(path)
         for split in ("train", "val", "test"):
             entries = settings.get(split) or []
-            for entry in [entries] if isinstance(entries, str) else entries:
-                parts = [part for part in re.split(r"[/\\]", str(entry)) if part.strip(".")]
+            for entry in dict.fromkeys(
+                map(str, [entries] if isinstance(entries, str) else entries)
+            ):
+                parts = [part for part in re.split(r"[/\\]", entry) if part.strip(".")][
+                    -_MAX_DEPTH:
+                ]
                 endings = (path.parent.joinpath(*parts[start:]) for start in range(len(parts)))
-                place = next(filter(Path.exists, endings), None)
+                place = next(filter(os.path.exists, endings), None)
                 # A bare `images` is too short an ending to tell one split's from another's.
                 if place and (len(parts) == 1 or place != path.parent / "images"):
-                    found = (one for one in tree.photos if one.is_relative_to(place))
-                    yield from ((split, one) for one in ([place] if place.is_file() else found))
+                    found = [place] if place.is_file() else tree.photos_below(place)
+                    yield from ((split, one) for one in found)
 
 
 def _listed(tree: Tree, path: Path, split: str, faults: list[str]) -> Iterator[Path]:
-    missing = []
-    for line in read_lines(path):
-        found = tree.find_photos(line, path, split) or tree.find_photos(
-            line.split()[0], path, split
-        )
-        yield from found
-        missing += [] if found else [line]
+    with essential(path):
+        lines = read_lines(path, _MAX_LIST_BYTES)
+    missing, named = [], {}
+    for line in lines:
+        found = tree.find_photos(line, path, split)
+        if found := found or tree.find_photos(line.split()[0], path, split):
+            named[id(found)] = found  # many lines may tie on the same many photos
+        else:
+            missing.append(line)
+    yield from chain.from_iterable(named.values())
     if missing:
         faults.append(f"{path}: {len(missing)} lines name no photo, such as {missing[0][:60]!r}")

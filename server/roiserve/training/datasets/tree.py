@@ -1,17 +1,19 @@
 """The files of a labelled folder. Annotations name their photos by paths from other machines."""
 
-import operator
 import os
 import re
 import unicodedata
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
 from roiserve.core.errors import DataError
 from roiserve.images.suffixes import SUFFIXES
 
+PHOTO_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
+"""The usual names, each with that of the folder where YOLO's labels then lie."""
+_Trait = Callable[..., object]
 _SPLITS = {
     "test": r"test(ing|set|dev|s)?",
     "trainval": r"trainval",
@@ -27,59 +29,99 @@ def split_named(name: str) -> str | None:
     return next((s for s, p in _SPLITS.items() if any(re.fullmatch(p, w) for w in words)), None)
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeError:
-        raise DataError(f"{path} is not UTF-8 text") from None
+class _Group:
+    """Photos that a name could mean.
 
+    It sorts them by a trait only once, so narrowing it down is quick however many there are.
+    """
 
-def read_lines(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    def __init__(self) -> None:
+        self.photos: list[Path] = []
+        self._by_trait: dict[Hashable, dict[object, _Group]] = {}
+
+    def having(self, trait: _Trait, value: object, *arguments: int) -> "_Group | None":
+        """Those for which `trait(photo, *arguments)` is `value`, if there are any."""
+        key = (trait, *arguments)
+        if key not in self._by_trait:
+            self._by_trait[key] = defaultdict(_Group)
+            for photo in self.photos:
+                self._by_trait[key][trait(photo, *arguments)].photos.append(photo)
+        return self._by_trait[key].get(value)
+
+    def sharing_most(self, trait: _Trait, values: Sequence[str]) -> "_Group":
+        """Those that have the longest run of these values, from the first on."""
+        group = self
+        for index, value in enumerate(values):
+            if len(group.photos) < 2 or not (narrower := group.having(trait, value, index)):
+                break
+            group = narrower
+        return group
 
 
 class Tree:
+    """Every file below a root, with the photos indexed by their names."""
+
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
             raise DataError(f"{root} is not a folder")
         self.root = root
         self._files = sorted(_walk(root))
         self.photos = self.with_suffix(*SUFFIXES)
-        self._by_stem = defaultdict(list)
+        self._splits: dict[Path, str | None] = {}
+        self._by_stem: dict[str, _Group] = defaultdict(_Group)
         for photo in self.photos:
-            self._by_stem[_folded(photo.stem)].append(photo)
+            self._by_stem[_folded(photo.stem)].photos.append(photo)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return [path for path in self._files if path.suffix.lower() in suffixes]
 
+    def photos_below(self, folder: Path) -> list[Path]:
+        def start_of(photo: Path) -> tuple[str, ...]:
+            return photo.parts[: len(folder.parts)]
+
+        first = bisect_left(self.photos, folder.parts, key=start_of)
+        return self.photos[first : bisect_right(self.photos, folder.parts, key=start_of)]
+
     def split_of(self, path: Path) -> str | None:
         """By the folders below the root. A test folder outranks any other."""
-        found = {split_named(name) for name in path.relative_to(self.root).parts[:-1]}
-        return next((split for split in _SPLITS if split in found), None)
+        folder = path.parent
+        if folder not in self._splits:
+            found = {split_named(name) for name in folder.relative_to(self.root).parts}
+            self._splits[folder] = next((split for split in _SPLITS if split in found), None)
+        return self._splits[folder]
 
     def find_photos(self, name: str, near: Path, split: str | None = None) -> list[Path]:
-        """The photos that best fit a name from the file `near`. More than one is a tie."""
+        """The photos that best fit a name from the file `near`. More than one is a tie.
+
+        The split decides first, then the name's folders, nearness, the suffix, and a usual folder.
+        """
         *folders, file = re.split(r"[/\\]", _folded(name))
         stem, suffix = os.path.splitext(file)  # noqa: PTH122 - `Path` refuses some names
-
-        def fit(photo: Path) -> tuple[bool, int, int, bool]:
-            own = [_folded(part) for part in photo.parts[-2::-1]]
-            return (
-                self.split_of(photo) == (split or self.split_of(near)),
-                shared_start(own, folders[::-1]),
-                shared_start(photo.parts, near.parts),
-                photo.suffix.lower() == suffix,
-            )
-
-        candidates = self._by_stem.get(stem if suffix in SUFFIXES else file, [])
-        if len(candidates) < 2:
-            return candidates
-        best = max(map(fit, candidates))
-        return [photo for photo in candidates if fit(photo) == best]
+        group = self._by_stem.get(stem if suffix in SUFFIXES else file, _Group())
+        if len(group.photos) > 1:
+            group = group.having(self.split_of, split or self.split_of(near)) or group
+            group = group.sharing_most(_folder_from_end, folders[::-1])
+            group = group.sharing_most(_part, near.parts)
+            group = group.having(_suffix, suffix) or group
+            group = group.having(_is_in_photo_folder, True) or group
+        return group.photos
 
 
-def shared_start(a: Sequence[str], b: Sequence[str]) -> int:
-    return len(list(takewhile(bool, map(operator.eq, a, b))))
+def _folder_from_end(photo: Path, index: int) -> str | None:
+    folders = photo.parts[-2::-1]
+    return _folded(folders[index]) if index < len(folders) else None
+
+
+def _part(photo: Path, index: int) -> str | None:
+    return photo.parts[index] if index < len(photo.parts) else None
+
+
+def _suffix(photo: Path) -> str:
+    return photo.suffix.lower()
+
+
+def _is_in_photo_folder(photo: Path) -> bool:
+    return photo.parent.name in PHOTO_FOLDERS
 
 
 def _folded(name: str) -> str:
@@ -87,13 +129,15 @@ def _folded(name: str) -> str:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Leaves out hidden files, and VOC's masks, which have their photos' names."""
+    """Leaves out hidden files, and the masks and drawings that have their photos' names."""
     for folder, folders, files in os.walk(root, followlinks=True):
         here = Path(folder).resolve()
         folders[:] = [
             name
             for name in folders
             if not name.startswith((".", "__MACOSX", "SegmentationClass", "SegmentationObject"))
+            and not name.endswith("Visualization")
             and not here.is_relative_to(Path(folder, name).resolve())  # a link that loops
         ]
-        yield from (Path(folder, name) for name in files if not name.startswith("."))
+        paths = (Path(folder, name) for name in files if not name.startswith("."))
+        yield from (path for path in paths if not path.is_fifo())  # reading one would never end

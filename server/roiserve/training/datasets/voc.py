@@ -1,18 +1,23 @@
 """Pascal VOC: an XML file a photo."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from roiserve.core.errors import DataError
 from roiserve.core.images import Size
-from roiserve.training.datasets.photos import Annotation, Mark
+from roiserve.system.documents import read_small
+from roiserve.training.datasets.photos import LABEL_STUDIO, Annotation, Mark
+from roiserve.training.datasets.text import MAX_TEXT_BYTES, Faults, mentions, number
 from roiserve.training.datasets.tree import Tree
 
 
-def read_voc(tree: Tree, faults: list[str]) -> list[Annotation]:
-    annotations = [one for path in tree.with_suffix(".xml") for one in _read(path)]
+def read_voc(tree: Tree, faults: Faults) -> list[Annotation]:
+    annotations = []
+    for path in tree.with_suffix(".xml"):
+        with faults.leaving_out(path):
+            if annotation := _read(path):
+                annotations.append(annotation)
+
     # VOC counts pixels from 1, and includes the last. CVAT and Label Studio measure from 0.
     corners = (x for one in annotations for mark in one.marks for x in mark.box if math.isfinite(x))
     if all(corner >= 1 and corner.is_integer() for corner in corners):
@@ -23,29 +28,38 @@ def read_voc(tree: Tree, faults: list[str]) -> list[Annotation]:
     return annotations
 
 
-def _read(path: Path) -> Iterator[Annotation]:
-    data = path.read_bytes().lstrip()
-    if data and b"<annotation" not in data.replace(b"\0", b""):  # some other XML
-        return
-    try:
-        root = ElementTree.fromstring(data)
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise DataError(f"cannot read {path}: {error}") from error
+def _read(path: Path) -> Annotation | None:
+    data = read_small(path, MAX_TEXT_BYTES).lstrip()
+    if data and not mentions(data, b"<annotation"):  # some other XML
+        return None
+    root = ElementTree.fromstring(data)
     if root.tag != "annotation":
-        return
+        return None
     sides = [_number(root, f"size/{side}") for side in Size._fields]
     frame = Size(*map(int, sides)) if all(1 < side < math.inf for side in sides) else None
-    marks = [
-        Mark(
-            _text(item, "name"),
-            [_number(item, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")],
-            difficult=_text(item, "difficult").lower() in ("1", "true"),
-        )
-        for item in root.findall("object")
-    ]
-    # Files get renamed in pairs, which leaves `filename` stale.
-    name = path.with_suffix("").as_posix()
-    yield Annotation(path, name, frame, other_name=_text(root, "filename"), marks=marks)
+    return Annotation(
+        path,
+        path.with_suffix(
+            ""
+        ).as_posix(),  # files get renamed in pairs, which leaves `filename` stale
+        frame,
+        other_name=_text(root, "filename"),
+        marks=[_mark(item) for item in root.findall("object")],
+        has_upright_boxes=_text(root, "owner/name") == LABEL_STUDIO,
+    )
+
+
+def _mark(item: ElementTree.Element) -> Mark:
+    if item.find("robndbox") is None:
+        box = [_number(item, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
+        degrees = number(item.findtext("attributes/attribute[name='rotation']/value") or 0)
+    else:  # from roLabelImg
+        tags = ("cx", "cy", "w", "h", "angle")
+        x, y, width, height, angle = (_number(item, f"robndbox/{tag}") for tag in tags)
+        box = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        degrees = math.degrees(angle)
+    is_difficult = _text(item, "difficult").lower() in ("1", "true")
+    return Mark(_text(item, "name"), box, difficult=is_difficult, degrees=degrees)
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:
@@ -53,7 +67,4 @@ def _text(element: ElementTree.Element, tag: str) -> str:
 
 
 def _number(element: ElementTree.Element, tag: str) -> float:
-    try:
-        return float(_text(element, tag))
-    except ValueError:
-        return math.nan
+    return number(_text(element, tag))

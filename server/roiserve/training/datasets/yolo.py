@@ -1,18 +1,20 @@
 """YOLO: a text file a photo, with a line a box, in shares of the photo's sides."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from roiserve.core.errors import DataError
 from roiserve.core.images import Size
+from roiserve.system.documents import MAX_SETTINGS_BYTES, parse_json, parse_yaml, read_small
 from roiserve.training.datasets.photos import Annotation, Mark
-from roiserve.training.datasets.tree import Tree, read_lines, read_text, shared_start
+from roiserve.training.datasets.text import Faults, essential, number, read_lines
+from roiserve.training.datasets.tree import PHOTO_FOLDERS, Tree
 
-_PHOTO_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
+_NAMES_KEY = re.compile(rb"""\bnames["']?\s*:""")
 
 
 class _Classes(NamedTuple):
@@ -21,86 +23,117 @@ class _Classes(NamedTuple):
     has_keypoints: bool = False
 
 
-def read_yolo(tree: Tree, faults: list[str]) -> list[Annotation]:
+def read_yolo(tree: Tree, faults: Faults) -> list[Annotation]:
     texts = {path.with_suffix(""): path for path in tree.with_suffix(".txt")}
     files = {photo: _labels_of(photo, texts) for photo in tree.photos}
     paired = set(filter(None, files.values()))
     if not paired:
         return []
-    every = list(_class_files(tree))
-    if not every:
+    classes_below = _classes_by_folder(tree)
+    if not classes_below:
         faults.append(f"{tree.root} has no data.yaml, classes.txt or .names: classes keep numbers")
     folders = {path.parent for path in paired} - {tree.root}
     for path in texts.values():
         if path.parent in folders and path not in paired and path.name.lower() != "classes.txt":
             faults.append(f"{path}: left out, since there is no photo of that name")
 
-    @cache
-    def nearest(folder: Path) -> _Classes | None:
-        """Each folder may number its classes its own way."""
-        return max(
-            every, key=lambda one: shared_start(one.source.parts, folder.parts), default=None
-        )
-
+    annotations = []
     labelled_folders = {photo.parent for photo, file in files.items() if file}
-    return [  # by this layout's custom, a photo with no file has no objects
-        Annotation(
-            file or photo,
-            photo.name,
-            Size(1, 1),
-            photo=photo,
-            marks=_marks(file, nearest(file.parent), faults) if file else [],
-        )
-        for photo, file in files.items()
-        if photo.parent in labelled_folders
-    ]
+    for photo, file in files.items():
+        if file:
+            with faults.leaving_out(file):
+                # Each folder may number its classes its own way.
+                nearest = next(filter(None, map(classes_below.get, file.parents)), None)
+                marks = _marks(file, nearest, faults)
+                annotations.append(
+                    Annotation(file, photo.name, Size(1, 1), photo=photo, marks=marks)
+                )
+        elif photo.parent in labelled_folders:  # by this layout's custom, it has no objects
+            annotations.append(Annotation(photo, photo.name, Size(1, 1), photo=photo))
+    return annotations
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Every value is text, so that a class named `no` is not False. Empty if it is not YOLO's."""
-    if b"names" not in path.read_bytes():
-        return {}
-    try:
-        document = yaml.load(read_text(path), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise DataError(f"cannot read {path}: {error}") from error
+    with essential(path):
+        with path.open("rb") as file:
+            if not _NAMES_KEY.search(file.read(MAX_SETTINGS_BYTES).replace(b"\0", b"")):
+                return {}
+        document = parse_yaml(read_small(path), yaml.BaseLoader)
     return document if isinstance(document, dict) and "names" in document else {}
 
 
 def _labels_of(photo: Path, texts: Mapping[Path, Path]) -> Path | None:
     """Under `labels` in the place of `images`, or beside the photo."""
     parts = list(photo.with_suffix("").parts)
-    for index in [index for index, part in enumerate(parts[:-1]) if part in _PHOTO_FOLDERS][-1:]:
-        parts[index] = _PHOTO_FOLDERS[parts[index]]
+    for index in [index for index, part in enumerate(parts[:-1]) if part in PHOTO_FOLDERS][-1:]:
+        parts[index] = PHOTO_FOLDERS[parts[index]]
     return texts.get(Path(*parts)) or texts.get(photo.with_suffix(""))
 
 
+def _classes_by_folder(tree: Tree) -> dict[Path, _Classes]:
+    """For each folder, the most trusted file of class names anywhere below it."""
+    by_folder: dict[Path, _Classes] = {}
+    for classes in _class_files(tree):
+        for folder in classes.source.parents:
+            by_folder.setdefault(folder, classes)
+    return by_folder
+
+
 def _class_files(tree: Tree) -> Iterator[_Classes]:
+    """Files that give each class's number come before those that only have an order."""
     for path in tree.with_suffix(".yaml", ".yml"):
         settings = read_yaml(path)
         if isinstance(names := settings.get("names"), list | dict):
             pairs = enumerate(names) if isinstance(names, list) else names.items()
-            numbered = {int(key): str(name) for key, name in pairs if str(key).isdecimal()}
+            with essential(path):
+                numbered = {int(key): _name(name) for key, name in pairs if str(key).isdecimal()}
             yield _Classes(path, numbered, "kpt_shape" in settings)
+    for path in tree.with_suffix(".json"):
+        if path.name == "notes.json" and (numbered := _label_studio_classes(path)):
+            yield _Classes(path, numbered)
     for path in tree.with_suffix(".names", ".labels", ".txt"):
         if path.suffix.lower() != ".txt" or path.name.lower() == "classes.txt":
-            yield _Classes(path, dict(enumerate(read_lines(path))))
+            with essential(path):
+                lines = read_lines(path)
+            yield _Classes(path, dict(enumerate(lines)))
 
 
-def _marks(path: Path, classes: _Classes | None, faults: list[str]) -> list[Mark]:
-    marks = []
-    for line in read_lines(path):
+def _label_studio_classes(path: Path) -> dict[int, str]:
+    with essential(path):
+        notes = parse_json(read_small(path))
+        categories = notes.get("categories", ()) if isinstance(notes, dict) else ()
+        return {int(one["id"]): _name(one["name"]) for one in categories}
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("a class's name is not text")
+    return value
+
+
+def _marks(path: Path, classes: _Classes | None, faults: Faults) -> list[Mark]:
+    marks, causes = [], []
+    for line in read_lines(path, MAX_SETTINGS_BYTES):
         try:
-            number, *values = map(float, line.split())
-            if not number.is_integer() or (classes and int(number) not in classes.names):
-                raise ValueError(f"there is no class {number:g}")
-            name = classes.names[int(number)] if classes else f"{number:g}"
-            values = values[:4] if classes and classes.has_keypoints else values
-            polygons = [values] if len(values) > 5 else None
-            marks.append(Mark(name, _corners(values), segmentation=polygons))
+            marks.append(_mark(line, classes))
         except ValueError as error:
-            faults.append(f"{path}: the line {line[:60]!r} is left out, since {error}")
+            causes.append(f"the line {line[:60]!r} is left out, since {error}")
+    if causes and not marks:  # or its photo would be taken to have no objects
+        raise ValueError(f"no line is a box; {causes[0]}")
+    faults += (f"{path}: {cause}" for cause in causes)
     return marks
+
+
+def _mark(line: str, classes: _Classes | None) -> Mark:
+    class_id, *values = map(number, line.split())
+    if any(map(math.isnan, (class_id, *values))):
+        raise ValueError("it is not numbers with spaces between")
+    if not class_id.is_integer() or (classes and int(class_id) not in classes.names):
+        raise ValueError(f"there is no class {class_id:g}")
+    name = classes.names[int(class_id)] if classes else f"{class_id:g}"
+    values = values[:4] if classes and classes.has_keypoints else values
+    return Mark(name, _corners(values), segmentation=[values] if len(values) > 5 else None)
 
 
 def _corners(values: list[float]) -> list[float]:

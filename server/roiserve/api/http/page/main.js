@@ -11,6 +11,7 @@ let call = null; // the last call that succeeded for this file and model
 let underWay = new AbortController();
 
 const chosenModel = () => models[byId("model").selectedIndex];
+const tileSetting = () => (byId("tile").value ? { tile: Number(byId("tile").value) } : {});
 
 /** Fetches from our own server. A failure throws an error whose message is for the user. */
 async function ask(path, options = {}) {
@@ -42,7 +43,7 @@ async function callServer(signal) {
   if (file.size > MAX_IMAGE_BYTES) throw new Error(`it is larger than ${MAX_IMAGE_BYTES >> 20} MiB`);
   if (!chosenModel()) await loadModels();
   const { name, labels, min_score } = chosenModel();
-  const query = new URLSearchParams({ model: name, min_score });
+  const query = new URLSearchParams({ model: name, min_score, ...tileSetting() });
   const upload = { method: "POST", body: file, signal };
 
   const started = performance.now();
@@ -80,8 +81,7 @@ function redraw() {
   byId("shown-score").textContent = minScore.toFixed(2);
   showObjects(call, minScore);
   showSnippets({
-    model: chosenModel()?.name ?? "",
-    minScore,
+    settings: { model: chosenModel()?.name ?? "", min_score: minScore, ...tileSetting() },
     fileName: file?.name ?? "photo.jpg",
     needsToken: Boolean(token) || !byId("sign-in").hidden,
   });
@@ -109,7 +109,7 @@ byId("file").onchange = ({ target }) => {
   takeFirstOf(target.files);
   target.value = ""; // so that the same file can be chosen again
 };
-byId("model").onchange = () => detect();
+byId("model").onchange = byId("tile").onchange = () => detect();
 byId("min-score").oninput = redraw;
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();

@@ -117,11 +117,12 @@ function shapeOf({ mask, keypoints }) {
 }
 
 /** Writes the call as code. A token is read from the environment, so it is never shown. */
-export function showSnippets({ model, minScore, fileName, needsToken }) {
+export function showSnippets({ settings, fileName, needsToken }) {
   const url = new URL("v1/detect", location.href);
-  const query = new URLSearchParams({ model, min_score: minScore });
+  const query = new URLSearchParams(settings);
   const inShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const inPython = JSON.stringify;
+  const params = Object.entries(settings).map((pair) => pair.map((x) => inPython(x)).join(": "));
   const ifToken = (line) => (needsToken ? [line] : []);
 
   byId("curl").textContent = [
@@ -137,7 +138,7 @@ export function showSnippets({ model, minScore, fileName, needsToken }) {
     ...ifToken(`token = os.environ["ROISERVE_TOKEN"]`),
     "response = requests.post(",
     `    ${inPython(url)},`,
-    `    params={"model": ${inPython(model)}, "min_score": ${minScore}},`,
+    `    params={${params.join(", ")}},`,
     ...ifToken(`    headers={"Authorization": f"Bearer {token}"},`),
     `    data=open(${inPython(fileName)}, "rb"),`,
     ")",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from roiserve.core.errors import ModelError
+from roiserve.spec.common import MAX_LABELS
 
 _Number = TypeVar("_Number", int, float)
 _ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool"}
@@ -82,11 +83,13 @@ def parse(text: str) -> Network:
     classes = {one.number("classes", int, 20) for one in sections if one.kind == "yolo"}
     if len(classes) != 1:
         raise ModelError("it needs [yolo] layers, all with the same number of classes")
+    if not 1 <= (count := classes.pop()) <= MAX_LABELS:
+        raise ModelError(f"it has classes={count}, which is not from 1 to {MAX_LABELS:,}")
     return Network(
         net.number("width", int),
         net.number("height", int),
         bool(net.number("letter_box", int, 0)),
-        classes.pop(),
+        count,
         [{"kind": one.kind, **_fields(one, index)} for index, one in enumerate(sections)],
         {index for index, one in enumerate(sections) if one.number("batch_normalize", int, 0)},
     )

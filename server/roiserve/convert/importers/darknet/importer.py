@@ -14,6 +14,7 @@ from roiserve.core.errors import ModelError
 from roiserve.models.layers.folding import folded
 from roiserve.models.yolo.detector import Darknet, YoloDetector
 from roiserve.spec import FORMAT_VERSION, DarknetSpec, faults_of
+from roiserve.system.documents import read_small
 
 _EPSILON = 1e-6
 _THRESHOLDS = {"min_score": 0.01, "iou_threshold": 0.45, "max_boxes": 100}
@@ -25,7 +26,7 @@ def from_darknet(
 ) -> tuple[DarknetSpec, YoloDetector]:
     """Without `labels`, classes are numbered. Without `letterbox`, the `.cfg` decides."""
     try:
-        network = parse(cfg.read_text("utf-8-sig", errors="replace"))
+        network = parse(read_small(cfg).decode("utf-8-sig", errors="replace"))
         if labels is not None and len(labels) != network.classes:
             raise ModelError(
                 f"it has {network.classes} classes, but {len(labels)} names were given"
@@ -44,7 +45,7 @@ def from_darknet(
         )
     except ValidationError as error:
         raise ModelError(f"cannot import {cfg}. {faults_of(error)}") from None
-    except ModelError as error:
+    except (ModelError, ValueError) as error:
         raise ModelError(f"cannot import {cfg}: {error}") from None
     try:
         named = _named(spec, network.normalised, _numbers(weights.read_bytes()))

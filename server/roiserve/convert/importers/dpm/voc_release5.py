@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from roiserve.convert.importers.dpm.matlab import load_variable
 from roiserve.convert.importers.dpm.stars import Array, Mixture, Part, Star
 from roiserve.core.errors import ModelError
 
@@ -16,22 +17,18 @@ _MIRRORED = [
 ]
 _RIGID = 100  # at this cost a step, a root never moves
 _EVALUATED_MARGIN = -1.1
+_MAX_FILTERS, _MAX_BLOCK_VALUES = 512, 64 * 64 * 32
 
 
 def read(path: Path) -> Mixture:
-    from scipy.io import loadmat  # slow to import
-
-    try:
-        model = loadmat(path, squeeze_me=True, struct_as_record=False).get("model")
-    except NotImplementedError:
-        raise ModelError("it is in MATLAB's format 7.3; save it again with -v7") from None
-    except Exception as error:  # SciPy raises many types on damaged files
-        raise ModelError(f"it is damaged, or not a MATLAB file: {error}") from None
+    model = load_variable(path, "model")
     if not all(hasattr(model, name) for name in ("rules", "blocks", "features", "type")):
         raise ModelError("it has no `model` of voc-release5's. Earlier releases are not supported")
     if model.type != "M":
         raise ModelError("it is a grammar model, and only mixtures of stars are supported")
     rules = np.atleast_1d(model.rules[model.start - 1])
+    if sum(np.size(rule.rhs) for rule in rules) > _MAX_FILTERS:
+        raise ModelError(f"it has more than {_MAX_FILTERS} filters")
     fits = np.atleast_1d(model.bboxpred) if hasattr(model, "bboxpred") else [None] * len(rules)
     settings = {
         "origin": "voc-release5",
@@ -69,7 +66,10 @@ def _star(model: Any, rule: Any, fit: Any) -> Star:
 
 
 def _block(model: Any, user: Any) -> Array:
-    return np.array(model.blocks[user.blocklabel - 1].w, np.float64)
+    values = model.blocks[user.blocklabel - 1].w
+    if np.size(values) > _MAX_BLOCK_VALUES:
+        raise ModelError(f"one of its blocks has more than {_MAX_BLOCK_VALUES:,} weights")
+    return np.array(values, np.float64)
 
 
 def _biases(model: Any, rule: Any) -> Array:

@@ -50,7 +50,7 @@ export interface DetectRequest {
     | undefined;
   /**
    * The most boxes to return; the best are kept. From 1 to the model's `max_boxes`, which is what
-   * unset means.
+   * unset means. With tiles, that limit is 10,000.
    */
   maxBoxes?:
     | number
@@ -66,6 +66,12 @@ export interface DetectRequest {
   labels: string[];
   /** Leaves out the masks and keypoints of a model that has them, which saves their time on a CPU. */
   boxesOnly: boolean;
+  /**
+   * Cuts a large image into overlapping tiles, to find small objects. A tile has the shape of the
+   * model's input, and its longer side spans this many pixels of the image: at least 32, and enough
+   * for at most 2,000 tiles. 0 runs the image whole, and unset means the model's `tile`.
+   */
+  tile?: number | undefined;
 }
 
 /** An upright image, as pixels. */
@@ -232,7 +238,7 @@ export interface Model {
   labels: string[];
   /** The lowest `min_score` that a request may ask for. */
   minScore: number;
-  /** The highest `max_boxes` that a request may ask for. */
+  /** The highest `max_boxes` that a request without tiles may ask for. */
   maxBoxes: number;
   /** What `DetectResponse.model_digest` holds, until the model is reloaded. */
   digest: string;
@@ -248,6 +254,8 @@ export interface Model {
   extraOutputs: string[];
   /** The category id of each of `labels`, for results in COCO's format. */
   categoryIds: number[];
+  /** The `tile` of a request that sets none. 0 means that images are run whole. */
+  tile: number;
 }
 
 function createBaseDetectRequest(): DetectRequest {
@@ -259,6 +267,7 @@ function createBaseDetectRequest(): DetectRequest {
     rawImage: undefined,
     labels: [],
     boxesOnly: false,
+    tile: undefined,
   };
 }
 
@@ -284,6 +293,9 @@ export const DetectRequest: MessageFns<DetectRequest> = {
     }
     if (message.boxesOnly !== false) {
       writer.uint32(56).bool(message.boxesOnly);
+    }
+    if (message.tile !== undefined) {
+      writer.uint32(64).int32(message.tile);
     }
     return writer;
   },
@@ -357,6 +369,14 @@ export const DetectRequest: MessageFns<DetectRequest> = {
             message.boxesOnly = reader.bool();
             continue;
           }
+          case 8: {
+            if (tag !== 64) {
+              break;
+            }
+
+            message.tile = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -383,6 +403,7 @@ export const DetectRequest: MessageFns<DetectRequest> = {
       : undefined;
     message.labels = object.labels?.map((e) => e) || [];
     message.boxesOnly = object.boxesOnly ?? false;
+    message.tile = object.tile ?? undefined;
     return message;
   },
 };
@@ -1555,6 +1576,7 @@ function createBaseModel(): Model {
     inputHeight: 0,
     extraOutputs: [],
     categoryIds: [],
+    tile: 0,
   };
 }
 
@@ -1599,6 +1621,9 @@ export const Model: MessageFns<Model> = {
         writer.int32(v);
       }
       writer.join();
+    }
+    if (message.tile !== 0) {
+      writer.uint32(104).int32(message.tile);
     }
     return writer;
   },
@@ -1722,6 +1747,14 @@ export const Model: MessageFns<Model> = {
 
             break;
           }
+          case 13: {
+            if (tag !== 104) {
+              break;
+            }
+
+            message.tile = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1751,6 +1784,7 @@ export const Model: MessageFns<Model> = {
     message.inputHeight = object.inputHeight ?? 0;
     message.extraOutputs = object.extraOutputs?.map((e) => e) || [];
     message.categoryIds = object.categoryIds?.map((e) => e) || [];
+    message.tile = object.tile ?? 0;
     return message;
   },
 };

@@ -1,7 +1,9 @@
 """Loads a configuration file, with the files that it builds on, as plain dictionaries."""
 
 import ast
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,10 @@ import yaml
 from roiserve.convert.importers.rcnn.configs.python_values import PythonConfig
 from roiserve.convert.importers.rcnn.configs.tree import Code, merged
 from roiserve.core.errors import ModelError, quoted
+from roiserve.system.documents import parse_yaml, read_small
 
 SUFFIXES = (".yaml", ".yml", ".py")
-_MAX_CHAIN = 30
+_MAX_FILES = 100
 # Older trainers stored each file's path, and then its text, with the bases first.
 _PATH_LINE = re.compile(r"^(?:(?:/|[A-Za-z]:\\).*|[\w./\\+-]+)\.py\r?$", re.MULTILINE)
 
@@ -29,21 +32,25 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _construct_tuple)
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda _, suffix, __: Code(suffix))
 
 
-def load_file(path: Path, depth: int = 0) -> dict[str, Any]:
+def load_file(path: Path) -> dict[str, Any]:
     """Reads Detectron2's YAML, or MMDetection's Python."""
-    if depth > _MAX_CHAIN:
-        raise ModelError(f"{path} is its own base")
+    return _load(path, files_read=itertools.count(1))
+
+
+def _load(path: Path, files_read: Iterator[int]) -> dict[str, Any]:
+    if next(files_read) > _MAX_FILES:
+        raise ModelError(f"{path} is its own base, or one of more than {_MAX_FILES} bases")
     try:
         if path.suffix.lower() == ".py":
-            python = PythonConfig(path.read_bytes())
-            return python.evaluate(_load_bases(path, python.bases, depth))
-        values = _parse_yaml(path.read_bytes())
+            python = PythonConfig(read_small(path))
+            return python.evaluate(_load_bases(path, python.bases, files_read))
+        values = _parse_yaml(read_small(path))
         base = values.pop("_BASE_", None)
-        inherited = _load_bases(path, [base] if base else [], depth)
+        inherited = _load_bases(path, [base] if base else [], files_read)
         return dict(merged(inherited, values))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    except (SyntaxError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ModelError(f"cannot read {path}: {error}") from None
 
 
@@ -61,7 +68,7 @@ def load_stored(text: str) -> dict[str, Any]:
     return values
 
 
-def _load_bases(path: Path, names: list[str], depth: int) -> dict[str, Any]:
+def _load_bases(path: Path, names: list[str], files_read: Iterator[int]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name in map(str, names):
         base = path.parent / Path(name).expanduser()
@@ -70,12 +77,12 @@ def _load_bases(path: Path, names: list[str], depth: int) -> dict[str, Any]:
                 f"it builds on {quoted(name)}, which is not there. The trainer writes a whole "
                 f"configuration beside its checkpoints."
             )
-        values |= load_file(base, depth + 1)
+        values |= _load(base, files_read)
     return values
 
 
 def _parse_yaml(data: bytes) -> dict[str, Any]:
-    values = yaml.load(data, _Loader)
+    values = parse_yaml(data, _Loader)
     if not isinstance(values, dict):
         raise ValueError("it holds no settings")
     return dict(_with_literals(values))

@@ -1,0 +1,149 @@
+"""Gets a model's answers for `roiserve eval`, from an engine here or from a server."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import compress
+from typing import NamedTuple
+
+from roiserve.core.errors import Code, DataError, ImageError
+from roiserve.core.images import DecodedImage, RowLimit
+from roiserve.core.instances import MASKS, Detection, Instances
+from roiserve.core.masks import encode_masks
+from roiserve.core.requests import Options
+from roiserve.engines.engine import Engine
+from roiserve.images.decoding import decode, decode_crop, decode_whole
+from roiserve.images.sizing import Sizing
+from roiserve.images.tiles import pieces_of
+from roiserve.service.merging import merge
+from roiserve.service.selection import Selection
+from roiserve.system.progress import with_progress
+from roiserve.training.datasets import LabelledPhoto
+from roiserve_client import Client, Error
+from roiserve_client.embedding import model_named
+
+_log = logging.getLogger(__name__)
+_CALLERS = 8
+
+
+class _Answer(NamedTuple):
+    photo: LabelledPhoto
+    detections: Sequence[Detection]
+    masks: Sequence[str] | None
+
+
+class Answers(NamedTuple):
+    """All that a model finds in the photos that could be read, down to its lowest score."""
+
+    photos: list[LabelledPhoto]
+    detections: list[Sequence[Detection]]
+    masks: list[Sequence[str]]
+    """Each detection's RLE `counts`. It is empty unless masks are being scored."""
+    lowest_score: float
+    is_tiled: bool
+
+
+def run_engine(engine: Engine, photos: Sequence[LabelledPhoto], tile: int | None) -> Answers:
+    spec = engine.spec
+    _check_labels(spec.labels, photos)
+    rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, photos) else None
+    lowest = spec.thresholds.min_score
+    selection = Selection(Options(lowest, tile=tile), spec)
+
+    def run(image: DecodedImage) -> Instances:
+        row_limit = RowLimit() if rule else RowLimit(max_rows=0)
+        (found,) = engine.run([replace(image, row_limit=row_limit)]).instances
+        return found
+
+    def answer(photo: LabelledPhoto) -> _Answer:
+        found = selection.apply(_detect(photo, selection.tile, spec.preprocessing.sizing, run))
+        masks = encode_masks(found.extras[MASKS], found.boxes, photo.size, rule) if rule else None
+        return _Answer(photo, replace(found, extras={}), masks)
+
+    answers = map(_or_nothing(answer), photos)
+    return _collect(answers, len(photos), lowest, bool(selection.tile))
+
+
+def _detect(
+    photo: LabelledPhoto, tile: int, sizing: Sizing, run: Callable[[DecodedImage], Instances]
+) -> Instances:
+    crops = pieces_of(photo.size, tile, sizing) if tile else []
+    if len(crops) < 2:
+        return run(decode(photo.path.read_bytes(), sizing))
+    picture = decode_whole(photo.path.read_bytes())
+    return merge({crop: run(decode_crop(picture, crop, sizing)) for crop in crops}, photo.size)
+
+
+def ask_server(
+    client: Client, name: str, photos: Sequence[LabelledPhoto], tile: int | None
+) -> Answers:
+    served = model_named(name, client.list_models())
+    _check_labels(served.labels, photos)
+    scores_masks = _scores_masks(MASKS in served.extra_outputs, photos)
+
+    def answer(photo: LabelledPhoto) -> _Answer:
+        try:
+            result = client.detect(
+                photo.path, name, served.min_score, boxes_only=not scores_masks, tile=tile
+            )
+        except Error as error:
+            is_photo_at_fault = error.code.name == Code.INVALID_ARGUMENT.name
+            if is_photo_at_fault and not str(error).startswith("tile"):
+                raise ImageError(str(error)) from error
+            raise DataError(f"{photo.path}: {error}") from error
+        found = [Detection(one.label, one.score, one.box) for one in result.detections]
+        masks = [one.mask.counts for one in result.detections if one.mask]
+        return _Answer(photo, found, masks if scores_masks else None)
+
+    is_tiled = bool(served.tile if tile is None else tile)
+    with ThreadPoolExecutor(_CALLERS) as callers:
+        answers = callers.map(_or_nothing(answer), photos)
+        return _collect(answers, len(photos), served.min_score, is_tiled)
+
+
+def _or_nothing(
+    answer: Callable[[LabelledPhoto], _Answer],
+) -> Callable[[LabelledPhoto], _Answer | None]:
+    """Leaves out a photo that cannot be read, with a warning."""
+
+    def attempt(photo: LabelledPhoto) -> _Answer | None:
+        try:
+            return answer(photo)
+        except (ImageError, OSError) as error:
+            _log.warning("warning: %s: left out, since %s", photo.path, error)
+            return None
+
+    return attempt
+
+
+def _collect(
+    answers: Iterable[_Answer | None], count: int, lowest_score: float, is_tiled: bool
+) -> Answers:
+    given = [one for one in with_progress(answers, count, "Evaluating") if one]
+    if not given:
+        raise DataError("none of the photos can be read")
+    return Answers(
+        [one.photo for one in given],
+        [one.detections for one in given],
+        [one.masks for one in given if one.masks is not None],
+        lowest_score,
+        is_tiled,
+    )
+
+
+def _check_labels(known: Collection[str], photos: Sequence[LabelledPhoto]) -> None:
+    present = {label for photo in photos for label in compress(photo.labels, ~photo.crowd)}
+    if present and present.isdisjoint(known):
+        raise DataError(f"the photos have none of the model's labels: {', '.join(known)}")
+    if unknown := sorted(present.difference(known)):
+        _log.warning(
+            "warning: the model has no label for these, which score 0: %s", ", ".join(unknown)
+        )
+
+
+def _scores_masks(has_masks: bool, photos: Sequence[LabelledPhoto]) -> bool:
+    are_labelled = any(any(photo.outlines) for photo in photos)
+    if has_masks and not are_labelled:
+        _log.warning("warning: the model gives masks, but the labels have none to score them by")
+    return has_masks and are_labelled

@@ -1,0 +1,97 @@
+"""labelme: a JSON file a photo, with its shapes in pixels of the upright photo."""
+
+import base64
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roiserve.core.errors import ImageError
+from roiserve.core.images import Size
+from roiserve.images.decoding import decode_whole
+from roiserve.system.documents import parse_json
+from roiserve.training.datasets.photos import Annotation, Mark
+from roiserve.training.datasets.text import Faults, mentions, number
+from roiserve.training.datasets.tree import Tree
+
+IGNORED_REGION = "__ignore__"
+_POLYGONS = ("polygon", "rotation", "oriented_rectangle")
+_CIRCLE_CORNERS = 32
+_MAX_MASK_RUNS = 100_000
+_Points = NDArray[np.float64]
+
+
+def read_labelme(tree: Tree, faults: Faults) -> list[Annotation]:
+    annotations = []
+    for path in tree.with_suffix(".json"):
+        with faults.leaving_out(path):
+            data = path.read_bytes()
+            if not mentions(data, b'"shapes"') or mentions(data, b'"file_name"'):
+                continue
+            document = parse_json(data)
+            if isinstance(document, dict) and {"shapes", "imagePath"} <= document.keys():
+                annotations.append(_read(path, document, faults))
+    return annotations
+
+
+def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> Annotation:
+    # Shapes with one label and one group are the parts of one object.
+    objects: dict[tuple[str, Hashable], list[tuple[_Points, list[Any]]]] = defaultdict(list)
+    for index, shape in enumerate(document["shapes"]):
+        label, group = str(shape["label"] or "").strip(), shape.get("group_id")
+        try:
+            part = _corners_and_polygons(shape)
+        except (ValueError, TypeError, ImageError) as error:
+            faults.append(f"{path}: the {label} shape is left out, since {error}")
+        else:
+            objects[label, index if group is None else str(group)].append(part)
+
+    marks = []
+    for (label, _), parts in objects.items():
+        corners = np.concatenate([corners for corners, _ in parts])
+        box = [*corners.min(0).tolist(), *corners.max(0).tolist()]
+        polygons = [polygon for _, polygons in parts for polygon in polygons]
+        marks.append(Mark(label, box, crowd=label == IGNORED_REGION, segmentation=polygons))
+    frame = Size(*(int(number(document.get(key) or 0)) for key in ("imageHeight", "imageWidth")))
+    return Annotation(
+        path,
+        path.with_suffix("").as_posix(),  # as in VOC, `imagePath` may be stale
+        frame if min(frame) > 1 else None,
+        other_name=str(document["imagePath"]),
+        marks=marks,
+    )
+
+
+def _corners_and_polygons(shape: Mapping[str, Any]) -> tuple[_Points, list[Any]]:
+    """Points [N, 2] whose extent is the shape's box, and its mask as COCO's polygons, if any."""
+    kind = shape.get("shape_type") or "polygon"
+    if kind not in (*_POLYGONS, "rectangle", "circle", "mask"):
+        raise ValueError(f"a {kind} has no area")
+    points = np.array([(number(x), number(y)) for x, y in shape.get("points") or ()])
+    if len(points) < 2 or not np.isfinite(points).all():
+        raise ValueError("it lacks points, or they are not numbers")
+    if kind == "rectangle":
+        return points, []
+    if kind == "mask":
+        rectangles = _column_runs(base64.b64decode(shape.get("mask") or "")) + points[0].astype(int)
+        return rectangles.reshape(-1, 2), rectangles.reshape(-1, 8).tolist()
+    if kind == "circle":
+        angles = np.linspace(0, 2 * math.pi, _CIRCLE_CORNERS, endpoint=False)
+        directions = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        points = points[0] + math.dist(points[0], points[1]) * directions
+    return points, [points.ravel().tolist()]
+
+
+def _column_runs(png: bytes) -> _Points:
+    """A bitmap's pixels as rectangles [N, 4 corners, 2], one for each run down a column."""
+    columns = np.asarray(decode_whole(png).getchannel(0)).T > 0
+    x, y = np.nonzero(np.diff(columns, prepend=False, append=False))
+    if not 0 < len(x) <= 2 * _MAX_MASK_RUNS:
+        raise ValueError(f"its mask is empty, or has more than {_MAX_MASK_RUNS:,} runs")
+    left, top, bottom = x[::2], y[::2], y[1::2]
+    corners = [(left, top), (left + 1, top), (left + 1, bottom), (left, bottom)]
+    return np.array(corners, np.float64).transpose(2, 0, 1)

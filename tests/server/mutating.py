@@ -1,0 +1,27 @@
+"""Seeded damage to a text file."""
+
+import random
+import re
+
+_ODD_VALUES = [
+    *("", "0", "-1", "2000000000", "1e400", "9" * 30, "NaN", "0.5", "1,5", "null", "true"),
+    *('"text"', "[]", "{}", "[[1]]", '{"a": 1}', "\0", "é", "../.."),
+]
+_TOKEN = re.compile(r'"[^"]*"|[\w.+-]+|\[[^][]*\]')
+
+
+def mutations(text, count):
+    """Copies with a value or two replaced, a part cut out, or a byte changed."""
+    dice = random.Random(0)
+    for _ in range(count):
+        mutated = text
+        for _ in range(dice.randint(1, 2)):
+            tokens = list(_TOKEN.finditer(mutated)) or [re.match("", "")]
+            start, end = dice.choice(tokens).span()
+            if dice.random() < 0.15:
+                end = dice.randint(start, len(mutated))
+            mutated = mutated[:start] + dice.choice(_ODD_VALUES) + mutated[end:]
+        data = bytearray(mutated.encode())
+        if data and dice.random() < 0.1:
+            data[dice.randrange(len(data))] = dice.randrange(256)
+        yield bytes(data)
