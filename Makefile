@@ -38,7 +38,7 @@ build/kserve: | install
 # The rivals' own environment, which falls back on ours for PyTorch.
 build/peers: | install
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet litserve matplotlib nvidia-pytriton
+	$@/bin/pip install --quiet litserve nncf nvidia-pytriton openvino
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/$(VENV)/lib/*/site-packages)')" \
 		> $$(echo $@/lib/*/site-packages)/ours.pth
 

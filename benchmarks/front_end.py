@@ -27,6 +27,7 @@ from roiserve.core.instances import Instances
 from roiserve.engines.engine import BatchResult, Engine, Finish
 from roiserve.engines.plan import Plan
 from roiserve.store.folder import open_folder
+from roiserve_client import AsyncClient
 from roiserve_client._proto import SERVICE, messages
 
 
@@ -60,6 +61,19 @@ async def _grpc_calls(server: Server, image: bytes, callers: int, ends: float) -
         return sum(await asyncio.gather(*(caller() for _ in range(callers))))
 
 
+async def _client_calls(server: Server, image: bytes, callers: int, ends: float) -> int:
+    """Through our own client, which opens a connection to each front end."""
+
+    async def caller() -> int:
+        count = 0
+        while time.monotonic() < ends:
+            count += bool(await client.detect(image))
+        return count
+
+    async with AsyncClient(server.address) as client:
+        return sum(await asyncio.gather(*(caller() for _ in range(callers))))
+
+
 async def _http_calls(server: Server, image: bytes, callers: int, ends: float) -> int:
     async def caller() -> int:
         count, connection = 0, await http_client.connect(server.http_url)
@@ -73,12 +87,13 @@ async def _http_calls(server: Server, image: bytes, callers: int, ends: float) -
 
 async def _measure(
     server: Server, load: _Load, image: bytes, callers: int, seconds: float
-) -> tuple[float, float]:
-    """Calls per second, and the server's CPU milliseconds per call."""
-    cpu_before, started = server.metric("process_cpu_seconds_total"), time.monotonic()
+) -> tuple[float, float, float]:
+    """Calls per second, and CPU milliseconds per call: of all processes, and of the scheduler's."""
+    before, started = server.cpu_seconds(), time.monotonic()
     count = await load(server, image, callers, started + seconds)
     rate = count / (time.monotonic() - started)
-    return rate, 1000 * (server.metric("process_cpu_seconds_total") - cpu_before) / count
+    spent = 1000 * np.subtract(server.cpu_seconds(), before) / count
+    return rate, spent.sum(), spent[0]
 
 
 def main(
@@ -91,27 +106,26 @@ def main(
     scene = Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 50).convert("RGB")
     with ExitStack() as stack:
 
-        def start(**settings: Any) -> Server:
-            return stack.enter_context(Server(module="benchmarks.front_end", **settings))
+        def start(*flags: str, **settings: Any) -> Server:
+            return stack.enter_context(Server(*flags, module="benchmarks.front_end", **settings))
 
         # A server for each row, so that the rows have the same history.
         rows: dict[str, tuple[Server, _Load]]
         rows = {"gRPC": (start(), _grpc_calls), "HTTP": (start(http_port=0), _http_calls)}
+        rows["gRPC, 2 front ends"] = (start("--front-ends=2"), _client_calls)
         if baseline:
             rows["gRPC, baseline"] = (start(checkout=baseline), _grpc_calls)
 
-        print("| JPEG | Protocol | Calls per second | CPU ms per call | Over gRPC's |")
+        print("| JPEG | Protocol | Calls per second | CPU ms per call | The scheduler's |")
         for width, height in ((160, 120), (320, 240), (640, 480)):
             scene.resize((width, height)).save(file := io.BytesIO(), "JPEG")
-            figures: dict[str, list[tuple[float, float]]] = {name: [] for name in rows}
+            figures: dict[str, list[tuple[float, float, float]]] = {name: [] for name in rows}
             for name in list(rows) * rounds:
                 measuring = _measure(*rows[name], file.getvalue(), callers, seconds)
                 figures[name].append(asyncio.run(measuring))
             for name, measured in figures.items():
-                rate, cpu_time = np.median(measured, axis=0)
-                # Round by round, since the machine's speed drifts.
-                ratio = np.median(np.divide(measured, figures["gRPC"])[:, 1])
-                row = f"{name} | {rate:.0f} | {cpu_time:.2f} | {ratio:.2f}"
+                rate, cpu_time, in_scheduler = np.median(measured, axis=0)
+                row = f"{name} | {rate:.0f} | {cpu_time:.2f} | {in_scheduler:.3f}"
                 print(f"| {width} by {height} | {row} |", flush=True)
 
 

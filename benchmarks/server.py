@@ -3,11 +3,14 @@
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import IO, Self
 from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
+
+_WHOLE_PROCESS = 2  # the low bits of Linux's id for a process's CPU clock
 
 
 class Server:
@@ -46,6 +49,15 @@ class Server:
         """Resident now. VmHWM is the most since `forget_peak`."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return round(int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6)
+
+    def children(self) -> list[int]:
+        listings = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [int(child) for listing in listings for child in listing.read_text().split()]
+
+    def cpu_seconds(self) -> list[float]:
+        """Of the first process, and then of each front end."""
+        clocks = (~pid << 3 | _WHOLE_PROCESS for pid in (self.process.pid, *self.children()))
+        return list(map(time.clock_gettime, clocks))
 
     def forget_peak(self) -> None:
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")

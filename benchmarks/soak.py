@@ -1,10 +1,11 @@
-"""Good and bad images, stalls, reloads, pauses and a restart, with every answer checked.
+"""Good and bad images, stalls, reloads, pauses, kills and a restart, with every answer checked.
 
 python -m benchmarks.soak PHOTOS
 """
 
 import asyncio
 import json
+import os
 import shutil
 import signal
 import tempfile
@@ -95,6 +96,7 @@ class Soak:
             await self._reload(self._versions[turn % len(self._versions)], "loaded")
             await self._add_or_remove_a_model()
             await self._pause()
+            await self._kill_a_front_end()
             self.memory.append(self.server.megabytes())
             turn += 1
             if left < seconds / 2 and not self.counts["restarts"]:
@@ -120,6 +122,17 @@ class Soak:
             photo = self._random.choice(self._good)
             self._check([photo], [await self._client.detect(photo, "guest", _MIN_SCORE)])
         self.counts["models added" if is_coming else "models removed"] += 1
+
+    async def _kill_a_front_end(self) -> None:
+        if count := await asyncio.to_thread(self.server.metric, "roiserve_front_ends"):
+            children = self.server.children()
+            os.kill(self._random.choice(children), signal.SIGKILL)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                while len(set(self.server.children()) - set(children)) != 1 or count != (
+                    await asyncio.to_thread(self.server.metric, "roiserve_front_ends")
+                ):
+                    await asyncio.sleep(0.2)
+            self.counts["front ends killed"] += 1
 
     async def _pause(self) -> None:
         self.server.process.send_signal(signal.SIGSTOP)

@@ -57,13 +57,14 @@ def _mean_ap(client: Client, photos: Sequence[LabelledPhoto], tile: int) -> floa
 def _cost(server: Server, client: Client, mosaic: Path, tile: int) -> None:
     """Times ever larger pictures, made by repeating one mosaic."""
     pixels = np.asarray(Image.open(mosaic))
+    server.forget_peak()
+    before = server.megabytes()  # once, since the server keeps the memory that it frees
     print("| Megapixels | Seconds | Seconds per megapixel | Objects | Added memory, MB |")
     for megapixels in _MEGAPIXELS:
         height, width = (round(side * (megapixels * 1e6 / 12) ** 0.5) for side in (3, 4))
         repeated = np.tile(pixels, (3, 3, 1))[:height, :width]
         Image.fromarray(repeated).save(file := io.BytesIO(), "JPEG", quality=90)
-        server.forget_peak()
-        before, started = server.megabytes(), time.perf_counter()
+        started = time.perf_counter()
         found = client.detect(file.getvalue(), tile=tile).detections
         seconds, added = time.perf_counter() - started, server.megabytes("VmHWM") - before
         figures = (f"{seconds:.1f}", f"{seconds / megapixels:.2f}", len(found), added)

@@ -33,7 +33,9 @@ def _loads(photo: bytes) -> dict[str, _Load]:
         async def load(client: AsyncClient) -> int:
             # In one call, which `detect_batch` would split.
             requests = [{"image": image} for image in images]
-            reply = await client._batch_detect(messages.BatchDetectRequest(requests=requests))
+            reply = await client._pool.first.batch_detect(
+                messages.BatchDetectRequest(requests=requests)
+            )
             return sum(result.HasField("response") for result in reply.results)
 
         return load

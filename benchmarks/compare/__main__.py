@@ -1,131 +1,160 @@
-"""make build/peers && python -m benchmarks.compare PHOTOS"""
+"""make build/peers && python -m benchmarks.compare --help"""
 
-import json
-import math
 import subprocess
-import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from statistics import median
+from typing import Annotated, Any
 
+import numpy as np
 import torch
 import typer
+from pycocotools import mask as coco_masks
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.ops import box_iou
 
 import roiserve
-from benchmarks.compare import peers
-from benchmarks.compare.contenders import CONTENDERS, PEERS_PYTHON, Detect, as_found, started
+from benchmarks import penn_fudan
+from benchmarks.compare import models, peers
+from benchmarks.compare.contenders import NAMES, PEERS_PYTHON, Round, started
 from benchmarks.timing import describe
 from roiserve.convert.calibrate import calibrate_folder
-from roiserve.convert.export import export_folder
-from roiserve.convert.importers.rcnn.comparing import compare
+from roiserve.core.images import Size
 from roiserve.core.instances import Detection
-from roiserve.spec import Thresholds
-from roiserve.store.folder import CALIBRATION_FILE, open_folder
-from roiserve_client._cli.bench import arrivals
+from roiserve.training.coco_rule import coco_precisions, mask_precisions
+from roiserve.training.datasets import read_dataset
+from roiserve_client import Result
 from roiserve_client._folders import find_photos
 from tests.server.sources import torchvision_model
 
-_CALLERS = 8
-_CALIBRATION_PHOTOS = 8
+_CALLERS = 4
 _LIKE_IOU = 0.7
-Answers = Sequence[Sequence[Detection]]
+_Judge = Callable[[Sequence[Any]], str]
+"""Says in a table's cells how good one round's answers are."""
+_Only = Annotated[str, typer.Option(help="The contenders.")]
+_EVERY = ",".join(NAMES)
+app = typer.Typer(add_completion=False)
 
 
-def _prepare(folder: Path, photos: Sequence[Path]) -> None:
-    """A real ResNet-50 under seeded heads that give many boxes, in each contender's form."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / peers.GRAPH).exists():
-        model = torchvision_model("fasterrcnn_resnet50_fpn", classes=90)
-        torch.save(model.state_dict(), folder / peers.WEIGHTS)
-        if not (folder / "ours").exists():
-            roiserve.import_torchvision(model, folder / "imported", list(map(str, range(1, 91))))
-            export_folder(open_folder(str(folder / "imported")), folder / "ours")
-        peers.export(folder, peers.decoded(photos[0].read_bytes()))
-    if not (folder / "ours" / CALIBRATION_FILE).exists():
-        calibrate_folder(folder / "ours", photos[-_CALIBRATION_PHOTOS:])
-
-
-def _under_load(detect: Detect, photos: list[bytes], rate: float) -> tuple[float, float, float]:
-    """The rate, p50 and p99. A photo's time starts when it is due, however slow the server is."""
-
-    def timed(photo: bytes, due: float) -> float:
-        detect(photo)
-        return time.perf_counter() - due
-
-    with ThreadPoolExecutor(len(photos)) as callers:
-        seconds = sorted(callers.map(timed, photos, arrivals(rate, len(photos))))
-    median, slowest = (seconds[math.ceil(share * len(photos)) - 1] for share in (0.5, 0.99))
-    return rate, median, slowest
-
-
-def _same_share(answers: Answers, expected: Answers, limits: Thresholds) -> float:
-    agreements = [compare(*pair, limits) for pair in zip(answers, expected, strict=True)]
-    return sum(one.matched for one in agreements) / sum(map(sum, agreements))
-
-
-def _like_share(answers: Answers, expected: Answers) -> float:
-    def has_like(one: Detection, found: Sequence[Detection]) -> bool:
-        boxes = torch.tensor([other.box for other in found if other.label == one.label])
-        return bool((box_iou(torch.tensor([one.box]), boxes.view(-1, 4)) > _LIKE_IOU).any())
-
-    pairs = zip(answers, expected, strict=True)
-    likes = [has_like(one, found) for found, wanted in pairs for one in wanted]
-    return sum(likes) / len(likes)
-
-
-def main(
-    photos: Path,
-    count: Annotated[int, typer.Option(help="Photos in each measurement.")] = 100,
-    loads: Annotated[
-        str, typer.Option(help="Arrival rates, as shares of each server's throughput.")
-    ] = "0.5,0.7,0.9",
-    only: Annotated[str, typer.Option(help="Contenders.")] = ",".join(CONTENDERS),
-    work: Annotated[Path, typer.Option(help="For the models and the chart.")] = Path(
-        "build/compare"
-    ),
+def _prepare(
+    folder: Path, make: Callable[[], FasterRCNN], labels: Sequence[str], photos: Sequence[Path]
 ) -> None:
-    """Serves one Faster R-CNN R50-FPN on the CPU, through each contender in turn."""
-    paths, shares = find_photos(photos), [float(load) for load in loads.split(",")]
-    files = [photo.read_bytes() for photo in paths[:count]]
-    if len(paths) < count + _CALIBRATION_PHOTOS:
-        raise typer.BadParameter(f"calibration needs {_CALIBRATION_PHOTOS} photos beyond --count")
-    _prepare(work, paths)
-    limits = open_folder(str(work / "ours")).spec.thresholds
-
-    predict = peers.eager(work, tuned=False)
-    predict([peers.decoded(files[0])])
-    began = time.perf_counter()
-    expected = [as_found(predict([peers.decoded(file)])[0]) for file in files]
-    eager = len(files) / (time.perf_counter() - began)
-    del predict
-
-    print(f"{describe(torch.device('cpu'))}\ntorchvision eager: {eager:.3f} images a second\n")
-    print(
-        "| Server | Images a second | Over eager | First answer, s | Peak MB | Same boxes "
-        "| Like boxes |",
-        *(f"p50, p99 at {share:.0%} |" for share in shares),
-    )
-    results = {}
-    for kind in only.split(","):
-        with started(kind, work, files[0]) as server, ThreadPoolExecutor(_CALLERS) as callers:
-            began = time.perf_counter()
-            answers = list(callers.map(server.detect, files))
-            rate = len(files) / (time.perf_counter() - began)
-            loaded = [_under_load(server.detect, files, share * rate) for share in shares]
-        results[CONTENDERS[kind]] = {"throughput": rate, "loads": loaded}
-        print(
-            f"| {CONTENDERS[kind]} | {rate:.3f} | {rate / eager:.2f} "
-            f"| {server.first_answer_seconds:.0f} | {server.peak_megabytes:.0f} "
-            f"| {_same_share(answers, expected, limits):.0%} "
-            f"| {_like_share(answers, expected):.0%} |",
-            *(f"{median:.1f}, {slowest:.1f} |" for _, median, slowest in loaded),
-            flush=True,
-        )
-        (work / "results.json").write_text(json.dumps(results))
-    chart = ["benchmarks.compare.chart", work / "results.json", work / "latency.svg"]
-    subprocess.run([PEERS_PYTHON, "-m", *map(str, chart)], check=True)
+    """Writes the model in each contender's form. Both int8 forms are calibrated on `photos`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / models.GRAPH).exists():
+        torch.save(make(), folder / models.PICKLE)
+        models.export(folder, models.decoded(photos[0].read_bytes()))
+    if not (folder / "ours").exists():
+        roiserve.import_torchvision(make(), folder / "ours", labels)
+        calibrate_folder(folder / "ours", photos)
+    if not (folder / models.INT8_GRAPH).exists():
+        command = [PEERS_PYTHON, "-m", models.__name__, folder, *photos]
+        subprocess.run(list(map(str, command)), check=True)
 
 
-typer.run(main)
+def _detections(answer: Any, labels: Sequence[str]) -> list[Detection]:
+    if isinstance(answer, Result):
+        return [Detection(one.label, one.score, one.box) for one in answer.detections]
+    rows = zip(*(answer[name].tolist() for name in ("labels", "scores", "boxes")), strict=True)
+    return [Detection(labels[label - 1], score, box) for label, score, box in rows]
+
+
+def _masks(answer: Any, size: Size) -> list[str]:
+    if isinstance(answer, Result):
+        return [one.mask.counts for one in answer.detections if one.mask]
+    maps, boxes = (torch.from_numpy(answer[name]) for name in ("masks", "boxes"))
+    pasted = paste_masks_in_image(maps, boxes, size) >= 0.5
+    return [coco_masks.encode(np.asfortranarray(one[0]))["counts"] for one in pasted]
+
+
+def _race(
+    folder: Path, photos: list[bytes], only: str, rounds: int, judge: _Judge, with_latency: bool
+) -> None:
+    """Prints a row for each contender. They take turns, so that a slow spell hits them alike."""
+    kinds, busy, lone = only.split(","), dict[str, list[Round]](), dict[str, list[float]]()
+    with ExitStack() as stack:
+        running = {x: stack.enter_context(started(x, folder, photos, _CALLERS)) for x in kinds}
+        for kind in kinds * rounds:
+            busy.setdefault(kind, []).append(running[kind].run(photos, _CALLERS))
+            if with_latency:
+                lone.setdefault(kind, []).extend(running[kind].run(photos, 1).latencies)
+        megabytes = {kind: running[kind].peak_megabytes() for kind in kinds}
+
+    rates = {kind: [len(photos) / one.seconds for one in busy[kind]] for kind in kinds}
+    rivals = [kind for kind in kinds if not kind.startswith("roiserve")]
+    best = max(rivals or kinds, key=lambda kind: median(rates[kind]))
+    for kind in kinds:
+        cells = [NAMES[kind], _spread(rates[kind]), _spread(np.divide(rates[kind], rates[best]))]
+        if with_latency:
+            cells += [f"{1000 * one:.0f}" for one in np.percentile(lone[kind], (50, 90))]
+        cells += [judge(busy[kind][-1].answers), f"{megabytes[kind]:,.0f}"]
+        print("|", " | ".join(cells), "|")
+
+
+def _spread(values: Any) -> str:
+    return f"{np.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+@app.command()
+def trained(
+    penn_fudan_out: Path, rounds: int = 3, only: _Only = _EVERY, work: Path = Path("build/compare")
+) -> None:
+    """The Mask R-CNN that `benchmarks.penn_fudan` trained, on its 50 held-out photos."""
+
+    def make() -> FasterRCNN:
+        model = penn_fudan.mask_rcnn().eval()
+        model.load_state_dict(torch.load(penn_fudan_out / penn_fudan.WEIGHTS_FILE)["model"])
+        return model
+
+    def judge(answers: Sequence[Any]) -> str:
+        boxes = [_detections(answer, ["person"]) for answer in answers]
+        masks = [_masks(one, photo.size) for one, photo in zip(answers, data.test, strict=True)]
+        scores = (coco_precisions(data.test, boxes), mask_precisions(data.test, boxes, masks))
+        return " | ".join(f"{one['person'].ap:.1f}" for one in scores)
+
+    data = read_dataset(penn_fudan_out / penn_fudan.DATA_FOLDER)
+    _prepare(work / "trained", make, ["person"], [one.path for one in data.train[::4]])
+    print(describe(torch.device("cpu")))
+    print("| | Images per second | Over the best rival | p50 | p90 | Box AP | Mask AP | Peak MB |")
+    photos = [one.path.read_bytes() for one in data.test]
+    _race(work / "trained", photos, only, rounds, judge, with_latency=True)
+
+
+@app.command()
+def seeded(
+    photos: Path,
+    count: int = 12,
+    rounds: int = 3,
+    only: _Only = _EVERY,
+    work: Path = Path("build/compare"),
+) -> None:
+    """A Faster R-CNN R50-FPN at its full size: a real ResNet-50 under seeded heads."""
+
+    def judge(answers: Sequence[Any]) -> str:
+        likes = []
+        for answer, wanted in zip(answers, expected, strict=True):
+            found = _detections(answer, labels)
+            for one in wanted:
+                boxes = torch.tensor([other.box for other in found if other.label == one.label])
+                likes.append(
+                    bool((box_iou(torch.tensor([one.box]), boxes.view(-1, 4)) > _LIKE_IOU).any())
+                )
+        return f"{np.mean(likes):.0%}"
+
+    paths, labels = find_photos(photos), list(map(str, range(1, 91)))
+    if len(paths) < count + 8:
+        raise typer.BadParameter("calibration needs 8 photos beyond --count")
+    make = partial(torchvision_model, "fasterrcnn_resnet50_fpn", classes=len(labels))
+    _prepare(work / "seeded", make, labels, paths[-8:])
+    files, predict = [path.read_bytes() for path in paths[:count]], peers.eager(work / "seeded")
+    expected = [_detections(predict(models.decoded(file)), labels) for file in files]
+    print(describe(torch.device("cpu")))
+    print("| | Images per second | Over the best rival | Like boxes | Peak MB |")
+    _race(work / "seeded", files, only, rounds, judge, with_latency=False)
+
+
+if __name__ == "__main__":
+    app()

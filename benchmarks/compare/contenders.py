@@ -1,129 +1,163 @@
-"""Starting each server, calling it, and weighing it."""
+"""Starting each contender, giving it photos, and weighing it."""
 
-import base64
-import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import sysconfig
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from functools import cache
+from multiprocessing import connection
 from pathlib import Path
-from typing import Any
-from urllib.request import ProxyHandler, Request, build_opener
+from typing import Any, NamedTuple
 
 import grpc
-import numpy as np
+import httpx
 
-from benchmarks.compare.peers import Rows
-from roiserve.core.instances import Detection
+from benchmarks.compare.peers import KEY
+from roiserve.api.grpc.open_inference import inference_pb2
 from roiserve_client import Client, Error
 
-Detect = Callable[[bytes], list[Detection]]
-CONTENDERS = {
-    "roiserve": "roiserve, auto",
-    "roiserve-fp32": "roiserve, fp32",
-    "roiserve-onnx": "roiserve, fp32 in ONNX Runtime",
-    "single": "LitServe, no batching",
-    "batched": "LitServe, batches of 4",
-    "onnx": "torchvision's ONNX export, behind LitServe",
-    "triton": "Triton, through PyTriton",
+NAMES = {
+    "roiserve-int8": "roiserve in int8, served",
+    "roiserve-fp32": "roiserve in float32, served",
+    "openvino-int8": "OpenVINO in int8, with no server",
+    "openvino-fp32": "OpenVINO in float32, with no server",
+    "triton": "ONNX Runtime in Triton's Python backend",
+    "onnx": "ONNX Runtime behind LitServe",
+    "eager": "torchvision behind LitServe",
 }
-_OUR_FLAGS = {
-    "roiserve": [],
-    "roiserve-fp32": ["--precision=fp32"],
-    "roiserve-onnx": ["--engine=onnxruntime"],
-}
-_START_SECONDS = 240
-_PEERS = Path(__file__).parents[2] / "build" / "peers"
-PEERS_PYTHON = str(_PEERS / "bin" / "python")
+_START_SECONDS = 300
+_BUILD = Path(__file__).parents[2] / "build"
+PEERS_PYTHON = str(_BUILD / "peers" / "bin" / "python")
 
 
-@dataclass
-class Running:
-    detect: Detect
-    first_answer_seconds: float = 0
-    peak_megabytes: float = 0
+class Round(NamedTuple):
+    seconds: float
+    latencies: Sequence[float]
+    answers: Sequence[Any]
+    """Our client's results, or a rival's arrays."""
 
 
-def as_found(rows: Rows) -> list[Detection]:
-    return [Detection(str(int(label)), score, box) for label, score, *box in rows]
+Run = Callable[[Sequence[bytes], int], Round]
+"""Sends each photo once, from this many callers, who each wait for their answers."""
+
+
+class Contender:
+    """A process that is paused between its turns, so that it takes no time from the others."""
+
+    def __init__(self, process: subprocess.Popen[bytes], run: Run) -> None:
+        self._process, self._run = process, run
+
+    def run(self, photos: Sequence[bytes], callers: int) -> Round:
+        self.signal(signal.SIGCONT)
+        result = self._run(photos, callers)
+        self.signal(signal.SIGSTOP)
+        return result
+
+    def peak_megabytes(self) -> float:
+        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in _family(self._process.pid))
+        return sum(int(one.partition("VmHWM:")[2].split()[0]) for one in statuses) * 1024 / 1e6
+
+    def signal(self, number: int) -> None:
+        for pid in _family(self._process.pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
 
 @contextmanager
-def started(kind: str, folder: Path, photo: bytes) -> Iterator[Running]:
-    """From when it has answered once."""
+def started(kind: str, folder: Path, photos: Sequence[bytes], callers: int) -> Iterator[Contender]:
+    """From when it has answered every photo once, so that no shape is new to it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    python, variables = sys.executable, dict(os.environ)
-    if kind in _OUR_FLAGS:
-        command = ["roiserve", "serve", f"{folder}/ours", f"--port={port}", "--metrics-port=0"]
-        command += ["--device=cpu", *_OUR_FLAGS[kind]]
-        running = Running(_through_our_client(port))
+    variables = dict(os.environ)
+    if kind.startswith("roiserve"):
+        command = [sys.executable, "-m", "roiserve", "serve", f"{folder}/ours", f"--port={port}"]
+        command += ["--metrics-port=0", "--device=cpu", f"--precision={kind.rpartition('-')[2]}"]
+        run = _with_callers(_our_client(port))
     else:
-        command = ["benchmarks.compare.peers", kind, str(folder), str(port)]
-        running = Running(_through_http(kind, port))
-        python = PEERS_PYTHON
+        command = [PEERS_PYTHON, "-m", "benchmarks.compare.peers", kind, str(folder), str(port)]
+        if kind.startswith("openvino"):
+            run = _in_place(port)
+        else:
+            run = _with_callers(_triton_client(port) if kind == "triton" else _http_client(port))
         if kind == "triton":  # its binaries must find its own libraries, and this Python's
-            own = next(_PEERS.glob("lib/*/*/nvidia_pytriton.libs"))
+            own = next(_BUILD.glob("peers/lib/*/*/nvidia_pytriton.libs"))
             variables["LD_LIBRARY_PATH"] = f"{own}:{sysconfig.get_config_var('LIBDIR')}"
-    began = time.monotonic()
-    with subprocess.Popen(
-        [python, "-m", *command], env=variables, stdout=sys.stderr, start_new_session=True
-    ) as process:
-        threading.Thread(target=_weigh, args=(process, running), daemon=True).start()
+    with subprocess.Popen(command, env=variables, stdout=sys.stderr) as process:
+        contender, give_up_at = Contender(process, run), time.monotonic() + _START_SECONDS
         try:
-            while not _answers(running.detect, photo):
-                if process.poll() is not None or time.monotonic() - began > _START_SECONDS:
-                    raise RuntimeError(f"{CONTENDERS[kind]} did not start")
-                time.sleep(0.2)
-            running.first_answer_seconds = time.monotonic() - began
-            yield running
+            while True:
+                try:
+                    contender.run(photos, callers)
+                    break
+                except (OSError, Error, httpx.HTTPError, grpc.RpcError):
+                    if process.poll() is not None or time.monotonic() > give_up_at:
+                        raise
+                    time.sleep(0.5)
+            yield contender
         finally:
-            for pid in _family(process.pid):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            contender.signal(signal.SIGKILL)
 
 
-def _answers(detect: Detect, photo: bytes) -> bool:
-    try:
-        detect(photo)
-    except OSError:
-        return False
-    except Error as error:
-        if error.code is not grpc.StatusCode.UNAVAILABLE:
-            raise
-        return False
-    return True
+def _with_callers(detect: Callable[[bytes], Any]) -> Run:
+    def timed(photo: bytes) -> tuple[float, Any]:
+        sent = time.perf_counter()
+        answer = detect(photo)
+        return time.perf_counter() - sent, answer
+
+    def run(photos: Sequence[bytes], callers: int) -> Round:
+        with ThreadPoolExecutor(callers) as threads:
+            began = time.perf_counter()
+            latencies, answers = zip(*threads.map(timed, photos), strict=True)
+            return Round(time.perf_counter() - began, latencies, answers)
+
+    return run
 
 
-def _through_our_client(port: int) -> Detect:
+def _in_place(port: int) -> Run:
+    """The rival decodes the photos, and then times itself."""
+    connect = cache(lambda: connection.Client(("127.0.0.1", port), authkey=KEY))
+
+    def run(photos: Sequence[bytes], callers: int) -> Round:
+        connect().send((photos, callers == 1))
+        return Round(*connect().recv())
+
+    return run
+
+
+def _our_client(port: int) -> Callable[[bytes], Any]:
     client = Client(f"127.0.0.1:{port}", timeout=3600, retry_for=0)
-    return lambda photo: [
-        Detection(one.label, one.score, one.box)
-        for one in client.detect(photo, None, 0.05).detections
-    ]
+    return lambda photo: client.detect(photo, min_score=0.05)
 
 
-def _through_http(kind: str, port: int) -> Detect:
-    def post(path: str, body: object) -> Any:
-        headers = {"Content-Type": "application/json"}
-        request = Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), headers)
-        with build_opener(ProxyHandler({})).open(request) as response:
-            return json.load(response)
+def _http_client(port: int) -> Callable[[bytes], Any]:
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=3600)
+    return lambda photo: pickle.loads(
+        client.post("/predict", files={"image": photo}).raise_for_status().content
+    )
 
-    def detect(photo: bytes) -> list[Detection]:
-        text = base64.b64encode(photo).decode()
-        if kind != "triton":
-            return as_found(post("predict", {"image": text})["rows"])
-        tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [text]}
-        (output,) = post("v2/models/model/infer", {"inputs": [tensor]})["outputs"]
-        return as_found(np.reshape(output["data"], (-1, 6)).tolist())
+
+def _triton_client(port: int) -> Callable[[bytes], Any]:
+    """The protocol's own messages over gRPC, as Triton's client sends them."""
+    channel = grpc.insecure_channel(
+        f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 500)]
+    )
+    infer = channel.unary_unary(
+        "/inference.GRPCInferenceService/ModelInfer",
+        inference_pb2.ModelInferRequest.SerializeToString,
+        inference_pb2.ModelInferResponse.FromString,
+    )
+
+    def detect(photo: bytes) -> Any:
+        request = inference_pb2.ModelInferRequest(model_name="model", raw_input_contents=[photo])
+        request.inputs.add(name="image", datatype="UINT8", shape=[len(photo)])
+        return pickle.loads(infer(request).raw_output_contents[0])
 
     return detect
 
@@ -134,13 +168,3 @@ def _family(pid: int) -> list[int]:
         with suppress(OSError):
             children += listing.read_text().split()
     return [pid, *(one for child in children for one in _family(int(child)))]
-
-
-def _weigh(process: subprocess.Popen[bytes], running: Running) -> None:
-    """Resident memory, summed over the server's processes, each second."""
-    while process.returncode is None:
-        with suppress(OSError):
-            sizes = (Path(f"/proc/{pid}/statm").read_text() for pid in _family(process.pid))
-            megabytes = sum(int(one.split()[1]) for one in sizes) * os.sysconf("SC_PAGE_SIZE") / 1e6
-            running.peak_megabytes = max(running.peak_megabytes, megabytes)
-        time.sleep(1)

@@ -1,32 +1,37 @@
 """A predictor, as LitServe takes it. Its worker imports this class by name."""
 
-import base64
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from litserve import LitAPI
+from starlette.requests import Request
+from starlette.responses import Response
 from torch import Tensor
 
-from benchmarks.compare.peers import Predict, Rows, decoded
+from benchmarks.compare.models import decoded
+from benchmarks.compare.peers import Arrays, Predict
+from roiserve.system.allocator import keep_freed_memory
 
 
 class Api(LitAPI):  # type: ignore[misc]
-    def __init__(self, load: Callable[[Path], Predict], folder: Path, batch_size: int) -> None:
-        super().__init__(max_batch_size=batch_size, batch_timeout=0.01 if batch_size > 1 else 0)
+    """It takes one image at a time, since a batch's padding is slower and changes the answers."""
+
+    def __init__(self, load: Callable[[Path], Predict], folder: Path) -> None:
+        super().__init__()
         self._load, self._folder = load, folder
 
     def setup(self, device: str) -> None:
+        keep_freed_memory()
         self._predict = self._load(self._folder)
 
-    def decode_request(self, request: dict[str, str]) -> Tensor:
-        return decoded(base64.b64decode(request["image"]))
+    def decode_request(self, request: Request) -> Tensor:
+        form: Any = request
+        return decoded(form["image"].file.read())
 
-    def batch(self, images: list[Tensor]) -> list[Tensor]:
-        return images
+    def predict(self, image: Tensor) -> Arrays:
+        return self._predict(image)
 
-    def predict(self, images: Tensor | list[Tensor]) -> Any:
-        return self._predict(images) if isinstance(images, list) else self._predict([images])[0]
-
-    def encode_response(self, rows: Rows) -> dict[str, Rows]:
-        return {"rows": rows}
+    def encode_response(self, arrays: Arrays) -> Response:
+        return Response(pickle.dumps(arrays), media_type="application/octet-stream")

@@ -1,91 +1,112 @@
-"""The rivals' servers. Each takes a JPEG in base64, and gives rows of class, score and box.
+"""The rivals: python -m benchmarks.compare.peers KIND FOLDER PORT, with `build/peers`'s Python.
 
-python -m benchmarks.compare.peers KIND FOLDER PORT, with the Python of `make build/peers`.
+A server takes an image file's bytes, and answers with pickled arrays, so nothing is sent as text.
 """
 
-import base64
-import io
+import os
+import pickle
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Listener
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from numpy.typing import NDArray
 from torch import Tensor
-from torchvision.models.detection import FasterRCNN, fasterrcnn_resnet50_fpn
-from torchvision.transforms.functional import to_tensor
 
+from benchmarks.compare import models
 from roiserve.system.allocator import keep_freed_memory
 
-WEIGHTS, GRAPH = "torchvision.pth", "torchvision.onnx"
-Rows = list[list[float]]
-Predict = Callable[[list[Tensor]], list[Rows]]
+Arrays = dict[str, NDArray[Any]]
+"""`boxes`, `labels`, `scores` and any `masks`."""
+Predict = Callable[[Tensor], Arrays]
+KEY = b"compare"
 
 
-def decoded(data: bytes) -> Tensor:
-    pixels: Tensor = to_tensor(Image.open(io.BytesIO(data)).convert("RGB"))
-    return pixels
-
-
-def _model(folder: Path) -> FasterRCNN:
-    model = fasterrcnn_resnet50_fpn(weights_backbone=None)
-    model.load_state_dict(torch.load(folder / WEIGHTS))
-    return model.eval()
-
-
-def _rows(boxes: Any, labels: Any, scores: Any) -> Rows:
-    rows: Rows = np.column_stack([labels, scores, boxes]).tolist()
-    return rows
-
-
-def eager(folder: Path, tuned: bool = True) -> Predict:
-    """Tuned, it has our allocator settings, and channels-last weights."""
-    model = _model(folder)
-    if tuned:
-        keep_freed_memory()
-        model.to(memory_format=torch.channels_last)
+def eager(folder: Path) -> Predict:
+    model = models.load(folder).to(memory_format=torch.channels_last)
 
     @torch.inference_mode()
-    def predict(images: list[Tensor]) -> list[Rows]:
-        return [_rows(one["boxes"], one["labels"], one["scores"]) for one in model(images)]
+    def predict(image: Tensor) -> Arrays:
+        return {name: values.numpy() for name, values in model([image])[0].items()}
 
     return predict
-
-
-def export(folder: Path, example: Tensor) -> None:
-    """torchvision's own export, which works for one image at a time."""
-    outputs = ["boxes", "labels", "scores"]
-    torch.onnx.export(
-        _model(folder),
-        ([example],),
-        folder / GRAPH,
-        input_names=["image"],
-        output_names=outputs,
-        dynamic_axes={"image": [1, 2]} | {name: [0] for name in outputs},
-        opset_version=17,
-        dynamo=False,
-    )
 
 
 def in_onnx_runtime(folder: Path) -> Predict:
     import onnxruntime
 
-    keep_freed_memory()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(folder / GRAPH, options, ["CPUExecutionProvider"])
-    return lambda images: [_rows(*session.run(None, {"image": one.numpy()})) for one in images]
+    session = onnxruntime.InferenceSession(folder / models.GRAPH, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda image: dict(zip(names, session.run(None, {"image": image.numpy()}), strict=True))
 
 
-def _litserve(load: Callable[[Path], Predict], folder: Path, port: int, batch_size: int) -> None:
+class _OpenVino:
+    """The graph with no server, on images that are decoded already."""
+
+    def __init__(self, graph: Path, floats: str, streams: int) -> None:
+        import openvino
+
+        threads = torch.get_num_threads()
+        settings = {"INFERENCE_PRECISION_HINT": floats, "INFERENCE_NUM_THREADS": threads}
+        model = openvino.Core().compile_model(graph, "CPU", settings | {"NUM_STREAMS": streams})
+        self.settings = f"{floats} and {streams} stream{'s' * (streams > 1)}"
+        self._queue = openvino.AsyncInferQueue(model, streams)
+        self._names = ["boxes", "labels", "scores", "masks"][: len(model.outputs)]
+
+    def run(self, images: Sequence[NDArray[Any]], one_at_a_time: bool) -> Any:
+        """The seconds in all, each image's seconds, and each one's answer."""
+        answers: list[Any] = [None] * len(images)
+        seconds = [0.0] * len(images)
+
+        def finish(request: Any, index: int) -> None:
+            seconds[index] = time.perf_counter() - seconds[index]
+            arrays = (one.data.copy() for one in request.output_tensors)
+            answers[index] = dict(zip(self._names, arrays, strict=True))
+
+        self._queue.set_callback(finish)
+        started = time.perf_counter()
+        for index, image in enumerate(images):
+            seconds[index] = time.perf_counter()
+            self._queue.start_async([image], index, share_inputs=True)
+            if one_at_a_time:
+                self._queue.wait_all()
+        self._queue.wait_all()
+        return time.perf_counter() - started, seconds, answers
+
+
+def _openvino(graph: Path, precisions: Sequence[str], port: int) -> None:
+    """Times each setting on the first photos, and then runs the fastest for each kind of load."""
+    os.environ["CI"] = "true"  # which turns its telemetry off
+    counts = sorted({1, torch.get_num_threads()})
+    candidates = [_OpenVino(graph, floats, count) for floats in precisions for count in counts]
+    fastest: dict[bool, _OpenVino] = {}
+    with Listener(("127.0.0.1", port), authkey=KEY) as listener, listener.accept() as connection:
+        while True:
+            files, alone = connection.recv()
+            images = [models.decoded(file).numpy() for file in files]
+            if alone not in fastest:
+                trial = images[: max(2 * counts[-1], len(images) // 4)]
+                times = [min(one.run(trial, alone)[0] for _ in range(2)) for one in candidates]
+                fastest[alone] = candidates[int(np.argmin(times))]
+                tried = {
+                    one.settings: round(t, 2) for one, t in zip(candidates, times, strict=True)
+                }
+                print(f"{graph.name}, seconds for {len(trial)} photos: {tried}", flush=True)
+            connection.send(fastest[alone].run(images, alone))
+
+
+def _litserve(load: Callable[[Path], Predict], folder: Path, port: int) -> None:
     import litserve
 
     from benchmarks.compare.lit_api import Api
 
-    api = Api(load, folder, batch_size)
-    server = litserve.LitServer(api, accelerator="cpu", timeout=False)
+    server = litserve.LitServer(Api(load, folder), accelerator="cpu", timeout=False)
     server.run("127.0.0.1", port, log_level="error", generate_client_file=False)
 
 
@@ -94,24 +115,28 @@ def _triton(folder: Path, port: int) -> None:
     from pytriton.model_config import Tensor as Port
     from pytriton.triton import Triton, TritonConfig
 
-    predict = eager(folder)
+    predict = in_onnx_runtime(folder)
 
-    def infer(requests: list[Any]) -> list[dict[str, Any]]:
-        images = [decoded(base64.b64decode(one["image"].item())) for one in requests]
-        return [{"rows": np.array(rows, np.float32).reshape(-1, 6)} for rows in predict(images)]
+    def infer(requests: list[Any]) -> list[Arrays]:
+        answers = (predict(models.decoded(one["image"].tobytes())) for one in requests)
+        return [{"arrays": np.frombuffer(pickle.dumps(one), np.uint8)} for one in answers]
 
-    only_http = {"allow_grpc": False, "allow_metrics": False, "http_address": "127.0.0.1"}
-    with Triton(config=TritonConfig(http_port=port, **only_http)) as triton:
-        inputs = [Port(name="image", dtype=bytes, shape=(1,))]
-        outputs = [Port(name="rows", dtype=np.float32, shape=(-1, 6))]
+    only_grpc = {"allow_http": False, "allow_metrics": False, "grpc_address": "127.0.0.1"}
+    with Triton(config=TritonConfig(grpc_port=port, **only_grpc)) as triton:
+        inputs, outputs = ([Port(name=x, dtype=np.uint8, shape=(-1,))] for x in ("image", "arrays"))
         triton.bind("model", infer, inputs, outputs, config=ModelConfig(batching=False))
         triton.serve()
 
 
 if __name__ == "__main__":
     kind, folder, port = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-    if kind == "triton":
-        _triton(folder, port)
-    else:
-        load = in_onnx_runtime if kind == "onnx" else eager
-        _litserve(load, folder, port, 4 if kind == "batched" else 1)
+    keep_freed_memory()
+    match kind:
+        case "openvino-int8":
+            _openvino(folder / models.INT8_GRAPH, ("f32", "bf16"), port)
+        case "openvino-fp32":
+            _openvino(folder / models.GRAPH, ("f32",), port)
+        case "triton":
+            _triton(folder, port)
+        case _:
+            _litserve(in_onnx_runtime if kind == "onnx" else eager, folder, port)

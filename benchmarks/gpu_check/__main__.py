@@ -44,7 +44,7 @@ STEPS = [
     Step("reload", _module("reloading"), 75, ["models"]),
     Step("operators", _module("operators"), 50, ["build"], alone=True),
     Step("torchvision", _module("peers"), 30, ["models"], alone=True),
-    Step("serving", _module("serving"), 150, ["models"], alone=True),
+    Step("serving", _module("serving"), 190, ["models"], alone=True),
     Step("profile", _module("profiling"), 30, ["models"], alone=True),
     Step("engines", _module("engines"), 70, ["models"], alone=True),
     _counters(),

@@ -15,7 +15,7 @@ from torchvision import ops
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from benchmarks.compare.peers import WEIGHTS, decoded
+from benchmarks.compare.models import decoded
 from benchmarks.gpu_check.results import DEVICE, IS_REHEARSAL, MODELS, PHOTOS, record
 from benchmarks.timing import median_milliseconds
 from roiserve.models.layers.boxes import apply_deltas
@@ -81,7 +81,7 @@ class TorchvisionRfcn(nn.Module):
 
 def _fpn() -> nn.Module:
     model: nn.Module = fasterrcnn_resnet50_fpn(weights_backbone=None)
-    model.load_state_dict(torch.load(MODELS / WEIGHTS))
+    model.load_state_dict(torch.load(MODELS / "torchvision.pth"))
     return model
 
 

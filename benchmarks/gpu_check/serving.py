@@ -1,4 +1,4 @@
-"""Served throughput and latency with the default flags, beside torchvision's best.
+"""Served throughput and latency by the number of front ends, beside torchvision's best.
 
 The load comes from several processes, since one Python client would be the limit itself.
 """
@@ -24,7 +24,8 @@ from benchmarks.gpu_check.saturation import Watch, saturated
 from benchmarks.server import Server
 from roiserve_client import Client
 
-_PROCESSES, _CALLERS_EACH = (2, 2) if IS_REHEARSAL else (4, 24)
+_PROCESSES, _CALLERS_EACH = (2, 2) if IS_REHEARSAL else (6, 24)
+_FRONT_ENDS = (1, 2) if IS_REHEARSAL else (1, 4, 8)
 _LONE_SECONDS, _LOADED_SECONDS = 2, 6
 _START_SECONDS = 1.5  # for the client processes to import and connect
 
@@ -56,7 +57,7 @@ def _call_until(address: str, callers: int, starts_at: float, seconds: float) ->
     return Load([latency for latency, _ in calls], batches, time.process_time() - cpu_before)
 
 
-def _measure(name: str, server: Server, clients: ProcessPoolExecutor) -> None:
+def _measure(name: str, front_ends: int, server: Server, clients: ProcessPoolExecutor) -> None:
     lone = _call_until(server.address, 1, time.monotonic(), _LONE_SECONDS)
     lone_ms = 1000 * median(lone.latencies)
 
@@ -64,9 +65,12 @@ def _measure(name: str, server: Server, clients: ProcessPoolExecutor) -> None:
     arguments = (server.address, _CALLERS_EACH, starts_at, _LOADED_SECONDS)
     futures = [clients.submit(_call_until, *arguments) for _ in range(_PROCESSES)]
     time.sleep(max(0, starts_at - time.monotonic()))
-    watch = Watch(server.process.pid)
+    watch, cpu_before = Watch(server.process.pid), server.cpu_seconds()
     loads = [future.result() for future in futures]
     elapsed, shares = time.monotonic() - starts_at, watch.stop()
+    spent = (now - before for now, before in zip(server.cpu_seconds(), cpu_before, strict=True))
+    shares["scheduler_process"], *of_front_ends = (seconds / elapsed for seconds in spent)
+    shares["busiest_front_end"] = max(of_front_ends)
     shares["busiest_client"] = max(load.cpu_seconds for load in loads) / elapsed
 
     latencies = sorted(chain.from_iterable(load.latencies for load in loads))
@@ -74,6 +78,7 @@ def _measure(name: str, server: Server, clients: ProcessPoolExecutor) -> None:
     record(
         "Serving",
         model=name,
+        front_ends=front_ends,
         images_per_second=throughput,
         lone_ms=lone_ms,
         **_beside_torchvision(name, throughput, lone_ms),
@@ -82,7 +87,13 @@ def _measure(name: str, server: Server, clients: ProcessPoolExecutor) -> None:
         p99_ms=1000 * latencies[int(0.99 * len(latencies))],
         mean_batch=len(latencies) / sum(load.batches for load in loads),
     )
-    record("Busy shares under load", model=name, saturated=saturated(shares), **shares)
+    record(
+        "Busy shares under load",
+        model=name,
+        front_ends=front_ends,
+        saturated=saturated(shares),
+        **shares,
+    )
 
 
 def _beside_torchvision(name: str, throughput: float, lone_ms: float) -> dict[str, float]:
@@ -95,11 +106,13 @@ def _beside_torchvision(name: str, throughput: float, lone_ms: float) -> dict[st
     }
 
 
-def _start(name: str) -> Server:
+def _start(name: str, front_ends: int) -> Server:
     started = time.monotonic()
-    with (WORK / f"{name}.log").open("w+") as log:
+    with (WORK / f"{name}-{front_ends}.log").open("w+") as log:
         try:
-            server = Server(MODELS / name, f"--device={DEVICE}", log=log)
+            server = Server(
+                MODELS / name, f"--device={DEVICE}", f"--front-ends={front_ends}", log=log
+            )
         finally:
             print(text := Path(log.name).read_text())
     plan = text.partition(f"{name} runs on ")[2].splitlines()[0]
@@ -108,13 +121,19 @@ def _start(name: str) -> Server:
 
 
 def main() -> None:
-    names = ("fpn", "rfcn")
-    with ThreadPoolExecutor() as starters:  # a start is mostly the host's work, and takes long
-        servers = list(starters.map(_start, names))
+    first, *others = _FRONT_ENDS
+    runs = [("fpn", _FRONT_ENDS[-1]), ("rfcn", first), *(("rfcn", count) for count in others)]
+    # A start is mostly the host's work, and takes long. The later ones reuse the first's trial.
+    with ThreadPoolExecutor() as starters:
+        servers = [
+            server
+            for some in (runs[:2], runs[2:])
+            for server in starters.map(lambda run: _start(*run), some)
+        ]
     with ProcessPoolExecutor(_PROCESSES, get_context("spawn")) as clients:
-        for name, server in zip(names, servers, strict=True):
+        for run, server in zip(runs, servers, strict=True):
             with server:
-                _measure(name, server, clients)
+                _measure(*run, server, clients)
 
 
 if __name__ == "__main__":

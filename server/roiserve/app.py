@@ -11,26 +11,27 @@ from typing import NamedTuple, Self
 
 from prometheus_client import CollectorRegistry
 
-from roiserve.api.grpc.server import GrpcPort
+from roiserve.api.doors import doors
 from roiserve.api.http.probes import metrics_port
-from roiserve.api.http.server import HttpPort
-from roiserve.api.ports import Listening, Port, host_and_port, resolve_host
+from roiserve.api.ports import Listening, host_and_port, resolve_host
 from roiserve.api.security import Tokens, checked_tls
 from roiserve.core.errors import RoiserveError
 from roiserve.engines.hardware import cap_memory, choose_devices
 from roiserve.engines.plan import PlanOptions
 from roiserve.engines.sources import named_source, sources_in
+from roiserve.front_ends.supervisor import FrontEnds
 from roiserve.scheduler.scheduler import DeviceScheduler
 from roiserve.scheduler.served_model import FindSources, ModelSource
 from roiserve.service.admission import Limits
 from roiserve.service.service import Service
 from roiserve.settings import Settings
-from roiserve.system.resources import memory_bytes
+from roiserve.system.resources import cores, memory_bytes
 from roiserve_client import Error
 
 _log = logging.getLogger(__name__)
 _QUEUE_BYTES = 1 << 30
 _DEFAULT_MODEL = "rfcn-voc"
+_MIN_CORES_FOR_FRONT_ENDS, _MAX_DEFAULT_FRONT_ENDS = 4, 8
 _LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 
 
@@ -61,6 +62,13 @@ def listening_from(settings: Settings) -> Listening:
     )
 
 
+def default_front_ends(device_type: str, cores: int) -> int:
+    """A CPU's cores are better spent on the model. A GPU needs about half of them to feed it."""
+    if device_type != "cuda" or cores < _MIN_CORES_FOR_FRONT_ENDS:
+        return 0
+    return min(cores // 2, _MAX_DEFAULT_FRONT_ENDS)
+
+
 class App:
     """A scheduler, and the service in front of it. Several can share a process."""
 
@@ -71,13 +79,23 @@ class App:
         limits: Limits,
         stuck_seconds: float,
         find_sources: FindSources = tuple,
+        front_ends: int = 0,
+        front_end_command: Sequence[str] = (),
     ) -> None:
+        """With `front_ends`, the services are in that many processes of the command."""
         registry = CollectorRegistry()
         self.scheduler = DeviceScheduler(sources, devices, stuck_seconds, registry, find_sources)
-        self.service = Service(self.scheduler, limits, registry)
+        self.front_ends: FrontEnds | None = None
+        if front_ends:
+            self.front_ends = FrontEnds(
+                front_ends, front_end_command, self.scheduler, limits, registry
+            )
+        else:
+            self.service = Service(self.scheduler, limits, registry)
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
+    def from_settings(cls, settings: Settings, front_end_command: Sequence[str] = ()) -> Self:
+        """Without a command for the front ends, it is always one process."""
         devices = choose_devices(settings.device)
         if settings.cuda_jpeg and len(devices) > 1:  # torchvision leaks a decoder at each change
             raise RoiserveError("--cuda-jpeg works with one GPU; run a server for each")
@@ -100,10 +118,23 @@ class App:
             limits = Limits(settings.max_queue, settings.max_queue_mib << 20)
         else:
             limits = Limits(settings.max_queue, _QUEUE_BYTES, memory_bytes() // 4)
-        return cls(sources, list(map(str, devices)), limits, settings.stuck_after, find_sources)
+        front_ends = settings.front_ends
+        if front_ends is None:
+            front_ends = default_front_ends(devices[0].type, cores()) if front_end_command else 0
+        names = list(map(str, devices))
+        return cls(
+            sources,
+            names,
+            limits,
+            settings.stuck_after,
+            find_sources,
+            front_ends,
+            front_end_command,
+        )
 
     def close(self) -> None:
-        self.service.close()
+        if not self.front_ends:
+            self.service.close()
         self.scheduler.close()
 
     @asynccontextmanager
@@ -115,36 +146,31 @@ class App:
         Open them once the models have loaded, since many balancers take an open port for ready.
         """
         settings = replace(settings, host=resolve_host(settings.host))
+        health, front_ends = self.scheduler.health, self.front_ends
+        registry = (front_ends or self.service).registry
         with (
             closing(self),
-            metrics_port(self.service, settings.host, settings.metrics_port) as port,
+            metrics_port(registry, health, settings.host, settings.metrics_port) as port,
         ):
             metrics_url = f"http://{host_and_port(settings.host, port)}/metrics"
-            ports: dict[str, Port] = {}
 
-            async def open_ports() -> Addresses:
-                self.service.health.set_listening(True)
-                opened = {name: await one.open() for name, one in ports.items()}
+            async def open_all() -> Addresses:
+                if front_ends:
+                    await front_ends.wait_until_started()
+                health.set_listening(True)
+                opened = await open_ports()
                 return Addresses(opened["grpc"], metrics_url, opened.get("http"))
 
-            try:
-                if settings.http_port is not None:  # first, since it listens without a pause
-                    ports["http"] = HttpPort(self.service, settings, settings.http_port)
-                ports["grpc"] = GrpcPort(self.service, settings)
-                yield open_ports
-            finally:
-                all_closed = asyncio.gather(*(one.close() for one in ports.values()))
-                await self.service.drain(all_closed)
-                for one in ports.values():
-                    await one.abort()
-                await all_closed
+            ports = front_ends.doors(settings) if front_ends else doors(self.service, settings)
+            async with ports as open_ports:
+                yield open_all
 
     async def serve(
         self, settings: Settings, listening: Listening, announce: Callable[[Addresses], None]
     ) -> None:
         """Serves until SIGTERM or SIGINT. Raises if a model cannot be loaded, or a device fails."""
         stop, hang_up = _catch_signals()
-        health, life_cycle = self.service.health, self.scheduler.life_cycle
+        health, life_cycle = self.scheduler.health, self.scheduler.life_cycle
 
         async def keep_loaded() -> None:
             await life_cycle.load()
@@ -161,7 +187,8 @@ class App:
             if loaded in ended:
                 loaded.result()  # it ends only by raising
             if health.is_ready():
-                _log.info("Stopping, with %d requests to finish", self.service.in_flight)
+                in_flight = (self.front_ends or self.service).in_flight
+                _log.info("Stopping, with %d requests to finish", in_flight)
                 health.set_listening(False)
                 await asyncio.sleep(settings.drain_delay)
         if health.failure:
@@ -173,6 +200,8 @@ class App:
             try:
                 if tokens:
                     tokens.reload()
+                if tokens and self.front_ends:
+                    self.front_ends.use_tokens(tokens)
             except Error as error:
                 _log.error("The tokens stay as they were: %s", error)
             await self.scheduler.life_cycle.reload()

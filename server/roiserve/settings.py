@@ -85,6 +85,16 @@ class Settings:
     max_batch_size: Annotated[
         int | None, _option("max-batch-size", "By default 16 on CUDA, 4 on a CPU.", min=1)
     ] = None
+    front_ends: Annotated[
+        int | None,
+        _option(
+            "front-ends",
+            "Processes for the protocols and decoding. By default none on a CPU, and on a GPU one "
+            "for every two cores, up to 8.",
+            min=0,
+            max=64,
+        ),
+    ] = None
     max_queue: Annotated[int, _option("max-queue", "Requests, for each model.", min=1)] = 256
     max_queue_mib: Annotated[
         int | None,

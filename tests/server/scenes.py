@@ -13,6 +13,7 @@ from PIL import Image
 from roiserve.api.ports import Listening
 from roiserve.app import App
 from roiserve.service.admission import Limits
+from roiserve.system.children import child_command
 from roiserve_client import Client, Error
 from roiserve_client._proto import SERVICE, messages
 from tests.server.running import PATIENCE, Server, wait_until
@@ -36,7 +37,8 @@ def image(width):
 class Scene:
     def __init__(self, sources, app, addresses, channel, client, callers):
         self.model, self.server = sources[0], Server(*addresses)
-        self.service, self.scheduler = app.service, app.scheduler
+        self.scheduler, self.front_ends = app.scheduler, app.front_ends
+        self.service = None if app.front_ends else app.service
         self.channel, self.client, self.callers = channel, client, callers
         self.jobs, run = 0, self.scheduler.run
 
@@ -77,10 +79,15 @@ def scene(
     open_gate=False,
     named=True,
     find_sources=tuple,
+    front_ends=0,
     **limits,
 ):
     sources, started, stop = sources or [StandIn()], Future(), asyncio.Event()
-    app = App(sources if named else (), devices, LIMITS._replace(**limits), PATIENCE, find_sources)
+    command = child_command("roiserve.cli.front_end", "0", "0")
+    limits = LIMITS._replace(**limits)
+    app = App(
+        sources if named else (), devices, limits, PATIENCE, find_sources, front_ends, command
+    )
 
     async def serve():
         async with app.listening(listening or Listening(http_port=0)) as open_ports:

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 import roiserve
 from roiserve.cli.main import app
 from roiserve.convert.calibrate import backbone_error
-from roiserve.core.errors import ImageError, ModelError
+from roiserve.core.errors import DataError, ModelError
 from roiserve.engines import choice
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
@@ -112,8 +112,14 @@ def test_auto_takes_a_graph_unless_int8_is_to_be_had(calibrated):
         on_cpu(calibrated)
 
 
-def test_a_bad_photo_is_named_and_nothing_is_written(model_folder, photos):
+def test_a_bad_photo_is_named_and_left_out(model_folder, photos, caplog):
     shutil.copy(__file__, photos / "notes.jpg")
-    with pytest.raises(ImageError, match=r"notes\.jpg: the data is not an image"):
+    folder = calibrated_copy(model_folder, photos)
+    assert load_model(str(folder)).calibration
+    assert "notes.jpg: left out, since the data is not an image" in caplog.text
+    shutil.rmtree(folder)
+    for photo in photos.glob("*.png"):
+        photo.unlink()
+    with pytest.raises(DataError, match="none of the photos"):
         calibrated_copy(model_folder, photos)
     assert [path.name for path in photos.parent.iterdir()] == ["photos"]

@@ -210,7 +210,7 @@ def test_an_old_connection_is_replaced_and_no_call_fails():
         with under_load(lambda: s.send(130).result(), callers=2):
             wait_for_replacements(s.channel)
         with under_load(lambda: s.client.detect(image(130))):
-            wait_for_replacements(s.client._channel)
+            wait_for_replacements(s.client._pool.first.channel)
 
 
 def test_a_call_outlives_its_connections_age():

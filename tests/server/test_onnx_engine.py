@@ -12,7 +12,7 @@ from PIL import Image
 
 from roiserve import import_torchvision
 from roiserve.core.errors import ModelError
-from roiserve.engines import onnx_runtime
+from roiserve.engines import graph_cache, onnx_runtime
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoding import decode
@@ -149,3 +149,26 @@ def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):
     (folder / "model.onnx").write_bytes(b"half a file")
     with pytest.raises(ModelError, match=r"cannot load .*model\.onnx"):
         open_engine(str(folder), "cpu", PlanOptions(precision="fp32"))
+
+
+def test_an_export_at_load_is_kept_until_the_model_changes(folder_of, tmp_path, monkeypatch):
+    def export(folder):
+        exports.append(folder.name)
+        return b"graph %d" % len(exports)
+
+    exports, folder = [], shutil.copytree(folder_of("yolo"), tmp_path / "it")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(graph_cache, "export_apart", export)
+
+    def graph():
+        return graph_cache.exported_graph(open_folder(str(folder)))
+
+    assert graph() == graph() == b"graph 1"
+    (kept,) = (tmp_path / "cache/roiserve/graphs").iterdir()
+    kept.write_bytes(kept.read_bytes()[:-1])
+    assert graph() == graph() == b"graph 2"
+    for number, file in enumerate(("weights.safetensors", "model.json"), 3):
+        (folder / file).write_bytes((folder / file).read_bytes().replace(b"0.45", b"0.4") + b" ")
+        assert graph() == b"graph %d" % number
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "model.json"))  # where nothing can be kept
+    assert graph() == b"graph 5"

@@ -15,6 +15,7 @@ import {
   type StreamDetectResponse,
 } from "./generated/roiserve/v1/detection";
 import { Frames } from "./frames";
+import { Pool } from "./pool";
 
 export { maskPixels } from "./masks";
 export { status, type ServiceError } from "@grpc/grpc-js";
@@ -119,7 +120,7 @@ type Unary<Request, Response> = (
 ) => grpc.ClientUnaryCall;
 
 export class Client {
-  readonly #stub: DetectionServiceClient;
+  readonly #pool: Pool;
   readonly #metadata = new grpc.Metadata();
   readonly #timeoutMs: number;
   #isClosed = false;
@@ -131,24 +132,27 @@ export class Client {
       : grpc.credentials.createInsecure();
     // gRPC would check the certificate against the whole of a list of addresses.
     const serverName = tls && (tls.serverName ?? firstHostOfList.exec(target)?.[1]);
-    this.#stub = new DetectionServiceClient(target, credentials, {
-      ...channelOptions,
-      "grpc.enable_http_proxy": loopback.test(target) ? 0 : 1,
-      ...(serverName && { "grpc.ssl_target_name_override": serverName }),
-    });
+    const connect = (isApart: boolean) =>
+      new DetectionServiceClient(target, credentials, {
+        ...channelOptions,
+        "grpc.enable_http_proxy": loopback.test(target) ? 0 : 1,
+        "grpc.use_local_subchannel_pool": Number(isApart),
+        ...(serverName && { "grpc.ssl_target_name_override": serverName }),
+      });
+    this.#pool = new Pool(connect);
     this.#timeoutMs = timeoutMs;
     if (token) this.#metadata.set("authorization", `Bearer ${token}`);
   }
 
   /** Finds the objects in one image. Boxes are in pixels of the upright image, best first. */
   async detect(image: Image, options: DetectOptions = {}): Promise<DetectResponse> {
-    return this.#call(this.#stub.detect, request(image, options), options);
+    return this.#call((stub) => stub.detect, request(image, options), options);
   }
 
   /** At most 256 images and 64 MiB. Each has its own `response` or `error`. */
   async detectBatch(images: Image[], options: DetectOptions = {}): Promise<DetectResult[]> {
     const requests = images.map((image) => request(image, options));
-    return (await this.#call(this.#stub.batchDetect, { requests }, options)).results;
+    return (await this.#call((stub) => stub.batchDetect, { requests }, options)).results;
   }
 
   /**
@@ -191,12 +195,12 @@ export class Client {
 
   /** The first answers calls that name none. */
   async listModels(options: CallOptions = {}): Promise<Model[]> {
-    return (await this.#call(this.#stub.listModels, {}, options)).models;
+    return (await this.#call((stub) => stub.listModels, {}, options)).models;
   }
 
   close(): void {
     this.#isClosed = true;
-    this.#stub.close();
+    this.#pool.close();
   }
 
   /** One call of a stream. It throws its error after the results that came before. */
@@ -206,7 +210,8 @@ export class Client {
     limit: grpc.CallOptions,
     signal?: AbortSignal,
   ): AsyncGenerator<DetectResult, void> {
-    const call = this.#stub.streamDetect(metadata, limit);
+    const lease = this.#pool.leastBusy();
+    const call = lease.stub.streamDetect(metadata, limit);
     const cancel = () => call.cancel();
     signal?.addEventListener("abort", cancel);
     // An error destroys a Node stream with all that it has buffered, so results wait in another.
@@ -218,9 +223,11 @@ export class Client {
     frames.sendTo(call);
     try {
       for await (const response of responses as AsyncIterable<StreamDetectResponse>) {
+        lease.learn(response.result?.response);
         yield response.result ?? {};
       }
     } finally {
+      lease.release();
       frames.sendTo(undefined);
       signal?.removeEventListener("abort", cancel);
       cancel();
@@ -230,6 +237,7 @@ export class Client {
 
   #metadataWith(requestId?: string): grpc.Metadata {
     const metadata = this.#metadata.clone();
+    if (this.#pool.caller) metadata.set("x-roiserve-caller", this.#pool.caller);
     if (requestId === undefined) return metadata;
     if (!PLAIN_ID.test(requestId)) {
       throw new RangeError("requestId must be 1 to 64 letters, digits, dots, dashes or underscores");
@@ -239,7 +247,7 @@ export class Client {
   }
 
   #call<Request, Response>(
-    method: Unary<Request, Response>,
+    methodOf: (stub: DetectionServiceClient) => Unary<Request, Response>,
     message: Request,
     { timeoutMs = this.#timeoutMs, signal, requestId }: CallOptions,
   ): Promise<Response> {
@@ -248,7 +256,11 @@ export class Client {
       const cancel = () => call.cancel();
       const limit = deadline(timeoutMs);
       const metadata = this.#metadataWith(requestId);
-      const call = method.call(this.#stub, message, metadata, limit, (error, response) => {
+      const { stub, learn, release } = this.#pool.leastBusy();
+      const call = methodOf(stub).call(stub, message, metadata, limit, (error, response) => {
+        const reply = response as Partial<DetectResponse & { results: DetectResult[] }> | undefined;
+        learn(reply?.results?.[0]?.response ?? reply);
+        release();
         signal?.removeEventListener("abort", cancel);
         if (error) reject(error);
         else resolve(response);

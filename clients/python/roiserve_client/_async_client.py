@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Collection, Iterable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,7 +67,7 @@ class AsyncClient(Connection):
         outcomes = []
         query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
         async for batch in _in_threads(batches(query, images)):
-            response = await self._call(self._batch_detect, batch.message(), timeout, query)
+            response = await self._call("batch_detect", batch.message(), timeout, query)
             outcomes += batch.outcomes(response)
         return outcomes
 
@@ -151,10 +151,11 @@ class AsyncClient(Connection):
     async def list_models(self, timeout: float | None = None) -> list[Model]:
         """As `Client.list_models`."""
         request = messages.ListModelsRequest()
-        return read_models(await self._call(self._list_models, request, timeout))
+        return read_models(await self._call("list_models", request, timeout))
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._pool.closing():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -165,18 +166,22 @@ class AsyncClient(Connection):
     async def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
         is_read = isinstance(image, bytes)
         request = query.request(image) if is_read else await asyncio.to_thread(query.request, image)
-        return read_result(await self._call(self._detect, request, timeout, query))
+        return read_result(await self._call("detect", request, timeout, query))
 
     async def _call(
-        self, method: Any, request: object, timeout: float | None, query: Query | None = None
+        self, method: str, request: object, timeout: float | None, query: Query | None = None
     ) -> Any:
-        attempts, metadata = self._attempts(timeout), self._metadata_for(query)
+        attempts = self._attempts(timeout)
         while True:
-            call = method(request, timeout=attempts.timeout, metadata=metadata)
             try:
-                return await call
+                with self._pool.least_busy() as channel:
+                    call, metadata = getattr(channel, method), self._metadata_for(query)
+                    reply = await call(request, timeout=attempts.timeout, metadata=metadata)
             except grpc.RpcError as error:
                 await asyncio.sleep(attempts.pause_after(error))
+            else:
+                self._pool.learn(channel, reply)
+                return reply
 
     async def _responses(
         self, query: Query, frames: Frames, timeout: float
@@ -185,10 +190,13 @@ class AsyncClient(Connection):
         while True:
             outbox: asyncio.Queue[messages.StreamDetectRequest | None] = asyncio.Queue()
             frames.send_to(outbox.put_nowait)
-            call = self._stream_detect(timeout=attempts.timeout, metadata=metadata)
+            busy = ExitStack()
+            channel = busy.enter_context(self._pool.least_busy())
+            call = channel.stream_detect(timeout=attempts.timeout, metadata=metadata)
             writing = asyncio.create_task(_write(outbox, call))
             try:
                 async for response in call:
+                    self._pool.learn(channel, response)
                     attempts.made_progress()
                     attempts.retry_for = self._stream_retry_for
                     yield response
@@ -198,6 +206,7 @@ class AsyncClient(Connection):
             finally:
                 writing.cancel()
                 call.cancel()
+                busy.close()
 
     async def _true_cause(self, error: grpc.RpcError) -> grpc.RpcError:
         """Why a stream ended. grpc.aio hides that if a write meets a call that has just ended.
@@ -208,7 +217,9 @@ class AsyncClient(Connection):
             return error
         try:
             request = messages.ListModelsRequest()
-            await self._list_models(request, timeout=_PROBE_SECONDS, metadata=self._metadata)
+            await self._pool.first.list_models(
+                request, timeout=_PROBE_SECONDS, metadata=self._metadata
+            )
         except grpc.RpcError as refusal:
             if refusal.code() is grpc.StatusCode.UNAUTHENTICATED:
                 return refusal

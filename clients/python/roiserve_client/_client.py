@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Any
 
@@ -45,9 +46,7 @@ class Client(Connection, BlockingCalls):
         outcomes = []
         query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
         for batch in batches(query, images):
-            outcomes += batch.outcomes(
-                self._call(self._batch_detect, batch.message(), timeout, query)
-            )
+            outcomes += batch.outcomes(self._call("batch_detect", batch.message(), timeout, query))
         return outcomes
 
     def detect_stream(
@@ -103,23 +102,29 @@ class Client(Connection, BlockingCalls):
 
     def list_models(self, timeout: float | None = None) -> list[Model]:
         """The server's models. The first answers calls that name none."""
-        return read_models(self._call(self._list_models, messages.ListModelsRequest(), timeout))
+        return read_models(self._call("list_models", messages.ListModelsRequest(), timeout))
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._pool.closing():
+            channel.close()
 
     def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
-        return read_result(self._call(self._detect, query.request(image), timeout, query))
+        return read_result(self._call("detect", query.request(image), timeout, query))
 
     def _call(
-        self, method: Any, request: object, timeout: float | None, query: Query | None = None
+        self, method: str, request: object, timeout: float | None, query: Query | None = None
     ) -> Any:
-        attempts, metadata = self._attempts(timeout), self._metadata_for(query)
+        attempts = self._attempts(timeout)
         while True:
             try:
-                return method(request, timeout=attempts.timeout, metadata=metadata)
+                with self._pool.least_busy() as channel:
+                    call, metadata = getattr(channel, method), self._metadata_for(query)
+                    reply = call(request, timeout=attempts.timeout, metadata=metadata)
             except grpc.RpcError as error:
                 time.sleep(attempts.pause_after(error))
+            else:
+                self._pool.learn(channel, reply)
+                return reply
 
     def _responses(
         self, query: Query, frames: Frames, timeout: float
@@ -129,9 +134,12 @@ class Client(Connection, BlockingCalls):
             outbox: SimpleQueue[messages.StreamDetectRequest | None] = SimpleQueue()
             frames.send_to(outbox.put)
             requests = iter(outbox.get, None)
-            call = self._stream_detect(requests, timeout=attempts.timeout, metadata=metadata)
+            busy = ExitStack()
+            channel = busy.enter_context(self._pool.least_busy())
+            call = channel.stream_detect(requests, timeout=attempts.timeout, metadata=metadata)
             try:
                 for response in call:
+                    self._pool.learn(channel, response)
                     attempts.made_progress()
                     attempts.retry_for = self._stream_retry_for
                     yield response
@@ -141,3 +149,4 @@ class Client(Connection, BlockingCalls):
             finally:
                 call.cancel()
                 outbox.put(None)
+                busy.close()

@@ -1,13 +1,14 @@
 """What the two clients share: a channel, its credentials, and the calls on it."""
 
 import re
+from functools import partial
 from typing import Any
 
 import grpc
 
 from roiserve_client._credentials import TOKEN, File, read_authorities, read_identity
 from roiserve_client._errors import Attempts, invalid
-from roiserve_client._proto import SERVICE, messages
+from roiserve_client._pool import Pool
 from roiserve_client._requests import Query
 
 _OPTIONS: tuple[tuple[str, int | str], ...] = (
@@ -21,6 +22,7 @@ _OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_OWN_CONNECTION = (("grpc.use_local_subchannel_pool", 1),)
 
 
 class _Default(int):
@@ -86,13 +88,10 @@ class Connection:
             trusted = read_authorities(ca_file) if ca_file else None
             identity = read_identity(key_file, cert_file) if key_file and cert_file else ()
             credentials = grpc.ssl_channel_credentials(trusted, *identity)
-            self._channel = self._library.secure_channel(address, credentials, options)
+            open_channel = partial(self._library.secure_channel, address, credentials)
         else:
-            self._channel = self._library.insecure_channel(address, options)
-        self._detect = _method(self._channel.unary_unary, "Detect")
-        self._batch_detect = _method(self._channel.unary_unary, "BatchDetect")
-        self._stream_detect = _method(self._channel.stream_stream, "StreamDetect")
-        self._list_models = _method(self._channel.unary_unary, "ListModels")
+            open_channel = partial(self._library.insecure_channel, address)
+        self._pool = Pool(lambda is_apart: open_channel([*options, *_OWN_CONNECTION * is_apart]))
 
     def _attempts(self, timeout: float | None) -> Attempts:
         return Attempts(
@@ -100,7 +99,7 @@ class Connection:
         )
 
     def _metadata_for(self, query: Query | None) -> tuple[tuple[str, str], ...]:
-        return (*self._metadata, *query.headers.items()) if query else self._metadata
+        return (*self._metadata, *self._pool.headers, *(query.headers.items() if query else ()))
 
     def __getstate__(self) -> dict[str, Any]:
         """A channel cannot be pickled, so a copy in another process opens one of its own."""
@@ -114,8 +113,3 @@ def _first_of_list(address: str) -> str | None:
     """The first address of "ipv4:a:port,b:port". gRPC would check a certificate for all of it."""
     match = re.match(r"ipv[46]:([^,]+),", address)
     return match[1] if match else None
-
-
-def _method(kind: Any, name: str) -> Any:
-    request, response = (getattr(messages, name + part) for part in ("Request", "Response"))
-    return kind(f"/{SERVICE}/{name}", request.SerializeToString, response.FromString)

@@ -43,6 +43,8 @@ def write_response(result: Result) -> messages.DetectResponse:
         model_version=result.model_version,
         request_id=result.request_id,
     )
+    if result.front_end:
+        response.front_end, response.front_ends = result.front_end
     timings = response.timings
     for stage, seconds in result.timings.items():  # the constructor takes twice as long for a map
         timings[stage] = seconds

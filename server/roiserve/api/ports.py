@@ -23,6 +23,8 @@ class Listening:
     tokens: Tokens | None = None
     connection_seconds: float = 0
     """A gRPC connection this old takes no new calls, and its caller makes another. 0 is never."""
+    is_shared: bool = False
+    """Whether several front ends listen on the same ports, which their scheduler has reserved."""
 
 
 class Port(Protocol):
@@ -52,18 +54,46 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    """A listening socket. `flag` is the one that chose the port, for the error.
-
-    As in gRPC, either family's name for every address means those of both.
-    """
+def listen(host: str, port: int, flag: str, is_shared: bool = False) -> socket.socket:
+    """A listening socket. `flag` is the one that chose the port, for the error."""
+    family, address = _where(host)
     try:
-        if host in _EVERY_ADDRESS and socket.has_dualstack_ipv6():
-            return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        return socket.create_server(
+            (address, port),
+            family=family,
+            reuse_port=is_shared,
+            dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
+        )
     except OSError:
         raise cannot_listen(host, port, flag) from None
+
+
+def reserve(host: str, port: int, flag: str) -> socket.socket:
+    """Holds a free port for the front ends to share, and takes no connections itself.
+
+    Any process of this user could join a shared port. Another server does not, since it first tries
+    the port without sharing, as this does.
+    """
+    with listen(host, port, flag) as trial:
+        port = trial.getsockname()[1]
+    family, address = _where(host)
+    held = socket.socket(family)
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # old connections may linger
+    try:
+        held.bind((address, port))
+    except OSError:
+        held.close()
+        raise cannot_listen(host, port, flag) from None
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)  # or others could bind it too
+    return held
+
+
+def _where(host: str) -> tuple[socket.AddressFamily, str]:
+    """As in gRPC, either family's name for every address means those of both."""
+    if host in _EVERY_ADDRESS and socket.has_dualstack_ipv6():
+        return socket.AF_INET6, "::"
+    return socket.AF_INET6 if ":" in host else socket.AF_INET, host
 
 
 def cannot_listen(host: str, port: int, flag: str) -> RoiserveError:

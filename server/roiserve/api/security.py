@@ -48,6 +48,10 @@ class Tokens:
         """Reads the file again. If it cannot be used, this raises and the old tokens stay."""
         self._digests = [_digest(token) for token in read_tokens(self._path)]
 
+    def take_over(self, other: "Tokens") -> None:
+        """Accepts what `other` does from now on."""
+        self._digests = other._digests
+
     def accepts(self, authorization: str) -> bool:
         """Whether a header holds one of the tokens. The time taken tells nothing of them."""
         scheme, _, token = authorization.partition(" ")

@@ -1,37 +1,26 @@
 """`roiserve serve`"""
 
-import gc
 import inspect
 import json
-import logging
 import os
 import shlex
 import shutil
 import signal
 import sys
 import threading
-from contextlib import ExitStack, closing, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roiserve.cli.process import tune_process
-from roiserve.core.errors import RoiserveError
+from roiserve.cli.serving import equipped, run_and_exit, start_log
 from roiserve.settings import LogFormat, Settings
-from roiserve.system.allocator import HeapRelief
-from roiserve.system.logs import UnblockingHandler, set_up_logging
+from roiserve.system.children import child_command
 from roiserve_client.embedding import DEFAULT_SERVER
 
 if TYPE_CHECKING:
     from roiserve.app import Addresses
-    from roiserve.service.tracing import Tracer
-
-_log = logging.getLogger(__name__)
-_TRACING_VARIABLES = (
-    "OTEL_EXPORTER_OTLP_ENDPOINT",
-    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
-    "OTEL_TRACES_EXPORTER",
-)
 
 
 def serve(**flags: Any) -> None:
@@ -41,8 +30,9 @@ def serve(**flags: Any) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     settings = Settings(**flags)
     _fill_standard_streams()
-    log_handler = _set_up_logging(settings)
-    import uvloop
+    as_json = settings.log_format is LogFormat.JSON
+    logs_requests = as_json if settings.log_requests is None else settings.log_requests
+    start_log(as_json, logs_requests)
     from prometheus_client import disable_created_metrics
 
     from roiserve.app import App, listening_from
@@ -50,25 +40,14 @@ def serve(**flags: Any) -> None:
     tune_process()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     listening = listening_from(settings)
-    app = App.from_settings(settings)
+    front_end = child_command("roiserve.cli.front_end", str(int(as_json)), str(int(logs_requests)))
+    app = App.from_settings(settings, front_end)
 
-    uploads, relief = app.service.uploads, HeapRelief()
-    uploads.on_tick.append(lambda: relief.update(uploads.is_flooded))
+    async def run() -> None:
+        with nullcontext() if app.front_ends else equipped(app.service):
+            await app.serve(settings, listening, partial(_announce, settings))
 
-    gc.freeze()  # or each full collection would stop to walk all of PyTorch
-    status, loop = 1, uvloop.new_event_loop()
-    try:
-        with ExitStack() as stack:
-            if tracer := _tracer():
-                app.service.observers.append(stack.enter_context(closing(tracer)).observe)
-            loop.run_until_complete(app.serve(settings, listening, partial(_announce, settings)))
-        status = 0
-    except RoiserveError as error:
-        _log.error("error: %s", error)
-    except Exception:
-        _log.exception("The server failed")
-    log_handler.flush()
-    os._exit(status)  # an ordinary exit would wait for a stuck engine, or a download
+    run_and_exit(run)
 
 
 # Typer takes the command's flags from these.
@@ -81,32 +60,6 @@ def _fill_standard_streams() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
-
-
-def _set_up_logging(settings: Settings) -> logging.Handler:
-    as_json, handler = settings.log_format is LogFormat.JSON, UnblockingHandler()
-    set_up_logging(as_json, handler)
-    logging.captureWarnings(True)
-    logs_requests = as_json if settings.log_requests is None else settings.log_requests
-    if logs_requests:
-        logging.getLogger("roiserve.requests").setLevel(logging.DEBUG)
-    return handler
-
-
-def _tracer() -> "Tracer | None":
-    """A tracer, if the standard variables ask for one. A fault costs the traces, and no more."""
-    is_asked_for = any(map(os.environ.get, _TRACING_VARIABLES))
-    if not is_asked_for or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
-        return None
-    try:
-        from roiserve.service.tracing import Tracer
-
-        return Tracer()
-    except ImportError:
-        _log.warning("warning: no traces are sent. They need `pip install 'roiserve[otel]'`.")
-    except Exception as error:
-        _log.warning("warning: no traces are sent. Check the OTEL_ variables: %s", error)
-    return None
 
 
 def _announce(settings: Settings, addresses: "Addresses") -> None:

@@ -18,7 +18,8 @@ from roiserve.models.detector import ImageBatch
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import Calibration, measure, quantisable, serialise
-from roiserve.optimize.int8 import has_int8
+from roiserve.optimize.int8 import Quantised, Quantiser, has_int8
+from roiserve.optimize.int8_pyramid import level_limits
 from roiserve.spec import ModelSpec
 from roiserve.store.folder import CALIBRATION_FILE, load_model
 from roiserve.system.files import write_whole
@@ -94,8 +95,11 @@ def backbone_error(
     quantised = copy.deepcopy(detector)
     optimize_for_cpu(quantised, int8=calibration)
     backbones = [one.get_submodule("backbone") for one in (detector, quantised)]
-    errors = []
+    errors, limits = [], level_limits(detector, calibration)
     for photo in photos:
         levels = zip(*(tree_leaves(one(photo.pixels)) for one in backbones), strict=True)
-        errors += [float((near - exact).norm() / exact.norm()) for exact, near in levels]
+        for exact, near in levels:
+            if limits is not None:
+                near = Quantised(near, Quantiser.spanning(limits)).floats()
+            errors.append(float((near - exact).norm() / exact.norm()))
     return mean(errors)

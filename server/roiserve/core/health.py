@@ -17,7 +17,7 @@ class Health:
         self.failure: DeviceFailure | None = None
         self.failed = asyncio.Event()
         self.subscribers: list[Callable[[], None]] = []
-        """Each is called when readiness changes, and when a model comes or goes."""
+        """Each is called when readiness changes, and when a model comes, changes or goes."""
 
     def is_live(self) -> bool:
         return self.failure is None

@@ -11,6 +11,13 @@ from roiserve.core.instances import Instances
 _log = logging.getLogger(__name__)
 
 
+class FrontEnd(NamedTuple):
+    """Which of a server's front ends answered. A client can spread its calls by this."""
+
+    number: int
+    total: int
+
+
 class Result(NamedTuple):
     """What was found in one image, and by which model."""
 
@@ -29,6 +36,7 @@ class Result(NamedTuple):
     """The seconds that the request has spent in each stage so far."""
     masks: Sequence[str] | None = None
     """Each object's mask in the upright image, as the `counts` of COCO's compressed RLE."""
+    front_end: FrontEnd | None = None
 
 
 class Failure(NamedTuple):

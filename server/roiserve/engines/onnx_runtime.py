@@ -10,11 +10,12 @@ import onnxruntime
 import torch
 
 import roiserve_ort
-from roiserve.convert.export import SETTINGS_KEY, WEIGHTS_KEY, export_apart, settings_digest
+from roiserve.convert.export import SETTINGS_KEY, WEIGHTS_KEY, settings_digest
 from roiserve.core.errors import ModelError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.core.instances import ExtraOutput
 from roiserve.engines.engine import BatchResult, Engine, Finish
+from roiserve.engines.graph_cache import exported_graph
 from roiserve.engines.hardware import memory_cap
 from roiserve.engines.plan import Plan
 from roiserve.models.detector import BOX_OUTPUTS, Detections
@@ -107,8 +108,7 @@ def _read_graph(folder: ModelFolder) -> tuple[bytes, str]:
     """The graph, and its file's digest. A new export needs none, since it names its weights."""
     if folder.graph.exists():
         return read_with_digest(folder.graph)
-    _log.info("Exporting %s to ONNX. `roiserve export` does this once for all.", folder.name)
-    return export_apart(folder), ""
+    return exported_graph(folder), ""
 
 
 def _weights_digest(folder: ModelFolder, session: Any) -> str | None:

@@ -16,6 +16,7 @@ from roiserve.optimize.calibration import Calibration
 from roiserve.optimize.chunking import Chunked
 from roiserve.optimize.fusion import fold_shortcut_biases, fused
 from roiserve.optimize.int8 import Int8Conv
+from roiserve.optimize.int8_pyramid import quantise_from_pyramid
 from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
 from roiserve.optimize.voting import VotingHead
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
@@ -28,6 +29,8 @@ def optimize_for_cpu(
     module.eval().requires_grad_(False)
     _convert(module, torch.device("cpu"), dtype)
     uses_onednn = has_onednn() if dtype == torch.float32 else has_onednn_bfloat16()
+    if int8:
+        quantise_from_pyramid(module, int8)
     for name, layer in list(module.named_modules()):
         if isinstance(layer, Conv) and int8 and name in int8:
             module.set_submodule(name, Int8Conv(layer, int8[name]))

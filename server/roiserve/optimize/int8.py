@@ -1,6 +1,5 @@
 """`Conv` in 8-bit integers on an x86 CPU. Every scale is fixed before the first image."""
 
-from functools import partial
 from typing import NamedTuple, Self, cast
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from roiserve.models.layers.conv import Conv, Int8
 from roiserve.optimize.calibration import Statistics
 from roiserve.optimize.onednn import has_onednn
-from roiserve.optimize.packing import Packings
+from roiserve.optimize.packing import Packings, shared
 from roiserve.optimize.probing import probe
 
 _MAX_PAIR_SUM = 127
@@ -41,6 +40,9 @@ class Quantised(NamedTuple):
     """uint8 [N, C, H, W]"""
     quantiser: Quantiser
 
+    def floats(self) -> Tensor:
+        return (self.values.float() - self.quantiser.zero_point) * self.quantiser.scale
+
 
 def quantise_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Returns int8 weights, and each output channel's scale.
@@ -58,10 +60,19 @@ def quantise_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
 class Int8Conv(nn.Module):
     """A quantised `Conv`, with its residual sum and ReLU inside oneDNN's kernel."""
 
-    def __init__(self, conv: Conv, seen: Statistics) -> None:
+    def __init__(self, conv: Conv, seen: Statistics, gives_bytes: bool = False) -> None:
+        """With `gives_bytes`, the output is a plain uint8 tensor that spans `seen.output_limits`.
+
+        Any such input must span `seen.input_limits`, and any such residual the output's limits.
+        """
         super().__init__()
+        self._gives_bytes = gives_bytes
         self._input = Quantiser.spanning(seen.input_limits)
-        self._output = Quantiser.spanning(seen.output_limits) if conv.int8 is Int8.BOTH else None
+        self._output = (
+            Quantiser.spanning(seen.output_limits)
+            if gives_bytes or conv.int8 is Int8.BOTH
+            else None
+        )
         self._activation = ("relu" if conv.relu else "none", (), "")
         self._geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
         weight, scales = quantise_weights(conv.weight)
@@ -70,13 +81,20 @@ class Int8Conv(nn.Module):
         lost = (conv.weight - weight * scales.view(-1, 1, 1, 1)).sum((2, 3))
         by_group = lost.unflatten(0, (conv.groups, -1)) @ seen.input_means.view(conv.groups, -1, 1)
         self._bias = cast(Tensor, conv.bias) + by_group.flatten()
-        pack = partial(torch.ops.onednn.qconv_prepack, weight.contiguous(), scales)
-        self._packings = Packings(partial(pack, *self._input, *self._geometry))
+        pack = torch.ops.onednn.qconv_prepack
+        # Only whether there is a zero point matters to the layout.
+        settings = (scales, 1.0, int(self._input.zero_point != 0), *self._geometry)
+        self._packings = shared(Packings, pack, weight.contiguous(), *settings)
 
     def forward(
         self, input: Tensor | Quantised, residual: Tensor | Quantised | None = None
     ) -> Tensor | Quantised:
-        values, quantiser = self._input.quantise(input) if isinstance(input, Tensor) else input
+        if isinstance(residual, Tensor) and residual.dtype == torch.uint8 and self._output:
+            residual = Quantised(residual, self._output)
+        if isinstance(input, Tensor):
+            is_bytes = input.dtype == torch.uint8
+            input = Quantised(input, self._input) if is_bytes else self._input.quantise(input)
+        values, quantiser = input
         values = values.contiguous(memory_format=torch.channels_last)
         operands = (values, *quantiser, self._packings.suiting(values), *self._weight_quantisers)
         output = None if isinstance(residual, Tensor) else self._output
@@ -93,7 +111,7 @@ class Int8Conv(nn.Module):
             summing = (*added_quantiser, "sum", 1.0)
             sums = convolve.binary(*operands, added, *operands_after, *summing, *self._activation)
         if output:
-            return Quantised(sums, output)
+            return sums if self._gives_bytes else Quantised(sums, output)
         return self._output.quantise(sums) if self._output else sums
 
 
@@ -116,6 +134,4 @@ def has_int8() -> bool:
 
 
 def _as_floats(maps: Tensor | Quantised) -> Tensor:
-    if isinstance(maps, Tensor):
-        return maps
-    return (maps.values.float() - maps.quantiser.zero_point) * maps.quantiser.scale
+    return maps if isinstance(maps, Tensor) else maps.floats()

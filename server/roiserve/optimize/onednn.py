@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv, activated
-from roiserve.optimize.packing import Packings
+from roiserve.optimize.packing import Packings, shared
 from roiserve.optimize.probing import probe
 
 
@@ -21,10 +21,11 @@ class OneDnnConv(nn.Module):
         self._activated = partial(activated, relu=conv.relu, leak=conv.leak)
         name = "leaky_relu" if conv.leak else "relu" if conv.relu else "none"
         self._activation = (name, [conv.leak] if conv.leak else [], "")
-        self._weight, self._bias = conv.weight.data, cast(Tensor, conv.bias).data
+        self._bias = cast(Tensor, conv.bias).data
         self._residual_last = conv.residual_last
         pack = torch.ops.mkldnn._reorder_convolution_weight
-        self._packings = Packings(partial(pack, self._weight, *self._geometry))
+        self._packings = shared(Packings, pack, conv.weight.data, *self._geometry)
+        self.weight = self._packings.weight
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is not None and self._residual_last:

@@ -1,9 +1,35 @@
 """Weights in the layout that oneDNN's kernel wants."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+
+_Shared = TypeVar("_Shared")
+_IN_USE = WeakValueDictionary[Hashable, Any]()
+
+
+def shared(make: Callable[..., _Shared], *arguments: Any) -> _Shared:
+    """`make(*arguments)`, or what an equal call gave, if that is still in use.
+
+    Tensors count by their values. So models that have the same backbone hold it once, and so do two
+    versions of one model.
+    """
+    key = (make, *(_digest(one) if isinstance(one, Tensor) else one for one in arguments))
+    made: _Shared | None = _IN_USE.get(key)
+    if made is None:
+        made = _IN_USE[key] = make(*arguments)
+    return made
+
+
+def _digest(tensor: Tensor) -> Hashable:
+    in_memory = tensor.detach().as_strided((tensor.numel(),), (1,))  # it is dense, in some order
+    digest = hashlib.sha256(in_memory.view(torch.uint8).numpy().data).digest()
+    return digest, tensor.dtype, tensor.shape, tensor.stride()
 
 
 class Packings:
@@ -13,8 +39,9 @@ class Packings:
     as slow. Many shapes lead to the same few layouts, so they share copies.
     """
 
-    def __init__(self, pack: Callable[[Sequence[int]], Tensor]) -> None:
-        self._pack = pack
+    def __init__(self, pack: Callable[..., Tensor], weight: Tensor, *settings: Any) -> None:
+        """`pack` takes the weight, the settings, and then the input's shape."""
+        self.weight, self._pack = weight, partial(pack, weight, *settings)
         self._by_input: dict[tuple[int, ...], Tensor] = {}
         self._by_layout: dict[bytes, Tensor] = {}
 

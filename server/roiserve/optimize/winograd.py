@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv
+from roiserve.optimize.onednn import OneDnnConv
+from roiserve.optimize.packing import shared
 from roiserve.optimize.probing import probe
 from roiserve_ops import _winograd
 
@@ -18,9 +20,9 @@ _MAX_FILTERS = 512 * 512  # transformed, this many take 38 MB
 class WinogradConv(nn.Module):
     """A `Conv` with a quarter of the products. Small maps and residual sums go to `direct`."""
 
-    def __init__(self, conv: Conv, direct: nn.Module) -> None:
+    def __init__(self, conv: Conv, direct: OneDnnConv) -> None:
         super().__init__()
-        self._weight, self._bias = conv.weight.data, cast(Tensor, conv.bias).data
+        self._weight, self._bias = direct.weight, cast(Tensor, conv.bias).data
         self._slope = conv.leak if conv.relu else 1.0
         self._sums_last = conv.residual_last or not conv.relu
         self._direct = direct.forward
@@ -28,12 +30,12 @@ class WinogradConv(nn.Module):
     @cached_property
     def _filters(self) -> Tensor:
         """Made at warm-up, and only if the maps are large enough to need them."""
-        return _winograd.transform_filters(self._weight)
+        return shared(_winograd.transform_filters, self._weight)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         is_small = _winograd.count_tiles(input) < _MIN_TILES_PER_THREAD * torch.get_num_threads()
         if is_small or not (residual is None or self._sums_last):
-            return cast(Tensor, self._direct(input, residual))
+            return self._direct(input, residual)
         output = _winograd.convolve(input, self._filters, self._bias, self._slope)
         return output if residual is None else output.add_(residual)
 

@@ -29,16 +29,20 @@ class Batcher:
         self._running: set[asyncio.Task[None]] = set()
 
     async def run(self, model: ServedModel, job: Job) -> JobResult:
-        result = asyncio.Future[JobResult]()
-        loaded = model.versions[job.version]
-        queued = QueuedJob(loaded, job.image, time.monotonic(), job.deadline, job.caller, result)
-        model.queue.add(queued)
-        self._dispatch()
+        queued = self.add(model, job)
+        self.dispatch()
         try:
-            return await result
+            return await queued.result
         finally:
             model.queue.discard(queued)  # if the caller has left
-            del queued, result  # or an error's traceback would hold the image in a cycle
+            del queued  # or an error's traceback would hold the image in a cycle
+
+    def add(self, model: ServedModel, job: Job) -> QueuedJob:
+        """Queues a job, which waits there until the next `dispatch`."""
+        loaded, result = model.versions[job.version], asyncio.Future[JobResult]()
+        queued = QueuedJob(loaded, job.image, time.monotonic(), job.deadline, job.caller, result)
+        model.queue.add(queued)
+        return queued
 
     async def between_batches(self, worker: Worker, work: Callable[[], object]) -> None:
         """Runs `work` on a worker's thread. It takes no batch meanwhile, so none goes stale."""
@@ -51,9 +55,9 @@ class Batcher:
             raise
         finally:
             worker.batches_in_flight -= worker.max_batches_in_flight
-            self._dispatch()
+            self.dispatch()
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
         while self._health.failure is None:
             worker = min(self.workers, key=lambda worker: worker.batches_in_flight)
             if worker.batches_in_flight >= worker.max_batches_in_flight:
@@ -89,7 +93,7 @@ class Batcher:
         finally:
             model.images_in_engine -= len(batch)
             worker.batches_in_flight -= 1
-            self._dispatch()
+            self.dispatch()
 
     async def _run(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:
         """Runs a batch, or its halves if it fails: they may fit, or one image may be at fault."""

@@ -105,6 +105,7 @@ class LifeCycle:
                 return
             except Exception as error:
                 _report_failure(model, error)
+                self._health.notify()
             else:
                 self._roster.list(model)
                 _report_success(model, is_reload=old is not None)

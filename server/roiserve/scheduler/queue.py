@@ -60,6 +60,9 @@ class Queue(Generic[_Job]):
     def __len__(self) -> int:
         return len(self._waiting)
 
+    def __contains__(self, job: _Job) -> bool:
+        return job in self._waiting
+
     def add(self, job: _Job) -> None:
         self._waiting.add(job)
 

@@ -25,9 +25,10 @@ class Roster:
         return model
 
     def list(self, model: ServedModel) -> None:
+        """Announces a model's new version, and lists the model if it is the first."""
         if model.name not in self.listed:
             self.listed += (model.name,)
-            self._health.notify()
+        self._health.notify()
 
     def unlist(self, model: ServedModel) -> None:
         self.listed = tuple(name for name in self.listed if name != model.name)

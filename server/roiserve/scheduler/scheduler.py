@@ -14,7 +14,7 @@ from roiserve.scheduler.life_cycle import LifeCycle
 from roiserve.scheduler.loader import Loader
 from roiserve.scheduler.metrics import SchedulerMetrics
 from roiserve.scheduler.roster import Roster
-from roiserve.scheduler.served_model import FindSources, ModelSource
+from roiserve.scheduler.served_model import FindSources, ModelSource, QueuedJob
 from roiserve.scheduler.worker import Worker
 
 
@@ -68,6 +68,20 @@ class DeviceScheduler:
 
     async def run(self, job: Job) -> JobResult:
         return await self._batcher.run(self.models[job.model], job)
+
+    def add(self, job: Job) -> QueuedJob:
+        """Queues a job without a task of its own. Call `dispatch` after adding some."""
+        return self._batcher.add(self.models[job.model], job)
+
+    def dispatch(self) -> None:
+        self._batcher.dispatch()
+
+    def withdraw(self, job: QueuedJob) -> None:
+        """Cancels a job that still waits. One that an engine has taken runs to its end."""
+        model = self.models.get(job.loaded.version.name)
+        if model and job in model.queue:
+            model.queue.discard(job)
+            job.result.cancel()
 
     def close(self) -> None:
         for worker in self._batcher.workers:

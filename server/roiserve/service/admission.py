@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from roiserve.core.errors import QueueFullError, Refusal, TooLargeError
+from roiserve.service.board import Share, Usage
 from roiserve.system.interruption import Interruptible
 
 LARGE_BYTES = 2 << 20
@@ -14,6 +15,8 @@ LARGE_BYTES = 2 << 20
 _SHARE_KEPT_FOR_SMALL = 1 / 8
 # Large messages are copied and decoded whole, which takes memory beyond what is counted here.
 _SHARE_FOR_LARGE_MESSAGES, _MIN_BYTES_FOR_LARGE_MESSAGES = 1 / 4, 128 << 20
+_SHARE_KEPT_FOR_FRONT_ENDS = 1 / 4  # together
+_NOTHING = Usage()
 _HOG_LEAD = 16  # a caller with this many more requests than another gives way to it
 
 
@@ -64,8 +67,9 @@ class Place(Interruptible):
 class Admission:
     """Counts requests and their bytes from arrival to reply. Used from one thread."""
 
-    def __init__(self, max_requests: int, max_bytes: int) -> None:
-        self.max_requests, self.max_bytes = max_requests, max_bytes
+    def __init__(self, max_requests: int, max_bytes: int, share: Share | None = None) -> None:
+        """With `share`, the limits are for all of the server's front ends together."""
+        self.max_requests, self.max_bytes, self._share = max_requests, max_bytes, share
         self.requests = self.bytes = self._large_sent_bytes = 0
         self._by_caller: dict[Hashable, dict[Place, None]] = {}  # oldest first
         self._waiting_streams = deque[asyncio.Future[None]]()
@@ -80,12 +84,37 @@ class Admission:
         `size` is the most that the request can hold, of which `sent_bytes` came from its caller.
         A large one must leave room for small ones, unless it is alone.
         """
-        max_bytes = share * self.max_bytes
-        if sent_bytes > LARGE_BYTES and self.requests:
+        max_bytes, taken = share * self.max_bytes, self._taken(share)
+        if sent_bytes > LARGE_BYTES and taken.requests:
             max_bytes *= 1 - _SHARE_KEPT_FOR_SMALL
-            if self._large_sent_bytes + sent_bytes > share * self._max_large_sent_bytes:
+            if taken.large_sent_bytes + sent_bytes > share * self._max_large_sent_bytes:
                 return False
-        return self.requests + 1 <= share * self.max_requests and self.bytes + size <= max_bytes
+        return taken.requests + 1 <= share * self.max_requests and taken.bytes + size <= max_bytes
+
+    @property
+    def elsewhere(self) -> Usage:
+        """What the other front ends hold."""
+        return self._share.others() if self._share else _NOTHING
+
+    def _taken(self, share: float) -> Usage:
+        """What a new request cannot have.
+
+        A hog can only be pushed out by its own front end, so some room is kept for each other one.
+        """
+        others = self.elsewhere
+        if self._share and (self.requests or others.requests):
+            kept = share * _SHARE_KEPT_FOR_FRONT_ENDS / self._share.front_ends
+            others = self._share.others(int(kept * self.max_requests), int(kept * self.max_bytes))
+        return Usage(
+            self.requests + others.requests,
+            self.bytes + others.bytes,
+            self._large_sent_bytes + others.large_sent_bytes,
+        )
+
+    def _publish(self) -> None:
+        if self._share:
+            callers = len(self._by_caller)
+            self._share.publish(Usage(self.requests, self.bytes, self._large_sent_bytes, callers))
 
     def admit(self, caller: Hashable, size: int, sent_bytes: int) -> Place:
         """Gives a request its place, or raises a `Refusal` at once."""
@@ -98,14 +127,24 @@ class Admission:
         self.requests += 1
         self.bytes += size
         self._large_sent_bytes += place.large_sent_bytes
+        self._publish()
+        others = self.elsewhere  # another front end may have taken the same room just now
+        if (
+            self.requests + others.requests > self.max_requests
+            or self.bytes + others.bytes > self.max_bytes
+        ):
+            self.release(place)
+            raise self._refusal(size)
         return place
 
     def requests_ahead_of(self, caller: Hashable) -> int:
         """How many requests would go before this caller's next, since callers take turns."""
         rounds = len(self._by_caller.get(caller, ())) + 1
+        others = self.elsewhere
+        ahead = min(others.requests, others.callers * rounds)
         if rounds == 1:
-            return len(self._by_caller)
-        return sum(min(len(places), rounds) for places in self._by_caller.values())
+            return ahead + len(self._by_caller)
+        return ahead + sum(min(len(places), rounds) for places in self._by_caller.values())
 
     async def wait_for_turn(self) -> None:
         """Holds a stream back from reading its next frame, until a request has left the queue.
@@ -121,10 +160,12 @@ class Admission:
                     self._waiting_streams.remove(turn)
 
     def resize(self, place: Place, size: int) -> None:
-        if size > place.bytes and self.bytes - place.bytes + size > self.max_bytes:
+        growth = size - place.bytes
+        if growth > 0 and self.bytes + self.elsewhere.bytes + growth > self.max_bytes:
             raise self._refusal(size)
-        self.bytes += size - place.bytes
+        self.bytes += growth
         place.bytes = size
+        self._publish()
 
     def release(self, place: Place) -> None:
         places = self._by_caller.get(place.caller, {})
@@ -135,6 +176,7 @@ class Admission:
             self._large_sent_bytes -= place.large_sent_bytes
             if not places:
                 del self._by_caller[place.caller]
+            self._publish()
             if self._waiting_streams:
                 self._wake_streams(place)
 
@@ -150,8 +192,9 @@ class Admission:
 
     def _push_out_a_hog(self, newcomer: Hashable) -> bool:
         """Refuses the newest request of the caller who has most, if that is far more."""
-        longest = max(self._by_caller.values(), key=len)
-        if len(longest) < len(self._by_caller.get(newcomer, ())) + _HOG_LEAD:
+        longest = max(self._by_caller.values(), key=len, default={})
+        lead = max(2, _HOG_LEAD // self._share.front_ends) if self._share else _HOG_LEAD
+        if len(longest) < len(self._by_caller.get(newcomer, ())) + lead:
             return False
         newest = next(reversed(longest))
         newest.interrupt(self._refusal(newest.bytes))
@@ -164,7 +207,8 @@ class Admission:
                 f"the image and its pixels take {size:,} bytes, and the whole queue has "
                 f"{self.max_bytes:,}"
             )
+        others = self.elsewhere
         return QueueFullError(
-            f"the queue is full, with {self.requests} requests of {self.bytes:,} bytes; "
-            f"try again later, or send fewer at once"
+            f"the queue is full, with {self.requests + others.requests} requests of "
+            f"{self.bytes + others.bytes:,} bytes; try again later, or send fewer at once"
         )

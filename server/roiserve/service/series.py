@@ -1,6 +1,7 @@
 """The images of one batch or stream, which wait for each other and do not fill the queue."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, TypeVar
@@ -22,7 +23,7 @@ class _Series(Generic[_Reply]):
 
     def __init__(self, service: Service, call: Call, tasks: asyncio.TaskGroup) -> None:
         self._uploads, self._call, self._tasks = service.uploads, call, tasks
-        self._caller = id(self)
+        self._caller = (os.getpid(), id(self))
         self.unfinished: set[asyncio.Task[_Reply]] = set()
 
     def next_call(self) -> Call:

@@ -13,12 +13,13 @@ from prometheus_client import CollectorRegistry
 from roiserve.core.errors import TooLargeError, UnknownModelError
 from roiserve.core.instances import MASKS
 from roiserve.core.requests import MAX_IMAGE_BYTES, Call, Request
-from roiserve.core.results import Failure, Result
+from roiserve.core.results import Failure, FrontEnd, Result
 from roiserve.images.decoding import max_decoded_bytes
 from roiserve.images.preview import MAX_PREVIEW_BYTES
 from roiserve.scheduler.contract import ModelVersion, Scheduler
 from roiserve.service import uploads
 from roiserve.service.admission import Admission, Limits
+from roiserve.service.board import Board
 from roiserve.service.deadlines import failure_of, job_deadline, until_deadline
 from roiserve.service.decoders import Decoders
 from roiserve.service.lanes import Lanes
@@ -30,6 +31,7 @@ from roiserve.service.selection import Selection
 from roiserve.system.logs import request_id
 
 REQUEST_ID_HEADER = "x-request-id"
+CALLER_HEADER = "x-roiserve-caller"
 _Message = TypeVar("_Message")
 _Reply = TypeVar("_Reply")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
@@ -54,17 +56,27 @@ class Demand(NamedTuple):
 class Service:
     """The one door behind every protocol. It is used from one event loop."""
 
-    def __init__(self, scheduler: Scheduler, limits: Limits, registry: CollectorRegistry) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        limits: Limits,
+        registry: CollectorRegistry,
+        board: Board | None = None,
+    ) -> None:
+        """`board` is given if this is one of several front ends, which share the limits."""
         self.health, self.registry, self._scheduler = scheduler.health, registry, scheduler
         self.closing = asyncio.Event()
         """Set when draining starts. A stream then ends, once the frames that it took are done."""
-        self.uploads = uploads.Uploads(self._max_upload_bytes)
+        self.uploads = uploads.Uploads(
+            self._max_upload_bytes, board.share_of_uploads() if board else None
+        )
+        self._front_end = FrontEnd(board.own, board.front_ends) if board else None
         metrics = ServiceMetrics(registry, lambda: self.in_flight, lambda: self.uploads.bytes)
         self.observers: list[Callable[[Call, Result | Failure], None]]
         self.observers = [metrics.observe, log_request]
         """Each is told how every request ended."""
         self._queue_bytes = limits.bytes_each(1)
-        self._lanes, self._decoders = Lanes(scheduler, limits, metrics), Decoders()
+        self._lanes, self._decoders = Lanes(scheduler, limits, metrics, board), Decoders(board)
         self._pieces, self._masks = Pieces(scheduler, self._decoders), MaskEncoders()
         self._open_calls: set[asyncio.Task[Any]] = set()
 
@@ -117,6 +129,7 @@ class Service:
                             model_version=version.model_version,
                             request_id=call.id,
                             timings=call.spans,
+                            front_end=self._front_end,
                         )
                         reply = encode(result)
         except asyncio.CancelledError as cancellation:
@@ -148,7 +161,7 @@ class Service:
             task.add_done_callback(self._open_calls.discard)
         now = time.monotonic()
         deadline = math.inf if timeout is None else now + timeout
-        return Call(call_id, now, deadline, connection, headers)
+        return Call(call_id, now, deadline, _caller(connection, headers), headers)
 
     async def receive(self, call: Call, reading: Awaitable[_Message]) -> _Message | Failure:
         """Waits for a protocol to read a call's message. If that fails, the call is counted."""
@@ -226,8 +239,14 @@ class Service:
 
     def _max_upload_bytes(self) -> int:
         """Three eighths of a queue's bytes, and less as the queues fill, to keep the sum low."""
-        admitted = sum(admission.bytes for admission in self._lanes)
+        admitted = sum(admission.bytes + admission.elsewhere.bytes for admission in self._lanes)
         return max(uploads.MIN_BYTES, 3 * self._queue_bytes // 8 - admitted // 2)
+
+
+def _caller(connection: Hashable, headers: Mapping[str, object]) -> Hashable:
+    """A client with several connections gives them one name, so that together they get one turn."""
+    name = str(headers.get(CALLER_HEADER, ""))
+    return name if name and _PLAIN_ID.fullmatch(name) else connection
 
 
 def _require_within_byte_limit(request: Request) -> None:

@@ -11,6 +11,7 @@ from types import TracebackType
 
 from roiserve.core.errors import UploadError
 from roiserve.service.admission import LARGE_BYTES
+from roiserve.service.board import Share, Usage
 from roiserve.system.interruption import Interruptible
 
 MIN_BYTES = 128 << 20
@@ -54,10 +55,11 @@ class Upload(Interruptible):
 class Uploads:
     """All the uploads of a server, on every protocol. Used from one event loop."""
 
-    def __init__(self, max_bytes: Callable[[], int]) -> None:
+    def __init__(self, max_bytes: Callable[[], int], share: Share | None = None) -> None:
+        """With `share`, the limit is for all of the server's front ends together."""
         self.on_tick: list[Callable[[], None]] = []
         """Each is called before the bytes are judged, so that a protocol can measure them."""
-        self._max_bytes = max_bytes
+        self._max_bytes_in_all, self._share = max_bytes, share
         self._open: dict[Upload, None] = {}  # oldest first
         self._waiting_bytes = 0
         self._is_ticking = False
@@ -97,7 +99,7 @@ class Uploads:
             self._waiting_bytes -= size
 
     def _tick(self) -> None:
-        self._is_ticking = bool(self._open)
+        self._is_ticking = bool(self._open or self._waiting_bytes)
         if self._is_ticking:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         for callback in self.on_tick:
@@ -107,6 +109,15 @@ class Uploads:
             if upload.quiet_ticks > _ABANDONED_TICKS and not upload.is_stream:
                 self._shed(upload, "the message has stopped coming for a minute")
         self._shed_excess()
+        if self._share:
+            self._share.publish(Usage(bytes=self.bytes))
+
+    def _max_bytes(self) -> int:
+        """What the other front ends leave. If they leave too little, it is for them to shed."""
+        limit = self._max_bytes_in_all()
+        if not self._share:
+            return limit
+        return max(limit - self._share.others().bytes, limit // self._share.front_ends)
 
     def _shed_excess(self) -> None:
         """Sheds the stalled uploads first, and then the largest. Of large ones, the newest go."""

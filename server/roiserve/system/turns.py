@@ -27,6 +27,9 @@ class Turns(Generic[_Item]):
     def __len__(self) -> int:
         return self._count
 
+    def __contains__(self, item: _Item) -> bool:
+        return item in self._by_caller.get(item.caller, ())
+
     def __iter__(self) -> Iterator[_Item]:
         self._send_served_to_the_back()
         lines = [iter(line) for line in self._by_caller.values()]

@@ -48,7 +48,7 @@ class RawImage(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., format: _Optional[_Union[PixelFormat, str]] = ...) -> None: ...
 
 class DetectResponse(_message.Message):
-    __slots__ = ("detections", "width", "height", "model", "batch_size", "model_digest", "model_version", "request_id", "timings")
+    __slots__ = ("detections", "width", "height", "model", "batch_size", "model_digest", "model_version", "request_id", "timings", "front_end", "front_ends")
     class TimingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,8 @@ class DetectResponse(_message.Message):
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    FRONT_END_FIELD_NUMBER: _ClassVar[int]
+    FRONT_ENDS_FIELD_NUMBER: _ClassVar[int]
     detections: _containers.RepeatedCompositeFieldContainer[Detection]
     width: int
     height: int
@@ -74,7 +76,9 @@ class DetectResponse(_message.Message):
     model_version: str
     request_id: str
     timings: _containers.ScalarMap[str, float]
-    def __init__(self, detections: _Optional[_Iterable[_Union[Detection, _Mapping]]] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., model: _Optional[str] = ..., batch_size: _Optional[int] = ..., model_digest: _Optional[str] = ..., model_version: _Optional[str] = ..., request_id: _Optional[str] = ..., timings: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    front_end: int
+    front_ends: int
+    def __init__(self, detections: _Optional[_Iterable[_Union[Detection, _Mapping]]] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., model: _Optional[str] = ..., batch_size: _Optional[int] = ..., model_digest: _Optional[str] = ..., model_version: _Optional[str] = ..., request_id: _Optional[str] = ..., timings: _Optional[_Mapping[str, float]] = ..., front_end: _Optional[int] = ..., front_ends: _Optional[int] = ...) -> None: ...
 
 class BatchDetectRequest(_message.Message):
     __slots__ = ("requests",)

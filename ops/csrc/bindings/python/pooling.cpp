@@ -1,5 +1,6 @@
 // The pooling operators' kernels.
 #include "bindings/python/module.h"
+#include "cpu/byte_pooling.h"
 
 namespace roiserve::python {
 namespace {
@@ -61,6 +62,33 @@ void run_forward(Tensor pooled, std::vector<Tensor> levels, bool channels_last, 
   pooled.holds<double>() ? stored_as(double{}) : with_stored_type(pooled, stored_as);
 }
 
+void run_on_bytes(Tensor pooled, std::vector<Tensor> levels, Tensor rois, Settings settings,
+                  int maps_zero_point, int pooled_zero_point, float scale_ratio) {
+  const auto bytes = describe<float, uint8_t>(pooled.size(1), levels, /*channels_last=*/true, rois,
+                                              std::nullopt, settings);
+  cpu::BytePooling pooling{.geometry = {.images = bytes.images,
+                                        .boxes = bytes.boxes,
+                                        .depth = bytes.depth,
+                                        .bins = bytes.bins,
+                                        .groups = bytes.groups,
+                                        .channels_last = true,
+                                        .rois = bytes.rois,
+                                        .pooled = nullptr,
+                                        .level_count = bytes.level_count},
+                           .maps = {},
+                           .pooled = pooled.data<uint8_t>(/*channels_last=*/true),
+                           .maps_zero_point = maps_zero_point,
+                           .pooled_zero_point = pooled_zero_point,
+                           .scale_ratio = scale_ratio};
+  for (int index = 0; index < bytes.level_count; ++index) {
+    const auto& level = bytes.levels[index];
+    pooling.geometry.levels[index] = {nullptr, level.cells, level.scale, level.min_area};
+    pooling.maps[index] = level.maps;
+  }
+  nb::gil_scoped_release unlocked;
+  pool(torch_threads(), std::get<0>(settings), pooling);
+}
+
 void run_vote(Tensor votes, Tensor maps, Tensor rois, std::optional<Tensor> offsets,
               Settings settings) {
   with_stored_type(maps, [&]<class Stored>(Stored) {
@@ -103,6 +131,7 @@ void bind_pooling(nb::module_& module) {
   module.attr("MAX_LEVELS") = kMaxLevels;
   module.attr("MAX_GRID") = kMaxGrid;
   define(module, "pool", run_forward);
+  define(module, "pool_bytes", run_on_bytes);
   define(module, "pool_and_vote", run_vote);
   define(module, "pool_backward", run_backward);
 }

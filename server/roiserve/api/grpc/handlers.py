@@ -60,12 +60,12 @@ class Handlers:
         gRPC, where admission could not count it.
         """
 
-        async def read_message(context: Context, call: Call) -> _Parsed:
-            return read(await self._only_message(context, str(call.caller)))
+        async def read_message(context: Context) -> _Parsed:
+            return read(await self._only_message(context))
 
         async def reply_to(context: Context) -> Message | Failure:
             call = self.open_call(context)
-            parsed = await self.service.receive(call, read_message(context, call))
+            parsed = await self.service.receive(call, read_message(context))
             return parsed if isinstance(parsed, Failure) else await answer(call, parsed)
 
         return _handler_of(reply_to)
@@ -78,7 +78,7 @@ class Handlers:
         async def reply_to(context: Context) -> Message | Failure:
             self.open_call(context)
             try:
-                return answer(parse(kind, await self._only_message(context, context.peer())))
+                return answer(parse(kind, await self._only_message(context)))
             except Exception as error:
                 return Failure.of(error)
 
@@ -127,7 +127,7 @@ class Handlers:
                 await context.write(reply.SerializeToString())
 
             try:
-                with self._meter.inbox(context, str(call.caller), is_stream=True) as inbox:
+                with self._meter.inbox(context, context.peer(), is_stream=True) as inbox:
                     return await answer_stream(
                         self.service,
                         call,
@@ -148,8 +148,8 @@ class Handlers:
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _only_message(self, context: Context, peer: str) -> bytes:
-        with self._meter.inbox(context, peer) as inbox:
+    async def _only_message(self, context: Context) -> bytes:
+        with self._meter.inbox(context, context.peer()) as inbox:
             data = await inbox.read()
         if data is None:
             raise RequestError("the call has no message")

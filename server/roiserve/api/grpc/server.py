@@ -22,7 +22,6 @@ _FOREVER_SECONDS = 1e6
 _MAX_PENDING_CALLS = 1 << 15
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_IMAGE_BYTES + (1 << 16)),
-    ("grpc.so_reuseport", 0),  # otherwise a second server would quietly share the port
     # A caller may send this much of a call ahead of our reads. Probing would raise it without end.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
@@ -47,9 +46,11 @@ class GrpcPort:
 
     def __init__(self, service: Service, listening: Listening) -> None:
         """Raises if the port is in use, so that nobody waits for the models to find that out."""
-        listen(listening.host, listening.port, "--port").close()
+        if not listening.is_shared:
+            listen(listening.host, listening.port, "--port").close()
         self._listening = listening
-        options = list(_OPTIONS)
+        # By default, a second server would quietly share the port.
+        options = [*_OPTIONS, ("grpc.so_reuseport", int(listening.is_shared))]
         if seconds := listening.connection_seconds:
             options.append(("grpc.max_connection_age_ms", round(1000 * seconds)))
         handlers = Handlers(service)

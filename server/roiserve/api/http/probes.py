@@ -11,10 +11,10 @@ from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import make_wsgi_app
+from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from roiserve.api.ports import listen
-from roiserve.service.service import Service
+from roiserve.core.health import Health
 from roiserve.system.heartbeat import Heartbeat
 
 
@@ -42,10 +42,12 @@ class _Server(ThreadingMixIn, WSGIServer):
 
 
 @contextmanager
-def metrics_port(service: Service, host: str, port: int) -> Iterator[int]:
+def metrics_port(
+    registry: CollectorRegistry, health: Health, host: str, port: int
+) -> Iterator[int]:
     """Serves /metrics, /livez and /readyz, and yields the port's number. Call it on the loop."""
-    metrics = make_wsgi_app(service.registry)
-    probes = {"/livez": service.health.is_live, "/readyz": service.health.is_ready}
+    metrics = make_wsgi_app(registry)
+    probes = {"/livez": health.is_live, "/readyz": health.is_ready}
 
     def application(request: dict[str, Any], respond: Callable[..., Any]) -> Any:
         path = request["PATH_INFO"].rstrip("/")

@@ -82,8 +82,9 @@ class HttpPort:
 
     def __init__(self, service: Service, listening: Listening, port: int) -> None:
         """Raises if the port is in use, so that nobody waits for the models to find that out."""
-        listen(listening.host, port, "--http-port").close()
-        self._host, self._port = listening.host, port
+        if not listening.is_shared:
+            listen(listening.host, port, "--http-port").close()
+        self._host, self._port, self._is_shared = listening.host, port, listening.is_shared
         self._scheme = "https" if listening.tls else "http"
         config = uvicorn.Config(
             http_application(service, listening.tokens),
@@ -104,7 +105,7 @@ class HttpPort:
         self._serving: asyncio.Task[None] | None = None
 
     async def open(self) -> str:
-        listener = listen(self._host, self._port, "--http-port")
+        listener = listen(self._host, self._port, "--http-port", self._is_shared)
         self._serving = asyncio.create_task(self._server.serve([listener]))
         return f"{self._scheme}://{host_and_port(self._host, listener.getsockname()[1])}/"
 

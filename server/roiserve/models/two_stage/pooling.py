@@ -13,21 +13,18 @@ class Pooler:
     """Pools each region from the level that suits its size."""
 
     def __init__(self, spec: ImportedSpec, settings: Pooling) -> None:
-        self._settings = settings
-        self._scales = [1 / stride for stride in spec.backbone.strides[settings.span]]
+        self.span = settings.span
         usual = CONVENTIONS[spec.origin].aligned
-        self._aligned = usual if settings.aligned is None else settings.aligned
-
-    def __call__(self, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
-        """Turns ROIs [M, 5], in pixels of the canvas, into features [M, channels, bins, bins]."""
-        settings = self._settings
-        return roiserve_ops.pyramid_roi_align(
-            levels[settings.span],
-            rois,
+        self.arguments = (
             settings.bins,
-            self._scales,
+            [1 / stride for stride in spec.backbone.strides[settings.span]],
             settings.sampling_ratio,
-            self._aligned,
+            usual if settings.aligned is None else settings.aligned,
             settings.canonical_scale,
             settings.canonical_level,
         )
+        """Those of `pyramid_roi_align`, after its tensors."""
+
+    def __call__(self, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
+        """Turns ROIs [M, 5], in pixels of the canvas, into features [M, channels, bins, bins]."""
+        return roiserve_ops.pyramid_roi_align(levels[self.span], rois, *self.arguments)

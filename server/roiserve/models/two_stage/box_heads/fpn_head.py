@@ -27,6 +27,7 @@ class PyramidBoxHead(nn.Module):
         self.register_buffer("delta_weights", torch.tensor(delta_weights), persistent=False)
         channels = [spec.backbone.channels, *[settings.convolution_width] * settings.convolutions]
         self.convolutions = convolution_stack(channels, settings.norm_groups)
+        self.flatten: nn.Module = nn.Flatten()
         widths = [channels[-1] * settings.bins**2, *settings.hidden_widths]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         self.logits = nn.Linear(widths[-1], 1 + self.classes + settings.unused_classes)
@@ -41,7 +42,7 @@ class PyramidBoxHead(nn.Module):
 
     def predict(self, pooled: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """Gives logits [N, R, 1 + all classes], background first, and deltas [N, R, classes, 4]."""
-        hidden = self.convolutions(pooled).flatten(1)
+        hidden = self.flatten(self.convolutions(pooled))
         for layer in self.hidden:
             hidden = layer(hidden).relu_()
         hidden = hidden.unflatten(0, (images, -1))

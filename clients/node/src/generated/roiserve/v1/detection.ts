@@ -109,6 +109,13 @@ export interface DetectResponse {
    * a part of "infer".
    */
   timings: { [key: string]: number };
+  /** Which of the server's front ends answered, from 0. All of a connection's calls go to one. */
+  frontEnd: number;
+  /**
+   * How many front ends the server has, or 0 if it is one process. A busy client should open
+   * connections until it has reached them all.
+   */
+  frontEnds: number;
 }
 
 export interface DetectResponse_TimingsEntry {
@@ -510,6 +517,8 @@ function createBaseDetectResponse(): DetectResponse {
     modelVersion: "",
     requestId: "",
     timings: {},
+    frontEnd: 0,
+    frontEnds: 0,
   };
 }
 
@@ -542,6 +551,12 @@ export const DetectResponse: MessageFns<DetectResponse> = {
     globalThis.Object.entries(message.timings).forEach(([key, value]: [string, number]) => {
       DetectResponse_TimingsEntry.encode({ key: key as any, value }, writer.uint32(74).fork()).join();
     });
+    if (message.frontEnd !== 0) {
+      writer.uint32(80).int32(message.frontEnd);
+    }
+    if (message.frontEnds !== 0) {
+      writer.uint32(88).int32(message.frontEnds);
+    }
     return writer;
   },
 
@@ -633,6 +648,22 @@ export const DetectResponse: MessageFns<DetectResponse> = {
             }
             continue;
           }
+          case 10: {
+            if (tag !== 80) {
+              break;
+            }
+
+            message.frontEnd = reader.int32();
+            continue;
+          }
+          case 11: {
+            if (tag !== 88) {
+              break;
+            }
+
+            message.frontEnds = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -667,6 +698,8 @@ export const DetectResponse: MessageFns<DetectResponse> = {
       },
       {},
     );
+    message.frontEnd = object.frontEnd ?? 0;
+    message.frontEnds = object.frontEnds ?? 0;
     return message;
   },
 };

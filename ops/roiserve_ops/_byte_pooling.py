@@ -1,0 +1,52 @@
+"""ROI align on a quantised pyramid, on a CPU. This is private to the server."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from roiserve_ops import _native
+from roiserve_ops._checks import dense, require_between, require_shape
+from roiserve_ops._linear_pooling import _pyramid_roi_align
+
+Quantiser = tuple[float, int]
+"""A scale and a zero point: the byte q stands for (q - zero point) * scale."""
+
+
+def pyramid_roi_align(
+    levels: Sequence[Tensor],
+    boxes: Tensor,
+    bins: int,
+    spatial_scales: Sequence[float],
+    sampling_ratio: int,
+    aligned: bool,
+    canonical_scale: float,
+    canonical_level: int,
+    *,
+    of_levels: Quantiser,
+    of_result: Quantiser,
+) -> Tensor:
+    """As the public operator, from uint8 levels to channels-last uint8 [K, C, bins, bins]."""
+    variant = _pyramid_roi_align(
+        (bins, bins), spatial_scales, sampling_ratio, aligned, canonical_scale, canonical_level
+    )
+    require_shape("boxes", boxes, "K", 5)
+    require_between(1, _native.kernels.MAX_GRID, bins=bins)
+    if len(levels) != len(spatial_scales):
+        raise ValueError(f"there are {len(levels)} levels, but {len(spatial_scales)} scales")
+    for maps in levels:
+        require_shape("levels", maps, *levels[0].shape[:2], "H", "W")
+        if maps.dtype != torch.uint8 or not (maps.is_cpu and boxes.is_cpu and maps.numel()):
+            raise ValueError("each level must hold uint8 values, on a CPU")
+    channels = levels[0].shape[1]
+    pooled = torch.empty(len(boxes), bins, bins, channels, dtype=torch.uint8).permute(0, 3, 1, 2)
+    _native.kernels.pool_bytes(
+        pooled,
+        [dense(maps, torch.uint8, channels_last=True) for maps in levels],
+        dense(boxes, torch.float32),
+        variant,
+        of_levels[1],
+        of_result[1],
+        of_levels[0] / of_result[0],
+    )
+    return pooled

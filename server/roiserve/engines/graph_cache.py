@@ -1,0 +1,51 @@
+"""Keeps the ONNX graphs that are exported at load, so that only a model's first start pays."""
+
+import hashlib
+import logging
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import roiserve_ops
+from roiserve import models
+from roiserve.convert import export
+from roiserve.convert.export import export_apart, settings_digest
+from roiserve.store.folder import ModelFolder, read_with_digest
+from roiserve.system.files import cache_folder, write_whole
+
+_log = logging.getLogger(__name__)
+_MAX_GRAPHS = 16
+_DIGEST_BYTES = 32
+
+
+def exported_graph(folder: ModelFolder) -> bytes:
+    """The folder's model as a graph. A cache that is damaged or read-only costs only time."""
+    path = cache_folder() / "graphs" / _key(folder)
+    with suppress(OSError):
+        stored = path.read_bytes()
+        digest, graph = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if hashlib.sha256(graph).digest() == digest:
+            with suppress(OSError):
+                path.touch()
+            return graph
+    _log.info("Exporting %s to ONNX, to be kept in %s", folder.name, path.parent)
+    graph = export_apart(folder)
+    with suppress(OSError):
+        if path.name == _key(folder):  # or the files changed during the export
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, hashlib.sha256(graph).digest() + graph)
+            newest_last = sorted(path.parent.glob("[!.]*"), key=lambda one: one.stat().st_mtime)
+            for old in newest_last[:-_MAX_GRAPHS]:
+                old.unlink()
+    return graph
+
+
+def _key(folder: ModelFolder) -> str:
+    """A digest of all that goes into a graph: the model, our code and the exporter."""
+    _, weights = read_with_digest(folder.weights)
+    parts = (weights, settings_digest(folder.spec), version("torch"), version("onnxscript"))
+    key = hashlib.sha256(repr(parts).encode())
+    for module in (models, export, roiserve_ops):
+        for source in sorted(Path(module.__file__ or "").parent.rglob("*.py")):
+            key.update(source.read_bytes())
+    return key.hexdigest()

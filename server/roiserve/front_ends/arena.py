@@ -1,0 +1,53 @@
+"""The shared memory in which a front end's decoded images wait for the engine.
+
+It is an anonymous file, and not one in /dev/shm, which a container keeps small. It has no name to
+leak, and takes memory only where it has been written.
+"""
+
+import mmap
+import os
+from bisect import insort
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roiserve.core.errors import QueueFullError
+
+_KEPT_BYTES = 64 << 20  # beyond this, freed pages go back to the kernel
+
+
+def create_arena(size: int) -> int:
+    """Returns a file descriptor, for both processes to map."""
+    descriptor = os.memfd_create("roiserve-pixels")
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+class Arena:
+    """The front end's side, which decides what lies where. Each image takes the first gap."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, 0)
+        self._lengths: dict[int, int] = {}  # of the blocks in use, by offset
+        self._gaps = [(0, len(self._memory))]  # starts and ends, in order
+
+    def store(self, pixels: NDArray[Any]) -> int:
+        """Copies the pixels in, and returns their offset."""
+        length = -(-pixels.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        for index, (start, end) in enumerate(self._gaps):
+            if end - start >= length:
+                self._gaps[index : index + 1] = [(start + length, end)] * (end - start > length)
+                self._lengths[start] = length
+                np.ndarray(pixels.shape, pixels.dtype, self._memory, start)[...] = pixels
+                return start
+        raise QueueFullError("the queue has no room for the pixels; try again later")
+
+    def free(self, offset: int) -> None:
+        start, end = offset, offset + self._lengths.pop(offset)
+        if start >= _KEPT_BYTES:
+            self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
+        for gap in [gap for gap in self._gaps if gap[1] == start or gap[0] == end]:
+            self._gaps.remove(gap)
+            start, end = min(start, gap[0]), max(end, gap[1])
+        insort(self._gaps, (start, end))

@@ -1,0 +1,147 @@
+"""One front end, as the scheduler's process sees it: a child, its jobs and its versions."""
+
+import asyncio
+import mmap
+import os
+import socket
+import subprocess
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from roiserve.core.errors import Refusal
+from roiserve.core.jobs import JobResult
+from roiserve.front_ends import messages
+from roiserve.front_ends.arena import create_arena
+from roiserve.front_ends.link import Link
+from roiserve.scheduler.scheduler import DeviceScheduler
+from roiserve.scheduler.served_model import QueuedJob
+from roiserve.service.board import Board
+
+_SPARE_ARENA_BYTES = 256 << 20
+_POLL_SECONDS = 0.01
+
+
+class Member:
+    """Starts a front end's process, and runs its jobs until that ends."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        start: messages.Start,
+        scheduler: DeviceScheduler,
+        board: Board,
+    ) -> None:
+        """Adds a socket's descriptor to the command, and a new arena to `start`."""
+        self.number, self._scheduler, self._board = start.number, scheduler, board
+        self.opened = asyncio.Future[dict[str, str] | Exception]()
+        self.metrics = b""
+        self.has_reported = asyncio.Event()
+        self._jobs: dict[int, QueuedJob] = {}
+        self._leases: dict[tuple[str, int], ExitStack] = {}
+        self._is_lost = asyncio.Event()
+        self._link = Link(self._receive, on_lost=self._is_lost.set)
+
+        # Admission bounds the images, and twice their bytes allows for gaps between them.
+        queued_bytes = max(start.limits.bytes, start.limits.bytes_of_all_models or 0)
+        arena = create_arena(2 * queued_bytes + _SPARE_ARENA_BYTES)
+        self._connection, theirs = socket.socketpair()
+        try:
+            self._arena = mmap.mmap(arena, 0)
+            self.process = subprocess.Popen(
+                [*command, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), arena, board.descriptor),
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+        finally:
+            theirs.close()
+            os.close(arena)
+        self.send(start._replace(arena=arena))
+        self.send_state()
+
+    async def run(self) -> int:
+        """Waits for the process to end, frees all that it held, and returns its status."""
+        loop = asyncio.get_running_loop()
+        await loop.create_unix_connection(lambda: self._link, sock=self._connection)
+        await self._is_lost.wait()
+        while (status := self.process.poll()) is None:
+            self.process.kill()
+            await asyncio.sleep(_POLL_SECONDS)
+        for job in list(self._jobs.values()):
+            self._scheduler.withdraw(job)
+        while self._leases:
+            self._leases.popitem()[1].close()
+        self._board.clear(self.number)
+        self.has_reported.set()
+        del self._link, self._arena  # the memory goes with the last job that an engine has
+        return status
+
+    def send(self, message: object) -> None:
+        if not self._is_lost.is_set():
+            self._link.send(message)
+
+    def send_state(self) -> None:
+        if self._is_lost.is_set():
+            return
+        scheduler = self._scheduler
+        versions = list(map(scheduler.version, scheduler.model_names))
+        for version in versions:
+            self._board.give_slot(version.name)
+            if (key := (version.name, version.number)) not in self._leases:
+                self._leases[key] = ExitStack()
+                self._leases[key].enter_context(scheduler.hold(version.name))
+        slots = {name: self._board.slots[name] for name in scheduler.model_names}
+        health, broken = scheduler.health, scheduler.broken_model_names
+        self.send(messages.State(versions, broken, slots, health.is_ready(), health.failure))
+
+    def ask_for_metrics(self) -> None:
+        if not self._is_lost.is_set():
+            self.has_reported.clear()
+            self.send(messages.Report())
+
+    def _receive(self, received: list[Any]) -> None:
+        models = set()
+        for message in received:
+            match message:
+                case messages.Run():
+                    if message.model not in models:
+                        models.add(message.model)
+                        self._publish_estimate(message.model)
+                    job = self._scheduler.add(message.job(self._arena))
+                    self._jobs[message.number] = job
+                    job.result.add_done_callback(partial(self._answer, message.number))
+                case messages.Withdraw() if message.number in self._jobs:
+                    self._scheduler.withdraw(self._jobs[message.number])
+                case messages.Release():
+                    self._leases.pop(message).close()
+                case messages.Metrics():
+                    self.metrics = message.families
+                    self.has_reported.set()
+                case messages.Opened() | messages.CannotOpen():
+                    self.opened.set_result(message[0])
+        if models:
+            self._scheduler.dispatch()
+
+    def _publish_estimate(self, model: str) -> None:
+        """Jobs keep coming while the estimate refuses others, so it never stays out of date."""
+        served = self._scheduler.models[model]
+        ahead = len(served.queue) + served.images_in_engine
+        seconds = self._scheduler.expected_seconds(model, ahead)
+        self._board.set_seconds_per_image(model, seconds / (ahead + 1))
+
+    def _answer(self, number: int, result: asyncio.Future[JobResult]) -> None:
+        del self._jobs[number]
+        if result.cancelled():
+            self.send(messages.Failed(number, TimeoutError()))
+        elif (error := result.exception()) is None:
+            self.send(messages.Done.of(number, result.result()))
+        elif isinstance(error, Refusal | TimeoutError):
+            self.send(messages.Failed(number, error))
+        else:  # the front end logs it, with the request's id, and need not know its class
+            cause = "".join(traceback.format_exception(error))
+            self.send(
+                messages.Failed(number, RuntimeError(f"in the scheduler's process:\n{cause}"))
+            )

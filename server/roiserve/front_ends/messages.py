@@ -1,0 +1,162 @@
+"""What a front end and the scheduler's process tell each other. Pixels go through an arena."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roiserve.api.ports import Listening
+from roiserve.api.security import Tokens
+from roiserve.core.errors import DeviceFailure
+from roiserve.core.images import DecodedImage, RowLimit, Size
+from roiserve.core.instances import Instances
+from roiserve.core.jobs import Job, JobResult
+from roiserve.scheduler.contract import ModelVersion
+from roiserve.service.admission import Limits
+
+# From the scheduler's process.
+
+
+class Start(NamedTuple):
+    """The first message."""
+
+    number: int
+    front_ends: int
+    limits: Limits
+    listening: Listening
+    board: int
+    arena: int
+    """This and `board` are file descriptors that the front end has inherited."""
+
+
+class State(NamedTuple):
+    """What is being served. The scheduler keeps each of these versions until it is released."""
+
+    versions: Sequence[ModelVersion]
+    broken: Sequence[str]
+    slots: Mapping[str, int]
+    is_listening: bool
+    failure: DeviceFailure | None
+
+
+class NewTokens(NamedTuple):
+    tokens: Tokens
+
+
+class Open(NamedTuple):
+    """Asks it to open its ports."""
+
+
+class Drain(NamedTuple):
+    """Asks it to close its ports, finish its requests, and end."""
+
+
+class Report(NamedTuple):
+    """Asks for its metrics."""
+
+
+class Done(NamedTuple):
+    """A `JobResult`, with its arrays as bytes, which pickle several times faster."""
+
+    number: int
+    boxes: bytes
+    scores: bytes
+    class_ids: bytes
+    extras: dict[str, bytes]
+    batch_size: int
+    stage_seconds: dict[str, float]
+
+    @classmethod
+    def of(cls, number: int, result: JobResult) -> "Done":
+        found = result.instances
+        columns = (found.boxes.tobytes(), found.scores.tobytes(), found.class_ids.tobytes())
+        extras = {name: values.tobytes() for name, values in found.extras.items()}
+        return cls(number, *columns, extras, result.batch_size, result.stage_seconds)
+
+    def result(self, version: ModelVersion) -> JobResult:
+        extras = {
+            name: np.frombuffer(self.extras[name], np.float32).reshape(-1, *shape)
+            for name, shape in version.extra_outputs
+        }
+        instances = Instances(
+            np.frombuffer(self.boxes, np.float32).reshape(-1, 4),
+            np.frombuffer(self.scores, np.float32),
+            np.frombuffer(self.class_ids, np.int64),
+            version.spec.labels,
+            extras,
+        )
+        return JobResult(instances, self.batch_size, self.stage_seconds)
+
+
+class Failed(NamedTuple):
+    """A job has ended with no result. Every job gets this or `Done`, even if it is withdrawn."""
+
+    number: int
+    error: Exception
+
+
+# From a front end.
+
+
+class Run(NamedTuple):
+    """A `Job` whose pixels lie in the arena, where they stay until it is answered."""
+
+    number: int
+    model: str
+    version: int
+    deadline: float
+    caller: Hashable
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+    sides: tuple[int, ...]
+    """The heights and widths of the original, the resized image and the canvas."""
+    wanted: bytes | None
+    row_limit: tuple[float, ...]
+
+    @classmethod
+    def of(cls, number: int, job: Job, offset: int) -> "Run":
+        image = job.image
+        return cls(
+            *(number, job.model, job.version, job.deadline, job.caller),
+            *(offset, image.pixels.shape, image.pixels.dtype.char),
+            (*image.original, *image.resized, *image.canvas),
+            None if image.wanted is None else image.wanted.tobytes(),
+            tuple(image.row_limit),
+        )
+
+    def job(self, arena: Any) -> Job:
+        sides = self.sides
+        image = DecodedImage(
+            np.ndarray(self.shape, self.dtype, arena, self.offset),
+            Size(*sides[0:2]),
+            Size(*sides[2:4]),
+            Size(*sides[4:6]),
+            None if self.wanted is None else np.frombuffer(bytearray(self.wanted), np.bool_),
+            RowLimit(*self.row_limit),
+        )
+        return Job(self.model, self.version, image, self.deadline, self.caller)
+
+
+class Withdraw(NamedTuple):
+    number: int
+
+
+class Release(NamedTuple):
+    """It will send no more jobs for this version."""
+
+    model: str
+    version: int
+
+
+class Opened(NamedTuple):
+    addresses: dict[str, str]
+
+
+class CannotOpen(NamedTuple):
+    error: Exception
+
+
+class Metrics(NamedTuple):
+    families: bytes
+    """Pickled apart, since only a scrape needs to read them."""

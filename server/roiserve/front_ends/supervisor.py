@@ -1,0 +1,186 @@
+"""Starts the front ends, replaces those that die or hang, and drains them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector
+
+from roiserve.api.doors import OpenPorts
+from roiserve.api.ports import Listening, reserve
+from roiserve.api.security import Tokens
+from roiserve.core.errors import RoiserveError
+from roiserve.front_ends import messages, metrics
+from roiserve.front_ends.member import Member
+from roiserve.scheduler.scheduler import DeviceScheduler
+from roiserve.service.admission import Limits
+from roiserve.service.board import Board
+
+_log = logging.getLogger(__name__)
+_TICK_SECONDS = 1.0
+_SILENT_TICKS = 30  # ticks and not seconds, so that a pause of the whole server does not count
+_RESTART_SECONDS = 0.5
+_SCRAPE_SECONDS = 1.0
+
+
+class FrontEnds:
+    """The front ends of one scheduler. They share its ports, and the kernel deals connections."""
+
+    def __init__(
+        self,
+        count: int,
+        command: Sequence[str],
+        scheduler: DeviceScheduler,
+        limits: Limits,
+        own_metrics: CollectorRegistry,
+    ) -> None:
+        """`command` runs a `FrontEndProcess`. `own_metrics` are those of this process."""
+        self._command, self._scheduler, self._limits = command, scheduler, limits
+        self._board = Board.create(count)
+        self._members: dict[int, Member] = {}
+        self._is_open = self._is_draining = False
+        self._of_the_dead: list[Metric] = []
+
+        self._own_metrics = own_metrics
+        ProcessCollector(registry=own_metrics)
+        self._restarts = Counter(
+            "roiserve_front_end_restarts", "Front ends that were replaced.", registry=own_metrics
+        )
+        open_now = Gauge("roiserve_front_ends", "Those that take calls.", registry=own_metrics)
+        open_now.set_function(lambda: sum(one.opened.done() for one in self._members.values()))
+        self.registry = CollectorRegistry(support_collectors_without_names=True)
+        self.registry.register(self)
+
+    @property
+    def in_flight(self) -> int:
+        return self._board.total_requests()
+
+    @asynccontextmanager
+    async def doors(self, settings: Listening) -> AsyncIterator[OpenPorts]:
+        """Starts the processes, and yields what opens their ports. Leaving drains them."""
+        self._loop = asyncio.get_running_loop()
+        with ExitStack() as reservations:
+
+            def reserved(port: int, flag: str) -> int:
+                held = reservations.enter_context(reserve(settings.host, port, flag))
+                return int(held.getsockname()[1])
+
+            settings = replace(settings, port=reserved(settings.port, "--port"), is_shared=True)
+            if settings.http_port is not None:
+                settings = replace(settings, http_port=reserved(settings.http_port, "--http-port"))
+            self._settings = settings
+            self._scheduler.health.subscribers.append(self._send_state)
+            members = list(map(self._start, range(self._board.front_ends)))
+            keeping = asyncio.gather(*map(self._keep, members))
+            try:
+                yield self._open
+            finally:
+                self._is_draining = True
+                self._scheduler.health.set_listening(False)
+                self._send_to_all(messages.Drain())
+                await keeping
+
+    async def wait_until_started(self) -> None:
+        """Waits until each process has answered once, or has ended."""
+        for member in list(self._members.values()):
+            await member.has_reported.wait()
+
+    def use_tokens(self, tokens: Tokens) -> None:
+        self._send_to_all(messages.NewTokens(tokens))
+
+    def collect(self) -> Iterable[Metric]:
+        """Every process's metrics. A scrape's thread calls this."""
+        gathering = asyncio.run_coroutine_threadsafe(self._gather_metrics(), self._loop)
+        return gathering.result(10 * _SCRAPE_SECONDS)
+
+    async def _open(self) -> dict[str, str]:
+        self._is_open = True
+        self._send_to_all(messages.Open())
+        outcomes = await asyncio.gather(
+            *(asyncio.shield(one.opened) for one in self._members.values())
+        )
+        addresses = {}
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+            addresses = outcome
+        return addresses
+
+    def _start(self, number: int) -> Member:
+        board = self._board
+        start = messages.Start(
+            number, board.front_ends, self._limits, self._settings, board.descriptor, arena=-1
+        )
+        member = self._members[number] = Member(self._command, start, self._scheduler, board)
+        if self._is_open:
+            member.send(messages.Open())
+        return member
+
+    async def _keep(self, member: Member) -> None:
+        """Keeps one place filled until the server drains."""
+        while True:
+            watching = asyncio.create_task(_end_if_hung(member))
+            status = await member.run()
+            watching.cancel()
+            number = member.number
+            del self._members[number]
+            self._of_the_dead = metrics.summed(
+                [*self._of_the_dead, *metrics.lasting(metrics.unpacked(member.metrics))]
+            )
+            if self._is_draining:
+                return
+            ending = f"front end {number} ended with status {status}"
+            if not member.opened.done():
+                member.opened.set_result(RoiserveError(f"{ending} before it took any calls"))
+            _log.error("Replacing a process, since %s", ending)
+            self._restarts.inc()
+            while number not in self._members:
+                await asyncio.sleep(_RESTART_SECONDS)
+                if self._is_draining:
+                    return
+                try:
+                    member = self._start(number)
+                except OSError as error:
+                    _log.error("Cannot start a front end: %s", error)
+
+    async def _gather_metrics(self) -> list[Metric]:
+        """A front end that is too busy to answer is counted as it last reported."""
+        for member in self._members.values():
+            member.ask_for_metrics()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SCRAPE_SECONDS):
+                for member in list(self._members.values()):
+                    await member.has_reported.wait()
+        models = self._scheduler.models
+        metrics.forget_other_models(self._of_the_dead, models)
+        families = [*self._own_metrics.collect(), *self._of_the_dead]
+        for member in self._members.values():
+            families += metrics.unpacked(member.metrics)
+        totals = metrics.summed(families)
+        in_engine = {name: model.images_in_engine for name, model in models.items()}
+        metrics.take_running_off_queues(totals, in_engine)
+        return totals
+
+    def _send_state(self) -> None:
+        for member in self._members.values():
+            member.send_state()
+
+    def _send_to_all(self, message: object) -> None:
+        for member in self._members.values():
+            member.send(message)
+
+
+async def _end_if_hung(member: Member) -> None:
+    """Asks for its metrics each second, which also keeps them for when it dies."""
+    silent_ticks = 0
+    member.ask_for_metrics()
+    while silent_ticks < _SILENT_TICKS:
+        await asyncio.sleep(_TICK_SECONDS)
+        silent_ticks += 1
+        if member.has_reported.is_set():
+            silent_ticks = 0
+            member.ask_for_metrics()
+    _log.error("Ending front end %d, which has not answered for %d s", member.number, silent_ticks)
+    member.process.kill()
