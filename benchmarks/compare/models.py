@@ -14,6 +14,7 @@ from torchvision.models.detection.transform import resize_boxes
 from torchvision.transforms.functional import to_tensor
 
 PICKLE, GRAPH, INT8_GRAPH = "torchvision.pt", "torchvision.onnx", "openvino-int8.xml"
+_ARITHMETIC_ON_BOXES = r"^(?!/backbone)(?!.*(Conv|Gemm|MatMul)).*"
 
 
 def decoded(data: bytes) -> Tensor:
@@ -51,28 +52,18 @@ def export(folder: Path, example: Tensor) -> None:
 
 
 def quantise(folder: Path, photos: Sequence[Path]) -> None:
-    """NNCF's quantisation of every convolution and fully connected layer.
-
-    Its default also quantises the arithmetic on boxes, which ruins them, so that is left out.
-    """
+    """NNCF's quantisation of the backbone, and of every convolution and fully connected layer."""
     os.environ["CI"] = os.environ["NNCF_CI"] = "true"  # which turns their telemetry off
     import nncf
     import openvino
 
-    model = openvino.Core().read_model(folder / GRAPH)
-    layers = ("Convolution", "ConvolutionBackpropData", "MatMul")
-    outside = [
-        one.get_friendly_name()
-        for one in model.get_ops()
-        if one.get_type_name() not in (*layers, "Constant")
-        and not one.get_friendly_name().startswith("/backbone")
-    ]
+    model = openvino.Core().read_model(folder / GRAPH).clone()  # which drops the loose nodes
     quantised = nncf.quantize(
         model,
         nncf.Dataset([decoded(photo.read_bytes()).numpy() for photo in photos]),
         preset=nncf.QuantizationPreset.MIXED,
         subset_size=len(photos),
-        ignored_scope=nncf.IgnoredScope(names=outside, validate=False),
+        ignored_scope=nncf.IgnoredScope(patterns=[_ARITHMETIC_ON_BOXES], validate=False),
     )
     openvino.save_model(quantised, folder / INT8_GRAPH, compress_to_fp16=False)
 

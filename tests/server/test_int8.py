@@ -1,6 +1,8 @@
+import copy
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
@@ -13,9 +15,14 @@ from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoding import decode
 from roiserve.models.preprocessing.batching import Batching
+from roiserve.optimize import optimize_for_cpu
+from roiserve.optimize.calibration import measure
+from roiserve.optimize.int8 import Quantiser
+from roiserve.optimize.int8_pyramid import level_limits
 from roiserve.store.folder import CALIBRATION_FILE, load_model
 from tests.conftest import ON_X86
 from tests.server import seeded, sources
+from tests.server.running import roiserve_here
 
 pytestmark = [
     pytest.mark.usefixtures("seeded_hub"),
@@ -123,3 +130,46 @@ def test_a_bad_photo_is_named_and_left_out(model_folder, photos, caplog):
     with pytest.raises(DataError, match="none of the photos"):
         calibrated_copy(model_folder, photos)
     assert [path.name for path in photos.parent.iterdir()] == ["photos"]
+
+
+@pytest.mark.parametrize(
+    "name", ["maskrcnn_resnet50_fpn_v2", "detectron2_cascade_mask_resnext", "whole"]
+)
+@torch.inference_mode()
+def test_the_heads_in_int8_stay_near_the_plain_ones(name, photos, tmp_path, folder_of):
+    if name == "whole":
+        source = folder_of(name)
+    elif name.startswith("detectron2"):
+        sources.restore_recorded(name, tmp_path)
+        roiserve_here(
+            "import",
+            tmp_path / "model.pth",
+            tmp_path / "config.yaml",
+            "--out",
+            source := tmp_path / "it",
+        )
+    else:
+        model = sources.torchvision_model(name, **sources.SMALL)
+        roiserve.import_torchvision(model, source := tmp_path / "it")
+    model = load_model(str(source))
+    settings, plain = model.spec.preprocessing, model.detector.eval()
+    images = [decode(path.read_bytes(), settings.sizing) for path in sorted(photos.iterdir())]
+    batches = [Batching(settings)([image]) for image in images]
+    calibration, fast = measure(plain, batches), copy.deepcopy(plain)
+    optimize_for_cpu(fast, int8=calibration)
+
+    # Both start from the plain pyramid, and take the plain model's boxes.
+    batch, quantiser = batches[0], Quantiser.spanning(level_limits(plain, calibration))
+    levels = plain.backbone(batch.pixels)
+    in_bytes = [quantiser.quantise(level).values for level in levels]
+    proposals = plain.proposals(levels, batch.sizes, batch.pixels.shape[2:])
+    kept = plain.detect(levels, batch.sizes, batch.pixels.shape[2:])
+
+    def outputs(detector, maps):
+        anchors = detector.proposals._score_anchors(maps[0], 0, batch.pixels.shape[2:])
+        regions = detector.roi_head(maps, proposals, batch.sizes)
+        return anchors.logits, anchors.deltas, *regions, detector.masks(maps, kept, None)
+
+    for exact, near in zip(outputs(plain, levels), outputs(fast, in_bytes), strict=True):
+        assert 0 < (near - exact).norm() / exact.norm() < 0.15
+    assert int(fast(batch).counts) > 0

@@ -1,6 +1,7 @@
 """Each library's kernel against PyTorch's plain convolution."""
 
 import copy
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -10,10 +11,12 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from roiserve.engines.opening import open_engine
+from roiserve.models.backbones.resnet import StemPool
 from roiserve.models.layers.conv import Conv, Int8
 from roiserve.optimize import nnpack, onednn, optimize_for_cpu
 from roiserve.optimize.calibration import Statistics
 from roiserve.optimize.int8 import Int8Conv, Quantised, Quantiser, has_int8, quantise_weights
+from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import has_winograd
 from roiserve_ops import _winograd
 from tests.conftest import ON_X86
@@ -172,3 +175,27 @@ def test_the_bias_takes_back_what_rounding_the_weights_does_to_the_mean():
     rounded = Int8Conv(conv, Statistics(limits, limits, torch.full((64,), 4.0)))
     input = torch.full((1, 64, 2, 2), 4.0)
     assert_close(rounded(input), conv(input), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (7, 8), (16, 16)])
+def test_the_stems_pooling_is_exact(size):
+    input = maps(2, 8, *size)
+    assert torch.equal(SeparableStemPool()(input.clone()), StemPool()(input))
+
+
+@on_x86
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_equal_layers_share_their_packed_weights_and_others_do_not(precision):
+    first, input = Conv(32, 32, 1, int8=Int8.INPUT), maps(1, 32, 8, 8).clamp(-4, 4)
+    twin, other = copy.deepcopy(first), copy.deepcopy(first)
+    twin.bias += 1
+    other.weight[3, 5] += 0.2
+    fast = [
+        (onednn.OneDnnConv if precision == "fp32" else in_int8)(x) for x in (first, twin, other)
+    ]
+    assert fast[0]._packings is fast[1]._packings is not fast[2]._packings
+    for layer, plain in zip(fast, (first, twin, other), strict=True):
+        assert_close(layer(input), plain(input), atol=0.08, rtol=0)
+    packings = weakref.ref(fast[0]._packings)
+    del fast
+    assert packings() is None

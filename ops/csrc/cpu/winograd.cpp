@@ -11,7 +11,9 @@
 namespace roiserve::cpu {
 namespace {
 
-constexpr int kTile = Winograd::kTile, kPatch = Winograd::kPatch, kGroup = Winograd::kGroup;
+using Place = WinogradTiles::Place;
+constexpr int kTile = WinogradTiles::kTile, kPatch = WinogradTiles::kPatch;
+constexpr int kPoints = WinogradTiles::kPoints, kGroup = Winograd::kGroup;
 constexpr int kRun = 12;     // tiles are shared out in runs, which fill the registers
 constexpr int kMaxRuns = 5;  // in a block
 constexpr int kBlock = kRun * kMaxRuns;
@@ -22,7 +24,7 @@ class Transformed {
   // The extra group keeps the points from sharing the same sets of the cache.
   explicit Transformed(int64_t channels)
       : per_point_(channels * kBlock + kGroup),
-        values_(buffer_.with_room_for(Winograd::kPoints * per_point_)) {}
+        values_(buffer_.with_room_for(kPoints * per_point_)) {}
 
   float* at(int point, int tile, int64_t channel) const {
     const int64_t group = channel / kGroup;
@@ -34,21 +36,6 @@ class Transformed {
   int64_t per_point_;
   float* values_;
 };
-
-// Where a tile's first output lies. A tile past the last lies below its image.
-struct Place {
-  int64_t image, y, x;
-};
-
-int64_t tiles_in(const Winograd& conv) {
-  return conv.images * ceil_div(conv.height, kTile) * ceil_div(conv.width, kTile);
-}
-
-Place place_of(const Winograd& conv, int64_t tile) {
-  if (tile >= tiles_in(conv)) return {0, conv.height + 1, 0};
-  const int64_t down = ceil_div(conv.height, kTile), across = ceil_div(conv.width, kTile);
-  return {tile / (down * across), tile / across % down * kTile, tile % across * kTile};
-}
 
 // The polynomials are evaluated at zero, at plus and minus these two, and at infinity. That rounds
 // less than the paper's 1 and 2 do.
@@ -82,14 +69,7 @@ template <int Lanes>
 void transform_input(const Winograd& conv, Place place, const float* zeros, int tile,
                      const Transformed& points) {
   const float* cells[kPatch][kPatch];
-  for (int row = 0; row < kPatch; ++row) {
-    for (int column = 0; column < kPatch; ++column) {
-      const int64_t y = place.y + row - 1, x = place.x + column - 1;
-      const bool is_inside = y >= 0 && y < conv.height && x >= 0 && x < conv.width;
-      const int64_t cell = (place.image * conv.height + y) * conv.width + x;
-      cells[row][column] = is_inside ? conv.input + cell * conv.inputs : zeros;
-    }
-  }
+  conv.tiles.find_patch(place, conv.input, conv.inputs, zeros, cells);
   for (int64_t channel = 0; channel < conv.inputs; channel += Lanes) {
     Vector<float, Lanes> line[kPatch], by_row[kPatch][kPatch], done[kPatch];
     for (int row = 0; row < kPatch; ++row) {
@@ -148,9 +128,8 @@ void multiply(const Winograd& conv, int point, int first_tile, int64_t first_out
 
 template <int Lanes>
 void transform_output(const Winograd& conv, Place place, int tile, const Transformed& points) {
-  const int64_t rows = std::min<int64_t>(kTile, conv.height - place.y);
-  const int64_t columns = std::min<int64_t>(kTile, conv.width - place.x);
-  const int64_t corner = (place.image * conv.height + place.y) * conv.width + place.x;
+  const int64_t rows = std::min<int64_t>(kTile, conv.tiles.height - place.y);
+  const int64_t columns = std::min<int64_t>(kTile, conv.tiles.width - place.x);
   for (int64_t channel = 0; rows > 0 && channel < conv.outputs; channel += Lanes) {
     Vector<float, Lanes> line[kPatch], by_column[kPatch][kTile], done[kTile], bias;
     for (int column = 0; column < kPatch; ++column) {
@@ -165,7 +144,7 @@ void transform_output(const Winograd& conv, Place place, int tile, const Transfo
       for (int column = 0; column < columns; ++column) {
         const auto sum = done[column] + bias;
         const auto activated = sum > 0 ? sum : sum * conv.slope;
-        store(conv.output + (corner + row * conv.width + column) * conv.outputs + channel,
+        store(conv.output + conv.tiles.cell_at(place, row, column) * conv.outputs + channel,
               activated);
       }
     }
@@ -182,9 +161,10 @@ void convolve_runs(const Winograd conv, int64_t begin, int64_t end) {
   for (int64_t run = begin; run < end; run += runs_per_block) {
     const int tiles = int(std::min(runs_per_block, end - run)) * kRun;
     for (int tile = 0; tile < tiles; ++tile) {
-      transform_input<Lanes>(conv, place_of(conv, run * kRun + tile), zeros.data(), tile, inputs);
+      transform_input<Lanes>(conv, conv.tiles.place_of(run * kRun + tile), zeros.data(), tile,
+                             inputs);
     }
-    for (int point = 0; point < Winograd::kPoints; ++point) {
+    for (int point = 0; point < kPoints; ++point) {
       for (int64_t output = 0; output < conv.outputs; output += 2 * Lanes) {
         const int64_t following = point * conv.outputs + output + 2 * Lanes;
         Upcoming upcoming{reinterpret_cast<const char*>(conv.filters + following * conv.inputs),
@@ -195,7 +175,7 @@ void convolve_runs(const Winograd conv, int64_t begin, int64_t end) {
       }
     }
     for (int tile = 0; tile < tiles; ++tile) {
-      transform_output<Lanes>(conv, place_of(conv, run * kRun + tile), tile, outputs);
+      transform_output<Lanes>(conv, conv.tiles.place_of(run * kRun + tile), tile, outputs);
     }
   }
 }
@@ -203,7 +183,7 @@ void convolve_runs(const Winograd conv, int64_t begin, int64_t end) {
 }  // namespace
 
 void compute(const Threads& threads, const Winograd& convolution) {
-  threads.for_ranges(ceil_div(tiles_in(convolution), kRun), [&](int64_t begin, int64_t end) {
+  threads.for_ranges(ceil_div(convolution.tiles.count(), kRun), [&](int64_t begin, int64_t end) {
     if (begin == end) return;
     with_simd([&](auto bytes) { convolve_runs<bytes / sizeof(float)>(convolution, begin, end); });
   });

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from roiserve.core.errors import ModelError
+from roiserve.system.allocator import give_back_freed_memory
 from roiserve_ops._native import NO_CUDA, kernels
 
 _log = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ def gpu_memory(device: str) -> dict[str, Callable[[], int]]:
 
 
 def release_memory() -> None:
-    """Hands back what a model that is no longer served held on the GPUs."""
+    """Hands back what a model that is no longer served held, and what loading one left behind."""
     gc.collect()
     torch.cuda.empty_cache()
+    give_back_freed_memory()

@@ -6,6 +6,7 @@ Both functions work in place, and the network cannot be trained afterwards.
 import torch
 from torch import nn
 
+from roiserve.models.backbones.resnet import StemPool
 from roiserve.models.dpm.scoring import Filters
 from roiserve.models.layers.conv import Conv
 from roiserve.models.two_stage.box_heads.rfcn import PositionSensitiveHead
@@ -18,6 +19,7 @@ from roiserve.optimize.fusion import fold_shortcut_biases, fused
 from roiserve.optimize.int8 import Int8Conv
 from roiserve.optimize.int8_pyramid import quantise_from_pyramid
 from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
+from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.voting import VotingHead
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
 
@@ -46,6 +48,8 @@ def optimize_for_cpu(
     for name, layer in list(module.named_modules()):
         if isinstance(layer, RegionNetwork):
             module.set_submodule(name, Chunked(layer))
+        elif isinstance(layer, StemPool):
+            module.set_submodule(name, SeparableStemPool())
         elif isinstance(layer, PeakSearch):  # here, shapes are free to vary
             module.set_submodule(name, ExactPeaks())
 

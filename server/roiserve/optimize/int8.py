@@ -10,6 +10,8 @@ from roiserve.optimize.calibration import Statistics
 from roiserve.optimize.onednn import has_onednn
 from roiserve.optimize.packing import Packings, shared
 from roiserve.optimize.probing import probe
+from roiserve.optimize.winograd_int8 import WinogradInt8
+from roiserve_ops import _bytes
 
 _MAX_PAIR_SUM = 127
 _MIN_SCALE = 1e-12
@@ -29,8 +31,7 @@ class Quantiser(NamedTuple):
         return cls(scale, round(-min(low, 0) / scale))
 
     def quantise(self, values: Tensor) -> "Quantised":
-        shifted = torch.add(torch.tensor(self.zero_point + 0.5), values, alpha=1 / self.scale)
-        return Quantised(shifted.clamp_(0, 255).to(torch.uint8), self)
+        return Quantised(_bytes.quantise(values, self), self)
 
 
 class Quantised(NamedTuple):
@@ -73,6 +74,7 @@ class Int8Conv(nn.Module):
             if gives_bytes or conv.int8 is Int8.BOTH
             else None
         )
+        self._winograd = WinogradInt8.of(conv) if self._output else None
         self._activation = ("relu" if conv.relu else "none", (), "")
         self._geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
         weight, scales = quantise_weights(conv.weight)
@@ -95,13 +97,15 @@ class Int8Conv(nn.Module):
             is_bytes = input.dtype == torch.uint8
             input = Quantised(input, self._input) if is_bytes else self._input.quantise(input)
         values, quantiser = input
+        if self._winograd and self._output and residual is None and self._winograd.suits(values):
+            sums = self._winograd(values, quantiser, self._output)
+            return sums if self._gives_bytes else Quantised(sums, self._output)
         values = values.contiguous(memory_format=torch.channels_last)
         operands = (values, *quantiser, self._packings.suiting(values), *self._weight_quantisers)
         output = None if isinstance(residual, Tensor) else self._output
         result = (*output, None) if output else (1.0, 0, torch.float32)
         operands_after = (self._bias, *self._geometry, *result)
         convolve = torch.ops.onednn.qconv2d_pointwise
-        sums: Tensor
         if residual is None:
             sums = convolve(*operands, *operands_after, *self._activation)
         else:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.models.backbones.fpn import FeaturePyramidNetwork
-from roiserve.models.layers.conv import Conv, Int8
+from roiserve.models.layers.conv import Conv
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.models.two_stage.fpn_rpn import PyramidProposalNetwork
 from roiserve.models.two_stage.instance_heads.keypoints import KeypointHead
@@ -20,7 +20,8 @@ from roiserve.models.two_stage.instance_heads.masks import MaskHead, MaskPredict
 from roiserve.models.two_stage.pooling import Pooler
 from roiserve.optimize.calibration import Calibration, Statistics, quantisable
 from roiserve.optimize.int8 import Int8Conv, Quantiser
-from roiserve_ops import _byte_pooling
+from roiserve.optimize.int8_linear import PooledInt8Linear, RowScaledInt8Linear
+from roiserve_ops import _bytes
 
 
 class _BytePooler(Pooler):
@@ -29,7 +30,7 @@ class _BytePooler(Pooler):
         self._of_levels, self._of_result = map(Quantiser.spanning, (level_limits, result_limits))
 
     def __call__(self, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
-        return _byte_pooling.pyramid_roi_align(
+        return _bytes.pyramid_roi_align(
             levels[self.span],
             rois,
             *self.arguments,
@@ -38,23 +39,11 @@ class _BytePooler(Pooler):
         )
 
 
-class _Int8Linear(nn.Module):
-    """The first fully connected layer, on bytes [rows, C, bins, bins], as a 1x1 convolution."""
+class _EverySecondCell(nn.Module):
+    """PyTorch's pooling takes no large maps of bytes."""
 
-    def __init__(self, linear: nn.Linear, limits: Tensor, channel_means: Tensor) -> None:
-        super().__init__()
-        by_channel = linear.weight.unflatten(1, (len(channel_means), -1))
-        with torch.device("meta"):
-            conv = Conv(linear.in_features, linear.out_features, 1, int8=Int8.INPUT)
-        channels_last = by_channel.transpose(1, 2).reshape(conv.weight.shape)
-        conv.weight, conv.bias = nn.Parameter(channels_last, requires_grad=False), linear.bias
-        means = channel_means.repeat(by_channel.shape[2])
-        self._conv = Int8Conv(conv, Statistics(limits, limits, means))
-
-    def forward(self, pooled: Tensor) -> Tensor:
-        as_map = pooled.permute(0, 2, 3, 1).reshape(1, len(pooled), 1, -1).permute(0, 3, 1, 2)
-        output: Tensor = self._conv(as_map)
-        return output.permute(0, 2, 3, 1).flatten(0, 2)
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps[:, :, ::2, ::2]
 
 
 def level_limits(detector: nn.Module, calibration: Calibration) -> Tensor | None:
@@ -112,6 +101,7 @@ def _quantise_pyramid(pyramid: FeaturePyramidNetwork, seen: _Seen, limits: Tenso
         pyramid.lateral[index] = Int8Conv(lateral, ranges, gives_bytes=True)
         ranges = seen[output]._replace(input_limits=merged, output_limits=limits)
         pyramid.output[index] = Int8Conv(output, ranges, gives_bytes=True)
+    pyramid.subsample = _EverySecondCell()
 
 
 def _quantise_proposer(proposer: PyramidProposalNetwork, seen: _Seen) -> None:
@@ -133,7 +123,9 @@ def _quantise_box_head(head: PyramidBoxHead, seen: _Seen, limits: Tensor, means:
         if isinstance(last, Conv):
             limits, means = seen[last].output_limits, torch.zeros(last.out_channels)
         head.flatten = nn.Identity()
-        head.hidden[0] = _Int8Linear(cast(nn.Linear, head.hidden[0]), limits, means)
+        head.hidden[0] = PooledInt8Linear(cast(nn.Linear, head.hidden[0]), limits, means)
+    for index in range(1, len(head.hidden)):
+        head.hidden[index] = RowScaledInt8Linear(cast(nn.Linear, head.hidden[index]))
     _chain(head.convolutions, seen, ends_in_bytes=takes_bytes)
 
 

@@ -26,6 +26,12 @@ def keep_freed_memory() -> None:
     mallopt(_M_ARENA_MAX, 1)
 
 
+def give_back_freed_memory() -> None:
+    """Returns the heap's holes to the kernel, as after loading, whose temporaries are large."""
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class HeapRelief:
     """Undoes `keep_freed_memory` while memory is under pressure.
 
@@ -46,7 +52,7 @@ class HeapRelief:
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _kept_bytes())
             self._ends_at = 0.0
         if self._ends_at and time.monotonic() > self._next_trim_at:
-            ctypes.CDLL(None).malloc_trim(0)
+            give_back_freed_memory()
             self._next_trim_at = time.monotonic() + _TRIM_SECONDS
 
 

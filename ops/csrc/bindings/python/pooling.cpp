@@ -1,6 +1,6 @@
 // The pooling operators' kernels.
 #include "bindings/python/module.h"
-#include "cpu/byte_pooling.h"
+#include "cpu/bytes.h"
 
 namespace roiserve::python {
 namespace {

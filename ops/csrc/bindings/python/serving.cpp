@@ -1,6 +1,8 @@
-// The kernels that only the server uses: resizing a batch, a convolution, and its epilogue.
+// The kernels that only the server uses: resizing a batch, a convolution, and what follows one.
 #include "bindings/python/module.h"
+#include "cpu/bytes.h"
 #include "cpu/winograd.h"
+#include "cpu/winograd_bytes.h"
 
 namespace roiserve::python {
 namespace {
@@ -52,13 +54,38 @@ void winograd(Tensor input, Tensor filters, Tensor bias, float slope, Tensor out
                                   .bias = bias.data<float>(),
                                   .output = output.data<float>(/*channels_last=*/true),
                                   .slope = slope,
-                                  .images = input.size(0),
-                                  .height = input.size(2),
-                                  .width = input.size(3),
                                   .inputs = input.size(1),
-                                  .outputs = output.size(1)};
+                                  .outputs = output.size(1),
+                                  .tiles = {input.size(0), input.size(2), input.size(3)}};
   nb::gil_scoped_release unlocked;
   compute(torch_threads(), convolution);
+}
+
+void winograd_bytes(Tensor input, Tensor filters, Tensor scales, Tensor shifts,
+                    int input_zero_point, float gain, float lowest, Tensor output) {
+  const cpu::WinogradBytes convolution{.input = input.data<uint8_t>(/*channels_last=*/true),
+                                       .filters = filters.data<int16_t>(),
+                                       .scales = scales.data<float>(),
+                                       .shifts = shifts.data<float>(),
+                                       .output = output.data<uint8_t>(/*channels_last=*/true),
+                                       .input_zero_point = input_zero_point,
+                                       .gain = gain,
+                                       .lowest = lowest,
+                                       .inputs = input.size(1),
+                                       .outputs = output.size(1),
+                                       .tiles = {input.size(0), input.size(2), input.size(3)}};
+  nb::gil_scoped_release unlocked;
+  compute(torch_threads(), convolution);
+}
+
+void quantise(Tensor maps, float scale, int zero_point, Tensor bytes) {
+  const cpu::Quantising quantising{.values = maps.data<float>(/*channels_last=*/true),
+                                   .bytes = bytes.data<uint8_t>(/*channels_last=*/true),
+                                   .count = maps.size(0) * maps.size(1) * maps.extent(2).area(),
+                                   .scale = scale,
+                                   .zero_point = zero_point};
+  nb::gil_scoped_release unlocked;
+  compute(torch_threads(), quantising);
 }
 
 }  // namespace
@@ -66,7 +93,9 @@ void winograd(Tensor input, Tensor filters, Tensor bias, float slope, Tensor out
 void bind_serving(nb::module_& module) {
   define(module, "resize_batch", resize_batch);
   define(module, "finish_convolution", run_epilogue);
+  define(module, "quantise", quantise);
   define(module, "winograd", winograd);
+  define(module, "winograd_bytes", winograd_bytes);
 }
 
 }  // namespace roiserve::python

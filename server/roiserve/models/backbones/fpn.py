@@ -26,6 +26,7 @@ class FeaturePyramidNetwork(nn.Module):
         self.growths = [coarse // fine for fine, coarse in pairwise(settings.strides)]
         self.lateral = nn.ModuleList(conv(width, 1) for width in widths)
         self.output = nn.ModuleList(conv(settings.channels, 3) for _ in widths)
+        self.subsample: nn.Module = nn.MaxPool2d(1, 2)
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         levels: list[Tensor] = []
@@ -35,4 +36,4 @@ class FeaturePyramidNetwork(nn.Module):
             levels.insert(0, self.output[index](merged))
             if index:
                 above = functional.interpolate(merged, scale_factor=self.growths[index - 1])
-        return [*levels, functional.max_pool2d(levels[-1], 1, 2)]
+        return [*levels, self.subsample(levels[-1])]

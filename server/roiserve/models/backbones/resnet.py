@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import cast
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from roiserve.models.layers.conv import Conv, Int8, with_group_norm
 from roiserve.spec import PyramidBackbone
@@ -69,6 +68,11 @@ class _Bottleneck(_Block):
         return output
 
 
+class StemPool(nn.MaxPool2d):
+    def __init__(self) -> None:
+        super().__init__(3, stride=2, padding=1)
+
+
 class ResNet(nn.Module):
     """Pixels [N, 3, H, W] to C2, C3, C4 and C5, at strides 4 to 32, with `widths` channels."""
 
@@ -87,6 +91,7 @@ class ResNet(nn.Module):
             return nn.Sequential(first, *(block(outputs, outputs, 1, settings) for _ in others))
 
         self.conv1 = with_group_norm(Conv(3, 64, 7, 2, relu=True), settings.norm_groups)
+        self.pool = StemPool()
         self.layer1, self.layer2, self.layer3, self.layer4 = map(stage, range(4))
         # A few channels dwarf the rest around the stem, so that is where rounding costs most.
         for reader in ("layer1.0.conv1", "layer1.0.downsample"):
@@ -95,7 +100,7 @@ class ResNet(nn.Module):
                     layer.int8 = Int8.NOTHING
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        levels = [functional.max_pool2d(self.conv1(pixels), 3, 2, 1)]
+        levels = [self.pool(self.conv1(pixels))]
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             levels.append(stage(levels[-1]))
         return levels[1:]

@@ -1,4 +1,4 @@
-// Pooling from quantised maps to quantised bins, for a model that stays in 8 bits around it.
+// For a model in 8 bits: quantising its maps, and pooling from quantised maps to quantised bins.
 #pragma once
 
 #include "cpu/threads.h"
@@ -7,6 +7,16 @@
 namespace roiserve::cpu {
 
 // A byte q stands for (q - zero_point) * scale.
+struct Quantising {
+  const float* values;
+  uint8_t* bytes;
+  int64_t count;
+  float scale;
+  int zero_point;
+};
+
+void compute(const Threads& threads, const Quantising& quantising);
+
 struct BytePooling {
   Pooling<float> geometry;          // its maps and its result are not used
   const uint8_t* maps[kMaxLevels];  // [images, height, width, depth] for each level

@@ -1,4 +1,4 @@
-"""ROI align on a quantised pyramid, on a CPU. This is private to the server."""
+"""Quantising maps, and pooling from them, on a CPU. This is private to the server."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,17 @@ from roiserve_ops._linear_pooling import _pyramid_roi_align
 
 Quantiser = tuple[float, int]
 """A scale and a zero point: the byte q stands for (q - zero point) * scale."""
+
+
+def quantise(maps: Tensor, quantiser: Quantiser) -> Tensor:
+    """Turns maps [N, C, H, W] into channels-last uint8, in one pass."""
+    require_shape("maps", maps, "N", "C", "H", "W")
+    if not maps.is_cpu:
+        raise ValueError("maps are quantised only on a CPU")
+    maps = dense(maps.detach(), torch.float32, channels_last=True)
+    quantised = torch.empty_like(maps, dtype=torch.uint8, memory_format=torch.channels_last)
+    _native.kernels.quantise(maps, *quantiser, quantised)
+    return quantised
 
 
 def pyramid_roi_align(

@@ -1,0 +1,64 @@
+"""Quantised 3x3 convolutions on our own Winograd kernel, which beats oneDNN's on large maps."""
+
+from functools import cached_property
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from roiserve.models.layers.conv import Conv
+from roiserve.optimize.packing import shared
+from roiserve.optimize.probing import probe
+from roiserve_ops import _bytes, _winograd, _winograd_bytes
+
+_MIN_TILES_PER_THREAD = 24
+_MAX_FILTERS = 256 * 256  # more would be read from beyond the cache faster than it can deliver
+
+
+class WinogradInt8:
+    """The fast path of an `Int8Conv` with bytes for its output, and no residual."""
+
+    def __init__(self, conv: Conv) -> None:
+        self._weight, self._bias = conv.weight.data, cast(Tensor, conv.bias).data
+        self._relu = conv.relu
+
+    @classmethod
+    def of(cls, conv: Conv) -> "WinogradInt8 | None":
+        """None for a convolution, or a CPU, that it does not suit."""
+        channels = (conv.in_channels, conv.out_channels)
+        suits = (
+            (conv.kernel_size, conv.stride, conv.padding, conv.groups)
+            == ((3, 3), (1, 1), (1, 1), 1)
+            and not any(count % _winograd_bytes.CHANNEL_MULTIPLE for count in channels)
+            and conv.in_channels * conv.out_channels <= _MAX_FILTERS
+        )
+        return cls(conv) if suits and has_winograd_int8() else None
+
+    def suits(self, input: Tensor) -> bool:
+        """This looks at one image, since the two paths round differently, and batches vary."""
+        return _winograd.count_tiles(input[:1]) >= _MIN_TILES_PER_THREAD * torch.get_num_threads()
+
+    def __call__(
+        self, input: Tensor, of_input: _bytes.Quantiser, of_result: _bytes.Quantiser
+    ) -> Tensor:
+        return _winograd_bytes.convolve(
+            input, self._filters, self._bias, self._relu, of_input=of_input, of_result=of_result
+        )
+
+    @cached_property
+    def _filters(self) -> _winograd_bytes.Filters:
+        """Made at warm-up, and only if the maps are large enough to need them."""
+        filters = shared(_winograd_bytes.transform_filters, self._weight)
+        del self._weight
+        return filters
+
+
+@probe("Winograd's convolution in int8")
+def has_winograd_int8() -> bool:
+    if torch.cpu._is_amx_tile_supported():  # oneDNN then multiplies bytes several times faster
+        return False
+    plain, input = Conv(32, 64, 3), torch.randint(256, (2, 32, 9, 14), dtype=torch.uint8)
+    actual = WinogradInt8(plain)(input, (0.01, 100), (0.02, 128))
+    expected = (plain(0.01 * (input - 100.0)) / 0.02 + 128).clamp(0, 255)
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=1.5)
+    return True
