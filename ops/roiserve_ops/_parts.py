@@ -37,6 +37,26 @@ def hog(image: Tensor, cell_size: int) -> Tensor:
     return features
 
 
+def hog_cells(sides: Sequence[int], cell_size: int) -> list[int]:
+    """The rows and columns of `hog`'s result, for an image's height and width."""
+    return [max(0, (side + cell_size // 2) // cell_size - 2) for side in sides]
+
+
+def hog_into(mosaic: Tensor, top: int, left: int, image: Tensor, cell_size: int) -> None:
+    """Writes `hog` into a part of a mosaic [31 or more, H, W]. This is private to the server."""
+    _check_image(image)
+    require_between(1, 256, cell_size=cell_size)
+    rows, columns = hog_cells(image.shape[1:], cell_size)
+    part = mosaic[:_DEPTH, top : top + rows, left : left + columns]
+    if part.shape != (_DEPTH, rows, columns) or min(top, left) < 0:
+        raise ValueError("the features do not fit in the mosaic at that place")
+    if mosaic.is_cpu and image.is_cpu and not _native.uses_cuda_kernels(mosaic):
+        place = (top, left, rows, columns)
+        _native.kernels.hog_in_mosaic(image.float().contiguous(), cell_size, place, mosaic)
+    else:
+        part.copy_(hog(image, cell_size))
+
+
 def place_parts(
     responses: Tensor,
     anchors: Tensor,
@@ -93,8 +113,7 @@ def _shrink_kernel(image: Tensor, size: Sequence[int], by_area: bool) -> Tensor:
 def _hog_fake(image: Tensor, cell_size: int) -> Tensor:
     _check_image(image)
     require_between(1, 256, cell_size=cell_size)
-    cells = (max(0, (side + cell_size // 2) // cell_size - 2) for side in image.shape[1:])
-    return image.new_empty((_DEPTH, *cells), dtype=torch.float32)
+    return image.new_empty((_DEPTH, *hog_cells(image.shape[1:], cell_size)), dtype=torch.float32)
 
 
 def _hog_kernel(image: Tensor, cell_size: int) -> Tensor:

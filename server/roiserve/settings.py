@@ -51,7 +51,7 @@ PrecisionOption = Annotated[
     Precision,
     Option(
         envvar="ROISERVE_PRECISION",
-        help="auto is fp16 on CUDA, bf16 on a CPU that has it, or else int8 if calibrated.",
+        help="auto is fp16 on CUDA, bf16 on a CPU that is fast at it, or else int8 if calibrated.",
     ),
 ]
 

@@ -199,3 +199,13 @@ def test_equal_layers_share_their_packed_weights_and_others_do_not(precision):
     packings = weakref.ref(fast[0]._packings)
     del fast
     assert packings() is None
+
+
+@on_x86
+def test_a_mosaic_in_bands_gives_the_same_responses(monkeypatch):
+    monkeypatch.setattr(nnpack, "_MAX_CELLS", 500)
+    mosaic, bank = torch.randn(8, 61, 40), torch.randn(4, 8, 6, 5)
+    assert nnpack.has_nnpack()
+    assert_close(
+        nnpack.NnpackFilters(bank)(mosaic), functional.conv2d(mosaic, bank), atol=1e-3, rtol=0
+    )

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/mosaic.h"
 #include "cpu/simd.h"
 
 namespace roiserve::cpu {
@@ -79,7 +80,10 @@ class Ballot {
 };
 
 // A row of features needs the histograms of one row, and the energies of three.
-void describe_rows(const Hog hog, int begin, int end) {
+void describe_rows(const HogInMosaic level, int begin, int end) {
+  const Hog hog = level.hog;
+  Hog in_mosaic = hog;  // `describe` takes the distance between features from these
+  in_mosaic.rows = level.rows, in_mosaic.columns = level.columns;
   const int64_t step = hog.columns + 2, size = Hog::kDirections * step;
   std::vector<float> histograms(3 * size), energies((end - begin + 2) * step);
   const auto histograms_of = [&](int row) { return &histograms[(row + 3) % 3 * size]; };
@@ -92,11 +96,35 @@ void describe_rows(const Hog hog, int begin, int end) {
 #pragma omp simd
     for (int64_t x = 0; x < step; ++x) energy[x] = Hog::energy(newest + x, step);
     if (row < begin + 2) continue;
-    const int64_t first = int64_t(row - 2) * hog.columns;
+    const int64_t first = int64_t(row - 2) * level.columns;
 #pragma GCC ivdep
     for (int64_t x = 0; x < hog.columns; ++x) {
-      hog.describe(middle + x + 1, step, energy - 2 * step + x, step, first + x);
+      in_mosaic.describe(middle + x + 1, step, energy - 2 * step + x, step, first + x);
     }
+  }
+}
+
+constexpr int kMargin = 40;  // past a line's end, which two vectors and three taps may read
+
+// A vector of new pixels spans at most two vectors of old ones, so a shuffle can gather them.
+template <int Lanes>
+void shrink_line(const float* line, const int* firsts, const float* weights, int width, float* to) {
+  int x = 0;
+  for (; x + Lanes <= width && firsts[x + Lanes - 1] - firsts[x] < 2 * Lanes; x += Lanes) {
+    Vector<int, Lanes> places;
+    Vector<float, Lanes> low, high, weight, sum = {};
+    load(places, firsts + x);
+    for (int tap = 0; tap < 3; ++tap) {
+      load(low, line + firsts[x] + tap);
+      load(high, line + firsts[x] + tap + Lanes);
+      load(weight, weights + tap * int64_t(width) + x);
+      sum += weight * __builtin_shuffle(low, high, places - firsts[x]);
+    }
+    store(to + x, sum);
+  }
+  for (; x < width; ++x) {
+    const float* const read = line + firsts[x];
+    to[x] = weights[x] * read[0] + weights[width + x] * read[1] + weights[2 * width + x] * read[2];
   }
 }
 
@@ -136,26 +164,27 @@ void place_row(const Placement level, int component, int row, std::vector<float>
 
 void compute(const Threads& threads, const Shrinking& shrinking) {
   const Planes from = shrinking.from, to = shrinking.to;
-  std::vector<Shrinking::Taps> across(to.width);
-  for (int x = 0; x < to.width; ++x) across[x] = shrinking.taps(x, from.width, to.width);
+  std::vector<int> firsts(to.width);
+  std::vector<float> weights(3 * int64_t(to.width));
+  for (int x = 0; x < to.width; ++x) {
+    const Shrinking::Taps taps = shrinking.taps(x, from.width, to.width);
+    firsts[x] = taps.at[0];
+    for (int tap = 0; tap < 3; ++tap) weights[tap * int64_t(to.width) + x] = taps.weights[tap];
+  }
   threads.for_ranges(to.height, [&](int64_t begin, int64_t end) {
-    std::vector<float> blended(3 * int64_t(from.width));
-    const Planes lines{blended.data(), 1, from.width};
-    with_simd([&](auto) {
+    std::vector<float> blended(from.width + kMargin);
+    with_simd([&](auto bytes) {
+      float* const line = blended.data();
       for (int y = begin; y < end; ++y) {
         const Shrinking::Taps down = shrinking.taps(y, from.height, to.height);
         for (int colour = 0; colour < 3; ++colour) {
           const float *a = from.row(colour, down.at[0]), *b = from.row(colour, down.at[1]);
           const float* c = from.row(colour, down.at[2]);
-          float* const line = lines.row(colour, 0);
 #pragma omp simd
           for (int x = 0; x < from.width; ++x) line[x] = down.blend(a[x], b[x], c[x]);
-        }
-        for (int x = 0; x < to.width; ++x) {
-          const Shrinking::Taps taps = across[x];
-          for (int colour = 0; colour < 3; ++colour) {
-            to.row(colour, y)[x] = taps.blend(lines.row(colour, 0));
-          }
+          line[from.width] = line[from.width + 1] = line[from.width - 1];
+          shrink_line<bytes / sizeof(float)>(line, firsts.data(), weights.data(), to.width,
+                                             to.row(colour, y));
         }
       }
     });
@@ -163,8 +192,12 @@ void compute(const Threads& threads, const Shrinking& shrinking) {
 }
 
 void compute(const Threads& threads, const Hog& hog) {
-  threads.for_ranges(hog.columns ? hog.rows : 0, [&](int64_t begin, int64_t end) {
-    if (begin < end) with_simd([&](auto) { describe_rows(hog, begin, end); });
+  compute(threads, HogInMosaic{hog, hog.rows, hog.columns});
+}
+
+void compute(const Threads& threads, const HogInMosaic& level) {
+  threads.for_ranges(level.hog.columns ? level.hog.rows : 0, [&](int64_t begin, int64_t end) {
+    if (begin < end) with_simd([&](auto) { describe_rows(level, begin, end); });
   });
 }
 

@@ -1,5 +1,7 @@
 """NNPACK's convolution by Fourier transforms, which oneDNN lacks."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,6 +9,7 @@ from torch.nn import functional
 from roiserve.optimize.probing import probe
 
 MAX_KERNEL_SIDE = 16
+_MAX_CELLS = 300_000
 
 
 class NnpackFilters(nn.Module):
@@ -17,6 +20,20 @@ class NnpackFilters(nn.Module):
         self._bank = bank
 
     def forward(self, mosaic: Tensor) -> Tensor:
+        """Takes a large mosaic in bands, since NNPACK transforms all of its input at once."""
+        filters, _, height, width = self._bank.shape
+        rows, columns = mosaic.shape[1] - height + 1, mosaic.shape[2] - width + 1
+        if rows * columns <= _MAX_CELLS:
+            return self._convolve(mosaic)
+        band = math.ceil(rows / math.ceil(rows * columns / _MAX_CELLS))
+        responses = mosaic.new_empty(filters, rows, columns)
+        for top in range(0, rows, band):
+            responses[:, top : top + band] = self._convolve(
+                mosaic[:, top : top + band + height - 1]
+            )
+        return responses
+
+    def _convolve(self, mosaic: Tensor) -> Tensor:
         batch = mosaic[None].contiguous()
         return torch._nnpack_spatial_convolution(batch, self._bank, None, [0, 0])[0]
 

@@ -2,6 +2,7 @@
 
 import platform
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -83,8 +84,11 @@ def has_onednn_bfloat16() -> bool:
 
 @probe("bf16")
 def cpu_multiplies_bfloat16() -> bool:
-    """Whether bf16 is in the hardware. Emulated, it is slower than float32."""
-    return torch.cpu._is_avx512_bf16_supported() and has_onednn_bfloat16()
+    """Whether bf16 is faster than float32. On Intel's CPUs that takes AMX, and not only AVX-512."""
+    if not torch.cpu._is_avx512_bf16_supported():
+        return False
+    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return (is_amd or torch.cpu._is_amx_tile_supported()) and has_onednn_bfloat16()
 
 
 def _require_plain_answers(dtype: torch.dtype, tolerance: float) -> None:

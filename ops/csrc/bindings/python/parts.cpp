@@ -1,5 +1,6 @@
 // The kernels of a deformable part model.
 #include "bindings/python/module.h"
+#include "cpu/mosaic.h"
 
 namespace roiserve::python {
 namespace {
@@ -20,6 +21,15 @@ void shrink(Tensor image, bool by_area, Tensor result) {
 void hog(Tensor image, int cell, Tensor features) {
   const Extent cells = features.extent(1);
   run_work(image, Hog{planes_of(image), cell, cells.y, cells.x, features.data<float>()});
+}
+
+void hog_in_mosaic(Tensor image, int cell, std::array<int, 4> place, Tensor mosaic) {
+  const auto [top, left, rows, columns] = place;
+  const Extent whole = mosaic.extent(1);
+  float* const corner = mosaic.data<float>() + int64_t(top) * whole.x + left;
+  const cpu::HogInMosaic level{{planes_of(image), cell, rows, columns, corner}, whole.y, whole.x};
+  nb::gil_scoped_release unlocked;
+  compute(torch_threads(), level);
 }
 
 void place_parts(Tensor responses, Tensor anchors, Tensor costs,
@@ -51,6 +61,7 @@ void place_parts(Tensor responses, Tensor anchors, Tensor costs,
 void bind_parts(nb::module_& module) {
   define(module, "shrink", shrink);
   define(module, "hog", hog);
+  define(module, "hog_in_mosaic", hog_in_mosaic);
   define(module, "place_parts", place_parts);
 }
 

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
+import torch
 from torch import Tensor, nn
 
 import roiserve_ops
 from roiserve.core.images import Size
 from roiserve.models.dpm.layout import Layout, lay_out, root_levels
 from roiserve.spec import DpmSpec
+from roiserve_ops import _parts
 
 HOG_CHANNELS = 32
 """HOG's 31 features, and one that is 1 outside the image."""
@@ -28,29 +30,39 @@ class FeaturePyramid(nn.Module):
         """
         roots = root_levels(Size(*image.shape[1:]), self.spec)
         numbers = range(roots.start - self.spec.levels_an_octave, roots.stop)
-        features = dict(self._levels(image.contiguous(), numbers.start, numbers.stop))
-        layout = self._lay_out(tuple((k, Size(*features[k].shape[1:])) for k in numbers))
-        mosaic = image.new_zeros(HOG_CHANNELS, *layout.size)
+        levels = dict(self._levels(Size(*image.shape[1:]), numbers))
+        cells = {number: Size(*_parts.hog_cells(*level)) for number, level in levels.items()}
+        layout = self._lay_out(tuple((number, cells[number]) for number in numbers))
+
+        mosaic = image.new_zeros(HOG_CHANNELS, *layout.size, dtype=torch.float32)
         mosaic[-1] = 1
-        for number, (top, left, height, width) in layout.regions.items():
-            rows = slice(top + self.gutter.height, top + height - 1)
-            columns = slice(left + self.gutter.width, left + width - 1)
-            mosaic[:-1, rows, columns], mosaic[-1, rows, columns] = features[number], 0
+        image = smaller = image.contiguous()
+        for number, (size, cell_size) in levels.items():
+            if number < numbers.start + self.spec.levels_an_octave:  # a step's first level
+                smaller = image
+            if size != smaller.shape[1:]:
+                smaller = roiserve_ops.shrink(smaller, size, by_area=self.spec.origin != "opencv")
+            top, left, height, width = layout.regions[number]
+            first_row, first_column = top + self.gutter.height, left + self.gutter.width
+            _parts.hog_into(mosaic, first_row, first_column, smaller, cell_size)
+            mosaic[-1, first_row : top + height - 1, first_column : left + width - 1] = 0
         return mosaic, layout
 
-    def _levels(self, image: Tensor, first: int, end: int) -> Iterator[tuple[int, Tensor]]:
-        """Levels before 0 have smaller cells, and not a larger image."""
+    def _levels(self, image: Size, numbers: range) -> Iterator[tuple[int, tuple[Size, int]]]:
+        """Each level's image size and cell size, in the order in which one is made from another.
+
+        Levels before 0 have smaller cells, and not a larger image.
+        """
         octave, cell = self.spec.levels_an_octave, self.spec.cell_size
         for step in range(octave):
-            smaller = self._shrunk(image, 2 ** (-step / octave)) if step else image
-            for number in range(first + step, end, octave):
+            size = self._shrunk(image, 2 ** (-step / octave))
+            for number in numbers[step::octave]:
                 if number >= octave:
-                    smaller = self._shrunk(smaller, 0.5)
-                yield number, roiserve_ops.hog(smaller, cell >> max(0, -(number // octave)))
+                    size = self._shrunk(size, 0.5)
+                yield number, (size, cell >> max(0, -(number // octave)))
 
-    def _shrunk(self, image: Tensor, scale: float) -> Tensor:
-        """Each origin's own way, since a model's thresholds were tuned to it."""
+    def _shrunk(self, size: Size, scale: float) -> Size:
+        """Each origin's own rounding, since a model's thresholds were tuned to it."""
         if self.spec.origin == "opencv":
-            return roiserve_ops.shrink(image, [round(side * scale) for side in image.shape[1:]])
-        size = [math.floor(side * scale + 0.5) for side in image.shape[1:]]
-        return roiserve_ops.shrink(image, size, by_area=True)
+            return Size(*(round(side * scale) for side in size))
+        return Size(*(math.floor(side * scale + 0.5) for side in size))
