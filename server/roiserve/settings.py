@@ -29,14 +29,24 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-def _option(name: str, help: str, **rules: Any) -> Any:
+_MODELS, _NETWORK, _LOAD = "Models", "Network", "Load"
+_GPU, _SECURITY, _LOG = "On a GPU", "Security", "The log"
+COMPUTING = "How the model runs"
+"""The title of a group of flags in the help, as are those above."""
+
+
+def _option(group: str, name: str, help: str, **rules: Any) -> Any:
     """A flag, and its variable."""
-    return Option(f"--{name}", envvar=_variable(name), help=help, **rules)
+    return Option(f"--{name}", envvar=_variable(name), help=help, rich_help_panel=group, **rules)
 
 
-def _switch(name: str, help: str) -> Any:
+def _switch(group: str, name: str, help: str) -> Any:
     """A flag that can also be turned off."""
-    return Option(f"--{name}/--no-{name}", envvar=_variable(name), help=help)
+    return Option(f"--{name}/--no-{name}", envvar=_variable(name), help=help, rich_help_panel=group)
+
+
+def _port(name: str, help: str) -> Any:
+    return _option(_NETWORK, name, help, min=0, max=65535)
 
 
 def _variable(name: str) -> str:
@@ -44,14 +54,14 @@ def _variable(name: str) -> str:
 
 
 EngineOption = Annotated[
-    EngineName,
-    Option(envvar="ROISERVE_ENGINE", help="auto is the faster for the model and hardware."),
+    EngineName, _option(COMPUTING, "engine", "By default the faster for the model and hardware.")
 ]
 PrecisionOption = Annotated[
     Precision,
-    Option(
-        envvar="ROISERVE_PRECISION",
-        help="auto is fp16 on CUDA, bf16 on a CPU that is fast at it, or else int8 if calibrated.",
+    _option(
+        COMPUTING,
+        "precision",
+        "By default fp16 on CUDA, bf16 on a CPU that is fast at it, or else int8 if calibrated.",
     ),
 ]
 
@@ -63,31 +73,55 @@ class Settings:
     models: Annotated[
         list[str] | None,
         Argument(
+            metavar="[MODEL...]",
             envvar="ROISERVE_MODELS",
-            help="Built-in names, model folders, or NAME=PATH. By default, rfcn-voc.",
+            help="A built-in name, a model folder, or NAME=PATH. By default rfcn-voc. The first "
+            "answers requests that name none.",
         ),
     ] = None
     model_dir: Annotated[
-        Path | None, _option("model-dir", "Also serve each subfolder, as they come and go.")
+        Path | None, _option(_MODELS, "model-dir", "Also serve each subfolder.", metavar="DIR")
     ] = None
-    host: Annotated[str, _option("host", "0.0.0.0 lets other machines connect.")] = "127.0.0.1"
-    port: Annotated[int, _option("port", "For gRPC. 0 picks a free one.", min=0, max=65535)] = 50051
-    http_port: Annotated[
-        int | None,
-        _option("http-port", "For the HTTP API and the page. Off unless given.", min=0, max=65535),
-    ] = None
-    metrics_port: Annotated[
-        int, _option("metrics-port", "For /metrics, /livez and /readyz.", min=0, max=65535)
-    ] = 9464
-    device: Annotated[str, _option("device", "auto, cpu, cuda, cuda:N, or cuda:0,cuda:1.")] = "auto"
+    watch: Annotated[bool, _option(_MODELS, "watch", "Follow changes without SIGHUP.")] = False
+
+    host: Annotated[
+        str, _option(_NETWORK, "host", "0.0.0.0 is every address.", metavar="ADDRESS")
+    ] = "127.0.0.1"
+    port: Annotated[int, _port("port", "For gRPC. 0 is any free one.")] = 50051
+    http_port: Annotated[int | None, _port("http-port", "Turn on the HTTP API and the page.")] = (
+        None
+    )
+    metrics_port: Annotated[int, _port("metrics-port", "For metrics and probes.")] = 9464
+    drain_delay: Annotated[
+        float, _option(_NETWORK, "drain-delay", "From failing health to refusing calls.", min=0)
+    ] = 1
+    max_connection_age: Annotated[
+        float,
+        _option(_NETWORK, "max-connection-age", "0 is no limit.", min=0, max=7 * _DAY),
+    ] = 300
+
+    device: Annotated[
+        str, _option(COMPUTING, "device", "cpu, cuda, or cuda:0,cuda:1.", metavar="NAME")
+    ] = "auto"
     engine: EngineOption = EngineName.AUTO
     precision: PrecisionOption = Precision.AUTO
+    stuck_after: Annotated[
+        float, _option(COMPUTING, "stuck-after", "A batch this long ends the server.", min=0.1)
+    ] = 120
+
     max_batch_size: Annotated[
-        int | None, _option("max-batch-size", "By default 16 on CUDA, 4 on a CPU.", min=1)
+        int | None,
+        _option(_LOAD, "max-batch-size", "By default 16 on CUDA, and 4 on a CPU.", min=1),
+    ] = None
+    max_queue: Annotated[int, _option(_LOAD, "max-queue", "Requests for each model.", min=1)] = 256
+    max_queue_mib: Annotated[
+        int | None,
+        _option(_LOAD, "max-queue-mib", "Their bytes and pixels. By default up to 1024.", min=16),
     ] = None
     front_ends: Annotated[
         int | None,
         _option(
+            _LOAD,
             "front-ends",
             "Processes for the protocols and decoding. By default none on a CPU, and on a GPU one "
             "for every two cores, up to 8.",
@@ -95,43 +129,33 @@ class Settings:
             max=64,
         ),
     ] = None
-    max_queue: Annotated[int, _option("max-queue", "Requests, for each model.", min=1)] = 256
-    max_queue_mib: Annotated[
-        int | None,
-        _option("max-queue-mib", "Their bytes and pixels. By default up to 1024.", min=16),
-    ] = None
+
     max_gpu_mib: Annotated[
-        int | None, _option("max-gpu-mib", "The most memory for tensors, on each GPU.", min=1)
+        int | None, _option(_GPU, "max-gpu-mib", "The most memory for tensors on each.", min=1)
     ] = None
     cuda_graphs: Annotated[
-        bool | None, _switch("cuda-graphs", "Replay CUDA graphs. By default, if they are faster.")
+        bool | None, _switch(_GPU, "cuda-graphs", "Replay CUDA graphs. By default if faster.")
     ] = None
     cuda_fusion: Annotated[
-        bool | None, _switch("cuda-fusion", "Fuse the convolutions. By default, if that is faster.")
+        bool | None, _switch(_GPU, "cuda-fusion", "Fuse the convolutions. By default if faster.")
     ] = None
-    cuda_jpeg: Annotated[bool, _option("cuda-jpeg", "Decode ordinary JPEGs with nvJPEG.")] = False
-    watch: Annotated[bool, _option("watch", "Follow changes to the folders without SIGHUP.")] = (
-        False
+    cuda_jpeg: Annotated[bool, _option(_GPU, "cuda-jpeg", "Decode JPEGs with nvJPEG.")] = False
+
+    tls_cert: Annotated[Path | None, _option(_SECURITY, "tls-cert", "A PEM certificate chain.")] = (
+        None
     )
-    stuck_after: Annotated[
-        float, _option("stuck-after", "Seconds of one batch that end the server.", min=0.1)
-    ] = 120
-    drain_delay: Annotated[
-        float, _option("drain-delay", "Seconds from failing health to refusing calls.", min=0)
-    ] = 1
-    max_connection_age: Annotated[
-        float, _option("max-connection-age", "In seconds. 0 means none.", min=0, max=7 * _DAY)
-    ] = 300
-    tls_cert: Annotated[Path | None, _option("tls-cert", "A PEM certificate chain.")] = None
-    tls_key: Annotated[Path | None, _option("tls-key", "Its PEM key.")] = None
+    tls_key: Annotated[Path | None, _option(_SECURITY, "tls-key", "Its PEM key.")] = None
     tls_client_ca: Annotated[
-        Path | None, _option("tls-client-ca", "Callers need a certificate that this signed.")
+        Path | None, _option(_SECURITY, "tls-client-ca", "Callers need a certificate from this CA.")
     ] = None
     token_file: Annotated[
-        Path | None, _option("token-file", "Callers need one of these bearer tokens, one a line.")
+        Path | None, _option(_SECURITY, "token-file", "Callers need one of these bearer tokens.")
     ] = None
-    log_format: Annotated[LogFormat, _option("log-format", "Of standard error.")] = LogFormat.TEXT
+
+    log_format: Annotated[LogFormat, _option(_LOG, "log-format", "By default text.")] = (
+        LogFormat.TEXT
+    )
     log_requests: Annotated[
         bool | None,
-        Option(envvar="ROISERVE_LOG_REQUESTS", help="A line an image. By default, only in JSON."),
+        _switch(_LOG, "log-requests", "A line for each image. By default only in JSON."),
     ] = None

@@ -23,7 +23,7 @@ from roiserve.engines.sources import named_source
 from roiserve.images.decoding import decode
 from roiserve.store.folder import load_model, open_folder
 from roiserve_client import Client, Error
-from roiserve_client._cli.drawing import _tint
+from roiserve_client._drawing import _tint
 from tests.conftest import ON_X86
 from tests.server.running import http_client
 from tests.server.running import roiserve_here as roiserve

@@ -1,7 +1,8 @@
-"""The Python client of roiserve. It needs grpcio, protobuf, Pillow and rich, and no PyTorch."""
+"""The Python client of roiserve. It needs no PyTorch, and no compiler."""
 
 from roiserve_client._async_client import AsyncClient
 from roiserve_client._client import Client
+from roiserve_client._drawing import draw
 from roiserve_client._errors import Error
 from roiserve_client._masks import Mask
 from roiserve_client._results import Box, Detection, Keypoint, Model, Result
@@ -16,4 +17,5 @@ __all__ = [
     "Mask",
     "Model",
     "Result",
+    "draw",
 ]

@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error
-from roiserve_client._folders import FolderRun, find_photos
+from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
 from roiserve_client._images import ImageLike
 from roiserve_client._requests import Query
 from roiserve_client._results import Model, Result, model_named
@@ -80,15 +79,10 @@ class BlockingCalls(ABC):
         query = Query(model, min_score, max_boxes, labels, False, boxes_only=boxes_only, tile=tile)
         served = model_named(model, self.list_models(timeout))
         run = FolderRun(photos, served, progress, coco, annotations)
-
-        def call(photo: Path) -> None:
-            try:
-                run.record(photo, run.no_server or self._ask(query, photo, timeout))
-            except Error as error:
-                run.record(photo, error)
-
-        with run.bar, ThreadPoolExecutor(max(1, concurrency)) as callers:
-            list(callers.map(call, photos))
+        for _ in outcomes_in_order(
+            run, lambda photo: self._ask(query, photo, timeout), concurrency
+        ):
+            pass
         return run.finish()
 
     @abstractmethod

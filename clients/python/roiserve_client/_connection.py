@@ -62,6 +62,11 @@ class Connection:
             key_file: Its PEM key.
             server_name: The name in the server's certificate. By default, the target's first host.
         """
+        if target.lower().startswith(("http://", "https://")):
+            raise invalid(
+                f"{target} is a web address, but this client speaks gRPC. Give the host and the "
+                f"gRPC port, such as localhost:50051, with grpcs:// before them for TLS."
+            )
         if token is not None and not TOKEN.fullmatch(token):
             raise invalid("a token must be printable ASCII with no spaces")
         if (cert_file is None) != (key_file is None):

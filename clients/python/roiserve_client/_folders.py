@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -21,6 +23,7 @@ _NOT_IMAGES = {  # labels and notes, which lie beside photos
     *(".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".names", ".md", ".xmp"),
     *(".db", ".ini", ".cache"),
 }
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # a path has lost its second slash
 _MAX_NAMED = 10
 _log = logging.getLogger("roiserve_client")
 
@@ -29,6 +32,12 @@ def find_photos(paths: File | Iterable[File], skip: Path | None = None) -> list[
     """Files as given, and the images anywhere below folders, but for hidden ones and `skip`."""
     photos = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if _URL.match(str(path)) and not os.path.lexists(path):
+            url = str(path).replace(":/", "://", 1)
+            raise invalid(
+                f"{url} is a URL, and roiserve fetches none. Save the file first, or pipe it in: "
+                f"curl -sL URL | roiserve detect -"
+            )
         if not path.exists():
             raise invalid(f"{path} does not exist")
         found = _photos_below(path, skip and skip.resolve()) if path.is_dir() else [path]
@@ -46,7 +55,9 @@ def _photos_below(folder: Path, skip: Path | None) -> list[Path]:
         named = ", ".join(map(repr, others[:_MAX_NAMED]))
         more = f" and {len(others) - _MAX_NAMED} more" if len(others) > _MAX_NAMED else ""
         _log.warning(
-            "warning: left out, since no format that we read has such a name: %s%s", named, more
+            "warning: left out, since they are not named like images that we read: %s%s",
+            named,
+            more,
         )
     return [one for one in files if one.suffix.lower() in SUFFIXES]
 
@@ -77,7 +88,7 @@ class FolderRun:
         if coco and Path(coco).suffix.lower() in SUFFIXES:
             raise invalid(f"the COCO results are JSON, but {coco} is named like a photo")
         self._coco = CocoResults(coco, annotations, photos, model) if coco else None
-        self._photos, self._outcomes = photos, dict[Path, Result | Error]()
+        self.photos, self._outcomes = photos, dict[Path, Result | Error]()
         self.no_server: Error | None = None
         """Once set, it is every later photo's outcome, so that they do not each wait in turn."""
         self.bar = progress_bar(progress)
@@ -90,8 +101,25 @@ class FolderRun:
             self.no_server = outcome
 
     def finish(self) -> dict[Path, Result | Error]:
-        outcomes = {one: self._outcomes[one] for one in self._photos}
+        outcomes = {one: self._outcomes[one] for one in self.photos}
         # A run in which everything failed must not replace an earlier one's results.
         if self._coco and any(isinstance(one, Result) for one in outcomes.values()):
             self._coco.write(outcomes)
         return outcomes
+
+
+def outcomes_in_order(
+    run: FolderRun, detect: Callable[[Path], Result], concurrency: int
+) -> Generator[tuple[Path, Result | Error], None, None]:
+    """Detects several photos at a time, and yields each once it and those before it are done."""
+
+    def call(photo: Path) -> tuple[Path, Result | Error]:
+        try:
+            outcome: Result | Error = run.no_server or detect(photo)
+        except Error as error:
+            outcome = error
+        run.record(photo, outcome)
+        return photo, outcome
+
+    with run.bar, ThreadPoolExecutor(max(1, concurrency)) as callers:
+        yield from callers.map(call, run.photos)

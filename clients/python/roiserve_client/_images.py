@@ -81,9 +81,28 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def upright(image: Image.Image) -> Image.Image:
-    """In RGB, and in the frame of its boxes."""
-    image.load()
+def as_picture(image: ImageLike, bgr: bool) -> Image.Image:
+    """A new RGB picture, in the frame of the image's boxes."""
+    if isinstance(image, bytes | bytearray | memoryview):
+        image = _open(io.BytesIO(image))
+    elif isinstance(image, str | os.PathLike):
+        image = _open(io.BytesIO(Path(image).read_bytes()))
+    return _upright(image if isinstance(image, Image.Image) else _from_array(image, bgr))
+
+
+def _open(file: io.BytesIO) -> Image.Image:
+    with suppress(ImportError):  # the server's install has it, and the client's need not
+        import pillow_heif
+
+        if pillow_heif.is_supported(file):
+            return pillow_heif.HeifImageFile(file)  # type: ignore[no-untyped-call]
+    file.seek(0)
+    return Image.open(file)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    if _is_plain(image):
+        return image.copy()
     orientation, page = _orientation(image), Image.new("RGBA", image.size, "white")
     if image.mode.startswith("I;16"):
         image = _to_eight_bits(image.convert("I"))

@@ -14,7 +14,8 @@ def progress_bar(wanted: bool = True) -> "Progress":
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not (wanted and console.is_terminal))
+    is_shown = wanted and console.is_terminal
+    return Progress(console=console, transient=True, redirect_stdout=False, disable=not is_shown)
 
 
 def with_progress(items: Iterable[_Item], total: int, description: str) -> Iterator[_Item]:

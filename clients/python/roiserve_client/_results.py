@@ -1,7 +1,7 @@
 """What calls return."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -60,6 +60,28 @@ class Result:
     """The id in the server's log."""
     timings: dict[str, float] = field(default_factory=dict, compare=False)
     """The seconds in each stage: decode, queue, infer, and then any parts of infer."""
+
+    def to_numpy(self) -> dict[str, Any]:
+        """The N objects as arrays, named as the arguments of `supervision.Detections`.
+
+        They are `xyxy` [N, 4], `confidence` [N], `class_id` [N] and `mask`, which is bool
+        [N, height, width] or None. `data` has `class_name` [N], and any `keypoints` [N, points, 3].
+        """
+        import numpy as np
+
+        found = self.detections
+        masks = [one.mask.to_array() for one in found if one.mask]
+        class_ids = [one.class_id for one in found]
+        data = {"class_name": np.array([one.label for one in found], np.str_)}
+        if any(one.keypoints for one in found):
+            data["keypoints"] = np.array([one.keypoints for one in found], np.float32)
+        return {
+            "xyxy": np.array([one.box for one in found], np.float32).reshape(-1, 4),
+            "confidence": np.array([one.score for one in found], np.float32),
+            "class_id": None if None in class_ids else np.array(class_ids, np.int64),
+            "mask": np.stack(masks) if masks else None,
+            "data": data,
+        }
 
 
 @dataclass(frozen=True)

@@ -4,24 +4,32 @@ The two are released together. Other programs should not import this module, whi
 """
 
 from roiserve_client._cli import COMMANDS, as_a_program, run_command
+from roiserve_client._cli.help import new_parser, overview
 from roiserve_client._cli.options import DEFAULT_SERVER, connect
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
+from roiserve_client._drawing import Outlined, draw_boxes
 from roiserve_client._folders import find_photos
 from roiserve_client._local import LocalClient
 from roiserve_client._masks import run_lengths
 from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import model_named
+from roiserve_client._text import printable
 
 __all__ = [
     "COMMANDS",
     "DEFAULT_SERVER",
     "SERVICE",
     "LocalClient",
+    "Outlined",
     "as_a_program",
     "connect",
+    "draw_boxes",
     "find_photos",
     "messages",
     "model_named",
+    "new_parser",
+    "overview",
+    "printable",
     "read_authorities",
     "read_identity",
     "read_tokens",

@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from typer import Argument, Option
 
 from roiserve.cli.options import (
+    OUTPUT,
+    SERVER,
     CaOption,
     CertOption,
+    DataArgument,
     DeviceOption,
     JsonOption,
     KeyOption,
@@ -20,9 +23,8 @@ from roiserve.cli.options import (
 )
 from roiserve.cli.process import tune_process
 from roiserve.core.errors import DataError
-from roiserve.settings import EngineName, EngineOption, Precision, PrecisionOption
-from roiserve.system.logs import printable
-from roiserve_client.embedding import connect
+from roiserve.settings import COMPUTING, EngineName, EngineOption, Precision, PrecisionOption
+from roiserve_client.embedding import connect, printable
 
 if TYPE_CHECKING:
     from roiserve.cli.answering import Answers
@@ -51,34 +53,47 @@ class _Report(NamedTuple):
 
 def evaluate(
     model: Annotated[
-        str, Argument(help="A built-in name or a model folder; with --server, a served name.")
+        str,
+        Argument(
+            metavar="MODEL", help="A built-in name or a folder. With --server, a served name."
+        ),
     ],
-    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO, YOLO or labelme.")],
-    server: Annotated[
-        str | None, Option(help="Ask the server at this host:port, in place of running the model.")
-    ] = None,
-    device: DeviceOption = "auto",
-    engine: EngineOption = EngineName.AUTO,
-    precision: PrecisionOption = Precision.AUTO,
+    data: DataArgument,
     as_json: JsonOption = False,
-    token_file: TokenOption = None,
-    ca_file: CaOption = None,
-    cert_file: CertOption = None,
-    key_file: KeyOption = None,
-    tile: Annotated[
-        int | None,
-        Option(min=0, help="Cut large photos into tiles of this many pixels. 0 runs them whole."),
-    ] = None,
     draw: Annotated[
         Path | None,
         Option(
             metavar="DIR",
             file_okay=False,
             help="Save the worst photos here, with their labels beside the predictions.",
+            rich_help_panel=OUTPUT,
         ),
     ] = None,
+    tile: Annotated[
+        int | None,
+        Option(
+            min=0,
+            help="Cut large photos into tiles of N pixels. 0 runs them whole.",
+            rich_help_panel=COMPUTING,
+        ),
+    ] = None,
+    device: DeviceOption = "auto",
+    engine: EngineOption = EngineName.AUTO,
+    precision: PrecisionOption = Precision.AUTO,
+    server: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT",
+            help="Ask this server, in place of running the model.",
+            rich_help_panel=SERVER,
+        ),
+    ] = None,
+    token_file: TokenOption = None,
+    ca_file: CaOption = None,
+    cert_file: CertOption = None,
+    key_file: KeyOption = None,
 ) -> None:
-    """Measure a model's average precision, masks included, and find each class's best threshold."""
+    """Measure a model's average precision, and find its best thresholds."""
     from roiserve.cli.answering import ask_server, run_engine
     from roiserve.engines.opening import open_engine
     from roiserve.engines.plan import PlanOptions

@@ -4,11 +4,12 @@ from typing import Annotated
 
 from typer import Argument
 
-from roiserve.cli.options import OutOption
+from roiserve.cli.options import OutOption, announce_folder
 
 
 def export(
-    model: Annotated[str, Argument(help="A built-in name or a model folder.")], out: OutOption
+    model: Annotated[str, Argument(metavar="MODEL", help="A built-in name or a model folder.")],
+    out: OutOption,
 ) -> None:
     """Write a model as one ONNX graph, in a folder that either engine can serve."""
     from roiserve.convert.export import export_folder
@@ -16,4 +17,4 @@ def export(
     from roiserve.store.folder import open_folder
 
     export_folder(open_folder(fetch_if_published(model)), out)
-    print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()} --engine onnxruntime")
+    announce_folder(out, "--engine", "onnxruntime")

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from roiserve.cli.options import OutOption
+from roiserve.cli.options import OutOption, announce_folder
 from roiserve.cli.process import tune_process
 from roiserve.core.errors import ModelError
 from roiserve.system.files import whole_folder
-from roiserve_client.embedding import find_photos
+from roiserve_client.embedding import find_photos, printable
 
 if TYPE_CHECKING:
     from roiserve.convert.importers.rcnn.settings import Choices
@@ -33,9 +33,10 @@ def import_model(
     sources: Annotated[
         list[str],
         Argument(
+            metavar="SOURCE...",
             help="A checkpoint, and perhaps its Detectron2 or MMDetection configuration; a name "
             "such as maskrcnn_resnet50_fpn_v2; Darknet's .cfg, .weights and .names; a DPM's .xml "
-            "or .mat; or a model folder."
+            "or .mat; or a model folder.",
         ),
     ],
     out: OutOption,
@@ -52,21 +53,27 @@ def import_model(
     letterbox: Annotated[
         bool | None, Option("--letterbox/--stretch", help="How a YOLO model takes an image.")
     ] = None,
-    short_side: Annotated[int | None, _hidden_setting("By default 800.", min=1)] = None,
-    long_side: Annotated[int | None, _hidden_setting("By default 1333.", min=1)] = None,
+    short_side: Annotated[
+        int | None, _hidden_setting("Of the input. By default 800.", min=1)
+    ] = None,
+    long_side: Annotated[
+        int | None, _hidden_setting("Of the input. By default 1333.", min=1)
+    ] = None,
     anchor_sizes: Annotated[
-        str | None, _hidden_setting("Finest level first. By default 32,64,128,256,512.")
+        str | None,
+        _hidden_setting("Finest level first. By default 32,64,128,256,512.", metavar="LIST"),
     ] = None,
     anchor_ratios: Annotated[
-        str | None, _hidden_setting("Height over width. By default 0.5,1,2.")
+        str | None, _hidden_setting("Height over width. By default 0.5,1,2.", metavar="LIST")
     ] = None,
     proposals: Annotated[
         int | None, _hidden_setting("Before and after NMS. By default 1000.", min=1)
     ] = None,
-    mean: Annotated[str | None, _hidden_setting("R,G,B, on the scale 0 to 255.")] = None,
-    std: Annotated[str | None, _hidden_setting("R,G,B, on the scale 0 to 255.")] = None,
+    mean: Annotated[str | None, _hidden_setting("On the scale 0 to 255.", metavar="R,G,B")] = None,
+    std: Annotated[str | None, _hidden_setting("On the same scale.", metavar="R,G,B")] = None,
     epsilon: Annotated[
-        float | None, _hidden_setting("Of batch normalisation. By default 1e-5.", min=0)
+        float | None,
+        _hidden_setting("Of batch normalisation. By default 1e-5.", min=0, metavar="X"),
     ] = None,
     caffe_style: Annotated[
         bool | None, _hidden_setting("BGR input, and strides in the 1x1 convolutions.")
@@ -102,7 +109,7 @@ def import_model(
         _write(sources, choices, photos, letterbox, staging)
         if typical:
             calibrate_folder(staging, typical)
-    print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")
+    announce_folder(out)
 
 
 def _write(
@@ -138,7 +145,7 @@ def _write(
         open_folder(sources[0]).copy_to(out)
     else:
         spec, detector = dpm.from_dpm(_existing(first), choices.labels)
-        print(f"This is a DPM of {spec.origin}'s. Its label is {spec.labels[0]}.")
+        print(printable(f"This is a DPM of {spec.origin}'s. Its label is {spec.labels[0]}."))
         save_model(out, spec, detector)
 
 

@@ -18,6 +18,7 @@ from roiserve.images.decoding import decode_file
 from roiserve.images.opening import OpenedImage
 from roiserve.spec import ImportedSpec
 from roiserve.store.folder import load_model, save_model
+from roiserve_client.embedding import printable
 
 _log = logging.getLogger(__name__)
 _TOLERATED_SHARE = 0.05  # a near tie in NMS can go either way
@@ -41,7 +42,7 @@ def import_rcnn(
 
 def _import_file(file: ImportedFile, photos: list[Path], out: Path) -> None:
     spec, settings = file.model.spec, file.settings
-    print(*_report(file), sep="\n", flush=True)
+    print(*map(printable, _report(file)), sep="\n", flush=True)
     for warning in settings.warnings:
         _log.warning("warning: %s", warning)
     if photos and spec.origin != "torchvision":
@@ -123,7 +124,7 @@ def _check(folder: Path, peer: Any, photos: Iterable[Path]) -> None:
         )
         agreements = comparing.compare_whole(ours, theirs, spec.thresholds)
         for what, (same, different) in agreements.items():
-            print(f"{photo}: {same} {what} match torchvision's, {different} differ")
+            print(f"{printable(photo)}: {same} {what} match torchvision's, {different} differ")
             matched[what] += same
             unmatched[what] += different
     for what, count in unmatched.items():

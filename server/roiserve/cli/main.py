@@ -3,12 +3,16 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 import roiserve
 from roiserve.cli.evaluate import evaluate
 from roiserve.cli.export import export
+from roiserve.cli.help import Command, Program
 from roiserve.cli.importing import import_model
 from roiserve.cli.process import tune_process
 from roiserve.cli.serve import serve
@@ -20,7 +24,8 @@ from roiserve_client.embedding import COMMANDS, LocalClient, as_a_program, run_c
 
 
 def _leave_to_the_client(context: typer.Context) -> None:
-    raise typer.Exit(run_command("roiserve", context.info_name or "", context.args, _load))
+    with as_a_program():  # here too, or Typer would take a closed pipe for a failure
+        raise typer.Exit(run_command("roiserve", context.info_name or "", context.args, _load))
 
 
 def _load(model: str) -> LocalClient:
@@ -30,24 +35,56 @@ def _load(model: str) -> LocalClient:
     return roiserve.load(model, device or "auto", precision or "auto")
 
 
+def _print_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        print("roiserve", version("roiserve"))
+        raise typer.Exit
+
+
 app = typer.Typer(
+    cls=Program,
     help="Serve object detectors: R-FCN, Faster, Mask and Cascade R-CNN, YOLOv3 and DPM.",
+    epilog="serve --http-port 8051\ndetect photo.jpg --draw out/",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve)
+
+
+@app.callback()
+def _program(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    pass
+
+
+def _add(name: str, run: Callable[..., None], group: str, *examples: str) -> None:
+    epilog = "\n".join(f"{name} {example}".strip() for example in examples)
+    app.command(name, cls=Command, rich_help_panel=group, epilog=epilog)(run)
+
+
+_SERVING, _MODELS = "Serve and call", "Make and measure models"
+_add("serve", serve, _SERVING, "", "my-model --http-port 8051", "--model-dir models/ --watch")
 for name, command in COMMANDS.items():
     app.command(
         name,
         help=command.run.__doc__,
+        rich_help_panel=_SERVING,
         add_help_option=False,
         context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
     )(_leave_to_the_client)
-app.command("import")(import_model)
-app.command()(export)
-app.command()(train)
-app.command("eval")(evaluate)
+_add(
+    "import",
+    import_model,
+    _MODELS,
+    "model.pth --out my-model --labels labels.txt",
+    "model_final.pth config.yaml --out my-model --calibrate photos/",
+)
+_add("export", export, _MODELS, "my-model --out my-onnx")
+_add("train", train, _MODELS, "photos/ --out my-model", "aerial/ --out cars --tile 576")
+_add("eval", evaluate, _MODELS, "my-model photos/ --draw worst/")
 
 
 def _drop_service_links() -> None:

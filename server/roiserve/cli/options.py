@@ -1,24 +1,56 @@
 """Options that several commands share."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-DeviceOption = Annotated[str, Option(envvar="ROISERVE_DEVICE", help="auto, cpu, cuda or cuda:N.")]
-OutOption = Annotated[
-    Path, Option(metavar="DIR", file_okay=False, help="The model folder to write.")
+from roiserve.settings import COMPUTING
+from roiserve_client.embedding import printable
+
+OUTPUT, SERVER = "Output", "With a server"
+
+
+def _file_for_server(variable: str, help: str) -> Any:
+    return Option(envvar=variable, help=f"{help} [{variable}]", rich_help_panel=SERVER)
+
+
+DeviceOption = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        envvar="ROISERVE_DEVICE",
+        help="cpu, cuda or cuda:N.",
+        rich_help_panel=COMPUTING,
+    ),
 ]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+OutOption = Annotated[
+    Path,
+    Option(
+        metavar="DIR", file_okay=False, help="The model folder to write.", rich_help_panel=OUTPUT
+    ),
+]
+DataArgument = Annotated[
+    Path, Argument(metavar="DATA", help="Photos, labelled as Pascal VOC, COCO, YOLO or labelme.")
+]
+JsonOption = Annotated[
+    bool, Option("--json", help="Print JSON instead of a table.", rich_help_panel=OUTPUT)
+]
 TokenOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_TOKEN_FILE", help="Its first token is sent.")
+    Path | None, _file_for_server("ROISERVE_TOKEN_FILE", "Send the first token in this file.")
 ]
 CaOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_CA_FILE", help="Use TLS, and trust these certificates.")
+    Path | None, _file_for_server("ROISERVE_CA_FILE", "Use TLS, and trust these certificates.")
 ]
 CertOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_CERT_FILE", help="This client's, for mutual TLS.")
+    Path | None,
+    _file_for_server("ROISERVE_CERT_FILE", "This client's certificate, for mutual TLS."),
 ]
-KeyOption = Annotated[
-    Path | None, Option(envvar="ROISERVE_KEY_FILE", help="That certificate's key.")
-]
+KeyOption = Annotated[Path | None, _file_for_server("ROISERVE_KEY_FILE", "That certificate's key.")]
+
+
+def announce_folder(folder: Path, *flags: str) -> None:
+    """Says that a model folder has been written, and how to serve it."""
+    command = shlex.join(["roiserve", "serve", str(folder.absolute()), *flags])
+    print(printable(f"Wrote {folder}. To serve it: {command}"))

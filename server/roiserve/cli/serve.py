@@ -1,7 +1,7 @@
 """`roiserve serve`"""
 
 import inspect
-import json
+import logging
 import os
 import shlex
 import shutil
@@ -10,6 +10,7 @@ import sys
 import threading
 from contextlib import nullcontext, suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +18,20 @@ from roiserve.cli.process import tune_process
 from roiserve.cli.serving import equipped, run_and_exit, start_log
 from roiserve.settings import LogFormat, Settings
 from roiserve.system.children import child_command
+from roiserve.system.logs import json_line
 from roiserve_client.embedding import DEFAULT_SERVER
 
 if TYPE_CHECKING:
     from roiserve.app import Addresses
 
+_log = logging.getLogger(__name__)
+
 
 def serve(**flags: Any) -> None:
-    """Serve models over gRPC, and HTTP if asked. The first answers requests that name none."""
+    """Serve models over gRPC, and over HTTP if asked.
+
+    Each flag is also a variable: --max-queue is ROISERVE_MAX_QUEUE.
+    """
     # Importing takes seconds, and there is nothing yet to reload or to finish.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -33,6 +40,7 @@ def serve(**flags: Any) -> None:
     as_json = settings.log_format is LogFormat.JSON
     logs_requests = as_json if settings.log_requests is None else settings.log_requests
     start_log(as_json, logs_requests)
+    _log.info("Starting roiserve %s", version("roiserve"))
     from prometheus_client import disable_created_metrics
 
     from roiserve.app import App, listening_from
@@ -68,7 +76,7 @@ def _announce(settings: Settings, addresses: "Addresses") -> None:
         page = addresses.http.replace("//0.0.0.0:", "//localhost:").replace("[::]", "localhost")
         lines.append(f"The page and the HTTP API are at {page}")
     if settings.log_format is LogFormat.JSON:
-        lines = [json.dumps({"message": line}) for line in lines]
+        lines = [json_line(line) for line in lines]
     elif not (settings.tls_cert or settings.token_file):  # or the command would need more flags
         lines.append(f"In another terminal, try:\n\n    {_next_command(addresses.grpc)}\n")
     threading.Thread(target=_print_if_possible, args=lines, daemon=True).start()

@@ -2,11 +2,11 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
-from roiserve.cli.options import DeviceOption, OutOption
+from roiserve.cli.options import DataArgument, DeviceOption, OutOption, announce_folder
 from roiserve.cli.process import tune_process
 
 _MAX_SIZE = 4096
@@ -18,59 +18,59 @@ class Family(StrEnum):
     FASTER_RCNN = "faster-rcnn"
 
 
+def _of_model(help: str, *names: str, **rules: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="The model", **rules)
+
+
+def _of_run(help: str, *names: str, **rules: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="The run", **rules)
+
+
 def train(
-    data: Annotated[Path, Argument(help="Photos, labelled as Pascal VOC, COCO, YOLO or labelme.")],
+    data: DataArgument,
     out: OutOption,
-    family: Annotated[
-        Family | None, Option(help="The kind of detector. By default rfcn, or that of --from.")
-    ] = None,
-    epochs: Annotated[
-        int | None, Option(min=1, help="Passes over the photos. By default 6, or more for a few.")
-    ] = None,
-    seed: Annotated[int, Option(min=0, max=2**31)] = 0,
-    validation: Annotated[
-        bool, Option(help="Keep some photos back, to report mAP on as training goes.")
-    ] = True,
-    device: DeviceOption = "auto",
-    train_backbone: Annotated[
-        bool | None,
-        Option("--train-backbone/--freeze-backbone", help="By default it is trained on a GPU."),
-    ] = None,
-    cache: Annotated[
-        Path | None,
-        Option(
-            metavar="DIR",
-            file_okay=False,
-            help="Keep the CPU's cache of features here, for later runs too: 6 MB a photo.",
-        ),
-    ] = None,
+    family: Annotated[Family | None, _of_model("By default rfcn.")] = None,
     size: Annotated[
         int | None,
-        Option(
+        _of_model(
+            "The input's longer side. By default 576, or --tile if that is more.",
             min=64,
             max=_MAX_SIZE,
-            help="The longer side of the model's input. By default 576, or --tile if that is more.",
         ),
     ] = None,
     tile: Annotated[
         int | None,
-        Option(
-            min=0,
-            max=_MAX_SIZE,
-            help="Train and serve on crops whose longer side spans this many of a photo's pixels.",
-        ),
+        _of_model("Train and serve on crops of N pixels, for small objects.", min=0, max=_MAX_SIZE),
     ] = None,
-    masks: Annotated[
-        bool | None, Option(help="Learn masks too, from polygons or run lengths.")
-    ] = None,
+    masks: Annotated[bool | None, _of_model("Learn masks from polygons or run lengths.")] = None,
     start: Annotated[
         str | None,
-        Option(
+        _of_model(
+            "Start from a built-in or trained model, and take its settings.",
             "--from",
             metavar="MODEL",
-            help="Start from a built-in or trained model, with its size, tile and masks.",
         ),
     ] = None,
+    epochs: Annotated[
+        int | None, _of_run("Passes over the photos. By default 6, or more for a few.", min=1)
+    ] = None,
+    seed: Annotated[int, _of_run("For the random numbers.", min=0, max=2**31)] = 0,
+    validation: Annotated[
+        bool, _of_run("Keep photos back to report mAP on. On by default.")
+    ] = True,
+    train_backbone: Annotated[
+        bool | None,
+        _of_run("By default it is trained only on a GPU.", "--train-backbone/--freeze-backbone"),
+    ] = None,
+    cache: Annotated[
+        Path | None,
+        _of_run(
+            "Keep a CPU's features here for later runs, at 6 MB per photo.",
+            metavar="DIR",
+            file_okay=False,
+        ),
+    ] = None,
+    device: DeviceOption = "auto",
 ) -> None:
     """Train a detector on a labelled folder. The same command resumes a stopped run."""
     from roiserve.engines.hardware import choose_device
@@ -103,4 +103,4 @@ def train(
         start=start,
     )
     train_model(data, out, settings)
-    print(f"Wrote {out}. To serve it: roiserve serve {out.absolute()}")
+    announce_folder(out)

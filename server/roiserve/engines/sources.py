@@ -55,7 +55,7 @@ def _source(name: str, model: str, options: PlanOptions) -> FolderSource:
     if is_published(model):
         return FolderSource(name or model, cached_folder(model), options, published=model)
     path = find_folder(model)
-    return FolderSource(name or path.name, path, options)
+    return FolderSource(name or _printable(path.name), path, options)
 
 
 def sources_in(directory: Path, options: PlanOptions) -> list[FolderSource]:

@@ -1,6 +1,7 @@
 """Loads one version of a model on every device, and warms it up beside the live traffic."""
 
 import asyncio
+import logging
 from contextlib import closing
 from functools import partial
 
@@ -8,9 +9,13 @@ from roiserve.core.errors import DeviceMemoryError, ModelError
 from roiserve.engines.engine import Engine
 from roiserve.engines.hardware import release_memory
 from roiserve.scheduler.batcher import Batcher
+from roiserve.scheduler.contract import ModelVersion
 from roiserve.scheduler.served_model import ServedModel
 from roiserve.scheduler.worker import Worker
 from roiserve.system.threads import Threads
+
+_log = logging.getLogger(__name__)
+_LABELS_TO_SHOW = 5
 
 
 class Loader:
@@ -23,6 +28,7 @@ class Loader:
         """Makes the model's files its current version, or raises and changes nothing."""
         source, workers = model.source, self._batcher.workers
         stamp = model.tried_stamp = await asyncio.to_thread(source.stamp)
+        _log.info("Loading %s", model.name)
         # Each thread that runs PyTorch gets its own OpenMP workers. With more workers than cores,
         # OpenMP stops spinning between layers, which slows inference. So we load models on a
         # temporary thread, whose workers end with it.
@@ -35,6 +41,7 @@ class Loader:
             await self._warm_up(worker, engines[worker.device])
         model.switch_to(engines)
         model.serving_stamp = stamp
+        _log.info("Loaded %s", _describe(model.current.version))
 
     async def release_memory(self) -> None:
         await self._batcher.between_batches(self._batcher.workers[0], release_memory)
@@ -47,3 +54,13 @@ class Loader:
             except DeviceMemoryError as error:
                 if len(images) == 1:  # larger batches will run in halves
                     raise ModelError(f"{error}: {engine.name} cannot run even one image") from None
+
+
+def _describe(version: ModelVersion) -> str:
+    labels, size = version.spec.labels, version.sizing.largest
+    shown = ", ".join([*labels[:_LABELS_TO_SHOW], *["..."] * (len(labels) > _LABELS_TO_SHOW)])
+    classes = "1 class" if len(labels) == 1 else f"{len(labels)} classes"
+    return (
+        f"{version.name}, version {version.model_version:.12}: {classes} ({shown}), and an input "
+        f"of up to {size.width} by {size.height}"
+    )

@@ -17,6 +17,7 @@ from prometheus_client import (
 from roiserve.core.errors import Code, Refusal, UploadError
 from roiserve.core.requests import Call
 from roiserve.core.results import Failure, Result
+from roiserve_client.embedding import printable
 
 # From a stage on a GPU to a full queue on a CPU.
 _SECONDS = (
@@ -59,7 +60,7 @@ class ServiceMetrics:
         self._stage_duration = cache(stage_duration.labels)
         self._requests = cache(requests.labels)
         self._refusals = cache(refusals.labels)
-        self._detections = cache(detections.labels)
+        self._detections = cache(lambda model, label: detections.labels(model, printable(label)))
 
         self._waiting = Gauge("queue_depth", "Admitted and not yet in a batch.", model, **ours)
         self._admitted_bytes = Gauge("admitted_bytes", "What requests may hold.", model, **ours)

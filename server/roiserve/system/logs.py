@@ -2,24 +2,20 @@
 
 import json
 import logging
-import re
 import threading
 import time
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from queue import Full, Queue
+from typing import Any
+
+from roiserve_client.embedding import printable
 
 request_id = ContextVar("request_id", default="")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STDERR = 2
 _MAX_WAITING_LINES = 10_000
 _FLUSH_SECONDS = 2.0
-
-
-def printable(text: str) -> str:
-    """The text with its control characters spelt out, so that a terminal does not obey them."""
-    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
 
 
 class _Text(logging.Formatter):
@@ -29,6 +25,11 @@ class _Text(logging.Formatter):
             pairs = value.items() if isinstance(value, dict) else [(name, value)]
             words += [f"{key}={one}" for key, one in pairs]
         return printable(" ".join(words))
+
+    def formatException(self, info: Any) -> str:
+        """Indented, so that text in an exception cannot pass for a line of the log."""
+        lines = super().formatException(info).split("\n")
+        return "\n".join(f"  {printable(line)}" for line in lines)
 
 
 class _Json(logging.Formatter):
@@ -42,6 +43,11 @@ class _Json(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line)
+
+
+def json_line(message: str) -> str:
+    """A message as the JSON log would have it."""
+    return _Json().format(logging.LogRecord(__name__, logging.INFO, "", 0, message, None, None))
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

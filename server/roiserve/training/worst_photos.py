@@ -13,6 +13,8 @@ from roiserve.core.instances import Detection
 from roiserve.images.decoding import decode_whole
 from roiserve.training.datasets import LabelledPhoto
 from roiserve.training.voc_rule import Verdict, judge
+from roiserve_client import Box
+from roiserve_client.embedding import Outlined, draw_boxes
 
 _log = logging.getLogger(__name__)
 _MAX_PHOTOS = 20
@@ -21,12 +23,6 @@ _TITLE_HEIGHT, _GAP = 32, 8
 _RIGHT, _WRONG, _IGNORED = "#2ecc71", "#ff3b30", "#b0b0b0"
 _MARK = b"Drawn by roiserve eval"
 _NAMES = "[0-9][0-9]-*.jpg"
-
-
-class _Box(NamedTuple):
-    corners: Sequence[float]
-    caption: str
-    colour: str
 
 
 class _Review(NamedTuple):
@@ -85,14 +81,17 @@ def _side_by_side(review: _Review) -> Image.Image:
     photo = review.photo
     colours = np.where(photo.difficult | photo.crowd, _IGNORED, _RIGHT)
     colours[list(review.missed)] = _WRONG
-    labels = list(map(_Box, photo.boxes.tolist(), photo.labels, colours.tolist()))
-    predictions = [
-        _Box(found.box, f"{found.label} {found.score:.2f}", _WRONG if match is None else _RIGHT)
-        for found, match in reversed(review.verdicts)
-    ]
-
     longest = max(photo.size)
     scale = min(max(longest, _MIN_SIDE), _MAX_SIDE) / longest
+
+    def outlined(corners: Sequence[float], caption: str, colour: str) -> Outlined:
+        return Outlined(Box(*(corner * scale for corner in corners)), caption, colour)
+
+    labels = list(map(outlined, photo.boxes.tolist(), photo.labels, colours.tolist()))
+    predictions = [
+        outlined(found.box, f"{found.label} {found.score:.2f}", _WRONG if match is None else _RIGHT)
+        for found, match in review.verdicts
+    ]
     width, height = (max(1, round(side * scale)) for side in photo.size[::-1])
     picture = decode_whole(photo.path.read_bytes()).resize((width, height))
     page = Image.new("RGB", (2 * width + _GAP, _TITLE_HEIGHT + height), "white")
@@ -101,16 +100,7 @@ def _side_by_side(review: _Review) -> Image.Image:
         f"Predictions: {review.false_positives} false": predictions,
     }
     for left, (title, boxes) in zip((0, width + _GAP), panels.items(), strict=True):
-        page.paste(_with_boxes(picture, boxes, scale), (left, _TITLE_HEIGHT))
+        draw_boxes(panel := picture.copy(), sorted(boxes, key=lambda one: one.colour != _WRONG))
+        page.paste(panel, (left, _TITLE_HEIGHT))
         ImageDraw.Draw(page).text((left + _GAP, 4), title, "black", ImageFont.load_default(20))
     return page
-
-
-def _with_boxes(picture: Image.Image, boxes: list[_Box], scale: float) -> Image.Image:
-    drawn, font = picture.copy(), ImageFont.load_default(14)
-    pen = ImageDraw.Draw(drawn)
-    for corners, caption, colour in boxes:
-        x1, y1, x2, y2 = (corner * scale for corner in corners)
-        pen.rectangle((x1, y1, x2, y2), outline=colour, width=2)
-        pen.text((x1, max(0, y1 - 17)), caption, colour, font, stroke_width=2, stroke_fill="black")
-    return drawn

@@ -2,17 +2,21 @@
 
 import io
 import logging
+import os
+import signal
 import sys
-from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from roiserve_client._blocking import BlockingCalls
 from roiserve_client._cli import bench, detect, models
+from roiserve_client._cli.help import new_parser, overview
 from roiserve_client._cli.options import add_shared_options
 from roiserve_client._errors import Error
+from roiserve_client._text import printable
 
 COMMANDS = {"detect": detect, "bench": bench, "models": models}
+_ARGUMENTS = {"detect": "FILE...", "bench": "FOLDER"}
 
 
 def run_command(
@@ -23,9 +27,8 @@ def run_command(
 ) -> int:
     """Runs a command, and returns its exit status. With `load`, `detect` also takes --local."""
     command = COMMANDS[name]
-    parser = ArgumentParser(
-        f"{program} {name}", description=command.run.__doc__, allow_abbrev=False
-    )
+    summary = command.run.__doc__
+    parser = new_parser(program, name, _ARGUMENTS.get(name, ""), summary, command.EXAMPLES)
     command.add_options(parser)
     add_shared_options(parser)
     if load and command is detect:
@@ -42,15 +45,29 @@ def as_a_program(*explained: type[Exception]) -> Iterator[None]:
     explained += (Error, OSError)
     try:
         yield
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would flush it
+        sys.exit(128 + signal.SIGPIPE)
     except explained as error:
-        logging.getLogger(__name__).error("error: %s", error)
+        logging.getLogger(__name__).error("error: %s", printable(error))
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 def main() -> None:
-    parser = ArgumentParser("roiserve-client", description="Calls a roiserve server.")
-    parser.add_argument("command", choices=COMMANDS, help="Each has a --help of its own.")
-    with as_a_program():
-        sys.exit(run_command(parser.prog, parser.parse_args(sys.argv[1:2]).command, sys.argv[2:]))
+    program, (name, *arguments) = "roiserve-client", sys.argv[1:] or ["--help"]
+    if name == "--version":
+        from importlib.metadata import version  # slow to import
+
+        print(program, version(program))
+    elif name in COMMANDS:
+        with as_a_program():
+            sys.exit(run_command(program, name, arguments))
+    else:
+        summaries = {name: command.run.__doc__ for name, command in COMMANDS.items()}
+        groups, examples = {"Commands": summaries}, detect.EXAMPLES[:1]
+        is_asked_for = name in ("-h", "--help")
+        help = overview(program, "Call a roiserve server.", groups, examples)
+        print(help, end="", file=sys.stdout if is_asked_for else sys.stderr)
+        sys.exit(0 if is_asked_for else 2)

@@ -17,6 +17,7 @@ from roiserve_client._cli.options import between, connect
 from roiserve_client._folders import find_photos
 from roiserve_client._progress import with_progress
 
+EXAMPLES = ("bench photos/ --concurrency 16", "bench photos/ --rate 50 --requests 1000")
 _MAX_CALLERS = 1024
 
 
@@ -26,21 +27,30 @@ class _Timing(NamedTuple):
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, help="Images to send, in turn.")
-    parser.add_argument(
-        "--requests", type=between(int, 1, 1e9), default=200, help="By default, 200."
+    parser.add_argument("folder", metavar="FOLDER", type=Path, help="Images to send, in turn.")
+    add = parser.add_argument_group("The load").add_argument
+    add(
+        "--requests",
+        metavar="N",
+        type=between(int, 1, 1e9),
+        default=200,
+        help="How many to send. By default 200.",
     )
-    parser.add_argument(
+    add(
         "--concurrency",
+        metavar="N",
         type=between(int, 1, _MAX_CALLERS),
         default=8,
-        help="Callers, each of which sends again when it is answered. By default, 8.",
+        help="Callers, each of which sends again when it is answered. By default 8.",
     )
-    parser.add_argument(
+    add(
         "--rate",
+        metavar="N",
         type=between(float, 0.001, 1e6),
-        help="Instead, send this many a second, at random and waiting for no answer.",
+        help="Instead, send this many per second, at random and waiting for no answer.",
     )
+    add = parser.add_argument_group("Output").add_argument
+    add("--json", action="store_true", help="Print JSON instead of a table.")
 
 
 def run(given: Namespace) -> int:

@@ -1,28 +1,57 @@
 """`roiserve detect`"""
 
-import json
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from pathlib import Path
+from typing import Any
 
-from roiserve_client import Error, Result
+from PIL import Image
+
+from roiserve_client import Client, Error, Result, draw
 from roiserve_client._blocking import BlockingCalls
-from roiserve_client._cli.options import connect
+from roiserve_client._cli import drawing, video
+from roiserve_client._cli.options import between, connect
+from roiserve_client._cli.printing import JsonList, Table
 from roiserve_client._errors import invalid
-from roiserve_client._folders import find_photos
-from roiserve_client._progress import with_progress
+from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
+from roiserve_client._results import model_named
+from roiserve_client._text import printable
 
-_PAINTERS = 4
+EXAMPLES = (
+    "detect photo.jpg --draw out/",
+    "detect clip.mp4 --label person --json",
+    "detect field.tif --tile 768",
+)
+_STDIN = Path("-")
+_CONCURRENCY, _DRAWING_CONCURRENCY = 16, 6  # a caller that draws holds a whole picture
+_MAX_QUIET_SHRINKING = 4
 
 
 def add_options(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("paths", metavar="FILE_OR_FOLDER", type=Path, nargs="+", help="Images to send.")
-    add("--min-score", type=float, help="Leave out boxes that score less. By default, 0.5.")
-    add("--label", action="append", help="Look for this class alone. May be repeated.")
+    parser.add_argument(
+        "paths",
+        metavar="FILE",
+        type=Path,
+        nargs="+",
+        help="An image, a video, a folder of images, or - for an image on standard input.",
+    )
+    add = parser.add_argument_group("What to find").add_argument
+    add(
+        "--min-score",
+        metavar="S",
+        type=float,
+        help="Leave out boxes that score less. By default 0.5.",
+    )
+    add(
+        "--max-boxes",
+        metavar="N",
+        type=between(int, 1, 1e9),
+        help="Keep only the best in each image.",
+    )
+    add("--label", metavar="NAME", action="append", help="Look only for this class. Repeatable.")
     add("--boxes-only", action="store_true", help="Leave out masks and keypoints.")
     add(
         "--tile",
@@ -30,7 +59,9 @@ def add_options(parser: ArgumentParser) -> None:
         type=int,
         help="Cut large images into tiles of N pixels, to find small objects. 0 runs them whole.",
     )
-    add("--draw", metavar="DIR", type=Path, help="Save the images here, with their objects drawn.")
+    add = parser.add_argument_group("Output").add_argument
+    add("--json", action="store_true", help="Print JSON instead of a table.")
+    add("--draw", metavar="DIR", type=Path, help="Save copies here, with their objects drawn on.")
     add("--coco", metavar="FILE", type=Path, help="Write COCO results here.")
     add("--annotations", metavar="FILE", type=Path, help="A COCO file, whose ids --coco will use.")
     parser.set_defaults(local=None)
@@ -38,11 +69,10 @@ def add_options(parser: ArgumentParser) -> None:
 
 def add_local_option(parser: ArgumentParser, load: Callable[[str], BlockingCalls]) -> None:
     """Adds --local, where the server's package is installed to load a model."""
-    parser.add_argument(
+    parser.add_argument_group("With no server").add_argument(
         "--local",
         metavar="MODEL",
-        help="Run this built-in model or folder here, with no server. "
-        "[ROISERVE_DEVICE, ROISERVE_PRECISION]",
+        help="Run this built-in model or folder here. [ROISERVE_DEVICE, ROISERVE_PRECISION]",
     )
     parser.set_defaults(load=load)
 
@@ -59,72 +89,135 @@ def _open_client(given: Namespace) -> BlockingCalls:
 
 
 def run(given: Namespace) -> int:
-    """Find the objects in images."""
-    from roiserve_client._cli import drawing
-
-    draw = given.draw
-    photos = find_photos(given.paths, skip=draw)
-    pictures = drawing.drawing_paths(photos, draw) if draw else []
+    """Find the objects in images and videos."""
+    sources = _sources(given.paths, given.draw)
+    clips = list(filter(video.is_video, sources))
+    if clips:
+        video.require_av()
+    if clips and given.coco:
+        raise invalid(f"--coco is for images, but {clips[0]} is a video; use --json")
+    drawings = drawing.drawing_paths(sources, given.draw) if given.draw else {}
     with _open_client(given) as client:
-        if draw:
-            draw.mkdir(parents=True, exist_ok=True)
-        outcomes = client.detect_folder(
-            photos,
-            given.model,
-            given.min_score,
-            labels=given.label,
-            boxes_only=given.boxes_only,
-            tile=given.tile,
-            coco=given.coco,
-            annotations=given.annotations,
-        )
-    (_print_json if given.json else _print_table)(outcomes)
+        job = _Job(client, given, sources, drawings)
+        with closing(job.printer):
+            job.detect_photos([source for source in sources if source not in clips])
+            for clip in clips:
+                job.detect_clip(clip)
+    for line in job.closing_lines():
+        print(printable(line), file=sys.stderr)
+    return int(job.has_failed)
 
-    failures = {photo: str(one) for photo, one in outcomes.items() if isinstance(one, Error)}
 
-    def draw_one(photo: Path, picture: Path) -> None:
+def _sources(paths: Sequence[Path], skip: Path | None) -> list[Path]:
+    found = ([path] if path == _STDIN else find_photos(path, skip) for path in paths)
+    return list(dict.fromkeys(source for some in found for source in some))
+
+
+class _Job:
+    """One run of the command. A source that fails is reported, and the rest go on."""
+
+    def __init__(
+        self,
+        client: BlockingCalls,
+        given: Namespace,
+        sources: Sequence[Path],
+        drawings: dict[Path, Path],
+    ) -> None:
+        self._client, self._given, self._drawings = client, given, drawings
+        self._model = model_named(given.model, client.list_models())
+        self._settings: dict[str, Any] = {
+            "model": given.model,
+            "min_score": given.min_score,
+            "max_boxes": given.max_boxes,
+            "labels": given.label,
+            "boxes_only": given.boxes_only,
+            "tile": given.tile,
+        }
+        self._stdin = sys.stdin.buffer.read() if _STDIN in sources else b""
+        self._drawn: list[Path] = []
+        self._most_shrunk = (0.0, Path())
+        self.printer = JsonList() if given.json else Table(sources, self._model.labels)
+        self.has_failed = False
+        if given.draw:
+            given.draw.mkdir(parents=True, exist_ok=True)
+
+    def detect_photos(self, photos: list[Path]) -> None:
+        def image_of(photo: Path) -> Path | bytes:
+            return self._stdin if photo == _STDIN else photo
+
+        def detect(photo: Path) -> Result:
+            result = self._client.detect(image_of(photo), **self._settings)
+            if path := self._drawings.get(photo):
+                try:
+                    drawing.save(draw(image_of(photo), result), path)
+                    self._drawn.append(path)
+                except Exception as error:  # Pillow raises many types
+                    self._report(photo, f"cannot draw it: {error}")
+            return result
+
+        given, shows_bar = self._given, not sys.stdout.isatty()  # or the rows show the progress
+        run = FolderRun(photos, self._model, shows_bar, given.coco, given.annotations)
+        concurrency = _DRAWING_CONCURRENCY if given.draw else _CONCURRENCY
+        with closing(outcomes_in_order(run, detect, concurrency)) as outcomes:
+            for photo, outcome in outcomes:
+                self._record(photo, outcome)
+        run.finish()
+
+    def detect_clip(self, clip: Path) -> None:
+        path = self._drawings.get(clip)
         try:
-            if isinstance(result := outcomes[photo], Result):
-                drawing.draw(photo, result.detections, picture)
-        except Exception as error:  # Pillow raises many types
-            failures[photo] = f"cannot draw it: {error}"
+            with video.ClipWriter(path, drawing.MARK) if path else nullcontext() as writer:
+                for frame, outcome in self._frame_outcomes(clip):
+                    if isinstance(outcome, Error) and outcome.code.name == "INVALID_ARGUMENT":
+                        raise outcome  # every other frame would get it too
+                    self._record(clip, outcome, frame)
+                    if writer is not None:
+                        found = [] if isinstance(outcome, Error) else outcome.detections
+                        writer.write(draw(frame.picture, found), frame.seconds)
+        except Error as error:
+            self._record(clip, error)
+        else:
+            self._drawn += [path] if path else []
 
-    if draw:
-        with ThreadPoolExecutor(_PAINTERS) as painters:
-            list(with_progress(painters.map(draw_one, photos, pictures), len(photos), "Drawing"))
-        if len(failures) < len(photos):
-            drawn = pictures[0] if len(photos) == 1 else f"the pictures in {draw}"
-            print(f"Drew {drawn}", file=sys.stderr)
-    for photo, cause in sorted(failures.items()):
-        print(f"error: {photo}: {cause}", file=sys.stderr)
-    return int(bool(failures))
+    def closing_lines(self) -> Iterator[str]:
+        factor, source = self._most_shrunk
+        if factor > _MAX_QUIET_SHRINKING and self._given.tile is None and not self._model.tile:
+            tile = max(self._model.input_width, self._model.input_height)
+            yield (
+                f"note: the model saw {source} at 1/{factor:.0f} of its size. If its objects are "
+                f"small, try --tile {tile}."
+            )
+        if len(self._drawn) == 1:
+            yield f"Drew {self._drawn[0]}"
+        elif self._drawn:
+            yield f"Drew {len(self._drawn)} files in {self._given.draw}"
 
+    def _frame_outcomes(self, clip: Path) -> Iterator[tuple[video.Frame, Result | Error]]:
+        unanswered = deque[video.Frame]()
 
-def _print_json(outcomes: dict[Path, Result | Error]) -> None:
-    def fields(outcome: Result | Error) -> dict[str, object]:
+        def pictures() -> Iterator[Image.Image]:
+            for frame in video.frames_of(clip):
+                unanswered.append(frame)
+                yield frame.picture
+
+        outcomes: Iterator[Result | Error]
+        if isinstance(self._client, Client):
+            outcomes = self._client.detect_stream(pictures(), **self._settings)
+        else:
+            outcomes = (self._client.detect(picture, **self._settings) for picture in pictures())
+        for outcome in outcomes:
+            yield unanswered.popleft(), outcome
+
+    def _record(
+        self, source: Path, outcome: Result | Error, frame: video.Frame | None = None
+    ) -> None:
+        self.printer.add(source, outcome, frame)
         if isinstance(outcome, Error):
-            return {"error": str(outcome), "code": outcome.code.name}
-        return asdict(outcome)
+            self._report(source, f"frame {frame.number}: {outcome}" if frame else str(outcome))
+        elif seen := max(self._model.input_width, self._model.input_height):
+            factor = max(outcome.width, outcome.height) / seen
+            self._most_shrunk = max(self._most_shrunk, (factor, source))
 
-    entries = [{"file": str(photo), **fields(one)} for photo, one in outcomes.items()]
-    print(json.dumps(entries, indent=2))
-
-
-def _print_table(outcomes: dict[Path, Result | Error]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    numbers = (Column(name, justify="right") for name in ("score", "x1", "y1", "x2", "y2"))
-    table = Table(Column("file", overflow="fold"), "label", *numbers, box=None, pad_edge=False)
-    for photo, outcome in outcomes.items():
-        if isinstance(outcome, Error):
-            continue
-        for one in outcome.detections:
-            edges = (f"{edge:.0f}" for edge in one.box)
-            table.add_row(Text(str(photo)), Text(one.label), f"{one.score:.2f}", *edges)
-        if not outcome.detections:
-            table.add_row(Text(str(photo)), "(nothing)")
-    if table.rows:
-        width = None if sys.stdout.isatty() else 10_000  # a pipe gets whole rows
-        Console(width=width).print(table)
+    def _report(self, source: Path, cause: str) -> None:
+        self.has_failed = True
+        print(printable(f"error: {source}: {cause}"), file=sys.stderr)

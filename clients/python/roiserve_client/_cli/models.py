@@ -8,16 +8,19 @@ from dataclasses import asdict
 from roiserve_client import Model
 from roiserve_client._cli.options import connect
 from roiserve_client._results import model_named
+from roiserve_client._text import printable
 
+EXAMPLES = ("models", "models --model rfcn-voc --json")
 _LABELS_TO_SHOW = 3
 
 
 def add_options(parser: ArgumentParser) -> None:
-    """It has only the shared ones."""
+    add = parser.add_argument_group("Output").add_argument
+    add("--json", action="store_true", help="Print JSON instead of a table.")
 
 
 def run(given: Namespace) -> int:
-    """List a running server's models."""
+    """List a running server's models, or one of them with all its classes."""
     with connect(
         given.server, given.token_file, given.ca_file, given.cert_file, given.key_file
     ) as client:
@@ -46,6 +49,6 @@ def _print_table(models: list[Model], every_label: bool) -> None:
         classes = f"{len(model.labels)}: {', '.join(labels)}"
         family = " + ".join([model.family, *model.extra_outputs])
         cells = (model.name, family, size, model.plan, model.version[:12], classes)
-        table.add_row(*map(Text, cells))
+        table.add_row(*(Text(printable(cell)) for cell in cells))
     width = None if sys.stdout.isatty() else 10_000  # a pipe gets whole rows
     Console(width=width).print(table)

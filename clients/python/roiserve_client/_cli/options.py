@@ -12,20 +12,28 @@ DEFAULT_SERVER = "localhost:50051"
 
 
 def add_shared_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", metavar="NAME", help="By default, the server's first, or all for `models`."
-    )
-    parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
+    add = parser.add_argument_group("The server").add_argument
+    add("--model", metavar="NAME", help="One of its models. By default the first.")
     for name, kind, default, help in (
-        ("server", str, DEFAULT_SERVER, "host:port, or grpcs://host:port for TLS."),
-        ("token-file", Path, None, "Its first token is sent."),
+        (
+            "server",
+            str,
+            DEFAULT_SERVER,
+            f"By default {DEFAULT_SERVER}. Put grpcs:// first for TLS.",
+        ),
+        ("token-file", Path, None, "Send the first token in this file."),
         ("ca-file", Path, None, "Use TLS, and trust these certificates."),
-        ("cert-file", Path, None, "This client's, for mutual TLS."),
+        ("cert-file", Path, None, "This client's certificate, for mutual TLS."),
         ("key-file", Path, None, "That certificate's key."),
     ):
         variable = f"ROISERVE_{name.upper().replace('-', '_')}"
-        given = os.environ.get(variable) or default
-        parser.add_argument(f"--{name}", type=kind, default=given, help=f"{help} [{variable}]")
+        add(
+            f"--{name}",
+            metavar="FILE" if kind is Path else "HOST:PORT",
+            type=kind,
+            default=os.environ.get(variable) or default,
+            help=f"{help} [{variable}]",
+        )
 
 
 def between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:

@@ -1,0 +1,76 @@
+"""Prints `detect`'s results as they arrive: as a table, or as one JSON list."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.cells import cell_len, set_cell_size
+
+from roiserve_client._cli.video import Frame, is_video
+from roiserve_client._errors import Error
+from roiserve_client._results import Result
+from roiserve_client._text import printable
+
+_NOTHING = "(nothing)"
+_MAX_LABEL_WIDTH = 24
+
+
+class Table:
+    """A row for each object. The columns' widths are known before any result."""
+
+    def __init__(self, sources: Sequence[Path], labels: Sequence[str]) -> None:
+        self._has_frames = any(map(is_video, sources))
+        self._file_width = max(cell_len(printable(name)) for name in ("file", *sources))
+        longest_label = max(cell_len(printable(name)) for name in (_NOTHING, *labels))
+        self._label_width = min(longest_label, _MAX_LABEL_WIDTH)
+        self._rows = [self._row("file", "frame", "label", "score", "x1", "y1", "x2", "y2")]
+
+    def add(self, source: Path, outcome: Result | Error, frame: Frame | None = None) -> None:
+        if isinstance(outcome, Error):
+            return
+        number = str(frame.number) if frame else ""
+        for one in outcome.detections:
+            edges = (f"{edge:.0f}" for edge in one.box)
+            self._rows.append(self._row(source, number, one.label, f"{one.score:.2f}", *edges))
+        if not outcome.detections:
+            self._rows.append(self._row(source, number, _NOTHING))
+        print(*self._rows, sep="\n", flush=True)
+        self._rows = []
+
+    def close(self) -> None:
+        """A table has no ending."""
+
+    def _row(self, source: object, frame: str, label: str, *numbers: str) -> str:
+        cells = [_padded(source, self._file_width), *[f"{frame:>5}"] * self._has_frames]
+        cells += [_padded(label, self._label_width), *(f"{number:>5}" for number in numbers)]
+        return "  ".join(cells).rstrip()
+
+
+def _padded(text: object, width: int) -> str:
+    safe = printable(text)
+    return set_cell_size(safe, max(width, cell_len(safe)))
+
+
+class JsonList:
+    """An entry for each image or frame."""
+
+    def __init__(self) -> None:
+        self._separator = "[\n"
+
+    def add(self, source: Path, outcome: Result | Error, frame: Frame | None = None) -> None:
+        entry: dict[str, object] = {"file": str(source)}
+        if frame:
+            entry |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
+        if isinstance(outcome, Error):
+            entry |= {"error": str(outcome), "code": outcome.code.name}
+        else:
+            entry |= asdict(outcome)
+        sys.stdout.write(self._separator + textwrap.indent(json.dumps(entry, indent=2), "  "))
+        sys.stdout.flush()
+        self._separator = ",\n"
+
+    def close(self) -> None:
+        print("[]" if self._separator.startswith("[") else "\n]")

@@ -1,0 +1,129 @@
+"""Help, the start-up log, and what the commands make of odd names and mistaken arguments."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from importlib.metadata import version
+
+import pytest
+import typer.main
+
+from roiserve.cli.main import app
+from tests.server.running import (
+    PATIENCE,
+    ROISERVE,
+    STAND_IN,
+    roiserve,
+    roiserve_here,
+    running_server,
+)
+from tests.server.scenes import image, scene
+from tests.server.seeded import encode, photo, small_spec, write_model
+
+COMMANDS = typer.main.get_command(app).commands
+ODD = "a\x1b[2J\nb"
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_every_command_has_the_same_kind_of_help(command):
+    text = roiserve(*command.split(), "--help", COLUMNS="100").stdout
+    assert text.startswith(f"usage: roiserve {command}")
+    assert re.search(rf"\nExamples:\n  roiserve {command}", text)
+    assert len(text.splitlines()) < 70
+    assert not re.search(r"<|│|\x1b|\[default|None", text)
+    for parameter in COMMANDS[command].params if command else ():
+        assert all(flag in text for flag in parameter.opts if flag.startswith("--"))
+
+
+def test_the_version_is_printed():
+    assert roiserve("--version").stdout == f"roiserve {version('roiserve')}\n"
+
+
+@pytest.mark.usefixtures("seeded_hub")
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_the_start_is_told_and_odd_names_stay_text(spec, tmp_path, log_format):
+    folder = write_model(tmp_path / "plain", small_spec(spec.backbone, [ODD, "café"]))
+    folder = folder.rename(tmp_path / os.fsdecode(b"m\xff\x1b\n"))
+    path = tmp_path / os.fsdecode(b"p\xff\x1b[2J\n.png")
+    path.write_bytes(encode(photo(200, 150)))
+    with (
+        (tmp_path / "log").open("w") as log,
+        running_server(folder, f"--log-format={log_format}", log=log) as server,
+    ):
+        at = ("--server", server.address)
+        runs = [
+            roiserve("detect", path, "--min-score=0.01", "--draw", tmp_path / "out", *at),
+            roiserve("detect", f"{path}x", *at),
+            roiserve("models", *at),
+        ]
+        metrics = server.scrape()
+    assert [run.returncode for run in runs] == [0, 1, 0]
+    assert (tmp_path / "out" / path.name).exists()
+    assert all(r"p\udcff\x1b[2J\n.png" in row for row in runs[0].stdout.splitlines()[1:])
+    assert r"a\x1b[2J\nb" in runs[0].stdout
+    assert r'label="a\\x1b[2J\\nb"' in metrics
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert not any(
+        "\x1b" in text for text in (metrics, *lines, *(x.stdout + x.stderr for x in runs))
+    )
+
+    if log_format == "json":
+        assert all({"time", "level"} <= json.loads(line).keys() for line in lines)
+        lines = [json.loads(line)["message"] for line in lines]
+    starting, loading, _, loaded = lines[:4]
+    assert starting == f"Starting roiserve {version('roiserve')}"
+    assert loading == r"Loading m\udcff\x1b\n"
+    assert re.search(r"(?s)version \w{12}: 2 classes .*café.*input of up to 128 by 96", loaded)
+
+
+def test_the_addresses_in_json_have_a_time_and_a_level():
+    command = [*STAND_IN, "serve", "x", "--port=0", "--metrics-port=0", "--log-format=json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        line = json.loads(server.stdout.readline())
+        server.kill()
+    assert (list(line), line["level"]) == (["time", "level", "message"], "info")
+
+
+def test_detect_takes_standard_input_and_a_cap_on_boxes(server, client, tmp_path):
+    data = encode(photo(200, 150))
+    flags = ["--max-boxes=2", "--min-score=0.01", "--json", "--server", server.address]
+    printed = subprocess.check_output(
+        [*ROISERVE, "detect", "-", "--draw", tmp_path, *flags], input=data
+    )
+    (entry,) = json.loads(printed)
+    expected = client.detect(data, min_score=0.01).detections[:2]
+    assert [one["box"] for one in entry["detections"]] == [pytest.approx(x.box) for x in expected]
+    assert entry["file"] == "-"
+    assert (tmp_path / "stdin.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("width", "flags", "is_noted"), [(500, [], False), (900, [], True), (900, ["--tile=0"], False)]
+)
+def test_detect_says_when_tiles_would_help(server, tmp_path, capsys, width, flags, is_noted):
+    photo(width, 300).save(tmp_path / "a.png")
+    roiserve_here("detect", tmp_path / "a.png", "--server", server.address, *flags)
+    note = "at 1/7 of its size. If its objects are small, try --tile 128."
+    assert (note in capsys.readouterr().err) == is_noted
+
+
+def test_a_url_in_the_wrong_place_is_explained(dead_address, tmp_path):
+    url = f"http://{dead_address}/a.jpg"
+    assert f"{url} is a URL" in roiserve("detect", url, "--server", dead_address).stderr
+    (tmp_path / "a.png").write_bytes(image(10))
+    assert "this client speaks gRPC" in roiserve("detect", tmp_path, "--server", url).stderr
+
+
+def test_rows_are_printed_while_later_images_are_still_under_way(tmp_path):
+    (tmp_path / "a.png").write_bytes(image(130))
+    os.mkfifo(tmp_path / "b.png")  # which cannot be read until this test writes it
+    with scene(open_gate=True) as s:
+        command = [*ROISERVE, "detect", tmp_path, "--server", s.server.address]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+            assert run.stdout.readline().startswith(b"file")
+            assert b"a.png" in run.stdout.readline()
+            run.stdout.close()  # as `head` does
+            (tmp_path / "b.png").write_bytes(image(131))
+            assert (run.wait(PATIENCE), run.stderr.read()) == (128 + signal.SIGPIPE, b"")
