@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from multiprocessing import connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,7 +79,7 @@ def started(kind: str, folder: Path, photos: Sequence[bytes], callers: int) -> I
     if kind.startswith("roiserve"):
         command = [sys.executable, "-m", "roiserve", "serve", f"{folder}/ours", f"--port={port}"]
         command += ["--metrics-port=0", "--device=cpu", f"--precision={kind.rpartition('-')[2]}"]
-        run = _with_callers(_our_client(port))
+        run = _with_our_client(port)
     else:
         command = [PEERS_PYTHON, "-m", "benchmarks.compare.peers", kind, str(folder), str(port)]
         if kind.startswith("openvino"):
@@ -131,9 +131,13 @@ def _in_place(port: int) -> Run:
     return run
 
 
-def _our_client(port: int) -> Callable[[bytes], Any]:
-    client = Client(f"127.0.0.1:{port}", timeout=3600, retry_for=0)
-    return lambda photo: client.detect(photo, min_score=0.05)
+def _with_our_client(port: int) -> Run:
+    def run(photos: Sequence[bytes], callers: int) -> Round:
+        # A client for each round: one that stayed would take the paused server for dead.
+        with Client(f"127.0.0.1:{port}", timeout=3600, retry_for=0) as client:
+            return _with_callers(partial(client.detect, min_score=0.05))(photos, callers)
+
+    return run
 
 
 def _http_client(port: int) -> Callable[[bytes], Any]:
