@@ -97,7 +97,13 @@ class Settings:
     ] = 1
     max_connection_age: Annotated[
         float,
-        _option(_NETWORK, "max-connection-age", "0 is no limit.", min=0, max=7 * _DAY),
+        _option(
+            _NETWORK,
+            "max-connection-age",
+            "Until callers reconnect, or 0 for never.",
+            min=0,
+            max=7 * _DAY,
+        ),
     ] = 300
 
     device: Annotated[
@@ -124,7 +130,7 @@ class Settings:
             _LOAD,
             "front-ends",
             "Processes for the protocols and decoding. By default none on a CPU, and on a GPU one "
-            "for every two cores, up to 8.",
+            "for every two cores, from 2 to 8.",
             min=0,
             max=64,
         ),
@@ -152,9 +158,9 @@ class Settings:
         Path | None, _option(_SECURITY, "token-file", "Callers need one of these bearer tokens.")
     ] = None
 
-    log_format: Annotated[LogFormat, _option(_LOG, "log-format", "By default text.")] = (
-        LogFormat.TEXT
-    )
+    log_format: Annotated[
+        LogFormat, _option(_LOG, "log-format", "JSON has an object on each line.")
+    ] = LogFormat.TEXT
     log_requests: Annotated[
         bool | None,
         _switch(_LOG, "log-requests", "A line for each image. By default only in JSON."),

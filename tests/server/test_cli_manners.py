@@ -11,6 +11,8 @@ import pytest
 import typer.main
 
 from roiserve.cli.main import app
+from roiserve.engines.plan import PlanOptions
+from roiserve.engines.sources import sources_in
 from tests.server.running import (
     PATIENCE,
     ROISERVE,
@@ -100,10 +102,16 @@ def test_detect_takes_standard_input_and_a_cap_on_boxes(server, client, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("width", "flags", "is_noted"), [(500, [], False), (900, [], True), (900, ["--tile=0"], False)]
+    ("size", "flags", "is_noted"),
+    [
+        ((500, 300), [], False),
+        ((900, 300), [], True),
+        ((672, 672), [], True),
+        ((900, 300), ["--tile=0"], False),
+    ],
 )
-def test_detect_says_when_tiles_would_help(server, tmp_path, capsys, width, flags, is_noted):
-    photo(width, 300).save(tmp_path / "a.png")
+def test_detect_says_when_tiles_would_help(server, tmp_path, capsys, size, flags, is_noted):
+    photo(*size).save(tmp_path / "a.png")
     roiserve_here("detect", tmp_path / "a.png", "--server", server.address, *flags)
     note = "at 1/7 of its size. If its objects are small, try --tile 128."
     assert (note in capsys.readouterr().err) == is_noted
@@ -127,3 +135,19 @@ def test_rows_are_printed_while_later_images_are_still_under_way(tmp_path):
             run.stdout.close()  # as `head` does
             (tmp_path / "b.png").write_bytes(image(131))
             assert (run.wait(PATIENCE), run.stderr.read()) == (128 + signal.SIGPIPE, b"")
+
+
+def test_results_are_written_though_nobody_reads_the_rows(tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.png").write_bytes(image(130))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with scene(open_gate=True) as s, os.fdopen(writer, "wb") as closed:
+        flags = ["--coco", tmp_path / "r.json", "--server", s.server.address]
+        subprocess.run([*ROISERVE, "detect", tmp_path, *flags], stdout=closed, check=True)
+    assert {row["image_id"] for row in json.loads((tmp_path / "r.json").read_text())} == set("abc")
+
+
+def test_a_folder_keeps_a_name_that_has_an_unusual_space(tmp_path):
+    (tmp_path / "猫\u3000犬").mkdir()
+    assert [one.name for one in sources_in(tmp_path, PlanOptions())] == ["猫\u3000犬"]

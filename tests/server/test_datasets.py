@@ -8,8 +8,10 @@ import pytest
 from PIL import Image, ImageDraw
 
 from roiserve.core.errors import DataError
+from roiserve.core.images import Size
 from roiserve.images.sizing import Sizing
 from roiserve.training.datasets import read_dataset
+from roiserve.training.datasets.outlines import Outline
 from tests.server.seeded import encode
 from tests.server.squares import OBJECT
 
@@ -228,3 +230,42 @@ def test_bccd_is_read_whole_but_for_its_two_points(shared, caplog):
     assert sum(len(photo.labels) for photo in data.train + data.test) == 4888 - 2
     warnings = [line for line in caplog.messages if line.startswith("warning")]
     assert [("00338.xml" in line, "00343.xml" in line) for line in warnings] == [(1, 0), (0, 1)]
+
+
+def labels_by_photo(root):
+    data = read_dataset(root)
+    return {str(x.path.relative_to(root)): x.labels for x in (*data.train, *data.test) if x.labels}
+
+
+@pytest.mark.parametrize("other", ["a_old/data.yaml", "coco.yaml"])
+def test_the_roots_own_data_yaml_names_the_classes(tmp_path, other):
+    files = {"images/a.jpg": PHOTO, "labels/a.txt": "0 .5 .5 .2 .2", "data.yaml": "names: [cat]"}
+    write(tmp_path, files | {other: "names: [dog]"})
+    assert labels_by_photo(tmp_path) == {"images/a.jpg": ("cat",)}
+
+
+def test_a_whole_path_outranks_a_guessed_split(tmp_path):
+    names = ["crash_test/f1.jpg", "highway/f1.jpg"]
+    write(tmp_path, {"instances_default.json": coco(*names), **dict.fromkeys(names, PHOTO)})
+    assert labels_by_photo(tmp_path) == {"crash_test/f1.jpg": ("café cat",)}
+
+
+def test_only_labelmes_own_drawings_are_passed_over(tmp_path):
+    write(tmp_path, {"FlowVisualization/a.jpg": PHOTO, "FlowVisualization/a.xml": voc(BOX)})
+    assert list(labels_by_photo(tmp_path)) == ["FlowVisualization/a.jpg"]
+
+
+def test_entities_absurd_sizes_and_looping_links_cost_only_their_photos(tmp_path, caplog):
+    files = {f"{name}.jpg": PHOTO for name in "abc"} | {"a.xml": voc(BOX), "d.xml": voc(BOX)}
+    files["b.xml"] = '<!DOCTYPE a [<!ENTITY e "<b/>">]><annotation>&e;</annotation>'
+    write(tmp_path, files | {"c.xml": voc(BOX, size=(1e30, 5e29))})
+    (tmp_path / "d.jpg").symlink_to("d.jpg")
+    assert list(labels_by_photo(tmp_path)) == ["a.jpg"]
+    for cause in ("XML entities", "no photo has the size", "cannot be opened"):
+        assert cause in caplog.text
+
+
+def test_an_absurdly_long_outline_is_refused():
+    size, zigzag = Size(3000, 4000), [v for x in range(3000) for v in (x, 3000 * (x % 2))]
+    with pytest.raises(ValueError, match="pixels long"):
+        Outline([zigzag], size, None).rle(size)

@@ -1,20 +1,23 @@
 """Drawing results on pictures and videos, and turning them into arrays."""
 
 import json
+import re
 import struct
 from fractions import Fraction
+from importlib.resources import files
 from itertools import combinations
 
+import av
 import numpy as np
 import pytest
 from PIL import Image, ImageColor, ImageDraw
 
 from roiserve_client import Box, Detection, Keypoint, Mask, Result, _drawing, _fonts, draw
+from roiserve_client._cli import video
 from tests.server.running import roiserve, roiserve_here
 from tests.server.scenes import scene
 from tests.server.seeded import encode, photo
 
-av = pytest.importorskip("av")
 GREY = Image.new("RGB", (640, 400), "grey")
 
 
@@ -44,7 +47,25 @@ def test_no_letter_is_a_crossed_box(monkeypatch):
     monkeypatch.setattr(_fonts, "_system_font", lambda letters: None)
     pictures = {draw(GREY, [Detection(x, 1, Box(9, 40, 99, 99), 0)]).tobytes() for x in "eéñжλ猫犬"}
     assert len(pictures) == 7
-    assert _fonts.font_for("café жук 猫", 12)[0] == r"café жук \u732b"
+    assert _fonts.runs_of("café жук 猫", 12)[0][0] == r"café жук \u732b"
+
+
+def test_a_system_font_is_used_only_for_the_letters_that_need_it(monkeypatch):
+    other = str(files("font_roboto") / "files" / "Roboto-Black.ttf")
+    monkeypatch.setattr(_fonts, "_system_font", lambda letters: other)
+    monkeypatch.setattr(_fonts, "_has", lambda path, letter: letter.isascii() != (path == other))
+    runs = [(text, font.path == other) for text, font in _fonts.runs_of("a 猫犬 0.93", 12)]
+    assert runs == [("a ", False), ("猫犬", True), (" 0.93", False)]
+
+
+def test_the_page_has_the_same_colours():
+    script = (files("roiserve.api.http") / "page" / "views.js").read_text()
+    assert re.findall(r'"(#\w{6})"', script) == list(_drawing._PALETTE)
+
+
+def test_a_jpeg_with_no_end_marker_is_drawn():
+    data = encode(photo(90, 60), "JPEG")
+    assert draw(data[:-2], []).tobytes() == draw(data, []).tobytes()
 
 
 def test_any_form_of_an_image_is_drawn_alike_and_left_as_it_was(tmp_path):
@@ -132,3 +153,26 @@ def test_a_phones_clip_is_upright_and_a_bad_one_costs_no_other(tmp_path):
     assert result.returncode == 1
     assert all("cannot read the video" in one["error"] for one in (first, second))
     assert [(one["width"], one["height"]) for one in frames] == [(120, 160)] * 3
+
+
+def test_a_damaged_frame_costs_no_other(tmp_path):
+    clip = write_clip(tmp_path / "a.mov", [photo(32, 32, seed) for seed in range(6)], range(6))
+    parts = clip.read_bytes().split(b"\x89PNG")
+    clip.write_bytes(b"\x89PNG".join(parts[:3]) + b"junk" + b"\x89PNG".join(parts[3:]))
+    with scene(open_gate=True) as s:
+        flags = ("--json", "--draw", tmp_path / "out", "--server", s.server.address)
+        result = roiserve("detect", clip, *flags)
+    *frames, last = json.loads(result.stdout)
+    assert [one["seconds"] for one in frames] == [0, 1, 3, 4, 5]
+    assert "1 of its frames were left out" in last["error"]
+    assert (result.returncode, "Drew" in result.stderr) == (1, True)
+
+
+def test_a_drawn_clip_keeps_its_rate_and_the_shape_of_its_pixels(tmp_path):
+    with video.ClipWriter(tmp_path / "a.mp4", "") as writer:
+        for number in range(10):
+            writer.write(video.Frame(number, number / 5, GREY, Fraction(5), Fraction(4, 3)))
+    read = {(one.rate, one.pixel_aspect) for one in video.frames_of(tmp_path / "a.mp4")}
+    assert read == {(5, Fraction(4, 3))}
+    with av.open(tmp_path / "a.mp4") as clip:
+        assert clip.duration / av.time_base == pytest.approx(2)

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import signal
+import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -274,6 +276,19 @@ def test_a_front_end_that_hangs_is_replaced(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr("roiserve.front_ends.supervisor._SILENT_TICKS", 1)
             wait_until(lambda: member.process.returncode is not None)
+        with Client(s.server.address, retry_for=PATIENCE) as client:
+            assert client.detect(image(130)).width == 130
+
+
+def test_the_server_is_unready_until_a_replacement_can_open_its_ports():
+    with scene(open_gate=True, front_ends=1) as s, socket.create_server(("127.0.0.1", 0)) as taken:
+        settings, health = s.front_ends._settings, s.scheduler.health
+        s.front_ends._settings = replace(settings, port=taken.getsockname()[1])
+        s.front_ends._members[0].process.kill()
+        wait_until(lambda: s.server.metric("roiserve_front_end_restarts_total") >= 2)
+        assert (health.is_ready(), s.server.metric("roiserve_front_ends")) == (False, 0)
+        s.front_ends._settings = settings
+        wait_until(health.is_ready)
         with Client(s.server.address, retry_for=PATIENCE) as client:
             assert client.detect(image(130)).width == 130
 

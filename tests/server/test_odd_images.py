@@ -33,7 +33,7 @@ def chunk(kind, body):
 
 def png16(samples):
     height, width, bands = samples.shape
-    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 3: 2, 4: 6}[bands], 0, 0, 0)
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
     chunks = (chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b""))
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
@@ -106,6 +106,38 @@ def test_a_fourth_band_is_left_out(dtype, step, planarconfig):
     samples = np.dstack([COLOURS, 255 - COLOURS[..., 0]]) * step
     layout = {"photometric": "rgb", "planarconfig": planarconfig, "extrasamples": [0]}
     assert (pixels(tiff(samples, dtype, **layout)) == COLOURS).all()
+
+
+@pytest.mark.parametrize("planarconfig", ["contig", "separate"])
+def test_a_sensors_fourth_band_is_not_taken_for_alpha(planarconfig):
+    bands = np.dstack([COLOURS, COLOURS[..., 0]]) * 16
+    data = tiff(bands, photometric="rgb", planarconfig=planarconfig, extrasamples=["unassalpha"])
+    assert np.array_equal(pixels(data), COLOURS)
+
+
+@pytest.mark.parametrize("no_data", [0, 65535])
+def test_rows_with_no_data_do_not_flatten_a_picture(no_data):
+    samples = COLOURS[..., 0] + 29_000
+    samples[-2:] = no_data
+    data = tiff(samples, extratags=[(42113, "s", 0, str(no_data))])
+    assert np.array_equal(pixels(data)[:-2, :, 0], COLOURS[:-2, :, 0])
+
+
+def test_deep_grey_with_alpha_is_stretched():
+    samples = np.dstack([COLOURS[..., 0] + 29_000, np.full((40, 50), 65535)])
+    assert np.array_equal(pixels(png16(samples))[..., 1], COLOURS[..., 0])
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_planes_of_grey_and_alpha_are_refused_by_name(compression):
+    settings = {"photometric": "minisblack", "planarconfig": "separate", "compression": compression}
+    with pytest.raises(ImageError, match="2 bands of 8-bit"):
+        pixels(tiff(COLOURS[..., :2], "uint8", extrasamples=["unassalpha"], **settings))
+
+
+def test_a_big_endian_bigtiff_is_refused_by_name():
+    with pytest.raises(ImageError, match="big-endian BigTIFF"):
+        pixels(tiff(COLOURS, "uint8", byteorder=">", bigtiff=True))
 
 
 def test_a_kind_of_file_that_we_lack_is_not_called_damaged():

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -208,6 +209,20 @@ def test_masks_and_keypoints_are_drawn(browser, folder_of):
         assert page.locator("#shapes .keypoints").last.get_attribute("d").count("M") == 3
     assert any(drawn)
     assert drawn == best.mask.to_array()[::7, ::7].ravel().tolist()
+
+
+def test_no_caption_covers_another(browser, server):
+    with opened(browser, server.http_url) as page:
+        choose(page, PHOTO)
+        page.locator("#min-score").fill("0.05")
+        page.locator(".box").nth(5).wait_for()
+        measure = "all => all.map(one => one.getBoundingClientRect().toJSON())"
+        captions = page.locator(".box:not(.crowded) span").evaluate_all(measure)
+    assert len(captions) > 5
+    for a, b in combinations(captions, 2):
+        across = min(a["right"], b["right"]) - max(a["left"], b["left"])
+        down = min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])
+        assert min(across, down) <= 0
 
 
 def test_tiles_can_be_asked_for(browser, server, client):

@@ -137,3 +137,16 @@ def test_scattered_objects_come_back_once_each(seed):
 
 def test_nothing_found_is_an_empty_result():
     assert not merge(found_by(lambda crop, share: 0, [(0, 0, 9, 9)]), IMAGE)
+
+
+def test_a_fragment_that_stops_short_of_its_edge_does_not_remove_a_long_object():
+    long = [50, 50, 650, 150]
+    by_piece = found_by(lambda crop, share: 0.9, [long])
+    by_piece[PIECES[1]].boxes[0, 2] -= 30
+    assert_finds(by_piece, [long])
+
+
+def test_a_long_object_that_only_the_whole_image_shows_keeps_its_score():
+    size, long = Size(3000, 4000), [1000, 1000, 1900, 1400]
+    pieces = pieces_of(size, 768, SIZING)
+    assert_finds(found_by(lambda crop, _: 0.9 * (crop == pieces[0]), [long], pieces), [long], size)

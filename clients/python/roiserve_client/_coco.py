@@ -13,6 +13,7 @@ from typing import Any
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error, invalid
 from roiserve_client._results import Detection, Model, Result
+from roiserve_client._text import printable
 
 
 class CocoResults:
@@ -61,8 +62,8 @@ class CocoResults:
         ]
         self._path.write_text(json.dumps(rows))
         if unknown := sorted({one.label for _, one in found} - self._categories.keys()):
-            names = ", ".join(unknown)
-            warnings.warn(f"{self._path} leaves out {names}: no such category", stacklevel=4)
+            message = f"{self._path} leaves out {', '.join(unknown)}: no such category"
+            warnings.warn(printable(message), stacklevel=4)
 
 
 def _extras(detection: Detection) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageColor, ImageDraw
 
-from roiserve_client._fonts import font_for
+from roiserve_client._fonts import runs_of
 from roiserve_client._images import ImageLike, as_picture
 from roiserve_client._masks import Mask, run_lengths
 from roiserve_client._results import Box, Detection, Result
@@ -65,14 +65,18 @@ def draw_boxes(picture: Image.Image, boxes: Sequence[Outlined]) -> None:
         pen.rectangle(box, outline=colour, width=line)
     taken: list[Box] = []
     for box, caption, colour in boxes[:_MAX_CAPTIONS]:
-        text, font = font_for(printable(caption), 6 * line + 1)
-        width, height = math.ceil(pen.textlength(text, font)) + 2 * line, 8 * line + 1
+        runs = runs_of(printable(caption), 6 * line + 1)
+        length = sum(pen.textlength(text, font) for text, font in runs)
+        width, height = math.ceil(length) + 2 * line, 8 * line + 1
         places = _places_beside(box, width, height, picture)
         if place := next((one for one in places if not _overlaps(one, taken)), None):
             taken.append(place)
             pen.rectangle((place.x1, place.y1, place.x2 - 1, place.y2 - 1), fill=colour)
             ink = "black" if ImageColor.getcolor(colour, "L") > 128 else "white"  # type: ignore[operator]
-            pen.text((place.x1 + line, (place.y1 + place.y2) / 2), text, ink, font, anchor="lm")
+            x, middle = place.x1 + line, (place.y1 + place.y2) / 2
+            for text, font in runs:
+                pen.text((x, middle), text, ink, font, anchor="lm")
+                x += pen.textlength(text, font)
 
 
 def _line_width(picture: Image.Image) -> int:

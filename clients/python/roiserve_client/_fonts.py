@@ -12,17 +12,21 @@ _NO_LETTER = "\U0010fffd"  # every font draws its crossed box for this
 _ANY_SIZE = 16
 
 
-def font_for(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
-    """The text to draw, and its font. A letter that no font here has is spelt as an escape."""
+def runs_of(text: str, size: int) -> list[tuple[str, ImageFont.FreeTypeFont]]:
+    """The text in pieces, each with its font. A letter that no font has is spelt as an escape."""
     # Roboto has the Latin, Greek and Cyrillic alphabets. Other scripts need a font of the system's.
     roboto = str(files("font_roboto") / "files" / "Roboto-Medium.ttf")
-    letters = "".join(sorted({letter for letter in text if not _has(roboto, letter)}))
-    if not letters:
-        return text, _font(roboto, size)
-    if (other := _system_font(letters)) and all(_has(other, letter) for letter in text):
-        return text, _font(other, size)
-    spelt = "".join(ascii(letter)[1:-1] if letter in letters else letter for letter in text)
-    return spelt, _font(roboto, size)
+    lacking = [place for place, letter in enumerate(text) if not _has(roboto, letter)]
+    if not lacking:
+        return [(text, _font(roboto, size))]
+    start, end = lacking[0], lacking[-1] + 1
+    # Only the span that needs it gets the other font, since many have no digits.
+    span, other = text[start:end], _system_font("".join(sorted(set(text[start:end]))))
+    if other and all(_has(other, letter) for letter in span):
+        runs = [(text[:start], roboto), (span, other), (text[end:], roboto)]
+        return [(run, _font(path, size)) for run, path in runs if run]
+    spelt = "".join(letter if _has(roboto, letter) else ascii(letter)[1:-1] for letter in text)
+    return [(spelt, _font(roboto, size))]
 
 
 @lru_cache(64)
@@ -33,7 +37,7 @@ def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
 @lru_cache(4096)
 def _has(path: str, letter: str) -> bool:
     font = _font(path, _ANY_SIZE)
-    return letter.isascii() or bytes(font.getmask(letter)) != bytes(font.getmask(_NO_LETTER))
+    return letter == " " or bytes(font.getmask(letter)) != bytes(font.getmask(_NO_LETTER))
 
 
 @lru_cache(256)

@@ -84,13 +84,15 @@ def _orientation(image: Image.Image) -> int:
 def as_picture(image: ImageLike, bgr: bool) -> Image.Image:
     """A new RGB picture, in the frame of the image's boxes."""
     if isinstance(image, bytes | bytearray | memoryview):
-        image = _open(io.BytesIO(image))
+        image = _open(bytes(image))
     elif isinstance(image, str | os.PathLike):
-        image = _open(io.BytesIO(Path(image).read_bytes()))
+        image = _open(Path(image).read_bytes())
     return _upright(image if isinstance(image, Image.Image) else _from_array(image, bgr))
 
 
-def _open(file: io.BytesIO) -> Image.Image:
+def _open(data: bytes) -> Image.Image:
+    is_jpeg = data.startswith(b"\xff\xd8")
+    file = io.BytesIO(data + b"\xff\xd9" if is_jpeg else data)  # some cameras write no end marker
     with suppress(ImportError):  # the server's install has it, and the client's need not
         import pillow_heif
 

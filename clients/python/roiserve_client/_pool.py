@@ -38,7 +38,7 @@ class Pool:
         self._channels = deque([self.first])
         self._calls = Counter[object]()
         self._front_ends = 1
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may close a stream while it is held
 
     @contextmanager
     def least_busy(self) -> Iterator[Channel]:

@@ -13,7 +13,7 @@ class Health:
     """
 
     def __init__(self) -> None:
-        self._listening = False
+        self._listening, self._reachable = False, True
         self.failure: DeviceFailure | None = None
         self.failed = asyncio.Event()
         self.subscribers: list[Callable[[], None]] = []
@@ -23,11 +23,16 @@ class Health:
         return self.failure is None
 
     def is_ready(self) -> bool:
-        return self._listening and self.is_live()
+        return self._listening and self._reachable and self.is_live()
 
     def set_listening(self, listening: bool) -> None:
         """False until the ports are open, and again from when the server is told to stop."""
         self._listening = listening
+        self.notify()
+
+    def set_reachable(self, reachable: bool) -> None:
+        """False while every front end is being replaced."""
+        self._reachable = reachable
         self.notify()
 
     def fail(self, failure: DeviceFailure) -> None:

@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import roiserve_ops
-from roiserve import models
+from roiserve import models, spec
 from roiserve.convert import export
 from roiserve.convert.export import export_apart, settings_digest
-from roiserve.store.folder import ModelFolder, read_with_digest
+from roiserve.core.errors import ModelError
+from roiserve.store.folder import ModelFolder, open_folder, read_with_digest
 from roiserve.system.files import cache_folder, write_whole
 
 _log = logging.getLogger(__name__)
@@ -30,8 +31,10 @@ def exported_graph(folder: ModelFolder) -> bytes:
             return graph
     _log.info("Exporting %s to ONNX, to be kept in %s", folder.name, path.parent)
     graph = export_apart(folder)
-    with suppress(OSError):
-        if path.name == _key(folder):  # or the files changed during the export
+    with suppress(OSError, ModelError):
+        if path.name == _key(
+            open_folder(str(folder.path))
+        ):  # or the files changed during the export
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, hashlib.sha256(graph).digest() + graph)
             newest_last = sorted(path.parent.glob("[!.]*"), key=lambda one: one.stat().st_mtime)
@@ -45,7 +48,7 @@ def _key(folder: ModelFolder) -> str:
     _, weights = read_with_digest(folder.weights)
     parts = (weights, settings_digest(folder.spec), version("torch"), version("onnxscript"))
     key = hashlib.sha256(repr(parts).encode())
-    for module in (models, export, roiserve_ops):
+    for module in (models, spec, export, roiserve_ops):
         for source in sorted(Path(module.__file__ or "").parent.rglob("*.py")):
             key.update(source.read_bytes())
     return key.hexdigest()

@@ -12,6 +12,7 @@ from roiserve.engines import opening
 from roiserve.engines.engine import Engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.store.folder import MODEL_FILES, find_folder
+from roiserve_client.embedding import printable
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def _source(name: str, model: str, options: PlanOptions) -> FolderSource:
     if is_published(model):
         return FolderSource(name or model, cached_folder(model), options, published=model)
     path = find_folder(model)
-    return FolderSource(name or _printable(path.name), path, options)
+    return FolderSource(name or printable(path.name), path, options)
 
 
 def sources_in(directory: Path, options: PlanOptions) -> list[FolderSource]:
@@ -64,14 +65,9 @@ def sources_in(directory: Path, options: PlanOptions) -> list[FolderSource]:
         folders = sorted(path for path in directory.absolute().iterdir() if _may_be_a_model(path))
     except OSError as error:
         raise ModelError(f"cannot read --model-dir {directory}: {error.strerror}") from None
-    return [FolderSource(_printable(path.name), path, options) for path in folders]
+    return [FolderSource(printable(path.name), path, options) for path in folders]
 
 
 def _may_be_a_model(path: Path) -> bool:
     is_hidden = path.name.startswith(".") or path.name == "lost+found"
     return not is_hidden and os.path.isdir(path)  # noqa: PTH112 - this one never raises
-
-
-def _printable(name: str) -> str:
-    """A folder's name may hold any bytes, but a model's goes into messages, metrics and the log."""
-    return name if name.isprintable() else ascii(name)[1:-1]

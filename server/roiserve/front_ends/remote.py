@@ -89,6 +89,7 @@ class RemoteScheduler:
         are_more_coming = self._holders.total() > len(self._sent)
         may_wait = are_more_coming and self._link.unsent + 1 < _JOBS_PER_MESSAGE
         self._link.send(Run.of(number, job, offset), _PATIENCE_SECONDS if may_wait else 0)
+        del job  # its pixels are in the arena, and admission counts one copy
         try:
             return await result
         finally:

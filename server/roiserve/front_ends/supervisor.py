@@ -49,7 +49,7 @@ class FrontEnds:
             "roiserve_front_end_restarts", "Front ends that were replaced.", registry=own_metrics
         )
         open_now = Gauge("roiserve_front_ends", "Those that take calls.", registry=own_metrics)
-        open_now.set_function(lambda: sum(one.opened.done() for one in self._members.values()))
+        open_now.set_function(lambda: sum(map(_takes_calls, self._members.values())))
         self.registry = CollectorRegistry(support_collectors_without_names=True)
         self.registry.register(self)
 
@@ -116,7 +116,19 @@ class FrontEnds:
         member = self._members[number] = Member(self._command, start, self._scheduler, board)
         if self._is_open:
             member.send(messages.Open())
+            member.opened.add_done_callback(lambda _: self._check_replacement(member))
         return member
+
+    def _check_replacement(self, member: Member) -> None:
+        """Ends one that cannot open its ports, as with changed TLS files, to try another."""
+        if not _takes_calls(member) and member.process.poll() is None:
+            _log.error("A front end cannot take calls: %s", member.opened.result())
+            member.process.kill()
+        self._update_health()
+
+    def _update_health(self) -> None:
+        if self._is_open:
+            self._scheduler.health.set_reachable(any(map(_takes_calls, self._members.values())))
 
     async def _keep(self, member: Member) -> None:
         """Keeps one place filled until the server drains."""
@@ -136,6 +148,7 @@ class FrontEnds:
                 member.opened.set_result(RoiserveError(f"{ending} before it took any calls"))
             _log.error("Replacing a process, since %s", ending)
             self._restarts.inc()
+            self._update_health()
             while number not in self._members:
                 await asyncio.sleep(_RESTART_SECONDS)
                 if self._is_draining:
@@ -170,6 +183,10 @@ class FrontEnds:
     def _send_to_all(self, message: object) -> None:
         for member in self._members.values():
             member.send(message)
+
+
+def _takes_calls(member: Member) -> bool:
+    return member.opened.done() and not isinstance(member.opened.result(), Exception)
 
 
 async def _end_if_hung(member: Member) -> None:

@@ -49,7 +49,8 @@ def check_samples(image: TiffImagePlugin.TiffImageFile) -> None:
         and tags.get(Tag.Compression, 1) == 1
         and tags.get(Tag.BitsPerSample, (1,))[0] not in (1, 8)
     )
-    if takes_first_band or takes_planes_for_bytes:
+    loses_alpha = is_grey and alphas and tags.get(Tag.PlanarConfiguration) == PLANAR
+    if takes_first_band or takes_planes_for_bytes or loses_alpha:
         raise unsupported_tiff(tags)
 
 
@@ -60,8 +61,11 @@ def has_deep_colour(image: Image.Image) -> bool:
     return is_colour and any(";16" in _raw_mode(part) for part in parts)
 
 
-def select_low_bytes(image: ImageFile.ImageFile) -> None:
-    """Makes a deep colour image load each sample's low byte, by giving it the other byte order."""
+def load_low_bytes(image: ImageFile.ImageFile) -> Image.Image:
+    """Loads each sample's low byte from a deep colour image, by giving it the other byte order."""
+    if _raw_mode(image.tile[0]) == "LA;16B":  # read as four bytes, its second is the low one
+        image.tile = [_with_raw_mode(part, "RGBA") for part in image.tile]
+        return image.getchannel("G").convert("RGB")
     parts = []
     for part in image.tile:
         if match := _DEEP_COLOUR.fullmatch(_raw_mode(part)):
@@ -70,6 +74,8 @@ def select_low_bytes(image: ImageFile.ImageFile) -> None:
         else:  # the high byte again, which gives the right tones in coarser steps
             parts.append(part)
     image.tile = parts
+    image.load()
+    return image
 
 
 def unsupported_tiff(tags: Mapping[int, Any]) -> ImageError:

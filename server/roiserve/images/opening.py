@@ -17,7 +17,7 @@ from roiserve.core.images import RawImage, Size, Source
 from roiserve.images.layouts import (
     check_samples,
     has_deep_colour,
-    select_low_bytes,
+    load_low_bytes,
     tiff_tags,
     unsupported_tiff,
 )
@@ -145,7 +145,7 @@ class OpenedImage:
         if shrunk:
             self._prepared(image)
         if low_bytes:
-            select_low_bytes(image)
+            return load_low_bytes(image)
         image.load()
         return image
 
@@ -164,10 +164,12 @@ def read_header(path: Path) -> tuple[Size, Image.Transpose | None]:
     try:
         with path.open("rb") as file, _identify(file) as image:
             return _upright_size(image)
-    except (FileNotFoundError, PermissionError) as error:
-        raise ImageError(f"it cannot be opened: {error.strerror}") from error
     except Exception:  # the whole file may be mended, or else shows the cause
-        _, _, mended = _open_file(path.read_bytes())
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise ImageError(f"it cannot be opened: {error.strerror}") from error
+        _, _, mended = _open_file(data)
         return _upright_size(mended)
 
 
@@ -206,6 +208,8 @@ def _open_file(data: bytes) -> tuple[bytes, Planes | None, Image.Image]:
 
 def _unreadable(data: bytes, error: Exception) -> ImageError:
     """Why a file's header cannot be read. A sound file of a kind that we lack is not damaged."""
+    if data.startswith(b"MM\0+"):
+        return ImageError("a big-endian BigTIFF is not supported; save it as little-endian")
     if tags := tiff_tags(data):
         return unsupported_tiff(tags)
     if not isinstance(error, UnidentifiedImageError):

@@ -1,5 +1,6 @@
 """Turns a decoded picture's samples, of any depth, into the 8-bit RGB that a model takes."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from PIL import ExifTags, Image
 _MAX_SMALL_SHARE = 1 / 4  # of the range, which is what 14 bits in 16 use
 _MIN_OUTLIERS, _OUTLIER_SHARE = 4, 1e-4
 _PIXELS_PER_STRIP = 1 << 20
+_GDAL_NO_DATA_TAG, _NO_DATA = 42113, re.compile(r"\d{1,5}\b")
 
 Strips = Callable[[tuple[int, int, int, int]], NDArray[Any]]
 """Gives the samples inside a box of a picture."""
@@ -32,7 +34,9 @@ def deep_grey_to_bytes(grey: Image.Image) -> Image.Image:
         return np.asarray(grey.crop(box))
 
     tags = getattr(grey, "tag_v2", {})
-    tones = _tone_table(grey, samples, bits=tags.get(ExifTags.Base.BitsPerSample, (16,))[0])
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    no_data = _NO_DATA.match(str(tags.get(_GDAL_NO_DATA_TAG, "")))
+    tones = _tone_table(grey, samples, bits, int(no_data[0]) if no_data else None)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
         tones = ~tones
     if isinstance(transparent := grey.info.get("transparency"), int):
@@ -48,10 +52,12 @@ def stretch_deep_colour(high: Image.Image, low_bytes: Callable[[], Image.Image])
 
     Pillow keeps only each sample's `high` byte. `low_bytes` decodes the other, if it is needed.
     """
-    counts = np.array(high.histogram()).reshape(-1, 256)[:3].sum(0)
-    darkest, brightest = _without_outliers(counts)
+    bands = np.array(high.histogram()).reshape(-1, 256)
+    darkest, brightest = _without_outliers(bands[:3].sum(0))
     if brightest - darkest > _MAX_SMALL_SHARE * 256:
         return
+    if high.mode == "RGBA" and not bands[3, round(_MAX_SMALL_SHARE * 256) :].any():
+        high.putalpha(255)  # a sensor's fourth band, which many writers mark as alpha
     low = low_bytes()
 
     def samples(box: tuple[int, int, int, int]) -> NDArray[Any]:
@@ -65,7 +71,9 @@ def stretch_deep_colour(high: Image.Image, low_bytes: Callable[[], Image.Image])
         high.paste(Image.fromarray(strip), box)
 
 
-def _tone_table(picture: Image.Image, samples: Strips, bits: int) -> NDArray[np.uint8]:
+def _tone_table(
+    picture: Image.Image, samples: Strips, bits: int, no_data: int | None = None
+) -> NDArray[np.uint8]:
     """The byte for each sample's value: its top bits, unless the picture needs stretching.
 
     Sensors store 10 to 14 bits, or temperatures, in 16. Their top bits would be almost flat.
@@ -74,6 +82,8 @@ def _tone_table(picture: Image.Image, samples: Strips, bits: int) -> NDArray[np.
     counts = np.zeros_like(values)
     for box in _strips(picture):
         counts += np.bincount(samples(box).ravel(), minlength=len(values))
+    if counts[values != no_data].any():
+        counts[values == no_data] = 0
     used = np.flatnonzero(counts)
     for darkest, brightest in ((used[0], used[-1]), _without_outliers(counts)):
         if 0 < brightest - darkest < _MAX_SMALL_SHARE * (1 << bits):

@@ -125,7 +125,9 @@ def _quantise_box_head(head: PyramidBoxHead, seen: _Seen, limits: Tensor, means:
         head.flatten = nn.Identity()
         head.hidden[0] = PooledInt8Linear(cast(nn.Linear, head.hidden[0]), limits, means)
     for index in range(1, len(head.hidden)):
-        head.hidden[index] = RowScaledInt8Linear(cast(nn.Linear, head.hidden[index]))
+        linear = cast(nn.Linear, head.hidden[index])
+        if linear.in_features % 2 == 0:  # weights are quantised in pairs
+            head.hidden[index] = RowScaledInt8Linear(linear)
     _chain(head.convolutions, seen, ends_in_bytes=takes_bytes)
 
 

@@ -27,6 +27,7 @@ from roiserve.service.stitching import stitch
 _Array = NDArray[Any]
 _WHOLE = 0  # the first piece
 _EDGE_MARGIN = 0.025  # of a tile's side: a box that ends this near to an edge may go on beyond it
+_WIDE_EDGE_MARGIN = 0.15  # the same, where the whole image shows that the object does go on
 _MIN_IOU = 0.4
 _MIN_FRAGMENT_SCORE = 0.3  # as a share of the best fragment's, to be stitched
 _CUT_VIEW_WEIGHT = 0.2
@@ -70,13 +71,14 @@ def merge(by_piece: Mapping[Crop, Instances], size: Size) -> Instances:
     pieces = _Pieces(size, crops, interiors, found, owners, cut_sides)
 
     groups = _group(pieces, _matches(pieces))
+    pieces = _with_long_objects_cut(pieces, groups)
     objects = _choose_boxes(pieces, groups)
     objects = replace(objects, scores=_vote(pieces, groups, objects.boxes))
     return objects[np.argsort(-objects.scores, kind="stable")]
 
 
-def _interiors(crops: _Array, size: Size) -> _Array:
-    margins = _EDGE_MARGIN * (crops[:, 2:] - crops[:, :2])
+def _interiors(crops: _Array, size: Size, margin: float = _EDGE_MARGIN) -> _Array:
+    margins = margin * (crops[:, 2:] - crops[:, :2])
     starts = np.where(crops[:, :2] > 0, crops[:, :2] + margins, -np.inf)
     ends = np.where(crops[:, 2:] < size[::-1], crops[:, 2:] - margins, np.inf)
     return np.concatenate([starts, ends], axis=1)
@@ -132,6 +134,25 @@ def _group(pieces: _Pieces, matches: list[list[int]]) -> list[list[int]]:
                 group_of[member] = larger
     distinct = {id(group): group for group in group_of}
     return [list(group.values()) for group in distinct.values()]
+
+
+def _with_long_objects_cut(pieces: _Pieces, groups: list[list[int]]) -> _Pieces:
+    """Marks more fragments as cut: a model's box for one may stop well short of the tile's edge."""
+    boxes, cut_sides = pieces.found.boxes, pieces.cut_sides.copy()
+    interiors = _interiors(pieces.crops, pieces.size, _WIDE_EDGE_MARGIN)
+    is_long_in_whole = (pieces.owners == _WHOLE) & _is_longer_than_a_tile(pieces, boxes)
+    for group in groups:
+        first, *rest = sorted(group)  # the whole image's rows come first
+        if is_long_in_whole[first] and rest:
+            tiles = pieces.owners[rest]
+            goes_on = sides_outside(boxes[first], pieces.crops[tiles])
+            cut_sides[rest] |= goes_on & sides_outside(boxes[rest], interiors[tiles])
+    return replace(pieces, cut_sides=cut_sides)
+
+
+def _is_longer_than_a_tile(pieces: _Pieces, boxes: _Array) -> _Array:
+    tile = pieces.crops[-1]
+    return np.asarray((boxes[:, 2:] - boxes[:, :2] > tile[2:] - tile[:2]).any(1))
 
 
 def _choose_boxes(pieces: _Pieces, groups: list[list[int]]) -> Instances:
@@ -190,7 +211,9 @@ def _view_weights(pieces: _Pieces, piece: _Array | int, boxes: _Array) -> _Array
     visible = shared_area(boxes, pieces.crops[piece]) / area(boxes)
     is_cut = sides_outside(boxes, pieces.interiors[piece]).any(-1)
     in_tile = visible.astype(np.float64) ** 4 * np.where(is_cut, _CUT_VIEW_WEIGHT, 1)
-    return np.where(piece == _WHOLE, _whole_view_weights(boxes, pieces.size), in_tile)
+    in_whole = _whole_view_weights(boxes, pieces.size)
+    in_whole[_is_longer_than_a_tile(pieces, boxes)] = 1  # no other piece can show all of it
+    return np.where(piece == _WHOLE, in_whole, in_tile)
 
 
 def _whole_view_weights(boxes: _Array, size: Size) -> _Array:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -78,10 +78,13 @@ class Pieces:
             image = await self._decoders.decode(work.image, work.version.sizing, call.caller)
         call.image_size = image.original
         work.place.resize(call.image_bytes + image.pixels.nbytes)
-        result = await self._run_job(work, image, work.selection.row_limit, work.deadline)
+        size = image.original
+        running = self._run_job(work, image, work.selection.row_limit, work.deadline)
+        del image  # so that a scheduler which copies the pixels can free these
+        result = await running
         for stage, seconds in result.stage_seconds.items():
             call.add_span(stage, seconds)
-        return Found(image.original, result.instances, result.batch_size)
+        return Found(size, result.instances, result.batch_size)
 
     async def _run_tiled(self, work: Work, size: Size) -> Found:
         call, sizing = work.call, work.version.sizing
@@ -139,13 +142,11 @@ class Pieces:
             call.add_span(stage, spent * scale)
         return {crop: results[crop] for crop in crops}
 
-    async def _run_job(
+    def _run_job(
         self, work: Work, image: DecodedImage, row_limit: RowLimit, deadline: float
-    ) -> JobResult:
+    ) -> Awaitable[JobResult]:
         call, version, wanted = work.call, work.version, work.selection.wanted_classes
         if version.extra_outputs or wanted is not None:
             image = replace(image, wanted=wanted, row_limit=row_limit)
         call.span_starts.setdefault("queue", time.monotonic())
-        return await self._scheduler.run(
-            Job(call.model, version.number, image, deadline, call.caller)
-        )
+        return self._scheduler.run(Job(call.model, version.number, image, deadline, call.caller))

@@ -6,6 +6,7 @@ Each parser gets the file's bytes, and so knows its own format's encodings.
 import json
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import yaml
 
@@ -65,3 +66,10 @@ def _check_expanded_size(data: bytes) -> None:
             raise ValueError(f"it is nested more than {_MAX_YAML_DEPTH} deep")
         if total > _MAX_YAML_VALUES:
             raise ValueError(f"with its aliases, it holds more than {_MAX_YAML_VALUES:,} values")
+
+
+def parse_xml(data: bytes) -> ElementTree.Element:
+    """The root element. Raises `ValueError` for entities, with which a small file can be huge."""
+    if b"<!ENTITY" in data.replace(b"\0", b""):  # UTF-16 spreads it out
+        raise ValueError("it declares XML entities")
+    return ElementTree.fromstring(data)

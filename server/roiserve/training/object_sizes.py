@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from roiserve.images.tiles import MIN_TILE, tiles_of
+from roiserve.core.errors import RequestError
+from roiserve.core.images import Size
+from roiserve.images.sizing import Sizing
+from roiserve.images.tiles import MIN_TILE, pieces_of, tiles_of
 from roiserve.spec import TrainedSpec
 from roiserve.training.datasets import LabelledPhoto
 
@@ -37,8 +40,20 @@ def report_object_sizes(photos: Sequence[LabelledPhoto], spec: TrainedSpec) -> N
         flag = f"--size {_rounded(sizing.long_side * _GOOD_SIDE / median)}"
     else:
         shrinking = min(1, np.median(np.concatenate(in_photos)) / _GOOD_SIDE)
-        flag = f"--tile {max(MIN_TILE, _rounded(sizing.long_side * shrinking))}"
+        tile = max(MIN_TILE, _rounded(sizing.long_side * shrinking))
+        while not _can_tile({photo.size for photo in photos}, tile, sizing):
+            tile += _STEP
+        flag = f"--tile {tile}"
     _log.warning("warning: objects under %d pixels are often missed. Try %s.", _MIN_SIDE, flag)
+
+
+def _can_tile(sizes: set[Size], tile: int, sizing: Sizing) -> bool:
+    try:
+        for size in sizes:
+            pieces_of(size, tile, sizing)
+    except RequestError:  # too many tiles
+        return False
+    return True
 
 
 def _rounded(pixels: float) -> int:

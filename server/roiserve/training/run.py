@@ -80,6 +80,9 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     if spec.mask_head:
         photos = with_usable_masks(photos)
     views = _views(photos, spec, cached)
+    if not views:
+        report_object_sizes(photos, spec)
+        raise DataError("every object is too small to learn at this --tile and --size")
     validation = [row[0] for row in _views(held_out, spec, cached)[:MAX_HELD_OUT]]
     epochs = settings.epochs or default_epochs(len(views))
     amount = f"{len(views)} tiles of {len(photos)} photos" if spec.tile else f"{len(photos)} photos"

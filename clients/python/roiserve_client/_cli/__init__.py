@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from roiserve_client._blocking import BlockingCalls
 from roiserve_client._cli import bench, detect, models
 from roiserve_client._cli.help import new_parser, overview
 from roiserve_client._cli.options import add_shared_options
+from roiserve_client._cli.printing import discard_output
 from roiserve_client._errors import Error
 from roiserve_client._text import printable
 
@@ -46,7 +46,7 @@ def as_a_program(*explained: type[Exception]) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would flush it
+        discard_output()
         sys.exit(128 + signal.SIGPIPE)
     except explained as error:
         logging.getLogger(__name__).error("error: %s", printable(error))

@@ -14,7 +14,7 @@ from roiserve_client import Client, Error, Result, draw
 from roiserve_client._blocking import BlockingCalls
 from roiserve_client._cli import drawing, video
 from roiserve_client._cli.options import between, connect
-from roiserve_client._cli.printing import JsonList, Table
+from roiserve_client._cli.printing import JsonList, Table, discard_output
 from roiserve_client._errors import invalid
 from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
 from roiserve_client._results import model_named
@@ -164,7 +164,7 @@ class _Job:
         run.finish()
 
     def detect_clip(self, clip: Path) -> None:
-        path = self._drawings.get(clip)
+        path, is_drawn = self._drawings.get(clip), False
         try:
             with video.ClipWriter(path, drawing.MARK) if path else nullcontext() as writer:
                 for frame, outcome in self._frame_outcomes(clip):
@@ -173,11 +173,12 @@ class _Job:
                     self._record(clip, outcome, frame)
                     if writer is not None:
                         found = [] if isinstance(outcome, Error) else outcome.detections
-                        writer.write(draw(frame.picture, found), frame.seconds)
+                        writer.write(frame._replace(picture=draw(frame.picture, found)))
+                        is_drawn = True
         except Error as error:
             self._record(clip, error)
-        else:
-            self._drawn += [path] if path else []
+        if path and is_drawn:
+            self._drawn.append(path)
 
     def closing_lines(self) -> Iterator[str]:
         factor, source = self._most_shrunk
@@ -211,11 +212,18 @@ class _Job:
     def _record(
         self, source: Path, outcome: Result | Error, frame: video.Frame | None = None
     ) -> None:
-        self.printer.add(source, outcome, frame)
+        try:
+            self.printer.add(source, outcome, frame)
+        except BrokenPipeError:
+            if not (self._given.coco or self._given.draw):
+                raise
+            discard_output()  # the reader has left, but the files are still wanted
         if isinstance(outcome, Error):
             self._report(source, f"frame {frame.number}: {outcome}" if frame else str(outcome))
-        elif seen := max(self._model.input_width, self._model.input_height):
-            factor = max(outcome.width, outcome.height) / seen
+        elif self._model.input_width:
+            sides = sorted((outcome.width, outcome.height))
+            input_sides = sorted((self._model.input_width, self._model.input_height))
+            factor = max(side / seen for side, seen in zip(sides, input_sides, strict=True))
             self._most_shrunk = max(self._most_shrunk, (factor, source))
 
     def _report(self, source: Path, cause: str) -> None:

@@ -1,6 +1,7 @@
 """Prints `detect`'s results as they arrive: as a table, or as one JSON list."""
 
 import json
+import os
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -16,6 +17,11 @@ from roiserve_client._text import printable
 
 _NOTHING = "(nothing)"
 _MAX_LABEL_WIDTH = 24
+
+
+def discard_output() -> None:
+    """Sends what is printed from now on nowhere. Otherwise even exiting would fail to flush it."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class Table:
@@ -73,4 +79,6 @@ class JsonList:
         self._separator = ",\n"
 
     def close(self) -> None:
-        print("[]" if self._separator.startswith("[") else "\n]")
+        has_begun = not self._separator.startswith("[")
+        if has_begun:
+            print("\n]")

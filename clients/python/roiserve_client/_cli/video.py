@@ -1,6 +1,6 @@
 """Reads a clip's frames, and writes them again, through PyAV."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -26,7 +26,7 @@ _SUFFIXES = (
 )
 _NO_OTHER_FILES = {"protocol_whitelist": "none"}  # a playlist could name files and URLs
 _TIME_BASE = Fraction(1, 90_000)
-_USUAL_RATE = 25
+_USUAL_RATE = Fraction(25)
 
 
 class Frame(NamedTuple):
@@ -35,6 +35,10 @@ class Frame(NamedTuple):
     """From the first frame."""
     picture: Image.Image
     """Upright."""
+    rate: Fraction
+    """The clip's usual frames per second."""
+    pixel_aspect: Fraction
+    """A pixel's width over its height, as it is shown."""
 
 
 def is_video(path: Path) -> bool:
@@ -45,9 +49,7 @@ def require_av() -> ModuleType:
     try:
         import av
     except ImportError:
-        raise invalid(
-            "video needs PyAV: pip install av, or the extra that is named video"
-        ) from None
+        raise invalid("video needs PyAV, so run: pip install av") from None
     return av
 
 
@@ -73,20 +75,33 @@ def comment_in(path: Path) -> str:
 
 
 def frames_of(path: Path) -> Iterator[Frame]:
-    """Raises `Error` at any damage, after the frames that came before it."""
+    """Yields every frame that can be decoded, and then raises `Error` if there was damage."""
     with _opened(path) as clip:
         if (stream := clip.streams.best("video")) is None:
             raise invalid("the file has no video in it")
-        rate, start, count = float(stream.guessed_rate or _USUAL_RATE), None, 0
-        for count, frame in enumerate(clip.decode(stream), 1):
-            seconds = (count - 1) / rate if frame.time is None else frame.time
+        rate, aspect = stream.guessed_rate or _USUAL_RATE, stream.sample_aspect_ratio or Fraction(1)
+        start, count = None, 0
+        for count, frame in enumerate(_decoded(clip.demux(stream)), 1):
+            seconds = float((count - 1) / rate) if frame.time is None else frame.time
             start = seconds if start is None else start
             picture = frame.to_image()
             if frame.rotation:  # as a phone records it
                 picture = picture.rotate(frame.rotation, expand=True)
-            yield Frame(count - 1, seconds - start, picture)
+            upright_aspect = 1 / aspect if frame.rotation % 180 else aspect
+            yield Frame(count - 1, seconds - start, picture, rate, upright_aspect)
         if not count:
             raise invalid("the video has no frames")
+
+
+def _decoded(packets: Iterable[Any]) -> Iterator[Any]:
+    damaged = 0
+    for packet in packets:
+        try:
+            yield from packet.decode()
+        except require_av().InvalidDataError:
+            damaged += 1
+    if damaged:
+        raise invalid(f"the video is damaged, so {damaged} of its frames were left out")
 
 
 class ClipWriter(ExitStack):
@@ -98,20 +113,24 @@ class ClipWriter(ExitStack):
         self._stream: Any = None
         self._last_tick = -1
 
-    def write(self, picture: Image.Image, seconds: float) -> None:
+    def write(self, drawn: Frame) -> None:
         if self._stream is None:
-            self._open(picture)
-        frame = self._av.VideoFrame.from_image(picture)
-        self._last_tick = max(round(seconds / _TIME_BASE), self._last_tick + 1)
+            self._open(drawn)
+        frame = self._av.VideoFrame.from_image(drawn.picture)
+        self._last_tick = max(round(drawn.seconds / _TIME_BASE), self._last_tick + 1)
         frame.pts, frame.time_base = self._last_tick, _TIME_BASE
         self._encode(frame)
 
-    def _open(self, first: Image.Image) -> None:
+    def _open(self, first: Frame) -> None:
         file = self.enter_context(self._path.open("wb"))
         self._clip = self.enter_context(self._av.open(file, "w", format="mp4"))
         self._clip.metadata["comment"] = self._comment
-        stream = self._clip.add_stream("libx264", options={"crf": "20", "preset": "veryfast"})
-        stream.width, stream.height = (side + side % 2 for side in first.size)  # H.264 needs even
+        stream = self._clip.add_stream(
+            "libx264", first.rate, options={"crf": "20", "preset": "veryfast"}
+        )
+        # H.264 needs even sides.
+        stream.width, stream.height = (side + side % 2 for side in first.picture.size)
+        stream.codec_context.sample_aspect_ratio = first.pixel_aspect
         stream.pix_fmt, stream.codec_context.time_base = "yuv420p", _TIME_BASE
         self._stream = stream
         self.callback(self._encode, None)  # the frames that the encoder still holds

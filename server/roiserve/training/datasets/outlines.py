@@ -11,6 +11,7 @@ from roiserve.images.opening import MAX_PIXELS
 from roiserve_client import Mask
 from roiserve_client.embedding import run_lengths
 
+_MAX_OUTLINE_PIXELS = 2_000_000
 _MIN_CORNERS = 3
 
 
@@ -60,11 +61,14 @@ def _checked(rle: dict[str, Any], photo: Size) -> dict[str, Any]:
 
 def _fill(polygons: list[Any], frame: Size, photo: Size) -> dict[str, Any]:
     sides = np.array(photo[::-1])
-    scaled = []
+    scaled, length = [], 0.0
     for polygon in polygons:
         corners = np.array(polygon, np.float64).reshape(-1, 2) * (sides / frame[::-1])
         if not (np.abs(corners) < 4 * sides).all():  # NaN fails this too
             raise ValueError("a polygon's corner is far outside the photo")
+        length += np.abs(corners - np.roll(corners, 1, axis=0)).sum()
+        if length > _MAX_OUTLINE_PIXELS:  # COCO's library takes memory for each of them
+            raise ValueError(f"its outline is more than {_MAX_OUTLINE_PIXELS:,} pixels long")
         if len(corners) >= _MIN_CORNERS:
             scaled.append(corners.ravel().tolist())
     if not scaled:

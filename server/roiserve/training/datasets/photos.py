@@ -16,7 +16,7 @@ from PIL import Image
 from roiserve.core.errors import DataError, ImageError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.images.decoding import decode
-from roiserve.images.opening import read_header
+from roiserve.images.opening import MAX_PIXELS, read_header
 from roiserve.images.sizing import Sizing
 from roiserve.system.progress import with_progress
 from roiserve.system.resources import cores
@@ -113,6 +113,9 @@ def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledP
     labelled_turn = None
     boxes = np.array(list(map(_extent, annotation.marks)), np.float64).reshape(-1, 4)
     where = f"{annotation.source}: {path.name}"
+    if max(frame) > MAX_PIXELS:
+        faults.append(f"{where} is left out, since no photo has the size that it is labelled with")
+        return None
     if frame not in (size, (1, 1)):
         sizes = f"{size.width}x{size.height}, but labelled as {frame.width}x{frame.height}"
         if frame.has_shape_of(size):

@@ -93,12 +93,16 @@ class Tree:
     def find_photos(self, name: str, near: Path, split: str | None = None) -> list[Path]:
         """The photos that best fit a name from the file `near`. More than one is a tie.
 
-        The split decides first, then the name's folders, nearness, the suffix, and a usual folder.
+        A path that fits whole decides first. Then come the split, as many of the name's folders as
+        fit, nearness, the suffix, and a usual folder.
         """
         *folders, file = re.split(r"[/\\]", _folded(name))
         stem, suffix = os.path.splitext(file)  # noqa: PTH122 - `Path` refuses some names
         group = self._by_stem.get(stem if suffix in SUFFIXES else file, _Group())
         if len(group.photos) > 1:
+            by_path = group.sharing_most(_folder_from_end, folders[::-1])
+            own = [_folder_from_end(by_path.photos[0], index) for index in range(len(folders))]
+            group = by_path if own == folders[::-1] else group
             group = group.having(self.split_of, split or self.split_of(near)) or group
             group = group.sharing_most(_folder_from_end, folders[::-1])
             group = group.sharing_most(_part, near.parts)
@@ -136,7 +140,7 @@ def _walk(root: Path) -> Iterator[Path]:
             name
             for name in folders
             if not name.startswith((".", "__MACOSX", "SegmentationClass", "SegmentationObject"))
-            and not name.endswith("Visualization")
+            and name not in ("Visualization", "AnnotationsVisualization")  # labelme's
             and not here.is_relative_to(Path(folder, name).resolve())  # a link that loops
         ]
         paths = (Path(folder, name) for name in files if not name.startswith("."))

@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from roiserve.core.images import Size
-from roiserve.system.documents import read_small
+from roiserve.system.documents import parse_xml, read_small
 from roiserve.training.datasets.photos import LABEL_STUDIO, Annotation, Mark
 from roiserve.training.datasets.text import MAX_TEXT_BYTES, Faults, mentions, number
 from roiserve.training.datasets.tree import Tree
@@ -32,16 +32,15 @@ def _read(path: Path) -> Annotation | None:
     data = read_small(path, MAX_TEXT_BYTES).lstrip()
     if data and not mentions(data, b"<annotation"):  # some other XML
         return None
-    root = ElementTree.fromstring(data)
+    root = parse_xml(data)
     if root.tag != "annotation":
         return None
     sides = [_number(root, f"size/{side}") for side in Size._fields]
     frame = Size(*map(int, sides)) if all(1 < side < math.inf for side in sides) else None
     return Annotation(
         path,
-        path.with_suffix(
-            ""
-        ).as_posix(),  # files get renamed in pairs, which leaves `filename` stale
+        # Files get renamed in pairs, which leaves `filename` stale.
+        path.with_suffix("").as_posix(),
         frame,
         other_name=_text(root, "filename"),
         marks=[_mark(item) for item in root.findall("object")],

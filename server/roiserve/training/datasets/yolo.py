@@ -82,7 +82,8 @@ def _classes_by_folder(tree: Tree) -> dict[Path, _Classes]:
 
 def _class_files(tree: Tree) -> Iterator[_Classes]:
     """Files that give each class's number come before those that only have an order."""
-    for path in tree.with_suffix(".yaml", ".yml"):
+    yamls = tree.with_suffix(".yaml", ".yml")
+    for path in sorted(yamls, key=lambda path: (len(path.parts), path.stem != "data")):
         settings = read_yaml(path)
         if isinstance(names := settings.get("names"), list | dict):
             pairs = enumerate(names) if isinstance(names, list) else names.items()

@@ -5,7 +5,13 @@ import { maskPath } from "./masks.js";
 export const byId = (id) => document.getElementById(id);
 
 const SERVER_STAGES = ["decode", "queue", "infer", "reply"]; // any other is a part of infer
-const GOLDEN_ANGLE = 137.5; // in degrees of hue, which keeps neighbouring classes far apart
+// The colours of `roiserve detect --draw`. A class's number picks one.
+const PALETTE = [
+  "#ff3b30", "#00b8ff", "#ffd60a", "#b04dff", "#00c853", "#ff8a00", "#2b50ff", "#ff7ad9",
+  "#00796b", "#b6ff3d", "#8d4a1f", "#a8ffe8", "#d1006f", "#ffd2b0", "#00e5d4", "#7a7a00",
+  "#c9b8ff", "#7f0000", "#1a237e", "#9e9e9e",
+];
+const MAX_CAPTIONS = 500;
 
 function element(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
@@ -66,11 +72,12 @@ export function showObjects(call, minScore) {
   const shapes = [];
   const rows = [];
   for (const detection of detections) {
-    const hue = GOLDEN_ANGLE * call.labels.indexOf(detection.label);
+    const colour = PALETTE.at(call.labels.indexOf(detection.label) % PALETTE.length);
     const box = boxOf(detection, call.result);
     const item = row(detection.label, detection.score, detection.score.toFixed(2));
     const shape = shapeOf(detection);
-    for (const part of [box, shape, item]) part.style.setProperty("--colour", `hsl(${hue} 85% 62%)`);
+    for (const part of [box, shape, item]) part.style.setProperty("--colour", colour);
+    box.style.color = isLight(colour) ? "black" : "white";
     const point = (isPointedAt) => {
       for (const part of [box, shape]) part.classList.toggle("pointed-at", isPointedAt);
     };
@@ -83,6 +90,7 @@ export function showObjects(call, minScore) {
     rows.push(item);
   }
   byId("boxes").replaceChildren(...boxes);
+  separateCaptions(boxes.reverse());
   byId("shapes").replaceChildren(...shapes);
   byId("objects").replaceChildren(...rows);
   byId("count").textContent = call ? detections.length : "";
@@ -90,6 +98,34 @@ export function showObjects(call, minScore) {
   byId("no-objects").textContent = call
     ? "Nothing reaches this score."
     : "What the model finds is listed here.";
+}
+
+function isLight(colour) {
+  const [red, green, blue] = colour.match(/\w\w/g).map((pair) => parseInt(pair, 16));
+  return 0.299 * red + 0.587 * green + 0.114 * blue > 128;
+}
+
+const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+
+/** Moves each caption down its box until it covers no better one. With no room, it is hidden. */
+function separateCaptions(boxes) {
+  // All are measured before any moves, so that the page is laid out once.
+  const rooms = boxes.map((box) => box.offsetHeight);
+  const starts = boxes.map((box) => box.firstChild.getBoundingClientRect());
+  const taken = [];
+  for (const [index, box] of boxes.entries()) {
+    const { left, right, top, height } = starts[index];
+    const placeAt = (drop) => ({ left, right, top: top + drop, bottom: top + drop + height });
+    const hasRoom = (drop) => index < MAX_CAPTIONS && drop <= rooms[index];
+    let drop = 0;
+    while (hasRoom(drop) && taken.some((other) => overlap(placeAt(drop), other))) drop += height + 1;
+    if (hasRoom(drop)) {
+      taken.push(placeAt(drop));
+      box.firstChild.style.marginTop = `${drop}px`;
+    } else {
+      box.classList.add("crowded");
+    }
+  }
 }
 
 function boxOf({ label, score, box: [x1, y1, x2, y2] }, { width, height }) {

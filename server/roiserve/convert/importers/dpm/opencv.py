@@ -8,17 +8,17 @@ import numpy as np
 
 from roiserve.convert.importers.dpm.stars import Array, Mixture, Part, Star
 from roiserve.core.errors import ModelError
-from roiserve.system.documents import read_small
+from roiserve.system.documents import parse_xml, read_small
 
 _MAX_BYTES = 16 << 20
 
 
 def read(path: Path) -> Mixture:
     try:
-        top = ElementTree.fromstring(read_small(path, _MAX_BYTES))
+        top = parse_xml(read_small(path, _MAX_BYTES))
     except ElementTree.ParseError as error:
         raise ModelError(f"it is not XML: {error}") from None
-    except (ValueError, LookupError) as error:  # its size, or its encoding
+    except (ValueError, LookupError) as error:  # its size, its encoding or its entities
         raise ModelError(str(error)) from None
 
     def number(name: str) -> float:

@@ -83,5 +83,5 @@ def point_out_hyperparameters(checkpoint: Any, settings: Settings) -> None:
     if found:
         settings.warnings.append(
             "the checkpoint has hyperparameters of its own, which are not used. Pass any that "
-            "differ from the settings above as flags:\n  " + "\n  ".join(found[:_MAX_TO_SHOW])
+            "differ from the settings above as flags: " + "; ".join(found[:_MAX_TO_SHOW])
         )
