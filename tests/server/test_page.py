@@ -116,7 +116,7 @@ def test_the_slider_the_model_and_the_snippets_agree_with_the_client(
             counts.add(len(expected))
         assert len(counts) == 2
 
-        page.get_by_role("combobox").select_option("second")
+        page.locator("#model").select_option("second")
         expect(page.locator("#objects")).to_contain_text("only")
         curl, python = (page.locator(id).text_content() for id in ("#curl", "#python"))
         count = len(listed(page))

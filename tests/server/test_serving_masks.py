@@ -177,6 +177,15 @@ def test_the_cpu_runs_the_heads_only_for_what_is_asked(folder_of):
         )
 
 
+def with_a_tie_undone(keypoints, expected):
+    """Rounding decides between neighbouring pixels of equal logits. One keypoint may have that."""
+    distances = np.abs(keypoints - expected)[..., :2].max(-1)
+    is_equal = np.abs(keypoints - expected)[..., 2] < 1e-5
+    is_tie = is_equal & (distances > 1) & (distances < 2)  # a pixel is a little under 2 here
+    assert is_tie.sum() <= 1
+    return np.where(is_tie[..., None], expected, keypoints)
+
+
 def assert_gives_the_cpus_extras(engine, folder):
     plain = CpuEngine(load_model(str(folder)), Plan())
     images = [decode(encode(photo(260, 180, seed)), plain.sizing) for seed in range(3)]
@@ -186,7 +195,10 @@ def assert_gives_the_cpus_extras(engine, folder):
     for count, image, ours in zip((0, 5, 20), images, engine.run(images).instances, strict=True):
         (expected,) = plain.run([image]).instances
         for name, values in expected[:count].extras.items():
-            np.testing.assert_allclose(ours[:count].extras[name], values, atol=2e-3)
+            found = ours[:count].extras[name]
+            if name == "keypoints":
+                found = with_a_tie_undone(found, values)
+            np.testing.assert_allclose(found, values, atol=2e-3)
     assert len(engine.run(images[:1]).instances[0]) == 20
 
 

@@ -123,8 +123,8 @@ def test_a_caller_who_has_filled_the_queue_gives_its_newest_place_to_another():
 def slow_decoding(monkeypatch):
     """One thread in each pool, on which images 100 pixels high are quick and others wait."""
 
-    def shrunk(opened, sizing):
-        decoded = real(opened, sizing)
+    def shrunk(*arguments):
+        decoded = real(*arguments)
         order.append(decoded.original.width)
         if decoded.original.height != 100:
             assert gate.wait(PATIENCE)

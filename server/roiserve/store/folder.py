@@ -65,15 +65,14 @@ class ModelFolder:
         return self.path / GRAPH_FILE
 
     def load(self) -> Model:
-        spec = self.spec
+        spec, build = self.spec, FAMILIES[self.spec.family].build
+        with torch.device("meta"):  # a mistyped size must not take the memory that it asks for
+            needed = own_weights(spec, build(spec))
         data, digest = read_with_digest(self.weights)
         try:
             stored = load(data)
         except SafetensorError as error:
             raise ModelError(f"cannot read {self.weights}: {error}") from error
-        build = FAMILIES[spec.family].build
-        with torch.device("meta"):  # a mistyped size must not take the memory that it asks for
-            needed = own_weights(spec, build(spec))
         if misfit := first_misfit(stored, needed):
             raise ModelError(
                 f"{self.weights} does not fit the labels and layers of {SPEC_FILE}: {misfit}"

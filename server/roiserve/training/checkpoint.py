@@ -14,7 +14,7 @@ _FORMAT_VERSION = "1"
 _IF_ABSENT = {
     "family": "rfcn",
     "backbone": "frozen",
-    "size": "576",
+    "size": "default",
     "tile": "0",
     "masks": "False",
     "start": "None",

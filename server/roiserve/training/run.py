@@ -105,7 +105,7 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     identity = {
         "family": spec.family,
         "backbone": "trained" if settings.train_backbone else "frozen",
-        "size": spec.preprocessing.long_side,
+        "size": settings.size or "default",
         "tile": spec.tile,
         "masks": spec.mask_head is not None,
         "start": start and start.digest[:12],
