@@ -40,7 +40,7 @@ class FeaturePyramid(nn.Module):
         for number, (size, cell_size) in levels.items():
             if number < numbers.start + self.spec.levels_an_octave:  # a step's first level
                 smaller = image
-            if size != smaller.shape[1:]:
+            if size != Size(*smaller.shape[1:]):
                 smaller = roiserve_ops.shrink(smaller, size, by_area=self.spec.origin != "opencv")
             top, left, height, width = layout.regions[number]
             first_row, first_column = top + self.gutter.height, left + self.gutter.width
