@@ -92,7 +92,9 @@ def _openvino(graph: Path, precisions: Sequence[str], port: int) -> None:
             images = [models.decoded(file).numpy() for file in files]
             if alone not in fastest:
                 trial = images[: max(2 * counts[-1], len(images) // 4)]
-                times = [min(one.run(trial, alone)[0] for _ in range(2)) for one in candidates]
+                # They take turns, so that a slow spell cannot hide the best.
+                rounds = [[one.run(trial, alone)[0] for one in candidates] for _ in range(3)]
+                times = np.min(rounds, axis=0).tolist()
                 fastest[alone] = candidates[int(np.argmin(times))]
                 tried = {
                     one.settings: round(t, 2) for one, t in zip(candidates, times, strict=True)
