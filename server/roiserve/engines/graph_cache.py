@@ -32,9 +32,8 @@ def exported_graph(folder: ModelFolder) -> bytes:
     _log.info("Exporting %s to ONNX, to be kept in %s", folder.name, path.parent)
     graph = export_apart(folder)
     with suppress(OSError, ModelError):
-        if path.name == _key(
-            open_folder(str(folder.path))
-        ):  # or the files changed during the export
+        key_now = _key(open_folder(str(folder.path)))
+        if key_now == path.name:  # otherwise the files changed during the export
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, hashlib.sha256(graph).digest() + graph)
             newest_last = sorted(path.parent.glob("[!.]*"), key=lambda one: one.stat().st_mtime)

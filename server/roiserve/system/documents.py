@@ -1,4 +1,4 @@
-"""Reads the JSON and YAML that users write, within limits that no real file comes near.
+"""Reads the JSON, YAML and XML that users write, within limits that no real file comes near.
 
 Each parser gets the file's bytes, and so knows its own format's encodings.
 """
@@ -45,9 +45,8 @@ def _check_expanded_size(data: bytes) -> None:
     """Counts each alias as all that it stands for, since ten nested ones can stand for billions."""
     total = 0
     sizes: dict[str | None, int] = {}  # by anchor
-    open_collections: list[
-        tuple[str | None, int]
-    ] = []  # each one's anchor, and the total before it
+    # Each one's anchor, and the total before it.
+    open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(data, yaml.BaseLoader):
         if isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _ in open_collections):
