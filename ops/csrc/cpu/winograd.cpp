@@ -5,37 +5,15 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/buffer.h"
 #include "cpu/simd.h"
+#include "cpu/winograd_blocks.h"
 
 namespace roiserve::cpu {
 namespace {
 
-using Place = WinogradTiles::Place;
-constexpr int kTile = WinogradTiles::kTile, kPatch = WinogradTiles::kPatch;
-constexpr int kPoints = WinogradTiles::kPoints, kGroup = Winograd::kGroup;
-constexpr int kRun = 12;     // tiles are shared out in runs, which fill the registers
-constexpr int kMaxRuns = 5;  // in a block
-constexpr int kBlock = kRun * kMaxRuns;
-
-// A block's values at every point: [kPoints, channels / kGroup, kBlock, kGroup].
-class Transformed {
- public:
-  // The extra group keeps the points from sharing the same sets of the cache.
-  explicit Transformed(int64_t channels)
-      : per_point_(channels * kBlock + kGroup),
-        values_(buffer_.with_room_for(kPoints * per_point_)) {}
-
-  float* at(int point, int tile, int64_t channel) const {
-    const int64_t group = channel / kGroup;
-    return values_ + point * per_point_ + (group * kBlock + tile) * kGroup + channel % kGroup;
-  }
-
- private:
-  Buffer<float> buffer_;
-  int64_t per_point_;
-  float* values_;
-};
+using namespace winograd;
+constexpr int kGroup = Winograd::kGroup;
+using Transformed = Block<float, kGroup>;
 
 // The polynomials are evaluated at zero, at plus and minus these two, and at infinity. That rounds
 // less than the paper's 1 and 2 do.
@@ -156,10 +134,9 @@ void convolve_runs(const Winograd conv, int64_t begin, int64_t end) {
   constexpr int kRows = Lanes == 16 ? kRun : kRun / 2;  // AVX-512 has twice the registers
   const Transformed inputs(conv.inputs), outputs(conv.outputs);
   const std::vector<float> zeros(conv.inputs);
-  // The blocks are of equal size, since each one has to read all of the filters.
-  const int64_t runs_per_block = ceil_div(end - begin, ceil_div(end - begin, kMaxRuns));
-  for (int64_t run = begin; run < end; run += runs_per_block) {
-    const int tiles = int(std::min(runs_per_block, end - run)) * kRun;
+  const int64_t runs = runs_per_block(end - begin);
+  for (int64_t run = begin; run < end; run += runs) {
+    const int tiles = int(std::min(runs, end - run)) * kRun;
     for (int tile = 0; tile < tiles; ++tile) {
       transform_input<Lanes>(conv, conv.tiles.place_of(run * kRun + tile), zeros.data(), tile,
                              inputs);

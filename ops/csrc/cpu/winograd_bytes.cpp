@@ -6,38 +6,16 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/buffer.h"
 #include "cpu/simd.h"
+#include "cpu/winograd_blocks.h"
 
 namespace roiserve::cpu {
 namespace {
 
-using Place = WinogradTiles::Place;
-constexpr int kTile = WinogradTiles::kTile, kPatch = WinogradTiles::kPatch;
-constexpr int kPoints = WinogradTiles::kPoints, kGroup = WinogradBytes::kGroup;
-constexpr int kRun = 12;     // tiles are shared out in runs, which fill the registers
-constexpr int kMaxRuns = 5;  // in a block
-constexpr int kBlock = kRun * kMaxRuns;
-
-// A block's values at every point: [kPoints, channels / kGroup, kBlock, kGroup].
+using namespace winograd;
+constexpr int kGroup = WinogradBytes::kGroup;
 template <class T>
-class Transformed {
- public:
-  // The extra group keeps the points from sharing the same sets of the cache.
-  explicit Transformed(int64_t channels)
-      : per_point_(channels * kBlock + kGroup),
-        values_(buffer_.with_room_for(kPoints * per_point_)) {}
-
-  T* at(int point, int tile, int64_t channel) const {
-    const int64_t group = channel / kGroup;
-    return values_ + point * per_point_ + (group * kBlock + tile) * kGroup + channel % kGroup;
-  }
-
- private:
-  Buffer<T> buffer_;
-  int64_t per_point_;
-  T* values_;
-};
+using Transformed = Block<T, kGroup>;
 
 // An instruction set's way to add the products of two pairs of 16-bit numbers to each lane.
 struct Portable {
@@ -193,10 +171,9 @@ void convolve_runs(const WinogradBytes conv, int64_t begin, int64_t end) {
   const Transformed<int32_t> outputs(kGroup);
   const std::vector<uint8_t> padding(conv.inputs, uint8_t(conv.input_zero_point));
   Place places[kBlock];
-  // The blocks are of equal size, since each one has to read all of the filters.
-  const int64_t runs_per_block = ceil_div(end - begin, ceil_div(end - begin, kMaxRuns));
-  for (int64_t run = begin; run < end; run += runs_per_block) {
-    const int tiles = int(std::min(runs_per_block, end - run)) * kRun;
+  const int64_t runs = runs_per_block(end - begin);
+  for (int64_t run = begin; run < end; run += runs) {
+    const int tiles = int(std::min(runs, end - run)) * kRun;
     for (int tile = 0; tile < tiles; ++tile) {
       places[tile] = conv.tiles.place_of(run * kRun + tile);
       transform_input<2 * Isa::kLanes>(conv, places[tile], padding.data(), tile, inputs);
