@@ -12,8 +12,7 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from roiserve.images.suffixes import SUFFIXES
-from roiserve_client import Client, _async_client, _client, _errors, _folders
+from roiserve_client import Client, _async_client, _client, _errors
 from tests.server.running import wait_until
 from tests.server.scenes import fails, image, scene, scripted
 from tests.server.stand_in import BREAKS_THE_DEVICE
@@ -215,7 +214,3 @@ def test_a_terminal_gets_a_progress_bar(folder, capsys, monkeypatch):
         assert not capsys.readouterr().err
         s.client.detect_folder(folder)
     assert "100%" in capsys.readouterr().err
-
-
-def test_the_client_looks_for_the_files_that_the_server_reads():
-    assert _folders.SUFFIXES == SUFFIXES

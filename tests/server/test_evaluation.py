@@ -16,6 +16,7 @@ from roiserve.training.datasets import LabelledPhoto
 from roiserve.training.operating_points import at_threshold, with_best_f1
 from roiserve.training.voc_rule import Tally, average_precisions
 from tests.server.running import roiserve, roiserve_here
+from tests.server.seeded import LABELS
 from tests.server.squares import OBJECT, write_squares
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
@@ -64,6 +65,16 @@ def test_a_server_scores_as_the_model_does_in_process(model_folder, server, clie
     assert table[-1].split() == ["mAP", "on", "3", "photos", *(f"{x:.1f}" for x in means)]
     assert [line.split()[0] for line in table[1:-1]] == list(here["ap"])
     assert "has seeded, second" in roiserve("eval", "x", data, "--server", server.address).stderr
+
+
+def test_a_photo_that_cannot_be_run_as_asked_ends_the_evaluation(model_folder, server, tmp_path):
+    Image.new("RGB", (4000, 3000)).save(tmp_path / "large.png")
+    (tmp_path / "large.xml").write_text(
+        f"<annotation>{OBJECT.format(LABELS[0], 1, 1, 50, 50)}</annotation>"
+    )
+    for model in ([model_folder], ["seeded", "--server", server.address]):
+        with pytest.raises(DataError, match=r"large\.png: tile=32 cuts .* the limit is 2,000"):
+            roiserve_here("eval", *model, tmp_path, "--tile=32")
 
 
 def test_eval_warns_of_training_photos(model_folder, tmp_path):

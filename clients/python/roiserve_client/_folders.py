@@ -15,7 +15,7 @@ from roiserve_client._errors import Error, invalid
 from roiserve_client._progress import progress_bar
 from roiserve_client._results import Model, Result
 
-SUFFIXES = {
+PHOTO_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".avif", ".heic", ".heif"),
 }
@@ -42,7 +42,7 @@ def find_photos(paths: File | Iterable[File], skip: Path | None = None) -> list[
             raise invalid(f"{path} does not exist")
         found = _photos_below(path, skip and skip.resolve()) if path.is_dir() else [path]
         if not found:
-            raise invalid(f"{path} holds no images ({', '.join(sorted(SUFFIXES))})")
+            raise invalid(f"{path} holds no images ({', '.join(sorted(PHOTO_SUFFIXES))})")
         photos += found
     return list(dict.fromkeys(photos))
 
@@ -50,7 +50,7 @@ def find_photos(paths: File | Iterable[File], skip: Path | None = None) -> list[
 def _photos_below(folder: Path, skip: Path | None) -> list[Path]:
     """Warns of the other files, which may be images in a format that the server cannot read."""
     files = list(_below(folder, skip))
-    others = [str(one) for one in files if one.suffix.lower() not in SUFFIXES | _NOT_IMAGES]
+    others = [str(one) for one in files if one.suffix.lower() not in PHOTO_SUFFIXES | _NOT_IMAGES]
     if others:
         named = ", ".join(map(repr, others[:_MAX_NAMED]))
         more = f" and {len(others) - _MAX_NAMED} more" if len(others) > _MAX_NAMED else ""
@@ -59,7 +59,7 @@ def _photos_below(folder: Path, skip: Path | None) -> list[Path]:
             named,
             more,
         )
-    return [one for one in files if one.suffix.lower() in SUFFIXES]
+    return [one for one in files if one.suffix.lower() in PHOTO_SUFFIXES]
 
 
 def _below(folder: Path, skip: Path | None) -> Iterable[Path]:
@@ -85,7 +85,7 @@ class FolderRun:
     ) -> None:
         if annotations and not coco:
             raise invalid("annotations give ids to COCO results, but no file is named for those")
-        if coco and Path(coco).suffix.lower() in SUFFIXES:
+        if coco and Path(coco).suffix.lower() in PHOTO_SUFFIXES:
             raise invalid(f"the COCO results are JSON, but {coco} is named like a photo")
         self._coco = CocoResults(coco, annotations, photos, model) if coco else None
         self.photos, self._outcomes = photos, dict[Path, Result | Error]()

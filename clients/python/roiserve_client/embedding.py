@@ -8,9 +8,10 @@ from roiserve_client._cli.help import new_parser, overview
 from roiserve_client._cli.options import DEFAULT_SERVER, connect
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
 from roiserve_client._drawing import Outlined, draw_boxes
-from roiserve_client._folders import find_photos
+from roiserve_client._folders import PHOTO_SUFFIXES, find_photos
 from roiserve_client._local import LocalClient
 from roiserve_client._masks import run_lengths
+from roiserve_client._progress import with_progress
 from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import model_named
 from roiserve_client._text import printable
@@ -18,6 +19,7 @@ from roiserve_client._text import printable
 __all__ = [
     "COMMANDS",
     "DEFAULT_SERVER",
+    "PHOTO_SUFFIXES",
     "SERVICE",
     "LocalClient",
     "Outlined",
@@ -35,4 +37,5 @@ __all__ = [
     "read_tokens",
     "run_command",
     "run_lengths",
+    "with_progress",
 ]

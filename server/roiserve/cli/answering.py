@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
-from roiserve.core.errors import Code, DataError, ImageError
+from roiserve.core.errors import Code, DataError, ImageError, RequestError
 from roiserve.core.images import DecodedImage, RowLimit
 from roiserve.core.instances import MASKS, Detection, Instances
 from roiserve.core.masks import encode_masks
@@ -18,10 +18,9 @@ from roiserve.images.sizing import Sizing
 from roiserve.images.tiles import pieces_of
 from roiserve.service.merging import merge
 from roiserve.service.selection import Selection
-from roiserve.system.progress import with_progress
 from roiserve.training.datasets import LabelledPhoto
 from roiserve_client import Client, Error
-from roiserve_client.embedding import model_named
+from roiserve_client.embedding import model_named, with_progress
 
 _log = logging.getLogger(__name__)
 _CALLERS = 8
@@ -45,6 +44,7 @@ class Answers(NamedTuple):
 
 
 def run_engine(engine: Engine, photos: Sequence[LabelledPhoto], tile: int | None) -> Answers:
+    """Runs the photos on the engine itself, since a service would refuse a file of over 64 MiB."""
     spec = engine.spec
     _check_labels(spec.labels, photos)
     rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, photos) else None
@@ -88,9 +88,8 @@ def ask_server(
                 photo.path, name, served.min_score, boxes_only=not scores_masks, tile=tile
             )
         except Error as error:
-            is_photo_at_fault = error.code.name == Code.INVALID_ARGUMENT.name
-            if is_photo_at_fault and not str(error).startswith("tile"):
-                raise ImageError(str(error)) from error
+            if error.code.name == Code.INVALID_ARGUMENT.name:
+                photo.require_readable()  # a bad photo is left out, but a bad request ends the run
             raise DataError(f"{photo.path}: {error}") from error
         found = [Detection(one.label, one.score, one.box) for one in result.detections]
         masks = [one.mask.counts for one in result.detections if one.mask]
@@ -113,6 +112,8 @@ def _or_nothing(
         except (ImageError, OSError) as error:
             _log.warning("warning: %s: left out, since %s", photo.path, error)
             return None
+        except RequestError as error:
+            raise DataError(f"{photo.path}: {error}") from error
 
     return attempt
 

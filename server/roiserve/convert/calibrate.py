@@ -23,7 +23,7 @@ from roiserve.optimize.int8_pyramid import level_limits
 from roiserve.spec import ModelSpec
 from roiserve.store.folder import CALIBRATION_FILE, load_model
 from roiserve.system.files import write_whole
-from roiserve.system.progress import with_progress
+from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
 _MAX_PHOTOS, _PHOTOS_TO_TRY = 32, 3

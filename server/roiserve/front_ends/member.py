@@ -127,10 +127,7 @@ class Member:
 
     def _publish_estimate(self, model: str) -> None:
         """Jobs keep coming while the estimate refuses others, so it never stays out of date."""
-        served = self._scheduler.models[model]
-        ahead = len(served.queue) + served.images_in_engine
-        seconds = self._scheduler.expected_seconds(model, ahead)
-        self._board.set_seconds_per_image(model, seconds / (ahead + 1))
+        self._board.set_seconds_per_image(model, self._scheduler.seconds_per_image(model))
 
     def _answer(self, number: int, result: asyncio.Future[JobResult]) -> None:
         del self._jobs[number]

@@ -99,19 +99,22 @@ class Batcher:
         """Runs a batch, or its halves if it fails: they may fit, or one image may be at fault."""
         now = time.monotonic()
         _fail([job for job in batch if job.deadline <= now], TimeoutError, _TOO_LATE)
-        if not (batch := [job for job in batch if not job.result.done()]):
-            return None
+        batch = [job for job in batch if not job.result.done()]
+        if not batch:
+            return
         try:
-            return await self._run_whole(worker, model, batch)
+            await self._run_whole(worker, model, batch)
+            return
         except DeviceFailure:
             raise
         except Exception as error:
             if len(batch) == 1:
-                return _fail_alone(batch[0], error)
+                _fail_alone(batch[0], error)
+                return
         model.metrics.split_batches.inc()
-        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+        middle = len(batch) // 2
+        for half in (batch[:middle], batch[middle:]):
             await self._run(worker, model, half)
-        return None
 
     async def _run_whole(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:
         started, engine = time.monotonic(), batch[0].loaded.engines[worker.device]

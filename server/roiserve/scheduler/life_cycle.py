@@ -108,7 +108,9 @@ class LifeCycle:
                 self._health.notify()
             else:
                 self._roster.list(model)
-                _report_success(model, is_reload=old is not None)
+                model.metrics.stale.set(False)
+                if old is not None:
+                    model.metrics.reloads["loaded"].inc()
                 give_up_at = time.monotonic() + _OLD_VERSION_SECONDS
                 while old and old() and time.monotonic() < give_up_at:  # its last requests hold it
                     await asyncio.sleep(_POLL_SECONDS)
@@ -126,14 +128,6 @@ class LifeCycle:
             _log.info("Removed %s, since its folder has gone", name)
             del model
             await self._loader.release_memory()
-
-
-def _report_success(model: ServedModel, is_reload: bool) -> None:
-    model.metrics.stale.set(False)
-    if is_reload:
-        model.metrics.reloads["loaded"].inc()
-    verb = "Reloaded" if is_reload else "Added"
-    _log.info("%s %s, as version %.12s", verb, model.name, model.current.version.model_version)
 
 
 def _report_failure(model: ServedModel, error: Exception) -> None:

@@ -39,9 +39,10 @@ class Loader:
             raise ModelError(f"the files of {model.name} changed while they were being read")
         for worker in workers:
             await self._warm_up(worker, engines[worker.device])
+        verb = "Reloaded" if model.is_loaded else "Loaded"
         model.switch_to(engines)
         model.serving_stamp = stamp
-        _log.info("Loaded %s", _describe(model.current.version))
+        _log.info("%s %s", verb, _describe(model.current.version))
 
     async def release_memory(self) -> None:
         await self._batcher.between_batches(self._batcher.workers[0], release_memory)

@@ -62,6 +62,12 @@ class DeviceScheduler:
     def expected_seconds(self, model: str, ahead: int) -> float:
         return self.models[model].queue.expected_seconds(ahead, time.monotonic())
 
+    def seconds_per_image(self, model: str) -> float:
+        """The pace at which the model's backlog is moving, or zero if that is unknown."""
+        served = self.models[model]
+        ahead = len(served.queue) + served.images_in_engine
+        return self.expected_seconds(model, ahead) / (ahead + 1)
+
     def images_in_engine(self, model: str) -> int:
         served = self.models.get(model)  # a scrape may meet its removal
         return served.images_in_engine if served else 0

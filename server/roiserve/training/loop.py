@@ -17,7 +17,6 @@ from roiserve.core.instances import Instances
 from roiserve.models.detector import Detections
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import TrainedSpec
-from roiserve.system.progress import with_progress
 from roiserve.training.checkpoint import Checkpoint
 from roiserve.training.features import Features
 from roiserve.training.losses import Example, photo_loss
@@ -26,6 +25,7 @@ from roiserve.training.optimiser import Optimiser
 from roiserve.training.recipe import output_layers
 from roiserve.training.views import View
 from roiserve.training.voc_rule import average_precisions
+from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
 

@@ -22,7 +22,6 @@ from roiserve.spec import TrainedFamily, TrainedSpec
 from roiserve.store.folder import SPEC_FILE, Model, save_model
 from roiserve.store.hub import load_backbone
 from roiserve.system.files import move_files
-from roiserve.system.progress import with_progress
 from roiserve.training.checkpoint import Checkpoint
 from roiserve.training.datasets import LabelledPhoto, only_readable, read_dataset
 from roiserve.training.features import FeatureCache, Features, LiveFeatures
@@ -40,6 +39,7 @@ from roiserve.training.recipe import (
 )
 from roiserve.training.views import View, forget_pictures, tile_views, views_of
 from roiserve.training.workers import photo_workers
+from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
 

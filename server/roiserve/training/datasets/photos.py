@@ -18,9 +18,9 @@ from roiserve.core.images import DecodedImage, Size
 from roiserve.images.decoding import decode
 from roiserve.images.opening import MAX_PIXELS, read_header
 from roiserve.images.sizing import Sizing
-from roiserve.system.progress import with_progress
 from roiserve.system.resources import cores
 from roiserve.training.datasets.outlines import Outline
+from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
 _THUMBNAIL = Sizing(32, 32, canvas_step=32, reduced_decoding=True)
@@ -84,13 +84,17 @@ class LabelledPhoto:
         except ImageError as error:
             raise DataError(f"{self.path}: {error}") from error
 
+    def require_readable(self) -> None:
+        """Raises `ImageError` or `OSError` if the whole file cannot be decoded."""
+        decode(self.path.read_bytes(), _THUMBNAIL)
+
 
 def only_readable(photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
     """Decodes each photo once, and leaves out with a warning those that fail."""
 
     def is_readable(photo: LabelledPhoto) -> bool:
         try:
-            decode(photo.path.read_bytes(), _THUMBNAIL)
+            photo.require_readable()
         except (ImageError, OSError) as error:
             _log.warning("warning: %s: left out, since %s", photo.path, error)
             return False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
 from roiserve.core.errors import DataError
-from roiserve.images.suffixes import SUFFIXES
+from roiserve_client.embedding import PHOTO_SUFFIXES
 
 PHOTO_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 """The usual names, each with that of the folder where YOLO's labels then lie."""
@@ -66,7 +66,7 @@ class Tree:
             raise DataError(f"{root} is not a folder")
         self.root = root
         self._files = sorted(_walk(root))
-        self.photos = self.with_suffix(*SUFFIXES)
+        self.photos = self.with_suffix(*PHOTO_SUFFIXES)
         self._splits: dict[Path, str | None] = {}
         self._by_stem: dict[str, _Group] = defaultdict(_Group)
         for photo in self.photos:
@@ -98,7 +98,7 @@ class Tree:
         """
         *folders, file = re.split(r"[/\\]", _folded(name))
         stem, suffix = os.path.splitext(file)  # noqa: PTH122 - `Path` refuses some names
-        group = self._by_stem.get(stem if suffix in SUFFIXES else file, _Group())
+        group = self._by_stem.get(stem if suffix in PHOTO_SUFFIXES else file, _Group())
         if len(group.photos) > 1:
             by_path = group.sharing_most(_folder_from_end, folders[::-1])
             own = [_folder_from_end(by_path.photos[0], index) for index in range(len(folders))]
