@@ -21,6 +21,13 @@ from tests.server.scenes import fails
 from tests.server.seeded import encode, photo
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
+COMPILERS_IMPORTED = """
+import sys, roiserve
+
+for folder in sys.argv[1:]:
+    roiserve.load(folder, "cpu").close()
+print([name for name in ("sympy", "torch._dynamo") if name in sys.modules])
+"""
 SETTINGS_ARE_KEPT = """
 import sys, warnings
 import torch
@@ -114,6 +121,13 @@ def test_what_cannot_be_loaded_is_named(model_folder):
 
 def test_no_setting_of_pillows_or_pytorchs_changes(model_folder):
     subprocess.run([sys.executable, "-c", SETTINGS_ARE_KEPT, model_folder], check=True)
+
+
+def test_running_a_model_imports_no_compiler(folder_of):
+    """Some of PyTorch's functions import them, which takes over a second and 150 MB."""
+    folders = [folder_of(kind) for kind in ("rfcn", "whole", "yolo", "dpm")]
+    command = [sys.executable, "-c", COMPILERS_IMPORTED, *folders]
+    assert subprocess.check_output(command, text=True) == "[]\n"
 
 
 def test_the_front_end_imports_no_torch():

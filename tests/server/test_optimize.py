@@ -16,6 +16,7 @@ from roiserve.models.layers.conv import Conv, Int8
 from roiserve.optimize import nnpack, onednn, optimize_for_cpu
 from roiserve.optimize.calibration import Statistics
 from roiserve.optimize.int8 import Int8Conv, Quantised, Quantiser, has_int8, quantise_weights
+from roiserve.optimize.probing import require_close
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import has_winograd
 from roiserve_ops import _winograd
@@ -107,6 +108,16 @@ def test_a_private_operator_that_has_changed_costs_only_speed(operator, model_fo
         assert sources.answers_of(engine, seeded.photo(128, 96))[0]
     assert "failed a check in torch" in caplog.text
     assert "a new argument" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [torch.full((2,), 0.2), torch.full((2,), torch.nan), torch.zeros(1), torch.zeros(2).int()],
+)
+def test_a_probe_refuses_a_wrong_answer(answer):
+    require_close(torch.full((2,), 0.05), torch.zeros(2), tolerance=0.1)
+    with pytest.raises(ValueError, match=r"off by|it gave"):
+        require_close(answer, torch.zeros(2), tolerance=0.1)
 
 
 @on_x86

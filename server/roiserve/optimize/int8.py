@@ -9,7 +9,7 @@ from roiserve.models.layers.conv import Conv, Int8
 from roiserve.optimize.calibration import Statistics
 from roiserve.optimize.onednn import has_onednn
 from roiserve.optimize.packing import Packings, shared
-from roiserve.optimize.probing import probe
+from roiserve.optimize.probing import probe, require_close
 from roiserve.optimize.winograd_int8 import WinogradInt8
 from roiserve_ops import _bytes
 
@@ -131,9 +131,8 @@ def has_int8() -> bool:
     for int8, added in ((Int8.INPUT, residual.clone()), (Int8.BOTH, quantised_residual)):
         plain = Conv(16, 16, 3, relu=True, int8=int8)
         in_int8 = Int8Conv(plain, seen)
-        actual = [_as_floats(in_int8(input)), _as_floats(in_int8(input, added))]
-        expected = [plain(input), plain(input, residual)]
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0.05)
+        require_close(_as_floats(in_int8(input)), plain(input), tolerance=0.05)
+        require_close(_as_floats(in_int8(input, added)), plain(input, residual), tolerance=0.05)
     return True
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.optimize.probing import probe
+from roiserve.optimize.probing import probe, require_close
 
 MAX_KERNEL_SIDE = 16
 _MAX_CELLS = 300_000
@@ -44,5 +44,5 @@ def has_nnpack() -> bool:
         return False
     mosaic, bank = torch.randn(8, 20, 20), torch.randn(4, 8, 6, 6)
     expected = functional.conv2d(mosaic, bank)
-    torch.testing.assert_close(NnpackFilters(bank)(mosaic), expected, rtol=0, atol=1e-2)
+    require_close(NnpackFilters(bank)(mosaic), expected, tolerance=1e-2)
     return True

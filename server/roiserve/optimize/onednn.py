@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv, activated
 from roiserve.optimize.packing import Packings, shared
-from roiserve.optimize.probing import probe
+from roiserve.optimize.probing import probe, require_close
 
 
 class OneDnnConv(nn.Module):
@@ -98,6 +98,5 @@ def _require_plain_answers(dtype: torch.dtype, tolerance: float) -> None:
     for relu, leak in ((False, 0.0), (True, 0.0), (True, 0.1)):
         plain = Conv(16, 16, 3, relu=relu, leak=leak).to(dtype)
         fused = OneDnnConv(plain)
-        expected = plain(input), plain(input, residual)
-        actual = fused(input), fused(input, residual.clone())
-        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+        require_close(fused(input), plain(input), tolerance)
+        require_close(fused(input, residual.clone()), plain(input, residual), tolerance)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 
 import torch
+from torch import Tensor
 
 _log = logging.getLogger(__name__)
 
@@ -35,3 +36,11 @@ def probe(feature: str) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
         return passes
 
     return decorate
+
+
+def require_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Raises if the two differ. `torch.testing` would import SymPy, which takes 50 MB."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise ValueError(f"it gave {actual.dtype} {list(actual.shape)}")
+    if not torch.allclose(actual, expected, rtol=0, atol=tolerance):
+        raise ValueError(f"its answer is off by {(actual - expected).abs().max():.3g}")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.onednn import OneDnnConv
 from roiserve.optimize.packing import shared
-from roiserve.optimize.probing import probe
+from roiserve.optimize.probing import probe, require_close
 from roiserve_ops import _winograd
 
 # A thread reads all of the filters, which takes longer than the products of fewer tiles would.
@@ -56,5 +56,5 @@ def has_winograd() -> bool:
     plain, input = Conv(32, 64, 3, relu=True), torch.randn(2, 32, 9, 14)
     filters = _winograd.transform_filters(plain.weight)
     actual = _winograd.convolve(input, filters, cast(Tensor, plain.bias), slope=0)
-    torch.testing.assert_close(actual, plain(input), rtol=0, atol=1e-4)
+    require_close(actual, plain(input), tolerance=1e-4)
     return True

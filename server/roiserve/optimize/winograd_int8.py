@@ -8,7 +8,7 @@ from torch import Tensor
 
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.packing import shared
-from roiserve.optimize.probing import probe
+from roiserve.optimize.probing import probe, require_close
 from roiserve_ops import _bytes, _winograd, _winograd_bytes
 
 _MIN_TILES_PER_THREAD = 24
@@ -60,5 +60,5 @@ def has_winograd_int8() -> bool:
     plain, input = Conv(32, 64, 3), torch.randint(256, (2, 32, 9, 14), dtype=torch.uint8)
     actual = WinogradInt8(plain)(input, (0.01, 100), (0.02, 128))
     expected = (plain(0.01 * (input - 100.0)) / 0.02 + 128).clamp(0, 255)
-    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=1.5)
+    require_close(actual.float(), expected, tolerance=1.5)
     return True

@@ -24,10 +24,11 @@ class PyramidProposalNetwork(nn.Module):
         self.settings, self.strides = spec.proposals, spec.backbone.strides
         self.conventions = CONVENTIONS[spec.origin]
         levels = zip(self.settings.anchor_sizes, self.settings.anchor_ratios, strict=True)
-        anchors = torch.stack(
-            [_cell_anchors(*level, self.conventions.sizes_first) for level in levels]
-        )
-        anchors = anchors.round() if self.conventions.whole_anchors else anchors
+        with torch.device("cpu"):  # arithmetic on the meta device would import PyTorch's compiler
+            anchors = torch.stack(
+                [_cell_anchors(*level, self.conventions.sizes_first) for level in levels]
+            )
+            anchors = anchors.round() if self.conventions.whole_anchors else anchors
         self.register_buffer("cell_anchors", anchors, persistent=False)
         width = spec.backbone.channels
         self.hidden = convolution_stack([width] * (1 + self.settings.convolutions))
