@@ -4,8 +4,11 @@ import asyncio
 import json
 import math
 import multiprocessing
+import threading
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -13,6 +16,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from roiserve_client import Client, _async_client, _client, _errors
+from roiserve_client._pool import Pool
+from roiserve_client._proto import messages
 from tests.server.running import wait_until
 from tests.server.scenes import fails, image, scene, scripted
 from tests.server.stand_in import BREAKS_THE_DEVICE
@@ -214,3 +219,25 @@ def test_a_terminal_gets_a_progress_bar(folder, capsys, monkeypatch):
         assert not capsys.readouterr().err
         s.client.detect_folder(folder)
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_stream_that_is_collected_while_a_channel_is_chosen_blocks_nothing():
+    stream = ExitStack()
+
+    def connect(is_extra):
+        if is_extra:
+            stream.close()  # as the garbage collector may, at any allocation
+        return Mock()
+
+    pool = Pool(connect)
+    pool.learn(pool.first, messages.DetectResponse(front_end=0, front_ends=2))
+    stream.enter_context(pool.least_busy())
+    chosen = []
+
+    def choose():
+        with pool.least_busy() as channel:
+            chosen.append(channel)
+
+    threading.Thread(target=choose, daemon=True).start()
+    wait_until(lambda: chosen)
+    assert chosen[0] is not pool.first

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from typer.testing import CliRunner
 
 import roiserve
@@ -83,6 +84,18 @@ def test_an_imported_model_runs_in_int8(name, photos, tmp_path):
     folder = calibrated_copy(tmp_path / "it", photos)
     assert 0 < error_in_int8(folder) < 0.1
     assert len(sources.answers_of(on_cpu(folder), seeded.photo(128, 96))[0]) > 20
+
+
+def test_a_box_head_of_odd_width_runs_in_int8(photos, tmp_path):
+    torch.manual_seed(0)
+    heads = {"box_head": TwoMLPHead(256 * 7 * 7, 33), "box_predictor": FastRCNNPredictor(33, 8)}
+    model = sources.torchvision_model("resnet18", **sources.SMALL)
+    for name, head in heads.items():
+        setattr(model.roi_heads, name, head)
+    roiserve.import_torchvision(model, tmp_path / "it")
+    folder, image = calibrated_copy(tmp_path / "it", photos), seeded.photo(128, 96)
+    best = [sources.answers_of(on_cpu(folder, way), image)[0].scores[0] for way in ("int8", "fp32")]
+    assert best[0] == pytest.approx(best[1], rel=0.1)
 
 
 def test_a_backbone_that_rounds_badly_is_left_in_float32(photos, tmp_path, caplog):

@@ -118,6 +118,7 @@ def test_a_crop_ignores_slivers_and_learns_what_no_tile_could_show_whole(spec):
     [
         ((3000, 4000), 60, None, "the median object is 9 pixels across.*Try --tile 576"),
         ((3000, 4000), 20, 576, "is 20 pixels across.*Try --tile 288"),
+        ((8000, 12000), 4, None, "Try --tile 320"),  # any smaller would give too many tiles
         ((448, 576), 22, None, "is 22 pixels across.*Try --size 1056"),
         ((3000, 4000), 60, 576, "is 60 pixels across, and a tenth are under 60\n$"),
     ],
@@ -187,3 +188,11 @@ def test_a_truncated_feature_file_is_computed_again(train, tmp_path):
     train(data, tmp_path / "second", epochs=1, cache=cache)
     first, second = (tmp_path / name / "heads.safetensors" for name in ("first", "second"))
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_tiles_that_show_no_object_are_an_error(train, tmp_path):
+    Image.new("RGB", (2000, 1500)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("0 0.5 0.5 0.0015 0.002")
+    (tmp_path / "classes.txt").write_text("speck")
+    with pytest.raises(DataError, match="every object is too small to learn"):
+        train(tmp_path, tmp_path / "model", tile=1900, size=128)
