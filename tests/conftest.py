@@ -33,6 +33,14 @@ def _seed():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _buffered_output():
+    """Commands buffer what they print, as they do for a user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONUNBUFFERED", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _own_record_of_trials(tmp_path_factory):
     """The hub's cache stays where it is."""
     with pytest.MonkeyPatch.context() as patch:

@@ -6,11 +6,13 @@ import re
 import signal
 import subprocess
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import typer.main
 
 from roiserve.cli.main import app
+from roiserve.cli.serve import _to_call
 from roiserve.engines.plan import PlanOptions
 from roiserve.engines.sources import sources_in
 from tests.server.running import (
@@ -146,6 +148,34 @@ def test_results_are_written_though_nobody_reads_the_rows(tmp_path):
         flags = ["--coco", tmp_path / "r.json", "--server", s.server.address]
         subprocess.run([*ROISERVE, "detect", tmp_path, *flags], stdout=closed, check=True)
     assert {row["image_id"] for row in json.loads((tmp_path / "r.json").read_text())} == set("abc")
+
+
+@pytest.mark.parametrize("command", ["--version", "models", "models --json"])
+def test_buffered_output_that_cannot_be_written_ends_cleanly(command, server):
+    def run(output):
+        variables = os.environ | {"ROISERVE_SERVER": server.address}
+        ended = subprocess.run(
+            [*ROISERVE, *command.split()], stdout=output, stderr=subprocess.PIPE, env=variables
+        )
+        return ended.returncode, ended.stderr
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed, Path("/dev/full").open("wb") as full:
+        assert run(closed) == (128 + signal.SIGPIPE, b"")
+        assert run(full) == (1, b"error: [Errno 28] No space left on device\n")
+
+
+@pytest.mark.parametrize(
+    ("listening", "called"),
+    [
+        ("0.0.0.0:1", "localhost:1"),
+        ("http://[::]:1/", "http://localhost:1/"),
+        ("10.0.0.0:1", "10.0.0.0:1"),
+    ],
+)
+def test_the_hints_give_an_address_that_can_be_called(listening, called):
+    assert _to_call(listening) == called
 
 
 def test_a_folder_keeps_a_name_that_has_an_unusual_space(tmp_path):

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -73,13 +74,19 @@ def _fill_standard_streams() -> None:
 def _announce(settings: Settings, addresses: "Addresses") -> None:
     lines = [f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}"]
     if addresses.http:
-        page = addresses.http.replace("//0.0.0.0:", "//localhost:").replace("[::]", "localhost")
-        lines.append(f"The page and the HTTP API are at {page}")
+        lines.append(f"The page and the HTTP API are at {_to_call(addresses.http)}")
     if settings.log_format is LogFormat.JSON:
         lines = [json_line(line) for line in lines]
     elif not (settings.tls_cert or settings.token_file):  # or the command would need more flags
-        lines.append(f"In another terminal, try:\n\n    {_next_command(addresses.grpc)}\n")
+        lines.append(
+            f"In another terminal, try:\n\n    {_next_command(_to_call(addresses.grpc))}\n"
+        )
     threading.Thread(target=_print_if_possible, args=lines, daemon=True).start()
+
+
+def _to_call(address: str) -> str:
+    """The address at which a caller on this machine finds a port that listens on every address."""
+    return re.sub(r"(?<![\w.])(0\.0\.0\.0|\[::\]):", "localhost:", address)
 
 
 def _print_if_possible(*lines: str) -> None:

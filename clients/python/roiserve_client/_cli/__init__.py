@@ -11,7 +11,7 @@ from roiserve_client._blocking import BlockingCalls
 from roiserve_client._cli import bench, detect, models
 from roiserve_client._cli.help import new_parser, overview
 from roiserve_client._cli.options import add_shared_options
-from roiserve_client._cli.printing import discard_output
+from roiserve_client._cli.printing import flush_output
 from roiserve_client._errors import Error
 from roiserve_client._text import printable
 
@@ -44,9 +44,11 @@ def as_a_program(*explained: type[Exception]) -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     explained += (Error, OSError)
     try:
-        yield
+        try:
+            yield
+        finally:
+            flush_output()
     except BrokenPipeError:  # as after `| head`
-        discard_output()
         sys.exit(128 + signal.SIGPIPE)
     except explained as error:
         logging.getLogger(__name__).error("error: %s", printable(error))

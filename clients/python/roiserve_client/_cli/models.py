@@ -51,4 +51,7 @@ def _print_table(models: list[Model], every_label: bool) -> None:
         cells = (model.name, family, size, model.plan, model.version[:12], classes)
         table.add_row(*(Text(printable(cell)) for cell in cells))
     width = None if sys.stdout.isatty() else 10_000  # a pipe gets whole rows
-    Console(width=width).print(table)
+    console = Console(width=width)
+    with console.capture() as rendered:  # Rich would end a closed pipe with a status of its own
+        console.print(table)
+    print(rendered.get(), end="")

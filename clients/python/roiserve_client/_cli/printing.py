@@ -24,6 +24,15 @@ def discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def flush_output() -> None:
+    """Writes what is still buffered, since a failure at exit could not be explained."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        discard_output()
+        raise
+
+
 class Table:
     """A row for each object. The columns' widths are known before any result."""
 
