@@ -47,6 +47,8 @@ def main(configs: Path) -> None:
         parts = path.relative_to(configs).parts
         if not parts[0].startswith(_NOT_MODELS) and (verdict := _verdict(path)):
             by_verdict[verdict].append(parts[0])
+    if not by_verdict:
+        raise typer.BadParameter(f"{configs} is neither zoo's `configs` folder")
     for verdict, folders in sorted(by_verdict.items(), key=lambda item: -len(item[1])):
         print(f"| {verdict} | {len(folders)} | {', '.join(dict.fromkeys(folders))} |")
 

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import torch
 import typer.main
 
 from roiserve.cli.main import app
@@ -24,7 +25,7 @@ from tests.server.running import (
     running_server,
 )
 from tests.server.scenes import image, scene
-from tests.server.seeded import encode, photo, small_spec, write_model
+from tests.server.seeded import encode, photo, small_spec, torchvision_whole, write_model
 
 COMMANDS = typer.main.get_command(app).commands
 ODD = "a\x1b[2J\nb"
@@ -181,3 +182,13 @@ def test_the_hints_give_an_address_that_can_be_called(listening, called):
 def test_a_folder_keeps_a_name_that_has_an_unusual_space(tmp_path):
     (tmp_path / "猫\u3000犬").mkdir()
     assert [one.name for one in sources_in(tmp_path, PlanOptions())] == ["猫\u3000犬"]
+
+
+def test_an_import_is_written_though_nobody_reads_its_report(tmp_path):
+    torch.save(torchvision_whole().state_dict(), tmp_path / "model.pth")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed:
+        command = [*ROISERVE, "import", tmp_path / "model.pth", "--out", tmp_path / "out"]
+        subprocess.run(command, stdout=closed, check=True)
+    assert (tmp_path / "out/model.json").exists()

@@ -176,3 +176,8 @@ def test_a_drawn_clip_keeps_its_rate_and_the_shape_of_its_pixels(tmp_path):
     assert read == {(5, Fraction(4, 3))}
     with av.open(tmp_path / "a.mp4") as clip:
         assert clip.duration / av.time_base == pytest.approx(2)
+
+
+def test_a_file_that_pillow_cannot_read_is_explained():
+    with pytest.raises(OSError, match=r"cannot read this kind of file\. A HEIC needs pillow-heif"):
+        draw(b"not a picture", [])

@@ -77,6 +77,13 @@ def test_a_photo_that_cannot_be_run_as_asked_ends_the_evaluation(model_folder, s
             roiserve_here("eval", *model, tmp_path, "--tile=32")
 
 
+def test_labels_that_are_not_the_models_are_shown_beside_its_own(server, tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "a.png")
+    (tmp_path / "a.xml").write_text(f"<annotation>{OBJECT.format('cat', 1, 1, 9, 9)}</annotation>")
+    with pytest.raises(DataError, match="Theirs are 'cat', and the model's are 'blue', 'green'"):
+        roiserve_here("eval", "seeded", tmp_path, "--server", server.address)
+
+
 def test_eval_warns_of_training_photos(model_folder, tmp_path):
     data = write_squares(tmp_path, val=3)
     (data / "ImageSets/Main/trainval.txt").write_text("val1\nval2")

@@ -80,6 +80,8 @@ def test_objects_beside_the_weights_are_inert(imported, weights, plain, caplog):
     files, printed = imported(checkpoint | {"args": argparse.Namespace(min_size=600)})
     assert files == plain
     assert "guessed  --anchor-sizes" in printed
+    assert "settings:\n  guessed  --short-side 800\n" in printed
+    assert "Check --short-side and --long-side first" in printed
     assert "'hyper_parameters.anchor_sizes' is (8, 16, 32)" in caplog.text
     assert "'args.min_size' is 600" in caplog.text
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 import grpc
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from roiserve_client._errors import Error, invalid
 from roiserve_client._proto import messages
@@ -99,7 +99,12 @@ def _open(data: bytes) -> Image.Image:
         if pillow_heif.is_supported(file):
             return pillow_heif.HeifImageFile(file)  # type: ignore[no-untyped-call]
     file.seek(0)
-    return Image.open(file)
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        raise UnidentifiedImageError(
+            "Pillow cannot read this kind of file. A HEIC needs pillow-heif."
+        ) from None
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -6,6 +6,7 @@ The two are released together. Other programs should not import this module, whi
 from roiserve_client._cli import COMMANDS, as_a_program, run_command
 from roiserve_client._cli.help import new_parser, overview
 from roiserve_client._cli.options import DEFAULT_SERVER, connect
+from roiserve_client._cli.printing import discard_output
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
 from roiserve_client._drawing import Outlined, draw_boxes
 from roiserve_client._folders import PHOTO_SUFFIXES, find_photos
@@ -25,6 +26,7 @@ __all__ = [
     "Outlined",
     "as_a_program",
     "connect",
+    "discard_output",
     "draw_boxes",
     "find_photos",
     "messages",

@@ -98,4 +98,6 @@ def _where(host: str) -> tuple[socket.AddressFamily, str]:
 
 def cannot_listen(host: str, port: int, flag: str) -> RoiserveError:
     address = host_and_port(host, port)
-    return RoiserveError(f"cannot listen on {address}. If it is in use, pass another {flag}.")
+    return RoiserveError(
+        f"cannot listen on {address}. If a server has it already, stop that or pass another {flag}."
+    )

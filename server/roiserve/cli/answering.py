@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import compress
+from textwrap import shorten
 from typing import NamedTuple
 
 from roiserve.core.errors import Code, DataError, ImageError, RequestError
@@ -24,6 +25,7 @@ from roiserve_client.embedding import model_named, with_progress
 
 _log = logging.getLogger(__name__)
 _CALLERS = 8
+_MAX_LIST_LENGTH = 200
 
 
 class _Answer(NamedTuple):
@@ -136,11 +138,19 @@ def _collect(
 def _check_labels(known: Collection[str], photos: Sequence[LabelledPhoto]) -> None:
     present = {label for photo in photos for label in compress(photo.labels, ~photo.crowd)}
     if present and present.isdisjoint(known):
-        raise DataError(f"the photos have none of the model's labels: {', '.join(known)}")
+        raise DataError(
+            f"the photos have none of the model's labels. Theirs are {_listed(sorted(present))}, "
+            f"and the model's are {_listed(known)}. To name an imported model's classes, import "
+            f"it with --labels."
+        )
     if unknown := sorted(present.difference(known)):
         _log.warning(
             "warning: the model has no label for these, which score 0: %s", ", ".join(unknown)
         )
+
+
+def _listed(labels: Iterable[str]) -> str:
+    return shorten(", ".join(map(repr, labels)), _MAX_LIST_LENGTH)
 
 
 def _scores_masks(has_masks: bool, photos: Sequence[LabelledPhoto]) -> bool:

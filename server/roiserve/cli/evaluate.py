@@ -20,6 +20,7 @@ from roiserve.cli.options import (
     JsonOption,
     KeyOption,
     TokenOption,
+    tell,
 )
 from roiserve.cli.process import tune_process
 from roiserve.core.errors import DataError
@@ -199,7 +200,7 @@ def _print_table(report: _Report) -> None:
     rows.append([f"mAP on {report.photos} photos", *means])
     width = max(len(name) for name, *_ in rows)
     for name, *cells in rows:
-        print(f"{name:{width}}", *(f"{text:>9}" for text in cells))
+        tell(" ".join([f"{name:{width}}", *(f"{text:>9}" for text in cells)]))
 
 
 def _print_json(report: _Report) -> None:
@@ -214,4 +215,4 @@ def _print_json(report: _Report) -> None:
         **entries,
         "operating_points": points,
     }
-    print(json.dumps(document, indent=2))
+    tell(*json.dumps(document, indent=2).splitlines())

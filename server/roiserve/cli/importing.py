@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from roiserve.cli.options import OutOption, announce_folder
+from roiserve.cli.options import OutOption, announce_folder, tell
 from roiserve.cli.process import tune_process
 from roiserve.core.errors import ModelError
 from roiserve.system.files import whole_folder
-from roiserve_client.embedding import find_photos, printable
+from roiserve_client.embedding import find_photos
 
 if TYPE_CHECKING:
     from roiserve.convert.importers.rcnn.settings import Choices
@@ -145,7 +145,7 @@ def _write(
         open_folder(sources[0]).copy_to(out)
     else:
         spec, detector = dpm.from_dpm(_existing(first), choices.labels)
-        print(printable(f"This is a DPM of {spec.origin}'s. Its label is {spec.labels[0]}."))
+        tell(f"This is a DPM. Its label is {spec.labels[0]}.")
         save_model(out, spec, detector)
 
 
@@ -167,9 +167,9 @@ def _import_darknet(
     labels = read_labels(names[0]) if names else labels
     spec, detector = from_darknet(cfgs[0], weights[0], labels, letterbox)
     canvas = spec.preprocessing
-    print(f"This is a YOLO model, for {canvas.width} by {canvas.height} pixels ({canvas.fit}).")
+    tell(f"This is a YOLO model, for {canvas.width} by {canvas.height} pixels ({canvas.fit}).")
     if labels is None:
-        print(f"Its {len(spec.labels)} classes are numbered, since no .names file was given.")
+        tell("Its classes are numbered, since no .names file was given.")
     save_model(out, spec, detector)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from roiserve.cli.options import tell
 from roiserve.convert.importers.published import PUBLISHED, published_labels, published_model
 from roiserve.convert.importers.rcnn import checking, comparing
 from roiserve.convert.importers.rcnn.files import ImportedFile, from_file
@@ -18,9 +19,13 @@ from roiserve.images.decoding import decode_file
 from roiserve.images.opening import OpenedImage
 from roiserve.spec import ImportedSpec
 from roiserve.store.folder import load_model, save_model
-from roiserve_client.embedding import printable
 
 _log = logging.getLogger(__name__)
+_FRAMEWORKS = {
+    "torchvision": "torchvision",
+    "detectron2": "Detectron2",
+    "mmdetection": "MMDetection",
+}
 _TOLERATED_SHARE = 0.05  # a near tie in NMS can go either way
 
 
@@ -42,15 +47,15 @@ def import_rcnn(
 
 def _import_file(file: ImportedFile, photos: list[Path], out: Path) -> None:
     spec, settings = file.model.spec, file.settings
-    print(*map(printable, _report(file)), sep="\n", flush=True)
+    tell(*_report(file))
     for warning in settings.warnings:
         _log.warning("warning: %s", warning)
     if photos and spec.origin != "torchvision":
-        raise ModelError(f"--check runs torchvision, but this is {spec.origin}'s")
+        raise ModelError(f"--check runs torchvision, but this is {_FRAMEWORKS[spec.origin]}'s")
     save_model(out, spec, file.model.detector)
     if photos:
         _check(out, checking.rebuild(spec, file.layout, settings.peek("epsilon")), photos)
-        print(
+        tell(
             "The check shows that the weights arrived whole. It cannot see a wrong setting, since "
             "torchvision ran with the same ones, guesses included."
         )
@@ -58,19 +63,23 @@ def _import_file(file: ImportedFile, photos: list[Path], out: Path) -> None:
 
 def _report(file: ImportedFile) -> Iterator[str]:
     spec = file.model.spec
-    yield f"This is {spec.origin}'s {_kind(spec)}, on {_trunk(spec)}."
+    yield f"This is {_FRAMEWORKS[spec.origin]}'s {_kind(spec)}, on {_trunk(spec)}."
     if file.layout.choice:
         yield file.layout.choice
-    yield f"The names of its {len(spec.labels)} classes are {file.labels.source}."
+    classes = "1 class" if len(spec.labels) == 1 else f"{len(spec.labels)} classes"
+    yield f"It has {classes}. The names are {file.labels.source}."
     if file.config:
         yield f"Its configuration was read from {file.config}."
     yield "Its weights cannot reveal these settings:"
     lines = {_spelling(name, one.value): one.source for name, one in file.settings.used.items()}
+    flags_first = sorted(lines, key=lambda line: "--" not in line)
     for source in ("given", "read", "guessed"):
-        yield from (f"  {source:8} {line}" for line in lines if lines[line] == source)
+        yield from (f"  {source:8} {line}" for line in flags_first if lines[line] == source)
     if "guessed" in lines.values():
         fix = "its flag" if spec.origin == "torchvision" else "its flag or the configuration file"
         yield f"A wrong guess gives worse answers, and no error. Use {fix}, or edit model.json."
+    if file.settings.used["preprocessing.short_side"].source == "guessed":
+        yield "Check --short-side and --long-side first, since training often changes them."
     if spec.backbone.trunk.startswith("mobilenet"):
         yield "The 320 model needs --short-side 320 --long-side 640 --proposals 150."
 
@@ -124,11 +133,11 @@ def _check(folder: Path, peer: Any, photos: Iterable[Path]) -> None:
         )
         agreements = comparing.compare_whole(ours, theirs, spec.thresholds)
         for what, (same, different) in agreements.items():
-            print(f"{printable(photo)}: {same} {what} match torchvision's, {different} differ")
+            tell(f"{photo}: {same} {what} match torchvision's, {different} differ")
             matched[what] += same
             unmatched[what] += different
     for what, count in unmatched.items():
         if count > max(1, _TOLERATED_SHARE * matched[what]):
             raise ModelError(f"the imported model does not give torchvision's {what}")
     if not matched["boxes"]:
-        print("Nothing was found in these photos, so the check shows little.")
+        tell("Nothing was found in these photos, so the check shows little.")

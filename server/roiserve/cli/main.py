@@ -83,8 +83,8 @@ _add(
     "model_final.pth config.yaml --out my-model --calibrate photos/",
 )
 _add("export", export, _MODELS, "my-model --out my-onnx")
-_add("train", train, _MODELS, "photos/ --out my-model", "aerial/ --out cars --tile 576")
-_add("eval", evaluate, _MODELS, "my-model photos/ --draw worst/")
+_add("train", train, _MODELS, "labelled/ --out my-model", "aerial/ --out cars --tile 576")
+_add("eval", evaluate, _MODELS, "my-model labelled/ --draw worst/")
 
 
 def _drop_service_links() -> None:

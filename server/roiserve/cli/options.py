@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from roiserve.settings import COMPUTING
-from roiserve_client.embedding import printable
+from roiserve_client.embedding import discard_output, printable
 
 OUTPUT, SERVER = "Output", "With a server"
 
@@ -50,7 +50,15 @@ CertOption = Annotated[
 KeyOption = Annotated[Path | None, _file_for_server("ROISERVE_KEY_FILE", "That certificate's key.")]
 
 
+def tell(*lines: str) -> None:
+    """Prints part of a command's report. If its reader has left, the command's work goes on."""
+    try:
+        print(*map(printable, lines), sep="\n", flush=True)
+    except BrokenPipeError:
+        discard_output()
+
+
 def announce_folder(folder: Path, *flags: str) -> None:
     """Says that a model folder has been written, and how to serve it."""
     command = shlex.join(["roiserve", "serve", str(folder.absolute()), *flags])
-    print(printable(f"Wrote {folder}. To serve it: {command}"))
+    tell(f"Wrote {folder}. To serve it: {command}")

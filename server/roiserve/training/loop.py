@@ -73,19 +73,21 @@ class Trainer:
     ) -> None:
         """`views` has a row for each photo or tile. Each epoch shows a row's next view."""
         differentiate = partial(self._differentiate, features)
-        steps_an_epoch = math.ceil(len(views) / _PHOTOS_PER_STEP)
+        steps_per_epoch = math.ceil(len(views) / _PHOTOS_PER_STEP)
+        if self._steps_done:
+            _log.info("Resuming after step %d of %d", self._steps_done, epochs * steps_per_epoch)
         saved_at = time.monotonic()
-        for epoch in range(self._steps_done // steps_an_epoch, epochs):
+        for epoch in range(self._steps_done // steps_per_epoch, epochs):
             random = np.random.default_rng([seed, epoch])
             shown = [views[i][(i + epoch) % len(views[i])] for i in random.permutation(len(views))]
             seeds = random.integers(1 << 62, size=len(shown)).tolist()
             starts = range(
-                self._steps_done % steps_an_epoch * _PHOTOS_PER_STEP, len(shown), _PHOTOS_PER_STEP
+                self._steps_done % steps_per_epoch * _PHOTOS_PER_STEP, len(shown), _PHOTOS_PER_STEP
             )
             losses = []
             for start in with_progress(starts, len(starts), f"Epoch {epoch + 1} of {epochs}"):
                 batch = slice(start, start + _PHOTOS_PER_STEP)
-                rate = _rate((self._steps_done + 0.5) / (epochs * steps_an_epoch))
+                rate = _rate((self._steps_done + 0.5) / (epochs * steps_per_epoch))
                 results = workers.map(differentiate, shown[batch], seeds[batch])
                 losses.append(self._step(results, rate, workers) / len(shown[batch]))
                 if (
@@ -142,8 +144,8 @@ class Trainer:
         by_class = average_precisions([view.shown for view in views], workers.map(detect, views))
         if not by_class:
             return ""
-        kind = "tiles" if views[0].crop else "photos"
-        return f", mAP {mean(by_class.values()):.1f} on {len(views)} held-out {kind}"
+        kind, plural = "tile" if views[0].crop else "photo", "s" if len(views) > 1 else ""
+        return f", mAP {mean(by_class.values()):.1f} on {len(views)} held-out {kind}{plural}"
 
 
 def _size(view: View) -> Tensor:

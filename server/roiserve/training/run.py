@@ -177,6 +177,8 @@ def _fill(
     cache: FeatureCache, views: Sequence[View], live: LiveFeatures, workers: Executor
 ) -> None:
     missing = [view for view in views if view not in cache]
+    if not missing:
+        return
     cache.require_room(missing)
     _log.info("Computing the backbone's features for %d views", len(missing))
     live = replace(live, trunk=copy.deepcopy(live.trunk))  # the model's own may have to be saved
