@@ -158,7 +158,7 @@ def test_auto_stays_in_float32_on_a_cpu_and_int8_is_explained(small, tmp_path, m
         open_engine(str(tmp_path / "it"), "cpu", PlanOptions(precision="int8"))
 
 
-def test_an_exported_yolo_takes_onnx_runtime_even_on_a_cpu_with_bf16(tmp_path, monkeypatch):
+def test_a_large_yolo_takes_onnx_runtime_only_where_pytorch_has_no_winograd(tmp_path, monkeypatch):
     monkeypatch.setattr("roiserve.engines.choice.cpu_multiplies_bfloat16", lambda: True)
     (cfg := tmp_path / "dense.cfg").write_text(SMALL_CFG.replace("groups=8", "groups=1"))
     roiserve_here(
@@ -168,7 +168,9 @@ def test_an_exported_yolo_takes_onnx_runtime_even_on_a_cpu_with_bf16(tmp_path, m
     given = (folder, folder.load, torch.device("cpu"), PlanOptions())
     assert choose_plan(*given) == Plan("torch", "fp32", 4)
     folder.graph.touch()
-    assert choose_plan(*given) == Plan("onnxruntime", "fp32", 4)
+    for has_onednn, engine in ((True, "torch"), (False, "onnxruntime")):
+        monkeypatch.setattr("roiserve.engines.choice.has_onednn", lambda has=has_onednn: has)
+        assert choose_plan(*given) == Plan(engine, "fp32", 4)
 
 
 def test_crlf_comments_and_the_old_header_change_nothing(small, tmp_path):

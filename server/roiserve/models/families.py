@@ -134,6 +134,7 @@ FAMILIES: dict[str, Family[Any]] = {
         lambda spec: 50 if spec.has_groups else 150,
         "yolo",
         has_tiny_layers=lambda spec: spec.has_groups,
+        has_large_maps=lambda spec: not spec.has_groups,
     ),
     "dpm": Family(DpmSpec, PartDetector, lambda _: 0, "dpm"),  # its sides are only a limit
 }
