@@ -11,10 +11,10 @@ from typing import NamedTuple, Self
 
 from prometheus_client import CollectorRegistry
 
-from roiserve.api.doors import doors
 from roiserve.api.http.probes import metrics_port
 from roiserve.api.ports import Listening, host_and_port, resolve_host
 from roiserve.api.security import Tokens, checked_tls
+from roiserve.api.transports import transports
 from roiserve.core.errors import RoiserveError
 from roiserve.engines.hardware import cap_memory, choose_devices
 from roiserve.engines.plan import PlanOptions
@@ -161,7 +161,11 @@ class App:
                 opened = await open_ports()
                 return Addresses(opened["grpc"], metrics_url, opened.get("http"))
 
-            ports = front_ends.doors(settings) if front_ends else doors(self.service, settings)
+            ports = (
+                front_ends.transports(settings)
+                if front_ends
+                else transports(self.service, settings)
+            )
             async with ports as open_ports:
                 yield open_all
 

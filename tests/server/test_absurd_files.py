@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from roiserve.convert.importers.darknet.importer import from_darknet
 from roiserve.convert.importers.dpm import matlab
+from roiserve.convert.importers.labels import read_labels
 from roiserve.convert.importers.rcnn.configs.files import load_file
 from roiserve.core.errors import DataError, ModelError
 from roiserve.store.folder import load_model, open_folder
@@ -158,3 +159,9 @@ def test_a_mat_file_that_crashes_or_swamps_its_reader_is_explained(tmp_path):
         path.write_bytes(whole.replace(old, new, 1))
         with pytest.raises(ModelError, match=f"damaged, or not a MATLAB file: {cause}"):
             matlab.load_variable(path, "model")
+
+
+def test_a_huge_list_of_labels_is_refused(tmp_path):
+    (tmp_path / "labels.txt").write_bytes(b"a\n" * (9 << 20))
+    with pytest.raises(ModelError, match="limit of 16 MiB"):
+        read_labels(tmp_path / "labels.txt")

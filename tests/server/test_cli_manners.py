@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -151,13 +152,19 @@ def test_results_are_written_though_nobody_reads_the_rows(tmp_path):
     assert {row["image_id"] for row in json.loads((tmp_path / "r.json").read_text())} == set("abc")
 
 
-@pytest.mark.parametrize("command", ["--version", "models", "models --json"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        [*ROISERVE, "--version"],
+        [*ROISERVE, "models"],
+        [*ROISERVE, "models", "--json"],
+        [sys.executable, "-c", "from roiserve_client._cli import main; main()", "--help"],
+    ],
+)
 def test_buffered_output_that_cannot_be_written_ends_cleanly(command, server):
     def run(output):
         variables = os.environ | {"ROISERVE_SERVER": server.address}
-        ended = subprocess.run(
-            [*ROISERVE, *command.split()], stdout=output, stderr=subprocess.PIPE, env=variables
-        )
+        ended = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, env=variables)
         return ended.returncode, ended.stderr
 
     reader, writer = os.pipe()

@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+import sys
 from fractions import Fraction
 from importlib.resources import files
 from itertools import combinations
@@ -178,6 +179,9 @@ def test_a_drawn_clip_keeps_its_rate_and_the_shape_of_its_pixels(tmp_path):
         assert clip.duration / av.time_base == pytest.approx(2)
 
 
-def test_a_file_that_pillow_cannot_read_is_explained():
-    with pytest.raises(OSError, match=r"cannot read this kind of file\. A HEIC needs pillow-heif"):
+def test_a_file_that_pillow_cannot_read_is_explained(monkeypatch):
+    with pytest.raises(OSError, match=r"cannot read this kind of file$"):
         draw(b"not a picture", [])
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(OSError, match="a HEIC needs `pip install pillow-heif`"):
+        draw(b"\0\0\0\x18ftypheic", [])

@@ -22,7 +22,7 @@ from roiserve.engines.plan import PlanOptions
 from roiserve.engines.sources import named_source
 from roiserve.front_ends.arena import Arena, create_arena
 from roiserve.service.admission import Admission
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 from roiserve_client import Client
 from roiserve_client.embedding import SERVICE, messages
 from tests.server.running import (
@@ -190,7 +190,7 @@ def test_a_front_end_that_dies_is_replaced_and_leaks_nothing(s):
     s.model.gate.clear()
     lost, kept = [call_on(s.channels[0]) for _ in range(5)], call_on(s.channels[1], 131)
     wait_until(lambda: s.server.metric("roiserve_requests_in_flight") == 6 and s.model.batches)
-    s.front_ends._members[0].process.kill()
+    s.front_ends._handles[0].process.kill()
     assert {call.code().name for call in lost} == {"UNAVAILABLE"}
     wait_until(lambda: s.server.metric("roiserve_front_end_restarts_total") == 1)
     assert s.front_ends.in_flight == 1
@@ -271,7 +271,7 @@ def test_a_dead_scheduler_ends_the_server(ending, status):
 
 def test_a_front_end_that_hangs_is_replaced(monkeypatch):
     with scene(open_gate=True, front_ends=1) as s:
-        member = s.front_ends._members[0]
+        member = s.front_ends._handles[0]
         member.process.send_signal(signal.SIGSTOP)
         with monkeypatch.context() as patch:
             patch.setattr("roiserve.front_ends.supervisor._SILENT_TICKS", 1)
@@ -284,7 +284,7 @@ def test_the_server_is_unready_until_a_replacement_can_open_its_ports():
     with scene(open_gate=True, front_ends=1) as s, socket.create_server(("127.0.0.1", 0)) as taken:
         settings, health = s.front_ends._settings, s.scheduler.health
         s.front_ends._settings = replace(settings, port=taken.getsockname()[1])
-        s.front_ends._members[0].process.kill()
+        s.front_ends._handles[0].process.kill()
         wait_until(lambda: s.server.metric("roiserve_front_end_restarts_total") >= 2)
         assert (health.is_ready(), s.server.metric("roiserve_front_ends")) == (False, 0)
         s.front_ends._settings = settings
@@ -314,12 +314,12 @@ def test_an_arena_keeps_its_images_apart_and_gets_all_its_room_back():
 
 def test_front_ends_never_admit_more_than_the_limits_together():
     async def admit_at_random():
-        board, random = Board.create(3), np.random.default_rng(0)
-        board.give_slot("model")
+        counters, random = SharedCounters.create(3), np.random.default_rng(0)
+        counters.give_slot("model")
         lanes, places = [], []
         for number in range(3):
-            own = Board(board.descriptor, 3, number)
-            own.slots = board.slots
+            own = SharedCounters(counters.descriptor, 3, number)
+            own.slots = counters.slots
             lanes.append(Admission(24, 1000, own.share_of("model")))
         fullest = 0
         for caller in range(2000):
@@ -329,7 +329,7 @@ def test_front_ends_never_admit_more_than_the_limits_together():
             lane = lanes[random.choice(3, p=[0.8, 0.15, 0.05])]
             with suppress(QueueFullError):
                 places.append((lane, lane.admit(caller, int(random.integers(1, 80)), 1)))
-            assert board.total_requests() == len(places) <= 24
+            assert counters.total_requests() == len(places) <= 24
             assert sum(lane.bytes for lane in lanes) <= 1000
             fullest = max(fullest, len(places))
         return fullest

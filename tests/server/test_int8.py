@@ -19,6 +19,7 @@ from roiserve.models.preprocessing.batching import Batching
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import measure
 from roiserve.optimize.int8 import Quantiser
+from roiserve.optimize.int8_linear import PooledInt8Linear, RowScaledInt8Linear
 from roiserve.optimize.int8_pyramid import level_limits
 from roiserve.store.folder import CALIBRATION_FILE, load_model
 from tests.conftest import ON_X86
@@ -96,6 +97,9 @@ def test_a_box_head_of_odd_width_runs_in_int8(photos, tmp_path):
     folder, image = calibrated_copy(tmp_path / "it", photos), seeded.photo(128, 96)
     best = [sources.answers_of(on_cpu(folder, way), image)[0].scores[0] for way in ("int8", "fp32")]
     assert best[0] == pytest.approx(best[1], rel=0.1)
+    layers = on_cpu(folder, "int8")._detector.roi_head.hidden
+    assert isinstance(layers[0], PooledInt8Linear)
+    assert not isinstance(layers[1], RowScaledInt8Linear)
 
 
 def test_a_backbone_that_rounds_badly_is_left_in_float32(photos, tmp_path, caplog):

@@ -107,6 +107,7 @@ def test_a_changed_folder_is_reloaded_under_load_and_a_broken_one_is_not(
             wait_until(lambda cause=cause: cause in log.read_text())
             assert client.detect(data).model_digest == second.model_digest
         assert f"version {second.model_version[:12]} goes on serving" in log.read_text()
+        assert f"Reloaded live, version {second.model_version[:12]}" in log.read_text()
         assert reloads("failed") >= 3
         assert server.metric("roiserve_model_stale") == 1
         assert server.http_status("/readyz") == 200

@@ -22,6 +22,7 @@ _OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+DEFAULT_SERVER = "localhost:50051"
 _OWN_CONNECTION = (("grpc.use_local_subchannel_pool", 1),)
 
 
@@ -34,11 +35,13 @@ _RESTART_SECONDS = 300  # for a stream whose server has gone, and may be loading
 
 
 class Connection:
+    """The settings and channels that the blocking and the asyncio client both have."""
+
     _library: Any
 
     def __init__(
         self,
-        target: str = "localhost:50051",
+        target: str = DEFAULT_SERVER,
         *,
         timeout: float = 300,
         retry_for: float = _RETRY_SECONDS,
@@ -96,7 +99,8 @@ class Connection:
             open_channel = partial(self._library.secure_channel, address, credentials)
         else:
             open_channel = partial(self._library.insecure_channel, address)
-        self._pool = Pool(lambda is_apart: open_channel([*options, *_OWN_CONNECTION * is_apart]))
+        apart = [*options, *_OWN_CONNECTION]
+        self._pool = Pool(lambda is_apart: open_channel(apart if is_apart else options))
 
     def _attempts(self, timeout: float | None) -> Attempts:
         return Attempts(

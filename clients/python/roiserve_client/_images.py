@@ -1,4 +1,4 @@
-"""Whatever holds an image, to the file's bytes or the raw pixels that the API takes."""
+"""Converts an image in any accepted form to the file bytes or raw pixels that the API takes."""
 
 import io
 import os
@@ -102,9 +102,8 @@ def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(file)
     except UnidentifiedImageError:
-        raise UnidentifiedImageError(
-            "Pillow cannot read this kind of file. A HEIC needs pillow-heif."
-        ) from None
+        hint = "; a HEIC needs `pip install pillow-heif`" if data[4:8] == b"ftyp" else ""
+        raise UnidentifiedImageError(f"Pillow cannot read this kind of file{hint}") from None
 
 
 def _upright(image: Image.Image) -> Image.Image:

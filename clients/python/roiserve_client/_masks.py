@@ -25,7 +25,7 @@ class Mask:
         return {"size": list(self.size), "counts": self.counts}
 
     def to_array(self) -> "NDArray[np.bool_]":
-        """A bool array [height, width]. This alone needs NumPy."""
+        """The mask as a bool array [height, width]. It needs NumPy."""
         import numpy as np
 
         runs = run_lengths(self)

@@ -9,7 +9,7 @@ from typing import Any
 
 from roiserve_client._proto import SERVICE, messages
 
-_CALLER_HEADER = "x-roiserve-caller"
+CALLER_HEADER = "x-roiserve-caller"
 _MAX_CHANNELS_PER_FRONT_END = 8  # the kernel deals connections at random
 
 
@@ -23,7 +23,7 @@ class Channel:
         self.stream_detect = _method(channel.stream_stream, "StreamDetect")
         self.list_models = _method(channel.unary_unary, "ListModels")
         self.front_end: object = self
-        """The number of the one that answered last. Until then, it is taken for a new one."""
+        """The number of the front end that answered last. Until one has, it counts as a new one."""
 
 
 class Pool:
@@ -76,7 +76,7 @@ class Pool:
         is_one_missing = len({one.front_end for one in channels}) < self._front_ends
         has_room = len(channels) < _MAX_CHANNELS_PER_FRONT_END * self._front_ends
         if self._calls[best.front_end] and is_one_missing and has_room:
-            self.headers = self.headers or ((_CALLER_HEADER, secrets.token_hex(8)),)
+            self.headers = self.headers or ((CALLER_HEADER, secrets.token_hex(8)),)
             channels.append(best := Channel(self._connect(True)))
         return best
 

@@ -5,22 +5,27 @@ The two are released together. Other programs should not import this module, whi
 
 from roiserve_client._cli import COMMANDS, as_a_program, run_command
 from roiserve_client._cli.help import new_parser, overview
-from roiserve_client._cli.options import DEFAULT_SERVER, connect
+from roiserve_client._cli.options import connect
 from roiserve_client._cli.printing import discard_output
+from roiserve_client._connection import DEFAULT_SERVER
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
 from roiserve_client._drawing import Outlined, draw_boxes
+from roiserve_client._errors import REQUEST_ID_HEADER
 from roiserve_client._folders import PHOTO_SUFFIXES, find_photos
 from roiserve_client._local import LocalClient
 from roiserve_client._masks import run_lengths
+from roiserve_client._pool import CALLER_HEADER
 from roiserve_client._progress import with_progress
 from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import model_named
 from roiserve_client._text import printable
 
 __all__ = [
+    "CALLER_HEADER",
     "COMMANDS",
     "DEFAULT_SERVER",
     "PHOTO_SUFFIXES",
+    "REQUEST_ID_HEADER",
     "SERVICE",
     "LocalClient",
     "Outlined",

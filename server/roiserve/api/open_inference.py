@@ -25,7 +25,7 @@ _CONFIG_TYPES = {"BYTES": "TYPE_STRING", "FP32": "TYPE_FP32"}
 _Number = TypeVar("_Number", int, float)
 
 
-class _Port(NamedTuple):
+class _TensorSpec(NamedTuple):
     """An input or an output. A size of -1 is the number of objects."""
 
     name: str
@@ -33,14 +33,14 @@ class _Port(NamedTuple):
     shape: tuple[int, ...]
 
 
-_IMAGE = _Port("image", "BYTES", (1,))
+_IMAGE = _TensorSpec("image", "BYTES", (1,))
 _BOX_OUTPUTS = (
-    _Port("boxes", "FP32", (-1, 4)),
-    _Port("scores", "FP32", (-1,)),
-    _Port("labels", "BYTES", (-1,)),
+    _TensorSpec("boxes", "FP32", (-1, 4)),
+    _TensorSpec("scores", "FP32", (-1,)),
+    _TensorSpec("labels", "BYTES", (-1,)),
 )
-_BOX_NAMES = frozenset(port.name for port in _BOX_OUTPUTS)
-_MASKS = _Port(MASKS, "BYTES", (-1,))  # each is the `counts` of COCO's RLE
+_BOX_NAMES = frozenset(tensor.name for tensor in _BOX_OUTPUTS)
+_MASKS = _TensorSpec(MASKS, "BYTES", (-1,))  # each is the `counts` of COCO's RLE
 
 
 class OutputTensor(NamedTuple):
@@ -83,7 +83,7 @@ def model_metadata(service: Service, model: str, version: str) -> dict[str, Any]
         "versions": [VERSION],
         "platform": _PLATFORM,
         "inputs": [_IMAGE._asdict()],
-        "outputs": [port._asdict() for port in _outputs(service, model)],
+        "outputs": [tensor._asdict() for tensor in _outputs(service, model)],
         "properties": {"model_digest": served.digest, "model_version": served.model_version},
     }
 
@@ -91,8 +91,12 @@ def model_metadata(service: Service, model: str, version: str) -> dict[str, Any]
 def model_config(service: Service, model: str, version: str) -> dict[str, Any]:
     """Triton's extension. `max_batch_size` is 0, since the server batches on its own."""
 
-    def describe(port: _Port) -> dict[str, Any]:
-        return {"name": port.name, "data_type": _CONFIG_TYPES[port.datatype], "dims": port.shape}
+    def describe(tensor: _TensorSpec) -> dict[str, Any]:
+        return {
+            "name": tensor.name,
+            "data_type": _CONFIG_TYPES[tensor.datatype],
+            "dims": tensor.shape,
+        }
 
     require_version(version)
     return {
@@ -100,7 +104,7 @@ def model_config(service: Service, model: str, version: str) -> dict[str, Any]:
         "platform": _PLATFORM,
         "max_batch_size": 0,
         "input": [describe(_IMAGE)],
-        "output": [describe(port) for port in _outputs(service, model)],
+        "output": [describe(tensor) for tensor in _outputs(service, model)],
     }
 
 
@@ -118,12 +122,13 @@ def model_index(service: Service, ready_only: bool) -> list[dict[str, str]]:
     ]
 
 
-def _outputs(service: Service, model: str) -> list[_Port]:
+def _outputs(service: Service, model: str) -> list[_TensorSpec]:
     extras = service.version(model).extra_outputs
-    ports = (
-        _MASKS if name == MASKS else _Port(name, "FP32", (-1, *shape)) for name, shape in extras
+    extra_outputs = (
+        _MASKS if name == MASKS else _TensorSpec(name, "FP32", (-1, *shape))
+        for name, shape in extras
     )
-    return [*_BOX_OUTPUTS, *ports]
+    return [*_BOX_OUTPUTS, *extra_outputs]
 
 
 def require_version(version: str) -> None:
@@ -141,7 +146,7 @@ def require_image_input(inputs: Sequence[Any]) -> None:
     if len(inputs) != 1 or inputs[0].name != _IMAGE.name:
         raise RequestError("there must be one input, named image")
     datatype, shape = inputs[0].datatype, inputs[0].shape
-    if (datatype, tuple(shape[:2])) != (_IMAGE.datatype, _IMAGE.shape):
+    if datatype != _IMAGE.datatype or len(shape) != 1 or shape[0] != 1:
         raise RequestError(
             f"image must be BYTES of shape [1], holding an image file, not "
             f"{quoted(datatype)} of shape {list(shape[:8])}"
@@ -159,7 +164,7 @@ def read_output_names(service: Service, model: str, asked: Iterable[str]) -> tup
     """The outputs that a request names, each once. None at all means every output."""
     names = tuple(dict.fromkeys(asked))
     if names:
-        known = [port.name for port in _outputs(service, model)]
+        known = [tensor.name for tensor in _outputs(service, model)]
         if unknown := [name for name in names if name not in known]:
             raise RequestError(f"the outputs are {', '.join(known)}, not {quoted(unknown[0])}")
     return names

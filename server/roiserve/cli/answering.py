@@ -20,6 +20,7 @@ from roiserve.images.tiles import pieces_of
 from roiserve.service.merging import merge
 from roiserve.service.selection import Selection
 from roiserve.training.datasets import LabelledPhoto
+from roiserve.training.datasets.photos import warn_of_unreadable
 from roiserve_client import Client, Error
 from roiserve_client.embedding import model_named, with_progress
 
@@ -28,13 +29,13 @@ _CALLERS = 8
 _MAX_LIST_LENGTH = 200
 
 
-class _Answer(NamedTuple):
+class _PhotoResult(NamedTuple):
     photo: LabelledPhoto
     detections: Sequence[Detection]
     masks: Sequence[str] | None
 
 
-class Answers(NamedTuple):
+class Results(NamedTuple):
     """All that a model finds in the photos that could be read, down to its lowest score."""
 
     photos: list[LabelledPhoto]
@@ -45,7 +46,7 @@ class Answers(NamedTuple):
     is_tiled: bool
 
 
-def run_engine(engine: Engine, photos: Sequence[LabelledPhoto], tile: int | None) -> Answers:
+def run_engine(engine: Engine, photos: Sequence[LabelledPhoto], tile: int | None) -> Results:
     """Runs the photos on the engine itself, since a service would refuse a file of over 64 MiB."""
     spec = engine.spec
     _check_labels(spec.labels, photos)
@@ -58,13 +59,13 @@ def run_engine(engine: Engine, photos: Sequence[LabelledPhoto], tile: int | None
         (found,) = engine.run([replace(image, row_limit=row_limit)]).instances
         return found
 
-    def answer(photo: LabelledPhoto) -> _Answer:
+    def answer(photo: LabelledPhoto) -> _PhotoResult:
         found = selection.apply(_detect(photo, selection.tile, spec.preprocessing.sizing, run))
         masks = encode_masks(found.extras[MASKS], found.boxes, photo.size, rule) if rule else None
-        return _Answer(photo, replace(found, extras={}), masks)
+        return _PhotoResult(photo, replace(found, extras={}), masks)
 
-    answers = map(_or_nothing(answer), photos)
-    return _collect(answers, len(photos), lowest, bool(selection.tile))
+    results = map(_or_nothing(answer), photos)
+    return _collect(results, len(photos), lowest, bool(selection.tile))
 
 
 def _detect(
@@ -79,12 +80,12 @@ def _detect(
 
 def ask_server(
     client: Client, name: str, photos: Sequence[LabelledPhoto], tile: int | None
-) -> Answers:
+) -> Results:
     served = model_named(name, client.list_models())
     _check_labels(served.labels, photos)
     scores_masks = _scores_masks(MASKS in served.extra_outputs, photos)
 
-    def answer(photo: LabelledPhoto) -> _Answer:
+    def answer(photo: LabelledPhoto) -> _PhotoResult:
         try:
             result = client.detect(
                 photo.path, name, served.min_score, boxes_only=not scores_masks, tile=tile
@@ -95,24 +96,24 @@ def ask_server(
             raise DataError(f"{photo.path}: {error}") from error
         found = [Detection(one.label, one.score, one.box) for one in result.detections]
         masks = [one.mask.counts for one in result.detections if one.mask]
-        return _Answer(photo, found, masks if scores_masks else None)
+        return _PhotoResult(photo, found, masks if scores_masks else None)
 
     is_tiled = bool(served.tile if tile is None else tile)
     with ThreadPoolExecutor(_CALLERS) as callers:
-        answers = callers.map(_or_nothing(answer), photos)
-        return _collect(answers, len(photos), served.min_score, is_tiled)
+        results = callers.map(_or_nothing(answer), photos)
+        return _collect(results, len(photos), served.min_score, is_tiled)
 
 
 def _or_nothing(
-    answer: Callable[[LabelledPhoto], _Answer],
-) -> Callable[[LabelledPhoto], _Answer | None]:
+    answer: Callable[[LabelledPhoto], _PhotoResult],
+) -> Callable[[LabelledPhoto], _PhotoResult | None]:
     """Leaves out a photo that cannot be read, with a warning."""
 
-    def attempt(photo: LabelledPhoto) -> _Answer | None:
+    def attempt(photo: LabelledPhoto) -> _PhotoResult | None:
         try:
             return answer(photo)
         except (ImageError, OSError) as error:
-            _log.warning("warning: %s: left out, since %s", photo.path, error)
+            warn_of_unreadable(photo, error)
             return None
         except RequestError as error:
             raise DataError(f"{photo.path}: {error}") from error
@@ -121,12 +122,12 @@ def _or_nothing(
 
 
 def _collect(
-    answers: Iterable[_Answer | None], count: int, lowest_score: float, is_tiled: bool
-) -> Answers:
-    given = [one for one in with_progress(answers, count, "Evaluating") if one]
+    results: Iterable[_PhotoResult | None], count: int, lowest_score: float, is_tiled: bool
+) -> Results:
+    given = [one for one in with_progress(results, count, "Evaluating") if one]
     if not given:
         raise DataError("none of the photos can be read")
-    return Answers(
+    return Results(
         [one.photo for one in given],
         [one.detections for one in given],
         [one.masks for one in given if one.masks is not None],

@@ -28,7 +28,7 @@ from roiserve.settings import COMPUTING, EngineName, EngineOption, Precision, Pr
 from roiserve_client.embedding import connect, printable
 
 if TYPE_CHECKING:
-    from roiserve.cli.answering import Answers
+    from roiserve.cli.answering import Results
     from roiserve.training.datasets import LabelledPhoto
     from roiserve.training.operating_points import OperatingPoint
 
@@ -106,20 +106,20 @@ def evaluate(
         prepare_folder(draw)
     if server:
         with connect(server, token_file, ca_file, cert_file, key_file) as client:
-            answers = ask_server(client, model, photos, tile)
+            results = ask_server(client, model, photos, tile)
     else:
         options = PlanOptions(engine.value, precision.value, batch_size=1, graphs=False)
-        answers = run_engine(open_engine(model, device, options), photos, tile)
-    if all((photo.difficult | photo.crowd).all() for photo in answers.photos):
+        results = run_engine(open_engine(model, device, options), photos, tile)
+    if all((photo.difficult | photo.crowd).all() for photo in results.photos):
         raise DataError(f"every object in {data} is difficult or a crowd, so none counts")
 
-    report = _score(answers)
+    report = _score(results)
     (_print_json if as_json else _print_table)(report)
     _warn_of_low_recall(report)
     if draw:
         thresholds: dict[str, float] = defaultdict(lambda: report.default_threshold)
         thresholds.update({name: one.threshold for name, one in report.at_best.items() if one})
-        draw_worst(answers.photos, answers.detections, thresholds, draw)
+        draw_worst(results.photos, results.detections, thresholds, draw)
 
 
 def _photos_to_score(folder: Path) -> list["LabelledPhoto"]:
@@ -139,14 +139,14 @@ def _photos_to_score(folder: Path) -> list["LabelledPhoto"]:
     return photos
 
 
-def _score(answers: "Answers") -> _Report:
+def _score(results: "Results") -> _Report:
     from roiserve.service.selection import DEFAULT_MIN_SCORE, MAX_TILED_BOXES
     from roiserve.training import coco_rule, voc_rule
     from roiserve.training.operating_points import at_threshold, with_best_f1
 
-    photos, boxes = answers.photos, answers.detections
+    photos, boxes = results.photos, results.detections
     tallies = voc_rule.tally(photos, boxes)
-    max_boxes = MAX_TILED_BOXES if answers.is_tiled else coco_rule.MAX_BOXES
+    max_boxes = MAX_TILED_BOXES if results.is_tiled else coco_rule.MAX_BOXES
     coco = coco_rule.coco_precisions(photos, boxes, max_boxes)
     columns = {
         "voc": {name: tally.average_precision() for name, tally in tallies.items()},
@@ -154,17 +154,17 @@ def _score(answers: "Answers") -> _Report:
         "coco50": {name: coco[name].ap50 for name in tallies},
         "coco75": {name: coco[name].ap75 for name in tallies},
     }
-    if answers.masks and (
-        masks := coco_rule.mask_precisions(photos, boxes, answers.masks, max_boxes)
+    if results.masks and (
+        masks := coco_rule.mask_precisions(photos, boxes, results.masks, max_boxes)
     ):
         columns["mask"] = {name: one.ap for name, one in masks.items()}
-    threshold = max(DEFAULT_MIN_SCORE, answers.lowest_score)
+    threshold = max(DEFAULT_MIN_SCORE, results.lowest_score)
     return _Report(
         len(photos),
         columns,
         threshold,
         {name: at_threshold(tally, threshold) for name, tally in tallies.items()},
-        {name: with_best_f1(tally, answers.lowest_score) for name, tally in tallies.items()},
+        {name: with_best_f1(tally, results.lowest_score) for name, tally in tallies.items()},
     )
 
 

@@ -13,7 +13,7 @@ if __name__ == "__main__":
     from prometheus_client import disable_created_metrics
 
     from roiserve.cli.process import tune_process
-    from roiserve.cli.serving import equipped, run_and_exit, start_log
+    from roiserve.cli.serving import run_and_exit, start_log, with_process_hooks
     from roiserve.front_ends.process import FrontEndProcess
 
     as_json, logs_requests, descriptor = map(int, sys.argv[1:])
@@ -22,6 +22,6 @@ if __name__ == "__main__":
     disable_created_metrics()  # type: ignore[no-untyped-call]
 
     async def serve() -> None:
-        await FrontEndProcess().serve(socket.socket(fileno=descriptor), equipped)
+        await FrontEndProcess().serve(socket.socket(fileno=descriptor), with_process_hooks)
 
     run_and_exit(serve)

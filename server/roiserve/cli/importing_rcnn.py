@@ -66,8 +66,7 @@ def _report(file: ImportedFile) -> Iterator[str]:
     yield f"This is {_FRAMEWORKS[spec.origin]}'s {_kind(spec)}, on {_trunk(spec)}."
     if file.layout.choice:
         yield file.layout.choice
-    classes = "1 class" if len(spec.labels) == 1 else f"{len(spec.labels)} classes"
-    yield f"It has {classes}. The names are {file.labels.source}."
+    yield f"Its class names ({len(spec.labels)} in all) are {file.labels.source}."
     if file.config:
         yield f"Its configuration was read from {file.config}."
     yield "Its weights cannot reveal these settings:"

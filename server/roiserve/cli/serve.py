@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roiserve.cli.process import tune_process
-from roiserve.cli.serving import equipped, run_and_exit, start_log
+from roiserve.cli.serving import run_and_exit, start_log, with_process_hooks
 from roiserve.settings import LogFormat, Settings
 from roiserve.system.children import child_command
 from roiserve.system.logs import json_line
@@ -53,7 +53,7 @@ def serve(**flags: Any) -> None:
     app = App.from_settings(settings, front_end)
 
     async def run() -> None:
-        with nullcontext() if app.front_ends else equipped(app.service):
+        with nullcontext() if app.front_ends else with_process_hooks(app.service):
             await app.serve(settings, listening, partial(_announce, settings))
 
     run_and_exit(run)

@@ -48,7 +48,7 @@ def run_and_exit(serve: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
 
 
 @contextmanager
-def equipped(service: "Service") -> Iterator[None]:
+def with_process_hooks(service: "Service") -> Iterator[None]:
     """Gives a service its process's tracer, and has it relieve the heap in a flood."""
     uploads, relief = service.uploads, HeapRelief()
     uploads.on_tick.append(lambda: relief.update(uploads.is_flooded))

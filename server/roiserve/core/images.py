@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 
 class Size(NamedTuple):
+    """An image's size in pixels. The height comes first, as in an array and unlike in Pillow."""
+
     height: int
     width: int
 

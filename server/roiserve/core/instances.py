@@ -18,7 +18,7 @@ class ExtraOutput(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    """Of one object's float32 values."""
+    """The shape of one object's float32 values."""
 
 
 class Detection(NamedTuple):

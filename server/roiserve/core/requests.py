@@ -20,7 +20,7 @@ class Options(NamedTuple):
     labels: frozenset[str] = frozenset()
     """Empty means all."""
     queue_timeout: float = math.inf
-    """Seconds after which the image is not worth starting. Unlike a deadline, it cuts nothing."""
+    """Seconds after which the image is not worth starting. It never interrupts one that has."""
     boxes_only: bool = False
     """Whether to leave out the masks and keypoints of a model that has them."""
     tile: int | None = None

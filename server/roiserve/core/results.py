@@ -25,7 +25,7 @@ class Result(NamedTuple):
     digest: str
     """The SHA-256 of the model's weights."""
     size: Size
-    """The upright image's."""
+    """The size of the upright image."""
     instances: Instances
     batch_size: int
     """How many images, this one included, the model ran together."""

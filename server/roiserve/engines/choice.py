@@ -55,7 +55,7 @@ def _fastest_precision(folder: ModelFolder, load: Callable[[], Model], device: t
         return "fp32"
     if device.type == "cuda":
         return "fp16"
-    if folder.spec.bears_bfloat16 and cpu_multiplies_bfloat16():
+    if folder.spec.supports_bfloat16 and cpu_multiplies_bfloat16():
         return "bf16"
     if (folder.path / CALIBRATION_FILE).exists() and has_int8() and load().calibration:
         return "int8"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +56,14 @@ class Engine:
 
     def warm_up_batches(self) -> Iterator[list[DecodedImage]]:
         """Blank batches to `prepare`, the largest first."""
-        row_limit = RowLimit(min_score=0, max_rows=ROWS_FOR_EVERY_CHUNK)
-        for count in self._batch_sizes_to_prepare():
-            for canvas in self._canvases_to_prepare():
-                pixels = np.zeros((*canvas, 3), np.uint8)
-                blank = DecodedImage(pixels, canvas, canvas, canvas, row_limit=RowLimit(max_rows=0))
-                yield [replace(blank, row_limit=row_limit), *[blank] * (count - 1)]
-                row_limit = blank.row_limit  # the instance heads do not depend on the canvas
+        no_rows, all_rows = RowLimit(max_rows=0), RowLimit(0, ROWS_FOR_EVERY_CHUNK)
+        shapes = product(self._batch_sizes_to_prepare(), self._canvases_to_prepare())
+        for index, (count, canvas) in enumerate(shapes):
+            pixels = np.zeros((*canvas, 3), np.uint8)
+            batch = [DecodedImage(pixels, canvas, canvas, canvas, row_limit=no_rows)] * count
+            if index == 0:  # the instance heads do not depend on the shape, so they run once
+                batch[0] = replace(batch[0], row_limit=all_rows)
+            yield batch
 
     def prepare(self, images: Sequence[DecodedImage]) -> None:
         """Does the work that the first batch of this shape would otherwise pay for."""

@@ -37,7 +37,10 @@ class Arena:
         length = -(-pixels.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         for index, (start, end) in enumerate(self._gaps):
             if end - start >= length:
-                self._gaps[index : index + 1] = [(start + length, end)] * (end - start > length)
+                if end - start > length:
+                    self._gaps[index] = (start + length, end)
+                else:
+                    del self._gaps[index]
                 self._lengths[start] = length
                 np.ndarray(pixels.shape, pixels.dtype, self._memory, start)[...] = pixels
                 return start

@@ -24,9 +24,9 @@ class Start(NamedTuple):
     front_ends: int
     limits: Limits
     listening: Listening
-    board: int
+    counters: int
     arena: int
-    """This and `board` are file descriptors that the front end has inherited."""
+    """This and `counters` are file descriptors that the front end has inherited."""
 
 
 class State(NamedTuple):
@@ -118,11 +118,17 @@ class Run(NamedTuple):
     def of(cls, number: int, job: Job, offset: int) -> "Run":
         image = job.image
         return cls(
-            *(number, job.model, job.version, job.deadline, job.caller),
-            *(offset, image.pixels.shape, image.pixels.dtype.char),
-            (*image.original, *image.resized, *image.canvas),
-            None if image.wanted is None else image.wanted.tobytes(),
-            tuple(image.row_limit),
+            number=number,
+            model=job.model,
+            version=job.version,
+            deadline=job.deadline,
+            caller=job.caller,
+            offset=offset,
+            shape=image.pixels.shape,
+            dtype=image.pixels.dtype.char,
+            sides=(*image.original, *image.resized, *image.canvas),
+            wanted=None if image.wanted is None else image.wanted.tobytes(),
+            row_limit=tuple(image.row_limit),
         )
 
     def job(self, arena: Any) -> Job:

@@ -9,16 +9,16 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from roiserve.api.doors import doors
+from roiserve.api.transports import transports
 from roiserve.core.errors import RoiserveError
 from roiserve.front_ends import messages
 from roiserve.front_ends.arena import Arena
 from roiserve.front_ends.link import Link
 from roiserve.front_ends.remote import RemoteScheduler
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 from roiserve.service.service import Service
 
-Equip = Callable[[Service], AbstractContextManager[object]]
+ProcessHooks = Callable[[Service], AbstractContextManager[object]]
 """Adds to a service what belongs to its whole process, such as tracing."""
 
 
@@ -31,11 +31,11 @@ class FrontEndProcess:
         self._told = asyncio.Event()  # to open, or to drain
         self._draining = asyncio.Event()
 
-    async def serve(self, connection: socket.socket, equip: Equip) -> None:
+    async def serve(self, connection: socket.socket, process_hooks: ProcessHooks) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self._link, sock=connection)
         await self._started.wait()
-        with closing(self._service), equip(self._service):
-            async with doors(self._service, self._listening) as open_ports:
+        with closing(self._service), process_hooks(self._service):
+            async with transports(self._service, self._listening) as open_ports:
                 await self._told.wait()
                 try:
                     if not self._draining.is_set():
@@ -64,10 +64,10 @@ class FrontEndProcess:
                     self._drain_now()
 
     def _start(self, start: messages.Start) -> None:
-        board = Board(start.board, start.front_ends, start.number)
+        counters = SharedCounters(start.counters, start.front_ends, start.number)
         self._listening = start.listening
-        self._scheduler = RemoteScheduler(self._link, Arena(start.arena), board)
-        self._service = Service(self._scheduler, start.limits, CollectorRegistry(), board)
+        self._scheduler = RemoteScheduler(self._link, Arena(start.arena), counters)
+        self._service = Service(self._scheduler, start.limits, CollectorRegistry(), counters)
         self._started.set()
 
     def _drain_now(self) -> None:

@@ -13,7 +13,7 @@ from roiserve.front_ends.arena import Arena
 from roiserve.front_ends.link import Link
 from roiserve.front_ends.messages import Done, Failed, Release, Run, State, Withdraw
 from roiserve.scheduler.contract import ModelVersion
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 
 # While more images are being decoded, a job waits a moment to share their message.
 _PATIENCE_SECONDS, _JOBS_PER_MESSAGE = 0.005, 8
@@ -29,11 +29,11 @@ class _Sent(NamedTuple):
 class RemoteScheduler:
     """Mirrors the scheduler's models and health, and sends it the jobs."""
 
-    def __init__(self, link: Link, arena: Arena, board: Board) -> None:
+    def __init__(self, link: Link, arena: Arena, counters: SharedCounters) -> None:
         self.health = Health()
         self.model_names: Sequence[str] = ()
         self.broken_model_names: Sequence[str] = ()
-        self._link, self._arena, self._board = link, arena, board
+        self._link, self._arena, self._counters = link, arena, counters
         self._current: dict[str, ModelVersion] = {}
         self._leased: dict[_Key, ModelVersion] = {}
         self._holders = Counter[_Key]()
@@ -44,7 +44,7 @@ class RemoteScheduler:
         self._current = {version.name: version for version in state.versions}
         self._leased |= {(version.name, version.number): version for version in state.versions}
         self.model_names, self.broken_model_names = tuple(self._current), state.broken
-        self._board.slots.update(state.slots)
+        self._counters.slots.update(state.slots)
         for key in list(self._leased):
             self._release_if_unused(key)
         if state.failure:
@@ -76,10 +76,10 @@ class RemoteScheduler:
             self._release_if_unused(key)
 
     def expected_seconds(self, model: str, ahead: int) -> float:
-        return (ahead + 1) * self._board.seconds_per_image(model) if ahead else 0.0
+        return (ahead + 1) * self._counters.seconds_per_image(model) if ahead else 0.0
 
     def images_in_engine(self, model: str) -> int:
-        """None that this process knows of. The scheduler's process takes them off the total."""
+        """Always 0 in a front end. The scheduler's process takes them off the total."""
         return 0
 
     async def run(self, job: Job) -> JobResult:

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector
 
-from roiserve.api.doors import OpenPorts
 from roiserve.api.ports import Listening, reserve
 from roiserve.api.security import Tokens
+from roiserve.api.transports import OpenPorts
 from roiserve.core.errors import RoiserveError
 from roiserve.front_ends import messages, metrics
-from roiserve.front_ends.member import Member
+from roiserve.front_ends.handle import FrontEndHandle
 from roiserve.scheduler.scheduler import DeviceScheduler
 from roiserve.service.admission import Limits
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 1.0
@@ -38,10 +38,10 @@ class FrontEnds:
     ) -> None:
         """`command` runs a `FrontEndProcess`. `own_metrics` are those of this process."""
         self._command, self._scheduler, self._limits = command, scheduler, limits
-        self._board = Board.create(count)
-        self._members: dict[int, Member] = {}
+        self._counters = SharedCounters.create(count)
+        self._handles: dict[int, FrontEndHandle] = {}
         self._is_open = self._is_draining = False
-        self._of_the_dead: list[Metric] = []
+        self._metrics_of_exited: list[Metric] = []
 
         self._own_metrics = own_metrics
         ProcessCollector(registry=own_metrics)
@@ -49,16 +49,16 @@ class FrontEnds:
             "roiserve_front_end_restarts", "Front ends that were replaced.", registry=own_metrics
         )
         open_now = Gauge("roiserve_front_ends", "Those that take calls.", registry=own_metrics)
-        open_now.set_function(lambda: sum(map(_takes_calls, self._members.values())))
+        open_now.set_function(lambda: sum(map(_takes_calls, self._handles.values())))
         self.registry = CollectorRegistry(support_collectors_without_names=True)
         self.registry.register(self)
 
     @property
     def in_flight(self) -> int:
-        return self._board.total_requests()
+        return self._counters.total_requests()
 
     @asynccontextmanager
-    async def doors(self, settings: Listening) -> AsyncIterator[OpenPorts]:
+    async def transports(self, settings: Listening) -> AsyncIterator[OpenPorts]:
         """Starts the processes, and yields what opens their ports. Leaving drains them."""
         self._loop = asyncio.get_running_loop()
         with ExitStack() as reservations:
@@ -72,8 +72,8 @@ class FrontEnds:
                 settings = replace(settings, http_port=reserved(settings.http_port, "--http-port"))
             self._settings = settings
             self._scheduler.health.subscribers.append(self._send_state)
-            members = list(map(self._start, range(self._board.front_ends)))
-            keeping = asyncio.gather(*map(self._keep, members))
+            handles = list(map(self._start, range(self._counters.front_ends)))
+            keeping = asyncio.gather(*map(self._keep, handles))
             try:
                 yield self._open
             finally:
@@ -84,8 +84,8 @@ class FrontEnds:
 
     async def wait_until_started(self) -> None:
         """Waits until each process has answered once, or has ended."""
-        for member in list(self._members.values()):
-            await member.has_reported.wait()
+        for handle in list(self._handles.values()):
+            await handle.has_reported.wait()
 
     def use_tokens(self, tokens: Tokens) -> None:
         self._send_to_all(messages.NewTokens(tokens))
@@ -99,7 +99,7 @@ class FrontEnds:
         self._is_open = True
         self._send_to_all(messages.Open())
         outcomes = await asyncio.gather(
-            *(asyncio.shield(one.opened) for one in self._members.values())
+            *(asyncio.shield(one.opened) for one in self._handles.values())
         )
         addresses = {}
         for outcome in outcomes:
@@ -108,96 +108,98 @@ class FrontEnds:
             addresses = outcome
         return addresses
 
-    def _start(self, number: int) -> Member:
-        board = self._board
+    def _start(self, number: int) -> FrontEndHandle:
+        counters = self._counters
         start = messages.Start(
-            number, board.front_ends, self._limits, self._settings, board.descriptor, arena=-1
+            number, counters.front_ends, self._limits, self._settings, counters.descriptor, arena=-1
         )
-        member = self._members[number] = Member(self._command, start, self._scheduler, board)
+        handle = self._handles[number] = FrontEndHandle(
+            self._command, start, self._scheduler, counters
+        )
         if self._is_open:
-            member.send(messages.Open())
-            member.opened.add_done_callback(lambda _: self._check_replacement(member))
-        return member
+            handle.send(messages.Open())
+            handle.opened.add_done_callback(lambda _: self._check_replacement(handle))
+        return handle
 
-    def _check_replacement(self, member: Member) -> None:
+    def _check_replacement(self, handle: FrontEndHandle) -> None:
         """Ends one that cannot open its ports, as with changed TLS files, to try another."""
-        if not _takes_calls(member) and member.process.poll() is None:
-            _log.error("A front end cannot take calls: %s", member.opened.result())
-            member.process.kill()
+        if not _takes_calls(handle) and handle.process.poll() is None:
+            _log.error("A front end cannot take calls: %s", handle.opened.result())
+            handle.process.kill()
         self._update_health()
 
     def _update_health(self) -> None:
         if self._is_open:
-            self._scheduler.health.set_reachable(any(map(_takes_calls, self._members.values())))
+            self._scheduler.health.set_reachable(any(map(_takes_calls, self._handles.values())))
 
-    async def _keep(self, member: Member) -> None:
+    async def _keep(self, handle: FrontEndHandle) -> None:
         """Keeps one place filled until the server drains."""
         while True:
-            watching = asyncio.create_task(_end_if_hung(member))
-            status = await member.run()
+            watching = asyncio.create_task(_end_if_hung(handle))
+            status = await handle.run()
             watching.cancel()
-            number = member.number
-            del self._members[number]
-            self._of_the_dead = metrics.summed(
-                [*self._of_the_dead, *metrics.lasting(metrics.unpacked(member.metrics))]
+            number = handle.number
+            del self._handles[number]
+            self._metrics_of_exited = metrics.summed(
+                [*self._metrics_of_exited, *metrics.lasting(metrics.unpacked(handle.metrics))]
             )
             if self._is_draining:
                 return
             ending = f"front end {number} ended with status {status}"
-            if not member.opened.done():
-                member.opened.set_result(RoiserveError(f"{ending} before it took any calls"))
+            if not handle.opened.done():
+                handle.opened.set_result(RoiserveError(f"{ending} before it took any calls"))
             _log.error("Replacing a process, since %s", ending)
             self._restarts.inc()
             self._update_health()
-            while number not in self._members:
+            while number not in self._handles:
                 await asyncio.sleep(_RESTART_SECONDS)
                 if self._is_draining:
                     return
                 try:
-                    member = self._start(number)
+                    handle = self._start(number)
                 except OSError as error:
                     _log.error("Cannot start a front end: %s", error)
 
     async def _gather_metrics(self) -> list[Metric]:
         """A front end that is too busy to answer is counted as it last reported."""
-        for member in self._members.values():
-            member.ask_for_metrics()
+        for handle in self._handles.values():
+            handle.ask_for_metrics()
         with suppress(TimeoutError):
             async with asyncio.timeout(_SCRAPE_SECONDS):
-                for member in list(self._members.values()):
-                    await member.has_reported.wait()
+                for handle in list(self._handles.values()):
+                    await handle.has_reported.wait()
         models = self._scheduler.models
-        metrics.forget_other_models(self._of_the_dead, models)
-        families = [*self._own_metrics.collect(), *self._of_the_dead]
-        for member in self._members.values():
-            families += metrics.unpacked(member.metrics)
+        metrics.forget_other_models(self._metrics_of_exited, models)
+        families = [*self._own_metrics.collect(), *self._metrics_of_exited]
+        for handle in self._handles.values():
+            families += metrics.unpacked(handle.metrics)
         totals = metrics.summed(families)
         in_engine = {name: model.images_in_engine for name, model in models.items()}
         metrics.take_running_off_queues(totals, in_engine)
         return totals
 
     def _send_state(self) -> None:
-        for member in self._members.values():
-            member.send_state()
+        for handle in self._handles.values():
+            handle.send_state()
 
     def _send_to_all(self, message: object) -> None:
-        for member in self._members.values():
-            member.send(message)
+        for handle in self._handles.values():
+            handle.send(message)
 
 
-def _takes_calls(member: Member) -> bool:
-    return member.opened.done() and not isinstance(member.opened.result(), Exception)
+def _takes_calls(handle: FrontEndHandle) -> bool:
+    return handle.opened.done() and not isinstance(handle.opened.result(), Exception)
 
 
-async def _end_if_hung(member: Member) -> None:
+async def _end_if_hung(handle: FrontEndHandle) -> None:
     """Asks for its metrics each second, which also keeps them for when it dies."""
     silent_ticks = 0
-    member.ask_for_metrics()
+    handle.ask_for_metrics()
     while silent_ticks < _SILENT_TICKS:
         await asyncio.sleep(_TICK_SECONDS)
         silent_ticks += 1
-        if member.has_reported.is_set():
+        if handle.has_reported.is_set():
             silent_ticks = 0
-            member.ask_for_metrics()
-    _log.error("Ending front end %d, which has not answered for %d s", member.number, silent_ticks)
-    member.process.kill()
+            handle.ask_for_metrics()
+    _log.error("Ending front end %d, which has not answered for %d s", handle.number, silent_ticks)
+    handle.process.kill()

@@ -59,7 +59,9 @@ class Loader:
 
 def _describe(version: ModelVersion) -> str:
     labels, size = version.spec.labels, version.sizing.largest
-    shown = ", ".join([*labels[:_LABELS_TO_SHOW], *["..."] * (len(labels) > _LABELS_TO_SHOW)])
+    shown = ", ".join(labels[:_LABELS_TO_SHOW])
+    if len(labels) > _LABELS_TO_SHOW:
+        shown += ", ..."
     classes = "1 class" if len(labels) == 1 else f"{len(labels)} classes"
     return (
         f"{version.name}, version {version.model_version:.12}: {classes} ({shown}), and an input "

@@ -7,17 +7,17 @@ from types import TracebackType
 from typing import NamedTuple
 
 from roiserve.core.errors import QueueFullError, Refusal, TooLargeError
-from roiserve.service.board import Share, Usage
+from roiserve.service.counters import Share, Usage
 from roiserve.system.interruption import Interruptible
 
 LARGE_BYTES = 2 << 20
 """A message of more than this gives way to smaller ones when memory is short."""
-_SHARE_KEPT_FOR_SMALL = 1 / 8
+_FRACTION_KEPT_FOR_SMALL = 1 / 8
 # Large messages are copied and decoded whole, which takes memory beyond what is counted here.
-_SHARE_FOR_LARGE_MESSAGES, _MIN_BYTES_FOR_LARGE_MESSAGES = 1 / 4, 128 << 20
-_SHARE_KEPT_FOR_FRONT_ENDS = 1 / 4  # together
+_FRACTION_FOR_LARGE_MESSAGES, _MIN_BYTES_FOR_LARGE_MESSAGES = 1 / 4, 128 << 20
+_FRACTION_KEPT_FOR_FRONT_ENDS = 1 / 4  # together
 _NOTHING = Usage()
-_HOG_LEAD = 16  # a caller with this many more requests than another gives way to it
+_BUSIEST_CALLERS_LEAD = 16  # a caller with this many more requests than another gives way to it
 
 
 class Limits(NamedTuple):
@@ -41,18 +41,18 @@ class Place(Interruptible):
     __slots__ = ("_admission", "bytes", "caller", "sent_bytes")
 
     def __init__(
-        self, admission: "Admission", caller: Hashable, size: int, sent_bytes: int
+        self, admission: "Admission", caller: Hashable, memory_bytes: int, sent_bytes: int
     ) -> None:
         self._admission, self.caller = admission, caller
-        self.bytes, self.sent_bytes = size, sent_bytes
+        self.bytes, self.sent_bytes = memory_bytes, sent_bytes
 
     @property
     def large_sent_bytes(self) -> int:
         return self.sent_bytes if self.sent_bytes > LARGE_BYTES else 0
 
-    def resize(self, size: int) -> None:
+    def resize(self, memory_bytes: int) -> None:
         """Corrects the bytes that the request holds, or raises a `Refusal`."""
-        self._admission.resize(self, size)
+        self._admission.resize(self, memory_bytes)
 
     def __exit__(
         self,
@@ -67,44 +67,52 @@ class Place(Interruptible):
 class Admission:
     """Counts requests and their bytes from arrival to reply. Used from one thread."""
 
-    def __init__(self, max_requests: int, max_bytes: int, share: Share | None = None) -> None:
-        """With `share`, the limits are for all of the server's front ends together."""
-        self.max_requests, self.max_bytes, self._share = max_requests, max_bytes, share
+    def __init__(
+        self, max_requests: int, max_bytes: int, shared_usage: Share | None = None
+    ) -> None:
+        """With `shared_usage`, the limits are for all of the server's front ends together."""
+        self.max_requests, self.max_bytes = max_requests, max_bytes
+        self._shared_usage = shared_usage
         self.requests = self.bytes = self._large_sent_bytes = 0
         self._by_caller: dict[Hashable, dict[Place, None]] = {}  # oldest first
         self._waiting_streams = deque[asyncio.Future[None]]()
 
     @property
     def _max_large_sent_bytes(self) -> float:
-        return max(_SHARE_FOR_LARGE_MESSAGES * self.max_bytes, _MIN_BYTES_FOR_LARGE_MESSAGES)
+        return max(_FRACTION_FOR_LARGE_MESSAGES * self.max_bytes, _MIN_BYTES_FOR_LARGE_MESSAGES)
 
-    def has_room(self, size: int, sent_bytes: int, share: float = 1) -> bool:
-        """Whether one more request would leave the queue within this share of its limits.
+    def has_room(self, memory_bytes: int, sent_bytes: int, fraction: float = 1) -> bool:
+        """Whether one more request would leave the queue within this fraction of its limits.
 
-        `size` is the most that the request can hold, of which `sent_bytes` came from its caller.
-        A large one must leave room for small ones, unless it is alone.
+        `memory_bytes` is the most that the request can hold, of which `sent_bytes` came from its
+        caller. A large one must leave room for small ones, unless it is alone.
         """
-        max_bytes, taken = share * self.max_bytes, self._taken(share)
+        max_bytes, taken = fraction * self.max_bytes, self._taken(fraction)
         if sent_bytes > LARGE_BYTES and taken.requests:
-            max_bytes *= 1 - _SHARE_KEPT_FOR_SMALL
-            if taken.large_sent_bytes + sent_bytes > share * self._max_large_sent_bytes:
+            max_bytes *= 1 - _FRACTION_KEPT_FOR_SMALL
+            if taken.large_sent_bytes + sent_bytes > fraction * self._max_large_sent_bytes:
                 return False
-        return taken.requests + 1 <= share * self.max_requests and taken.bytes + size <= max_bytes
+        return (
+            taken.requests + 1 <= fraction * self.max_requests
+            and taken.bytes + memory_bytes <= max_bytes
+        )
 
     @property
     def elsewhere(self) -> Usage:
         """What the other front ends hold."""
-        return self._share.others() if self._share else _NOTHING
+        return self._shared_usage.others() if self._shared_usage else _NOTHING
 
-    def _taken(self, share: float) -> Usage:
+    def _taken(self, fraction: float) -> Usage:
         """What a new request cannot have.
 
-        A hog can only be pushed out by its own front end, so some room is kept for each other one.
+        A front end can evict only its own callers, so some room is kept for each other one.
         """
         others = self.elsewhere
-        if self._share and (self.requests or others.requests):
-            kept = share * _SHARE_KEPT_FOR_FRONT_ENDS / self._share.front_ends
-            others = self._share.others(int(kept * self.max_requests), int(kept * self.max_bytes))
+        if self._shared_usage and (self.requests or others.requests):
+            kept = fraction * _FRACTION_KEPT_FOR_FRONT_ENDS / self._shared_usage.front_ends
+            others = self._shared_usage.others(
+                int(kept * self.max_requests), int(kept * self.max_bytes)
+            )
         return Usage(
             self.requests + others.requests,
             self.bytes + others.bytes,
@@ -112,20 +120,22 @@ class Admission:
         )
 
     def _publish(self) -> None:
-        if self._share:
+        if self._shared_usage:
             callers = len(self._by_caller)
-            self._share.publish(Usage(self.requests, self.bytes, self._large_sent_bytes, callers))
+            self._shared_usage.publish(
+                Usage(self.requests, self.bytes, self._large_sent_bytes, callers)
+            )
 
-    def admit(self, caller: Hashable, size: int, sent_bytes: int) -> Place:
+    def admit(self, caller: Hashable, memory_bytes: int, sent_bytes: int) -> Place:
         """Gives a request its place, or raises a `Refusal` at once."""
-        may_push = sent_bytes <= LARGE_BYTES and size <= self.max_bytes
-        while not self.has_room(size, sent_bytes):
-            if not (may_push and self._push_out_a_hog(caller)):
-                raise self._refusal(size)
-        place = Place(self, caller, size, sent_bytes)
+        may_evict = sent_bytes <= LARGE_BYTES and memory_bytes <= self.max_bytes
+        while not self.has_room(memory_bytes, sent_bytes):
+            if not (may_evict and self._evict_from_busiest_caller(caller)):
+                raise self._refusal(memory_bytes)
+        place = Place(self, caller, memory_bytes, sent_bytes)
         self._by_caller.setdefault(caller, {})[place] = None
         self.requests += 1
-        self.bytes += size
+        self.bytes += memory_bytes
         self._large_sent_bytes += place.large_sent_bytes
         self._publish()
         others = self.elsewhere  # another front end may have taken the same room just now
@@ -134,7 +144,7 @@ class Admission:
             or self.bytes + others.bytes > self.max_bytes
         ):
             self.release(place)
-            raise self._refusal(size)
+            raise self._refusal(memory_bytes)
         return place
 
     def requests_ahead_of(self, caller: Hashable) -> int:
@@ -159,17 +169,17 @@ class Admission:
                 if turn in self._waiting_streams:
                     self._waiting_streams.remove(turn)
 
-    def resize(self, place: Place, size: int) -> None:
-        growth = size - place.bytes
+    def resize(self, place: Place, memory_bytes: int) -> None:
+        growth = memory_bytes - place.bytes
         if growth > 0 and self.bytes + self.elsewhere.bytes + growth > self.max_bytes:
-            raise self._refusal(size)
+            raise self._refusal(memory_bytes)
         self.bytes += growth
-        place.bytes = size
+        place.bytes = memory_bytes
         self._publish()
 
     def release(self, place: Place) -> None:
         places = self._by_caller.get(place.caller, {})
-        if place in places:  # unless it was pushed out
+        if place in places:  # unless it was evicted
             del places[place]
             self.requests -= 1
             self.bytes -= place.bytes
@@ -182,7 +192,7 @@ class Admission:
 
     def _wake_streams(self, freed: Place) -> None:
         """One stream takes the place of the request that left, and more if there is room."""
-        count = 2 if self.has_room(freed.bytes, freed.sent_bytes, share=0.5) else 1
+        count = 2 if self.has_room(freed.bytes, freed.sent_bytes, fraction=0.5) else 1
         if not self.requests:  # no later release would wake them
             count = len(self._waiting_streams)
         while count and self._waiting_streams:
@@ -190,10 +200,11 @@ class Admission:
                 turn.set_result(None)
                 count -= 1
 
-    def _push_out_a_hog(self, newcomer: Hashable) -> bool:
+    def _evict_from_busiest_caller(self, newcomer: Hashable) -> bool:
         """Refuses the newest request of the caller who has most, if that is far more."""
         longest = max(self._by_caller.values(), key=len, default={})
-        lead = max(2, _HOG_LEAD // self._share.front_ends) if self._share else _HOG_LEAD
+        front_ends = self._shared_usage.front_ends if self._shared_usage else 1
+        lead = max(2, _BUSIEST_CALLERS_LEAD // front_ends)
         if len(longest) < len(self._by_caller.get(newcomer, ())) + lead:
             return False
         newest = next(reversed(longest))
@@ -201,10 +212,10 @@ class Admission:
         self.release(newest)
         return True
 
-    def _refusal(self, size: int) -> Refusal:
-        if size > self.max_bytes:
+    def _refusal(self, memory_bytes: int) -> Refusal:
+        if memory_bytes > self.max_bytes:
             return TooLargeError(
-                f"the image and its pixels take {size:,} bytes, and the whole queue has "
+                f"the image and its pixels take {memory_bytes:,} bytes, and the whole queue has "
                 f"{self.max_bytes:,}"
             )
         others = self.elsewhere

@@ -13,7 +13,7 @@ from roiserve.images.decoding import decode, decode_crop, decode_whole
 from roiserve.images.opening import OpenedImage
 from roiserve.images.preview import preview_jpeg
 from roiserve.images.sizing import Sizing
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 from roiserve.system.resources import cores, share_of_memory
 from roiserve.system.threads import Threads
 
@@ -32,10 +32,10 @@ class PixelBudget:
     Images take turns in order. One that is over the budget goes alone.
     """
 
-    def __init__(self, pixels: int, board: Board | None = None) -> None:
-        """With a board, each front end has a part, and only one at a time may go over it."""
-        self._total = self._free = pixels // board.front_ends if board else pixels
-        self._alone = board.alone if board else nullcontext
+    def __init__(self, pixels: int, counters: SharedCounters | None = None) -> None:
+        """With `counters`, each front end has a part, and only one at a time may go over it."""
+        self._total = self._free = pixels // counters.front_ends if counters else pixels
+        self._alone = counters.alone if counters else nullcontext
         self._turn = threading.Lock()
         self._freed = threading.Condition()
 
@@ -65,10 +65,10 @@ class Decoders:
     and a budget of pixels, and a small image never waits for one.
     """
 
-    def __init__(self, board: Board | None) -> None:
+    def __init__(self, counters: SharedCounters | None) -> None:
         count = min(cores(), _MAX_THREADS)
         self._light, self._heavy = Threads(count, "decode"), Threads(count, "decode large")
-        self._budget = PixelBudget(share_of_memory(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, board)
+        self._budget = PixelBudget(share_of_memory(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, counters)
 
     async def decode(self, image: Source, sizing: Sizing, caller: Hashable) -> DecodedImage:
         return await self._run(partial(decode, image, sizing), image, caller)

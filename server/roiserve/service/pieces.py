@@ -43,7 +43,7 @@ class Work:
     """For its first job. Once that has run, only the caller's own deadline holds."""
 
 
-class Found(NamedTuple):
+class ImageResult(NamedTuple):
     """An image's objects, in the frame of its upright `size`, before the request's selection."""
 
     size: Size
@@ -51,7 +51,7 @@ class Found(NamedTuple):
     batch_size: int
 
 
-class Pieces:
+class ImageRunner:
     """Decodes an image, splits it, runs each piece as a job, and merges the results."""
 
     def __init__(self, scheduler: Scheduler, decoders: Decoders) -> None:
@@ -60,7 +60,7 @@ class Pieces:
         self._large_pictures = asyncio.Semaphore(_MAX_LARGE_PICTURES)
         self._merging = Threads(1, "merge")
 
-    async def run(self, work: Work) -> Found:
+    async def run(self, work: Work) -> ImageResult:
         if not work.selection.tile:
             return await self._run_whole(work)
         with work.call.span("decode"):
@@ -72,7 +72,7 @@ class Pieces:
     def close(self) -> None:
         self._merging.close()
 
-    async def _run_whole(self, work: Work) -> Found:
+    async def _run_whole(self, work: Work) -> ImageResult:
         call = work.call
         with call.span("decode"):
             image = await self._decoders.decode(work.image, work.version.sizing, call.caller)
@@ -84,9 +84,9 @@ class Pieces:
         result = await running
         for stage, seconds in result.stage_seconds.items():
             call.add_span(stage, seconds)
-        return Found(size, result.instances, result.batch_size)
+        return ImageResult(size, result.instances, result.batch_size)
 
-    async def _run_tiled(self, work: Work, size: Size) -> Found:
+    async def _run_tiled(self, work: Work, size: Size) -> ImageResult:
         call, sizing = work.call, work.version.sizing
         work.place.resize(call.image_bytes + _TILES_IN_FLIGHT * max_decoded_bytes(sizing))
         turn = self._large_pictures if size.area > _LARGE_PICTURE_PIXELS else self._pictures
@@ -105,7 +105,7 @@ class Pieces:
         with call.span("reply"):
             by_crop = {crop: result.instances for crop, result in results.items()}
             instances = await self._merging.run(partial(merge, by_crop, size), call.caller)
-        return Found(size, instances, max(result.batch_size for result in results.values()))
+        return ImageResult(size, instances, max(result.batch_size for result in results.values()))
 
     async def _run_crops(
         self, work: Work, picture: Image.Image, crops: list[Crop]

@@ -19,19 +19,18 @@ from roiserve.images.preview import MAX_PREVIEW_BYTES
 from roiserve.scheduler.contract import ModelVersion, Scheduler
 from roiserve.service import uploads
 from roiserve.service.admission import Admission, Limits
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 from roiserve.service.deadlines import failure_of, job_deadline, until_deadline
 from roiserve.service.decoders import Decoders
-from roiserve.service.lanes import Lanes
 from roiserve.service.masks import MaskEncoders
 from roiserve.service.metrics import ServiceMetrics
-from roiserve.service.pieces import Pieces, Work
+from roiserve.service.model_admissions import ModelAdmissions
+from roiserve.service.pieces import ImageRunner, Work
 from roiserve.service.request_log import log_request
 from roiserve.service.selection import Selection
 from roiserve.system.logs import request_id
+from roiserve_client.embedding import CALLER_HEADER, REQUEST_ID_HEADER
 
-REQUEST_ID_HEADER = "x-request-id"
-CALLER_HEADER = "x-roiserve-caller"
 _Message = TypeVar("_Message")
 _Reply = TypeVar("_Reply")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
@@ -50,7 +49,7 @@ class Demand(NamedTuple):
         return self.admission.has_room(self.max_memory_bytes, self.sent_bytes)
 
     def fits_in_half(self) -> bool:
-        return self.admission.has_room(self.max_memory_bytes, self.sent_bytes, share=0.5)
+        return self.admission.has_room(self.max_memory_bytes, self.sent_bytes, fraction=0.5)
 
 
 class Service:
@@ -61,23 +60,24 @@ class Service:
         scheduler: Scheduler,
         limits: Limits,
         registry: CollectorRegistry,
-        board: Board | None = None,
+        counters: SharedCounters | None = None,
     ) -> None:
-        """`board` is given if this is one of several front ends, which share the limits."""
+        """`counters` is given if this is one of several front ends, which share the limits."""
         self.health, self.registry, self._scheduler = scheduler.health, registry, scheduler
         self.closing = asyncio.Event()
         """Set when draining starts. A stream then ends, once the frames that it took are done."""
         self.uploads = uploads.Uploads(
-            self._max_upload_bytes, board.share_of_uploads() if board else None
+            self._max_upload_bytes, counters.share_of_uploads() if counters else None
         )
-        self._front_end = FrontEnd(board.own, board.front_ends) if board else None
+        self._front_end = FrontEnd(counters.own, counters.front_ends) if counters else None
         metrics = ServiceMetrics(registry, lambda: self.in_flight, lambda: self.uploads.bytes)
         self.observers: list[Callable[[Call, Result | Failure], None]]
         self.observers = [metrics.observe, log_request]
         """Each is told how every request ended."""
         self._queue_bytes = limits.bytes_each(1)
-        self._lanes, self._decoders = Lanes(scheduler, limits, metrics, board), Decoders(board)
-        self._pieces, self._masks = Pieces(scheduler, self._decoders), MaskEncoders()
+        self._admissions = ModelAdmissions(scheduler, limits, metrics, counters)
+        self._decoders = Decoders(counters)
+        self._runner, self._masks = ImageRunner(scheduler, self._decoders), MaskEncoders()
         self._open_calls: set[asyncio.Task[Any]] = set()
 
     async def detect(
@@ -91,7 +91,7 @@ class Service:
         if isinstance(request, Failure):
             return self.refuse(call, request)
         try:
-            model, admission = self._lanes.find(request.model)
+            model, admission = self._admissions.find(request.model)
             with self._scheduler.hold(model) as version:
                 call.model, call.model_version = model, version.model_version
                 call.image_bytes = sent_bytes = request.image_bytes
@@ -110,7 +110,7 @@ class Service:
 
                     # Decode, split, run each piece, and merge.
                     async with until_deadline(call):
-                        found = await self._pieces.run(work)
+                        found = await self._runner.run(work)
 
                     # Reply.
                     with call.span("reply"):
@@ -182,7 +182,7 @@ class Service:
 
     async def preview(self, call: Call, request: Request) -> bytes:
         """The upright image as a small JPEG, within the same limits as its detection."""
-        _, admission = self._lanes.find(request.model)
+        _, admission = self._admissions.find(request.model)
         _require_within_byte_limit(request)
         sent_bytes = request.image_bytes
         with admission.admit(call.caller, sent_bytes + MAX_PREVIEW_BYTES, sent_bytes):
@@ -198,7 +198,7 @@ class Service:
 
     def version(self, model: str) -> ModelVersion:
         """What is being served under a name. An empty name means the first model."""
-        name, _ = self._lanes.find(model)
+        name, _ = self._admissions.find(model)
         return self._scheduler.version(name)
 
     def demand_of(self, request: Request | Failure) -> Demand | None:
@@ -206,7 +206,7 @@ class Service:
         if isinstance(request, Failure):
             return None
         try:
-            name, admission = self._lanes.find(request.model)
+            name, admission = self._admissions.find(request.model)
         except UnknownModelError:
             return None
         size = _max_memory_bytes(request, self._scheduler.version(name))
@@ -214,7 +214,7 @@ class Service:
 
     @property
     def in_flight(self) -> int:
-        return sum(admission.requests for admission in self._lanes)
+        return sum(admission.requests for admission in self._admissions)
 
     async def drain(self, ports_closed: asyncio.Future[Any]) -> None:
         """Waits for every admitted request, and then for a while for the ports to close.
@@ -234,12 +234,14 @@ class Service:
 
     def close(self) -> None:
         self._decoders.close()
-        self._pieces.close()
+        self._runner.close()
         self._masks.close()
 
     def _max_upload_bytes(self) -> int:
         """Three eighths of a queue's bytes, and less as the queues fill, to keep the sum low."""
-        admitted = sum(admission.bytes + admission.elsewhere.bytes for admission in self._lanes)
+        admitted = sum(
+            admission.bytes + admission.elsewhere.bytes for admission in self._admissions
+        )
         return max(uploads.MIN_BYTES, 3 * self._queue_bytes // 8 - admitted // 2)
 
 

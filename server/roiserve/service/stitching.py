@@ -17,14 +17,16 @@ def stitch(fragments: Instances) -> tuple[_Array, dict[str, _Array]]:
     extras = {}
     if (masks := fragments.extras.get(MASKS)) is not None:
         pairs = zip(masks, fragments.boxes, strict=True)
-        extras[MASKS] = np.max([_moved_to(box, mask, own_box) for mask, own_box in pairs], axis=0)
+        extras[MASKS] = np.max(
+            [_resampled_to(box, mask, own_box) for mask, own_box in pairs], axis=0
+        )
     if (keypoints := fragments.extras.get(KEYPOINTS)) is not None:
         surest = keypoints[..., 2].argmax(0)
         extras[KEYPOINTS] = keypoints[surest, np.arange(len(surest))]
     return box, extras
 
 
-def _moved_to(box: _Array, mask: _Array, own_box: _Array) -> _Array:
+def _resampled_to(box: _Array, mask: _Array, own_box: _Array) -> _Array:
     """A map [side, side] that covers `own_box`, resampled to cover `box`. It is zero elsewhere."""
     across, down = (_weights(box[axis::2], own_box[axis::2], len(mask)) for axis in (0, 1))
     moved: _Array = down @ mask @ across.T

@@ -11,7 +11,7 @@ from types import TracebackType
 
 from roiserve.core.errors import UploadError
 from roiserve.service.admission import LARGE_BYTES
-from roiserve.service.board import Share, Usage
+from roiserve.service.counters import Share, Usage
 from roiserve.system.interruption import Interruptible
 
 MIN_BYTES = 128 << 20

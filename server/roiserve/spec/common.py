@@ -41,9 +41,9 @@ class Thresholds(Section):
 
 class Spec(Section):
     native_size: ClassVar[bool] = False
-    """Such a family cannot be padded. It runs in float32, an image at a time, and in no graph."""
-    bears_bfloat16: ClassVar[bool] = True
-    """Whether `--precision auto` may take it."""
+    """Whether each image runs at its own size: unpadded, alone, in float32 and in no CUDA graph."""
+    supports_bfloat16: ClassVar[bool] = True
+    """Whether `--precision auto` may take bf16."""
 
     format_version: Literal[1, 2]
     family: str

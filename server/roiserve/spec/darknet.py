@@ -141,7 +141,7 @@ def _output(layer: Layer, inputs: Sequence[Shape]) -> Shape | None:
 
 
 class DarknetSpec(Spec):
-    bears_bfloat16: ClassVar[bool] = False  # it moves Yolo-Fastest's scores by up to 0.06
+    supports_bfloat16: ClassVar[bool] = False  # it moves Yolo-Fastest's scores by up to 0.06
 
     family: Literal["yolov3"]
     preprocessing: FixedCanvas

@@ -1,7 +1,6 @@
 """A waiting line in which callers take turns."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
 
@@ -36,7 +35,7 @@ class Turns(Generic[_Item]):
         while lines:
             longer_lines = []
             for line in lines:
-                for item in islice(line, 1):
+                if (item := next(line, None)) is not None:
                     longer_lines.append(line)
                     yield item
             lines = longer_lines

@@ -39,7 +39,10 @@ def run_command(
 
 @contextmanager
 def as_a_program(*explained: type[Exception]) -> Iterator[None]:
-    """`explained` are further errors whose message is enough, with no traceback."""
+    """Turns errors, closed pipes and Ctrl-C into exit statuses.
+
+    `explained` are further errors whose message is enough, with no traceback.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     explained += (Error, OSError)
@@ -57,6 +60,7 @@ def as_a_program(*explained: type[Exception]) -> Iterator[None]:
         sys.exit(130)
 
 
+@as_a_program()
 def main() -> None:
     program, (name, *arguments) = "roiserve-client", sys.argv[1:] or ["--help"]
     if name == "--version":
@@ -64,8 +68,7 @@ def main() -> None:
 
         print(program, version(program))
     elif name in COMMANDS:
-        with as_a_program():
-            sys.exit(run_command(program, name, arguments))
+        sys.exit(run_command(program, name, arguments))
     else:
         summaries = {name: command.run.__doc__ for name, command in COMMANDS.items()}
         groups, examples = {"Commands": summaries}, detect.EXAMPLES[:1]

@@ -13,7 +13,7 @@ from random import Random
 from typing import NamedTuple
 
 from roiserve_client import Error
-from roiserve_client._cli.options import between, connect
+from roiserve_client._cli.options import between, connect_as_given
 from roiserve_client._folders import find_photos
 from roiserve_client._progress import with_progress
 
@@ -67,9 +67,7 @@ def run(given: Namespace) -> int:
         return _Timing(time.perf_counter() - sent, result.batch_size)
 
     with (
-        connect(
-            given.server, given.token_file, given.ca_file, given.cert_file, given.key_file
-        ) as client,
+        connect_as_given(given) as client,
         ThreadPoolExecutor(_MAX_CALLERS if rate else concurrency) as callers,
     ):
         client.list_models()  # connects before the clock starts

@@ -13,7 +13,7 @@ from PIL import Image
 from roiserve_client import Client, Error, Result, draw
 from roiserve_client._blocking import BlockingCalls
 from roiserve_client._cli import drawing, video
-from roiserve_client._cli.options import between, connect
+from roiserve_client._cli.options import between, connect_as_given
 from roiserve_client._cli.printing import JsonList, Table, discard_output
 from roiserve_client._errors import invalid
 from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
@@ -79,9 +79,7 @@ def add_local_option(parser: ArgumentParser, load: Callable[[str], BlockingCalls
 
 def _open_client(given: Namespace) -> BlockingCalls:
     if given.local is None:
-        return connect(
-            given.server, given.token_file, given.ca_file, given.cert_file, given.key_file
-        )
+        return connect_as_given(given)
     if given.model:
         raise invalid("--local names the model, so leave out --model")
     client: BlockingCalls = given.load(given.local)

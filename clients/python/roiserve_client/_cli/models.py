@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from roiserve_client import Model
-from roiserve_client._cli.options import connect
+from roiserve_client._cli.options import connect_as_given
 from roiserve_client._results import model_named
 from roiserve_client._text import printable
 
@@ -21,9 +21,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(given: Namespace) -> int:
     """List a running server's models, or one of them with all its classes."""
-    with connect(
-        given.server, given.token_file, given.ca_file, given.cert_file, given.key_file
-    ) as client:
+    with connect_as_given(given) as client:
         models = client.list_models()
     if given.model:
         models = [model_named(given.model, models)]

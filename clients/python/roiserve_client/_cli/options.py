@@ -1,14 +1,13 @@
 """What the commands that call a server share."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 from roiserve_client import Client
+from roiserve_client._connection import DEFAULT_SERVER
 from roiserve_client._credentials import read_tokens
-
-DEFAULT_SERVER = "localhost:50051"
 
 
 def add_shared_options(parser: ArgumentParser) -> None:
@@ -43,6 +42,11 @@ def between(kind: Callable[[str], float], least: float, most: float) -> Callable
         return kind(text)
 
     return number
+
+
+def connect_as_given(given: Namespace) -> Client:
+    """A client of the server that the shared options name."""
+    return connect(given.server, given.token_file, given.ca_file, given.cert_file, given.key_file)
 
 
 def connect(

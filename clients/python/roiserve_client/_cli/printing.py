@@ -59,7 +59,9 @@ class Table:
         """A table has no ending."""
 
     def _row(self, source: object, frame: str, label: str, *numbers: str) -> str:
-        cells = [_padded(source, self._file_width), *[f"{frame:>5}"] * self._has_frames]
+        cells = [_padded(source, self._file_width)]
+        if self._has_frames:
+            cells.append(f"{frame:>5}")
         cells += [_padded(label, self._label_width), *(f"{number:>5}" for number in numbers)]
         return "  ".join(cells).rstrip()
 

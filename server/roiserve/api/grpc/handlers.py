@@ -12,7 +12,8 @@ from roiserve.core.errors import Refusal, RequestError, UploadError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
 from roiserve.service.series import answer_stream
-from roiserve.service.service import REQUEST_ID_HEADER, Service
+from roiserve.service.service import Service
+from roiserve_client.embedding import REQUEST_ID_HEADER
 
 Handler = grpc.RpcMethodHandler  # of bytes, which are parsed here so that a fault gets its code
 _Message = TypeVar("_Message", bound=Message)

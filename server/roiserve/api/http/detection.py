@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from roiserve.api.http.bodies import read_body, read_form
-from roiserve.api.http.endpoints import Endpoints, Question
+from roiserve.api.http.endpoints import Endpoints, ParsedRequest
 from roiserve.api.messages import describe_models
 from roiserve.core.errors import RequestError, quoted
 from roiserve.core.instances import KEYPOINTS
@@ -42,12 +42,12 @@ def detection_routes(endpoints: Endpoints) -> list[Route]:
         return JSONResponse({"models": describe_models(endpoints.service)})
 
     return [
-        Route("/v1/detect", endpoints.detecting(_read_question), methods=["POST"]),
+        Route("/v1/detect", endpoints.detecting(_read_request), methods=["POST"]),
         Route("/v1/models", endpoints.guarded(list_models)),
     ]
 
 
-async def _read_question(http: HttpRequest, call: Call, upload: Upload) -> Question:
+async def _read_request(http: HttpRequest, call: Call, upload: Upload) -> ParsedRequest:
     pairs = http.query_params.multi_items()
     parameters = _read_parameters(pairs, call)
     async with until_deadline(call):
@@ -66,7 +66,7 @@ async def _read_question(http: HttpRequest, call: Call, upload: Upload) -> Quest
         boxes_only=parameters.boxes_only,
         tile=parameters.tile,
     )
-    return Question(Request(image, parameters.model, options), _response)
+    return ParsedRequest(Request(image, parameters.model, options), _response)
 
 
 def _split_form(parts: list[tuple[str, bytes]]) -> tuple[bytes, list[tuple[str, str]]]:

@@ -13,8 +13,9 @@ from roiserve.core.errors import CallerLeftError, Code, DeviceMemoryError, TooLa
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, Result
 from roiserve.service.deadlines import failure_of
-from roiserve.service.service import REQUEST_ID_HEADER, Service
+from roiserve.service.service import Service
 from roiserve.service.uploads import Upload
+from roiserve_client.embedding import REQUEST_ID_HEADER
 
 Handler = Callable[[HttpRequest, Call], Awaitable[Response | Failure]]
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]
@@ -41,7 +42,7 @@ _HEADERS_BY_STATUS: dict[int, dict[str, str]] = {
 }
 
 
-class Question(NamedTuple):
+class ParsedRequest(NamedTuple):
     """A request as a route has read it, and how that route writes the result."""
 
     request: Request
@@ -84,19 +85,19 @@ class Endpoints:
         return endpoint
 
     def detecting(
-        self, read: Callable[[HttpRequest, Call, Upload], Awaitable[Question]]
+        self, read: Callable[[HttpRequest, Call, Upload], Awaitable[ParsedRequest]]
     ) -> Endpoint:
         """A guarded endpoint that sends what `read` returns through the service."""
 
-        async def read_question(http: HttpRequest, call: Call) -> Question:
+        async def read_request(http: HttpRequest, call: Call) -> ParsedRequest:
             with self.service.uploads.open() as upload:
                 return await read(http, call, upload)
 
         async def handler(http: HttpRequest, call: Call) -> Response | Failure:
-            question = await self.service.receive(call, read_question(http, call))
-            if isinstance(question, Failure):
-                return question
-            detection = asyncio.create_task(self.service.detect(call, *question))
+            parsed = await self.service.receive(call, read_request(http, call))
+            if isinstance(parsed, Failure):
+                return parsed
+            detection = asyncio.create_task(self.service.detect(call, *parsed))
             # With the body read, the only message that can still come is a disconnection.
             leaving = asyncio.ensure_future(http.receive())
             try:

@@ -17,7 +17,7 @@ from starlette.routing import Route
 
 from roiserve.api import open_inference as protocol
 from roiserve.api.http.bodies import read_body
-from roiserve.api.http.endpoints import Endpoint, Endpoints, Question
+from roiserve.api.http.endpoints import Endpoint, Endpoints, ParsedRequest
 from roiserve.core.errors import RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Result
@@ -91,7 +91,7 @@ def open_inference_routes(endpoints: Endpoints) -> list[Route]:
         Route("/v2/health/ready", server_ready),
         Route("/v2/repository/index", endpoints.guarded(repository_index), methods=["POST"]),
     ]
-    infer = endpoints.detecting(partial(_read_question, service))
+    infer = endpoints.detecting(partial(_read_request, service))
     for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
         routes += [
             Route(model, describing(protocol.model_metadata)),
@@ -111,7 +111,9 @@ def _model_in(http: HttpRequest) -> tuple[str, str]:
     return http.path_params["model"], http.path_params.get("version", "")
 
 
-async def _read_question(service: Service, http: HttpRequest, _: Call, upload: Upload) -> Question:
+async def _read_request(
+    service: Service, http: HttpRequest, _: Call, upload: Upload
+) -> ParsedRequest:
     model, version = _model_in(http)
     protocol.require_version(version)
     body = await read_body(http, upload)
@@ -131,7 +133,7 @@ async def _read_question(service: Service, http: HttpRequest, _: Call, upload: U
     }
     options = protocol.read_options(parameters.get, is_binary)
     encode = partial(_response, message.id or "", is_binary, is_binary_by_default)
-    return Question(Request(image, model, options), encode)
+    return ParsedRequest(Request(image, model, options), encode)
 
 
 def _json_length(http: HttpRequest, body_length: int) -> int:

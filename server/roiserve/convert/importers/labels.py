@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from roiserve.core.errors import ModelError
+from roiserve.system.documents import MAX_TEXT_BYTES, read_small
 
 _UNUSED = "N/A"  # torchvision keeps a class for each gap in COCO's category ids
 
 
 def read_labels(path: Path) -> list[str]:
-    """One name a line."""
+    """Reads a file with one name on each line."""
     try:
-        lines = path.read_text("utf-8-sig").splitlines()
+        lines = read_small(path, MAX_TEXT_BYTES).decode("utf-8-sig").splitlines()
     except UnicodeError:
         raise ModelError(f"{path} is not UTF-8 text") from None
+    except ValueError as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
     return [line.strip() for line in lines if line.strip()]
 
 

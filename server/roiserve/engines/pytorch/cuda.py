@@ -93,7 +93,7 @@ class CudaEngine(Engine):
         return super().start(images)
 
     def _give_up_graphs(self) -> None:
-        """They hold the largest batch's memory for good, which no other shape can then use."""
+        """Frees the CUDA graphs, whose memory for the largest batch no other shape can use."""
         _log.warning("%s is short of memory, so %s runs without graphs", self.device, self.name)
         self._compute.synchronize()
         self._graphs, self.plan = None, replace(self.plan, graphs=False)

@@ -89,6 +89,10 @@ class LabelledPhoto:
         decode(self.path.read_bytes(), _THUMBNAIL)
 
 
+def warn_of_unreadable(photo: LabelledPhoto, error: Exception) -> None:
+    _log.warning("warning: %s: left out, since %s", photo.path, error)
+
+
 def only_readable(photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
     """Decodes each photo once, and leaves out with a warning those that fail."""
 
@@ -96,7 +100,7 @@ def only_readable(photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
         try:
             photo.require_readable()
         except (ImageError, OSError) as error:
-            _log.warning("warning: %s: left out, since %s", photo.path, error)
+            warn_of_unreadable(photo, error)
             return False
         return True
 

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from roiserve.core.errors import DataError
-from roiserve.system.documents import read_small
+from roiserve.system.documents import MAX_TEXT_BYTES, read_small
 
-MAX_TEXT_BYTES = 16 << 20
 """For one photo's XML or text file, and for a list of names."""
 UNREADABLE = (
     OSError,

@@ -5,9 +5,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from roiserve.core.images import Size
-from roiserve.system.documents import parse_xml, read_small
+from roiserve.system.documents import MAX_TEXT_BYTES, parse_xml, read_small
 from roiserve.training.datasets.photos import LABEL_STUDIO, Annotation, Mark
-from roiserve.training.datasets.text import MAX_TEXT_BYTES, Faults, mentions, number
+from roiserve.training.datasets.text import Faults, mentions, number
 from roiserve.training.datasets.tree import Tree
 
 

@@ -18,13 +18,13 @@ from roiserve.front_ends.arena import create_arena
 from roiserve.front_ends.link import Link
 from roiserve.scheduler.scheduler import DeviceScheduler
 from roiserve.scheduler.served_model import QueuedJob
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 
 _SPARE_ARENA_BYTES = 256 << 20
 _POLL_SECONDS = 0.01
 
 
-class Member:
+class FrontEndHandle:
     """Starts a front end's process, and runs its jobs until that ends."""
 
     def __init__(
@@ -32,10 +32,10 @@ class Member:
         command: Sequence[str],
         start: messages.Start,
         scheduler: DeviceScheduler,
-        board: Board,
+        counters: SharedCounters,
     ) -> None:
         """Adds a socket's descriptor to the command, and a new arena to `start`."""
-        self.number, self._scheduler, self._board = start.number, scheduler, board
+        self.number, self._scheduler, self._counters = start.number, scheduler, counters
         self.opened = asyncio.Future[dict[str, str] | Exception]()
         self.metrics = b""
         self.has_reported = asyncio.Event()
@@ -53,7 +53,7 @@ class Member:
             self.process = subprocess.Popen(
                 [*command, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), arena, board.descriptor),
+                pass_fds=(theirs.fileno(), arena, counters.descriptor),
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
         finally:
@@ -74,7 +74,7 @@ class Member:
             self._scheduler.withdraw(job)
         while self._leases:
             self._leases.popitem()[1].close()
-        self._board.clear(self.number)
+        self._counters.clear(self.number)
         self.has_reported.set()
         del self._link, self._arena  # the memory goes with the last job that an engine has
         return status
@@ -89,11 +89,11 @@ class Member:
         scheduler = self._scheduler
         versions = list(map(scheduler.version, scheduler.model_names))
         for version in versions:
-            self._board.give_slot(version.name)
+            self._counters.give_slot(version.name)
             if (key := (version.name, version.number)) not in self._leases:
                 self._leases[key] = ExitStack()
                 self._leases[key].enter_context(scheduler.hold(version.name))
-        slots = {name: self._board.slots[name] for name in scheduler.model_names}
+        slots = {name: self._counters.slots[name] for name in scheduler.model_names}
         health, broken = scheduler.health, scheduler.broken_model_names
         self.send(messages.State(versions, broken, slots, health.is_ready(), health.failure))
 
@@ -115,19 +115,24 @@ class Member:
                     job.result.add_done_callback(partial(self._answer, message.number))
                 case messages.Withdraw() if message.number in self._jobs:
                     self._scheduler.withdraw(self._jobs[message.number])
-                case messages.Release():
-                    self._leases.pop(message).close()
+                case messages.Release(model, version):
+                    self._leases.pop((model, version)).close()
                 case messages.Metrics():
                     self.metrics = message.families
                     self.has_reported.set()
-                case messages.Opened() | messages.CannotOpen():
-                    self.opened.set_result(message[0])
+                case messages.Opened(addresses):
+                    self.opened.set_result(addresses)
+                case messages.CannotOpen(error):
+                    self.opened.set_result(error)
         if models:
             self._scheduler.dispatch()
 
     def _publish_estimate(self, model: str) -> None:
-        """Jobs keep coming while the estimate refuses others, so it never stays out of date."""
-        self._board.set_seconds_per_image(model, self._scheduler.seconds_per_image(model))
+        """Shares the model's seconds per image with the front ends.
+
+        Jobs keep coming while the estimate refuses others, so it never stays out of date.
+        """
+        self._counters.set_seconds_per_image(model, self._scheduler.seconds_per_image(model))
 
     def _answer(self, number: int, result: asyncio.Future[JobResult]) -> None:
         del self._jobs[number]

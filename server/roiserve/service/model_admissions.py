@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from roiserve.core.errors import UnknownModelError, quoted
 from roiserve.scheduler.contract import Scheduler
 from roiserve.service.admission import Admission, Limits
-from roiserve.service.board import Board
+from roiserve.service.counters import SharedCounters
 from roiserve.service.metrics import ServiceMetrics
 
 
-class Lanes:
+class ModelAdmissions:
     """An `Admission` for each of the scheduler's models, as they come and go."""
 
     def __init__(
-        self, scheduler: Scheduler, limits: Limits, metrics: ServiceMetrics, board: Board | None
+        self,
+        scheduler: Scheduler,
+        limits: Limits,
+        metrics: ServiceMetrics,
+        counters: SharedCounters | None,
     ) -> None:
-        self._board = board
+        self._counters = counters
         self._scheduler, self._limits, self._metrics = scheduler, limits, metrics
         self._by_model: dict[str, Admission] = {}
         scheduler.health.subscribers.append(self._follow_models)
@@ -46,7 +50,7 @@ class Lanes:
             self._by_model[name].max_bytes = self._limits.bytes_each(len(served))
 
     def _add(self, model: str) -> None:
-        share = self._board.share_of(model) if self._board else None
+        share = self._counters.share_of(model) if self._counters else None
         admission = Admission(self._limits.requests, self._limits.bytes, share)
         self._by_model[model] = admission
 

@@ -14,7 +14,7 @@ OpenPorts = Callable[[], Awaitable[dict[str, str]]]
 
 
 @asynccontextmanager
-async def doors(service: Service, settings: Listening) -> AsyncIterator[OpenPorts]:
+async def transports(service: Service, settings: Listening) -> AsyncIterator[OpenPorts]:
     """Checks the ports, and yields what opens them. Leaving drains them."""
     ports: dict[str, Port] = {}
 

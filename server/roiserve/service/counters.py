@@ -51,20 +51,20 @@ class Share:
         return Usage(requests, size, large, callers)
 
 
-class Board:
+class SharedCounters:
     """A slot for each model, with a row for each front end, and then the scheduler's estimate."""
 
     def __init__(self, descriptor: int, front_ends: int, own: int = 0) -> None:
         """Maps the file that `create` made. `own` is this front end's index."""
         self.descriptor, self.front_ends, self.own = descriptor, front_ends, own
         self.slots: dict[str, int] = {}
-        """Each model's. The scheduler's process gives them out."""
+        """Each model's slot, by name. The scheduler's process gives them out."""
         self._slot_length = front_ends * _FIELDS + 1
         self._numbers = memoryview(mmap.mmap(descriptor, 0)).cast("q")
 
     @classmethod
-    def create(cls, front_ends: int) -> "Board":
-        descriptor = os.memfd_create("roiserve-board")
+    def create(cls, front_ends: int) -> "SharedCounters":
+        descriptor = os.memfd_create("roiserve-counters")
         os.ftruncate(descriptor, MAX_SLOTS * (front_ends * _FIELDS + 1) * _NUMBER_BYTES)
         return cls(descriptor, front_ends)
 
