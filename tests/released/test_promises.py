@@ -1,7 +1,6 @@
 """What release 03cbfb1 stored must open, and what it offered must stay. See record.py."""
 
 import json
-import logging
 import shutil
 import tarfile
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors.torch import load_file
 
 from roiserve.convert.export import settings_digest
 from roiserve.store.folder import load_model, open_folder
-from roiserve.training import checkpoint, run
+from roiserve.training import checkpoint, features, run
 from roiserve_client import Client, Detection
 from tests.released.surface import public_surface
 from tests.server.running import ROOT, assert_same_detections, running_server
@@ -87,7 +86,7 @@ def test_the_settings_digest_and_the_stages_are_as_released(stored, name, digest
     assert [stage for stage, _ in model.detector.named_children()] == stages
 
 
-def test_a_stopped_run_resumes_with_its_cached_features(stored, monkeypatch, caplog):
+def test_a_stopped_run_resumes_with_its_cached_features(stored, monkeypatch):
     backbone, restore = (
         open_folder(str(stored / "trained")).spec.backbone,
         checkpoint.Checkpoint.restore,
@@ -102,8 +101,7 @@ def test_a_stopped_run_resumes_with_its_cached_features(stored, monkeypatch, cap
 
     monkeypatch.setattr(run, "default_spec", lambda *kind: small_spec(backbone, *kind))
     monkeypatch.setattr(checkpoint.Checkpoint, "restore", restore_and_note)
-    with caplog.at_level(logging.INFO, "roiserve"):
-        run.train_model(stored / "data", stored / "stopped", run.Settings(epochs=2, validate=False))
+    monkeypatch.setattr(features.FeatureCache, "add", lambda *_: pytest.fail("a cache miss"))
+    run.train_model(stored / "data", stored / "stopped", run.Settings(epochs=2, validate=False))
     assert restored == dict.fromkeys(saved, True)
-    assert "features for 0 views" in caplog.text
     assert load_model(str(stored / "stopped")).spec.backbone == backbone

@@ -61,7 +61,7 @@ class FeatureCache:
             height * width * _BYTES_PER_PIXEL + _BYTES_PER_FILE for height, width in canvases
         )
         needed, free = needed + _BYTES_FOR_THE_MODEL, shutil.disk_usage(self._folder).free
-        if views and needed > free:
+        if needed > free:
             raise DataError(
                 f"the features need {needed / 1e9:.1f} GB, but {self._folder} has {free / 1e9:.1f} "
                 f"GB free. Make room, or name a folder on another disk with --cache."
