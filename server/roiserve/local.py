@@ -1,4 +1,4 @@
-"""The door with no server: a client whose calls go straight to a service in this process."""
+"""Detection with no server: a client whose calls go straight to a service in this process."""
 
 import asyncio
 import os

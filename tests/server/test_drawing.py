@@ -126,8 +126,8 @@ def test_a_clip_is_answered_frame_by_frame_and_drawn(
     monkeypatch.setenv("ROISERVE_PRECISION", "fp32")
     pictures, seconds = [photo(161, 121, seed) for seed in range(20)], np.arange(20) ** 2 / 100
     clip = write_clip(tmp_path / "clip.mov", pictures, seconds)
-    door = ["--local", model_folder] if is_local else ["--server", server.address]
-    command = ["detect", clip, "--json", "--max-boxes=1", "--draw", tmp_path / "out", *door]
+    target = ["--local", model_folder] if is_local else ["--server", server.address]
+    command = ["detect", clip, "--json", "--max-boxes=1", "--draw", tmp_path / "out", *target]
     for _ in range(1 if is_local else 2):  # the second run replaces the first one's clip
         entries = json.loads(roiserve_here(*command))
     assert [one["frame"] for one in entries] == list(range(20))

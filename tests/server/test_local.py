@@ -1,4 +1,4 @@
-"""The door with no server, and what importing the package may do to a process."""
+"""Detection with no server, and what importing the package may do to a process."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Masks and keypoints reach the user through every door."""
+"""Masks and keypoints reach the user through every protocol and client."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""Tiled calls, through every door."""
+"""Tiled calls, through every protocol and client."""
 
 import base64
 import json

@@ -1,1 +1,1 @@
-"""The one door for every protocol: checks, admits, decodes, runs and counts each request."""
+"""What every protocol shares: it checks, admits, decodes, runs and counts each request."""

@@ -53,7 +53,7 @@ class Demand(NamedTuple):
 
 
 class Service:
-    """The one door behind every protocol. It is used from one event loop."""
+    """The entry point that every protocol shares. It is used from one event loop."""
 
     def __init__(
         self,

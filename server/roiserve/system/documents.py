@@ -12,6 +12,7 @@ import yaml
 
 MAX_SETTINGS_BYTES = 2 << 20
 MAX_TEXT_BYTES = 16 << 20
+"""For one photo's XML, and for a list of names."""
 _MAX_YAML_VALUES, _MAX_YAML_DEPTH = 100_000, 64
 _CHARACTERS_PER_VALUE = 64  # a longer text counts as several values
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from roiserve.core.errors import DataError
 from roiserve.system.documents import MAX_TEXT_BYTES, read_small
 
-"""For one photo's XML or text file, and for a list of names."""
 UNREADABLE = (
     OSError,
     ValueError,
