@@ -23,6 +23,7 @@ from roiserve.engines.sources import named_source
 from roiserve.front_ends.arena import Arena, create_arena
 from roiserve.service.admission import Admission
 from roiserve.service.counters import SharedCounters
+from roiserve.system.shared_memory import create_shared_file
 from roiserve_client import Client
 from roiserve_client.embedding import SERVICE, messages
 from tests.server.running import (
@@ -291,6 +292,19 @@ def test_the_server_is_unready_until_a_replacement_can_open_its_ports():
         wait_until(health.is_ready)
         with Client(s.server.address, retry_for=PATIENCE) as client:
             assert client.detect(image(130)).width == 130
+
+
+def test_shared_memory_is_made_without_the_call_that_condas_python_lacks(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    for descriptor in (create_arena(1 << 20), SharedCounters.create(2).descriptor):
+        assert os.pread(descriptor, 4, 0) == bytes(4)
+        assert not os.get_inheritable(descriptor)
+        os.close(descriptor)
+
+
+def test_shared_memory_that_cannot_be_made_gives_the_systems_reason():
+    with pytest.raises(OSError, match="Invalid argument"):
+        create_shared_file("a label that is too long " * 20, 1)
 
 
 def test_an_arena_keeps_its_images_apart_and_gets_all_its_room_back():

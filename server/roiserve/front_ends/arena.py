@@ -1,11 +1,6 @@
-"""The shared memory in which a front end's decoded images wait for the engine.
-
-It is an anonymous file, and not one in /dev/shm, which a container keeps small. It has no name to
-leak, and takes memory only where it has been written.
-"""
+"""The shared memory in which a front end's decoded images wait for the engine."""
 
 import mmap
-import os
 from bisect import insort
 from typing import Any
 
@@ -13,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roiserve.core.errors import QueueFullError
+from roiserve.system.shared_memory import create_shared_file
 
 _KEPT_BYTES = 64 << 20  # beyond this, freed pages go back to the kernel
 
 
 def create_arena(size: int) -> int:
     """Returns a file descriptor, for both processes to map."""
-    descriptor = os.memfd_create("roiserve-pixels")
-    os.ftruncate(descriptor, size)
-    return descriptor
+    return create_shared_file("roiserve-pixels", size)
 
 
 class Arena:

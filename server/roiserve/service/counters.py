@@ -5,10 +5,11 @@ Each number has one writer, so there is no lock for a dying process to take with
 
 import fcntl
 import mmap
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+from roiserve.system.shared_memory import create_shared_file
 
 MAX_SLOTS = 4096
 _UPLOADS = 0  # the slot that no model has
@@ -64,9 +65,8 @@ class SharedCounters:
 
     @classmethod
     def create(cls, front_ends: int) -> "SharedCounters":
-        descriptor = os.memfd_create("roiserve-counters")
-        os.ftruncate(descriptor, MAX_SLOTS * (front_ends * _FIELDS + 1) * _NUMBER_BYTES)
-        return cls(descriptor, front_ends)
+        size = MAX_SLOTS * (front_ends * _FIELDS + 1) * _NUMBER_BYTES
+        return cls(create_shared_file("roiserve-counters", size), front_ends)
 
     def give_slot(self, model: str) -> None:
         """Past `MAX_SLOTS` names, models share slots, and their limits are no longer exact."""
