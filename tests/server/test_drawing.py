@@ -99,8 +99,8 @@ def test_a_result_gives_arrays():
 def write_clip(path, pictures, seconds, codec="png", rotation=0):
     with av.open(path, "w") as clip:
         stream = clip.add_stream(codec)
-        stream.width, stream.height = pictures[0].size
-        stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = pictures[0].size
+        stream.codec_context.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
         stream.codec_context.time_base = Fraction(1, 1000)
         for picture, time in zip(pictures, seconds, strict=True):
             frame = av.VideoFrame.from_image(picture)
@@ -167,6 +167,14 @@ def test_a_damaged_frame_costs_no_other(tmp_path):
     assert [one["seconds"] for one in frames] == [0, 1, 3, 4, 5]
     assert "1 of its frames were left out" in last["error"]
     assert (result.returncode, "Drew" in result.stderr) == (1, True)
+
+
+def test_a_clip_whose_tags_are_not_utf_8_is_read(tmp_path):
+    with video.ClipWriter(clip := tmp_path / "a.mp4", "cafX") as writer:
+        writer.write(video.Frame(0, 0, GREY, Fraction(5), Fraction(1)))
+    clip.write_bytes(clip.read_bytes().replace(b"cafX", "café".encode("latin-1")))
+    assert len(list(video.frames_of(clip))) == 1
+    assert video.comment_in(clip).startswith("caf")
 
 
 def test_a_drawn_clip_keeps_its_rate_and_the_shape_of_its_pixels(tmp_path):

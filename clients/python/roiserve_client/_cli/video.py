@@ -56,10 +56,12 @@ def require_av() -> ModuleType:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     av = require_av()
+    # Before PyAV 19, a tag that is not UTF-8 is an error without this option. Then the option went.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
             path.open("rb") as file,
-            av.open(file, container_options=_NO_OTHER_FILES, metadata_errors="replace") as clip,
+            av.open(file, container_options=_NO_OTHER_FILES, **lenient) as clip,
         ):
             yield clip
     except (av.FFmpegError, OSError) as error:
@@ -128,10 +130,11 @@ class ClipWriter(ExitStack):
         stream = self._clip.add_stream(
             "libx264", first.rate, options={"crf": "20", "preset": "veryfast"}
         )
+        codec = stream.codec_context
         # H.264 needs even sides.
-        stream.width, stream.height = (side + side % 2 for side in first.picture.size)
-        stream.codec_context.sample_aspect_ratio = first.pixel_aspect
-        stream.pix_fmt, stream.codec_context.time_base = "yuv420p", _TIME_BASE
+        codec.width, codec.height = (side + side % 2 for side in first.picture.size)
+        codec.sample_aspect_ratio = first.pixel_aspect
+        codec.pix_fmt, codec.time_base = "yuv420p", _TIME_BASE
         self._stream = stream
         self.callback(self._encode, None)  # the frames that the encoder still holds
 
