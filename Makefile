@@ -33,7 +33,7 @@ build/tritonclient: | install
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ 'tritonclient[grpc,http]'
 
 build/kserve: | install
-	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ kserve
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ 'kserve; python_version < "3.14"'
 
 # The rivals' own environment, which falls back on ours for PyTorch.
 build/peers: | install

@@ -29,7 +29,10 @@ class Command(TyperCommand):
         for argument in arguments:
             parser.add_argument(str(argument.metavar).strip("[.]"), help=_help_of(argument))
         options = [one for one in self.params if one not in arguments]
-        _add_options(parser, options, get_type_hints(self.callback))
+        assert self.callback
+        # From Python 3.14, Typer's wrapper lacks annotations that were assigned to the function.
+        types = get_type_hints(inspect.unwrap(self.callback))
+        _add_options(parser, options, types)
         formatter.write(parser.format_help())
 
 
