@@ -6,6 +6,7 @@ import torch
 from huggingface_hub import constants
 
 pytest.register_assert_rewrite("tests.server.running", "tests.server.sources")
+pytest_plugins = ["tests.mock_cuda.plugin"]
 
 SLOWEST_FILES = {"test_emulated.py", "test_built_in.py", "test_yolo.py", "test_training.py"}
 ON_X86 = platform.machine() == "x86_64"
