@@ -160,12 +160,16 @@ def test_cuda_gradients_repeat_when_asked_to(pool):
 @everywhere
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_maps_of_more_than_two_billion_values(tmp_path, where, channels_last):
-    """On the CPU they lie in a sparse file, of which only the last image is touched."""
-    shape = (2**31 // (8 * 64 * 64) + 2, *((64, 64, 8) if channels_last else (8, 64, 64)))
+    """On the CPU they lie in a sparse file, of which only the last image is touched.
+
+    A GPU holds them and a regrouped copy, which in half precision come to 8 GiB. With fewer
+    channels, the copy of the score maps would be padded.
+    """
+    shape = (2**31 // (32 * 64 * 64) + 2, *((64, 64, 32) if channels_last else (32, 64, 64)))
     if where == "cpu":
         maps = torch.from_file(str(tmp_path / "maps"), True, torch.Size(shape).numel()).view(shape)
     else:
-        maps = torch.zeros(shape, device=where)
+        maps = torch.zeros(shape, dtype=torch.float16, device=where)
     maps = maps.permute(0, 3, 1, 2) if channels_last else maps
     maps[-1].normal_()
     boxes = random_boxes(4).to(where)
