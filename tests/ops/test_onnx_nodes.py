@@ -1,5 +1,6 @@
 """The custom-operator library, on graphs of one node that are written by hand."""
 
+import ctypes
 import math
 import platform
 
@@ -11,44 +12,54 @@ from torch.testing import assert_close
 
 from tests.ops.calls import SETTINGS, operator, tensors_of
 from tests.ops.conftest import SANITIZED
-from tests.ops.mock_cuda.process import process_with_mock_cuda
-from tests.ops.mock_cuda.sessions import CUDA, nodes_by_provider, open_session
+from tests.ops.ort_sessions import CPU, CUDA, nodes_by_provider, open_session
 
-CPU = "CPUExecutionProvider"
 if not SANITIZED:
     CUDA_HOSTS = [pytest.param("cuda", marks=pytest.mark.gpu)]
 elif platform.machine() == "x86_64":
-    CUDA_HOSTS = ["mock_cuda", "mock_cuda_without_arena"]
+    OVER_MOCK = pytest.mark.mock_cuda(real_memory=True)  # which the emulated kernels can read
+    CUDA_HOSTS = [pytest.param(host, marks=OVER_MOCK) for host in ("mock", "mock_without_arena")]
 else:
     CUDA_HOSTS = []  # onnxruntime-gpu is installed on x86-64 only
 every_host = pytest.mark.parametrize("host", ["cpu", *CUDA_HOSTS])
 
 
-@pytest.fixture(scope="module")
-def over_mock_cuda(tmp_path_factory):
-    with process_with_mock_cuda(tmp_path_factory.mktemp("mock_cuda")) as call:
-        yield call
+def one_block_per_buffer():
+    """Options that replace the arena, so that ASan knows the bounds of each tensor and buffer."""
+    mock = ctypes.CDLL(None)
+    functions = {
+        "gpu_external_alloc": mock.mock_cuda_allocate,
+        "gpu_external_free": mock.mock_cuda_release,
+    }
+    return {key: str(ctypes.cast(one, ctypes.c_void_p).value) for key, one in functions.items()}
+
+
+def assert_no_leak(session, feeds):
+    heap_bytes = ctypes.CDLL(None)["__sanitizer_get_current_allocated_bytes"]
+    heap_bytes.restype = ctypes.c_size_t
+    session.run(None, feeds)  # the second run makes ONNX Runtime's plan for memory
+    before = heap_bytes()
+    session.run(None, feeds)
+    leaked = heap_bytes() - before
+    assert leaked <= 0, f"a run leaked {leaked} bytes"
 
 
 @pytest.fixture
-def run_node(host, ort_library, request):
+def run_node(host, ort_library):
     """Runs one node on `host`. `outputs` are examples, which give the results' types."""
     if host == "cuda" and CUDA not in onnxruntime.get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
 
-    def run_here(model, feeds):
-        provider = CUDA if host == "cuda" else CPU
-        session = open_session(model, ort_library, provider, threads=3)
-        assert list(nodes_by_provider(session)) == [provider]
-        return session.run(None, feeds)
-
-    def run_over_mock(model, feeds):
-        call = request.getfixturevalue("over_mock_cuda")
-        return call("run", model, ort_library, feeds, host == "mock_cuda")
+    provider, is_mock = CPU if host == "cpu" else CUDA, host.startswith("mock")
+    options = one_block_per_buffer() if host == "mock_without_arena" else {}
 
     def run_node(name, inputs, attributes, outputs):
-        run = run_over_mock if host.startswith("mock") else run_here
-        results = run(*model_and_feeds(name, inputs, attributes, outputs))
+        model, feeds = model_and_feeds(name, inputs, attributes, outputs)
+        session = open_session(model, ort_library, provider, options, threads=1 if is_mock else 3)
+        assert list(nodes_by_provider(session)) == [provider]
+        results = session.run(None, feeds)
+        if is_mock:
+            assert_no_leak(session, feeds)
         return [torch.from_numpy(result) for result in results]
 
     return run_node

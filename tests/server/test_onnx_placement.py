@@ -6,8 +6,7 @@ import onnx
 import pytest
 
 import roiserve_ort
-from roiserve_ops._native import kernels
-from tests.ops.mock_cuda.process import process_with_mock_cuda
+from tests.ops.ort_sessions import CPU, CUDA, nodes_by_provider, open_session
 from tests.server.running import roiserve_here
 
 
@@ -25,14 +24,13 @@ def nodes_that_read_values(graph):
 __test__ = platform.machine() == "x86_64"
 
 
-@pytest.mark.skipif(not kernels.HAS_CUDA, reason="needs a build with nvcc")
+@pytest.mark.mock_cuda
 @pytest.mark.usefixtures("seeded_hub")
 def test_only_shape_arithmetic_falls_to_the_cpu(model_folder, tmp_path):
     roiserve_here("export", model_folder, "--out", tmp_path / "exported")
     model = tmp_path / "exported" / "model.onnx"
-    with process_with_mock_cuda(tmp_path) as call:
-        nodes = call("place", model, roiserve_ort.library_path())
-    on_cuda, on_cpu = nodes["CUDAExecutionProvider"], nodes["CPUExecutionProvider"]
+    nodes = nodes_by_provider(open_session(model, roiserve_ort.library_path(), CUDA))
+    on_cuda, on_cpu = nodes[CUDA], nodes[CPU]
     assert {"Conv", "propose", "ps_roi_align", "select_boxes"} <= set(on_cuda.values())
     graph = onnx.load(model).graph
     shape_arithmetic = {node.name for node in graph.node} - nodes_that_read_values(graph)
