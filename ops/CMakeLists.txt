@@ -32,3 +32,15 @@ target_compile_definitions(kernels PUBLIC ROISERVE_CUDA)
 # The runtime is static, so that the libraries also load on a machine with no driver.
 set_target_properties(kernels _kernels roiserve_ort PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+
+# The module says what it was built for, so that the server can compare that with its GPU.
+set(built_for ${CMAKE_CUDA_ARCHITECTURES})
+if(built_for MATCHES "^(native|all|all-major)$")  # CMake keeps a list for each of these words
+  string(MAKE_C_IDENTIFIER ${built_for} word)
+  string(TOUPPER ${word} word)
+  set(built_for ${CMAKE_CUDA_ARCHITECTURES_${word}})
+endif()
+list(JOIN built_for " " built_for)
+string(REGEX MATCH "^[0-9]+" cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
+target_compile_definitions(_kernels PRIVATE
+  ROISERVE_CUDA_ARCHITECTURES="${built_for}" ROISERVE_CUDA_VERSION=${cuda_version})

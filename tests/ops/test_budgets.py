@@ -16,7 +16,10 @@ import roiserve_ops as ops
 from roiserve_ops import _native
 from tests.ops.references import random_boxes
 
-with_nvcc = pytest.mark.skipif(not _native.kernels.HAS_CUDA, reason="needs a build with nvcc")
+built_for_sm_90 = pytest.mark.skipif(
+    not {"90", "90-real"} & set(_native.kernels.CUDA_ARCHITECTURES.split()),
+    reason="needs a build for compute capability 9.0",
+)
 STRIDES = (4, 8, 16, 32)
 VALUES_PER_LOAD = {"f": 4, "NS_4Half": 8}  # by the mangled name of the maps' type
 
@@ -49,7 +52,7 @@ def innermost_loops(symbol):
     ]
 
 
-@with_nvcc
+@built_for_sm_90
 @pytest.mark.parametrize("stored", VALUES_PER_LOAD)
 def test_registers_of_the_tuned_roi_align(stored):
     _, usage = roi_align_kernel(stored)
@@ -57,7 +60,7 @@ def test_registers_of_the_tuned_roi_align(stored):
     assert usage["STACK"] == usage["LOCAL"] == "0"
 
 
-@with_nvcc
+@built_for_sm_90
 @pytest.mark.parametrize("stored", VALUES_PER_LOAD)
 def test_instructions_for_each_value_in_its_inner_loop(stored):
     loops = innermost_loops(roi_align_kernel(stored)[0])

@@ -6,6 +6,11 @@
 #include "cpu/simd.h"
 #include "cuda/variants.h"
 
+#ifndef ROISERVE_CUDA_VERSION  // a build without nvcc
+#define ROISERVE_CUDA_VERSION 0
+#define ROISERVE_CUDA_ARCHITECTURES ""
+#endif
+
 namespace roiserve::python {
 namespace {
 
@@ -42,6 +47,8 @@ NB_MODULE(_kernels, module) {
 #else
   module.attr("HAS_CUDA") = false;
 #endif
+  module.attr("CUDA_VERSION") = ROISERVE_CUDA_VERSION;              // the major one, such as 13
+  module.attr("CUDA_ARCHITECTURES") = ROISERVE_CUDA_ARCHITECTURES;  // such as "75-real 90"
 #ifdef ROISERVE_EMULATED
   module.def("emulate_cuda", [](bool on) { emulates_cuda = on; });
 #endif
