@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find benchmarks ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake $(filter ops/%,$(NATIVE))
+BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake ops/cuda_toolchain.py $(filter ops/%,$(NATIVE))
 
 .PHONY: serve install test lint proto check-ort-api image-check package-check gpu-check gpu-wheels clean
 
@@ -16,8 +16,8 @@ install: $(VENV)/.installed
 $(VENV)/.installed: $(BUILD_INPUTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("roiserve needs Python 3.11 or later: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[test]'
-	@$(BIN)/python -c 'from roiserve_ops._native import kernels; print("Built the kernels for", "the CPU and CUDA." if kernels.HAS_CUDA else "the CPU only: no nvcc 12 or later is on PATH.")'
+	$(BIN)/python ops/cuda_toolchain.py $(BIN)/pip install --editable '.[test]'
+	@$(BIN)/python -c 'from roiserve_ops._native import kernels; print("Built the kernels for", "the CPU and CUDA." if kernels.HAS_CUDA else "the CPU only. To use a GPU later, run: make clean install")'
 	@touch $@
 
 clean:
