@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 TORCH_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
-NO_CUDA = (
-    "the kernels were built without CUDA. Put nvcc 12 or later on PATH and install again "
-    "(in a clone: make clean install)."
+REBUILD = (
+    "In a clone, run `make clean install`, which fetches nvcc if need be. "
+    "Otherwise install again, with nvcc 12 or later on PATH."
 )
+NO_CUDA = f"the kernels were built without CUDA. {REBUILD}"
 
 kernels: Any = importlib.import_module("roiserve_ops._kernels")
 kernels.connect_to_torch(torch, TORCH_LIBRARY)

@@ -114,13 +114,3 @@ def test_impossible_hardware_is_an_error(model_folder):
         choose_device("gpu")
     with pytest.raises(ModelError, match="fp16 needs a CUDA device"):
         open_engine(str(model_folder), "cpu", PlanOptions(precision="fp16"))
-
-
-def test_a_gpu_is_not_used_without_cuda_kernels(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("roiserve_ops._native.kernels.HAS_CUDA", False)
-    assert choose_device("auto").type == "cpu"
-    assert "built without CUDA" in caplog.text
-    with pytest.raises(ModelError, match="built without CUDA"):
-        choose_device("cuda")

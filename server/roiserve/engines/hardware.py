@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from roiserve.core.errors import ModelError
+from roiserve.engines.gpu_diagnosis import diagnose_gpu, host_has_gpu
 from roiserve.system.allocator import give_back_freed_memory
-from roiserve_ops._native import NO_CUDA, kernels
 
 _log = logging.getLogger(__name__)
 
@@ -18,22 +18,22 @@ _log = logging.getLogger(__name__)
 def choose_device(name: str) -> torch.device:
     """The device that `name` stands for: auto, cpu, cuda or cuda:N."""
     if name == "auto":
-        if torch.cuda.is_available() and not kernels.HAS_CUDA:
-            _log.warning("Not using the GPU: %s", NO_CUDA)
-        name = "cuda" if torch.cuda.is_available() and kernels.HAS_CUDA else "cpu"
+        if not host_has_gpu():
+            return torch.device("cpu")
+        # If CUDA does not start, all GPUs have the first one's problem.
+        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 1):
+            if not (problem := diagnose_gpu(index)):
+                return torch.device("cuda", index)
+            _log.warning("Not using cuda:%d: %s", index, problem)
+        return torch.device("cpu")
     if name == "cpu":
         return torch.device("cpu")
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if not match:
         raise ModelError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise ModelError(
-            f"cannot use {name}: PyTorch finds {count} CUDA devices. Check `nvidia-smi` and "
-            f"CUDA_VISIBLE_DEVICES, or pass --device cpu."
-        )
-    if not kernels.HAS_CUDA:
-        raise ModelError(f"cannot use {name}: {NO_CUDA}")
+    index = int(match[1] or 0)
+    if problem := diagnose_gpu(index):
+        raise ModelError(f"cannot use {name}: {problem} To use the CPU, pass --device cpu.")
     return torch.device("cuda", index)
 
 
