@@ -3,6 +3,9 @@
 A library cannot be swapped in a running process. So here each such test is replaced by a proxy,
 which asks the worker to run it with its fixtures, and takes the outcome for its own. The tests of
 one file that have the same settings share a worker.
+
+The mark takes the settings of `launch.environment`, and two more. `fresh=True` gives a test a
+worker of its own. `allow_violations=True` lets it break CUDA's rules.
 """
 
 import os
@@ -41,18 +44,18 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(trylast=True)  # once tests have been chosen, sorted and marked
-def pytest_collection_modifyitems(items):
-    if counters.is_over_mock():  # a worker, or a run under `python -m tests.mock_cuda`
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--mock-cuda-socket") is not None:
         return
     for index, item in enumerate(items):
-        if item.get_closest_marker(_MARKER):
+        if item.get_closest_marker(_MARKER) and not _can_run_here(item):
             items[index] = _Proxy.from_parent(item.parent, name=item.name, test=item)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A broken rule fails the test, even if the code under test swallowed the error."""
-    if not (item.get_closest_marker(_MARKER) and counters.is_over_mock()):
+    if isinstance(item, _Proxy) or not item.get_closest_marker(_MARKER):
         return (yield)
     with counters.counting() as counts:
         result = yield
@@ -65,6 +68,22 @@ def _options(item):
     """A test's marks add to those of its file."""
     marks = reversed(list(item.iter_markers(_MARKER)))
     return {name: value for mark in marks for name, value in mark.kwargs.items()}
+
+
+def _settings(item):
+    """The options that are for `environment`."""
+    return {
+        name: value
+        for name, value in _options(item).items()
+        if name not in ("fresh", "allow_violations")
+    }
+
+
+def _can_run_here(item):
+    """Under `python -m tests.mock_cuda` with the test's own settings, where a debugger works."""
+    if not counters.is_over_mock() or _options(item).get("fresh"):
+        return False
+    return environment(**_settings(item)).items() <= os.environ.items()
 
 
 class _Proxy(pytest.Item):
@@ -89,9 +108,8 @@ class _Proxy(pytest.Item):
                 pytest.skip(report["text"])
 
     def _worker(self):
-        settings = _options(self)
-        settings.pop("allow_violations", None)
-        owner = self if settings.pop("fresh", False) else self.getparent(pytest.File)
+        settings = _settings(self)
+        owner = self if _options(self).get("fresh") else self.getparent(pytest.File)
         workers, key = owner.stash.setdefault(_WORKERS, {}), frozenset(settings.items())
         if key not in workers or workers[key].has_ended:
             workers[key] = _Worker(self.config, self.path, environment_or_skip(**settings))
