@@ -1,7 +1,6 @@
 """PyTorch, torchvision and ONNX Runtime over the mock, with the counts worked out by hand."""
 
 import os
-import platform
 import subprocess
 import sys
 import threading
@@ -15,14 +14,13 @@ from PIL import Image
 from torch.nn import functional
 
 import roiserve_ops
+import roiserve_ort
 from tests.mock_cuda.counters import counting, snapshot
 from tests.mock_cuda.plugin import environment_or_skip
+from tests.ops.ort_sessions import CUDA, needs_cuda_provider, open_session
 
 over_mock = pytest.mark.mock_cuda(gpus=2, mebibytes=1000)
 breaks_rules = pytest.mark.mock_cuda(gpus=2, mebibytes=1000, allow_violations=True)
-needs_cuda_provider = pytest.mark.skipif(
-    platform.machine() != "x86_64", reason="onnxruntime-gpu is installed on x86-64 only"
-)
 MIB = 1 << 20
 
 
@@ -207,9 +205,6 @@ def convolution_in_onnx():
 @over_mock
 @needs_cuda_provider
 def test_onnx_runtime_shares_the_mock_with_pytorch():
-    import roiserve_ort
-    from tests.ops.ort_sessions import CUDA, open_session
-
     session = open_session(convolution_in_onnx(), roiserve_ort.library_path(), CUDA)
     with counting() as counts:
         (maps,) = session.run(None, {"x": np.ones((2, 8, 9, 11), np.float32)})
@@ -236,7 +231,7 @@ print(snapshot().contexts, "torch" in sys.modules)
 
 @breaks_rules
 def test_pytorch_fails_a_capture_that_reads_a_value():
-    """This is the last, since PyTorch's state is unsound after a failed capture."""
+    """Keep this last, since PyTorch's state is unsound after a failed capture."""
     values = empty(8)
     with on_a_new_stream(), counting() as counts, pytest.raises(RuntimeError, match="capture"):
         captured(lambda: values.sum().item())

@@ -1,8 +1,17 @@
 """Sessions of ONNX Runtime that say which provider has each node."""
 
+import os
+import platform
+
 import onnxruntime
+import pytest
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_MUST_HAVE_CUDA = bool(os.environ.get("CI")) and platform.machine() == "x86_64"
+needs_cuda_provider = pytest.mark.skipif(
+    not _MUST_HAVE_CUDA and CUDA not in onnxruntime.get_available_providers(),
+    reason="needs onnxruntime-gpu",
+)
 
 
 def open_session(model, library, provider, provider_options=None, threads=1):

@@ -12,12 +12,13 @@ from torch.testing import assert_close
 
 from tests.ops.calls import SETTINGS, operator, tensors_of
 from tests.ops.conftest import SANITIZED
-from tests.ops.ort_sessions import CPU, CUDA, nodes_by_provider, open_session
+from tests.ops.ort_sessions import CPU, CUDA, needs_cuda_provider, nodes_by_provider, open_session
 
 if not SANITIZED:
     CUDA_HOSTS = [pytest.param("cuda", marks=pytest.mark.gpu)]
 elif platform.machine() == "x86_64":
-    OVER_MOCK = pytest.mark.mock_cuda(real_memory=True)  # which the emulated kernels can read
+    # The emulated kernels run on the host, so they need memory that it can read.
+    OVER_MOCK = [needs_cuda_provider, pytest.mark.mock_cuda(real_memory=True)]
     CUDA_HOSTS = [pytest.param(host, marks=OVER_MOCK) for host in ("mock", "mock_without_arena")]
 else:
     CUDA_HOSTS = []  # onnxruntime-gpu is installed on x86-64 only

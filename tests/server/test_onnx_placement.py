@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import roiserve_ort
-from tests.ops.ort_sessions import CPU, CUDA, nodes_by_provider, open_session
+from tests.ops.ort_sessions import CPU, CUDA, needs_cuda_provider, nodes_by_provider, open_session
 from tests.server.running import roiserve_here
 
 
@@ -24,6 +24,7 @@ def nodes_that_read_values(graph):
 __test__ = platform.machine() == "x86_64"
 
 
+@needs_cuda_provider
 @pytest.mark.mock_cuda
 @pytest.mark.usefixtures("seeded_hub")
 def test_only_shape_arithmetic_falls_to_the_cpu(model_folder, tmp_path):
