@@ -4,7 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
-_IMPORT = re.compile(r" UND ((?:__cuda|cuda[A-Z]|cu[A-Z]|cublas|cudnn|curand[A-Z]|nvjpeg)\w+)")
+_IMPORT = re.compile(r" U ((?:__cuda|cuda[A-Z]|cu[A-Z]|cublas|cudnn|curand[A-Z]|nvjpeg)\w+)")
 # Those that are looked up at run time appear only as strings.
 _LOOKED_UP = re.compile(rb"\0((?:nvml|cudnn|cuLogs)[A-Z]\w+)(?=\0)")
 
@@ -27,7 +27,9 @@ def imported_by(binaries: list[Path]) -> set[str]:
     """The functions that shared libraries import, or that archives and objects call."""
     shared = [path for path in binaries if path.suffix == ".so"]
     static = [path for path in binaries if path.suffix != ".so"]
-    return set(_IMPORT.findall(_readelf("--dyn-syms", shared) + _readelf("--syms", static)))
+    symbols = _output("nm --undefined-only --no-sort --dynamic", shared)
+    symbols += _output("nm --undefined-only --no-sort", static)
+    return set(_IMPORT.findall(symbols))
 
 
 def looked_up_by(libraries: list[Path]) -> set[str]:
@@ -35,7 +37,9 @@ def looked_up_by(libraries: list[Path]) -> set[str]:
 
 
 def needed_libraries(libraries: list[Path]) -> set[str]:
-    return set(re.findall(r"Shared library: \[(libcu.+)\]", _readelf("--dynamic", libraries)))
+    return set(
+        re.findall(r"Shared library: \[(libcu.+)\]", _output("readelf --dynamic", libraries))
+    )
 
 
 def stubs_in_c(names: set[str]) -> str:
@@ -56,5 +60,5 @@ def _result_of(name: str) -> str:
     return "0"  # success, in each of the libraries
 
 
-def _readelf(option: str, files: list[Path]) -> str:
-    return subprocess.check_output(["readelf", "-W", option, *files], text=True) if files else ""
+def _output(command: str, files: list[Path]) -> str:
+    return subprocess.check_output([*command.split(), *files], text=True) if files else ""
