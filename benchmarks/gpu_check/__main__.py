@@ -1,7 +1,8 @@
 """python -m benchmarks.gpu_check [STEP...]
 
-Results go to the folder $OUT. DEVICE=cpu rehearses the run without a GPU. This module and the
-driver use the standard library alone, since the first step builds the rest.
+Results go to the folder $OUT. DEVICE=cpu rehearses the run without a GPU, and DEVICE=mock counts
+what the engine asks of a mock one. This module and the driver use the standard library alone, since
+the first step builds the rest.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import sys
 from dataclasses import replace
 
 from benchmarks.gpu_check.driver import Driver, Step
-from benchmarks.gpu_check.results import IS_REHEARSAL, MODELS, WORK, out_folder
+from benchmarks.gpu_check.results import IS_OVER_MOCK, IS_REHEARSAL, MODELS, WORK, out_folder
 
 _TOTAL_SECONDS = 590 if IS_REHEARSAL else 470
 _REHEARSAL_SLOWDOWN = 3
@@ -35,7 +36,7 @@ def _counters() -> Step:
 
 
 # The limits add up to more than the whole, so the steps that matter most come first.
-STEPS = [
+_STEPS_ON_A_GPU = [
     Step("machine", _module("machine"), 30),
     Step("build", _module("build"), 120),
     Step("models", [sys.executable, "-m", "tests.server.seeded", str(MODELS)], 45, ["build"]),
@@ -49,6 +50,9 @@ STEPS = [
     Step("engines", _module("engines"), 70, ["models"], alone=True),
     _counters(),
 ]
+_OVER_MOCK = [sys.executable, "-m", "tests.mock_cuda"]
+_STEPS_OVER_MOCK = [Step("counts", [*_OVER_MOCK, *_module("counts")], _TOTAL_SECONDS)]
+STEPS = _STEPS_OVER_MOCK if IS_OVER_MOCK else _STEPS_ON_A_GPU
 
 
 def _chosen(names: list[str]) -> list[Step]:

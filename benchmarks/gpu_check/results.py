@@ -11,6 +11,7 @@ MODELS = WORK / "models"
 PHOTOS = MODELS / "photos"
 DEVICE = os.environ.get("DEVICE") or "cuda"
 IS_REHEARSAL = DEVICE == "cpu"
+IS_OVER_MOCK = DEVICE == "mock"
 PASSED, FAILED, TIMED_OUT, NOT_RUN = "passed", "failed", "timed out", "not run"
 
 

@@ -6,10 +6,14 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.gpu_check.results import IS_REHEARSAL, out_folder, read_tables
+from benchmarks.gpu_check.results import DEVICE, out_folder, read_tables
 
 Row = dict[str, Any]
 _ONE_WRITER = threading.Lock()
+_TITLES = {
+    "cpu": "# A rehearsal: nothing here ran on a GPU",
+    "mock": "# Counts over a mock of CUDA: nothing here ran on a GPU, and no value was computed",
+}
 
 
 def write_summary() -> None:
@@ -19,7 +23,7 @@ def write_summary() -> None:
             tables["Operators"] = list(_by_variant(operators))
         if engines := tables.get("Engines"):
             tables["Engines"] = _by_plan(engines)
-        title = "# A rehearsal: nothing here ran on a GPU" if IS_REHEARSAL else "# The GPU check"
+        title = _TITLES.get(DEVICE, "# The GPU check")
         sections = (f"## {name}\n\n{_markdown(rows)}" for name, rows in tables.items())
         (out_folder() / "summary.md").write_text("\n\n".join([title, *sections]) + "\n")
 

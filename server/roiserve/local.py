@@ -74,6 +74,7 @@ class _Backend:
         return with_status(await service.detect(call, read_request(request), write_response))
 
     async def _stop(self) -> None:
+        self._app.scheduler.stop_warming_up()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         await asyncio.gather(*others, return_exceptions=True)
         self._loop.stop()

@@ -117,7 +117,7 @@ class Settings:
 
     max_batch_size: Annotated[
         int | None,
-        _option(_LOAD, "max-batch-size", "By default 16 on CUDA, and 4 on a CPU.", min=1),
+        _option(_LOAD, "max-batch-size", "By default up to 16 on CUDA, and 4 on a CPU.", min=1),
     ] = None
     max_queue: Annotated[int, _option(_LOAD, "max-queue", "Requests for each model.", min=1)] = 256
     max_queue_mib: Annotated[

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import constants
 
 from roiserve_client import AsyncClient, Client
-from tests.server import mock_gpu, seeded
+from tests.server import cuda_on_cpu, seeded
 from tests.server.running import running_server
 from tests.server.scenes import in_loop
 
@@ -46,10 +46,10 @@ def folder_of(spec, tmp_path_factory):
     shutil.rmtree(root)
 
 
-@pytest.fixture(params=["mock", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["on_cpu", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
-    """The device for a `CudaEngine`."""
-    return mock_gpu.install(monkeypatch) if request.param == "mock" else torch.device("cuda", 0)
+    """The device for a `CudaEngine` whose values are to be checked."""
+    return torch.device("cuda", 0) if request.param == "real" else cuda_on_cpu.install(monkeypatch)
 
 
 @pytest.fixture(scope="session")

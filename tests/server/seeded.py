@@ -26,6 +26,7 @@ from roiserve.convert.importers.darknet.importer import from_darknet
 from roiserve.convert.importers.dpm import stars
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.spec import BackboneSource
+from roiserve.spec.two_stage import LightMasks
 from roiserve.store.folder import save_model
 from roiserve.training.recipe import default_spec, output_layers, untrained_detector
 from tests.server.darknet import SHORTCUTS_CFG, write_weights, yolov3_cfg
@@ -157,7 +158,7 @@ def even_out_levels(backbone):
 
 
 def write_small(folder, kind, backbone):
-    """`kind` is fpn, whole, yolo, dpm, or a family that we train."""
+    """`kind` is fpn, whole, yolo, dpm, light-masks, or a family that we train."""
     match kind:
         case "fpn":
             limits = {"rpn_pre_nms_top_n_test": 60, "rpn_post_nms_top_n_test": 40}
@@ -169,6 +170,9 @@ def write_small(folder, kind, backbone):
             write_yolo(folder, SHORTCUTS_CFG)
         case "dpm":
             write_dpm(folder)
+        case "light-masks":
+            changes = {"format_version": 2, "mask_head": LightMasks(threshold=0.5)}
+            write_model(folder, small_spec(backbone).model_copy(update=changes))
         case _:
             write_model(folder, small_spec(backbone, family=kind))
     return folder

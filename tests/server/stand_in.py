@@ -13,13 +13,15 @@ import numpy as np
 import torch
 
 from roiserve.core.errors import DeviceFailure, ModelError
+from roiserve.core.images import Size
 from roiserve.core.instances import Instances
 from roiserve.engines import sources
-from roiserve.engines.engine import BatchResult, Engine
+from roiserve.engines.engine import BatchResult, Engine, blank_batch
 from roiserve.engines.plan import Plan
+from roiserve.engines.pytorch.overflow import require_no_overflow
 from tests.server.seeded import small_spec
 
-BREAKS_THE_MODEL, BREAKS_THE_DEVICE, HANGS, NEVER_FITS = 113, 114, 115, 116
+BREAKS_THE_MODEL, BREAKS_THE_DEVICE, HANGS, NEVER_FITS, OVERFLOWS = 113, 114, 115, 116, 117
 
 
 class Gate(threading.Event):
@@ -35,6 +37,8 @@ class StandIn:
         self.name, self.version, self.batches, self.devices = name, 1, [], []
         self.gate, self.warm_up_gate, self.images_that_fit = Gate(), Gate(), 99
         self.warm_up_gate.set()
+        self.urgent, self.due_when_idle = [], []
+        """The widths of the batches that its engines ask to prepare while they serve."""
 
     def stamp(self):
         return self.version
@@ -51,8 +55,14 @@ class _Engine(Engine):
         super().__init__(source.name, small_spec(None), torch.device("cpu"), source.plan)
         self.source, self.place, self.digest = source, device, str(source.version)
 
+    def next_batch_to_prepare(self, is_idle):
+        widths = self.source.urgent or (self.source.due_when_idle if is_idle else [])
+        return blank_batch(1, Size(100, widths.pop(0))) if widths else None
+
     def prepare(self, images):
         self.source.warm_up_gate.wait()
+        if images[0].canvas.height == 100:  # one of those
+            self.run(images)
 
     def _start(self, images):
         widths = [image.original.width for image in images]
@@ -63,6 +73,8 @@ class _Engine(Engine):
             raise RuntimeError("a detail for the log alone")
         if BREAKS_THE_DEVICE in widths:
             raise DeviceFailure("cuda:0 has failed: an illegal memory access")
+        if OVERFLOWS in widths:
+            require_no_overflow(torch.tensor([[torch.inf]]))
         if HANGS in widths:
             threading.Event().wait()
         if NEVER_FITS in widths or len(widths) > self.source.images_that_fit:

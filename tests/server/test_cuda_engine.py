@@ -1,4 +1,4 @@
-"""Each plan on CUDA against the plain model on a CPU. Without a GPU, `mock_gpu` stands in."""
+"""The CUDA engine's answers against the plain model's. Without a GPU, `cuda_on_cpu` stands in."""
 
 import subprocess
 import sys
@@ -11,20 +11,20 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from roiserve.core.errors import DeviceMemoryError, ModelError
+from roiserve.core.errors import DeviceMemoryError, ModelError, PrecisionOverflowError
+from roiserve.core.images import RowLimit
 from roiserve.engines.hardware import cap_memory, release_memory
 from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.cuda import CudaEngine, padded_batch_sizes
-from roiserve.engines.pytorch.cuda_graphs import DetectorGraph
+from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.engines.trial.self_check import check_fusion
 from roiserve.images.decoding import decode
 from roiserve.models.layers.conv import Conv
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.optimize import optimize_for_cuda
+from roiserve.optimize.fusion import CudnnConv, EpilogueConv
 from roiserve.store.folder import load_model
-from tests.server import mock_gpu, sources
+from tests.server import cuda_on_cpu, sources
 from tests.server.running import assert_same_detections
 from tests.server.seeded import encode, photo
 
@@ -79,10 +79,7 @@ def test_overlapping_replays_of_mixed_batches_give_the_plain_answers(gpu, model,
         images = [decode(encode(photo(*size, size[0])), engine.sizing) for size in sizes]
         filters = random.choices([None, None, np.array([True, False])], k=len(images))
         batches.append([replace(a, wanted=b) for a, b in zip(images, filters, strict=True)])
-    real = DetectorGraph.replay
-    with patch.object(DetectorGraph, "replay", autospec=True, side_effect=real) as replay:
-        under_way = [engine.start(batch) for batch in batches]
-    assert replay.call_count == len(batches)
+    under_way = [engine.start(batch) for batch in batches]
     plain = model("yolo")
     for batch, finish in zip(batches, under_way, strict=True):
         assert_plain_answers(plain, batch, finish().instances)
@@ -95,51 +92,66 @@ def test_a_canvas_without_a_graph_runs_eagerly(gpu, model):
     assert_plain_answers(model(), upright, engine.run(upright).instances)
 
 
-def test_batches_are_padded_to_a_few_sizes():
-    assert padded_batch_sizes(16) == [1, 2, 3, 4, 6, 8, 12, 16]
-    assert padded_batch_sizes(7) == [1, 2, 3, 4, 6, 7]
-    assert padded_batch_sizes(1) == [1]
+def with_row_limits(images, *max_rows):
+    limits = [RowLimit(max_rows=rows) for rows in max_rows]
+    return [replace(image, row_limit=one) for image, one in zip(images, limits, strict=True)]
 
 
-class LaunchesOutsideGraphs(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
+def test_instance_heads_keep_their_own_batch_when_the_next_has_run(gpu, model):
+    engine = CudaEngine(model("whole"), gpu, FASTEST)
+    images = pictures(engine, 6)
+    engine.prepare(images[:3])
+    batches = [with_row_limits(images[:3], 20, 0, 7), with_row_limits(images[3:], 1, 20, 20)]
+    one_at_a_time = [engine.run(batch).instances for batch in batches]
 
-    def __torch_dispatch__(self, operator, types, arguments=(), settings=None):
-        results = operator(*arguments, **settings or {})
-        is_free = operator.is_view or "empty" in operator.name() or "lift" in operator.name()
-        if not (is_free or mock_gpu.Graph.is_replaying):
-            self.names.append(operator.name())
-        return results
-
-
-@pytest.mark.parametrize("kind", ["rfcn", "fpn"])
-def test_the_budget_of_launches_and_copies_outside_the_graphs(model, kind, monkeypatch):
-    engine = CudaEngine(model(kind), mock_gpu.install(monkeypatch), replace(FASTEST, batch_size=16))
-    images = [pictures(engine, 1, (400 + extra, 60))[0] for extra in range(16)]
-    engine.prepare(images)
-    with LaunchesOutsideGraphs() as launches:
-        engine.start(images)
-    assert launches.names.count("roiserve::_resize_batch_") == 1
-    assert len(launches.names) <= 8, launches.names
+    box_waits = [engine.start(batch) for batch in batches]
+    head_waits = [wait()() for wait in box_waits]
+    for wait, batch, expected in zip(head_waits, batches, one_at_a_time, strict=True):
+        for image, found, alone in zip(batch, wait().instances, expected, strict=True):
+            masks, rows = found.extras["masks"], int(image.row_limit.max_rows)
+            assert masks[:rows].any(axis=(1, 2)).all()
+            assert not masks[rows:].any()
+            np.testing.assert_array_equal(masks, alone.extras["masks"])
 
 
-def test_no_engine_shares_a_stream_with_nvjpeg_or_another(gpu, model):
-    engines = [CudaEngine(model("yolo"), gpu, FASTEST) for _ in range(2)]
-    streams = [stream for engine in engines for stream in (engine._compute, engine._uploads)]
-    assert len({stream.cuda_stream for stream in streams}) == 4
-    assert all(stream.priority < 0 for stream in streams)
+@pytest.mark.parametrize("fusion", [False, True])
+@pytest.mark.parametrize("kind", ["rfcn", "deformable-rfcn", "faster-rcnn", "whole", "yolo"])
+def test_an_overflow_in_any_layer_is_an_error_and_never_an_answer(gpu, model, kind, fusion):
+    plan = replace(FASTEST, precision="fp16", graphs=False, fusion=fusion)
+    engine = CudaEngine(model(kind), gpu, plan)
+    images = pictures(engine, 1, (64, 16))
+    assert len(engine.run(images).instances[0])
+
+    def overflow(_layer, _inputs, output):
+        output[:, 0] = torch.inf  # in one channel, as real overflows begin
+
+    layers = []
+    for layer in engine._detector.modules():
+        if isinstance(layer, Conv | nn.Linear | nn.ConvTranspose2d | CudnnConv | EpilogueConv):
+            layer.register_forward_hook(lambda layer, *_: layers.append(layer))
+    engine.run(images)
+    layers = list(dict.fromkeys(layers))
+    for layer in Random(0).sample(layers, min(len(layers), 10)) + layers[-4:]:
+        with (
+            layer.register_forward_hook(overflow, prepend=True),
+            pytest.raises(PrecisionOverflowError),
+        ):
+            engine.run(images)
+    assert len(engine.run(images).instances[0])
 
 
-def test_graphs_are_given_up_when_memory_runs_out(model, monkeypatch, caplog):
-    engine = CudaEngine(model("yolo"), mock_gpu.install(monkeypatch), FASTEST)
-    images = pictures(engine, 2)
-    engine.prepare(images)
-    with patch.object(DetectorGraph, "replay", side_effect=RuntimeError("CUDA out of memory")):
-        assert_plain_answers(model("yolo"), images, engine.run(images).instances)
-    assert not engine.plan.graphs
-    assert "runs without graphs" in caplog.text
+def test_a_graph_notices_the_overflow_of_one_batch_alone(gpu, model):
+    loud = model("yolo")
+    first = next(one for one in loud.detector.modules() if isinstance(one, Conv))
+    with torch.no_grad():
+        first.weight.copy_(first.weight.abs() / first.weight.abs().max() * 60_000)
+    engine = CudaEngine(loud, gpu, replace(FASTEST, precision="fp16"))
+    (bright,) = pictures(engine, 1, engine.sizing.largest[::-1])
+    black = replace(bright, pixels=0 * bright.pixels)
+    engine.prepare([black])
+    with pytest.raises(PrecisionOverflowError, match="--precision fp32"):
+        engine.run([bright])
+    assert len(engine.run([black]).instances) == 1
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 0.01)])
@@ -173,7 +185,7 @@ def test_group_normalisation_stays_channels_last_and_does_not_overflow(gpu, dtyp
 
 
 def test_fusion_leaves_yolo_and_resnet_no_separate_pass(model, monkeypatch):
-    device = mock_gpu.install(monkeypatch)
+    device = cuda_on_cpu.install(monkeypatch)
     trunk = model().detector.backbone.trunk
     optimize_for_cuda(trunk, device, torch.float32, voting=False, fusion=True)
     assert [conv.bias for conv in trunk.modules() if isinstance(conv, Conv)] == [None] * 4
@@ -191,21 +203,6 @@ def test_fusion_does_not_read_uninitialised_memory(gpu, dtype):
         pytest.raises(ModelError, match="uninitialised memory"),
     ):
         check_fusion(gpu, dtype)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["rfcn", "fpn", "yolo"])
-@pytest.mark.parametrize("graphs", [False, True])
-def test_nothing_waits_for_the_gpu_before_the_result(model, kind, graphs):
-    engine = CudaEngine(model(kind), CUDA, replace(FASTEST, precision="fp16", graphs=graphs))
-    images = pictures(engine, 3)
-    engine.prepare(images)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        finish = engine.start(images)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(finish().instances)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from roiserve.service.decoders import PixelBudget
 from tests.server.running import PATIENCE, wait_until
 from tests.server.scenes import fails, image, scene
 from tests.server.seeded import small_spec
-from tests.server.stand_in import BREAKS_THE_MODEL, NEVER_FITS, StandIn
+from tests.server.stand_in import BREAKS_THE_MODEL, NEVER_FITS, OVERFLOWS, StandIn
 
 ROOM_FOR_ANY = len(image(130)) + max_decoded_bytes(small_spec(None).preprocessing.sizing)
 HELD = len(image(130)) + 130 * 100 * 3
@@ -105,6 +105,17 @@ def test_a_batch_that_does_not_fit_in_memory_runs_in_halves():
         assert s.value("roiserve_split_batches_total", model="gated") == 3
         with fails("RESOURCE_EXHAUSTED", "out of memory, even for this image alone"):
             s.client.detect(image(NEVER_FITS))
+
+
+def test_an_overflow_fails_its_own_image_alone_and_is_counted():
+    with scene(devices=["cuda:0"]) as s:
+        *others, overflowing, last = s.queue(130, 131, 118, OVERFLOWS, 119)
+        s.model.gate.set()
+        assert widths([*others, last]) == [130, 131, 118, 119]
+        assert [118, OVERFLOWS, 119] in s.model.batches
+        assert overflowing.code().name == "INTERNAL"
+        assert "overflowed fp16" in overflowing.details()
+        assert s.value("roiserve_refusals_total", model="gated", reason="overflow") == 1
 
 
 def test_each_gpu_gets_a_batch_before_any_gets_two():

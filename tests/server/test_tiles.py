@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from roiserve.core.boxes import area, clipped, shared_area
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Crop, Size
 from roiserve.core.instances import KEYPOINTS, MASKS, Instances
 from roiserve.images.sizing import FixedSizing, Sizing
 from roiserve.images.tiles import pieces_of, tiles_of
 from roiserve.service.merging import merge
-from roiserve.service.overlap import area, clipped, shared_area
 
 SIZING, IMAGE = Sizing(300, 400, 32, True), Size(800, 1000)
 PIECES = pieces_of(IMAGE, 400, SIZING)  # columns start at 0, 300 and 600

@@ -87,6 +87,12 @@ class DeviceMemoryError(Refusal):
     code, reason = Code.RESOURCE_EXHAUSTED, "out_of_memory"
 
 
+class PrecisionOverflowError(Refusal):
+    """A value in the model was too large for fp16, so its answer would be wrong."""
+
+    code, reason = Code.INTERNAL, "overflow"
+
+
 class DeadlineError(Refusal):
     """A request cannot be answered by its deadline."""
 

@@ -79,3 +79,7 @@ class DecodedImage:
     wanted: NDArray[np.bool_] | None = None
     """[classes]: which to look for. None means all."""
     row_limit: RowLimit = RowLimit()  # noqa: RUF009 - it is immutable
+
+    @property
+    def is_encoded(self) -> bool:
+        return self.pixels.ndim == 1

@@ -5,15 +5,13 @@ from collections.abc import Callable
 import torch
 
 from roiserve.core.errors import ModelError
+from roiserve.engines.memory import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.models.families import FAMILIES
 from roiserve.optimize.calibration import quantisable
 from roiserve.optimize.int8 import has_int8
 from roiserve.optimize.onednn import cpu_multiplies_bfloat16, has_onednn
 from roiserve.store.folder import CALIBRATION_FILE, Model, ModelFolder
-
-# A CPU is busy with one image already, so a large batch would only add to the wait.
-_BATCH_SIZES = {"cpu": 4, "cuda": 16}
 
 
 def choose_plan(
@@ -24,17 +22,21 @@ def choose_plan(
     `load` gives the folder's model, and is called only if int8 is in question.
     """
     spec = folder.spec
-    batch_size = options.batch_size or (1 if spec.native_size else _BATCH_SIZES[device.type])
+
+    def batch_size_in(precision: str) -> int:
+        return options.batch_size or default_batch_size(spec, device, precision)
+
     has_only_a_graph = folder.graph.exists() and not folder.weights.exists()
     if options.engine == "onnxruntime" or (options.engine == "auto" and has_only_a_graph):
         if options.precision not in ("auto", "fp32"):
             raise ModelError(f"the onnxruntime engine runs in fp32 only, not {options.precision}")
-        return Plan("onnxruntime", "fp32", batch_size)
+        return Plan("onnxruntime", "fp32", batch_size_in("fp32"))
 
     precision = options.precision
     if precision == "auto":
         precision = _fastest_precision(folder, load, device)
     _require_precision(precision, folder, load, device)
+    batch_size = batch_size_in(precision)
     if device.type == "cuda":
         return Plan(
             "torch",

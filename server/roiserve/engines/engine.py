@@ -1,9 +1,11 @@
 """What the server needs of anything that runs a model, and what the engines share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -35,7 +37,16 @@ class BatchResult(NamedTuple):
     """Where the batch's time went, if the engine can tell."""
 
 
-Finish = Callable[[], BatchResult]
+Wait: TypeAlias = Callable[[], "BatchResult | Launch"]
+"""Blocks until queued work is done, on any thread. It gives the result, or the next round."""
+Launch: TypeAlias = Callable[[], Wait]
+"""Queues a round of a batch's work, on the thread that started the batch."""
+
+
+def blank_batch(images: int, canvas: Size) -> list[DecodedImage]:
+    """Black images that fill the canvas, and that want no masks or keypoints."""
+    pixels = np.zeros((*canvas, 3), np.uint8)
+    return [DecodedImage(pixels, canvas, canvas, canvas, row_limit=RowLimit(max_rows=0))] * images
 
 
 class Engine:
@@ -55,33 +66,56 @@ class Engine:
         self.on_gpu = device.type == "cuda"
 
     def warm_up_batches(self) -> Iterator[list[DecodedImage]]:
-        """Blank batches to `prepare`, the largest first."""
-        no_rows, all_rows = RowLimit(max_rows=0), RowLimit(0, ROWS_FOR_EVERY_CHUNK)
+        """Blank batches to `prepare` before the model is served, the largest first."""
         shapes = product(self._batch_sizes_to_prepare(), self._canvases_to_prepare())
         for index, (count, canvas) in enumerate(shapes):
-            pixels = np.zeros((*canvas, 3), np.uint8)
-            batch = [DecodedImage(pixels, canvas, canvas, canvas, row_limit=no_rows)] * count
+            batch = blank_batch(count, canvas)
             if index == 0:  # the instance heads do not depend on the shape, so they run once
-                batch[0] = replace(batch[0], row_limit=all_rows)
+                batch[0] = replace(batch[0], row_limit=RowLimit(0, ROWS_FOR_EVERY_CHUNK))
             yield batch
+
+    def next_batch_to_prepare(self, is_idle: bool) -> list[DecodedImage] | None:
+        """A blank batch to `prepare` between real ones, if any is due now that the model serves."""
+        return None
 
     def prepare(self, images: Sequence[DecodedImage]) -> None:
         """Does the work that the first batch of this shape would otherwise pay for."""
         self.run(images)
 
     def run(self, images: Sequence[DecodedImage]) -> BatchResult:
-        return self.start(images)()
+        """Runs all of a batch's rounds on this thread."""
+        outcome = self.start(images)()
+        while not isinstance(outcome, BatchResult):
+            outcome = outcome()()
+        return outcome
 
-    def start(self, images: Sequence[DecodedImage]) -> Finish:
-        """Queues a batch. Any thread may call the result, which waits for the device."""
-        with translate_device_errors(self.device), torch.inference_mode():
+    def start(self, images: Sequence[DecodedImage]) -> Wait:
+        """Queues a batch's first round."""
+        return self._launch(partial(self._start, images))
+
+    def _start(self, images: Sequence[DecodedImage]) -> Wait:
+        raise NotImplementedError
+
+    def _next_round(self, launch: Launch) -> Launch:
+        """What a `Wait` returns if the batch has more to queue."""
+        return partial(self._launch, launch)
+
+    def _launch(self, launch: Launch) -> Wait:
+        with self._on_device(), torch.inference_mode():
+            wait = launch()
+
+        def wait_on_device() -> BatchResult | Launch:
+            with self._on_device(), torch.inference_mode():
+                return wait()
+
+        return wait_on_device
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with translate_device_errors(self.device):
             if self.on_gpu:  # or this thread would make a context on the first GPU too
                 torch.cuda.set_device(self.device)
-            finish = self._start(images)
-        return translate_device_errors(self.device)(finish)
-
-    def _start(self, images: Sequence[DecodedImage]) -> Finish:
-        raise NotImplementedError
+            yield
 
     def _batch_sizes_to_prepare(self) -> Sequence[int]:
         """The batch sizes to warm up, largest first."""
@@ -89,9 +123,15 @@ class Engine:
 
     def _canvases_to_prepare(self) -> Sequence[Size]:
         """All of the model's canvases if they are few, and otherwise the common ones."""
-        sizing = self.sizing
-        canvases = set() if self.spec.native_size else set(sizing.all_canvases())
+        canvases = [] if self.spec.native_size else self.sizing.all_canvases()
         if not 0 < len(canvases) <= _MAX_CANVASES_TO_PREPARE:
-            shapes = [*_COMMON_SHAPES, *(Size(width, height) for height, width in _COMMON_SHAPES)]
-            canvases = {sizing.canvas(sizing.resized(shape)) for shape in shapes}
-        return sorted(canvases, key=lambda canvas: (-canvas.area, canvas))
+            return self._common_canvases()
+        return _largest_first(canvases)
+
+    def _common_canvases(self) -> Sequence[Size]:
+        shapes = [*_COMMON_SHAPES, *(Size(width, height) for height, width in _COMMON_SHAPES)]
+        return _largest_first({self.sizing.canvas(self.sizing.resized(shape)) for shape in shapes})
+
+
+def _largest_first(canvases: Iterable[Size]) -> list[Size]:
+    return sorted(canvases, key=lambda canvas: (-canvas.area, canvas))

@@ -4,7 +4,6 @@ import hashlib
 import logging
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 
 import roiserve_ops
 from roiserve import models, spec
@@ -12,7 +11,7 @@ from roiserve.convert import export
 from roiserve.convert.export import export_apart, settings_digest
 from roiserve.core.errors import ModelError
 from roiserve.store.folder import ModelFolder, open_folder, read_with_digest
-from roiserve.system.files import cache_folder, write_whole
+from roiserve.system.files import cache_folder, source_digest, write_whole
 
 _log = logging.getLogger(__name__)
 _MAX_GRAPHS = 16
@@ -46,8 +45,5 @@ def _key(folder: ModelFolder) -> str:
     """A digest of all that goes into a graph: the model, our code and the exporter."""
     _, weights = read_with_digest(folder.weights)
     parts = (weights, settings_digest(folder.spec), version("torch"), version("onnxscript"))
-    key = hashlib.sha256(repr(parts).encode())
-    for module in (models, spec, export, roiserve_ops):
-        for source in sorted(Path(module.__file__ or "").parent.rglob("*.py")):
-            key.update(source.read_bytes())
-    return key.hexdigest()
+    code = source_digest(models, spec, export, roiserve_ops)
+    return hashlib.sha256(repr((*parts, code)).encode()).hexdigest()

@@ -10,6 +10,7 @@ import torch
 
 from roiserve.core.errors import ModelError
 from roiserve.engines.gpu_diagnosis import diagnose_gpu, host_has_gpu
+from roiserve.engines.streams import no_launches
 from roiserve.system.allocator import give_back_freed_memory
 
 _log = logging.getLogger(__name__)
@@ -58,6 +59,12 @@ def memory_cap(device: torch.device) -> int:
     return int(total * torch.cuda.get_per_process_memory_fraction(device))
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could still take from a GPU."""
+    free_on_device, _ = torch.cuda.mem_get_info(device)
+    return min(free_on_device, memory_cap(device) - torch.cuda.memory_reserved(device))
+
+
 def gpu_memory(device: str) -> dict[str, Callable[[], int]]:
     """Gauges of PyTorch's allocator, in bytes. None of them waits for the device."""
     where = torch.device(device)
@@ -72,6 +79,7 @@ def gpu_memory(device: str) -> dict[str, Callable[[], int]]:
 
 def release_memory() -> None:
     """Hands back what a model that is no longer served held, and what loading one left behind."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    with no_launches():  # neither a graph nor its memory may be freed during a capture
+        gc.collect()
+        torch.cuda.empty_cache()
     give_back_freed_memory()

@@ -14,7 +14,7 @@ from roiserve.convert.export import SETTINGS_KEY, WEIGHTS_KEY, settings_digest
 from roiserve.core.errors import ModelError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.core.instances import ExtraOutput
-from roiserve.engines.engine import BatchResult, Engine, Finish
+from roiserve.engines.engine import BatchResult, Engine, Wait
 from roiserve.engines.graph_cache import exported_graph
 from roiserve.engines.hardware import memory_cap
 from roiserve.engines.plan import Plan
@@ -71,7 +71,7 @@ class OnnxRuntimeEngine(Engine):
             "gpu_mem_limit": str(memory_cap(self.device)),
         }
 
-    def _start(self, images: Sequence[DecodedImage]) -> Finish:
+    def _start(self, images: Sequence[DecodedImage]) -> Wait:
         with self._stream or nullcontext():
             batch = self._batching(images)
             if self.extra_outputs:

@@ -31,7 +31,7 @@ class Plan:
     """The most images in a batch."""
     graphs: bool = False
     tuned_kernels: bool = False
-    """The tuned kernels for pooling and NMS, and those that resize a batch and take a vote."""
+    """The tuned kernels for pooling and NMS, and the one that takes R-FCN's vote."""
     fusion: bool = False
     jpeg: bool = False
     """Whether nvJPEG decodes ordinary JPEGs."""

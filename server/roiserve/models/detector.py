@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -127,3 +127,7 @@ class Detector(nn.Module):
 
     def forward(self, batch: ImageBatch) -> Detections:
         raise NotImplementedError
+
+    def find_boxes(self, batch: ImageBatch) -> tuple[Detections, Any]:
+        """The detections without their extras, and the features from which those are made."""
+        return self.forward(batch), None

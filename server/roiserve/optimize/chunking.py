@@ -8,6 +8,13 @@ ROWS_FOR_EVERY_CHUNK = 2 * _MAX_CHUNK - 1
 """One call with this many rows runs a chunk of each size, and so warms them all up."""
 
 
+def chunk_sizes(rows: int, smallest: int, largest: int) -> list[int]:
+    """Powers of two, largest first, whose sum is `rows` rounded up to a multiple of `smallest`."""
+    whole, rest = divmod(rows + -rows % smallest, largest)
+    powers_of_two = (1 << bit for bit in reversed(range(rest.bit_length())))
+    return [largest] * whole + [size for size in powers_of_two if rest & size]
+
+
 class Chunked(nn.Module):
     """A `RegionNetwork` on a CPU, where oneDNN compiles a kernel for each new number of rows.
 
@@ -19,8 +26,6 @@ class Chunked(nn.Module):
         self.network = network
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        whole, rest = divmod(len(inputs[0]), _MAX_CHUNK)
-        powers_of_two = (1 << bit for bit in range(rest.bit_length()))
-        sizes = [_MAX_CHUNK] * whole + [size for size in powers_of_two if rest & size]
+        sizes = chunk_sizes(len(inputs[0]), 1, _MAX_CHUNK)
         chunks = zip(*(torch.split(input, sizes) for input in inputs), strict=True)
         return torch.cat([self.network(*chunk) for chunk in chunks])

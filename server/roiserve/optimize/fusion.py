@@ -26,7 +26,11 @@ def fused(layer: nn.Module) -> nn.Module:
     if not isinstance(layer, Conv) or layer.bias is None:
         return layer
     if layer.relu and not layer.leak and not layer.residual_last:
-        return CudnnConv(layer)
+        # In fp16, cuDNN's input is read once more, to check for overflow. Our pass reads and writes
+        # the output instead, which is less if the layer narrows the maps.
+        is_narrowing = layer.in_channels > 2 * layer.out_channels
+        is_checked = layer.weight.dtype == torch.float16
+        return EpilogueConv(layer) if is_checked and is_narrowing else CudnnConv(layer)
     is_output_layer = not (layer.relu or layer.residual_last) and layer.groups == 1
     if is_output_layer or layer.out_channels % CHANNEL_MULTIPLE == 0:
         return EpilogueConv(layer)
@@ -34,7 +38,7 @@ def fused(layer: nn.Module) -> nn.Module:
 
 
 class CudnnConv(nn.Module):
-    """A convolution, its residual sum and a ReLU, as one cuDNN kernel."""
+    """A convolution, its residual sum and a ReLU, as one cuDNN kernel. It may turn NaN into 0."""
 
     def __init__(self, conv: Conv) -> None:
         super().__init__()
@@ -67,7 +71,7 @@ class EpilogueConv(nn.Module):
         self._weight = weight.contiguous(memory_format=torch.channels_last)
         self._bias = functional.pad(cast(Tensor, conv.bias).data, (0, padding))
         self._geometry: tuple[Any, ...] = (conv.stride, conv.padding, conv.dilation, conv.groups)
-        self._slope = conv.leak if conv.relu else 1.0
+        self.relu, self._slope = conv.relu, conv.leak if conv.relu else 1.0
         self._sums_last = conv.residual_last or not conv.relu
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:

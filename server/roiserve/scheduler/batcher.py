@@ -4,12 +4,16 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextvars import Context
+from functools import partial
+from typing import Any
 
 from roiserve.core.errors import DeviceFailure, DeviceMemoryError, NotServingError
 from roiserve.core.health import Health
+from roiserve.core.images import DecodedImage
 from roiserve.core.jobs import Job, JobResult
+from roiserve.engines.engine import Engine
 from roiserve.scheduler.served_model import QueuedJob, ServedModel
 from roiserve.scheduler.worker import Worker
 
@@ -25,6 +29,8 @@ class Batcher:
         self.workers = workers
         self.models = deque[ServedModel]()
         """In the order of their turns."""
+        self.is_warming_up = True
+        """Whether engines may go on preparing shapes between batches."""
         self._health = health
         self._running: set[asyncio.Task[None]] = set()
 
@@ -46,7 +52,10 @@ class Batcher:
 
     async def between_batches(self, worker: Worker, work: Callable[[], object]) -> None:
         """Runs `work` on a worker's thread. It takes no batch meanwhile, so none goes stale."""
-        worker.batches_in_flight += worker.max_batches_in_flight
+        worker.pauses += 1
+        await self._run_paused(worker, work)
+
+    async def _run_paused(self, worker: Worker, work: Callable[[], object]) -> None:
         try:
             await asyncio.sleep(0)  # a batch that has just been taken goes first
             await worker.call(work)
@@ -54,24 +63,49 @@ class Batcher:
             self._health.fail(failure)
             raise
         finally:
-            worker.batches_in_flight -= worker.max_batches_in_flight
+            worker.pauses -= 1
             self.dispatch()
 
     def dispatch(self) -> None:
-        while self._health.failure is None:
-            worker = min(self.workers, key=lambda worker: worker.batches_in_flight)
-            if worker.batches_in_flight >= worker.max_batches_in_flight:
-                return
-            if not (taken := self._take()):
-                return
+        if self._health.failure:
+            for model in self.models:
+                _fail(model.queue.take_late(float("inf")), NotServingError, _FAILED)
+            return
+        while free := [worker for worker in self.workers if worker.can_take_a_batch]:
+            worker = min(free, key=lambda worker: worker.batches_in_flight)
+            if not (taken := self._take(worker)):
+                break
             worker.batches_in_flight += 1
-            task = asyncio.create_task(self._occupy(worker, *taken), context=Context())
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
-        for model in self.models:
-            _fail(model.queue.take_late(float("inf")), NotServingError, _FAILED)
+            self._spawn(self._occupy(worker, *taken))
+        for worker in self.workers:
+            if self.is_warming_up and not worker.pauses:
+                self._continue_warm_up(worker)
 
-    def _take(self) -> tuple[ServedModel, list[QueuedJob]] | None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work, context=Context())
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    def _continue_warm_up(self, worker: Worker) -> None:
+        """Prepares one more shape of batch, if an engine has one that is due."""
+        for model in (one for one in self.models if one.is_loaded):
+            engine = model.current.engines[worker.device]
+            if images := engine.next_batch_to_prepare(is_idle=not worker.batches_in_flight):
+                worker.pauses += 1
+                self._spawn(self._prepare(worker, engine, images))
+                return
+
+    async def _prepare(self, worker: Worker, engine: Engine, images: list[DecodedImage]) -> None:
+        try:
+            await self._run_paused(worker, partial(engine.prepare, images))
+        except Exception as error:  # such batches can still run, only more slowly
+            height, width = images[0].canvas
+            _log.warning(
+                "warning: cannot prepare %s for batches of %d on a canvas of %d by %d: %s",
+                *(engine.name, len(images), width, height, error),
+            )
+
+    def _take(self, worker: Worker) -> tuple[ServedModel, list[QueuedJob]] | None:
         """The next model's batch. So a quiet model waits for at most one batch of each other."""
         now = time.monotonic()
         for _ in range(len(self.models)):
@@ -80,7 +114,7 @@ class Batcher:
             if model.queue:
                 _fail(model.queue.take_late(now), TimeoutError, _TOO_LATE)
             if model.queue:
-                return model, model.queue.take_batch(model.current.max_batch_size, now)
+                return model, model.queue.take_batch(model.max_batch_size(worker.device), now)
         return None
 
     async def _occupy(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:

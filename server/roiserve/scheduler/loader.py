@@ -42,6 +42,7 @@ class Loader:
         verb = "Reloaded" if model.is_loaded else "Loaded"
         model.switch_to(engines)
         model.serving_stamp = stamp
+        self._batcher.dispatch()  # the rest of the warm-up starts once a worker is idle
         _log.info("%s %s", verb, _describe(model.current.version))
 
     async def release_memory(self) -> None:

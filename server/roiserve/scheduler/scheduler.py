@@ -89,6 +89,10 @@ class DeviceScheduler:
             model.queue.discard(job)
             job.result.cancel()
 
+    def stop_warming_up(self) -> None:
+        """From now on, the only work is that of requests."""
+        self._batcher.is_warming_up = False
+
     def close(self) -> None:
         for worker in self._batcher.workers:
             worker.close()

@@ -37,7 +37,6 @@ class LoadedVersion:
 
     version: ModelVersion
     engines: Mapping[str, Engine]
-    max_batch_size: int
 
 
 @dataclass(eq=False)
@@ -81,6 +80,10 @@ class ServedModel:
     def is_loaded(self) -> bool:
         return self._loads > 0
 
+    def max_batch_size(self, device: str) -> int:
+        """The most that any version takes on a device. Short memory may lower it at any time."""
+        return min(loaded.engines[device].plan.batch_size for loaded in self.versions.values())
+
     def switch_to(self, engines: Mapping[str, Engine]) -> None:
         """Makes a new version of these engines, by device, and gives it all new requests."""
         self._loads += 1
@@ -96,7 +99,7 @@ class ServedModel:
             sizing=first.sizing,
             extra_outputs=first.extra_outputs,
         )
-        self.current = LoadedVersion(version, engines, first.plan.batch_size)
+        self.current = LoadedVersion(version, engines)
         self.versions[version.number] = self.current
         self.metrics.serves(first, version.model_version)
 

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from prometheus_client import Counter
 
 from roiserve.core.errors import DeviceFailure
 from roiserve.core.images import DecodedImage
-from roiserve.engines.engine import BatchResult, Engine
+from roiserve.engines.engine import BatchResult, Engine, Launch
 from roiserve.scheduler.watchdog import Watchdog
 from roiserve.system.threads import Threads
 
@@ -23,18 +24,27 @@ class Worker:
         # With two, the host prepares one batch while a GPU runs the other.
         self.max_batches_in_flight = 2 if device.startswith("cuda") else 1
         self.batches_in_flight = 0
+        self.pauses = 0
+        """The jobs between batches, such as a warm-up's, that wait for its thread or are on it."""
         self._busy, self._counted_until = busy, 0.0
         self._stuck_seconds, self._watchdog = stuck_seconds, Watchdog(stuck_seconds)
         self._launcher = Threads(1, "engine")
-        self._collector = Threads(1, "results")
+        self._collector = Threads(self.max_batches_in_flight, "results")
+
+    @property
+    def can_take_a_batch(self) -> bool:
+        return not self.pauses and self.batches_in_flight < self.max_batches_in_flight
 
     async def run(self, engine: Engine, images: Sequence[DecodedImage]) -> BatchResult:
         started = time.monotonic()
         try:
             if self.max_batches_in_flight == 1:  # then this thread can wait for the result
                 return await self.call(lambda: engine.run(images))
-            finish = await self.call(lambda: engine.start(images))
-            return await self._watched(self._collector, finish)
+            step: BatchResult | Launch = partial(engine.start, images)
+            while not isinstance(step, BatchResult):
+                wait = await self.call(step)
+                step = await self._watched(self._collector, wait)
+            return step
         finally:  # batches may overlap, and a moment counts once
             now = time.monotonic()
             self._busy.inc(now - max(started, self._counted_until))

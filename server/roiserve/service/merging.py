@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from roiserve.core.boxes import area, clipped, extent, iou, shared_area, sides_outside
 from roiserve.core.images import Crop, Size
 from roiserve.core.instances import Instances
-from roiserve.service.overlap import area, clipped, extent, iou, shared_area, sides_outside
 from roiserve.service.stitching import stitch
 
 _Array = NDArray[Any]

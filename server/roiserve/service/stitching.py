@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from roiserve.core.boxes import extent
 from roiserve.core.instances import KEYPOINTS, MASKS, Instances
-from roiserve.service.overlap import extent
 
 _Array = NDArray[Any]
 

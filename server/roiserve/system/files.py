@@ -1,12 +1,14 @@
 """Writing that survives being killed, or a power cut."""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from uuid import NAMESPACE_URL, uuid4, uuid5
 
 from roiserve.core.errors import RoiserveError
@@ -85,3 +87,12 @@ def move_files(source: Path, target: Path) -> None:
     """Moves a folder's files to another. JSON goes last, since it marks a folder as a model."""
     for file in sorted(source.iterdir(), key=lambda file: file.suffix == ".json"):
         file.rename(target / file.name)
+
+
+def source_digest(*modules: ModuleType) -> str:
+    """A digest of the Python files in these modules' packages, to key a cache with."""
+    digest = hashlib.sha256()
+    for module in modules:
+        for source in sorted(Path(module.__file__ or "").parent.rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from roiserve.core.images import DecodedImage
-from roiserve.engines.engine import DTYPES, BatchResult, Engine, Finish
+from roiserve.engines.engine import DTYPES, BatchResult, Engine, Wait
 from roiserve.engines.faults import translate_device_errors
 from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.stages import StageClock, run_in_stages
+from roiserve.engines.pytorch.stages import StageClock, marking_stages
 from roiserve.models.preprocessing.batching import Batching, with_row_limits
 from roiserve.optimize import optimize_for_cpu
 from roiserve.store.folder import Model
@@ -35,7 +35,7 @@ class CpuEngine(Engine):
     def _batch_sizes_to_prepare(self) -> Sequence[int]:
         return range(min(self._images_at_once, self.plan.batch_size), 0, -1)
 
-    def _start(self, images: Sequence[DecodedImage]) -> Finish:
+    def _start(self, images: Sequence[DecodedImage]) -> Wait:
         clock, instances = StageClock(on_gpu=False), []
         for first in range(0, len(images), self._images_at_once):
             some = images[first : first + self._images_at_once]
@@ -43,6 +43,7 @@ class CpuEngine(Engine):
             if self.extra_outputs:
                 batch = with_row_limits(batch, some)
             clock.mark("resize")
-            detections = run_in_stages(self._detector, batch, clock.mark)
+            with marking_stages(self._detector, clock.mark):
+                detections = self._detector.forward(batch)
             instances += detections.instances(some, self.spec.labels)
         return lambda: BatchResult(instances, clock.seconds())

@@ -1,149 +1,269 @@
 """The PyTorch engine on a GPU."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from weakref import WeakValueDictionary
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from roiserve.core.errors import DeviceMemoryError
-from roiserve.core.images import DecodedImage, Size
-from roiserve.engines.engine import DTYPES, BatchResult, Engine, Finish
-from roiserve.engines.faults import translate_device_errors
+from roiserve.core.images import DecodedImage
+from roiserve.engines.engine import DTYPES, BatchResult, Engine, Launch, Wait, blank_batch
+from roiserve.engines.hardware import free_memory, memory_cap, release_memory
 from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.cuda_graphs import GraphCache
-from roiserve.engines.pytorch.stages import StageClock, run_in_stages
+from roiserve.engines.pytorch.cuda_graphs import GraphPool
+from roiserve.engines.pytorch.cuda_passes import InstancePass, box_pass
+from roiserve.engines.pytorch.overflow import OverflowCheck, require_no_overflow
+from roiserve.engines.pytorch.shapes import BatchShape, ShapeSchedule, padded_batch_sizes
+from roiserve.engines.pytorch.stages import StageClock
 from roiserve.engines.pytorch.tf32 import without_tf32
-from roiserve.models.detector import Detections, ImageBatch
-from roiserve.models.preprocessing.batching import Batching
-from roiserve.models.preprocessing.nvjpeg import can_decode_jpegs
+from roiserve.engines.streams import DeviceStreams, streams_of
+from roiserve.models.detector import Detections
+from roiserve.models.preprocessing.batching import Batching, row_limits_of
+from roiserve.models.preprocessing.nvjpeg import Pixels, can_decode_jpegs, pixels_of
+from roiserve.models.two_stage.instance_heads import rows_within
 from roiserve.optimize import optimize_for_cuda
 from roiserve.store.folder import Model
 from roiserve_ops._resizing import Staged
 
 _log = logging.getLogger(__name__)
-_STREAMS_PER_POOL = 32
-_HIGH_PRIORITY = -1
-_STREAM_OWNERS: WeakValueDictionary[int, Engine] = WeakValueDictionary()
+# For the batches in flight, and for what the driver needs for each graph.
+_MIN_FREE_SHARE_OF_MEMORY = 0.05
 
 
 class CudaEngine(Engine):
-    """Queues a batch's work from upload to download, without waiting for any of it.
+    """Queues a batch's work on the GPU, and never waits for it on the thread that launches it.
 
-    cuDNN plans for each shape, and a graph holds one. So a batch is padded to one of a few sizes.
+    A batch takes up to three rounds: nvJPEG's decoding, the boxes, and the instance heads.
     """
 
     def __init__(self, model: Model, device: torch.device, plan: Plan) -> None:
         """Takes over the model's detector."""
-        if plan.jpeg and not (plan.tuned_kernels and can_decode_jpegs(device)):
+        if plan.jpeg and not can_decode_jpegs(device):
             plan = replace(plan, jpeg=False)
         super().__init__(model.name, model.spec, device, plan)
         self.digest, self._detector = model.digest, model.detector
         self.extra_outputs = model.detector.extra_outputs
         self.sizing = replace(self.sizing, keeps_jpegs=plan.jpeg)
-        self._batch_sizes = [] if self.spec.native_size else padded_batch_sizes(plan.batch_size)
 
         dtype = DTYPES[plan.precision]
-        with translate_device_errors(device):
+        with self._on_device():
             optimize_for_cuda(
                 self._detector, device, dtype, voting=plan.tuned_kernels, fusion=plan.fusion
             )
-            self._compute, self._uploads = self._own_stream(), self._own_stream()
-        resizing_device = device if plan.tuned_kernels else torch.device("cpu")
-        self._batching = Batching(self.spec.preprocessing, resizing_device, dtype)
-        self._graphs = GraphCache(self._detector, len(self.spec.labels)) if plan.graphs else None
+            self._all_classes = torch.ones(len(self.spec.labels), dtype=torch.bool, device=device)
+            torch.cuda.current_stream(device).synchronize()  # other streams will read the weights
+            self._streams = streams_of(device)
+            self._batching = Batching(self.spec.preprocessing, device, dtype)
+            self._overflow = OverflowCheck(self._detector, dtype)
+            self._forget_shapes()
 
-    def _own_stream(self) -> torch.cuda.Stream:
-        """A stream that no other engine has, since freeing a graph frees its stream's workspace.
+    def _forget_shapes(self) -> None:
+        """Starts with no graph, and with the commonest shapes waiting to be prepared."""
+        pool = GraphPool(self.device) if self.plan.graphs else None
+        self._box_pass = box_pass(self._detector, self._overflow, pool)
+        self._instance_pass = InstancePass(self._detector, self._overflow, pool)
+        largest, common = self.sizing.canvas(self.sizing.largest), self._common_canvases()
+        likely = self._canvases_to_prepare()
+        self._shapes = ShapeSchedule(self.plan.batch_size, largest, common, likely)
 
-        PyTorch hands out a pool's streams in turn. nvJPEG draws on the ordinary pool, so we do not.
-        """
-        for _ in range(_STREAMS_PER_POOL):
-            stream = torch.cuda.Stream(self.device, _HIGH_PRIORITY)
-            if stream.cuda_stream not in _STREAM_OWNERS:
-                break
-        _STREAM_OWNERS[stream.cuda_stream] = self
-        stream.wait_stream(torch.cuda.current_stream(self.device))  # the weights went up on that
-        return stream
+    # Preparing.
 
-    def _batch_sizes_to_prepare(self) -> Sequence[int]:
-        return self._batch_sizes[::-1] or [1]
+    def warm_up_batches(self) -> Iterator[list[DecodedImage]]:
+        if self.spec.native_size:
+            return super().warm_up_batches()
+        return iter(partial(self.next_batch_to_prepare, is_idle=False), None)
 
-    @without_tf32()
+    def next_batch_to_prepare(self, is_idle: bool) -> list[DecodedImage] | None:
+        if self.spec.native_size:  # each image has a shape of its own
+            return None
+        shape = self._shapes.take_next(is_idle)
+        return blank_batch(*shape) if shape else None
+
     def prepare(self, images: Sequence[DecodedImage]) -> None:
+        """If memory is short, this lowers the batch size instead, and the warm-up starts again."""
+        is_first = not self._shapes.prepared  # the first shape takes the most memory
+        if is_first and self.plan.graphs:
+            release_memory()  # the allocator cannot turn its cache into a pool's memory
         try:
-            with translate_device_errors(self.device), torch.inference_mode():
-                torch.cuda.set_device(self.device)
-                with self._compute:
-                    if self._graphs:
-                        self._graphs.capture(self._on_device(self._batching(self._padded(images))))
+            self._launch(partial(self._start_preparing, images))()
+            is_short = is_first and self._is_nearly_full()
         except DeviceMemoryError:
-            self._give_up_graphs()
-        self.run(images)
-
-    def start(self, images: Sequence[DecodedImage]) -> Finish:
-        try:
-            return super().start(images)
-        except DeviceMemoryError:
-            if not self._graphs:
+            if self.plan.batch_size == 1:
                 raise
-        self._give_up_graphs()
-        return super().start(images)
+            is_short = True
+        if is_short and self.plan.batch_size > 1:
+            self._lower_batch_size()
 
-    def _give_up_graphs(self) -> None:
-        """Frees the CUDA graphs, whose memory for the largest batch no other shape can use."""
-        _log.warning("%s is short of memory, so %s runs without graphs", self.device, self.name)
-        self._compute.synchronize()
-        self._graphs, self.plan = None, replace(self.plan, graphs=False)
+    def _start_preparing(self, images: Sequence[DecodedImage]) -> Wait:
+        streams, shape = self._streams, self._shapes.padded(len(images), images[0].canvas)
+        staged = self._upload(images, pixels_of(images, self.device), shape)
+        with streams.boxes:
+            inputs = self._resize(staged, shape)
+            self._box_pass.capture(inputs)
+            flagged, *regions = self._box_pass(inputs, lambda stage: None)
+            if not self._instance_pass.is_prepared:
+                with _branching(streams.boxes, streams.instance_heads):
+                    self._instance_pass.prepare(regions)
+            download = _Download(flagged, streams)
+        self._shapes.prepared.add(shape)
 
-    @without_tf32()
-    def _start(self, images: Sequence[DecodedImage]) -> Finish:
-        with self._uploads:  # while the batch before this one is computed
-            staged = self._batching.upload(self._padded(images))
-        self._compute.wait_stream(self._uploads)
-        if staged.buffer.is_cuda:
-            staged.buffer.record_stream(self._compute)
-        with self._compute:
+        def wait() -> BatchResult:
+            download.wait()
+            return BatchResult([], {})
+
+        return wait
+
+    def _is_nearly_full(self) -> bool:
+        if not self.on_gpu:
+            return False
+        return free_memory(self.device) < _MIN_FREE_SHARE_OF_MEMORY * memory_cap(self.device)
+
+    def _lower_batch_size(self) -> None:
+        """Frees the graphs too, since their memory is that of the largest batch."""
+        *_, smaller, _ = padded_batch_sizes(self.plan.batch_size)
+        self.plan = replace(self.plan, batch_size=smaller)
+        _log.warning(
+            "warning: %s is short of memory, so %s runs batches of up to %d",
+            *(self.device, self.name, smaller),
+        )
+        with self._on_device():
+            self._forget_shapes()
+        release_memory()
+
+    # Running.
+
+    def _launch(self, launch: Launch) -> Wait:
+        with self._streams.lock, without_tf32():
+            return super()._launch(launch)
+
+    def _start(self, images: Sequence[DecodedImage]) -> Wait:
+        if not any(image.is_encoded for image in images):
+            return self._start_boxes(images, [image.pixels for image in images])
+
+        def decode() -> Launch:  # nvJPEG waits for the device many times
+            with self._streams.uploads:
+                pixels = pixels_of(images, self.device)
+            return self._next_round(partial(self._start_boxes, images, pixels))
+
+        return decode
+
+    def _start_boxes(self, images: Sequence[DecodedImage], pixels: Sequence[Pixels]) -> Wait:
+        shape = BatchShape(len(images), images[0].canvas)
+        if not self.spec.native_size:
+            shape = self._shapes.choose(*shape)
+        staged = self._upload(images, pixels, shape)
+        with self._streams.boxes:
             clock = StageClock(on_gpu=True)
-            packed = self._detect(staged, images[0].canvas, clock.mark)[: len(images)]
-            on_host = torch.empty(packed.shape, pin_memory=packed.is_cuda)
-            on_host.copy_(packed, non_blocking=True)
-            done = torch.cuda.Event(blocking=True)
-            done.record()
+            inputs = self._resize(staged, shape)
+            clock.mark("resize")
+            flagged, *regions = self._box_pass(inputs, clock.mark)
+            wants_extras = any(image.row_limit.max_rows for image in images)
+            regions = [region.clone() for region in regions] if wants_extras else []
+            download = _Download(flagged[: len(images)], self._streams)
 
-        def finish() -> BatchResult:
-            done.synchronize()
-            detections = Detections.unpacked(on_host, self.extra_outputs)
-            return BatchResult(detections.instances(images, self.spec.labels), clock.seconds())
+        def wait() -> BatchResult | Launch:
+            detections = Detections.unpacked(require_no_overflow(download.wait()))
+            rows = rows_within(detections.scores, row_limits_of(images))
+            if not (regions and len(rows)):
+                return self._result(images, self._with_extras(detections), clock)
+            start = partial(self._start_instance_heads, images, detections, regions, rows, clock)
+            return self._next_round(start)
 
-        return finish
+        return wait
 
-    def _detect(self, staged: Staged, canvas: Size, finished: Callable[[str], None]) -> Tensor:
-        """Queues the resizing and the detector, and returns the packed detections."""
-        graph = self._graphs.find(staged.images, canvas) if self._graphs else None
-        batch = self._batching.resize(staged, canvas, out=graph.pixels if graph else None)
-        batch = self._on_device(batch)
-        finished("resize")
-        if graph:
-            return graph.replay(batch, finished)
-        return run_in_stages(self._detector, batch, finished).packed()
+    def _upload(
+        self, images: Sequence[DecodedImage], pixels: Sequence[Pixels], shape: BatchShape
+    ) -> Staged:
+        """Pads the batch with its last image, which goes up only once."""
+        streams, padding = self._streams, shape.images - len(images)
+        with streams.uploads:  # while the batch before this one is computed
+            staged = self._batching.upload(
+                [*images, *[images[-1]] * padding], [*pixels, *[pixels[-1]] * padding]
+            )
+        streams.boxes.wait_stream(streams.uploads)
+        if staged.buffer.is_cuda:
+            staged.buffer.record_stream(streams.boxes)
+        return staged
 
-    def _padded(self, images: Sequence[DecodedImage]) -> list[DecodedImage]:
-        """Repeats the last image, whose pixels are still uploaded only once."""
-        count = len(images)
-        padded_count = next((size for size in self._batch_sizes if size >= count), count)
-        return [*images, *[images[-1]] * (padded_count - count)]
+    def _resize(self, staged: Staged, shape: BatchShape) -> list[Tensor]:
+        """Gives the box pass's inputs."""
+        canvases = self._box_pass.first_input((shape.images, 3, *shape.canvas))
+        batch = self._batching.resize(staged, shape.canvas, out=canvases)
+        all_classes = self._all_classes.expand(shape.images, -1)
+        return [batch.pixels, batch.sizes, all_classes if batch.wanted is None else batch.wanted]
 
-    def _on_device(self, batch: ImageBatch) -> ImageBatch:
-        """Uploads a batch that the CPU has resized. Any other is there already."""
-        wanted = None if batch.wanted is None else batch.wanted.to(self.device)
-        return ImageBatch(batch.pixels.to(self.device), batch.sizes.to(self.device), wanted)
+    def _start_instance_heads(
+        self,
+        images: Sequence[DecodedImage],
+        detections: Detections,
+        regions: list[Tensor],
+        rows: Tensor,
+        box_clock: StageClock,
+    ) -> Wait:
+        """These have a stream of their own, so that they need not wait for the next batch."""
+        streams = self._streams
+        try:
+            with streams.instance_heads:
+                clock = StageClock(on_gpu=True)
+                download = _Download(self._instance_pass(regions, rows, clock.mark), streams)
+        except BaseException:  # the other stream will now reuse the memory of `regions`
+            streams.boxes.wait_stream(streams.instance_heads)
+            raise
+
+        def wait() -> BatchResult:
+            values = require_no_overflow(download.wait())
+            regions.clear()  # only now has the GPU finished reading them
+            whole = self._with_extras(detections)
+            widths = [math.prod(extra.shape) for extra in self.extra_outputs]
+            for extra, own in zip(whole.extras.values(), values.split(widths, 1), strict=True):
+                extra.view(-1, own.shape[1])[rows] = own
+            return self._result(images, whole, box_clock, clock)
+
+        return wait
+
+    def _with_extras(self, detections: Detections) -> Detections:
+        """The detections with room for each extra output, whose rows are zeros until filled in."""
+        rows = detections.scores.shape
+        extras = {name: torch.zeros(*rows, *shape) for name, shape in self.extra_outputs}
+        return detections._replace(extras=extras)
+
+    def _result(
+        self, images: Sequence[DecodedImage], detections: Detections, *clocks: StageClock
+    ) -> BatchResult:
+        seconds: dict[str, float] = {}
+        for clock in clocks:
+            for stage, spent in clock.seconds().items():
+                seconds[stage] = seconds.get(stage, 0) + spent
+        return BatchResult(detections.instances(images, self.spec.labels), seconds)
 
 
-def padded_batch_sizes(max_batch_size: int) -> list[int]:
-    """The powers of two and the sizes halfway between, up to the limit: 1, 2, 3, 4, 6, 8, 12..."""
-    doublings = range(max_batch_size.bit_length())
-    sizes = {1, *(size << doubling for size in (2, 3) for doubling in doublings)}
-    return sorted({min(size, max_batch_size) for size in sizes})
+class _Download:
+    """A result that the current stream will produce, on its way to the host."""
+
+    def __init__(self, tensor: Tensor, streams: DeviceStreams) -> None:
+        self._tensor = tensor.clone()  # the next batch may overwrite it
+        self._stream = streams.downloads
+        self._is_computed = torch.cuda.Event(blocking=True)
+        self._is_computed.record()
+
+    def wait(self) -> Tensor:
+        # Pinned memory would not do: freeing it records an event on a stream that may be capturing.
+        self._is_computed.synchronize()
+        with self._stream:
+            return self._tensor.cpu()
+
+
+@contextmanager
+def _branching(main: torch.cuda.Stream, side: torch.cuda.Stream) -> Iterator[None]:
+    """Queues the block's work on `side`, in order with the work on `main`."""
+    side.wait_stream(main)
+    try:
+        with side:
+            yield
+    finally:
+        main.wait_stream(side)

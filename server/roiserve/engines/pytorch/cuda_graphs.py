@@ -1,87 +1,152 @@
-"""CUDA graphs: a detector's launches, captured once for each shape of batch and then replayed."""
+"""CUDA graphs: a function's launches, captured once for each shape of input and then replayed."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
-from roiserve.core.images import Size
-from roiserve.engines.pytorch.stages import run_in_stages
-from roiserve.models.detector import Detector, ImageBatch
+from roiserve.engines.pytorch.stages import StageFinished
+
+StagedFunction = Callable[[Sequence[Tensor], StageFinished], Sequence[Tensor]]
+"""Maps tensors to tensors, and says when each of its stages has been queued."""
 
 
-class DetectorGraph:
-    """The detector for one shape of batch. Each stage is a graph, so that events can time it."""
+class GraphPool:
+    """The memory that a model's graphs share with each other, and with its eager passes.
 
-    def __init__(self, detector: Detector, pixels: Tensor, classes: int, pool: Any) -> None:
-        self.pixels = pixels
-        """The graph's own input. A batch that is resized straight into it needs no copy."""
-        self._sizes = pixels.new_ones((len(pixels), 2), dtype=torch.float32)
-        self._wanted = pixels.new_ones((len(pixels), classes), dtype=torch.bool)
-        self._pool = pool
-        self._stages: list[tuple[str, torch.cuda.CUDAGraph]] = []
-        inputs = ImageBatch(self.pixels, self._sizes, self._wanted)
-        detector(inputs)  # libraries cannot make their plans and workspaces during a capture
-        self._begin_capture()
+    They can share it because they follow one another on a stream, and none leaves anything there.
+    `torch.cuda.MemPool` is not used, since freeing one during a capture aborts the process.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.id = torch.cuda.graph_pool_handle()
+        self._key = (device.index, self.id)
+        # Beginning takes a reference to the pool. This first one lasts as long as we do.
+        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+        torch._C._cuda_endAllocateToPool(*self._key)
+        weakref.finalize(self, torch._C._cuda_releasePool, *self._key).atexit = False
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        """Takes this thread's new tensors from the pool."""
+        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
         try:
-            self._packed = run_in_stages(detector, inputs, self._end_stage).packed()
-        except BaseException:
-            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-                self._last.capture_end()
-            raise
-        self._last.capture_end()
+            with _own_cublas_workspace():
+                yield
+        finally:
+            torch._C._cuda_endAllocateToPool(*self._key)
+            torch._C._cuda_releasePool(*self._key)
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Makes cuBLAS allocate a workspace inside the block, and give it back at the end.
+
+    PyTorch keeps one for each stream. A graph that used it would outlive it, once another model's
+    graph on that stream was freed.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+class _StaticBuffers:
+    """The fixed addresses through which tensors enter or leave the graphs, outside their pool."""
+
+    def __init__(self) -> None:
+        self._flat: dict[int, Tensor] = {}
+
+    def like(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A view for each tensor. Those at one position share memory, if the largest came first."""
+        views = []
+        for position, tensor in enumerate(tensors):
+            if position not in self._flat or len(self._flat[position]) < tensor.numel():
+                self._flat[position] = tensor.new_empty(tensor.numel())
+            layout = torch.empty_like(tensor, device="meta")
+            views.append(self._flat[position].as_strided(layout.shape, layout.stride()))
+        return views
+
+
+class _Graph:
+    """A function for one shape of input. Each stage is a graph, so that events can time it."""
+
+    def __init__(
+        self, function: StagedFunction, inputs: list[Tensor], outputs: list[Tensor], pool: GraphPool
+    ) -> None:
+        self.inputs, self._outputs, self._pool = inputs, outputs, pool
+        self._stages: list[tuple[str, torch.cuda.CUDAGraph]] = []
+        with _own_cublas_workspace():
+            self._begin_capture()
+            try:
+                _copy(function(inputs, self._end_stage), to=outputs)
+            except BaseException:
+                with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                    self._last.capture_end()
+                raise
+            self._last.capture_end()
 
     def _begin_capture(self) -> None:
         self._last = torch.cuda.CUDAGraph()
-        # During a reload, other threads go on using the device.
-        self._last.capture_begin(self._pool, capture_error_mode="thread_local")
+        # Other threads go on using the device, to load a model or to wait for a batch.
+        self._last.capture_begin(self._pool.id, capture_error_mode="thread_local")
 
     def _end_stage(self, name: str) -> None:
         self._last.capture_end()
         self._stages.append((name, self._last))
         self._begin_capture()
 
-    def replay(self, batch: ImageBatch, finished: Callable[[str], None]) -> Tensor:
-        """Returns the packed detections, which the next replay of any graph may overwrite."""
-        if batch.pixels is not self.pixels:
-            self.pixels.copy_(batch.pixels)
-        self._sizes.copy_(batch.sizes)
-        if batch.wanted is None:
-            self._wanted.fill_(True)
-        else:
-            self._wanted.copy_(batch.wanted)
+    def replay(self, inputs: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
+        _copy(inputs, to=self.inputs)
         for name, graph in self._stages:
             graph.replay()
             finished(name)
         self._last.replay()
-        return self._packed
+        return self._outputs
+
+
+def _copy(tensors: Sequence[Tensor], to: Sequence[Tensor]) -> None:
+    for source, target in zip(tensors, to, strict=True):
+        if source is not target:
+            target.copy_(source)
 
 
 class GraphCache:
-    """One detector's graphs. Replays follow one another on one stream, so all share one memory."""
+    """A function with its graphs, which are found by the shape of its first input.
 
-    def __init__(self, detector: Detector, classes: int) -> None:
-        self._detector, self._classes = detector, classes
-        self._graphs: dict[tuple[int, Size], DetectorGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle()
-        self._pixels = torch.empty(0)
+    It is always called on one stream. With no pool, it captures nothing.
+    """
 
-    def capture(self, batch: ImageBatch) -> None:
-        """Adds a graph for batches of this shape. Memory is best shared if the largest is first."""
-        if not self._graphs:  # the allocator cannot release its cache during a capture
-            torch.cuda.empty_cache()
-        count, _, height, width = batch.pixels.shape
-        pixels = self._shared_copy(batch.pixels)
-        graph = DetectorGraph(self._detector, pixels, self._classes, self._pool)
-        self._graphs[count, Size(height, width)] = graph
+    def __init__(self, function: StagedFunction, pool: GraphPool | None) -> None:
+        self._function, self._pool = function, pool
+        self._graphs: dict[tuple[int, ...], _Graph] = {}
+        self._inputs, self._outputs = _StaticBuffers(), _StaticBuffers()
 
-    def find(self, count: int, canvas: Size) -> DetectorGraph | None:
-        return self._graphs.get((count, canvas))
+    def __call__(self, inputs: Sequence[Tensor], finished: StageFinished) -> Sequence[Tensor]:
+        """Queues the function. The next call may overwrite what this one returns."""
+        if graph := self._graphs.get(inputs[0].shape):
+            return graph.replay(inputs, finished)
+        if not self._pool:
+            return self._function(inputs, finished)
+        with self._pool.allocating():
+            return self._function(inputs, finished)
 
-    def _shared_copy(self, pixels: Tensor) -> Tensor:
-        if self._pixels.numel() < pixels.numel():
-            self._pixels = pixels.new_empty(pixels.numel())
-        return self._pixels.as_strided(pixels.shape, pixels.stride()).copy_(pixels)
+    def capture(self, inputs: Sequence[Tensor]) -> None:
+        """Adds a graph for inputs of this shape. Memory is best shared if the largest is first."""
+        if not self._pool or inputs[0].shape in self._graphs:
+            return
+        static_inputs = self._inputs.like(inputs)
+        _copy(inputs, to=static_inputs)
+        # Libraries cannot make their plans during a capture, so an eager pass goes first.
+        static_outputs = self._outputs.like(self(static_inputs, lambda stage: None))
+        graph = _Graph(self._function, static_inputs, static_outputs, self._pool)
+        self._graphs[inputs[0].shape] = graph
+
+    def first_input(self, shape: tuple[int, ...]) -> Tensor | None:
+        """Where the graph for this shape reads it from, if there is one. That saves a copy."""
+        graph = self._graphs.get(shape)
+        return graph.inputs[0] if graph else None

@@ -1,24 +1,26 @@
 """Splits a batch's time among a detector's stages without making the host wait for a GPU."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
 import torch
 
-from roiserve.models.detector import Detections, Detector, ImageBatch
+from roiserve.models.detector import Detector
+
+StageFinished = Callable[[str], None]
+"""Is called with a stage's name, once that stage's work is queued."""
 
 
-def run_in_stages(
-    detector: Detector, batch: ImageBatch, finished: Callable[[str], None]
-) -> Detections:
-    """Calls `finished` with each stage's name, once that stage's work is queued."""
+@contextmanager
+def marking_stages(detector: Detector, finished: StageFinished) -> Iterator[None]:
+    """Calls `finished` whenever one of the detector's stages has run."""
     with ExitStack() as hooks:
         for name, stage in detector.named_children():
             hooks.enter_context(stage.register_forward_hook(lambda *_, name=name: finished(name)))
-        return detector.forward(batch)
+        yield
 
 
 class _HostEvent:

@@ -1,28 +1,39 @@
-"""Runs one candidate plan on test pictures, and times it. This is the trial process's work."""
+"""Runs one plan on the trial's photos, and times it. This is the trial process's work."""
 
 import io
 import time
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
-from random import Random
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from roiserve.core.images import DecodedImage
+from roiserve.core.images import DecodedImage, RowLimit
+from roiserve.core.instances import Instances
 from roiserve.engines.engine import DTYPES, Engine
+from roiserve.engines.faults import translate_device_errors
 from roiserve.engines.hardware import release_memory
 from roiserve.engines.plan import Plan
+from roiserve.engines.pytorch.cpu import CpuEngine
 from roiserve.engines.pytorch.cuda import CudaEngine
+from roiserve.engines.trial.agreement import MIN_SCORE, ROWS_WITH_EXTRAS
 from roiserve.engines.trial.self_check import check_fusion, check_kernels, use_tuned_kernels
 from roiserve.engines.trial.verdict import Measurement
 from roiserve.images.decoding import decode
 from roiserve.images.sizing import Sizing
 from roiserve.store.folder import Model, ModelFolder, open_folder
 
-_MAX_BATCH_SIZE = 4
-_ROUNDS = 10
-_MIN_SCORE = 1e-9  # no model knows the test pictures, so its best boxes may score very low
-_PICTURE_SIZE = (640, 480)
+_PHOTOS = sorted((Path(__file__).parent / "photos").glob("*.jpg"))
+_UPRIGHT_CROP = (80, 0, 305, 300)
+_MAX_ROUNDS, _SECONDS_TO_TIME = 10, 2.0
+
+
+def answers_on_cpu(path: Path) -> list[Instances]:
+    """What the model finds in each photo in float32: the answers that a GPU has to give."""
+    engine = CpuEngine(load_with_low_threshold(path), Plan())
+    return [engine.run([photo]).instances[0] for photo in decode_photos(engine.sizing)]
 
 
 def measure(path: Path, device: torch.device, plan: Plan) -> Measurement:
@@ -31,48 +42,60 @@ def measure(path: Path, device: torch.device, plan: Plan) -> Measurement:
     release_memory()
     use_tuned_kernels(plan.tuned_kernels)
     model = load_with_low_threshold(path)
-    check_kernels(device, model.spec.family)
-    if plan.fusion:
-        check_fusion(device, DTYPES[plan.precision])
+    with translate_device_errors(device):
+        check_kernels(device, model.spec.family)
+        if plan.fusion:
+            check_fusion(device, DTYPES[plan.precision])
     return measure_engine(CudaEngine(model, device, plan))
 
 
 def load_with_low_threshold(path: Path) -> Model:
     spec = open_folder(str(path)).spec
-    thresholds = spec.thresholds.model_copy(update={"min_score": _MIN_SCORE})
+    thresholds = spec.thresholds.model_copy(update={"min_score": MIN_SCORE})
     return ModelFolder(path, spec.model_copy(update={"thresholds": thresholds})).load()
 
 
+def decode_photos(sizing: Sizing) -> list[DecodedImage]:
+    """Photos of one size, and last an upright crop, which most models put on another canvas."""
+    with Image.open(_PHOTOS[0]) as first:
+        first.crop(_UPRIGHT_CROP).save(upright := io.BytesIO(), "BMP")
+    files = [*(path.read_bytes() for path in _PHOTOS), upright.getvalue()]
+    row_limit = RowLimit(max_rows=ROWS_WITH_EXTRAS)
+    return [replace(decode(file, sizing), row_limit=row_limit) for file in files]
+
+
 def measure_engine(engine: Engine) -> Measurement:
-    """The answers and the least time for a batch of test pictures, and for one alone."""
-    count = min(engine.plan.batch_size, _MAX_BATCH_SIZE)
-    pictures = [draw_picture(seed, engine.sizing) for seed in range(count)]
-    instances, seconds = [], {}
-    for size in sorted({count, 1}, reverse=True):
-        batch = pictures[:size]
-        engine.prepare(batch[::-1])  # a graph must read its input, and not remember it
-        seconds[size] = min(_seconds_to_run(engine, batch) for _ in range(_ROUNDS))
-        instances += engine.run(batch).instances
-    return Measurement(instances, seconds)
+    """Runs the largest batch, in which the photos repeat, and then the upright photo alone."""
+    photos = decode_photos(engine.sizing)
+    *level, upright = range(len(photos))
+    answers: list[tuple[int, Instances]] = []
+    seconds = []
+    for numbers in (list(islice(cycle(level), engine.plan.batch_size)), [upright]):
+        numbers = numbers[: _prepare_largest(engine, photos[numbers[0]], len(numbers))]
+        batch = [photos[number] for number in numbers]
+        seconds.append((len(batch), _least_seconds(engine, batch)))
+        answers += zip(numbers, engine.run(batch).instances, strict=True)
+    return Measurement(answers, seconds)
 
 
-def _seconds_to_run(engine: Engine, batch: list[DecodedImage]) -> float:
-    started = time.perf_counter()
-    engine.run(batch)
-    return time.perf_counter() - started
+def _prepare_largest(engine: Engine, photo: DecodedImage, count: int) -> int:
+    """Prepares a batch of `count`, or the largest that fits, and returns its size.
+
+    Its pixels are blank, so a graph that remembered its input would be caught.
+    """
+    blank = replace(photo, pixels=photo.pixels * 0)
+    while True:
+        batch_size = engine.plan.batch_size
+        count = min(count, batch_size)
+        engine.prepare([blank] * count)
+        if engine.plan.batch_size == batch_size:
+            return count
 
 
-def draw_picture(seed: int, sizing: Sizing) -> DecodedImage:
-    """A picture with content: coloured shapes of many sizes, on a smooth background."""
-    random, (width, height) = Random(seed), _PICTURE_SIZE
-    background = Image.frombytes("RGB", (8, 6), random.randbytes(8 * 6 * 3))
-    picture = background.resize(_PICTURE_SIZE, Image.Resampling.BICUBIC)
-    pen = ImageDraw.Draw(picture)
-    for reach in range(120, 8, -4):
-        x, y = random.randrange(width), random.randrange(height)
-        across, down = (random.randint(reach // 2, reach) for _ in range(2))
-        draw_shape = random.choice([pen.ellipse, pen.rectangle])
-        colour = tuple(random.randbytes(3))
-        draw_shape((x - across, y - down, x + across, y + down), colour, "black", 2)
-    picture.save(file := io.BytesIO(), "BMP")
-    return decode(file.getvalue(), sizing)
+def _least_seconds(engine: Engine, batch: Sequence[DecodedImage]) -> float:
+    times: list[float] = []
+    while len(times) < _MAX_ROUNDS and sum(times[1:]) < _SECONDS_TO_TIME:
+        started = time.perf_counter()
+        engine.run(batch)
+        times.append(time.perf_counter() - started)
+    return min(times)

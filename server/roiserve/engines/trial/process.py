@@ -6,12 +6,25 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
-from roiserve.engines.trial.verdict import TrialError
+from roiserve.core.errors import DeviceMemoryError, RoiserveError
+from roiserve.engines.trial.verdict import TransientTrialError, TrialError
 from roiserve.system.children import child_command
 
 _Result = TypeVar("_Result")
+
+
+def run_here(call: Callable[[], _Result]) -> _Result:
+    """Returns the result of a call in this process, or raises `TrialError`."""
+    try:
+        return call()
+    except DeviceMemoryError as error:
+        raise TransientTrialError(str(error)) from None
+    except RoiserveError as error:
+        raise TrialError(str(error).splitlines()[0]) from None
+    except Exception as error:
+        raise TrialError(f"{type(error).__name__}: {error}".splitlines()[0]) from None
 
 
 class TrialProcess:
@@ -23,17 +36,19 @@ class TrialProcess:
 
     def run(self, call: Callable[[], _Result]) -> _Result:
         """Returns the result of a call that can be pickled, or raises `TrialError`."""
-        child = self._child or self._start()
+        try:
+            child = self._child or self._start()
+        except OSError as error:
+            raise TransientTrialError(f"no process can be started: {error}") from None
         try:
             self._connection.send((call, self._time_limit))
-            result: _Result
-            result, cause = self._connection.recv()
+            outcome = self._connection.recv()
         except (EOFError, OSError):
-            cause = self._describe_exit(child.wait())
-        if cause:
+            outcome = self._error_of_exit(child.wait())
+        if isinstance(outcome, TrialError):
             self.close()
-            raise TrialError(cause)
-        return result
+            raise outcome
+        return cast(_Result, outcome)
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._connection, theirs = Pipe()
@@ -47,11 +62,13 @@ class TrialProcess:
             )
         return self._child
 
-    def _describe_exit(self, status: int) -> str:
+    def _error_of_exit(self, status: int) -> TrialError:
         if status == -signal.SIGALRM:
-            return f"its trial took over {self._time_limit:g} seconds"
+            return TransientTrialError(f"its trial took over {self._time_limit:g} seconds")
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"its trial crashed ({cause})"
+        # It is the kernel that kills, when the host is short of memory.
+        kind = TransientTrialError if status == -signal.SIGKILL else TrialError
+        return kind(f"its trial crashed ({cause})")
 
     def close(self) -> None:
         if self._child:
@@ -73,13 +90,12 @@ def _answer_calls(connection: Connection) -> None:
             call, time_limit = connection.recv()
             # SIGALRM ends this process wherever it hangs.
             signal.setitimer(signal.ITIMER_REAL, time_limit)
-            result = cause = None
             try:
-                result = call()
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                outcome = run_here(call)
+            except TrialError as error:
+                outcome = error
             signal.setitimer(signal.ITIMER_REAL, 0)
-            connection.send((result, cause))
+            connection.send(outcome)
 
 
 if __name__ == "__main__":

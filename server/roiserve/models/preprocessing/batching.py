@@ -11,7 +11,7 @@ from torch import Tensor
 from roiserve.core.images import DecodedImage, Size
 from roiserve.images.taps import taps_for
 from roiserve.models.detector import ImageBatch
-from roiserve.models.preprocessing.nvjpeg import decode_jpegs
+from roiserve.models.preprocessing.nvjpeg import Pixels, pixels_of
 from roiserve.spec import AnyPreprocessing
 from roiserve_ops._resizing import Arithmetic, Axis, Source, Staged, resize_batch_, stage
 
@@ -37,31 +37,26 @@ class Batching:
         self._resizing = settings.sizing.resizing
 
     def __call__(self, images: Sequence[DecodedImage]) -> ImageBatch:
-        return self.resize(self.upload(images), images[0].canvas)
+        return self.resize(self.upload(images, pixels_of(images, self._device)), images[0].canvas)
 
-    def upload(self, images: Sequence[DecodedImage]) -> Staged:
-        """Copies the images to the device. An engine may overlap this with the batch before."""
-        jpegs = [image for image in images if image.pixels.ndim == 1]
-        decoded = iter(decode_jpegs(jpegs, self._device) if jpegs else ())
-        sources = [
-            self._source(image, next(decoded) if image.pixels.ndim == 1 else image.pixels)
-            for image in images
-        ]
+    def upload(self, images: Sequence[DecodedImage], pixels: Sequence[Pixels]) -> Staged:
+        """Copies the images' pixels to the device. This may overlap with the batch before."""
+        sources = [self._source(image, own) for image, own in zip(images, pixels, strict=True)]
         extras: list[NDArray[Any]] = [np.array([image.resized for image in images], np.float32)]
         if (wanted := _wanted_classes(images)) is not None:
             extras.append(wanted)
         return stage(sources, _ARITHMETICS[self._resizing], extras, self._device)
 
     def resize(self, staged: Staged, canvas: Size, out: Tensor | None = None) -> ImageBatch:
-        """Resizes uploaded images onto the canvas, which is `out` if that is on this device."""
-        if out is None or out.device != self._device:
+        """Resizes uploaded images onto the canvas, which is `out` if that is given."""
+        if out is None:
             shape = (staged.images, *canvas, 3)
             out = torch.empty(shape, dtype=self._dtype, device=self._device).permute(0, 3, 1, 2)
         settings = self._settings
         resize_batch_(out, staged, settings.mean, settings.std, settings.border or 0.0)
         return ImageBatch(out, *staged.extras)
 
-    def _source(self, image: DecodedImage, pixels: NDArray[Any] | Tensor) -> Source:
+    def _source(self, image: DecodedImage, pixels: Pixels) -> Source:
         is_centred = self._settings.border is not None
         down, across = (
             Axis(*taps_for(self._resizing, before, after), (room - after) // 2 if is_centred else 0)
@@ -83,5 +78,9 @@ def _wanted_classes(images: Sequence[DecodedImage]) -> NDArray[np.bool_] | None:
 
 def with_row_limits(batch: ImageBatch, images: Sequence[DecodedImage]) -> ImageBatch:
     """Lets a detector skip the masks and keypoints that nobody has asked for."""
-    limits = torch.tensor([image.row_limit for image in images], dtype=torch.float32)
-    return batch._replace(row_limits=limits.to(batch.sizes.device))
+    return batch._replace(row_limits=row_limits_of(images).to(batch.sizes.device))
+
+
+def row_limits_of(images: Sequence[DecodedImage]) -> Tensor:
+    """Each image's `RowLimit`, as float32 [N, 2] on the host."""
+    return torch.tensor([image.row_limit for image in images], dtype=torch.float32)

@@ -16,6 +16,8 @@ from roiserve.core.images import DecodedImage
 from roiserve.images.opening import OpenedImage
 
 _log = logging.getLogger(__name__)
+Pixels = Tensor | NDArray[Any]
+"""An image as [height, width, 3]. A tensor is on the device already."""
 
 
 def can_decode_jpegs(device: torch.device) -> bool:
@@ -32,10 +34,15 @@ def can_decode_jpegs(device: torch.device) -> bool:
     return True
 
 
-def decode_jpegs(
-    images: Sequence[DecodedImage], device: torch.device
-) -> list[Tensor | NDArray[np.uint8]]:
-    """Decodes images that were left encoded, to uint8 [height, width, 3].
+def pixels_of(images: Sequence[DecodedImage], device: torch.device) -> list[Pixels]:
+    """Each image's pixels. Decoding those that were left encoded waits for the device."""
+    jpegs = [image for image in images if image.is_encoded]
+    decoded = iter(_decode_jpegs(jpegs, device) if jpegs else ())
+    return [next(decoded) if image.is_encoded else image.pixels for image in images]
+
+
+def _decode_jpegs(images: Sequence[DecodedImage], device: torch.device) -> list[Pixels]:
+    """Decodes images that were left encoded, to uint8.
 
     The CPU decodes a file that nvJPEG refuses. The two decoders give slightly different pixels,
     so the rest of that batch still goes to nvJPEG.
@@ -46,7 +53,7 @@ def decode_jpegs(
         raise
     except RuntimeError:
         if len(images) > 1:
-            return [decode_jpegs([image], device)[0] for image in images]
+            return [_decode_jpegs([image], device)[0] for image in images]
         _warn_once()
         picture, _ = OpenedImage(images[0].pixels.tobytes()).upright()
         return [np.asarray(picture)]

@@ -96,13 +96,16 @@ class TwoStageDetector(Detector):
             self.add_module(head.output.name, head)
 
     def forward(self, batch: ImageBatch) -> Detections:
-        features = self.backbone(batch.pixels)
-        kept = self.detect(features, batch.sizes, batch.pixels.shape[2:], batch.wanted)
+        kept, features = self.find_boxes(batch)
         extras = {
             name: self.get_submodule(name)(features, kept, batch.row_limits)
             for name, _ in self.extra_outputs
         }
         return kept._replace(extras=extras)
+
+    def find_boxes(self, batch: ImageBatch) -> tuple[Detections, Any]:
+        features = self.backbone(batch.pixels)
+        return self.detect(features, batch.sizes, batch.pixels.shape[2:], batch.wanted), features
 
     def detect(
         self, features: Any, sizes: Tensor, canvas: Sequence[int] = (), wanted: Tensor | None = None

@@ -1,5 +1,6 @@
 """The heads that describe each kept object further, as with a mask or keypoints."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from roiserve.models.layers.boxes import as_rows
 
 
 class InstanceHead(nn.Module):
-    """Runs after suppression, on the objects that are kept. A subclass writes `predict`."""
+    """Runs after suppression, on the objects that are kept. A subclass gives all three below."""
 
     output: ExtraOutput
+    pool: Callable[[Any, Tensor], Tensor]
+    """Takes all that `predict` needs from the backbone's features, for ROIs [M, 5]: [M, ...]."""
 
-    def predict(self, features: Any, rois: Tensor, labels: Tensor) -> Tensor:
+    def predict(self, pooled: Tensor, rois: Tensor, labels: Tensor) -> Tensor:
         """Gives float32 [M, *output.shape], for M objects' ROIs [M, 5] and classes [M]."""
         raise NotImplementedError
 
@@ -23,12 +26,13 @@ class InstanceHead(nn.Module):
         """Gives float32 [N, K, *output.shape]. Rows outside the limits may hold anything."""
         rois, labels = as_rows(kept.boxes), kept.labels.flatten()
         if row_limits is None:
-            values = self.predict(features, rois, labels)
+            values = self.predict(self.pool(features, rois), rois, labels)
         else:
-            rows = _rows_within(kept.scores, row_limits)
+            rows = rows_within(kept.scores, row_limits)
             values = rois.new_zeros(rois.shape[0], *self.output.shape)
             if torch.compiler.is_exporting() or len(rows):
-                values[rows] = self.predict(features, rois[rows], labels[rows])
+                rois, labels = rois[rows], labels[rows]
+                values[rows] = self.predict(self.pool(features, rois), rois, labels)
         return torch.unflatten(values, 0, kept.scores.shape)
 
 
@@ -39,7 +43,7 @@ class RegionNetwork(nn.Module):
     """
 
 
-def _rows_within(scores: Tensor, row_limits: Tensor) -> Tensor:
+def rows_within(scores: Tensor, row_limits: Tensor) -> Tensor:
     """The flat indices of the rows of scores [N, K] that are within limits [N or 1, 2]."""
     min_scores, max_rows = row_limits[:, :1], row_limits[:, 1:]
     ranks = torch.arange(scores.shape[1], device=scores.device)

@@ -1,7 +1,5 @@
 """Keypoint R-CNN's head (He et al., 2017, section 5)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,13 +19,13 @@ class KeypointHead(InstanceHead):
     def __init__(self, spec: ImportedSpec, settings: KeypointLayers) -> None:
         super().__init__()
         self.output = ExtraOutput(KEYPOINTS, (settings.keypoints, 3))
-        self.pool = Pooler(spec, settings)
+        self.pool: Pooler = Pooler(spec, settings)
         self.predictor = KeypointPredictor(spec, settings)
         self.peaks = PeakSearch()
         self.normalises = CONVENTIONS[spec.origin].normalises_keypoints
 
-    def predict(self, features: Sequence[Tensor], rois: Tensor, labels: Tensor) -> Tensor:
-        heatmaps = self.predictor(self.pool(features, rois))
+    def predict(self, pooled: Tensor, rois: Tensor, labels: Tensor) -> Tensor:
+        heatmaps = self.predictor(pooled)
         corners = rois[:, 1:3]
         sides = (rois[:, 3:] - corners).clamp(min=1)
         pixels, scores = self.peaks(heatmaps, sides.ceil())

@@ -20,17 +20,22 @@ class LightMaskHead(InstanceHead):
 
     def __init__(self, classes: int) -> None:
         super().__init__()
+        self.pool = _pool_fine_map
         self.predictor = _UNet(MaskNeck.FINE_WIDTH, classes)
 
-    def predict(self, features: NeckMaps, rois: Tensor, labels: Tensor) -> Tensor:
-        return self.logits(features, rois, labels).sigmoid()
+    def predict(self, pooled: Tensor, rois: Tensor, labels: Tensor) -> Tensor:
+        probabilities: Tensor = self.predictor(pooled, labels).sigmoid()
+        return probabilities
 
     def logits(self, features: NeckMaps, rois: Tensor, labels: Tensor) -> Tensor:
         """Gives float32 [M, SIDE, SIDE] for ROIs [M, 5], in pixels of the canvas."""
-        scale = 1 / MaskNeck.FINE_STRIDE
-        pooled = roiserve_ops.roi_align(features.fine, rois, SIDE, scale, 1, aligned=True)
-        logits: Tensor = self.predictor(pooled, labels)
+        logits: Tensor = self.predictor(self.pool(features, rois), labels)
         return logits
+
+
+def _pool_fine_map(features: NeckMaps, rois: Tensor) -> Tensor:
+    scale = 1 / MaskNeck.FINE_STRIDE
+    return roiserve_ops.roi_align(features.fine, rois, SIDE, scale, 1, aligned=True)
 
 
 class _UNet(RegionNetwork):

@@ -1,7 +1,5 @@
 """Mask R-CNN's mask head (He et al., 2017, figure 4)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -18,12 +16,11 @@ class MaskHead(InstanceHead):
     def __init__(self, spec: ImportedSpec, settings: MaskLayers) -> None:
         super().__init__()
         self.output = ExtraOutput(MASKS, (2 * settings.bins, 2 * settings.bins))
-        self.pool = Pooler(spec, settings)
+        self.pool: Pooler = Pooler(spec, settings)
         predictors = (MaskPredictor(spec, settings) for _ in range(settings.predictors))
         self.predictors = nn.ModuleList(predictors)
 
-    def predict(self, features: Sequence[Tensor], rois: Tensor, labels: Tensor) -> Tensor:
-        pooled = self.pool(features, rois)
+    def predict(self, pooled: Tensor, rois: Tensor, labels: Tensor) -> Tensor:
         return torch.stack([one(pooled, labels).sigmoid() for one in self.predictors]).mean(0)
 
 

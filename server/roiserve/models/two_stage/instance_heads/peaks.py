@@ -40,7 +40,7 @@ class PeakSearch(nn.Module):
 
     def forward(self, heatmaps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         side, device = _SAMPLES_PER_CELL * heatmaps.shape[-1], heatmaps.device
-        padded = _padded(heatmaps)[:, :, None]
+        padded = _padded(heatmaps)
         sizes = sizes[:, None, None, :, None]  # [M, keypoints, candidates, x and y, samples]
 
         step = (sizes / side).clamp(min=1)
@@ -72,13 +72,16 @@ def _column_and_row(indices: Tensor, side: int) -> Tensor:
 
 
 def _sample(padded: Tensor, pixels: Tensor, sizes: Tensor) -> Tensor:
-    """The resized heatmaps' values [..., rows, columns], at columns and rows [..., 2, samples].
+    """The resized heatmaps' values [M, J, windows, rows, columns].
 
-    A pixel that lies outside the box gets minus infinity.
+    `pixels` has the columns and rows to sample, as [M, J or 1, windows, 2, samples]. A pixel that
+    lies outside the box gets minus infinity.
     """
     side = padded.shape[-1] - 2 * _MARGIN
     across, down = _weights(pixels, sizes, side).unbind(-3)
-    values = down @ padded @ across.transpose(-1, -2)
+    # All of a heatmap's windows go in one product. Broadcasting would copy the heatmap for each.
+    resized_down = torch.unflatten(down.flatten(2, 3) @ padded, 2, down.shape[2:4])
+    values = resized_down @ across.transpose(-1, -2)
     is_bad_column, is_bad_row = ((pixels < 0) | (pixels >= sizes)).unbind(-2)
     return values.masked_fill(is_bad_row[..., None] | is_bad_column[..., None, :], -math.inf)
 

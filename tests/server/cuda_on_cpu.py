@@ -1,30 +1,36 @@
 """Stand-ins for `torch.cuda`'s streams, events and graphs, so that `CudaEngine` runs on a CPU.
 
+This is for the engine's values, which `tests/mock_cuda` cannot show. That checks everything else.
+
 A graph keeps the operators that ran during its capture, with the very tensors that they read and
 wrote. So, like a real one, it sees new input only in its own buffers, and runs no Python again.
 """
 
 from contextlib import nullcontext
-from itertools import count
 
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_ADDRESSES = count(1)
-_WAITING = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+from roiserve.engines.pytorch import cuda, cuda_graphs, cuda_passes
 
 
 class Stream(nullcontext):
-    def __init__(self, device=None, priority=0):
+    def __init__(self, *_):
         super().__init__()
-        self.cuda_stream, self.priority = next(_ADDRESSES), priority
 
     def wait_stream(self, other):
         pass
 
     def synchronize(self):
+        pass
+
+
+class Pool:
+    id, allocating = None, nullcontext
+
+    def __init__(self, device):
         pass
 
 
@@ -43,8 +49,6 @@ class Event:
 
 
 class Graph(TorchDispatchMode):
-    is_replaying = False
-
     def capture_begin(self, pool, capture_error_mode):
         self._calls = []
         self.__enter__()
@@ -53,24 +57,22 @@ class Graph(TorchDispatchMode):
         self.__exit__(None, None, None)
 
     def __torch_dispatch__(self, operator, types, arguments=(), settings=None):
-        assert operator not in _WAITING, f"{operator} would wait for the GPU during a capture"
         results = operator(*arguments, **settings or {})
         self._calls.append((operator, arguments, settings or {}, results))
         return results
 
     def replay(self):
-        Graph.is_replaying = True
         for operator, arguments, settings, results in self._calls:
             again = operator(*arguments, **settings)
             for kept, new in zip(tree_leaves(results), tree_leaves(again), strict=True):
                 if torch.is_tensor(kept) and kept.data_ptr() != new.data_ptr():
                     kept.copy_(new)
-        Graph.is_replaying = False
 
 
 def _convolution_add_relu(input, weight, residual, alpha, bias, *geometry):
+    """Its ReLU turns NaN into zero, as cuDNN's may."""
     sums = functional.conv2d(input.float(), weight.float(), bias.float(), *geometry)
-    return (sums + alpha * residual).relu().to(input.dtype)
+    return torch.fmax(sums + alpha * residual, torch.zeros(())).to(input.dtype)
 
 
 def _convolution_relu(input, weight, *rest):
@@ -90,8 +92,10 @@ def _in_float32(operator):
 def install(monkeypatch):
     """Returns the device to give the engine."""
     stand_ins = {"Stream": Stream, "Event": Event, "CUDAGraph": Graph, "current_stream": Stream}
-    for name in ("set_device", "empty_cache", "graph_pool_handle"):
-        stand_ins[name] = lambda *_: None
+    stand_ins["set_device"] = lambda device: None
+    monkeypatch.setattr(cuda, "GraphPool", Pool)
+    monkeypatch.setattr(cuda_passes, "_MAX_CHUNK", 16)  # a CPU is slow to prepare the larger ones
+    monkeypatch.setattr(cuda_graphs, "_own_cublas_workspace", nullcontext)
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch, "cudnn_convolution_relu", _convolution_relu)

@@ -1,0 +1,88 @@
+"""The two passes of a batch on a GPU: one finds the boxes, and one runs the instance heads.
+
+Only the host knows how many rows need a mask or keypoints, once it has the boxes. By then the next
+batch may have overwritten the backbone's maps. So the first pass also pools every row's features,
+which costs little, and the second takes the rows that it needs from those.
+"""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from roiserve.engines.pytorch.cuda_graphs import GraphCache, GraphPool
+from roiserve.engines.pytorch.overflow import OverflowCheck
+from roiserve.engines.pytorch.stages import StageFinished, marking_stages
+from roiserve.models.detector import Detector, ImageBatch
+from roiserve.models.layers.boxes import as_rows
+from roiserve.models.two_stage.instance_heads import InstanceHead
+from roiserve.optimize.chunking import chunk_sizes
+
+_MIN_CHUNK, _MAX_CHUNK = 8, 128
+
+
+def _heads_of(detector: Detector) -> list[InstanceHead]:
+    return [cast(InstanceHead, detector.get_submodule(name)) for name, _ in detector.extra_outputs]
+
+
+def box_pass(detector: Detector, overflow: OverflowCheck, pool: GraphPool | None) -> GraphCache:
+    """Maps an `ImageBatch`'s pixels, sizes and class filter to the packed, flagged detections.
+
+    If the detector has instance heads, their inputs follow, each with N * K rows: the ROIs, the
+    labels, and each head's pooled features.
+    """
+    heads = _heads_of(detector)
+
+    def find_boxes(inputs: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
+        overflow.begin()
+        with marking_stages(detector, finished):
+            kept, features = detector.find_boxes(ImageBatch(*inputs))
+        regions = [as_rows(kept.boxes), kept.labels.flatten()] if heads else []
+        for head in heads:
+            regions.append(head.pool(features, regions[0]))
+            finished(head.output.name)
+        return [overflow.with_flag(kept.packed()), *regions]
+
+    return GraphCache(find_boxes, pool)
+
+
+class InstancePass:
+    """Runs the instance heads on some of a batch's rows, in chunks of a few sizes."""
+
+    def __init__(self, detector: Detector, overflow: OverflowCheck, pool: GraphPool | None) -> None:
+        heads = _heads_of(detector)
+
+        def predict(regions: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
+            overflow.begin()
+            rois, labels, *pooled_by_head = regions
+            columns = []
+            for head, pooled in zip(heads, pooled_by_head, strict=True):
+                columns.append(head.predict(pooled, rois, labels).reshape(len(rois), -1))
+                finished(head.output.name)
+            return [overflow.with_flag(torch.cat(columns, dim=1))]
+
+        self._graphs = GraphCache(predict, pool)
+        self.is_prepared = not heads
+
+    def prepare(self, regions: Sequence[Tensor]) -> None:
+        """Prepares each size of chunk. These depend on neither the canvas nor the batch's size."""
+        rows_for_every_size = 2 * _MAX_CHUNK - _MIN_CHUNK
+        for size in chunk_sizes(rows_for_every_size, _MIN_CHUNK, _MAX_CHUNK):
+            rows = torch.zeros(size, dtype=torch.int64, device=regions[0].device)
+            chunk = [region[rows] for region in regions]
+            self._graphs.capture(chunk)
+            self._graphs(chunk, lambda stage: None)
+        self.is_prepared = True
+
+    def __call__(self, regions: Sequence[Tensor], rows: Tensor, finished: StageFinished) -> Tensor:
+        """Gives the heads' flat, flagged values [M, ...] for rows [M], which are on the host."""
+        device = regions[0].device
+        sizes = chunk_sizes(len(rows), _MIN_CHUNK, _MAX_CHUNK)
+        padded = torch.empty(sum(sizes), dtype=torch.int64, pin_memory=device.type == "cuda")
+        padded[: len(rows)], padded[len(rows) :] = rows, rows[-1]
+        values = []
+        for chunk_rows in torch.split(padded.to(device, non_blocking=True), sizes):
+            (flagged,) = self._graphs([region[chunk_rows] for region in regions], finished)
+            values.append(flagged.clone())  # the next chunk may overwrite it
+        return torch.cat(values)[: len(rows)]
