@@ -13,6 +13,7 @@ from roiserve.system.files import whole_folder
 from roiserve_client.embedding import find_photos
 
 if TYPE_CHECKING:
+    from roiserve.cli.import_check import Check
     from roiserve.convert.importers.rcnn.settings import Choices
 
 _MAX_PHOTOS = 8
@@ -45,10 +46,15 @@ def import_model(
     ] = None,
     check: Annotated[
         list[Path] | None,
-        Option(metavar="PHOTOS", help="A photo or a folder, to compare with torchvision on."),
+        Option(metavar="PHOTOS", help="A photo or a folder, to compare with the source on."),
+    ] = None,
+    source_python: Annotated[
+        Path | None,
+        Option(metavar="PYTHON", help="The interpreter that has the source's framework."),
     ] = None,
     calibrate: Annotated[
-        Path | None, Option(metavar="PHOTOS", help="A folder of typical photos, for int8.")
+        Path | None,
+        Option(metavar="PHOTOS", help="Typical photos, on which to try the faster precisions."),
     ] = None,
     letterbox: Annotated[
         bool | None, Option("--letterbox/--stretch", help="How a YOLO model takes an image.")
@@ -83,6 +89,7 @@ def import_model(
     ] = None,
 ) -> None:
     """Turn an R-CNN, a YOLOv3 or a DPM into a model folder."""
+    from roiserve.cli.import_check import Check
     from roiserve.convert.calibrate import calibrate_folder
     from roiserve.convert.importers.labels import read_labels
     from roiserve.convert.importers.rcnn.settings import Choices
@@ -103,17 +110,19 @@ def import_model(
     )
     if any(values and 0 < max(values) < 1 for values in (choices.mean, choices.std)):
         raise BadParameter("--mean and --std are on the scale 0 to 255: multiply yours by 255")
-    photos = find_photos(check or [])[:_MAX_PHOTOS]
+    if source_python and not check:
+        raise BadParameter("--source-python needs --check PHOTOS")
+    proof = Check(find_photos(check)[:_MAX_PHOTOS], source_python) if check else None
     typical = find_photos(calibrate or [])
     with whole_folder(out) as staging:
-        _write(sources, choices, photos, letterbox, staging)
+        _write(sources, choices, proof, letterbox, staging)
         if typical:
             calibrate_folder(staging, typical)
     announce_folder(out)
 
 
 def _write(
-    sources: list[str], choices: "Choices", photos: list[Path], letterbox: bool | None, out: Path
+    sources: list[str], choices: "Choices", check: "Check | None", letterbox: bool | None, out: Path
 ) -> None:
     from roiserve.cli.importing_rcnn import import_rcnn
     from roiserve.convert.importers.dpm import importer as dpm
@@ -132,8 +141,8 @@ def _write(
     if letterbox is not None and not is_darknet:
         raise ModelError("--letterbox and --stretch are for Darknet's models")
     if not (is_darknet or is_dpm or is_folder):
-        import_rcnn(sources[0], configs[0] if configs else None, choices, photos, out)
-    elif photos or configs or choices != Choices(labels=choices.labels):
+        import_rcnn(sources[0], configs[0] if configs else None, choices, check, out)
+    elif check or configs or choices != Choices(labels=choices.labels):
         raise ModelError(
             "--check, a configuration and the settings' flags are for an R-CNN's checkpoint"
         )

@@ -1,24 +1,19 @@
 """`roiserve import` of an R-CNN, with the settings that it used and how it compares."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+from roiserve.cli.import_check import Check, check_file, check_published
 from roiserve.cli.options import tell
 from roiserve.convert.importers.published import PUBLISHED, published_labels, published_model
-from roiserve.convert.importers.rcnn import checking, comparing
 from roiserve.convert.importers.rcnn.files import ImportedFile, from_file
 from roiserve.convert.importers.rcnn.live import save_live_model
 from roiserve.convert.importers.rcnn.settings import FLAGS, Choices
 from roiserve.core.errors import ModelError
-from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.cpu import CpuEngine
-from roiserve.images.decoding import decode_file
-from roiserve.images.opening import OpenedImage
 from roiserve.spec import ImportedSpec
-from roiserve.store.folder import load_model, save_model
+from roiserve.store.folder import save_model
 
 _log = logging.getLogger(__name__)
 _FRAMEWORKS = {
@@ -26,39 +21,27 @@ _FRAMEWORKS = {
     "detectron2": "Detectron2",
     "mmdetection": "MMDetection",
 }
-_TOLERATED_SHARE = 0.05  # a near tie in NMS can go either way
 
 
 def import_rcnn(
-    source: str, config: Path | None, choices: Choices, photos: list[Path], out: Path
+    source: str, config: Path | None, choices: Choices, check: Check | None, out: Path
 ) -> None:
     if Path(source).is_file():
-        _import_file(from_file(Path(source), choices, config), photos, out)
+        file = from_file(Path(source), choices, config)
+        tell(*_report(file))
+        for warning in file.settings.warnings:
+            _log.warning("warning: %s", warning)
+        save_model(out, file.model.spec, file.model.detector)
+        if check:
+            check_file(out, file, Path(source), config, check)
     elif source not in PUBLISHED:
         raise ModelError(f"{source} is neither a file nor one of {', '.join(PUBLISHED)}")
     elif config or choices != Choices(labels=choices.labels):
         raise ModelError(f"{source} has settings of its own, so it takes only --labels")
     else:
-        peer = published_model(source)
-        save_live_model(peer, choices.labels or published_labels(source), out)
-        if photos:
-            _check(out, peer, photos)
-
-
-def _import_file(file: ImportedFile, photos: list[Path], out: Path) -> None:
-    spec, settings = file.model.spec, file.settings
-    tell(*_report(file))
-    for warning in settings.warnings:
-        _log.warning("warning: %s", warning)
-    if photos and spec.origin != "torchvision":
-        raise ModelError(f"--check runs torchvision, but this is {_FRAMEWORKS[spec.origin]}'s")
-    save_model(out, spec, file.model.detector)
-    if photos:
-        _check(out, checking.rebuild(spec, file.layout, settings.peek("epsilon")), photos)
-        tell(
-            "The check shows that the weights arrived whole. It cannot see a wrong setting, since "
-            "torchvision ran with the same ones, guesses included."
-        )
+        save_live_model(published_model(source), choices.labels or published_labels(source), out)
+        if check:
+            check_published(out, source, check)
 
 
 def _report(file: ImportedFile) -> Iterator[str]:
@@ -118,25 +101,3 @@ def _text(value: Any) -> str:
     if isinstance(value[0], Sequence) and len(set(parts)) == 1:  # the same on every level
         return parts[0]
     return ",".join(parts)
-
-
-def _check(folder: Path, peer: Any, photos: Iterable[Path]) -> None:
-    engine = CpuEngine(load_model(str(folder)), Plan())
-    spec = cast(ImportedSpec, engine.spec)
-    matched, unmatched = Counter[str](), Counter[str]()
-    for photo in photos:
-        image = decode_file(photo, engine.sizing)
-        ours = comparing.our_answer(engine.run([image]).instances[0], image.original, spec)
-        theirs = checking.torchvisions_answer(
-            peer, OpenedImage(photo.read_bytes()).upright()[0], spec
-        )
-        agreements = comparing.compare_whole(ours, theirs, spec.thresholds)
-        for what, (same, different) in agreements.items():
-            tell(f"{photo}: {same} {what} match torchvision's, {different} differ")
-            matched[what] += same
-            unmatched[what] += different
-    for what, count in unmatched.items():
-        if count > max(1, _TOLERATED_SHARE * matched[what]):
-            raise ModelError(f"the imported model does not give torchvision's {what}")
-    if not matched["boxes"]:
-        tell("Nothing was found in these photos, so the check shows little.")
