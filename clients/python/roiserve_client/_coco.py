@@ -3,15 +3,13 @@
 import json
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
-from operator import eq
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error, invalid
+from roiserve_client._image_ids import ids_by_file_name, ids_from_names
 from roiserve_client._results import Detection, Model, Result
 from roiserve_client._text import printable
 
@@ -29,18 +27,13 @@ class CocoResults:
         if annotations is None:
             ids = model.category_ids or range(1, len(labels) + 1)  # an older server sends none
             self._categories: dict[str, Any] = dict(zip(labels, ids, strict=True))
-            numbered = all(photo.stem.isascii() and photo.stem.isdigit() for photo in photos)
-            self._images = {photo: int(photo.stem) if numbered else photo.stem for photo in photos}
+            self._images: Mapping[Path, Any] = ids_from_names(photos)
         else:
             if self._path.resolve() == Path(annotations).resolve():
                 raise invalid(f"the results would overwrite the annotations, {annotations}")
             self._images, self._categories = _ids_in(Path(annotations), photos)
             if self._categories.keys().isdisjoint(labels):
                 raise invalid(f"{annotations} has none of the model's labels: {', '.join(labels)}")
-        first_with: dict[Any, Path] = {}
-        for photo, image_id in self._images.items():
-            if first_with.setdefault(image_id, photo) != photo:
-                raise invalid(f"{first_with[image_id]} and {photo} would both be image {image_id}")
 
     def write(self, outcomes: Mapping[Path, Result | Error]) -> None:
         found = [
@@ -76,27 +69,10 @@ def _extras(detection: Detection) -> dict[str, Any]:
 
 
 def _ids_in(annotations: Path, photos: Sequence[Path]) -> tuple[dict[Path, Any], dict[str, Any]]:
-    by_name = defaultdict(list)
     try:
         coco = json.loads(annotations.read_bytes())
         categories = {one["name"]: one["id"] for one in coco["categories"]}
-        for image in coco["images"]:
-            parts = PurePosixPath(image["file_name"].replace("\\", "/")).parts
-            by_name[parts[-1]].append((parts, image["id"]))
+        images = [(str(one["file_name"]), one["id"]) for one in coco["images"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise invalid(f"cannot read {annotations} as COCO annotations: {error!r}") from None
-    images = {}
-    for photo in photos:
-        named, own = by_name[photo.name], photo.absolute().parts
-        shared = [_shared_ending(own, parts) for parts, _ in named]
-        named = [one for one, length in zip(named, shared, strict=True) if length == max(shared)]
-        if len(named) > 1:
-            named = [(parts, id) for parts, id in named if len(parts) == max(shared)]
-        if len(named) != 1:
-            raise invalid(f"{annotations} does not have exactly one image for {photo}")
-        images[photo] = named[0][1]
-    return images, categories
-
-
-def _shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
-    return len(list(takewhile(bool, map(eq, reversed(first), reversed(second)))))
+    return ids_by_file_name(images, photos, annotations), categories

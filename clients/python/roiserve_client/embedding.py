@@ -12,6 +12,7 @@ from roiserve_client._credentials import read_authorities, read_identity, read_t
 from roiserve_client._drawing import Outlined, draw_boxes
 from roiserve_client._errors import REQUEST_ID_HEADER
 from roiserve_client._folders import PHOTO_SUFFIXES, find_photos
+from roiserve_client._image_ids import ids_by_file_name, ids_from_names
 from roiserve_client._local import LocalClient
 from roiserve_client._masks import run_lengths
 from roiserve_client._pool import CALLER_HEADER
@@ -34,6 +35,8 @@ __all__ = [
     "discard_output",
     "draw_boxes",
     "find_photos",
+    "ids_by_file_name",
+    "ids_from_names",
     "messages",
     "model_named",
     "new_parser",
