@@ -5,6 +5,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+import roiserve  # noqa: F401 - it turns telemetry off, before a test loads ONNX Runtime
+
 pytest.register_assert_rewrite("tests.server.running", "tests.server.sources")
 pytest_plugins = ["tests.mock_cuda.plugin"]
 

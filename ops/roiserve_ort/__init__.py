@@ -1,5 +1,6 @@
 """roiserve's operators for ONNX Runtime. Unlike `roiserve_ops`, this does not import PyTorch."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ def library_path() -> Path:
 def register(options: "SessionOptions | None" = None) -> "SessionOptions":
     """Adds the operators to `options`, or to new options, and returns those."""
     if options is None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # in case we are the first to load it
         from onnxruntime import SessionOptions
 
         options = SessionOptions()

@@ -6,12 +6,16 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from roiserve.system.telemetry import turn_off_telemetry
+
 if TYPE_CHECKING:
     from torchvision.models.detection import FasterRCNN
 
     from roiserve_client.embedding import LocalClient
 
 __all__ = ["import_torchvision", "load"]
+
+turn_off_telemetry()  # here, since every process of ours imports this before anything else
 
 
 def load(
