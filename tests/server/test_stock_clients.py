@@ -20,6 +20,7 @@ from tests.server.seeded import encode, photo
 BUILD = ROOT / "build"
 PHOTO = encode(photo(200, 150), "JPEG")
 INDEX = [{"name": name, "version": "1", "state": "READY"} for name in ("seeded", "second")]
+FALSE = {"bool_param": False}
 
 
 def report_of(script, package, address, folder):
@@ -91,13 +92,14 @@ def test_kserves_rest_client(server, client, tmp_path):
 
 
 def test_faulty_rest_requests_are_named():
-    def body(**changes):
+    def body(request=(), **changes):
         data = [base64.encodebytes(image(130)).decode()]  # in lines, as `base64` writes it
         tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": data}
-        return json.dumps({"inputs": [tensor | changes]})
+        return json.dumps({"inputs": [tensor | changes]} | dict(request))
 
     with scene(open_gate=True) as s, http_client(s.server.http_url) as http:
-        assert http.post("v2/models/gated/infer", content=body()).status_code == 200
+        stock = {"model_name": "gated", "parameters": {"content_type": "np", "sequence_id": 0}}
+        assert http.post("v2/models/gated/infer", content=body(stock)).status_code == 200
         for content, headers, cause in [
             ("", {}, "not valid"),
             ("{}", {}, "inputs"),
@@ -108,12 +110,16 @@ def test_faulty_rest_requests_are_named():
             (body(data=["photo.jpg"]), {}, "an image file in base64"),
             (body(data=[0] * 40_000), {}, "must be one file"),
             (body(parameters={"binary_data_size": 9}), {}, "binary_data_size"),
+            (body({"parameters": {"min_scor": 0.9}}), {}, "timeout, not 'min_scor'"),
+            (body(parameters={"min_score": 0.9}), {}, "give it to the request itself"),
+            (body({"paramters": {"min_score": 0.9}}), {}, "paramters"),
+            (body(min_score=0.9), {}, "min_score"),
             (body(), {"inference-header-content-length": "99999"}, "must be a number from 0"),
         ]:
             response = http.post("v2/models/gated/infer", content=content, headers=headers)
             assert response.status_code == 400
             assert cause in response.json()["error"]
-        assert s.server.metric("roiserve_requests_total", code="INVALID_ARGUMENT") == 10
+        assert s.server.metric("roiserve_requests_total", code="INVALID_ARGUMENT") == 14
 
 
 def test_grpcurl_through_reflection(server, client):
@@ -155,7 +161,8 @@ def infer(s, tensor=(), **fields):
 
 def test_faulty_tensors_are_named():
     with scene(open_gate=True) as s:
-        assert infer(s, parameters={"unknown": {"bool_param": True}}).code() is grpc.StatusCode.OK
+        stock = {"triton_enable_empty_final_response": FALSE, "priority": {"uint64_param": 1}}
+        assert infer(s, parameters=stock).code() is grpc.StatusCode.OK
         for fields, cause in [
             ({"inputs": []}, "one input, named image"),
             ({"tensor": {"name": "pixels"}}, "one input, named image"),
@@ -170,6 +177,12 @@ def test_faulty_tensors_are_named():
             ({"outputs": [{"name": "masks"}]}, "boxes, scores, labels, not 'masks'"),
             ({"parameters": {"min_score": {"string_param": "high"}}}, "of type float, not 'high'"),
             ({"parameters": {"max_boxes": {"double_param": 1.5}}}, "of type int"),
+            ({"parameters": {"min_scor": {"double_param": 0.9}}}, "timeout, not 'min_scor'"),
+            ({"tensor": {"parameters": {"boxes_only": FALSE}}}, "give it to the request itself"),
+            (
+                {"outputs": [{"name": "scores", "parameters": {"classification": FALSE}}]},
+                "'scores' takes no parameter 'classification'",
+            ),
             ({"id": "x" * 2000}, "id has more than"),
         ]:
             call = infer(s, **fields)

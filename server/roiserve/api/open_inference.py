@@ -24,6 +24,16 @@ _MAX_LABELS = 30_000
 _CONFIG_TYPES = {"BYTES": "TYPE_STRING", "FP32": "TYPE_FP32"}
 _Number = TypeVar("_Number", int, float)
 
+_OUR_PARAMETERS = ("min_score", "max_boxes", "labels", "boxes_only", "tile", "timeout")
+# What stock clients add, to a request or to a tensor. None of these changes what is found.
+_STOCK_PARAMETERS = frozenset(
+    {
+        *("binary_data", "binary_data_output", "binary_data_size", "content_type", "headers"),
+        *("priority", "sequence_id", "sequence_start", "sequence_end"),
+    }
+)
+_TRITON_PREFIX = "triton_"  # reserved for what its clients will add
+
 
 class _TensorSpec(NamedTuple):
     """An input or an output. A size of -1 is the number of objects."""
@@ -141,6 +151,24 @@ def require_short_id(request_id: str) -> None:
         raise RequestError(f"id has more than {MAX_ID_LENGTH} characters")
 
 
+def require_known_parameters(request: Any) -> None:
+    """Refuses a parameter that would be ignored, whether on a request or on one of its tensors."""
+    if unknown := _custom_parameters(request).difference(_OUR_PARAMETERS):
+        known = ", ".join(_OUR_PARAMETERS)
+        raise RequestError(f"the parameters are {known}, not {quoted(min(unknown))}")
+    for tensor in (*request.inputs, *(request.outputs or ())):
+        if unknown := _custom_parameters(tensor):
+            hint = "; give it to the request itself" if min(unknown) in _OUR_PARAMETERS else ""
+            raise RequestError(
+                f"the tensor {quoted(tensor.name)} takes no parameter {quoted(min(unknown))}{hint}"
+            )
+
+
+def _custom_parameters(message: Any) -> set[str]:
+    names = set(message.parameters or ()) - _STOCK_PARAMETERS
+    return {name for name in names if not name.startswith(_TRITON_PREFIX)}
+
+
 def require_image_input(inputs: Sequence[Any]) -> None:
     """Checks a request's input tensors, each of which has a name, a datatype and a shape."""
     if len(inputs) != 1 or inputs[0].name != _IMAGE.name:
@@ -171,7 +199,7 @@ def read_output_names(service: Service, model: str, asked: Iterable[str]) -> tup
 
 
 def read_options(parameter: Callable[[str], object | None], outputs: Collection[str]) -> Options:
-    """Reads the request parameters that we know. `parameter` gives one's value, if it was sent.
+    """Reads a request's parameters. `parameter` gives one's value, if it was sent.
 
     `outputs` are those that the request names. If none is a mask or a keypoint, it gets boxes only.
     """

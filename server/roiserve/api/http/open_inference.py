@@ -10,7 +10,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -31,7 +31,7 @@ _Message = TypeVar("_Message", bound=BaseModel)
 _Parameters = dict[str, str | bool | int | float | None]
 
 
-class _Input(BaseModel):
+class _Input(BaseModel, extra="forbid"):
     name: str
     datatype: str
     shape: list[int]
@@ -39,12 +39,16 @@ class _Input(BaseModel):
     data: Any = None
 
 
-class _RequestedOutput(BaseModel):
+class _RequestedOutput(BaseModel, extra="forbid"):
     name: str
     parameters: _Parameters | None = None
 
 
 class _InferRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+    model_name: str | None = None  # some clients repeat these two from the path
+    model_version: str | None = None
     id: str | None = None
     parameters: _Parameters | None = None
     inputs: list[_Input]
@@ -121,6 +125,7 @@ async def _read_request(
     message = _parse(_InferRequest, body[:json_length])
 
     protocol.require_short_id(message.id or "")
+    protocol.require_known_parameters(message)
     protocol.require_image_input(message.inputs)
     image = _image(message.inputs[0], memoryview(body)[json_length:])
     parameters = message.parameters or {}

@@ -87,6 +87,7 @@ def _read(service: Service, data: bytes) -> _Inference:
     try:
         protocol.require_short_id(message.id)
         protocol.require_version(message.model_version)
+        protocol.require_known_parameters(message)
         asked = (output.name for output in message.outputs)
         outputs = protocol.read_output_names(service, message.model_name, asked)
         options = protocol.read_options(partial(_parameter, message), outputs)
