@@ -2,14 +2,15 @@
 
 import logging
 import os
+import subprocess
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from roiserve.core.errors import ModelError
+from roiserve.core.errors import ModelError, RoiserveError, quoted
 from roiserve.spec import NEWEST_FORMAT_VERSION
 from roiserve.store.folder import SPEC_FILE
+from roiserve.system.children import child_command
 from roiserve.system.files import cache_folder, whole_folder
 
 if TYPE_CHECKING:
@@ -28,19 +29,45 @@ PUBLISHED = (
 
 
 def published_model(name: str) -> "FasterRCNN":
-    """torchvision's model with its COCO weights, which torchvision downloads."""
-    import torch
+    """torchvision's model with its COCO weights, which are read as any other checkpoint is."""
+    from unittest.mock import patch
+
     import torchvision  # slow to import
 
+    from roiserve.convert.importers.rcnn.unpickling import read_checkpoint
+
+    weights = torchvision.models.get_model_weights(name).COCO_V1
+    file = _download(weights.url)
     try:
-        with redirect_stdout(sys.stderr):  # it announces the download
-            return torchvision.models.get_model(name, weights="COCO_V1").eval()
-    except Exception as error:  # urllib's, the disk's or the unpickler's
-        url = torchvision.models.get_model_weights(name).COCO_V1.url
+        checkpoint = read_checkpoint(file)
+        if checkpoint.placeholders:
+            raise ModelError(f"it names {quoted(checkpoint.placeholders[0])}, which was not run")
+        # The choice of weights also sets the norms and their epsilon, so torchvision must make it.
+        with patch.object(weights, "get_state_dict", return_value=checkpoint.contents):
+            return torchvision.models.get_model(name, weights=weights).eval()
+    except (ModelError, OSError, RuntimeError, TypeError) as error:
         raise ModelError(
-            f"torchvision cannot load {url} ({error}). Download it another way, into "
-            f"{torch.hub.get_dir()}/checkpoints, and try again."
+            f"cannot read the weights of {name} from {file}. Delete it, and it will be downloaded "
+            f"again. The cause: {error!s:.300}"
         ) from error
+
+
+def _download(url: str) -> Path:
+    """The file in torchvision's own cache, which is fetched if it is not there."""
+    from torch import hub
+
+    file = Path(hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            start_of_sha256 = file.stem.rpartition("-")[2]
+            hub.download_url_to_file(url, str(file), start_of_sha256, progress=os.isatty(2))
+    except Exception as error:  # urllib's, the disk's or the checksum's
+        raise ModelError(
+            f"cannot fetch {url} ({error}). Download it another way, into {file.parent}, and try "
+            f"again."
+        ) from error
+    return file
 
 
 def published_labels(name: str) -> list[str]:
@@ -65,15 +92,32 @@ def fetch_if_published(model: str) -> str:
         return model
     folder = cached_folder(model)
     if not (folder / SPEC_FILE).is_file():
-        from roiserve.convert.importers.rcnn.live import save_live_model
-
         _log.info("Importing %s into %s (once)", model, folder)
-        try:
-            with whole_folder(folder) as staging:
-                save_live_model(published_model(model), published_labels(model), staging)
-        except OSError as error:
-            raise ModelError(
-                f"cannot store {model} in {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to "
-                f"a folder that can be written."
-            ) from error
+        # In a child, so that a server never reads a pickle. Its progress goes to our stderr.
+        child = subprocess.run(child_command(__name__, model), stdout=subprocess.PIPE)
+        if child.returncode:
+            cause = child.stdout.decode(errors="replace").strip()
+            raise ModelError(cause or f"importing {model} ended with status {child.returncode}")
     return str(folder)
+
+
+def _import_into_cache(name: str) -> None:
+    from roiserve.convert.importers.rcnn.live import save_live_model
+
+    folder = cached_folder(name)
+    try:
+        with whole_folder(folder) as staging:
+            save_live_model(published_model(name), published_labels(name), staging)
+    except OSError as error:
+        raise ModelError(
+            f"cannot store {name} in {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to a "
+            f"folder that can be written."
+        ) from error
+
+
+if __name__ == "__main__":
+    try:
+        _import_into_cache(sys.argv[1])
+    except RoiserveError as refusal:
+        print(refusal)
+        sys.exit(1)
