@@ -1,5 +1,4 @@
-# A KServe runtime. Set its image, and then name the format in an InferenceService:
-#   spec: { predictor: { model: { modelFormat: { name: roiserve }, storageUri: s3://models/mine } } }
+# A KServe runtime. Set its image. docs/deployment.md has an InferenceService that uses it.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:

@@ -139,6 +139,16 @@ def test_the_kserve_runtime_has_a_valid_container_that_serves_the_mounted_model(
     assert int(runtime["annotations"]["prometheus.kserve.io/port"]) == flags["metrics_port"]
 
 
+def test_the_documented_kserve_service_selects_the_runtime():
+    runtime = yaml.safe_load((DEPLOY / "kserve.yaml").read_text())["spec"]
+    section = (DEPLOY.parent / "docs/deployment.md").read_text().partition("### KServe")[2]
+    service = yaml.safe_load(section.split("```")[1].removeprefix("yaml"))
+    model = service["spec"]["predictor"]["model"]
+    selectable = [one["name"] for one in runtime["supportedModelFormats"] if one["autoSelect"]]
+    assert model["modelFormat"]["name"] in selectable
+    assert model.get("protocolVersion", "v1") in runtime["protocolVersions"]  # KServe's default
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [({"image": ""}, "set image"), ({"gpu": 2}, "gpu"), ({"tls": {"mutual": True}}, "secretName")],
