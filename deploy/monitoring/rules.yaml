@@ -43,7 +43,10 @@ groups:
           summary: "{{ $labels.model }} turns away over 1% of its images for want of capacity."
           action: Add replicas, since a longer queue would only add to the wait.
       - alert: RoiserveNotReady
-        expr: min by (job, instance) (roiserve_model_ready or up{job=~".*roiserve.*"}) == 0
+        # The second part is a server that has no model at all.
+        expr: |
+          min by (job, instance) (roiserve_model_ready or up{job=~".*roiserve.*"}) == 0
+          or max by (job, instance) (roiserve_build_info) unless on (job, instance) roiserve_model_ready
         for: 5m
         labels: { severity: critical }
         annotations:

@@ -75,8 +75,8 @@ class Settings:
         Argument(
             metavar="[MODEL...]",
             envvar="ROISERVE_MODELS",
-            help="A built-in name, a model folder, or NAME=PATH. By default rfcn-voc. The first "
-            "answers requests that name none.",
+            help="A built-in name, a model folder, or NAME=PATH. The first answers requests that "
+            "name none. By default rfcn-voc, unless there is a --model-dir.",
         ),
     ] = None
     model_dir: Annotated[

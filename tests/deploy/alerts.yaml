@@ -55,6 +55,10 @@ tests:
       - { series: 'up{job="roiserve", instance="a"}', values: 1 0 1 0 1 0 1 0x13 }
       - { series: 'roiserve_model_ready{model="good", instance="b"}', values: 0 0 0 1x7 stale }
       - { series: 'up{job="roiserve", instance="c"}', values: 0x20 }
+      # One has no model, and one is well.
+      - { series: 'roiserve_build_info{job="roiserve", instance="e"}', values: 1x6 stale }
+      - { series: 'up{job="roiserve", instance="e"}', values: 1x6 stale }
+      - { series: 'roiserve_build_info{instance="b"}', values: 1x10 stale }
       - { series: 'up{job="other", instance="d"}', values: 0x20 }
       - { series: 'roiserve_model_stale{model="bad", instance="a"}', values: 0 1x19 }
       - { series: 'roiserve_model_stale{model="good", instance="b"}', values: 0 1 0x18 }
@@ -68,6 +72,8 @@ tests:
               action: &not_ready Read its log for a model that cannot load or a GPU that has failed.
           - exp_labels: { job: roiserve, instance: c, severity: critical }
             exp_annotations: { summary: c has not been ready for 5 minutes., action: *not_ready }
+          - exp_labels: { job: roiserve, instance: e, severity: critical }
+            exp_annotations: { summary: e has not been ready for 5 minutes., action: *not_ready }
       - alertname: RoiserveReloadFailed
         eval_time: 3m
         exp_alerts:

@@ -13,6 +13,8 @@ from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.engines.sources import named_source, sources_in
 from roiserve_client import Client
+from roiserve_client._proto import messages
+from roiserve_client._results import read_models
 from tests.server.running import http_client, roiserve, running_server, wait_until
 from tests.server.scenes import fails, health_of, image, in_loop, scene, under_load
 from tests.server.seeded import encode, photo
@@ -113,7 +115,7 @@ def test_a_model_dir_under_load(seeded_hub, model_folder, tmp_path):
         running_server(*flags, log=file) as server,
         Client(server.address, retry_for=0) as client,
         http_client(server.http_url) as http,
-        under_load(lambda: client.detect(data), callers=1) as results,
+        under_load(lambda: client.detect(data, "steady"), callers=1) as results,
     ):
         assert index() == {"steady": "READY", "broken": "UNAVAILABLE"}
         assert index(ready=True) == {"steady": "READY"}
@@ -142,15 +144,66 @@ def test_a_model_dir_under_load(seeded_hub, model_folder, tmp_path):
     assert {(one.model, one.model_version) for one in results} == {("steady", steady.model_version)}
 
 
-def test_an_empty_directory_is_served_until_models_come():
-    found = []
-    with scene(named=False, find_sources=lambda: list(found), open_gate=True) as s:
-        assert (names(s.client), s.server.http_status("/readyz")) == ([], 200)
+def serve_only(s, found, *models):
+    """Changes what the directory holds, and waits until callers can see that."""
+    found[:] = models
+    in_loop(s.scheduler.life_cycle.reload()).result()
+    wait_until(lambda: names(s.client) == [model.name for model in models])
+
+
+@pytest.mark.parametrize("front_ends", [0, 1])
+def test_a_server_is_ready_only_while_it_has_a_model(front_ends):
+    def probes():
+        own, protocols = s.server.http_status("/readyz"), http.get("v2/health/ready").status_code
+        return own, protocols, health_of(s.channel), s.server.http_status("/livez")
+
+    found, not_ready = [], (503, 503, "NOT_SERVING", 200)
+    with (
+        scene(named=False, find_sources=found.copy, open_gate=True, front_ends=front_ends) as s,
+        http_client(s.server.http_url) as http,
+    ):
+        assert probes() == not_ready
         with fails("NOT_FOUND", "no model yet"):
             s.client.detect(image(130))
-        found.append(s.model)
+        serve_only(s, found, s.model)
+        assert probes() == (200, 200, "SERVING", 200)
+        assert s.client.detect(image(130), "gated").model == "gated"
+        serve_only(s, found)
+        assert probes() == not_ready
+
+
+@pytest.mark.parametrize("front_ends", [0, 1])
+def test_a_model_that_was_only_found_never_answers_an_unnamed_call(front_ends, tmp_path):
+    cars, people = found = [StandIn("cars"), StandIn("people")]
+    (tmp_path / "1.png").write_bytes(image(130))
+    with scene(
+        cars, people, named=False, find_sources=found.copy, open_gate=True, front_ends=front_ends
+    ) as s:
+        for models, listed in [((cars, people), "cars, people"), ((people,), "people")]:
+            serve_only(s, found, *models)
+            assert not any(model.is_default for model in s.client.list_models())
+            refusal = f"no default model, so name one; this server has {listed}$"
+            with fails("NOT_FOUND", refusal):
+                s.client.detect(image(130))
+            with fails("NOT_FOUND", refusal):
+                s.client.detect_folder(tmp_path)
+        assert s.client.detect(image(130), "people").model == "people"
+
+
+def test_the_named_model_stays_the_default_whatever_the_directory_holds():
+    people, cars = StandIn("people"), StandIn("cars")
+    found = [cars, people]
+    with scene(people, find_sources=found.copy, open_gate=True) as s:
+        defaults = {model.name: model.is_default for model in s.client.list_models()}
+        assert defaults == {"people": True, "cars": False}
+        found.remove(people)
         in_loop(s.scheduler.life_cycle.reload()).result()
-        assert s.client.detect(image(130)).model == "gated"
+        assert s.client.detect(image(130)).model == "people"
+
+
+def test_a_server_that_marks_no_default_has_its_first_for_one():
+    listed = messages.ListModelsResponse(models=[{"name": "cars"}, {"name": "people"}])
+    assert [model.is_default for model in read_models(listed)] == [True, False]
 
 
 def test_a_stray_zero_is_refused_before_anything_runs(model_folder, tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ export interface CallOptions {
 }
 
 export interface DetectOptions extends CallOptions {
-  /** A name from `listModels`. By default, the first. */
+  /** A name from `listModels`. Without one, the server's default model answers. */
   model?: string;
   /** Boxes that score less are left out. By default, 0.5. */
   minScore?: number;
@@ -193,7 +193,7 @@ export class Client {
     if (frames.faults.length) throw frames.faults[0];
   }
 
-  /** The first answers calls that name none. */
+  /** The default model comes first, if there is one. */
   async listModels(options: CallOptions = {}): Promise<Model[]> {
     return (await this.#call((stub) => stub.listModels, {}, options)).models;
   }

@@ -34,7 +34,7 @@ class BlockingCalls(ABC):
 
         Args:
             image: A path, a file's bytes, a PIL image, or a uint8 array [height, width, 3].
-            model: A name from `list_models`. By default, the first.
+            model: A name from `list_models`. Without one, the server's default model answers.
             min_score: Boxes that score less are left out. By default, 0.5.
             timeout: Seconds to wait for the answer, retries included. By default, the client's.
             max_boxes: The most boxes to return. By default, the model's limit.

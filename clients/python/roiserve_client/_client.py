@@ -101,7 +101,7 @@ class Client(Connection, BlockingCalls):
             raise frames.fault
 
     def list_models(self, timeout: float | None = None) -> list[Model]:
-        """The server's models. The first answers calls that name none."""
+        """The server's models. The default one comes first, if there is one."""
         return read_models(self._call("list_models", messages.ListModelsRequest(), timeout))
 
     def close(self) -> None:

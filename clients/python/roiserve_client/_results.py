@@ -107,6 +107,8 @@ class Model:
     """Each label's id in COCO results."""
     tile: int = 0
     """The `tile` of a call that gives none. 0 means that images are run whole."""
+    is_default: bool = False
+    """Whether it answers calls that name no model."""
 
 
 def read_result(response: messages.DetectResponse) -> Result:
@@ -163,14 +165,19 @@ def read_models(response: messages.ListModelsResponse) -> list[Model]:
             list(model.extra_outputs),
             list(model.category_ids),
             model.tile,
+            model.is_default if model.HasField("is_default") else position == 0,
         )
-        for model in response.models
+        for position, model in enumerate(response.models)
     ]
 
 
 def model_named(name: str | None, models: list[Model]) -> Model:
+    """The model that a call with this name would reach. Raises what that call would raise."""
+    if not models:
+        raise Error(grpc.StatusCode.NOT_FOUND, "this server has no model yet")
     for model in models:
-        if not name or model.name == name:
+        if model.name == name or (model.is_default and not name):
             return model
+    cause = f"no model is named {name!r}" if name else "there is no default model, so name one"
     served = ", ".join(model.name for model in models)
-    raise Error(grpc.StatusCode.NOT_FOUND, f"no model is named {name!r}; this server has {served}")
+    raise Error(grpc.StatusCode.NOT_FOUND, f"{cause}; this server has {served}")

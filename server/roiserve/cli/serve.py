@@ -24,6 +24,7 @@ from roiserve_client.embedding import DEFAULT_SERVER
 
 if TYPE_CHECKING:
     from roiserve.app import Addresses
+    from roiserve.scheduler.contract import Scheduler
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def serve(**flags: Any) -> None:
 
     async def run() -> None:
         with nullcontext() if app.front_ends else with_process_hooks(app.service):
-            await app.serve(settings, listening, partial(_announce, settings))
+            await app.serve(settings, listening, partial(_announce, settings, app.scheduler))
 
     run_and_exit(run)
 
@@ -71,16 +72,15 @@ def _fill_standard_streams() -> None:
     os.close(descriptor)
 
 
-def _announce(settings: Settings, addresses: "Addresses") -> None:
+def _announce(settings: Settings, scheduler: "Scheduler", addresses: "Addresses") -> None:
     lines = [f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}"]
     if addresses.http:
         lines.append(f"The page and the HTTP API are at {_to_call(addresses.http)}")
     if settings.log_format is LogFormat.JSON:
         lines = [json_line(line) for line in lines]
     elif not (settings.tls_cert or settings.token_file):  # or the command would need more flags
-        lines.append(
-            f"In another terminal, try:\n\n    {_next_command(_to_call(addresses.grpc))}\n"
-        )
+        command = _next_command(_to_call(addresses.grpc), scheduler)
+        lines.append(f"In another terminal, try:\n\n    {command}\n")
     threading.Thread(target=_print_if_possible, args=lines, daemon=True).start()
 
 
@@ -95,13 +95,15 @@ def _print_if_possible(*lines: str) -> None:
         print(*lines, sep="\n", flush=True)
 
 
-def _next_command(address: str) -> str:
+def _next_command(address: str, scheduler: "Scheduler") -> str:
     """A `detect` command that works when pasted, even where the environment is not active."""
     program = Path(sys.argv[0]).absolute()
     words = ["roiserve" if shutil.which("roiserve") == str(program) else str(program)]
     if program.name == "__main__.py":
         words = [sys.executable, "-m", "roiserve"]
     words += ["detect", "photo.jpg", "--draw", "out/"]
+    if not scheduler.default_model:
+        words += ["--model", next(iter(scheduler.model_names), "NAME")]
     if address.replace("127.0.0.1", "localhost") != DEFAULT_SERVER:
         words += ["--server", address]
     return shlex.join(words)

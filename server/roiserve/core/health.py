@@ -9,11 +9,12 @@ from roiserve.core.errors import DeviceFailure
 class Health:
     """The server's liveness and readiness.
 
-    A model is served only once it has warmed up, so all are ready or none is. Failing is final.
+    A model is served only once it has warmed up, so all are ready or none is. A server with no
+    model is not ready. Failing is final.
     """
 
     def __init__(self) -> None:
-        self._listening, self._reachable = False, True
+        self._listening, self._reachable, self._has_models = False, True, False
         self.failure: DeviceFailure | None = None
         self.failed = asyncio.Event()
         self.subscribers: list[Callable[[], None]] = []
@@ -23,7 +24,7 @@ class Health:
         return self.failure is None
 
     def is_ready(self) -> bool:
-        return self._listening and self._reachable and self.is_live()
+        return self._listening and self._reachable and self._has_models and self.is_live()
 
     def set_listening(self, listening: bool) -> None:
         """False until the ports are open, and again from when the server is told to stop."""
@@ -33,6 +34,11 @@ class Health:
     def set_reachable(self, reachable: bool) -> None:
         """False while every front end is being replaced."""
         self._reachable = reachable
+        self.notify()
+
+    def set_has_models(self, has_models: bool) -> None:
+        """False until a model has loaded, and again once the last has been removed."""
+        self._has_models = has_models
         self.notify()
 
     def fail(self, failure: DeviceFailure) -> None:

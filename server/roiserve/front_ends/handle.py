@@ -94,8 +94,9 @@ class FrontEndHandle:
                 self._leases[key] = ExitStack()
                 self._leases[key].enter_context(scheduler.hold(version.name))
         slots = {name: self._counters.slots[name] for name in scheduler.model_names}
-        health, broken = scheduler.health, scheduler.broken_model_names
-        self.send(messages.State(versions, broken, slots, health.is_ready(), health.failure))
+        default, broken = scheduler.default_model, scheduler.broken_model_names
+        is_ready, failure = scheduler.health.is_ready(), scheduler.health.failure
+        self.send(messages.State(versions, default, broken, slots, is_ready, failure))
 
     def ask_for_metrics(self) -> None:
         if not self._is_lost.is_set():

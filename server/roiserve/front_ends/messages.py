@@ -33,6 +33,7 @@ class State(NamedTuple):
     """What is being served. The scheduler keeps each of these versions until it is released."""
 
     versions: Sequence[ModelVersion]
+    default: str | None
     broken: Sequence[str]
     slots: Mapping[str, int]
     is_listening: bool

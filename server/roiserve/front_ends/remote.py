@@ -32,6 +32,7 @@ class RemoteScheduler:
     def __init__(self, link: Link, arena: Arena, counters: SharedCounters) -> None:
         self.health = Health()
         self.model_names: Sequence[str] = ()
+        self.default_model: str | None = None
         self.broken_model_names: Sequence[str] = ()
         self._link, self._arena, self._counters = link, arena, counters
         self._current: dict[str, ModelVersion] = {}
@@ -44,11 +45,13 @@ class RemoteScheduler:
         self._current = {version.name: version for version in state.versions}
         self._leased |= {(version.name, version.number): version for version in state.versions}
         self.model_names, self.broken_model_names = tuple(self._current), state.broken
+        self.default_model = state.default
         self._counters.slots.update(state.slots)
         for key in list(self._leased):
             self._release_if_unused(key)
         if state.failure:
             self.health.fail(state.failure)
+        self.health.set_has_models(bool(state.versions))
         self.health.set_listening(state.is_listening)
 
     def finish(self, ending: Done | Failed) -> None:

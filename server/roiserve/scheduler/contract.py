@@ -37,7 +37,11 @@ class Scheduler(Protocol):
 
     @property
     def model_names(self) -> Sequence[str]:
-        """The served models, of which the first is the default. `health` tells of changes."""
+        """The served models. `health` tells of changes."""
+
+    @property
+    def default_model(self) -> str | None:
+        """The model for requests that name none, if the operator chose one. It never changes."""
 
     @property
     def broken_model_names(self) -> Sequence[str]:

@@ -52,7 +52,7 @@ class LifeCycle:
             if source.name not in self._roster.models:
                 await self._update(source)
         if not self._roster.listed:
-            _log.warning("warning: there is no model to serve yet")
+            _log.warning("warning: there is no model to serve yet, so health checks fail")
 
     async def reload(self) -> None:
         """Removes the models whose folders have gone, and loads those that are new or changed."""

@@ -14,7 +14,7 @@ class Roster:
         self._batcher, self._metrics, self._health = batcher, metrics, health
         self.models: dict[str, ServedModel] = {}
         self.listed: tuple[str, ...] = ()
-        """In the order of their first loads, so that a new model never becomes the default."""
+        """In the order of their first loads."""
 
     def add(self, source: ModelSource) -> ServedModel:
         if source.name in self.models:
@@ -28,11 +28,11 @@ class Roster:
         """Announces a model's new version, and lists the model if it is the first."""
         if model.name not in self.listed:
             self.listed += (model.name,)
-        self._health.notify()
+        self._health.set_has_models(True)
 
     def unlist(self, model: ServedModel) -> None:
         self.listed = tuple(name for name in self.listed if name != model.name)
-        self._health.notify()
+        self._health.set_has_models(bool(self.listed))
 
     def remove(self, model: ServedModel) -> None:
         """Forgets a model that no request holds."""

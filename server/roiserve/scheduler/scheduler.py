@@ -29,7 +29,12 @@ class DeviceScheduler:
         registry: CollectorRegistry,
         find_sources: FindSources,
     ) -> None:
-        """No model is loaded until `life_cycle.load` is called."""
+        """No model is loaded until `life_cycle.load` is called.
+
+        The first of `sources` is the default. A model that is only found never is, since which
+        ones are there is not a choice of who should answer.
+        """
+        self.default_model = sources[0].name if sources else None
         self.health, metrics = Health(), SchedulerMetrics(registry)
         workers = [Worker(one, stuck_seconds, metrics.watch_device(one)) for one in devices]
         self._batcher = Batcher(workers, self.health)

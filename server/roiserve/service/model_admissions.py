@@ -8,6 +8,8 @@ from roiserve.service.admission import Admission, Limits
 from roiserve.service.counters import SharedCounters
 from roiserve.service.metrics import ServiceMetrics
 
+_NO_DEFAULT = "there is no default model, so name one"
+
 
 class ModelAdmissions:
     """An `Admission` for each of the scheduler's models, as they come and go."""
@@ -28,14 +30,14 @@ class ModelAdmissions:
         return iter(self._by_model.copy().values())  # the metrics are read on another thread
 
     def find(self, model: str) -> tuple[str, Admission]:
-        """A served model's name and admission. An empty name means the first model."""
+        """A served model's name and admission. An empty name means the default model."""
         served = self._scheduler.model_names
         if not served:
             raise UnknownModelError("this server has no model yet")
-        name = model or served[0]
-        if name not in served:
-            names = ", ".join(served)
-            raise UnknownModelError(f"no model is named {quoted(model)}; this server has {names}")
+        name = model or self._scheduler.default_model
+        if name is None or name not in served:
+            cause = f"no model is named {quoted(name)}" if name else _NO_DEFAULT
+            raise UnknownModelError(f"{cause}; this server has {', '.join(served)}")
         return name, self._by_model[name]
 
     def _follow_models(self) -> None:

@@ -193,11 +193,15 @@ class Service:
         return self._scheduler.model_names
 
     @property
+    def default_model(self) -> str | None:
+        return self._scheduler.default_model
+
+    @property
     def broken_model_names(self) -> Sequence[str]:
         return self._scheduler.broken_model_names
 
     def version(self, model: str) -> ModelVersion:
-        """What is being served under a name. An empty name means the first model."""
+        """What is being served under a name. An empty name means the default model."""
         name, _ = self._admissions.find(model)
         return self._scheduler.version(name)
 

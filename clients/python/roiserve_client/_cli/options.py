@@ -12,7 +12,7 @@ from roiserve_client._credentials import read_tokens
 
 def add_shared_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("The server").add_argument
-    add("--model", metavar="NAME", help="One of its models. By default the first.")
+    add("--model", metavar="NAME", help="One of its models. Needed if it has no default.")
     for name, kind, default, help in (
         (
             "server",

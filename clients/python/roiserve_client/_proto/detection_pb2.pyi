@@ -179,7 +179,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids", "tile")
+    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids", "tile", "is_default")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +193,7 @@ class Model(_message.Message):
     EXTRA_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CATEGORY_IDS_FIELD_NUMBER: _ClassVar[int]
     TILE_FIELD_NUMBER: _ClassVar[int]
+    IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
     name: str
     family: str
     labels: _containers.RepeatedScalarFieldContainer[str]
@@ -206,4 +207,5 @@ class Model(_message.Message):
     extra_outputs: _containers.RepeatedScalarFieldContainer[str]
     category_ids: _containers.RepeatedScalarFieldContainer[int]
     tile: int
-    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ..., tile: _Optional[int] = ...) -> None: ...
+    is_default: bool
+    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ..., tile: _Optional[int] = ..., is_default: bool = ...) -> None: ...

@@ -15,7 +15,7 @@ paths:
       parameters:
         - name: model
           in: query
-          description: By default, the server's first.
+          description: Without it, the server's default model answers, if it has one.
           schema: { type: string }
         - name: min_score
           in: query
@@ -76,7 +76,7 @@ paths:
       summary: Lists the models
       responses:
         "200":
-          description: The first is the default.
+          description: The default model comes first, if there is one.
           content:
             application/json:
               schema:
@@ -187,7 +187,7 @@ components:
         | --- | --- |
         | 400 | The image or a parameter cannot be used |
         | 401 | The token is missing or wrong |
-        | 404 | No model has that name |
+        | 404 | No model has that name, or none was named and there is no default |
         | 413 | The body is over the byte limit |
         | 429 | The queue is full, or the upload was shed |
         | 500 | The model failed on this image |
@@ -264,6 +264,7 @@ components:
         extra_outputs: { type: array, items: { enum: [masks, keypoints] } }
         category_ids: { type: array, description: Each label's id in COCO results., items: { type: integer } }
         tile: { type: integer, description: The tile of a request that sets none. }
+        is_default: { type: boolean, description: Whether it answers requests that name no model. }
 
     InferRequest:
       type: object

@@ -39,7 +39,7 @@ export interface DetectRequest {
    * megapixels. Set either this or `raw_image`.
    */
   image: Buffer;
-  /** A name from ListModels. Empty means the first. */
+  /** A name from ListModels. Empty means the default model, and fails if there is none. */
   model: string;
   /**
    * Boxes that score less are left out. From the model's `min_score` to 1. Unset means 0.5, or the
@@ -231,7 +231,7 @@ export interface ListModelsRequest {
 
 /** The server's models. */
 export interface ListModelsResponse {
-  /** The first answers requests that name none. */
+  /** The default model comes first, if there is one. */
   models: Model[];
 }
 
@@ -263,6 +263,11 @@ export interface Model {
   categoryIds: number[];
   /** The `tile` of a request that sets none. 0 means that images are run whole. */
   tile: number;
+  /**
+   * Whether it answers requests that name no model. The first release never sets this, and its
+   * default is the first in the list.
+   */
+  isDefault?: boolean | undefined;
 }
 
 function createBaseDetectRequest(): DetectRequest {
@@ -1610,6 +1615,7 @@ function createBaseModel(): Model {
     extraOutputs: [],
     categoryIds: [],
     tile: 0,
+    isDefault: undefined,
   };
 }
 
@@ -1657,6 +1663,9 @@ export const Model: MessageFns<Model> = {
     }
     if (message.tile !== 0) {
       writer.uint32(104).int32(message.tile);
+    }
+    if (message.isDefault !== undefined) {
+      writer.uint32(112).bool(message.isDefault);
     }
     return writer;
   },
@@ -1788,6 +1797,14 @@ export const Model: MessageFns<Model> = {
             message.tile = reader.int32();
             continue;
           }
+          case 14: {
+            if (tag !== 112) {
+              break;
+            }
+
+            message.isDefault = reader.bool();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1818,6 +1835,7 @@ export const Model: MessageFns<Model> = {
     message.extraOutputs = object.extraOutputs?.map((e) => e) || [];
     message.categoryIds = object.categoryIds?.map((e) => e) || [];
     message.tile = object.tile ?? 0;
+    message.isDefault = object.isDefault ?? undefined;
     return message;
   },
 };
