@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Installs the lowest versions that our packages allow, and runs the main job's tests on them.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+floors=$PWD/build/floors
+export PATH=$floors/bin:$PATH
+
+test -x "$floors/bin/pip" || python3.12 -m venv "$floors"
+pip install --quiet uv
+# Exact pins, so that a floor fails if it lies below what another dependency needs.
+python tests/deploy/floors.py | uv pip install --quiet --python "$floors" -r - httpx ninja pytest
+CUDACXX=false pip install --quiet --no-deps --no-build-isolation \
+  --config-settings "build-dir=$floors/cmake" .
+
+main_job=(
+  tests/server/test_cli.py
+  tests/server/test_cli_manners.py
+  tests/server/test_drawing.py
+  tests/server/test_onnx_engine.py
+  tests/server/test_telemetry.py
+  tests/server/test_video.py
+)
+pytest "${@:-${main_job[@]}}"

@@ -1,0 +1,23 @@
+"""Prints the lowest version of each dependency that our packages allow, as requirements."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def requirements(pyproject: Path) -> Iterator[str]:
+    """What a user's install can need: to build, to run, and for each extra."""
+    document = tomllib.loads(pyproject.read_text())
+    yield from document["build-system"]["requires"]
+    yield from document["project"]["dependencies"]
+    for extra, needed in document["project"]["optional-dependencies"].items():
+        if extra != "test":
+            yield from needed
+
+
+if __name__ == "__main__":
+    for package in (ROOT, ROOT / "clients/python"):
+        for requirement in requirements(package / "pyproject.toml"):
+            print(requirement.replace(">=", "=="))
