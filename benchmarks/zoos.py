@@ -36,7 +36,7 @@ def _verdict(path: Path) -> str | None:
         return f"Refused: {error.cause or error.key}"
     except ModelError:
         return "Not read" if "rcnn" in path.name else None
-    is_cut_short = any(head in settings.claims for head in settings.left_out)
+    is_cut_short = any(head in settings.claims for head in settings.unsupported)
     return "Boxes only" if is_cut_short else "Served"
 
 

@@ -3,16 +3,21 @@
 import argparse
 import enum
 import functools
+import json
+import pickle
 import shutil
 from collections import defaultdict
 
 import pytest
 import torch
 
+from roiserve.convert.importers.rcnn.files import checkpoint_in
 from roiserve.convert.importers.rcnn.layouts import recognise
 from roiserve.core.errors import ModelError
+from tests.server.checkpoints import state_dict
 from tests.server.running import roiserve_here as roiserve
 from tests.server.seeded import torchvision_whole
+from tests.server.test_import_settings import DETECTRON2, changed
 
 
 class Colour(enum.Enum):
@@ -37,9 +42,9 @@ def weights():
 def imported(tmp_path_factory):
     """Imports a checkpoint. Returns the folder's files, and what was printed."""
 
-    def run(checkpoint, *flags):
+    def run(checkpoint, *flags, save=torch.save):
         folder = tmp_path_factory.mktemp("import")
-        torch.save(checkpoint, folder / "x.pth")
+        save(checkpoint, folder / "x.pth")
         printed = roiserve("import", folder / "x.pth", "--out", folder / "out", *flags)
         files = {file.name: hash(file.read_bytes()) for file in (folder / "out").iterdir()}
         shutil.rmtree(folder)
@@ -64,6 +69,42 @@ def other(weights):
 @pytest.mark.parametrize("wrapper", ["_orig_mod", "module", "module._orig_mod"])
 def test_a_wrapped_backbone(imported, weights, plain, wrapper):
     assert imported(renamed(weights, "backbone.", f"backbone.{wrapper}."))[0] == plain
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_plain_pickle_of_tensors(imported, weights, plain, protocol):
+    def save(checkpoint, path):
+        path.write_bytes(pickle.dumps(checkpoint, protocol))
+
+    assert imported({"model": weights}, save=save)[0] == plain
+
+
+def test_boxes_only_leaves_out_masks_and_keypoints(imported, weights):
+    boxes = {key: x for key, x in weights.items() if "mask" not in key and "keypoint" not in key}
+    assert imported(weights, "--boxes-only")[0] == imported(boxes)[0]
+
+
+def test_detectron2s_output_folder(tmp_path):
+    (output := tmp_path / "output").mkdir()
+    torch.save({"model": state_dict("detectron2", 80)}, output / "model_final.pth")
+    (output / "model_0000999.pth").touch()
+    config = changed(DETECTRON2, "TEST.DETECTIONS_PER_IMAGE", 7)
+    (output / "config.yaml").write_text(json.dumps(config))
+    assert "model_final.pth" in roiserve("import", output, "--out", tmp_path / "out")
+    assert json.loads((tmp_path / "out/model.json").read_text())["thresholds"]["max_boxes"] == 7
+
+
+@pytest.mark.parametrize("note", ["b.pth", "/elsewhere/work/b.pth\n", "C:\\work\\b.pth"])
+def test_a_trainers_last_checkpoint(tmp_path, note):
+    with pytest.raises(ModelError, match="neither a checkpoint nor"):
+        checkpoint_in(tmp_path)
+    (tmp_path / "a.pth").touch()
+    assert checkpoint_in(tmp_path).name == "a.pth"
+    (tmp_path / "b.pth").touch()
+    with pytest.raises(ModelError, match=r"such as 'a.pth', 'b.pth'. Name one"):
+        checkpoint_in(tmp_path)
+    (tmp_path / "last_checkpoint").write_text(note)
+    assert checkpoint_in(tmp_path) == tmp_path / "b.pth"
 
 
 def test_objects_beside_the_weights_are_inert(imported, weights, plain, caplog):

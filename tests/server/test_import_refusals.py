@@ -34,8 +34,25 @@ def assert_refused(folder, data, message, *flags):
     assert set(folder.iterdir()) == before
 
 
+def inside_a_tensor(value):
+    """A plain pickle has each tensor's values as the bytes of one of PyTorch's files."""
+
+    class Storage:
+        def __reduce__(self):
+            data = saved(value, _use_new_zipfile_serialization=False)
+            return torch.storage._load_from_bytes, (data,)
+
+    return pickle.dumps(Storage())
+
+
 @pytest.mark.parametrize(
-    "save", [saved, pickle.dumps, lambda value: saved(value, _use_new_zipfile_serialization=False)]
+    "save",
+    [
+        saved,
+        pickle.dumps,
+        lambda value: saved(value, _use_new_zipfile_serialization=False),
+        inside_a_tensor,
+    ],
 )
 def test_code_in_a_file_does_not_run(tmp_path, save):
     class Touches:
@@ -78,6 +95,10 @@ def test_code_in_a_file_does_not_run(tmp_path, save):
             lambda w: saved(w | {"backbone.body.3.conv_offset.bias": torch.ones(1)}),
             "has deformable convolution",
         ),
+        (
+            lambda w: saved(w | {"roi_heads.mask_head.attention.weight": torch.ones(1)}),
+            r"masks cannot be imported.*mask_head.attention.* Pass --boxes-only",
+        ),
         (lambda w: saved({"head.classification_head.conv.weight": torch.ones(1)}), "is RetinaNet"),
         (
             lambda w: onnx.helper.make_model(
@@ -101,7 +122,7 @@ def test_torchscript(tmp_path):
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [("a", "1 labels were given"), ("a\nb\nc", "named background"), ("a\na", "labels repeats a")],
+    [("a", "1 labels were given"), ("a\nb\nc", "named background")],
 )
 def test_labels_that_do_not_fit(tmp_path, weights, labels, message):
     (tmp_path / "labels").write_text(labels)

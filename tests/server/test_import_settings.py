@@ -11,8 +11,9 @@ from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
 from roiserve.convert.importers.rcnn.configs.tree import Code, merged
 from roiserve.convert.importers.rcnn.layouts import Layout
 from roiserve.convert.importers.rcnn.settings import Choices, Settings
-from roiserve.convert.importers.rcnn.stored import read_buffers, read_stored_config
+from roiserve.convert.importers.rcnn.stored import read_buffers, read_stored_config, read_version
 from roiserve.core.errors import ModelError
+from tests.server.checkpoints import import_saved, state_dict
 from tests.server.running import roiserve_here as roiserve
 from tests.server.sources import restore_recorded
 
@@ -31,7 +32,7 @@ test_dataloader = dict(dataset=dict(dataset=dict(pipeline=[
 VERSION_2 = """/home/my work/configs/_base_/model.py
 model = dict(type='FasterRCNN', pretrained='resnet50', backbone=dict(style='pytorch'))
 test_cfg = dict(
-    rpn=dict(nms_across_levels=False, nms_pre=1, nms_post=2, max_num=2000, nms_thr=0.7),
+    rpn=dict(nms_across_levels=False, nms_pre=1, nms_post=2000, max_num=2, nms_thr=0.7),
     rcnn=dict(score_thr=0.01, nms=dict(type='nms', iou_thr=0.3), max_per_img=500))
 norm = dict(mean=[1, 2, 3], std=[4, 5, 6], to_rgb=False)
 data = dict(test=dict(pipeline=[dict(type='MultiScaleFlipAug', img_scale=(640, 480), transforms=[
@@ -48,7 +49,11 @@ DETECTRON2 = {
     "MODEL": {
         "BACKBONE": {"NAME": "build_resnet_fpn_backbone"},
         "FPN": {"IN_FEATURES": ["res2", "res3", "res4", "res5"]},
+        "RESNETS": {"DEPTH": 18},
+        "ANCHOR_GENERATOR": {"SIZES": [[32], [64], [128], [256], [512]]},
         "RPN": {"IN_FEATURES": ["p2", "p3", "p4", "p5", "p6"]},
+        "ROI_HEADS": {"NAME": "StandardROIHeads", "IN_FEATURES": ["p2", "p3", "p4", "p5"]},
+        "ROI_BOX_HEAD": {"NAME": "FastRCNNConvFCHead", "POOLER_RESOLUTION": 7},
     }
 }
 
@@ -85,11 +90,76 @@ def test_mmdetections_stored_configuration(text):
     ]
 
 
-@pytest.mark.parametrize("text", ["model = dict(", "for x in y: pass", "_base_ = 'gone.py'", "\0"])
-def test_a_stored_configuration_that_cannot_be_read_gets_a_warning(text):
-    settings = Settings(Choices())
-    assert not read_stored_config({"meta": {"cfg": text}}, settings)
-    assert "its stored configuration was not read" in settings.warnings[0]
+@pytest.mark.parametrize(
+    ("version", "more", "expected"),
+    [
+        ("2.9.0+abc", {}, 300),
+        ("2.10.0+abc", {}, 400),
+        (None, {}, 300),
+        (None, {"max_per_img": 500}, 500),
+        ("2.0.0", {"max_per_img": 500, "nms": {"iou_threshold": 0.7}}, 500),  # a newer file
+    ],
+)
+def test_the_limit_on_proposals_follows_the_version(version, more, expected):
+    read_version({"meta": {"mmdet_version": version}}, settings := Settings(Choices()))
+    rpn = {"nms_post": 300, "max_num": 400} | more
+    read_mmdetection({"model": {}, "test_cfg": {"rpn": rpn}}, settings)
+    assert settings.peek("proposals.post_nms_top_n") == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("model = dict(", "never closed"),
+        ("for x in y: pass", "cannot be followed"),
+        ("_base_ = 'gone.py'", "builds on 'gone.py'"),
+        ("\0", "null bytes"),
+        ({}, "has no model"),
+        ("model = dict(bbox_roi_extractor=dict(out_channels=256))", "MMDetection 1's layout"),
+        ("model = dict(rpn_head=dict(anchor_scales=[8]))", "MMDetection 1's layout"),
+    ],
+)
+def test_a_stored_configuration_that_cannot_be_used_stops_the_import(config, cause):
+    with pytest.raises(ModelError, match=f"{cause}.* A configuration file, named after"):
+        read_stored_config({"meta": {"cfg": config}}, Settings(Choices()))
+
+
+def test_a_file_takes_the_place_of_the_stored_configuration(tmp_path):
+    checkpoint = {"meta": {"config": "model = dict("}, "state_dict": state_dict("mmdetection")}
+    (tmp_path / "x.py").write_text("model = dict(test_cfg=dict(rcnn=dict(max_per_img=7)))")
+    assert import_saved(tmp_path, checkpoint, tmp_path / "x.py")[0]["thresholds"]["max_boxes"] == 7
+
+
+@pytest.mark.parametrize(
+    "norm", ["'torch.nn.BatchNorm2d'", "torch.nn.BatchNorm2d", "SyncBatchNorm", "'FrozenBN'"]
+)
+def test_a_norm_may_be_named_by_its_class(norm):
+    text = f"model = dict(backbone=dict(depth=50, norm_cfg=dict(type={norm})))"
+    read_mmdetection(load_stored(text), settings := Settings(Choices()))
+    assert settings.claims["trunk norm"][0] == "BatchNorm"
+
+
+@pytest.mark.parametrize(
+    ("role", "flags", "expected"),
+    [
+        ("teacher", [], "teacher"),
+        ("student", [], "student"),
+        ("student", ["--weights=state_dict.teacher"], "teacher"),
+    ],
+)
+def test_a_detector_inside_a_wrapper(tmp_path, role, flags, expected):
+    config = f"""model = dict(
+        type='SoftTeacher',
+        detector=dict(type='FasterRCNN', test_cfg=dict(rcnn=dict(max_per_img=7))),
+        data_preprocessor=dict(
+            type='MultiBranchDataPreprocessor', data_preprocessor=dict(mean=[1] * 3, std=[2] * 3)),
+        semi_train_cfg=dict(freeze_teacher=True),
+        semi_test_cfg=dict(predict_on='{role}'))"""
+    weights = state_dict("mmdetection").items()
+    both = {f"{one}.{key}": value for one in ("student", "teacher") for key, value in weights}
+    fields, printed = import_saved(tmp_path, {"meta": {"cfg": config}, "state_dict": both}, *flags)
+    assert f"This is 'state_dict.{expected}'" in printed
+    assert (fields["thresholds"]["max_boxes"], fields["preprocessing"]["std"]) == (7, [2, 2, 2])
 
 
 @pytest.mark.parametrize(
@@ -126,13 +196,59 @@ def test_mmdetections_settings_are_refused_by_name(key, value, cause):
         ("MODEL.ANCHOR_GENERATOR.OFFSET", 0.5, "which is not supported"),
         ("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "ROIPool", "which is not supported"),
         ("MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE", True, "a sigmoid"),
-        ("INPUT.MIN_SIZE_TEST", 0, "which is not supported"),
+        ("MODEL.ROI_HEADS.NAME", "Res5ROIHeads", "no feature pyramid"),
     ],
 )
 def test_detectron2s_settings_are_refused_by_name(key, value, cause):
     with pytest.raises(ModelError, match=cause) as refusal:
         read_detectron2(changed(DETECTRON2, key, value), Settings(Choices()))
     assert f"{key} is" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "name", "flags"),
+    [
+        ("INPUT.MIN_SIZE_TEST", 0, "preprocessing.short_side", {"short_side": 9}),
+        ("MODEL.PIXEL_STD", Code("eval"), "preprocessing.std", {"std": [9]}),
+        (
+            "MODEL.ANCHOR_GENERATOR.SIZES",
+            Code("x"),
+            "proposals.anchor_sizes",
+            {"anchor_sizes": [9]},
+        ),
+        ("MODEL.RPN.PRE_NMS_TOPK_TEST", 10**6, "proposals.pre_nms_top_n", {"proposals": 9}),
+        ("model.test_cfg.rpn.nms_pre", -1, "proposals.pre_nms_top_n", {"proposals": 9}),
+        ("model.data_preprocessor.mean", Code("x"), "preprocessing.mean", {"mean": [9]}),
+        ("model.backbone.norm_cfg.eps", 1e-3, "epsilon", {"epsilon": 1e-3}),
+        (
+            "model.rpn_head.anchor_generator.scales",
+            Code("x"),
+            "proposals.anchor_sizes",
+            {"anchor_sizes": [9]},
+        ),
+    ],
+)
+def test_a_flag_wins_over_an_unsupported_value(key, value, name, flags):
+    read = read_detectron2 if key.isupper() else read_mmdetection
+    values = changed(DETECTRON2 if key.isupper() else load_stored(VERSION_3), key, value)
+    ((flag, given),) = flags.items()
+    with pytest.raises(ModelError, match=f"{key} is .* pass --{flag.replace('_', '-')}"):
+        read(values, Settings(Choices()))
+    read(values, settings := Settings(Choices(**flags)))
+    assert settings.peek(name) == given
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"INPUT": {"MIN_SIZE_TEST": 600}},
+        {"MODEL": {"ROI_HEADS": {"NUM_CLASSES": 2}}},
+        {"MODEL": {"BACKBONE": {"NAME": "build_resnet_fpn_backbone"}}},
+    ],
+)
+def test_overrides_need_their_base(overrides):
+    with pytest.raises(ModelError, match=r"holds only overrides.*_BASE_"):
+        read_detectron2(overrides, Settings(Choices()))
 
 
 def test_detectron2s_unknown_keys_get_a_warning():
@@ -185,15 +301,16 @@ def test_files_that_cannot_be_read(tmp_path, name, text, cause):
         load_file(tmp_path / name)
 
 
-def test_a_configuration_must_be_for_the_weights(tmp_path, caplog):
+def test_a_configuration_must_fit_the_weights_and_our_heads(tmp_path):
     restore_recorded("detectron2_mask_unusual", tmp_path)
     command = ("import", tmp_path / "model.pth", tmp_path / "x.yaml", "--out", tmp_path / "out")
     (tmp_path / "x.yaml").write_text("_BASE_: config.yaml\nMODEL: {RESNETS: {DEPTH: 101}}")
     with pytest.raises(ModelError, match=r"for other weights. By MODEL.RESNETS.DEPTH"):
         roiserve(*command)
     (tmp_path / "x.yaml").write_text("_BASE_: config.yaml\nMODEL: {ROI_MASK_HEAD: {NAME: Mine}}")
-    assert "Faster R-CNN" in roiserve(*command)
-    assert "its masks are left out: MODEL.ROI_MASK_HEAD.NAME is 'Mine'" in caplog.text
+    with pytest.raises(ModelError, match=r"ROI_MASK_HEAD.NAME is 'Mine'.* Pass --boxes-only"):
+        roiserve(*command)
+    assert "Faster R-CNN" in roiserve(*command, "--boxes-only")
     assert json.loads((tmp_path / "out/model.json").read_text())["mask_head"] is None
 
 

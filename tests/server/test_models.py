@@ -62,7 +62,6 @@ def test_a_batch_is_resized_as_pillow_does_then_normalised_and_padded(spec, size
         (lambda f: f.update(format_version=3), "needs a newer roiserve"),
         (lambda f: f.update(family="yolo"), "family: yolo is none of rfcn"),
         (lambda f: f.pop("labels"), "labels: Field required"),
-        (lambda f: f.update(labels=["a", "a", "b"]), "labels repeats a"),
         (lambda f: f["labels"].append("more"), "does not fit the labels.*class_maps"),
         (lambda f: f["thresholds"].update(min_scroe=1), "thresholds.min_scroe"),
         (lambda f: f["preprocessing"].update(canvas_step=20), "canvas_step.*multiple of 32"),

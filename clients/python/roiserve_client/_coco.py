@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,22 +23,23 @@ class CocoResults:
     ) -> None:
         """Ids are those of `annotations`, or else the files' names and the model's own."""
         self._path, labels = Path(path), model.labels
+        self._labels = labels
         if self._path.is_dir() or not os.access(self._path.parent, os.W_OK):
             raise invalid(f"cannot write {path}")
         if annotations is None:
             ids = model.category_ids or range(1, len(labels) + 1)  # an older server sends none
-            self._categories: dict[str, Any] = dict(zip(labels, ids, strict=True))
+            self._categories: dict[int, Any] = dict(enumerate(ids))  # by class id
             self._images: Mapping[Path, Any] = ids_from_names(photos)
         else:
             if self._path.resolve() == Path(annotations).resolve():
                 raise invalid(f"the results would overwrite the annotations, {annotations}")
-            self._images, self._categories = _ids_in(Path(annotations), photos)
-            if self._categories.keys().isdisjoint(labels):
+            self._images, self._categories = _ids_in(Path(annotations), photos, labels)
+            if not self._categories:
                 raise invalid(f"{annotations} has none of the model's labels: {', '.join(labels)}")
 
     def write(self, outcomes: Mapping[Path, Result | Error]) -> None:
         found = [
-            (photo, one)
+            (photo, one, self._categories.get(self._class_id(one)))
             for photo, outcome in outcomes.items()
             if isinstance(outcome, Result)
             for one in outcome.detections
@@ -45,18 +47,23 @@ class CocoResults:
         rows = [
             {
                 "image_id": self._images[photo],
-                "category_id": self._categories[one.label],
+                "category_id": category,
                 "bbox": [*one.box[:2], one.box.x2 - one.box.x1, one.box.y2 - one.box.y1],
                 "score": one.score,
                 **_extras(one),
             }
-            for photo, one in found
-            if one.label in self._categories
+            for photo, one, category in found
+            if category is not None
         ]
         self._path.write_text(json.dumps(rows))
-        if unknown := sorted({one.label for _, one in found} - self._categories.keys()):
+        if unknown := sorted({one.label for _, one, category in found if category is None}):
             message = f"{self._path} leaves out {', '.join(unknown)}: no such category"
             warnings.warn(printable(message), stacklevel=4)
+
+    def _class_id(self, detection: Detection) -> int:
+        if detection.class_id is None:  # an older server sends none, and its names never repeat
+            return self._labels.index(detection.label)
+        return detection.class_id
 
 
 def _extras(detection: Detection) -> dict[str, Any]:
@@ -68,11 +75,39 @@ def _extras(detection: Detection) -> dict[str, Any]:
     return extras
 
 
-def _ids_in(annotations: Path, photos: Sequence[Path]) -> tuple[dict[Path, Any], dict[str, Any]]:
+def _ids_in(
+    annotations: Path, photos: Sequence[Path], labels: Sequence[str]
+) -> tuple[dict[Path, Any], dict[int, Any]]:
+    """Each photo's image id, and the category id of each class that has one."""
     try:
         coco = json.loads(annotations.read_bytes())
-        categories = {one["name"]: one["id"] for one in coco["categories"]}
+        categories = _category_ids(coco, labels, annotations)
         images = [(str(one["file_name"]), one["id"]) for one in coco["images"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise invalid(f"cannot read {annotations} as COCO annotations: {error!r}") from None
     return ids_by_file_name(images, photos, annotations), categories
+
+
+def _category_ids(coco: Any, labels: Sequence[str], annotations: Path) -> dict[int, Any]:
+    """Matches classes to categories by name. Those that share a name are matched in order."""
+    classes_named, ids_named = defaultdict(list), defaultdict(list)
+    for class_id, label in enumerate(labels):
+        classes_named[label].append(class_id)
+    for category in coco["categories"]:
+        ids_named[category["name"]].append(category["id"])
+    in_use = {one.get("category_id") for one in coco.get("annotations") or ()}
+
+    categories: dict[int, Any] = {}
+    for name in classes_named.keys() & ids_named.keys():
+        classes, ids = classes_named[name], sorted(set(ids_named[name]))
+        if len(ids) != len(classes):  # Roboflow adds an empty parent, often of the same name
+            ids = [one for one in ids if one in in_use] or ids[-1:]
+        if len(ids) == 1:
+            ids *= len(classes)
+        if len(ids) != len(classes):
+            raise invalid(
+                f"{annotations} has {len(ids)} categories named {name!r}, but the model has "
+                f"{len(classes)}, so they cannot be matched. Give each a name of its own."
+            )
+        categories.update(zip(classes, ids, strict=True))
+    return categories

@@ -35,15 +35,18 @@ def import_model(
         list[str],
         Argument(
             metavar="SOURCE...",
-            help="A checkpoint, and perhaps its Detectron2 or MMDetection configuration; a name "
-            "such as maskrcnn_resnet50_fpn_v2; Darknet's .cfg, .weights and .names; a DPM's .xml "
-            "or .mat; or a model folder.",
+            help="A checkpoint or a trainer's folder, and perhaps its Detectron2 or MMDetection "
+            "configuration; a name such as maskrcnn_resnet50_fpn_v2; Darknet's .cfg, .weights and "
+            ".names; a DPM's .xml or .mat; or a model folder.",
         ),
     ],
     out: OutOption,
     labels: Annotated[
-        Path | None, Option(metavar="FILE", help="Class names in order, one a line.")
+        Path | None, Option(metavar="FILE", help="Class names in order, one a line; or coco.")
     ] = None,
+    boxes_only: Annotated[
+        bool, Option("--boxes-only", help="Leave out an R-CNN's masks and keypoints.")
+    ] = False,
     check: Annotated[
         list[Path] | None,
         Option(metavar="PHOTOS", help="A photo or a folder, to compare with the source on."),
@@ -79,7 +82,7 @@ def import_model(
     std: Annotated[str | None, _hidden_setting("On the same scale.", metavar="R,G,B")] = None,
     epsilon: Annotated[
         float | None,
-        _hidden_setting("Of batch normalisation. By default 1e-5.", min=0, metavar="X"),
+        _hidden_setting("Of batch normalisation. By default 1e-5 or 0.", min=0, metavar="X"),
     ] = None,
     caffe_style: Annotated[
         bool | None, _hidden_setting("BGR input, and strides in the 1x1 convolutions.")
@@ -103,6 +106,7 @@ def import_model(
         epsilon=epsilon,
         caffe_style=caffe_style,
         weights=weights,
+        boxes_only=boxes_only,
         anchor_sizes=_numbers("--anchor-sizes", anchor_sizes),
         anchor_ratios=_numbers("--anchor-ratios", anchor_ratios),
         mean=_numbers("--mean", mean),
@@ -117,7 +121,7 @@ def import_model(
     with whole_folder(out) as staging:
         _write(sources, choices, proof, letterbox, staging)
         if typical:
-            calibrate_folder(staging, typical)
+            tell(*calibrate_folder(staging, typical))
     announce_folder(out)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from roiserve.cli.import_check import Check, check_file, check_published
 from roiserve.cli.options import tell
 from roiserve.convert.importers.published import PUBLISHED, published_labels, published_model
-from roiserve.convert.importers.rcnn.files import ImportedFile, from_file
+from roiserve.convert.importers.rcnn.files import ImportedFile, checkpoint_in, from_file
 from roiserve.convert.importers.rcnn.live import save_live_model
-from roiserve.convert.importers.rcnn.settings import FLAGS, Choices
+from roiserve.convert.importers.rcnn.settings import FLAGS, Choices, flag_of
 from roiserve.core.errors import ModelError
 from roiserve.spec import ImportedSpec
 from roiserve.store.folder import save_model
@@ -26,6 +26,9 @@ _FRAMEWORKS = {
 def import_rcnn(
     source: str, config: Path | None, choices: Choices, check: Check | None, out: Path
 ) -> None:
+    if Path(source).is_dir() and source not in PUBLISHED:
+        source = str(checkpoint_in(Path(source)))
+        tell(f"The folder's checkpoint is {source}.")
     if Path(source).is_file():
         file = from_file(Path(source), choices, config)
         tell(*_report(file))
@@ -88,7 +91,7 @@ def _spelling(name: str, value: Any) -> str:
     if name == "backbone.stride_in_1x1":
         return "--caffe-style" if value else "--no-caffe-style"
     if name in FLAGS and not name.endswith("top_n"):
-        return f"--{FLAGS[name].replace('_', '-')} {_text(value)}"
+        return f"{flag_of(name)} {_text(value)}"
     return f"{name} {_text(value)}" + (" (--proposals)" if name in FLAGS else "")
 
 

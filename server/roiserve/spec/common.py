@@ -1,20 +1,13 @@
 """What every family's `model.json` has."""
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from roiserve.core.masks import MaskRule
 from roiserve.images.tiles import MAX_TILE, MIN_TILE
+from roiserve.spec.coco import COCO_IDS, are_coco_names
 
 FORMAT_VERSION = 1
 NEWEST_FORMAT_VERSION = 2
@@ -42,8 +35,6 @@ class Thresholds(Section):
 class Spec(Section):
     native_size: ClassVar[bool] = False
     """Whether each image runs at its own size: unpadded, alone, in float32 and in no CUDA graph."""
-    supports_bfloat16: ClassVar[bool] = True
-    """Whether `--precision auto` may take bf16."""
 
     format_version: Literal[1, 2]
     family: str
@@ -51,6 +42,7 @@ class Spec(Section):
         tuple[Annotated[str, StringConstraints(min_length=1)], ...],
         Field(min_length=1, max_length=MAX_LABELS),
     ]
+    """Names may repeat, as Open Images' do. A class is known by its place here."""
     thresholds: Thresholds
     tile: Literal[0] | Annotated[int, Field(ge=MIN_TILE, le=MAX_TILE)] = 0
     """The default for a request's `tile`."""
@@ -68,13 +60,7 @@ class Spec(Section):
     @property
     def coco_ids(self) -> Sequence[int]:
         """Each label's category id in COCO results."""
-        return range(1, len(self.labels) + 1)
-
-    @model_validator(mode="after")
-    def _labels_differ(self) -> Self:
-        if repeated := sorted(name for name, count in Counter(self.labels).items() if count > 1):
-            raise ValueError(f"labels repeats {', '.join(repeated)}")
-        return self
+        return COCO_IDS if are_coco_names(self.labels) else range(1, len(self.labels) + 1)
 
 
 def faults_of(error: ValidationError) -> str:

@@ -141,8 +141,6 @@ def _output(layer: Layer, inputs: Sequence[Shape]) -> Shape | None:
 
 
 class DarknetSpec(Spec):
-    supports_bfloat16: ClassVar[bool] = False  # it moves Yolo-Fastest's scores by up to 0.06
-
     family: Literal["yolov3"]
     preprocessing: FixedCanvas
     layers: Annotated[

@@ -34,6 +34,10 @@ _PARTS = {
 }
 
 
+class UnsupportedHeadError(ModelError):
+    """A mask head or a keypoint head cannot be imported, though the boxes can."""
+
+
 class Imported(NamedTuple):
     spec: ImportedSpec
     detector: TwoStageDetector
@@ -43,7 +47,7 @@ def assemble(
     layout: Layout, settings: Settings, labels: Labels, backbone: nn.Module | None = None
 ) -> Imported:
     """Raises `ModelError` if a weight is missing or left over. `backbone` is one to export."""
-    layout = _without_unusual_heads(layout, settings)
+    layout = _with_wanted_heads(layout, settings)
     try:
         fields = describe(layout, settings)
         fields["roi_head"]["unused_classes"] = class_count(layout) - len(labels.names)
@@ -77,20 +81,26 @@ def _incomplete(missing: KeyError) -> ModelError:
     return ModelError(f"it is incomplete, or its {part} is unusual: a layer there has no {tensor}")
 
 
-def _without_unusual_heads(layout: Layout, settings: Settings) -> Layout:
-    """Leaves out an instance head that we cannot run, with a warning. The boxes do not need it."""
+def _with_wanted_heads(layout: Layout, settings: Settings) -> Layout:
+    """Leaves out the instance heads that the user or the source has switched off.
+
+    Raises `UnsupportedHeadError` if we cannot run one of the others.
+    """
     weights = layout.weights
     for head, (start, usual_start) in _INSTANCE_HEADS.items():
         names = [name for name in weights if re.match(start, name)]
-        unusual = [name for name in names if not re.fullmatch(usual_start + _USUAL_LAYERS, name)]
-        if unusual:
-            cause = f"their head has layers that we lack, such as {layout.key(unusual[0])}"
-            settings.left_out.setdefault(head, cause)
-        if head in settings.left_out:
+        if settings.boxes_only or head in settings.switched_off:
             settings.claims.pop(head, None)
-            if names:
-                settings.warnings.append(f"its {head} are left out: {settings.left_out[head]}")
+            if names and not settings.boxes_only:
+                settings.warnings.append(f"its {head} are left out: {settings.switched_off[head]}")
             weights = {name: value for name, value in weights.items() if name not in names}
+            continue
+        cause = settings.unsupported.get(head)
+        unusual = [name for name in names if not re.fullmatch(usual_start + _USUAL_LAYERS, name)]
+        if unusual and not cause:
+            cause = f"their head has layers that we lack, such as {layout.key(unusual[0])}"
+        if cause:
+            raise UnsupportedHeadError(f"its {head} cannot be imported, since {cause}")
     return replace(layout, weights=weights)
 
 

@@ -79,11 +79,13 @@ class Layout:
         return [part in self.weights for part in parts] == [True, False, False]
 
 
-def recognise(checkpoint: Any, wanted_copy: str | None = None) -> Layout:
+def recognise(checkpoint: Any, wanted_copy: str | None = None, role: str | None = None) -> Layout:
+    """`role` is the last word in the name of the copy that a configuration predicts with."""
     copies = dict(_copies(checkpoint))
     if not copies:
         raise _why_none(checkpoint)
-    name = wanted_copy or min(copies, key=lambda name: _rank(name, copies[name].origin))
+    in_role = [name for name in copies if name.rpartition(".")[2] == role]
+    name = wanted_copy or min(in_role or copies, key=lambda name: _rank(name, copies[name].origin))
     listed = ", ".join(map(quoted, copies))
     if name not in copies:
         raise ModelError(f"--weights must be one of {listed}")

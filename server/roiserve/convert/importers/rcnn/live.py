@@ -12,7 +12,12 @@ from torchvision.models import detection
 from torchvision.ops import MultiScaleRoIAlign
 
 from roiserve.convert.importers.labels import Labels, choose_labels
-from roiserve.convert.importers.rcnn.assembling import Imported, assemble, checked_class_count
+from roiserve.convert.importers.rcnn.assembling import (
+    Imported,
+    UnsupportedHeadError,
+    assemble,
+    checked_class_count,
+)
 from roiserve.convert.importers.rcnn.exported_backbone import ExportedBackbone, save_as_graph
 from roiserve.convert.importers.rcnn.layouts import Layout, recognise, without_wrappers
 from roiserve.convert.importers.rcnn.probing import has_same_pyramid, require_same_heads
@@ -46,7 +51,7 @@ def save_live_model(
         layout, warnings = _own_parts(recognise(model.state_dict()))
         warnings += _own_code(model)
         heads = _without_backbone(layout)
-        names = choose_labels(checked_class_count(heads), labels, None, background_first=True)
+        names = choose_labels(checked_class_count(heads), labels, {}, background_first=True)
         backbone = ExportedBackbone(model)
         settings = _read_settings(model, backbone)
         if imported := _on_our_backbone(model, layout, settings, names):
@@ -58,6 +63,10 @@ def save_live_model(
             imported = assemble(heads, settings, names, backbone)
             require_same_heads(model, imported, names.rows)
             save_as_graph(imported, out)
+    except UnsupportedHeadError as error:
+        raise ModelError(
+            f"cannot import this model: {error}. To import the rest, set that head to None."
+        ) from None
     except ModelError as error:
         raise ModelError(f"cannot import this model: {error}") from None
     return warnings + settings.warnings
@@ -138,11 +147,11 @@ def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> S
     if heads.has_mask():
         settings.read(_pooling(heads.mask_roi_pool, backbone.strides), "mask_head")
     else:
-        settings.left_out["masks"] = "it lacks one of the three parts of a mask head"
+        settings.switched_off["masks"] = "it lacks one of the three parts of a mask head"
     if heads.has_keypoint():
         settings.read(_pooling(heads.keypoint_roi_pool, backbone.strides), "keypoint_head")
     else:
-        settings.left_out["keypoints"] = "it lacks one of the three parts of a keypoint head"
+        settings.switched_off["keypoints"] = "it lacks one of the three parts of a keypoint head"
     _read_norms(model, settings)
     return settings
 

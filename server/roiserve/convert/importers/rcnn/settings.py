@@ -25,6 +25,8 @@ class Choices:
     """Strides in a bottleneck's first convolution, and as a rule unscaled BGR input."""
     weights: str | None = None
     """Which copy of the weights to take, if the file has several."""
+    boxes_only: bool = False
+    """Leaves out any mask head and keypoint head."""
 
 
 FLAGS = {
@@ -40,6 +42,11 @@ FLAGS = {
     "epsilon": "epsilon",
 }
 """The field of `Choices` that gives each setting."""
+
+
+def flag_of(name: str) -> str:
+    """The flag that gives a setting, as it is typed."""
+    return f"--{FLAGS[name].replace('_', '-')}"
 
 
 class Setting(NamedTuple):
@@ -59,18 +66,30 @@ class Settings:
             for name, field in FLAGS.items()
             if (value := getattr(choices, field)) is not None
         }
+        self.boxes_only = choices.boxes_only
         self.used: dict[str, Setting] = {}
         """Those that the import has asked for."""
         self.claims: dict[str, tuple[Any, str]] = {}
         """What a configuration says of the weights, each with the name of its key there."""
-        self.left_out: dict[str, str] = {}
-        """The instance heads that cannot be imported, each with the cause."""
+        self.switched_off: dict[str, str] = {}
+        """The instance heads that the source does not run, each with the cause."""
+        self.unsupported: dict[str, str] = {}
+        """The instance heads that we cannot run, each with the cause."""
+        self.class_names: dict[str, Sequence[str]] = {}
+        """A configuration's class names, under the words for where they came from."""
         self.warnings: list[str] = []
 
     def read(self, values: Mapping[str, Any], section: str = "") -> None:
         """Records values from a file or a live model."""
         for name, value in values.items():
             self._known.setdefault(f"{section}.{name}" if section else name, Setting(value, "read"))
+
+    def give(self, name: str, value: Any) -> None:
+        """Sets a value as a flag would."""
+        self._known[name] = Setting(value, "given")
+
+    def is_given(self, name: str) -> bool:
+        return name in self._known and self._known[name].source == "given"
 
     def peek(self, name: str) -> Any:
         """A setting's value so far, or None."""

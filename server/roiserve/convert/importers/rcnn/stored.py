@@ -1,16 +1,21 @@
 """What a checkpoint records beside its weights."""
 
+import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from roiserve.convert.importers.published import PUBLISHED, published_labels
 from roiserve.convert.importers.rcnn.configs.files import load_stored
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
+from roiserve.convert.importers.rcnn.describing import class_count
 from roiserve.convert.importers.rcnn.layouts import Layout, find_beside, mappings_in
 from roiserve.convert.importers.rcnn.settings import Settings
 from roiserve.core.errors import ModelError, quoted
+from roiserve.spec.coco import COCO_NAMES
 
 _HYPERPARAMETERS = re.compile(r"hyper_?param|hparams|args|config|cfg|opts?\b", re.IGNORECASE)
 _MAY_MATTER = re.compile(
@@ -22,24 +27,60 @@ _MAX_TO_SHOW = 12
 
 def stored_labels(checkpoint: Any) -> list[str] | None:
     def is_names(value: Any) -> bool:
-        return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+        is_list = isinstance(value, list | tuple) and len(value) > 0
+        return is_list and all(isinstance(name, str) for name in value)
 
     keys = ("CLASSES", "classes", "class_names", "labels", "categories")
     names = find_beside(checkpoint, is_names, *keys)
     return list(names) if names else None
 
 
+def published_names(path: Path, checkpoint: Any, layout: Layout) -> Sequence[str] | None:
+    """COCO's names, if the file shows that it is one of its framework's own COCO models."""
+    if layout.origin == "torchvision":
+        return _torchvisions_names(path)
+    # That zoo's other data sets have other numbers of classes.
+    author = find_beside(checkpoint, lambda value: isinstance(value, str), "__author__")
+    is_coco = author == "Detectron2 Model Zoo" and class_count(layout) == len(COCO_NAMES)
+    return COCO_NAMES if is_coco else None
+
+
+def _torchvisions_names(path: Path) -> Sequence[str] | None:
+    """The name of each file that torchvision publishes ends with the start of its SHA-256."""
+    from torchvision.models import get_model_weights
+
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    for name in PUBLISHED:
+        if any(one.url.endswith(f"-{digest[:8]}.pth") for one in get_model_weights(name)):
+            return published_labels(name)
+    return None
+
+
+def read_version(checkpoint: Any, settings: Settings) -> None:
+    """Reads which MMDetection wrote the checkpoint."""
+    text = find_beside(checkpoint, lambda value: isinstance(value, str), "mmdet_version")
+    if match := re.match(r"(\d{1,3})\.(\d{1,3})", text or ""):
+        settings.read({"mmdet_version": (int(match[1]), int(match[2]))})
+
+
 def read_stored_config(checkpoint: Any, settings: Settings) -> bool:
-    """Reads the text that MMDetection stores. Returns whether there was any that could be read."""
-    text = find_beside(checkpoint, lambda value: isinstance(value, str), "cfg", "config")
-    if not text:
+    """Reads the configuration that MMDetection stores. Returns whether there was one."""
+    keys = ("cfg", "config")
+    config = find_beside(checkpoint, lambda value: isinstance(value, str), *keys)
+    if not config:  # some scripts store the object in place of its text
+        meta = find_beside(checkpoint, lambda value: isinstance(value, Mapping), "meta") or {}
+        config = next((meta[key] for key in keys if isinstance(meta.get(key), Mapping)), None)
+    if config is None:
         return False
     try:
-        values = load_stored(text)
+        read_mmdetection(load_stored(config) if isinstance(config, str) else config, settings)
     except ModelError as error:
-        settings.warnings.append(f"its stored configuration was not read: {error}")
-        return False
-    read_mmdetection(values, settings)
+        raise ModelError(
+            f"the configuration that is stored in it cannot be used: {str(error).rstrip('.')}. A "
+            f"configuration file, named after the checkpoint, takes the stored one's place. For a "
+            f"model from MMDetection's zoo, that is its file in the `configs` folder."
+        ) from None
     return True
 
 

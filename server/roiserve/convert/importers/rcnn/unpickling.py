@@ -1,6 +1,7 @@
 """Reads checkpoint files without running the code that a pickle can name."""
 
 import importlib
+import io
 import pickle
 import re
 import zipfile
@@ -60,6 +61,8 @@ def _restricted_pickle(placeholders: list[str]) -> Any:
                 return lambda *_: np.empty(0)  # which the pickle then fills
             if full_name == "builtins.getattr":
                 return lambda *_: _Inert  # it may stand for a nested class
+            if full_name == "torch.storage._load_from_bytes":
+                return load_storage
             if _ALLOWED.fullmatch(full_name):
                 return getattr(importlib.import_module(module), name)
             placeholders.append(full_name)
@@ -68,7 +71,12 @@ def _restricted_pickle(placeholders: list[str]) -> Any:
     def load(file: IO[bytes], **options: Any) -> Any:
         return Unpickler(file, **options).load()
 
-    return SimpleNamespace(__name__=__name__, Unpickler=Unpickler, load=load)
+    def load_storage(data: bytes) -> Any:
+        """A plain pickle holds each tensor's values as a file of PyTorch's, which is a pickle."""
+        return torch.load(io.BytesIO(data), "cpu", restricted, weights_only=False)
+
+    restricted: Any = SimpleNamespace(__name__=__name__, Unpickler=Unpickler, load=load)
+    return restricted
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -1,12 +1,21 @@
 """Detectron2's settings. A key that a file leaves out has Detectron2's own default."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from roiserve.convert.importers.rcnn.configs.tree import Node, SomeNumbers, Unsupported, or_left_out
+from roiserve.convert.importers.rcnn.configs.tree import (
+    Node,
+    SomeNumbers,
+    Unsupported,
+    instance_head,
+    unless_given,
+)
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, Settings
 from roiserve.core.errors import ModelError
+from roiserve.spec.coco import COCO_NAMES
+from roiserve.spec.common import Count
 from roiserve.spec.imported import DeltaWeights
 
 _STAGES, _LEVELS = ["res2", "res3", "res4", "res5"], ["p2", "p3", "p4", "p5", "p6"]
@@ -22,13 +31,26 @@ _OF_TRAINING = (
     *("*_TRAIN", "*_TRAIN_*", "*LOSS*", "IOU_*", "IOUS", "BATCH_SIZE_PER_IMAGE"),
     *("POSITIVE_FRACTION", "SMOOTH_L1_BETA"),
 )
+# No model with a pyramid can be built from Detectron2's defaults for these.
+_OF_EVERY_BASE = {
+    "BACKBONE": ["NAME"],
+    "FPN": ["IN_FEATURES"],
+    "RPN": ["IN_FEATURES"],
+    "ROI_HEADS": ["NAME", "IN_FEATURES"],
+    "ROI_BOX_HEAD": ["NAME"],
+}
+_NO_PYRAMID = "a backbone with no feature pyramid (C4 or DC5)"
+_BUILT_IN_DATASETS = {
+    r"coco_20\d\d_(train|val|minival|valminusminival)(_100)?": COCO_NAMES,
+    r"keypoints_coco_20\d\d_\w+": COCO_NAMES[:1],
+}
 _SomeDeltaWeights = Annotated[list[DeltaWeights], Field(min_length=1)]
 
 
 def read_detectron2(values: dict[str, Any], settings: Settings) -> None:
     """Adds to `settings`, or raises `ModelError` for a setting that cannot be honoured."""
     root = Node(values)
-    if "MODEL" not in root:
+    if not any(str(key).isupper() for key in values):
         raise ModelError(
             "its configuration has no MODEL section. Detectron2's LazyConfig files cannot be read, "
             "so import without one, and pass its settings as flags."
@@ -39,12 +61,14 @@ def read_detectron2(values: dict[str, Any], settings: Settings) -> None:
         "META_ARCHITECTURE", "GeneralizedRCNN", cause=_OTHER_MODELS.get(str(architecture), "")
     )
     model.require("LOAD_PROPOSALS", False, cause="Fast R-CNN, whose proposals come from a file,")
+    _require_whole(model)
     _read_backbone(model, settings)
     _read_input(model, image, settings)
     _read_proposals(model, settings)
     levels = _read_box_head(model, settings)
     _read_instance_heads(model, levels, settings)
     settings.read({"max_boxes": test.get("DETECTIONS_PER_IMAGE", 100)}, "thresholds")
+    _read_class_names(root.child("DATASETS"), settings)
 
     augmentation = test.child("AUG")
     if augmentation.get("ENABLED", False):
@@ -58,27 +82,54 @@ def read_detectron2(values: dict[str, Any], settings: Settings) -> None:
         settings.warnings.append(f"these are not Detectron2's settings, and are not used: {listed}")
 
 
+def _require_whole(model: Node) -> None:
+    """Refuses a file of overrides, which the user's script lays over one of the zoo's."""
+    parts = {name: Node(model.raw(name) or {}, model.name(name)) for name in _OF_EVERY_BASE}
+    if (heads := parts["ROI_HEADS"]).raw("NAME") == "Res5ROIHeads":
+        raise Unsupported(heads.name("NAME"), "Res5ROIHeads", _NO_PYRAMID)
+    if "res5" in str(heads.raw("IN_FEATURES")):
+        raise Unsupported(heads.name("IN_FEATURES"), heads.raw("IN_FEATURES"), _NO_PYRAMID)
+    for name, keys in _OF_EVERY_BASE.items():
+        if missing := [key for key in keys if key not in parts[name]]:
+            raise ModelError(
+                f"its configuration holds only overrides: {parts[name].name(missing[0])} is not "
+                f"set. Name the file that your script loads first, in a line such as `_BASE_: "
+                f"detectron2/configs/COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml`, or pass the "
+                f"config.yaml that the trainer wrote."
+            )
+
+
+def _read_class_names(datasets: Node, settings: Settings) -> None:
+    """A configuration has no names, but Detectron2's own data sets have known ones."""
+    trained_on = datasets.raw("TRAIN")
+    if not trained_on or not isinstance(trained_on, list | tuple):
+        return
+    for pattern, names in _BUILT_IN_DATASETS.items():
+        if all(re.fullmatch(pattern, str(one)) for one in trained_on):
+            settings.class_names[f"from COCO, which {datasets.name('TRAIN')} names"] = names
+
+
 def _read_backbone(model: Node, settings: Settings) -> None:
     backbone, resnet, pyramid = map(model.child, ("BACKBONE", "RESNETS", "FPN"))
     name = backbone.get("NAME", "build_resnet_backbone")
     if name != "build_resnet_fpn_backbone":
-        is_plain = name == "build_resnet_backbone"
-        cause = "a backbone with no feature pyramid (C4 or DC5)" if is_plain else "its backbone"
+        cause = _NO_PYRAMID if name == "build_resnet_backbone" else "its backbone"
         raise Unsupported(backbone.name("NAME"), name, cause)
     resnet.require("DEFORM_ON_PER_STAGE", [False] * 4, cause="deformable convolution")
     resnet.require("RES5_DILATION", 1, cause="a dilated backbone")
     resnet.require("STEM_OUT_CHANNELS", 64)
     pyramid.require("IN_FEATURES", _STAGES)
     pyramid.require("FUSE_TYPE", "sum")
+    norm = resnet.require("NORM", *_BATCH_NORMS, "GN")
     settings.claims |= {
         "trunk": (f"resnet{resnet.get('DEPTH', 50)}", resnet.name("DEPTH")),
         "groups": (resnet.get("NUM_GROUPS", 1), resnet.name("NUM_GROUPS")),
-        "trunk norm": (_NORMS[resnet.require("NORM", *_BATCH_NORMS, "GN")], resnet.name("NORM")),
+        "trunk norm": (_NORMS[norm], resnet.name("NORM")),
         "pyramid norm": (_NORMS[pyramid.require("NORM", *_NORMS)], pyramid.name("NORM")),
     }
     own = {"stride_in_1x1": resnet.get("STRIDE_IN_1X1", True)}
     settings.read(own | {"norm_groups": 32, "pyramid_norm_groups": 32}, "backbone")
-    settings.read({"epsilon": 1e-5})
+    settings.read({"epsilon": 1e-5, "frozen_norms": norm == "FrozenBN"})
     backbone.ignore("FREEZE_AT")
     resnet.ignore("OUT_FEATURES", "WIDTH_PER_GROUP", "RES2_OUT_CHANNELS", "DEFORM_*")
     pyramid.ignore("OUT_CHANNELS")
@@ -87,14 +138,19 @@ def _read_backbone(model: Node, settings: Settings) -> None:
 def _read_input(model: Node, image: Node, settings: Settings) -> None:
     is_bgr = image.require("FORMAT", "BGR", "RGB", "L") == "BGR"
     to_rgb = slice(None, None, -1 if is_bgr else 1)
-    preprocessing = {
-        "short_side": image.get("MIN_SIZE_TEST", 800, PositiveInt),  # zero would not resize
-        "long_side": image.get("MAX_SIZE_TEST", 1333, PositiveInt),
-        "canvas_step": 32,
-        "mean": model.get("PIXEL_MEAN", [103.53, 116.28, 123.675], SomeNumbers)[to_rgb],
-        "std": model.get("PIXEL_STD", [1.0, 1.0, 1.0], SomeNumbers)[to_rgb],
-    }
-    settings.read(preprocessing, "preprocessing")
+    for ours, key, default in (
+        ("preprocessing.short_side", "MIN_SIZE_TEST", 800),  # zero would not resize
+        ("preprocessing.long_side", "MAX_SIZE_TEST", 1333),
+    ):
+        with unless_given(settings, ours):
+            settings.read({ours: image.get(key, default, PositiveInt)})
+    for ours, key, defaults in (
+        ("preprocessing.mean", "PIXEL_MEAN", [103.53, 116.28, 123.675]),
+        ("preprocessing.std", "PIXEL_STD", [1.0, 1.0, 1.0]),
+    ):
+        with unless_given(settings, ours):
+            settings.read({ours: model.get(key, defaults, SomeNumbers)[to_rgb]})
+    settings.read({"canvas_step": 32}, "preprocessing")
     settings.read({"bgr": is_bgr})
     image.ignore(*_OF_TRAINING, "RANDOM_FLIP", "CROP", "MASK_FORMAT")
 
@@ -113,11 +169,19 @@ def _read_proposals(model: Node, settings: Settings) -> None:
     generator.require("NAME", "RPN")
     rpn.require("HEAD_NAME", "StandardRPNHead")
     rpn.require("IN_FEATURES", _LEVELS)
+    for ours, key, lists in (
+        ("proposals.anchor_sizes", "SIZES", [[32.0, 64, 128, 256, 512]]),
+        ("proposals.anchor_ratios", "ASPECT_RATIOS", [[0.5, 1, 2]]),
+    ):
+        with unless_given(settings, ours):
+            settings.read({ours: for_each_level(key, lists)})
+    for ours, key, count in (
+        ("proposals.pre_nms_top_n", "PRE_NMS_TOPK_TEST", 6000),
+        ("proposals.post_nms_top_n", "POST_NMS_TOPK_TEST", 1000),
+    ):
+        with unless_given(settings, ours):
+            settings.read({ours: rpn.get(key, count, Count)})
     proposals = {
-        "anchor_sizes": for_each_level("SIZES", [[32, 64, 128, 256, 512]]),
-        "anchor_ratios": for_each_level("ASPECT_RATIOS", [[0.5, 1, 2]]),
-        "pre_nms_top_n": rpn.get("PRE_NMS_TOPK_TEST", 6000),
-        "post_nms_top_n": rpn.get("POST_NMS_TOPK_TEST", 1000),
         "iou_threshold": rpn.get("NMS_THRESH", 0.7),
         "min_score": 0,
         "min_side": generator.get("MIN_SIZE", 0.0),
@@ -170,8 +234,8 @@ def _read_instance_heads(model: Node, levels: int, settings: Settings) -> None:
         if model.get(switch, False):
             settings.claims[output] = True, model.name(switch)
         else:
-            settings.left_out[output] = f"{model.name(switch)} is off"
-        with or_left_out(settings, output):
+            settings.switched_off[output] = f"{model.name(switch)} is off"
+        with instance_head(settings, output):
             head.require("NAME", usual_name)
             head.require("NORM", *_NORMS)
             settings.read(_pooling(head, levels), f"{kind.lower()}_head")

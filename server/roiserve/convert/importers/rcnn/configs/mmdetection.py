@@ -8,10 +8,20 @@ from typing import Any
 from pydantic import PositiveFloat, conlist
 
 from roiserve.convert.importers.rcnn.configs.mmdetection_input import read_input
-from roiserve.convert.importers.rcnn.configs.mmdetection_parts import read_norm, require_type
-from roiserve.convert.importers.rcnn.configs.tree import Node, Unsupported, or_left_out
+from roiserve.convert.importers.rcnn.configs.mmdetection_parts import (
+    read_norm,
+    require_type,
+    type_of,
+)
+from roiserve.convert.importers.rcnn.configs.tree import (
+    Node,
+    Unsupported,
+    instance_head,
+    unless_given,
+)
 from roiserve.convert.importers.rcnn.settings import Settings
 from roiserve.core.errors import ModelError
+from roiserve.spec.common import Count
 from roiserve.spec.imported import DeltaWeights
 
 _STRIDES = [4, 8, 16, 32, 64]
@@ -23,6 +33,8 @@ _ROI_HEADS = (
 )
 _COPIED_IN = ("train_cfg", "test_cfg")  # building a model overwrites these with the model's own
 _BOX_HEADS = ("Shared2FCBBoxHead", "Shared4Conv1FCBBoxHead", "ConvFCBBoxHead")
+_SEMI_SUPERVISED = ("SoftTeacher", "SemiBaseDetector")
+_LAST_WITH_NMS_POST = (2, 9)
 _PositiveNumbers: Any = conlist(PositiveFloat, min_length=1)
 
 
@@ -31,8 +43,13 @@ def read_mmdetection(values: dict[str, Any], settings: Settings) -> None:
     root = Node(values)
     if "model" not in root:
         raise ModelError("its configuration has no model")
-    model = root.child("model")
+    model, preprocessor = _detector(root.child("model"), settings)
     require_type(model, *_MODELS, part="detector")
+    if "bbox_roi_extractor" in model or "anchor_scales" in Node(model.raw("rpn_head") or {}):
+        raise ModelError(
+            "its configuration has MMDetection 1's layout, which does not say whether the weights "
+            "use that version's box arithmetic"
+        )
     test = (model if "test_cfg" in model else root).child("test_cfg")  # before 2.8 it stood alone
     if test.raw("type") == "TestLoop":
         test = Node({})
@@ -43,12 +60,31 @@ def read_mmdetection(values: dict[str, Any], settings: Settings) -> None:
     heads, last_steps = model.child("roi_head"), test.child("rcnn")
     require_type(heads, *_ROI_HEADS, part="ROI head")
     _read_box_head(heads, last_steps, settings)
-    with or_left_out(settings, "masks"):
+    with instance_head(settings, "masks"):
         _read_mask_head(heads, last_steps, settings)
-    read_input(root, model.child("data_preprocessor"), settings)
+    read_input(root, preprocessor, settings)
     model.ignore("train_cfg", "test_cfg")
-    for part in (model, test):
+    for part in (model, test, preprocessor):
         part.require_all_read()
+
+
+def _detector(model: Node, settings: Settings) -> tuple[Node, Node]:
+    """The detector and its data preprocessor, from inside any model that wraps them."""
+    preprocessor = model.child("data_preprocessor")
+    if "detector" not in model:
+        return model, preprocessor
+    if type_of(model) in _SEMI_SUPERVISED:
+        predict_on = model.child("semi_test_cfg").raw("predict_on", "teacher")
+        settings.read({"copy": "teacher" if predict_on == "teacher" else "student"})
+    else:
+        settings.warnings.append(f"only the detector inside its {type_of(model)!a} is imported")
+    detector = model.child("detector")
+    detector.ignore("data_preprocessor")  # the wrapper's own prepares the images
+    if "data_preprocessor" not in model:
+        preprocessor = detector.child("data_preprocessor")
+    elif type_of(preprocessor) == "MultiBranchDataPreprocessor":
+        preprocessor = preprocessor.child("data_preprocessor")
+    return detector, preprocessor
 
 
 def _read_backbone(resnet: Node, settings: Settings) -> None:
@@ -63,7 +99,7 @@ def _read_backbone(resnet: Node, settings: Settings) -> None:
     resnet.require("avg_down", False)
     resnet.require("stem_channels", None, 64)
     resnet.require("base_channels", 64)
-    norm, groups = read_norm(resnet, default="BatchNorm")
+    norm, groups = read_norm(resnet, settings, default="BatchNorm")
     is_caffe = resnet.require("style", "pytorch", "caffe") == "caffe"
     settings.read({"stride_in_1x1": is_caffe, "norm_groups": groups}, "backbone")
     settings.read({"epsilon": 1e-5})
@@ -91,7 +127,7 @@ def _read_neck(model: Node, settings: Settings) -> None:
     neck.require("no_norm_on_lateral", False)
     neck.require("act_cfg", None)
     neck.require("upsample_cfg", {"mode": "nearest"}, {"mode": "nearest", "scale_factor": 2})
-    settings.read({"pyramid_norm_groups": read_norm(neck)[1]}, "backbone")
+    settings.read({"pyramid_norm_groups": read_norm(neck, settings)[1]}, "backbone")
     neck.ignore("in_channels", "out_channels", "relu_before_extra_convs", "extra_convs_on_inputs")
 
 
@@ -101,47 +137,59 @@ def _read_proposals(rpn: Node, test: Node, settings: Settings) -> None:
     loss.require("use_sigmoid", True, cause="a softmax in the proposal network")
     loss.ignore("*")
     if "anchor_generator" in rpn:
-        settings.read(_anchors(rpn.child("anchor_generator")), "proposals")
+        _read_anchors(rpn.child("anchor_generator"), settings)
     settings.read({"proposal_delta_weights": _delta_weights(rpn, (1, 1, 1, 1))})
     rpn.ignore("in_channels", "feat_channels", "num_convs", "num_classes")
     rpn.ignore("loss_bbox", "reg_decoded_bbox", *_COPIED_IN)
 
     test.require("nms_across_levels", False)
-    test.ignore("nms_post")  # it was never applied
-    names = {
-        "pre_nms_top_n": ("nms_pre", int),
-        "post_nms_top_n": (test.spelling("max_per_img", "max_num"), int),
-        "iou_threshold": ("nms_thr", float),
-        "min_side": ("min_bbox_size", float),
-    }
-    own = _read_nms(test) | {
-        ours: test.get(key, 0, kind) for ours, (key, kind) in names.items() if key in test
-    }
-    own["min_side"] = max(0, own.get("min_side", 0))
-    settings.read(own | {"min_score": 0}, "proposals")
+    for ours, key in (
+        ("proposals.pre_nms_top_n", "nms_pre"),
+        ("proposals.post_nms_top_n", _key_of_post_nms(test, settings.peek("mmdet_version"))),
+    ):
+        if key in test:
+            with unless_given(settings, ours):
+                settings.read({ours: test.get(key, 0, Count)})
+    own = _read_nms(test) | {"min_score": 0, "min_side": max(0, test.get("min_bbox_size", 0.0))}
+    if "nms_thr" in test:
+        own["iou_threshold"] = test.get("nms_thr", 0.7)
+    settings.read(own, "proposals")
 
 
-def _anchors(generator: Node) -> dict[str, Any]:
+def _key_of_post_nms(test: Node, version: tuple[int, int] | None) -> str:
+    """Up to 2.9, `nms_post` limits the proposals, and `max_num` does nothing. Then they swap."""
+    is_old = version <= _LAST_WITH_NMS_POST if version else "max_per_img" not in test
+    if is_old and "nms" not in test:  # that came with 2.10, so it marks a newer file
+        return test.spelling("nms_post", "max_per_img", "max_num")
+    test.ignore("nms_post")
+    return test.spelling("max_per_img", "max_num")
+
+
+def _read_anchors(generator: Node, settings: Settings) -> None:
     require_type(generator, "AnchorGenerator", part="anchor")
     generator.require("strides", _STRIDES)
     generator.require("scale_major", True)
     generator.require("centers", None)
     generator.require("center_offset", 0)
-    generator.ignore("use_box_type")
+    generator.ignore(
+        "use_box_type", "base_sizes", "scales", "octave_base_scale", "scales_per_octave"
+    )
+    with unless_given(settings, "proposals.anchor_sizes"):
+        settings.read({"anchor_sizes": _anchor_sizes(generator)}, "proposals")
+    with unless_given(settings, "proposals.anchor_ratios"):
+        ratios: list[float] = generator.get("ratios", [], _PositiveNumbers)
+        settings.read({"anchor_ratios": [ratios] * len(_STRIDES)}, "proposals")
+
+
+def _anchor_sizes(generator: Node) -> list[list[float]]:
     bases = generator.get("base_sizes", None, _PositiveNumbers | None) or _STRIDES
     if "scales" in generator:
         scales: list[float] = generator.get("scales", [], _PositiveNumbers)
     else:
-        first, count = (
-            generator.get("octave_base_scale", 4.0),
-            generator.get("scales_per_octave", 1),
-        )
-        scales = [first * 2 ** (index / count) for index in range(max(1, count))]
-    ratios: list[float] = generator.get("ratios", [], _PositiveNumbers)
-    return {
-        "anchor_sizes": [[base * scale for scale in scales] for base in bases],
-        "anchor_ratios": [ratios] * len(_STRIDES),
-    }
+        first = generator.get("octave_base_scale", 4.0)
+        count = generator.get("scales_per_octave", 1, Count)
+        scales = [first * 2 ** (index / count) for index in range(count)]
+    return [[base * scale for scale in scales] for base in bases]
 
 
 def _delta_weights(head: Node, default_stds: DeltaWeights) -> tuple[float, ...]:
@@ -202,7 +250,7 @@ def _read_stage(stage: Node, settings: Settings) -> tuple[float, ...]:
     stage.require("with_cls", True)
     stage.require("with_reg", True)
     stage.require("predict_box_type", "hbox")
-    settings.read({"norm_groups": read_norm(stage)[1]}, "roi_head")
+    settings.read({"norm_groups": read_norm(stage, settings)[1]}, "roi_head")
     if "num_classes" in stage:
         settings.claims["classes"] = stage.get("num_classes", 80), stage.name("num_classes")
     stage.ignore("*_channels", "num_shared_*", "roi_feat_size", "reg_class_agnostic")
@@ -217,7 +265,7 @@ def _read_mask_head(heads: Node, test: Node, settings: Settings) -> None:
     threshold = test.get("mask_thr_binary", 0.5)
     if "mask_head" not in masks:
         if "bbox_roi_extractor" in heads:  # or the configuration is only a fragment
-            settings.left_out["masks"] = f"{heads.path} has no mask_head"
+            settings.switched_off["masks"] = f"{heads.path} has no mask_head"
         return
     settings.claims["masks"] = True, masks.name("mask_head")
     if "mask_iou_head" in masks:
@@ -229,7 +277,7 @@ def _read_mask_head(heads: Node, test: Node, settings: Settings) -> None:
         require_type(head.child("predictor_cfg"), "Conv", "Conv2d", part="mask classifier")
         head.require("upsample_cfg", {"type": "deconv", "scale_factor": 2})
         head.require("conv_kernel_size", 3)
-        settings.read({"norm_groups": read_norm(head)[1]}, "mask_head")
+        settings.read({"norm_groups": read_norm(head, settings)[1]}, "mask_head")
         head.ignore("*_channels", "num_*", "roi_feat_size", "class_agnostic", "loss_mask")
     if "mask_roi_extractor" in masks:
         pooling = _pooling(masks, "mask_roi_extractor")

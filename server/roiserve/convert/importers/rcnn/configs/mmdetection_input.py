@@ -1,111 +1,202 @@
-"""How an MMDetection model takes its images: its data preprocessor and its test pipeline."""
+"""How an MMDetection model takes its images: its test pipeline, and then its data preprocessor.
 
+We resize 8-bit pixels once, normalise them, and pad with zeros. Steps that come to the same are
+honoured, and any other that touches pixels or sizes is refused.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic import PositiveInt
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
 
-from roiserve.convert.importers.rcnn.configs.mmdetection_parts import require_type
-from roiserve.convert.importers.rcnn.configs.tree import Node, SomeNumbers, Unsupported
+from roiserve.convert.importers.rcnn.configs.mmdetection_parts import require_type, type_of
+from roiserve.convert.importers.rcnn.configs.tree import MISSING, Node, Unsupported, unless_given
 from roiserve.convert.importers.rcnn.settings import Settings
+from roiserve.spec.coco import COCO_NAMES
 
 _CELL = 32
+_LOADERS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
+_RESIZERS = (
+    *("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge"),
+    *("RandomResize", "RandomChoiceResize"),
+)
 _LEAVE_PIXELS_ALONE = (
-    *("LoadAnnotations", "LoadPanopticAnnotations", "PackDetInputs"),
-    *("RandomFlip", "ImageToTensor", "DefaultFormatBundle", "Collect"),
+    *("LoadAnnotations", "LoadPanopticAnnotations", "FilterAnnotations", "PackDetInputs"),
+    *("ImageToTensor", "DefaultFormatBundle", "Collect"),
 )
-_STEPS = (
-    "LoadImageFromFile",
-    "LoadImageFromNDArray",
-    "MultiScaleFlipAug",
-    "Resize",
-    "Normalize",
-    "Pad",
-)
+_STEPS = (*_LOADERS, *_RESIZERS, "RandomFlip", "Normalize", "Pad", *_LEAVE_PIXELS_ALONE)
+_SIDES = ("preprocessing.short_side", "preprocessing.long_side")
 _Scale = tuple[PositiveInt, PositiveInt]
+_Mean = tuple[float] | tuple[float, float, float]
+_Std = tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+_TOO_LITTLE_PADDING = f"padding to less than a multiple of {_CELL}"
 
 
 def read_input(root: Node, preprocessor: Node, settings: Settings) -> None:
-    if "mean" in preprocessor or "type" in preprocessor:  # version 3
-        require_type(preprocessor, "DetDataPreprocessor", part="data preprocessor")
-        to_rgb = preprocessor.get("bgr_to_rgb", False) | preprocessor.get("rgb_to_bgr", False)
-        _read_normalisation(preprocessor, to_rgb, settings)
-        preprocessor.require("pad_value", 0)
-        if "type" in preprocessor:
-            _read_padding(preprocessor, "pad_size_divisor", settings)
-        preprocessor.ignore("pad_mask", "pad_seg", "*_pad_value", "boxtype2tensor", "non_blocking")
-        preprocessor.ignore("batch_augments")
+    datasets = list(_test_datasets(root))
+    _read_class_names(datasets[-1], settings)
+    # The innermost data set's pipeline runs first.
+    pipelines = [(one, "pipeline") for one in reversed(datasets) if "pipeline" in one]
+    if not pipelines and "test_pipeline" in root:
+        pipelines = [(root, "test_pipeline")]
+    steps = [step for owner, key in pipelines for step in owner.children(key)]
 
-    dataset = _test_dataset(root)
-    for step in dataset.children("pipeline") if "pipeline" in dataset else ():
-        _read_step(step, settings)
-    if "img_norm_cfg" in root:
+    # Version 2 wraps its steps in one that sets their scale, and has no data preprocessor.
+    wrapper = next((step for step in steps if type_of(step) == "MultiScaleFlipAug"), None)
+    if wrapper:
+        wrapper.require("flip", False, cause="augmentation at test time")
+        wrapper.ignore("flip_direction", "img_scale", "scale_factor")
+        place = steps.index(wrapper)
+        steps[place : place + 1] = wrapper.children("transforms")
+
+    pixels = _Pixels(settings)
+    for step in steps:
+        _read_step(step, wrapper, pixels, settings)
+    if "mean" in preprocessor or "type" in preprocessor:
+        _read_preprocessor(preprocessor, pixels, settings)
+    elif not steps and "img_norm_cfg" in root:
         normalisation = root.child("img_norm_cfg")
-        _read_normalisation(normalisation, normalisation.get("to_rgb", True), settings)
+        pixels.normalise(normalisation, normalisation.get("to_rgb", True))
 
-    names = dataset.child("metainfo").raw("classes") or dataset.raw("classes")
-    if isinstance(names, list) and all(isinstance(name, str) for name in names):
-        settings.read({"labels": names})
+    if steps and not pixels.is_resized:
+        owner, key = pipelines[0]
+        with unless_given(settings, *_SIDES):
+            raise Unsupported(f"a Resize in {owner.name(key)}", MISSING, "an image at its own size")
+    if wrapper:
+        wrapper.require_all_read()
+        if not pixels.is_padded:
+            name = wrapper.name("transforms")
+            raise Unsupported(f"a Pad in {name}", MISSING, _TOO_LITTLE_PADDING)
+    if wrapper or pixels.is_normalised:  # or the configuration is only a fragment
+        pixels.record()
 
 
-def _test_dataset(root: Node) -> Node:
-    """The innermost of the data sets that wrap each other."""
+class _Pixels:
+    """What the steps so far have done to an image. Its normalisations add up to one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._mean, self._std = np.zeros(1), np.ones(1)  # in RGB order
+        self.is_bgr = True
+        self.is_resized = self.is_normalised = self.is_padded = False
+
+    def normalise(self, step: Node, swaps_channels: bool) -> None:
+        self.is_bgr ^= swaps_channels
+        self.is_normalised = True
+        to_rgb = slice(None, None, -1 if self.is_bgr else 1)
+        with unless_given(self._settings, "preprocessing.mean"):
+            mean = step.get("mean", None, _Mean | None) or [0]
+            self._mean = self._mean + self._std * mean[to_rgb]
+        with unless_given(self._settings, "preprocessing.std"):
+            std = step.get("std", None, _Std | None) or [1]
+            self._std = self._std * std[to_rgb]
+
+    def record(self) -> None:
+        values = {"mean": self._mean.tolist(), "std": self._std.tolist()}
+        self._settings.read(values, "preprocessing")
+        self._settings.read({"bgr": self.is_bgr})
+
+
+def _test_datasets(root: Node) -> Iterator[Node]:
+    """The data sets that wrap each other, outermost first."""
     if loader := next((key for key in ("test_dataloader", "val_dataloader") if key in root), None):
         dataset = root.child(loader)
     else:
-        dataset = root.child("data").children("test")[0]
+        dataset = (root.child("data").children("test") or [Node({})])[0]
+    yield dataset
     while key := next((key for key in ("dataset", "datasets") if key in dataset), None):
         dataset = (dataset.children(key) or [Node({})])[0]
-    return dataset
+        yield dataset
 
 
-def _read_step(step: Node, settings: Settings, is_version_2: bool = False) -> None:
-    name = require_type(step, *_STEPS, *_LEAVE_PIXELS_ALONE, part="step in the test pipeline")
-    if name.startswith("LoadImage"):
+def _read_class_names(dataset: Node, settings: Settings) -> None:
+    metainfo = dataset.child("metainfo")
+    names = metainfo.raw("classes") or metainfo.raw("CLASSES") or dataset.raw("classes")
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        settings.class_names["from its configuration"] = names
+    elif not names and type_of(dataset) == "CocoDataset":  # it then loads only COCO's classes
+        settings.class_names["from COCO, as in its CocoDataset"] = COCO_NAMES
+
+
+def _read_step(step: Node, wrapper: Node | None, pixels: _Pixels, settings: Settings) -> None:
+    name = require_type(step, *_STEPS, part="step in the test pipeline")
+    if pixels.is_padded and name not in ("RandomFlip", *_LEAVE_PIXELS_ALONE):
+        raise Unsupported(step.name("type"), name, "a change to an image after its padding")
+    if name in _LOADERS:
         step.require("color_type", "color", "grayscale", "unchanged")
-        step.require("channel_order", "bgr")
-        step.ignore("to_float32", "imdecode_backend", "backend_args", "file_client_args")
-    elif name == "MultiScaleFlipAug":
-        step.require("flip", False, cause="augmentation at test time")
-        step.ignore("flip_direction")
-        _read_scale(step, "img_scale", settings)
-        for inner in step.children("transforms"):
-            _read_step(inner, settings, is_version_2=True)
-    elif name == "Resize":
-        if not step.get("keep_ratio", is_version_2):
-            raise Unsupported(step.name("keep_ratio"), False, "stretching to a fixed size")
-        step.require("backend", "cv2")
-        step.require("interpolation", "bilinear")
-        step.ignore("*clip_*border")
-        if not is_version_2:
-            _read_scale(step, "scale", settings)
-        step.ignore("img_scale")  # the step around it has decided
+        step.require("to_float32", False, cause="resizing in floating point")
+        pixels.is_bgr = step.require("channel_order", "bgr", "rgb") == "bgr"
+        step.ignore("imdecode_backend", "backend_args", "file_client_args", "ignore_empty")
+    elif name in _RESIZERS:
+        _read_resizing(step, wrapper, pixels, settings)
+    elif name == "RandomFlip":
+        if not wrapper:  # which would overrule it
+            for key in ("prob", "flip_ratio"):
+                step.require(key, None, 0, cause="flipping at test time")
+        step.ignore("*")
     elif name == "Normalize":
-        _read_normalisation(step, step.get("to_rgb", True), settings)
+        pixels.normalise(step, step.get("to_rgb", True))
     elif name == "Pad":
-        if not is_version_2:
-            raise Unsupported(step.name("type"), name, "padding before normalisation")
-        step.require("pad_val", 0)
+        if not wrapper:  # version 3's also moves the edges that boxes are clipped to
+            raise Unsupported(step.name("type"), name, "padding before the data preprocessor")
+        step.require("pad_val", 0, {"img": 0, "masks": 0, "seg": 255})
+        step.require("size", None, cause="padding to a fixed size")
         _read_padding(step, "size_divisor", settings)
+        pixels.is_padded = True
     else:
         step.ignore("*")
     step.require_all_read()
 
 
-def _read_scale(step: Node, key: str, settings: Settings) -> None:
-    scale: Any = step.get(key, None, _Scale | tuple[_Scale])
-    sides = scale[0] if len(scale) == 1 else scale
-    settings.read({"short_side": min(sides), "long_side": max(sides)}, "preprocessing")
+def _read_resizing(step: Node, wrapper: Node | None, pixels: _Pixels, settings: Settings) -> None:
+    name = type_of(step)
+    if pixels.is_normalised:
+        raise Unsupported(step.name("type"), name, "resizing after normalisation")
+    step.require("backend", "cv2")
+    step.require("interpolation", "bilinear")
+    step.ignore("*clip_*border")
+    with unless_given(settings, *_SIDES):
+        if name != "Resize" or pixels.is_resized:
+            cause = "a second resizing" if pixels.is_resized else "this kind of resizing"
+            raise Unsupported(step.name("type"), name, cause)
+        if not step.get("keep_ratio", wrapper is not None):
+            raise Unsupported(step.name("keep_ratio"), False, "stretching to a fixed size")
+        sides = _sides(wrapper, "img_scale") if wrapper else _sides(step, "scale")
+        settings.read(dict(zip(_SIDES, sorted(sides), strict=True)))
+    if wrapper:  # it has decided the scale
+        step.ignore("img_scale", "multiscale_mode", "ratio_range")
+    if all(map(settings.is_given, _SIDES)):
+        step.ignore("*")
+    pixels.is_resized = True
 
 
-def _read_normalisation(node: Node, to_rgb: bool, settings: Settings) -> None:
-    order = slice(None, None, 1 if to_rgb else -1)
-    mean, std = node.get("mean", [0.0], SomeNumbers), node.get("std", [1.0], SomeNumbers)
-    settings.read({"mean": mean[order], "std": std[order]}, "preprocessing")
-    settings.read({"bgr": not to_rgb})
+def _sides(step: Node, key: str) -> Sequence[int]:
+    if key not in step:
+        step.require("scale_factor", None, cause="resizing by a factor")
+    step.ignore("scale_factor")
+    scale: Any = step.get(key, None, PositiveInt | _Scale | tuple[_Scale])
+    if isinstance(scale, int):
+        return scale, scale
+    sides: Sequence[int] = scale[0] if len(scale) == 1 else scale
+    return sides
+
+
+def _read_preprocessor(preprocessor: Node, pixels: _Pixels, settings: Settings) -> None:
+    require_type(preprocessor, "DetDataPreprocessor", part="data preprocessor")
+    if pixels.is_padded:
+        raise Unsupported(preprocessor.path, "set", "a change to an image after its padding")
+    swaps_channels = preprocessor.get("bgr_to_rgb", False) | preprocessor.get("rgb_to_bgr", False)
+    pixels.normalise(preprocessor, swaps_channels)
+    preprocessor.require("pad_value", 0)
+    if "type" in preprocessor:
+        _read_padding(preprocessor, "pad_size_divisor", settings)
+    preprocessor.ignore("pad_mask", "pad_seg", "*_pad_value", "boxtype2tensor", "non_blocking")
+    preprocessor.ignore("batch_augments")
 
 
 def _read_padding(node: Node, key: str, settings: Settings) -> None:
     step = node.get(key, 1)
     if step % _CELL:
-        raise Unsupported(node.name(key), step, f"padding to less than a multiple of {_CELL}")
+        raise Unsupported(node.name(key), step, _TOO_LITTLE_PADDING)
     settings.read({"canvas_step": step}, "preprocessing")

@@ -1,6 +1,10 @@
 """What the parts of an MMDetection configuration have in common."""
 
-from roiserve.convert.importers.rcnn.configs.tree import Node, Unsupported
+import re
+from typing import Any
+
+from roiserve.convert.importers.rcnn.configs.tree import Code, Node, Unsupported, unless_given
+from roiserve.convert.importers.rcnn.settings import Settings
 
 # The user's words for a kind of part that we lack, by a piece of its class's name.
 _CAUSES = {
@@ -16,12 +20,24 @@ _CAUSES = {
     "HybridTask": "Hybrid Task Cascade",
     "Panoptic": "panoptic segmentation",
 }
+_BATCH_NORMS = (
+    *("BN", "BN2d", "SyncBN", "MMSyncBN", "FrozenBN"),
+    *("BatchNorm2d", "SyncBatchNorm", "FrozenBatchNorm2d"),
+)
+_GROUP_NORMS = ("GN", "GroupNorm")
+
+
+def type_of(node: Node, default: str = "") -> Any:
+    """A part's class without its module. A file may give the class itself, in place of a name."""
+    named = node.raw("type", default)
+    if isinstance(named, Code) and re.fullmatch(r"[\w.]+", named.text):
+        named = named.text
+    return named.rpartition(".")[2] if isinstance(named, str) else named
 
 
 def require_type(node: Node, *allowed: str, part: str = "") -> str:
     """A part's class, which must be one of `allowed`. The first is the default."""
-    named = node.raw("type", allowed[0])
-    name = named.rpartition(".")[2] if isinstance(named, str) else named
+    name = type_of(node, allowed[0])
     if name not in allowed:
         causes = (cause for piece, cause in _CAUSES.items() if piece in str(name))
         raise Unsupported(node.name("type"), name, next(causes, part and f"this kind of {part}"))
@@ -29,14 +45,18 @@ def require_type(node: Node, *allowed: str, part: str = "") -> str:
     return str(name)
 
 
-def read_norm(node: Node, default: str = "no norm") -> tuple[str, int]:
+def read_norm(node: Node, settings: Settings, default: str = "no norm") -> tuple[str, int]:
     """A part's kind of normalisation, and its groups. It also requires plain convolutions."""
     require_type(conv := node.child("conv_cfg"), "Conv2d", "Conv", part="convolution")
     conv.require_all_read()
     if "norm_cfg" not in node:
         return default, 0
     norm = node.child("norm_cfg")
-    name = require_type(norm, "BN", "BN2d", "SyncBN", "MMSyncBN", "GN", part="normalisation")
-    norm.require("eps", 1e-5)
+    name = require_type(norm, *_BATCH_NORMS, *_GROUP_NORMS, part="normalisation")
     norm.ignore("requires_grad", "momentum", "stats_mode")
-    return ("GroupNorm", norm.get("num_groups", 32)) if name == "GN" else ("BatchNorm", 0)
+    if name in _GROUP_NORMS:
+        norm.require("eps", 1e-5)
+        return "GroupNorm", norm.get("num_groups", 32)
+    with unless_given(settings, "epsilon"):
+        norm.require("eps", 1e-5)
+    return "BatchNorm", 0

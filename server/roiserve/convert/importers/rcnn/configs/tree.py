@@ -8,11 +8,13 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from roiserve.convert.importers.rcnn.settings import Settings
+from roiserve.convert.importers.rcnn.settings import Settings, flag_of
 from roiserve.core.errors import ModelError, quoted
 
 _Value = TypeVar("_Value")
 SomeNumbers = Annotated[list[float], Field(min_length=1)]
+MISSING = object()
+"""Stands for the value of a part whose absence is the fault."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class Unsupported(ModelError):
 
     def __init__(self, key: str, value: Any, cause: str = "") -> None:
         self.key, self.cause = key, cause
-        if isinstance(value, Code):
+        if value is MISSING:
+            super().__init__(f"{cause} is not supported ({key} is missing)")
+        elif isinstance(value, Code):
             super().__init__(f"{key} is {quoted(value.text)}, which is code. Write its value there")
         elif cause:
             super().__init__(f"{cause} is not supported ({key} is {value!a:.100})")
@@ -111,12 +115,25 @@ class Node:
 
 
 @contextmanager
-def or_left_out(settings: Settings, head: str) -> Iterator[None]:
-    """Reads an instance head's settings. If one is unsupported, the import goes on without it."""
+def instance_head(settings: Settings, head: str) -> Iterator[None]:
+    """Reads an instance head's settings. An unsupported one is noted, for `--boxes-only`."""
     try:
         yield
     except Unsupported as error:
-        settings.left_out.setdefault(head, str(error))
+        settings.unsupported.setdefault(head, str(error))
+
+
+@contextmanager
+def unless_given(settings: Settings, *names: str) -> Iterator[None]:
+    """Reads settings that flags can give. With those flags, an unsupported value does no harm."""
+    try:
+        yield
+    except Unsupported as error:
+        flags = " and ".join(dict.fromkeys(map(flag_of, names)))
+        if not all(map(settings.is_given, names)):
+            error.args = (f"{error}. To use another value in its place, pass {flags}.",)
+            raise
+        settings.warnings.append(f"{error.key} is set aside for {flags}")
 
 
 def merged(base: Any, changes: Any) -> Any:
