@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find benchmarks ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake ops/cuda_toolchain.py $(filter ops/%,$(NATIVE))
 
-.PHONY: serve install test lint proto check-ort-api image-check package-check gpu-check gpu-wheels clean
+.PHONY: serve install frameworks test lint proto check-ort-api image-check package-check floor-check gpu-check gpu-wheels clean
 
 # Arguments for the server go in ARGS: make serve ARGS="--port 6000"
 serve: export ROISERVE_HTTP_PORT ?= 8051
@@ -50,6 +50,17 @@ build/tools:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
 		docker-compose grpcurl kubernetes-helm 'nginx>=1.28'
 
+# The real frameworks, each alone in an environment as old as its users'.
+frameworks: build/detectron2 build/mmdetection
+
+build/detectron2:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
+		python=3.10 'detectron2=0.6=cpu*' 'setuptools<80'
+
+build/mmdetection:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
+		python=3.8 mmdet=3.3 'mmcv=2.1=cpu*'
+
 clients/node/node_modules: clients/node/package-lock.json
 	cd clients/node && npm ci --ignore-scripts --no-audit --no-fund
 
@@ -85,6 +96,10 @@ image-check:
 
 package-check:
 	PYTHON=$(PYTHON) bash tests/deploy/package-check.sh
+
+# Needs Python 3.12. Tests can be chosen: make floor-check ARGS=tests/server/test_http.py
+floor-check:
+	bash tests/deploy/floor-check.sh $(ARGS)
 
 # Steps can be chosen: make gpu-check ARGS="operators serving"
 gpu-check: $(if $(wildcard $(VENV)/.installed),install)

@@ -16,6 +16,7 @@ main_job=(
   tests/server/test_cli.py
   tests/server/test_cli_manners.py
   tests/server/test_drawing.py
+  tests/server/test_model_dir.py
   tests/server/test_onnx_engine.py
   tests/server/test_telemetry.py
   tests/server/test_video.py
