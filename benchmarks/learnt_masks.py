@@ -16,8 +16,9 @@ from PIL import Image
 from benchmarks.half_precision import RoundingEngine
 from benchmarks.penn_fudan import DATA_FOLDER, WEIGHTS_FILE, mask_rcnn
 from roiserve.cli.main import app
+from roiserve.comparison.answers import Answer
 from roiserve.convert.importers.rcnn.checking import torchvisions_answer
-from roiserve.convert.importers.rcnn.comparing import Answer, our_answer
+from roiserve.core.instances import Detection
 from roiserve.engines.engine import Engine
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
@@ -42,15 +43,15 @@ def _import(out: Path) -> str:
 
 def _answer(engine: Engine, photo: LabelledPhoto) -> Answer:
     (instances,) = engine.run([photo.decode(engine.sizing)]).instances
-    return our_answer(instances, photo.size, engine.spec)
+    return Answer.of(instances, photo.size, engine.spec)
 
 
 def _print_row(
     name: str, answer: Callable[[LabelledPhoto], Answer], photos: list[LabelledPhoto]
 ) -> None:
     answers = list(map(answer, photos))
-    boxes = [one.detections for one in answers]
-    masks = [[rle["counts"] for rle in one.masks or ()] for one in answers]
+    boxes = [[Detection(x.label, x.score, x.box) for x in one.detections] for one in answers]
+    masks = [[x.mask.counts for x in one.detections if x.mask] for one in answers]
     scores = (coco_precisions(photos, boxes), mask_precisions(photos, boxes, masks))
     print(f"| {name} | {scores[0]['person'].ap:.2f} | {scores[1]['person'].ap:.2f} |", flush=True)
 

@@ -22,8 +22,9 @@ import typer
 from benchmarks import http_client
 from benchmarks.relay import Link, relay
 from benchmarks.server import Server
-from roiserve.convert.importers.rcnn.comparing import compare
-from roiserve.core.instances import Detection
+from roiserve.comparison.answers import Answer
+from roiserve.comparison.outcomes import DIFFERENCES, Kind, outcomes_of
+from roiserve.comparison.totals import EXACT
 from roiserve.store.folder import SPEC_FILE, open_folder
 from roiserve_client import AsyncClient, Error, Result
 from roiserve_client._folders import find_photos
@@ -232,12 +233,15 @@ class Soak:
 
     def _is_as_alone(self, image: bytes, result: Result) -> bool:
         alone = self._alone[result.model_digest, image]
-        ours, lone = (
-            [Detection(d.label, d.score, d.box) for d in r.detections] for r in (result, alone)
+        limits = self._thresholds[self._version_of[result.model_digest]]
+        lone, ours = (
+            Answer(one.detections, limits.min_score, limits.max_boxes) for one in (alone, result)
         )
-        agreement = compare(ours, lone, self._thresholds[self._version_of[result.model_digest]])
-        self.counts["boxes compared"] += agreement.matched
-        return (result.width, result.height, agreement.unmatched) == (alone.width, alone.height, 0)
+        kinds = Counter(outcome.kind for outcome in outcomes_of(lone, ours, EXACT))
+        self.counts["boxes compared"] += kinds[Kind.MATCHED]
+        self.counts["near ties"] += kinds[Kind.NEAR_TIE]
+        has_size = (result.width, result.height) == (alone.width, alone.height)
+        return has_size and not any(kinds[kind] for kind in DIFFERENCES)
 
     def _require(self, holds: bool, fault: str) -> None:
         if not holds:

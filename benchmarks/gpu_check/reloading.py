@@ -11,8 +11,9 @@ from random import Random
 from benchmarks.gpu_check.results import DEVICE, MODELS, PHOTOS, record
 from benchmarks.server import Server
 from benchmarks.soak import shrunk_copy
-from roiserve.convert.importers.rcnn.comparing import compare
-from roiserve.core.instances import Detection
+from roiserve.comparison.answers import Answer
+from roiserve.comparison.outcomes import DIFFERENCES, Kind, outcomes_of
+from roiserve.comparison.totals import EXACT
 from roiserve.store.folder import SPEC_FILE, open_folder
 from roiserve_client import Client
 
@@ -27,16 +28,16 @@ def main() -> None:
     flags = [f"--device={DEVICE}", "--precision=fp32", "--max-batch-size=4"]
     flags += ["--cuda-graphs", "--cuda-fusion"]
 
-    def detect(photo: int) -> list[Detection]:
+    def detect(photo: int) -> Answer:
         result = client.detect(photos[photo], min_score=thresholds.min_score)
-        return [Detection(one.label, one.score, one.box) for one in result.detections]
+        return Answer(result.detections, thresholds.min_score, thresholds.max_boxes)
 
     def call(seed: int) -> Counter[str]:
         counts, random = Counter[str](), Random(seed)
         while not done.is_set():
             photo = random.randrange(len(photos))
-            agreement = compare(detect(photo), alone[photo], thresholds)
-            counts.update(calls=1, **agreement._asdict())
+            outcomes = outcomes_of(alone[photo], detect(photo), EXACT)
+            counts.update(["calls", *(outcome.kind for outcome in outcomes)])
         return counts
 
     with (
@@ -56,9 +57,10 @@ def main() -> None:
             done.set()
         counts = sum(running, Counter[str]())
         reloads = server.metric("roiserve_reloads_total", outcome="loaded")
-    boxes = {"boxes_matched": counts["matched"], "boxes_unmatched": counts["unmatched"]}
+    matched, unmatched = counts[Kind.MATCHED], sum(counts[kind] for kind in DIFFERENCES)
+    boxes = {"boxes_matched": matched, "boxes_unmatched": unmatched}
     record("Reload", reloads=reloads, calls=counts["calls"], **boxes)
-    sys.exit(not (reloads and counts["matched"]) or counts["unmatched"] > 0)
+    sys.exit(not (reloads and matched) or unmatched > 0)
 
 
 if __name__ == "__main__":

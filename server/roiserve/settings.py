@@ -61,7 +61,7 @@ PrecisionOption = Annotated[
     _option(
         COMPUTING,
         "precision",
-        "By default fp16 on CUDA, bf16 on a CPU that is fast at it, or else int8 if calibrated.",
+        "By default fp16 on CUDA. On a CPU fp32, or the fastest that a calibration allows.",
     ),
 ]
 

@@ -16,14 +16,15 @@ from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms.functional import to_tensor
 
+from roiserve.comparison.answers import Answer
+from roiserve.comparison.totals import Comparison
 from roiserve.convert.importers.rcnn.checking import torchvisions_answer
-from roiserve.convert.importers.rcnn.comparing import Answer, compare, compare_whole, our_answer
 from roiserve.core.images import Size
-from roiserve.core.instances import Detection
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoding import decode
 from roiserve.store.hub import DETR_RESNET_50
+from roiserve_client import Box, Detection, Keypoint, Mask
 from tests.server.peers import seeding
 from tests.server.seeded import encode, even_out_levels
 
@@ -119,13 +120,20 @@ def restore_recorded(name, folder):
     return dict(zip(seeding.WHOLE_PHOTO_SIZES, about["answers"], strict=True))
 
 
-def recorded_answer(recorded, size, labels):
-    masks = [{"size": list(size), "counts": counts} for counts in recorded.get("masks", ())]
-    return Answer(
-        [Detection(labels[int(label)], score, box) for label, score, *box in recorded["rows"]],
-        masks or None,
-        np.array(recorded["keypoints"]) if "keypoints" in recorded else None,
-    )
+def recorded_answer(recorded, size, spec):
+    detections = [
+        Detection(
+            spec.labels[int(label)],
+            score,
+            Box(*box),
+            mask=Mask(size, recorded["masks"][row]) if "masks" in recorded else None,
+            keypoints=tuple(map(Keypoint._make, recorded["keypoints"][row]))
+            if "keypoints" in recorded
+            else None,
+        )
+        for row, (label, score, *box) in enumerate(recorded["rows"])
+    ]
+    return Answer(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
 
 def save_as_detectron2(weights, path):
@@ -141,29 +149,35 @@ def answers_of(engine, *images):
     return engine.run([decode(encode(image), sizing) for image in images]).instances
 
 
+def assert_same_answer(expected, found, at_least):
+    """Every object matches, with no allowance for near ties. Those at a cut-off may not."""
+    comparison = Comparison()
+    comparison.add(Path("photo"), expected, found)
+    assert comparison.counts["matched"] == comparison.objects >= at_least, comparison.counts
+
+
 def assert_agree(ours, theirs, spec, at_least=15):
-    """Boxes within half a pixel and scores within 0.001, ties at a cut-off aside."""
-    agreement = compare(ours, theirs, spec.thresholds)
-    assert agreement.unmatched == 0
-    assert agreement.matched >= at_least
+    """Boxes within half a pixel and scores within 0.001."""
+    limits = spec.thresholds.min_score, spec.thresholds.max_boxes
+    ours, theirs = (
+        Answer([Detection(x.label, x.score, Box(*x.box)) for x in side], *limits)
+        for side in (ours, theirs)
+    )
+    assert_same_answer(theirs, ours, at_least)
 
 
 def assert_agree_whole(engine, image, theirs, at_least=15):
     """As `assert_agree`, with masks at an IoU of 0.99 and keypoints within a pixel."""
-    ours = our_answer(*answers_of(engine, image), Size(image.height, image.width), engine.spec)
-    assert (ours.masks is None, ours.keypoints is None) == (
-        theirs.masks is None,
-        theirs.keypoints is None,
-    )
-    for what, agreement in compare_whole(ours, theirs, engine.spec.thresholds).items():
-        assert agreement.unmatched == 0, what
-        assert agreement.matched >= at_least, what
-    if ours.masks:  # masks that were all empty or all full would show little
-        assert max(len(mask["counts"]) for mask in ours.masks) > 100
-    if ours.keypoints is not None:
-        np.testing.assert_allclose(
-            ours.keypoints[0, :, 2], theirs.keypoints[0, :, 2], rtol=2e-3, atol=1e-5
-        )
+    ours = Answer.of(*answers_of(engine, image), Size(image.height, image.width), engine.spec)
+    assert_same_answer(theirs, ours, at_least)
+    best, their_best = ours.detections[0], theirs.detections[0]
+    assert (best.mask is None) == (their_best.mask is None)
+    assert (best.keypoints is None) == (their_best.keypoints is None)
+    if best.mask:  # masks that were all empty or all full would show little
+        assert max(len(one.mask.counts) for one in ours.detections) > 100
+    if best.keypoints:
+        scores = ([point.score for point in one.keypoints] for one in (best, their_best))
+        np.testing.assert_allclose(*scores, rtol=2e-3, atol=1e-5)
 
 
 def assert_gives_torchvisions_answers(folder, model, engine="torch"):

@@ -3,10 +3,8 @@
 from collections import OrderedDict
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from pycocotools import mask as coco_masks
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection import keypoint_rcnn
@@ -15,12 +13,9 @@ from torchvision.ops import MultiScaleRoIAlign
 
 import roiserve as package
 from roiserve.convert.importers.rcnn.checking import torchvisions_answer
-from roiserve.convert.importers.rcnn.comparing import Answer, compare_whole
 from roiserve.core.errors import ModelError
-from roiserve.core.instances import Detection
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
-from roiserve.spec import Thresholds
 from tests.server.running import roiserve_here as roiserve
 from tests.server.seeded import seed_weights
 from tests.server.sources import (
@@ -59,9 +54,7 @@ def test_files_that_the_frameworks_own_savers_wrote(tmp_path, caplog, name, kind
     for engine_name in engines:
         engine = open_engine(str(tmp_path / "out"), "cpu", PlanOptions(engine_name, "fp32"))
         for size, answer in answers.items():
-            assert_agree_whole(
-                engine, photo(*size), recorded_answer(answer, size, engine.spec.labels)
-            )
+            assert_agree_whole(engine, photo(*size), recorded_answer(answer, size, engine.spec))
     assert engine.spec.labels[1] == ("bee" if name.startswith("mmdetection") else "1")
 
 
@@ -150,17 +143,3 @@ def test_a_backbone_that_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(ModelError, match="its backbone gives NaN"):
         package.import_torchvision(broken, tmp_path / "out")
     assert not any(tmp_path.iterdir())
-
-
-def test_the_comparison_of_masks_and_keypoints_can_fail():
-    limits = Thresholds(min_score=0.05, iou_threshold=0.5, max_boxes=9)
-
-    def cat(rows, x):
-        pixels = np.zeros((200, 9), np.uint8, order="F")
-        pixels[:rows] = 1
-        points = np.array([[[x, 0, 1], [5, 5, 1]]])
-        return Answer([Detection("cat", 0.9, (0, 0, 9, 9))], [coco_masks.encode(pixels)], points)
-
-    near, far = (compare_whole(one, cat(200, 0), limits) for one in (cat(199, 0.9), cat(197, 1.1)))
-    assert near == {"boxes": (1, 0), "masks": (1, 0), "keypoints": (2, 0)}
-    assert far == {"boxes": (1, 0), "masks": (0, 1), "keypoints": (1, 1)}

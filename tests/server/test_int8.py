@@ -1,27 +1,26 @@
 import copy
 import shutil
+from statistics import mean
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from torch.utils._pytree import tree_leaves
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from typer.testing import CliRunner
 
 import roiserve
 from roiserve.cli.main import app
-from roiserve.convert.calibrate import backbone_error
-from roiserve.core.errors import DataError, ModelError
-from roiserve.engines import choice
+from roiserve.core.errors import DataError
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoding import decode
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import measure
-from roiserve.optimize.int8 import Quantiser
+from roiserve.optimize.int8 import Quantised, Quantiser
 from roiserve.optimize.int8_linear import PooledInt8Linear, RowScaledInt8Linear
 from roiserve.optimize.int8_pyramid import level_limits
-from roiserve.store.folder import CALIBRATION_FILE, load_model
+from roiserve.store.folder import load_model
 from tests.conftest import ON_X86
 from tests.server import seeded, sources
 from tests.server.running import roiserve_here
@@ -30,11 +29,6 @@ pytestmark = [
     pytest.mark.usefixtures("seeded_hub"),
     pytest.mark.skipif(not ON_X86, reason="needs an x86 CPU"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _without_bfloat16(monkeypatch):
-    monkeypatch.setattr(choice, "cpu_multiplies_bfloat16", lambda: False)
 
 
 @pytest.fixture
@@ -57,22 +51,26 @@ def calibrated(model_folder, photos):
     return calibrated_copy(model_folder, photos)
 
 
-def on_cpu(folder, precision="auto"):
+def on_cpu(folder, precision="int8"):
     return open_engine(str(folder), "cpu", PlanOptions(precision=precision))
 
 
+@torch.inference_mode()
 def error_in_int8(folder):
-    """On a photo that it was not calibrated on. Seeded heads have too many ties to judge by."""
+    """In the backbone's maps, on a new photo. Seeded heads have too many ties to judge by."""
     model = load_model(str(folder))
-    settings = model.spec.preprocessing
+    settings, plain = model.spec.preprocessing, model.detector.eval()
     image = decode(seeded.encode(seeded.photo(128, 96, 7)), settings.sizing)
-    return backbone_error(model.detector, model.calibration, iter([Batching(settings)([image])]))
+    pixels, fast = Batching(settings)([image]).pixels, copy.deepcopy(plain)
+    optimize_for_cpu(fast, int8=model.calibration)
+    exact, near = (tree_leaves(one.backbone(pixels)) for one in (plain, fast))
+    if (limits := level_limits(plain, model.calibration)) is not None:
+        near = [Quantised(level, Quantiser.spanning(limits)).floats() for level in near]
+    return mean(float((a - b).norm() / b.norm()) for a, b in zip(near, exact, strict=True))
 
 
-def test_auto_is_int8_once_calibrated_and_batch_mates_change_nothing(model_folder, calibrated):
-    assert on_cpu(model_folder).plan.precision == "fp32"
+def test_int8_is_near_float32_and_batch_mates_change_nothing(calibrated):
     engine, image = on_cpu(calibrated), seeded.photo(128, 96, 7)
-    assert engine.plan.precision == "int8"
     assert 0 < error_in_int8(calibrated) < 0.1
     glaring = image.point(lambda tone: 255 * (tone > 128))
     alone, in_company = (sources.answers_of(engine, image, *mates)[0] for mates in ([], [glaring]))
@@ -100,40 +98,6 @@ def test_a_box_head_of_odd_width_runs_in_int8(photos, tmp_path):
     layers = on_cpu(folder, "int8")._detector.roi_head.hidden
     assert isinstance(layers[0], PooledInt8Linear)
     assert not isinstance(layers[1], RowScaledInt8Linear)
-
-
-def test_a_backbone_that_rounds_badly_is_left_in_float32(photos, tmp_path, caplog):
-    model = sources.torchvision_model("resnet18", **sources.SMALL)
-    block = model.backbone.body.layer3[0]
-    block.bn1.bias[0], block.conv2.weight.data[:, 0] = 1e4, 0
-    roiserve.import_torchvision(model, tmp_path / "it")
-    assert on_cpu(calibrated_copy(tmp_path / "it", photos)).plan.precision == "fp32"
-    assert "left without int8" in caplog.text
-
-
-def test_a_calibration_that_does_not_fit_is_not_used(calibrated, caplog):
-    file = calibrated / CALIBRATION_FILE
-    good, name = load_file(file), "backbone.neck.c4.0.input_means"
-    faults = {
-        "other weights": good | {"weights_sha256": good["weights_sha256"] + 1},
-        "are damaged": good | {name: good[name] / 0},
-        "has no": {key: value for key, value in good.items() if key != name},
-        "header": None,
-    }
-    for cause, tensors in faults.items():
-        save_file(tensors, file) if tensors else file.write_bytes(b"half a file")
-        assert on_cpu(calibrated).plan.precision == "fp32"
-        assert cause in caplog.text
-    with pytest.raises(ModelError, match="int8 needs a calibration"):
-        on_cpu(calibrated, "int8")
-
-
-def test_auto_takes_a_graph_unless_int8_is_to_be_had(calibrated):
-    (calibrated / "model.onnx").touch()
-    assert on_cpu(calibrated).plan.engine == "torch"
-    (calibrated / CALIBRATION_FILE).unlink()
-    with pytest.raises(ModelError, match="ONNX Runtime cannot load"):
-        on_cpu(calibrated)
 
 
 def test_a_bad_photo_is_named_and_left_out(model_folder, photos, caplog):

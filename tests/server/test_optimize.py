@@ -87,7 +87,7 @@ def _probe_again():
             *PROBES.values(),
             has_winograd,
             nnpack.has_nnpack,
-            onednn.cpu_multiplies_bfloat16,
+            onednn.has_onednn_bfloat16,
         ):
             probe.cache_clear()
 
@@ -136,7 +136,7 @@ def test_a_fast_path_that_gives_wrong_answers_is_not_used(caplog):
 def test_the_probes_pass_here_and_leave_the_random_numbers_alone(caplog):
     state = torch.get_rng_state()
     assert all([onednn.has_onednn(), has_int8(), nnpack.has_nnpack()])
-    onednn.cpu_multiplies_bfloat16()
+    onednn.has_onednn_bfloat16()
     assert not caplog.text
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -13,7 +13,6 @@ import roiserve as package
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.convert.export import export_folder
 from roiserve.convert.importers.rcnn.checking import torchvisions_answer
-from roiserve.convert.importers.rcnn.comparing import Answer, compare_whole
 from roiserve.core.images import RowLimit
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import Plan, PlanOptions
@@ -29,6 +28,7 @@ from tests.server.running import http_client
 from tests.server.running import roiserve_here as roiserve
 from tests.server.scenes import scene
 from tests.server.seeded import LABELS, encode, photo, torchvision_whole
+from tests.server.sources import assert_same_answer
 
 PICTURE = photo(260, 180)
 PHOTO = encode(PICTURE)
@@ -48,12 +48,9 @@ def found(served):
 
 def test_grpc_gives_torchvisions_answers(folder_of, found):
     spec = open_folder(str(folder_of("whole"))).spec
-    ours = Answer(
-        found, [one.mask.rle for one in found], np.array([one.keypoints for one in found])
-    )
     theirs = torchvisions_answer(torchvision_whole(), PICTURE, spec)
-    agreements = compare_whole(ours, theirs, spec.thresholds)
-    assert agreements == {"boxes": (20, 0), "masks": (20, 0), "keypoints": (60, 0)}
+    assert all(one.mask and len(one.keypoints) == 3 for one in [*found, *theirs.detections])
+    assert_same_answer(theirs, theirs._replace(detections=found), at_least=20)
     for one in found:
         assert LABELS[one.class_id] == one.label
         np.testing.assert_array_equal(one.mask.to_array(), coco_masks.decode(one.mask.rle))

@@ -147,8 +147,7 @@ def test_a_letterboxed_image_lies_in_the_middle_of_grey(small, tmp_path, device)
         assert all(0 <= one.box[0] < one.box[2] <= width for one in found)
 
 
-def test_auto_stays_in_float32_on_a_cpu_and_int8_is_explained(small, tmp_path, monkeypatch):
-    monkeypatch.setattr("roiserve.engines.choice.cpu_multiplies_bfloat16", lambda: True)
+def test_auto_stays_in_float32_on_a_cpu_and_int8_is_explained(small, tmp_path):
     roiserve_here("import", *small, "--out", tmp_path / "it")
     assert (
         open_engine(str(tmp_path / "it"), "cpu", PlanOptions(engine="torch")).plan.precision
@@ -159,7 +158,6 @@ def test_auto_stays_in_float32_on_a_cpu_and_int8_is_explained(small, tmp_path, m
 
 
 def test_a_large_yolo_takes_onnx_runtime_only_where_pytorch_has_no_winograd(tmp_path, monkeypatch):
-    monkeypatch.setattr("roiserve.engines.choice.cpu_multiplies_bfloat16", lambda: True)
     (cfg := tmp_path / "dense.cfg").write_text(SMALL_CFG.replace("groups=8", "groups=1"))
     roiserve_here(
         "import", cfg, write_weights(cfg, tmp_path / "w.weights"), "--out", tmp_path / "it"

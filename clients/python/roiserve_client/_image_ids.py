@@ -18,7 +18,9 @@ def ids_from_names(photos: Sequence[Path]) -> dict[Path, int | str]:
     return _distinct({photo: int(photo.stem) if numbered else photo.stem for photo in photos})
 
 
-def ids_by_file_name(images: Iterable[tuple[str, _Id]], photos: Sequence[Path], source: Path) -> dict[Path, _Id]:
+def ids_by_file_name(
+    images: Iterable[tuple[str, _Id]], photos: Sequence[Path], source: Path
+) -> dict[Path, _Id]:
     """The id of the file whose path ends most like each photo's, among those in `source`."""
     by_name = defaultdict(list)
     for file_name, image_id in images:

@@ -55,7 +55,7 @@ class Result:
     model_digest: str = ""
     """The SHA-256 of the weights that answered."""
     model_version: str = ""
-    """A digest of those weights and of the model's settings."""
+    """A digest of those weights, the model's settings and its precision."""
     request_id: str = field(default="", compare=False)
     """The id in the server's log."""
     timings: dict[str, float] = field(default_factory=dict, compare=False)

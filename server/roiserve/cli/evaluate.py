@@ -96,9 +96,10 @@ def evaluate(
 ) -> None:
     """Measure a model's average precision, and find its best thresholds."""
     from roiserve.cli.answering import ask_server, run_engine
+    from roiserve.comparison.side_by_side import prepare_folder
     from roiserve.engines.opening import open_engine
     from roiserve.engines.plan import PlanOptions
-    from roiserve.training.worst_photos import draw_worst, prepare_folder
+    from roiserve.training.worst_photos import draw_worst
 
     tune_process()
     photos = _photos_to_score(data)

@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 import roiserve
+from roiserve.cli.compare import compare
 from roiserve.cli.evaluate import evaluate
 from roiserve.cli.export import export
 from roiserve.cli.help import Command, Program
-from roiserve.cli.importing import import_model
+from roiserve.cli.importing import import_model, print_recorder
 from roiserve.cli.process import tune_process
 from roiserve.cli.serve import serve
 from roiserve.cli.train import train
@@ -82,6 +83,14 @@ _add(
     "model.pth --out my-model --labels labels.txt",
     "model_final.pth config.yaml --out my-model --calibrate photos/",
 )
+_add(
+    "compare",
+    compare,
+    _MODELS,
+    "results.json my-model photos/ --annotations val.json",
+    "localhost:50051/cars new-model photos/ --draw worst/",
+)
+_add("recorder", print_recorder, _MODELS, "> recorder.py")
 _add("export", export, _MODELS, "my-model --out my-onnx")
 _add("train", train, _MODELS, "labelled/ --out my-model", "aerial/ --out cars --tile 576")
 _add("eval", evaluate, _MODELS, "my-model labelled/ --draw worst/")

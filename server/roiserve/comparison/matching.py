@@ -1,15 +1,25 @@
 """Pairs up the objects that two sides found in one image."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roiserve.core.boxes import iou
-from roiserve.core.instances import Detection
 
 _MIN_IOU_OF_ONE_OBJECT = 0.5
+
+
+class Detected(Protocol):
+    """What the pairing reads of a detection."""
+
+    @property
+    def label(self) -> str: ...
+    @property
+    def score(self) -> float: ...
+    @property
+    def box(self) -> Sequence[float]: ...
 
 
 class Tolerance(NamedTuple):
@@ -23,6 +33,27 @@ class Tolerance(NamedTuple):
     pixels: float = 0.5
     """For each edge of the box."""
     share_of_side: float = 0.0
+    """For the box's edges and its keypoints."""
+    keypoint_pixels: float = 1.0
+    mask_iou: float = 0.99
+    share_of_objects: float = 0.0
+    """How many of the objects may differ by more than all this."""
+
+    def for_score(self, score: float) -> float:
+        return max(self.score, self.share_of_score * score)
+
+
+class Columns:
+    """N detections as arrays."""
+
+    def __init__(self, detections: Sequence[Detected]) -> None:
+        self.labels = np.array([one.label for one in detections], dtype=object)
+        self.scores = np.array([one.score for one in detections], dtype=float)
+        self.boxes = np.array([one.box for one in detections], dtype=float).reshape(-1, 4)
+
+    def overlaps(self, one: Detected) -> NDArray[np.float64]:
+        """[N]: each one's IoU with `one`, or 0 if it is of another class."""
+        return np.where(self.labels == one.label, iou(np.array(one.box), self.boxes), 0.0)
 
 
 class Pairing(NamedTuple):
@@ -39,30 +70,29 @@ class Pairing(NamedTuple):
 
 
 def pair_up(
-    expected: Sequence[Detection], found: Sequence[Detection], tolerance: Tolerance
+    expected: Sequence[Detected], found: Sequence[Detected], tolerance: Tolerance
 ) -> Pairing:
     """Gives each expected object the closest found one that is still free, best score first."""
-    labels = np.array([one.label for one in found], dtype=object)
-    scores = np.array([one.score for one in found])
-    boxes = np.array([one.box for one in found], dtype=float).reshape(-1, 4)
+    columns = Columns(found)
+    labels, scores, boxes = columns.labels, columns.scores, columns.boxes
     is_free = np.ones(len(found), dtype=bool)
 
-    def distances_within_tolerance(one: Detection, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+    def distances_within_tolerance(one: Detected, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         x1, y1, x2, y2 = one.box
         sides = np.array([x2 - x1, y2 - y1] * 2)
         max_offsets = np.maximum(tolerance.pixels, tolerance.share_of_side * sides)
-        max_gap = max(tolerance.score, tolerance.share_of_score * one.score)
+        max_gap = tolerance.for_score(one.score)
         offsets, gaps = np.abs(boxes[rows] - one.box), np.abs(scores[rows] - one.score)
         is_within = (offsets <= max_offsets).all(1) & (gaps <= max_gap)
         return np.where(is_within, offsets.max(1) + gaps, np.inf)
 
-    def distances_by_overlap(one: Detection, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+    def distances_by_overlap(one: Detected, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         overlaps = iou(np.array(one.box), boxes[rows])
         return np.where(overlaps >= _MIN_IOU_OF_ONE_OBJECT, 1 - overlaps, np.inf)
 
     def take_closest(
         waiting: Sequence[int],
-        distances_of: Callable[[Detection, NDArray[np.intp]], NDArray[np.float64]],
+        distances_of: Callable[[Detected, NDArray[np.intp]], NDArray[np.float64]],
     ) -> tuple[list[tuple[int, int]], list[int]]:
         pairs, alone = [], []
         for row in waiting:

@@ -1,66 +1,66 @@
-"""Gives a model folder what it needs to run in int8."""
+"""Tries a model's lower precisions on typical photos, and records which of them may be served."""
 
-import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import mean
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from roiserve.convert.precision_check import BEST_ROWS, answers_in, drift_between
 from roiserve.core.errors import DataError, ImageError, ModelError
-from roiserve.core.images import DecodedImage, RowLimit, Size
+from roiserve.core.images import DecodedImage, Size
 from roiserve.images.decoding import decode, decode_crop, decode_whole
 from roiserve.images.tiles import tiles_of
-from roiserve.models.detector import ImageBatch
 from roiserve.models.preprocessing.batching import Batching
-from roiserve.optimize import optimize_for_cpu
-from roiserve.optimize.calibration import Calibration, measure, quantisable, serialise
-from roiserve.optimize.int8 import Quantised, Quantiser, has_int8
-from roiserve.optimize.int8_pyramid import level_limits
+from roiserve.optimize import runs_on_this_cpu
+from roiserve.optimize.calibration import Calibration, measure, quantisable
 from roiserve.spec import ModelSpec
-from roiserve.store.folder import CALIBRATION_FILE, load_model
+from roiserve.store.calibration_file import LOWER_PRECISIONS, CalibrationFile, serialise
+from roiserve.store.folder import CALIBRATION_FILE, Model, load_model
 from roiserve.system.files import write_whole
 from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
-_MAX_PHOTOS, _PHOTOS_TO_TRY = 32, 3
-_MAX_ERROR = 0.1
-_BEST_ROWS = RowLimit(min_score=0.0, max_rows=8)  # the instance heads must run on every photo
+_MAX_PHOTOS = 32
 
 
-def calibrate_folder(folder: Path, photos: Sequence[Path]) -> None:
-    """Measures a folder's model on up to 32 of the photos, and writes its calibration.
-
-    The calibration is left out if int8 would change the backbone's output too much.
-    """
+def calibrate_folder(folder: Path, photos: Sequence[Path]) -> list[str]:
+    """Writes a folder's calibration, from up to 32 of the photos. Returns a report's lines."""
+    (folder / CALIBRATION_FILE).unlink(missing_ok=True)  # an earlier one may be void, and warn
     model = load_model(str(folder))
-    if not quantisable(model.detector):
-        raise ModelError(f"a {model.spec.family} model has no int8 form to calibrate")
-    settings = model.spec.preprocessing
-
-    _log.info("Calibrating for int8 on %d photos", min(len(photos), _MAX_PHOTOS))
+    if model.spec.native_size:
+        raise ModelError(f"a {model.spec.family} model runs in fp32 only, so has no calibration")
+    _log.info("Calibrating on %d photos", min(len(photos), _MAX_PHOTOS))
     images = _sample(photos, model.spec)
+    ranges = _measure_ranges(model, images) if quantisable(model.detector) else {}
 
-    def batches(max_photos: int) -> Iterator[ImageBatch]:
-        count = min(len(images), max_photos)
-        for index in with_progress(range(count), count, "Calibrating"):
-            batch = Batching(settings)([images[index * len(images) // count]])
-            yield batch._replace(row_limits=torch.tensor([_BEST_ROWS]))
+    exact = answers_in("fp32", model, ranges, images)
+    allowed, report = [], []
+    for precision in (one for one in LOWER_PRECISIONS if ranges or one != "int8"):
+        if not runs_on_this_cpu(precision):
+            report.append(f"{precision} is not allowed, since this CPU cannot try it.")
+            continue
+        drift = drift_between(exact, answers_in(precision, model, ranges, images))
+        if drift.is_acceptable:
+            allowed.append(precision)
+        report.append(f"{precision} is {'' if drift.is_acceptable else 'not '}allowed: {drift}.")
+    if allowed:
+        report.append("A CPU will serve the fastest of those allowed. --precision fp32 is exact.")
+    else:
+        report.append("A CPU will serve the model in fp32.")
+    calibration = CalibrationFile(ranges, tuple(allowed))
+    write_whole(folder / CALIBRATION_FILE, serialise(calibration, model.spec, model.digest))
+    return report
 
+
+def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration:
+    batching, row_limits = Batching(model.spec.preprocessing), torch.tensor([BEST_ROWS])
+    batches = (
+        batching([image])._replace(row_limits=row_limits)
+        for image in with_progress(images, len(images), "Measuring ranges")
+    )
     model.detector.eval().to(memory_format=torch.channels_last)
-    calibration = measure(model.detector, batches(_MAX_PHOTOS))
-    file = folder / CALIBRATION_FILE
-    if has_int8():
-        error = backbone_error(model.detector, calibration, batches(_PHOTOS_TO_TRY))
-        _log.info("In int8, the backbone's output changes by %.1f%%", 100 * error)
-        if not error <= _MAX_ERROR:
-            _log.warning("warning: that is too much, so the model is left without int8")
-            file.unlink(missing_ok=True)
-            return
-    write_whole(file, serialise(calibration, model.digest))
+    return measure(model.detector, batches)
 
 
 def _sample(photos: Sequence[Path], spec: ModelSpec) -> list[DecodedImage]:
@@ -85,21 +85,3 @@ def _decode(file: bytes, spec: ModelSpec, share: float) -> DecodedImage:
     picture = decode_whole(file)
     tiles = tiles_of(Size(picture.height, picture.width), spec.tile, sizing)
     return decode_crop(picture, tiles[int(share * len(tiles))], sizing)
-
-
-@torch.inference_mode()
-def backbone_error(
-    detector: nn.Module, calibration: Calibration, photos: Iterator[ImageBatch]
-) -> float:
-    """The mean relative error, by the L2 norm, that int8 causes in the backbone's maps."""
-    quantised = copy.deepcopy(detector)
-    optimize_for_cpu(quantised, int8=calibration)
-    backbones = [one.get_submodule("backbone") for one in (detector, quantised)]
-    errors, limits = [], level_limits(detector, calibration)
-    for photo in photos:
-        levels = zip(*(tree_leaves(one(photo.pixels)) for one in backbones), strict=True)
-        for exact, near in levels:
-            if limits is not None:
-                near = Quantised(near, Quantiser.spanning(limits)).floats()
-            errors.append(float((near - exact).norm() / exact.norm()))
-    return mean(errors)

@@ -34,7 +34,7 @@ def encode_masks(
     if rule.whole_pixels:
         boxes = _on_whole_pixels(boxes, probabilities.shape[-1])
     return [
-        _compress(_run_lengths(one, box, size, rule.threshold))
+        compress_runs(_run_lengths(one, box, size, rule.threshold))
         for one, box in zip(probabilities, boxes.tolist(), strict=True)
     ]
 
@@ -85,7 +85,7 @@ def _run_lengths(
     return runs
 
 
-def _compress(runs: NDArray[np.int64]) -> str:
+def compress_runs(runs: NDArray[np.int64]) -> str:
     """COCO's text form of run lengths.
 
     From the fourth on, a length is stored as its difference from the last but one. Each number is

@@ -30,7 +30,7 @@ class Result(NamedTuple):
     batch_size: int
     """How many images, this one included, the model ran together."""
     model_version: str
-    """A digest of the model's weights and settings."""
+    """A digest of the model's weights, settings and precision."""
     request_id: str
     timings: Mapping[str, float]
     """The seconds that the request has spent in each stage so far."""

@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 
 from roiserve.core.errors import ModelError
+from roiserve.engines.cpu_timing import fastest_on_cpu
 from roiserve.engines.memory import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.models.families import FAMILIES
+from roiserve.optimize import runs_on_this_cpu
 from roiserve.optimize.calibration import quantisable
 from roiserve.optimize.int8 import has_int8
-from roiserve.optimize.onednn import cpu_multiplies_bfloat16, has_onednn
+from roiserve.optimize.onednn import has_onednn
 from roiserve.store.folder import CALIBRATION_FILE, Model, ModelFolder
 
 
@@ -19,7 +21,7 @@ def choose_plan(
 ) -> Plan:
     """The fastest plan that the options allow. On CUDA, it still has to pass its trial.
 
-    `load` gives the folder's model, and is called only if int8 is in question.
+    `load` gives the folder's model, and is called only if its calibration is in question.
     """
     spec = folder.spec
 
@@ -32,36 +34,37 @@ def choose_plan(
             raise ModelError(f"the onnxruntime engine runs in fp32 only, not {options.precision}")
         return Plan("onnxruntime", "fp32", batch_size_in("fp32"))
 
-    precision = options.precision
-    if precision == "auto":
-        precision = _fastest_precision(folder, load, device)
-    _require_precision(precision, folder, load, device)
-    batch_size = batch_size_in(precision)
+    def plan_in(precision: str) -> Plan:
+        batch_size = batch_size_in(precision)
+        if device.type == "cuda":
+            return Plan(
+                "torch",
+                precision,
+                batch_size,
+                graphs=options.graphs is not False and not spec.native_size,
+                tuned_kernels=True,
+                fusion=options.fusion is not False and not spec.native_size,
+                jpeg=options.jpeg,
+            )
+        may_use_onnx = options.engine == "auto" and precision == "fp32"
+        engine = "onnxruntime" if may_use_onnx and _is_faster_in_onnx_runtime(folder) else "torch"
+        return Plan(engine, precision, batch_size)
+
+    if options.precision != "auto":
+        _require_precision(options.precision, folder, load, device)
+        return plan_in(options.precision)
     if device.type == "cuda":
-        return Plan(
-            "torch",
-            precision,
-            batch_size,
-            graphs=options.graphs is not False and not spec.native_size,
-            tuned_kernels=True,
-            fusion=options.fusion is not False and not spec.native_size,
-            jpeg=options.jpeg,
-        )
-    if options.engine == "auto" and precision == "fp32" and _is_faster_in_onnx_runtime(folder):
-        return Plan("onnxruntime", precision, batch_size)
-    return Plan("torch", precision, batch_size)
+        return plan_in("fp32" if spec.native_size else "fp16")
+    plans = list(map(plan_in, _cpu_precisions(folder, load)))
+    return plans[0] if len(plans) == 1 else fastest_on_cpu(folder, plans)
 
 
-def _fastest_precision(folder: ModelFolder, load: Callable[[], Model], device: torch.device) -> str:
-    if folder.spec.native_size:
-        return "fp32"
-    if device.type == "cuda":
-        return "fp16"
-    if folder.spec.supports_bfloat16 and cpu_multiplies_bfloat16():
-        return "bf16"
-    if (folder.path / CALIBRATION_FILE).exists() and has_int8() and load().calibration:
-        return "int8"
-    return "fp32"
+def _cpu_precisions(folder: ModelFolder, load: Callable[[], Model]) -> list[str]:
+    """The precisions that the folder allows, and that may be the fastest here."""
+    allowed = load().precisions if (folder.path / CALIBRATION_FILE).exists() else ()
+    usable = list(filter(runs_on_this_cpu, allowed))
+    # Many CPUs are slower in bf16 than in float32, but all that we know are faster in int8.
+    return usable if "int8" in usable else ["fp32", *usable]
 
 
 def _require_precision(
@@ -80,7 +83,7 @@ def _require_precision(
         raise ModelError("int8 runs only on an x86 CPU: pass --device cpu, or another --precision")
     if not load().calibration:
         raise ModelError(
-            f"int8 needs a calibration, and {folder.name} has none. "
+            f"int8 needs a calibration, and {folder.name} has none that is valid. "
             f"`roiserve import MODEL --calibrate PHOTOS --out NEW` makes a copy with one."
         )
 

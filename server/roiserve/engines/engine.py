@@ -65,6 +65,12 @@ class Engine:
         self.sizing = spec.preprocessing.sizing
         self.on_gpu = device.type == "cuda"
 
+    @property
+    def approximations(self) -> tuple[str, ...]:
+        """What moves its answers away from those of its weights and settings in float32."""
+        rounding = () if self.plan.precision == "fp32" else (self.plan.precision,)
+        return (*rounding, "nvjpeg") if self.plan.jpeg else rounding
+
     def warm_up_batches(self) -> Iterator[list[DecodedImage]]:
         """Blank batches to `prepare` before the model is served, the largest first."""
         shapes = product(self._batch_sizes_to_prepare(), self._canvases_to_prepare())

@@ -1,6 +1,6 @@
 """Optimises a network for inference, by swapping its layers for the fastest kernels at hand.
 
-Both functions work in place, and the network cannot be trained afterwards.
+Both forms work in place, and the network cannot be trained afterwards.
 """
 
 import torch
@@ -16,12 +16,17 @@ from roiserve.optimize import nnpack
 from roiserve.optimize.calibration import Calibration
 from roiserve.optimize.chunking import Chunked
 from roiserve.optimize.fusion import fold_shortcut_biases, fused
-from roiserve.optimize.int8 import Int8Conv
+from roiserve.optimize.int8 import Int8Conv, has_int8
 from roiserve.optimize.int8_pyramid import quantise_from_pyramid
 from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.voting import VotingHead
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
+
+
+def runs_on_this_cpu(precision: str) -> bool:
+    """Whether this CPU has kernels for int8, or for bf16. They may be no faster than float32's."""
+    return has_int8() if precision == "int8" else has_onednn_bfloat16()
 
 
 def optimize_for_cpu(

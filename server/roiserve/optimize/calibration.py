@@ -1,5 +1,6 @@
 """What a model's convolutions see on typical photos, from which int8 takes its scales."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -7,15 +8,10 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from roiserve.core.errors import ModelError
 from roiserve.models.detector import ImageBatch
 from roiserve.models.layers.conv import Conv, Int8
-
-_DIGEST = "weights_sha256"
 
 
 class Statistics(NamedTuple):
@@ -77,32 +73,7 @@ def _limits(values: Tensor) -> Tensor:
     return torch.stack([values.min(), values.max()])
 
 
-def serialise(calibration: Calibration, weights_digest: str) -> bytes:
-    tensors = {
-        f"{name}.{field}": values
-        for name, statistics in calibration.items()
-        for field, values in statistics._asdict().items()
-    }
-    return save(
-        {**tensors, _DIGEST: torch.tensor(list(bytes.fromhex(weights_digest)), dtype=torch.uint8)}
-    )
-
-
-def parse_calibration(data: bytes, detector: nn.Module, weights_digest: str) -> Calibration:
-    """Reads a calibration file. Raises `ModelError` unless it was measured on these weights."""
-    try:
-        stored = load(data)
-        if stored[_DIGEST].tolist() != list(bytes.fromhex(weights_digest)):
-            raise ModelError("it was measured on other weights")
-        calibration = {}
-        for name, conv in quantisable(detector).items():
-            seen = Statistics(*(stored[f"{name}.{field}"].float() for field in Statistics._fields))
-            shapes = [one.shape for one in seen]
-            if shapes != [(2,), (2,), (conv.in_channels,)] or not torch.cat(seen).isfinite().all():
-                raise ModelError(f"its numbers for {name} are damaged")
-            calibration[name] = seen
-    except KeyError as key:
-        raise ModelError(f"it has no {key}") from None
-    except SafetensorError as error:
-        raise ModelError(str(error)) from None
-    return calibration
+def digest_of(calibration: Calibration) -> str:
+    """The SHA-256 of a calibration's numbers."""
+    numbers = torch.cat([torch.cat(calibration[name]) for name in sorted(calibration)])
+    return hashlib.sha256(numbers.numpy().tobytes()).hexdigest()

@@ -2,7 +2,6 @@
 
 import platform
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -80,15 +79,6 @@ def has_onednn_bfloat16() -> bool:
         return False
     _require_plain_answers(torch.bfloat16, tolerance=0.1)
     return True
-
-
-@probe("bf16")
-def cpu_multiplies_bfloat16() -> bool:
-    """Whether bf16 is faster than float32. On Intel's CPUs that takes AMX, and not only AVX-512."""
-    if not torch.cpu._is_avx512_bf16_supported():
-        return False
-    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return (is_amd or torch.cpu._is_amx_tile_supported()) and has_onednn_bfloat16()
 
 
 def _require_plain_answers(dtype: torch.dtype, tolerance: float) -> None:

@@ -20,7 +20,7 @@ class ModelVersion(NamedTuple):
     digest: str
     """The SHA-256 of its weights."""
     model_version: str
-    """A digest of its weights and its settings."""
+    """A digest of its weights, its settings and its precision."""
     plan: str
     """How it runs, in words."""
     spec: ModelSpec

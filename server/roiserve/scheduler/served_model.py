@@ -93,7 +93,7 @@ class ServedModel:
             name=self.name,
             number=self._loads,
             digest=first.digest,
-            model_version=_digest_of_weights_and_settings(first),
+            model_version=_model_version(list(engines.values())),
             plan=str(first.plan),
             spec=first.spec,
             sizing=first.sizing,
@@ -104,7 +104,10 @@ class ServedModel:
         self.metrics.serves(first, version.model_version)
 
 
-def _digest_of_weights_and_settings(engine: Engine) -> str:
-    """Defaults are left out, so that a new setting does not change every model's version."""
-    settings = engine.spec.model_dump_json(exclude_defaults=True)
-    return hashlib.sha256(f"{engine.digest} {settings}".encode()).hexdigest()
+def _model_version(engines: Sequence[Engine]) -> str:
+    """A digest of all that decides the answers: the weights, the settings and any rounding."""
+    first = engines[0]
+    # Defaults are left out, so that a new setting does not change every model's version.
+    settings = first.spec.model_dump_json(exclude_defaults=True)
+    approximations = sorted({one for engine in engines for one in engine.approximations})
+    return hashlib.sha256(" ".join([first.digest, settings, *approximations]).encode()).hexdigest()

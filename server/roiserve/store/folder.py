@@ -9,15 +9,16 @@ from pathlib import Path
 
 import torch
 from pydantic import ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor
 
 from roiserve.core.errors import ModelError
 from roiserve.models.detector import Detector
 from roiserve.models.families import FAMILIES
-from roiserve.optimize.calibration import Calibration, parse_calibration
+from roiserve.optimize.calibration import Calibration
 from roiserve.spec import NEWEST_FORMAT_VERSION, BackboneSource, ModelSpec, faults_of
+from roiserve.store import calibration_file
+from roiserve.store.calibration_file import CalibrationFile
+from roiserve.store.checksums import load_tensors, save_tensors
 from roiserve.store.hub import load_backbone
 from roiserve.system.documents import parse_json, read_small
 from roiserve.system.files import write_whole
@@ -41,6 +42,9 @@ class Model:
     digest: str
     """The SHA-256 of its weights' file."""
     calibration: Calibration | None = None
+    """The ranges for int8."""
+    precisions: tuple[str, ...] = ()
+    """Those below float32 that its calibration allows on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,8 @@ class ModelFolder:
             needed = own_weights(spec, build(spec))
         data, digest = read_with_digest(self.weights)
         try:
-            stored = load(data)
-        except SafetensorError as error:
+            stored = load_tensors(data)
+        except ModelError as error:
             raise ModelError(f"cannot read {self.weights}: {error}") from error
         if misfit := first_misfit(stored, needed):
             raise ModelError(
@@ -84,13 +88,14 @@ class ModelFolder:
         if source := _hub_trunk(spec):
             detector.set_submodule("backbone.trunk", load_backbone(source))
         detector.load_state_dict(stored, strict=False)
-        return Model(self.name, spec, detector, digest, self._calibration(detector, digest))
+        ranges, precisions = self._calibration(detector, digest) or (None, ())
+        return Model(self.name, spec, detector, digest, ranges, precisions)
 
-    def _calibration(self, detector: Detector, digest: str) -> Calibration | None:
+    def _calibration(self, detector: Detector, digest: str) -> CalibrationFile | None:
         """Reads the folder's calibration. A bad one gets a warning, since it is optional."""
         path = self.path / CALIBRATION_FILE
         try:
-            return parse_calibration(path.read_bytes(), detector, digest)
+            return calibration_file.parse(path.read_bytes(), self.spec, detector, digest)
         except FileNotFoundError:
             return None
         except (ModelError, OSError) as error:
@@ -129,7 +134,7 @@ def save_model(path: Path, spec: ModelSpec, detector: Detector) -> None:
         name: (value.half() if _hub_trunk(spec) else value).cpu().contiguous()
         for name, value in own_weights(spec, detector).items()
     }
-    write_whole(ModelFolder(path, spec).weights, save(weights))
+    write_whole(ModelFolder(path, spec).weights, save_tensors(weights))
     save_spec(path, spec)
 
 

@@ -24,6 +24,12 @@ def cores(root: Path = _ROOT) -> int:
     return min(quotas)
 
 
+def cpu_model() -> list[str]:
+    """The lines that name this CPU and its instruction sets, on x86 or on Arm."""
+    lines = (_ROOT / "proc/cpuinfo").read_text().splitlines()
+    return sorted({one for one in lines if one.startswith(("model", "flags", "Features", "CPU p"))})
+
+
 def memory_bytes(root: Path = _ROOT) -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _groups("memory", root):

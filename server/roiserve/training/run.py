@@ -129,9 +129,10 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     shutil.rmtree(finished, ignore_errors=True)  # of a run that was stopped just here
     save_model(finished, spec, detector)
     try:
-        calibrate_folder(finished, [photo.path for photo in photos])
+        for line in calibrate_folder(finished, [photo.path for photo in photos]):
+            _log.info("%s", line)
     except Exception as error:  # the model is whole without it
-        _log.warning("warning: the model is not calibrated for int8: %s", error)
+        _log.warning("warning: the model is not calibrated: %s", error)
     move_files(finished, out)
     shutil.rmtree(unfinished)
 

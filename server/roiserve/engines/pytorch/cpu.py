@@ -11,6 +11,7 @@ from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.stages import StageClock, marking_stages
 from roiserve.models.preprocessing.batching import Batching, with_row_limits
 from roiserve.optimize import optimize_for_cpu
+from roiserve.optimize.calibration import digest_of
 from roiserve.store.folder import Model
 
 _PIXELS_PER_THREAD = 150_000
@@ -26,11 +27,17 @@ class CpuEngine(Engine):
         self.extra_outputs = model.detector.extra_outputs
         dtype = DTYPES[plan.precision]
         int8 = model.calibration if plan.precision == "int8" else None
+        self._ranges_digest = digest_of(int8) if int8 else None
         with translate_device_errors(self.device):
             optimize_for_cpu(self._detector, dtype, int8)
         self._batching = Batching(self.spec.preprocessing, self.device, dtype)
         largest_area = self.sizing.short_side * self.sizing.long_side
         self._images_at_once = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // largest_area)
+
+    @property
+    def approximations(self) -> tuple[str, ...]:
+        ranges = (self._ranges_digest,) if self._ranges_digest else ()
+        return (*super().approximations, *ranges)
 
     def _batch_sizes_to_prepare(self) -> Sequence[int]:
         return range(min(self._images_at_once, self.plan.batch_size), 0, -1)

@@ -1,14 +1,10 @@
-"""Runs torchvision's own model, to check an import against."""
+"""torchvision's own model for a checkpoint, to check an import against."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import numpy as np
-import torch
 from PIL import Image
-from pycocotools import mask as coco_masks
-from torch import Tensor, nn
+from torch import nn
 from torchvision.models import mobilenet_v3_large, resnet
 from torchvision.models.detection import (
     FasterRCNN,
@@ -16,17 +12,16 @@ from torchvision.models.detection import (
     faster_rcnn,
     keypoint_rcnn,
     mask_rcnn,
-    roi_heads,
     rpn,
 )
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
-from torchvision.transforms.functional import to_tensor
 
-from roiserve.convert.importers.rcnn.comparing import UNUSED, Answer
+from roiserve.comparison.answers import UNUSED, Answer
+from roiserve.comparison.recordings import CocoRow
 from roiserve.convert.importers.rcnn.describing import FIRST_STAGE, STEM, class_count, is_grey
 from roiserve.convert.importers.rcnn.layouts import Layout
+from roiserve.convert.importers.recorder import run_torchvision
 from roiserve.core.errors import ModelError
-from roiserve.core.instances import Detection
 from roiserve.models.backbones.resnet import BLOCKS, WITH_BASIC_BLOCKS
 from roiserve.spec import ImportedSpec
 from roiserve.spec.imported import Pooling
@@ -34,35 +29,12 @@ from roiserve.spec.imported import Pooling
 _Norm = Callable[[int], nn.Module] | None
 
 
-@torch.inference_mode()
 def torchvisions_answer(model: FasterRCNN, image: Image.Image, spec: ImportedSpec) -> Answer:
-    """The model's own result. Its masks are pasted one at a time, to bound the memory."""
-
-    def keep_maps_small(_: nn.Module, __: Any, outputs: Any) -> None:
-        (result,), _losses = outputs
-        result["maps"] = result.pop("masks", None)
-
-    def pasted(one: Tensor, box: Tensor) -> dict[str, Any]:
-        probabilities = roi_heads.paste_masks_in_image(one[None], box[None], image.size[::-1])
-        rle: dict[str, Any] = coco_masks.encode(np.asfortranarray(probabilities[0, 0] >= 0.5))
-        return rle
-
-    if len(model.transform.image_mean) == 1:
-        image = image.convert("L")
-    with model.roi_heads.register_forward_hook(keep_maps_small):
-        (result,) = model([to_tensor(image)])
-    keypoints = None
-    if "keypoints" in result:
-        keypoints = torch.cat(
-            [result["keypoints"][..., :2], result["keypoints_scores"][..., None]], -1
-        ).numpy()
+    """The model's own result, under the spec's labels."""
     names = dict(zip(spec.coco_ids, spec.labels, strict=True))
-    labels = (names.get(label, UNUSED) for label in result["labels"].tolist())
-    return Answer(
-        list(map(Detection, labels, result["scores"].tolist(), result["boxes"].tolist())),
-        None if result["maps"] is None else list(map(pasted, result["maps"], result["boxes"])),
-        keypoints,
-    )
+    rows = map(CocoRow.model_validate, run_torchvision(model, image))
+    detections = [row.detection(names.get(row.category_id, UNUSED)) for row in rows]
+    return Answer(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
 
 def rebuild(spec: ImportedSpec, layout: Layout, epsilon: float) -> FasterRCNN:

@@ -1,0 +1,151 @@
+"""`roiserve compare`"""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from typer import Argument, Exit, Option
+
+from roiserve.cli.options import (
+    OUTPUT,
+    CaOption,
+    CertOption,
+    DeviceOption,
+    JsonOption,
+    KeyOption,
+    TokenOption,
+    tell,
+)
+from roiserve.cli.process import tune_process
+from roiserve_client.embedding import connect, find_photos, with_progress
+
+if TYPE_CHECKING:
+    from roiserve.cli.sides import SideOptions
+    from roiserve.comparison.answers import Answer
+    from roiserve.comparison.totals import Comparison
+
+_CALLERS = 4
+_COMPARING = "What counts"
+
+
+class _Run(NamedTuple):
+    sides: list[str]
+    """Each in words."""
+    min_score: float
+    comparison: "Comparison"
+
+
+def compare(
+    a: Annotated[
+        str,
+        Argument(
+            metavar="A",
+            help="A model, a server as HOST:PORT or HOST:PORT/MODEL, or a .json file of answers.",
+        ),
+    ],
+    b: Annotated[str, Argument(metavar="B", help="Another of these, which should agree with A.")],
+    photos: Annotated[list[Path], Argument(metavar="PHOTOS...", help="Photos or folders.")],
+    as_json: JsonOption = False,
+    draw: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            file_okay=False,
+            help="Save the worst photos here, with A's boxes beside B's.",
+            rich_help_panel=OUTPUT,
+        ),
+    ] = None,
+    loose: Annotated[
+        bool,
+        Option("--loose", help="Allow for a GPU's rounding.", rich_help_panel=_COMPARING),
+    ] = False,
+    min_score: Annotated[
+        float | None,
+        Option(
+            metavar="SCORE",
+            min=0,
+            max=1,
+            help="Leave out objects that score less.",
+            rich_help_panel=_COMPARING,
+        ),
+    ] = None,
+    annotations: Annotated[
+        Path | None,
+        Option(help="The data set whose ids a COCO results file uses.", rich_help_panel=_COMPARING),
+    ] = None,
+    device: DeviceOption = "auto",
+    token_file: TokenOption = None,
+    ca_file: CaOption = None,
+    cert_file: CertOption = None,
+    key_file: KeyOption = None,
+) -> None:
+    """Tell whether two models, servers or recordings give the same answers.
+
+    The status is 0 if they agree, and 1 if not.
+    """
+    from roiserve.cli.sides import SideOptions
+    from roiserve.comparison import report
+    from roiserve.comparison.side_by_side import prepare_folder
+
+    tune_process()
+    files = find_photos(photos, skip=draw)
+    if draw:
+        prepare_folder(draw)
+    options = SideOptions(
+        device,
+        min_score=min_score or 0.0,
+        annotations=annotations,
+        connect=lambda server: connect(server, token_file, ca_file, cert_file, key_file),
+    )
+    run = _run([a, b], files, options, loose)
+    if as_json:
+        summary = {"a": run.sides[0], "b": run.sides[1], "min_score": run.min_score}
+        print(json.dumps(summary | report.as_json(run.comparison), indent=2))
+    else:
+        _print(run)
+    if draw:
+        report.draw_worst(run.comparison, draw)
+    raise Exit(0 if run.comparison.agrees else 1)
+
+
+def compare_and_report(expected: str, found: str, photos: Sequence[Path]) -> "Comparison":
+    """Compares two sides and prints the report. A model runs in float32 on the CPU."""
+    from roiserve.cli.sides import SideOptions
+
+    run = _run([expected, found], photos, SideOptions("cpu", "fp32"), loose=False)
+    _print(run)
+    return run.comparison
+
+
+def _run(names: list[str], photos: Sequence[Path], options: "SideOptions", loose: bool) -> _Run:
+    from roiserve.cli.sides import open_sides
+    from roiserve.comparison.totals import EXACT, LOOSE, Comparison
+
+    comparison = Comparison(LOOSE if loose else EXACT)
+    with ExitStack() as stack:
+        sides, min_score = open_sides(names, photos, options, stack)
+
+        def ask_both(photo: Path) -> "tuple[Path, list[Answer | None]]":
+            return photo, [side.answer(photo, min_score) for side in sides]
+
+        callers = ThreadPoolExecutor(_CALLERS)
+        stack.callback(callers.shutdown, cancel_futures=True)
+        answered = with_progress(callers.map(ask_both, photos), len(photos), "Comparing")
+        for photo, (expected, found) in answered:
+            if expected and found:
+                comparison.add(photo, expected, found)
+            elif expected or found:
+                comparison.unanswered.append(photo)
+    return _Run(list(map(str, sides)), min_score, comparison)
+
+
+def _print(run: _Run) -> None:
+    from roiserve.comparison.report import as_lines
+
+    tell(f"A is {run.sides[0]}.", f"B is {run.sides[1]}.")
+    if run.min_score:
+        tell(f"Only objects that score {run.min_score:g} or more are compared.")
+    tell("", *as_lines(run.comparison))

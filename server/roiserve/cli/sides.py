@@ -1,0 +1,97 @@
+"""Opens the two sides of `roiserve compare`: models, servers and files of recorded answers."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import roiserve
+from roiserve.comparison.answers import Answer
+from roiserve.comparison.recordings import Recording, read_recording
+from roiserve.core.errors import Code, DataError
+from roiserve_client import Client, Error, Model
+from roiserve_client.embedding import LocalClient, model_named
+
+_log = logging.getLogger(__name__)
+_ADDRESS = re.compile(r"(?P<server>(grpcs?://[^/]+|[^/]+:\d+))(/(?P<model>.*))?")
+_SECONDS_FOR_A_PHOTO = 600
+
+
+class SideOptions(NamedTuple):
+    device: str = "auto"
+    precision: str = "auto"
+    min_score: float = 0.0
+    annotations: Path | None = None
+    connect: Callable[[str], Client] = Client
+
+
+class _LiveSide(NamedTuple):
+    """A model, in this process or behind a server."""
+
+    name: str
+    client: Client | LocalClient
+    model: Model
+
+    def answer(self, photo: Path, min_score: float) -> Answer | None:
+        min_score = max(min_score, self.model.min_score)
+        try:
+            result = self.client.detect(photo, self.model.name, min_score, _SECONDS_FOR_A_PHOTO)
+        except Error as error:
+            if error.code.name != Code.INVALID_ARGUMENT.name:
+                raise DataError(f"{self.name} failed on {photo}: {error}") from error
+            _log.warning("warning: %s has no answer for %s: %s", self.name, photo, error)
+            return None
+        return Answer(result.detections, min_score, self.model.max_boxes)
+
+    def __str__(self) -> str:
+        return f"{self.name}, version {self.model.version:.12}, by {self.model.plan}"
+
+
+class _RecordedSide(NamedTuple):
+    name: str
+    recording: Recording
+
+    def answer(self, photo: Path, min_score: float) -> Answer | None:
+        whole = self.recording.answers.get(photo)
+        return whole.above(min_score) if whole else None
+
+    def __str__(self) -> str:
+        return f"{self.name}, as recorded"
+
+
+Side = _LiveSide | _RecordedSide
+
+
+def open_sides(
+    names: Sequence[str], photos: Sequence[Path], options: SideOptions, stack: ExitStack
+) -> tuple[list[Side], float]:
+    """The sides, which `stack` will close, and the lowest score that all of them can show."""
+    live = {name: _open(name, options, stack) for name in names if not _is_recording(name)}
+    model = next((side.model for side in live.values()), None)
+    sides: list[Side] = []
+    min_score = options.min_score
+    for name in names:
+        if name in live:
+            sides.append(live[name])
+        else:
+            recording = read_recording(Path(name), photos, model, options.annotations)
+            sides.append(_RecordedSide(name, recording))
+            min_score = max(min_score, recording.guessed_min_score)
+    return sides, min_score
+
+
+def _is_recording(name: str) -> bool:
+    return Path(name).suffix.lower() == ".json" and not Path(name).is_dir()
+
+
+def _open(name: str, options: SideOptions, stack: ExitStack) -> _LiveSide:
+    client: Client | LocalClient
+    address = None if Path(name).exists() else _ADDRESS.fullmatch(name)
+    if address:
+        client = stack.enter_context(options.connect(address["server"]))
+    else:
+        client = stack.enter_context(roiserve.load(name, options.device, options.precision))
+    served = address["model"] if address else None
+    return _LiveSide(name, client, model_named(served, client.list_models()))

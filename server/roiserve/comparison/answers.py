@@ -1,0 +1,44 @@
+"""What one side of a comparison found in one image."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from roiserve.core.images import Size
+from roiserve.core.instances import KEYPOINTS, MASKS, Instances
+from roiserve.core.masks import encode_masks
+from roiserve.spec import ModelSpec
+from roiserve_client import Box, Detection, Keypoint, Mask
+
+UNUSED = ""
+"""The label of a source's class that has no name, such as the gaps in COCO's ids."""
+
+
+class Answer(NamedTuple):
+    """One side's objects in one image, and the limits that it applied to them."""
+
+    detections: Sequence[Detection]
+    min_score: float
+    max_boxes: int
+
+    @classmethod
+    def of(cls, instances: Instances, size: Size, spec: ModelSpec) -> "Answer":
+        """An engine's result, for an upright image of this size."""
+        masks: list[Mask | None] = [None] * len(instances)
+        if spec.mask_rule and MASKS in instances.extras:
+            encoded = encode_masks(instances.extras[MASKS], instances.boxes, size, spec.mask_rule)
+            masks = [Mask(size, counts) for counts in encoded]
+        points: list[tuple[Keypoint, ...] | None] = [None] * len(instances)
+        if KEYPOINTS in instances.extras:
+            points = [
+                tuple(map(Keypoint._make, one)) for one in instances.extras[KEYPOINTS].tolist()
+            ]
+        detections = [
+            Detection(one.label, one.score, Box(*one.box), mask=mask, keypoints=keypoints)
+            for one, mask, keypoints in zip(instances, masks, points, strict=True)
+        ]
+        return cls(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
+
+    def above(self, min_score: float) -> "Answer":
+        """The answer that a higher threshold would have given."""
+        kept = [one for one in self.detections if one.score >= min_score]
+        return Answer(kept, max(min_score, self.min_score), self.max_boxes)

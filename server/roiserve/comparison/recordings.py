@@ -1,0 +1,209 @@
+"""Reads a file of recorded answers.
+
+It may be what our recording script writes, COCO results, or the output of `roiserve detect --json`.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from roiserve.comparison.answers import UNUSED, Answer
+from roiserve.core.errors import DataError
+from roiserve.core.masks import compress_runs
+from roiserve.spec import faults_of
+from roiserve.system.documents import parse_json
+from roiserve_client import Box, Detection, Keypoint, Mask, Model
+from roiserve_client.embedding import ids_by_file_name, ids_from_names, run_lengths
+
+_USUAL_MIN_SCORES = (0.5, 0.3, 0.05, 0.0)
+_USUAL_MAX_BOXES = 100
+_PASS_ANNOTATIONS = "Pass --annotations with the data set that it was made from."
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class _Rle(_Record):
+    size: tuple[int, int]
+    counts: str | list[Annotated[int, Field(ge=0, lt=2**32)]]
+
+    def mask(self) -> Mask:
+        counts = self.counts
+        if not isinstance(counts, str):
+            counts = compress_runs(np.array(counts, dtype=np.int64))
+        mask = Mask(self.size, counts)
+        runs = run_lengths(mask)
+        if not runs or min(runs) < 0 or sum(runs) != self.size[0] * self.size[1]:
+            raise ValueError("a mask's run lengths do not add up to its size")
+        return mask
+
+
+class CocoRow(_Record):
+    image_id: int | str
+    category_id: int
+    bbox: tuple[float, float, float, float]
+    score: float
+    segmentation: _Rle | None = None
+    keypoints: list[float] = []
+
+    def detection(self, label: str) -> Detection:
+        x, y, width, height = self.bbox
+        if len(self.keypoints) % 3:
+            raise ValueError("keypoints must be three numbers each")
+        points = (Keypoint(*self.keypoints[at : at + 3]) for at in range(0, len(self.keypoints), 3))
+        mask = self.segmentation.mask() if self.segmentation else None
+        box = Box(x, y, x + width, y + height)
+        return Detection(label, self.score, box, mask=mask, keypoints=tuple(points) or None)
+
+
+class _Info(_Record):
+    framework: str | None = None
+    min_score: float | None = None
+    max_boxes: int | None = None
+
+
+class _Image(_Record):
+    id: int | str
+    file_name: str
+
+
+class _Category(_Record):
+    id: int
+    name: str
+
+
+class _Index(_Record):
+    """The part of a COCO data set that says what its ids stand for."""
+
+    images: list[_Image]
+    categories: list[_Category] = []
+
+    def image_ids(self, photos: Sequence[Path], path: Path) -> dict[Path, int | str]:
+        return ids_by_file_name([(one.file_name, one.id) for one in self.images], photos, path)
+
+
+class _CocoFile(_Index):
+    info: _Info = _Info()
+    annotations: list[CocoRow]
+
+
+class _DetectRow(_Record):
+    label: str
+    score: float
+    box: Box
+    mask: _Rle | None = None
+    keypoints: tuple[Keypoint, ...] | None = None
+
+    def detection(self) -> Detection:
+        mask = self.mask.mask() if self.mask else None
+        return Detection(self.label, self.score, self.box, mask=mask, keypoints=self.keypoints)
+
+
+class _DetectEntry(_Record):
+    file: str
+    detections: list[_DetectRow] | None = None
+    """None if the call failed."""
+
+
+class Recording(NamedTuple):
+    """One side's answers. A photo that it failed on has none."""
+
+    answers: Mapping[Path, Answer]
+    guessed_min_score: float
+    """The threshold that the file seems to be cut at, or 0 if it states its own."""
+
+
+def read_recording(
+    path: Path, photos: Sequence[Path], model: Model | None, annotations: Path | None = None
+) -> Recording:
+    """`model` is the other side's, and names the classes. `annotations` explains COCO's ids."""
+    try:
+        content = parse_json(path.read_bytes())
+        if isinstance(content, list) and content and "file" in content[0]:
+            entries = TypeAdapter(list[_DetectEntry]).validate_python(content)
+            return _from_detect(entries, photos, path)
+        if isinstance(content, dict):
+            file = _CocoFile.model_validate(content)
+            return _from_coco(file, file.image_ids(photos, path), model)
+        rows = TypeAdapter(list[CocoRow]).validate_python(content)
+        if annotations:
+            index = _read_index(annotations)
+            file = _CocoFile(images=[], categories=index.categories, annotations=rows)
+            return _from_coco(file, index.image_ids(photos, annotations), model)
+        ids = ids_from_names(photos)
+        if rows and {row.image_id for row in rows}.isdisjoint(ids.values()):
+            raise ValueError(f"its image ids are not the photos' names. {_PASS_ANNOTATIONS}")
+        return _from_coco(_CocoFile(images=[], annotations=rows), ids, model)
+    except ValidationError as error:
+        raise DataError(f"{path} is not a file of recorded answers. {faults_of(error)}") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise DataError(f"cannot use {path} as recorded answers: {error}") from None
+
+
+def _read_index(path: Path) -> _Index:
+    try:
+        return _Index.model_validate(parse_json(path.read_bytes()))
+    except ValidationError as error:
+        raise DataError(f"{path} is not a COCO data set. {faults_of(error)}") from None
+    except (OSError, ValueError) as error:
+        raise DataError(f"cannot read {path}: {error}") from None
+
+
+def _from_detect(entries: Sequence[_DetectEntry], photos: Sequence[Path], path: Path) -> Recording:
+    files = [(entry.file, place) for place, entry in enumerate(entries)]
+    places = ids_by_file_name(files, photos, path)
+    found = {
+        photo: [row.detection() for row in rows]
+        for photo, place in places.items()
+        if (rows := entries[place].detections) is not None
+    }
+    scores = [[row.score for row in entry.detections or ()] for entry in entries]
+    return _with_limits(found, _Info(), scores)
+
+
+def _from_coco(file: _CocoFile, ids: Mapping[Path, int | str], model: Model | None) -> Recording:
+    by_image = defaultdict(list)
+    for row in file.annotations:
+        by_image[row.image_id].append(row)
+    labels = _labels(file, model)
+    found = {
+        photo: [row.detection(labels[row.category_id]) for row in by_image.get(image_id, ())]
+        for photo, image_id in ids.items()
+    }
+    scores = [[row.score for row in rows] for rows in by_image.values()]
+    return _with_limits(found, file.info, scores)
+
+
+def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
+    """The label for each of a file's class numbers."""
+    numbers, framework = {row.category_id for row in file.annotations}, file.info.framework
+    names = {category.id: category.name for category in file.categories}
+    if not model:
+        return {number: names.get(number, str(number)) for number in numbers}
+    if framework:  # the numbers are those of the source's head, which may have spare classes
+        ids = model.category_ids if framework == "torchvision" else range(len(model.labels))
+        return dict.fromkeys(numbers, UNUSED) | dict(zip(ids, model.labels, strict=True))
+    if not names:
+        names = dict(zip(model.category_ids, model.labels, strict=True))
+    elif set(names.values()).isdisjoint(model.labels) and len(names) == len(model.labels):
+        names = dict(zip(sorted(names), model.labels, strict=True))  # as the frameworks number them
+    if unknown := numbers - names.keys():
+        raise ValueError(f"no class is known for its category {min(unknown)}. {_PASS_ANNOTATIONS}")
+    return names
+
+
+def _with_limits(
+    found: Mapping[Path, list[Detection]], info: _Info, scores: Sequence[Sequence[float]]
+) -> Recording:
+    """Guesses any limits that a file does not state, from the `scores` of all its images."""
+    lowest = min((score for one in scores for score in one), default=0.0)
+    guess = next((one for one in _USUAL_MIN_SCORES if one <= lowest), 0.0)
+    min_score = guess if info.min_score is None else info.min_score
+    max_boxes = info.max_boxes or max([_USUAL_MAX_BOXES, *map(len, scores)])
+    answers = {photo: Answer(one, min_score, max_boxes) for photo, one in found.items()}
+    return Recording(answers, guess if info.min_score is None else 0.0)

@@ -1,0 +1,114 @@
+"""A comparison in words, as JSON, and as pictures."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from roiserve.comparison import side_by_side
+from roiserve.comparison.outcomes import DIFFERENCES, Kind
+from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, Sheet
+from roiserve.comparison.totals import Comparison, LargestGaps, PhotoOutcomes
+from roiserve_client import Detection
+from roiserve_client.embedding import Outlined, printable
+
+_COLUMNS = (Kind.MATCHED, *DIFFERENCES, Kind.NEAR_TIE)
+_MAX_CLASSES_TO_LIST, _MAX_PHOTOS_TO_LIST = 30, 5
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    def by_name(counts: Counter[Kind]) -> dict[str, int]:
+        return {kind.value: counts[kind] for kind in Kind}
+
+    return {
+        "agrees": comparison.agrees,
+        "photos": comparison.photos,
+        **by_name(comparison.counts),
+        "classes": {label: by_name(one) for label, one in sorted(comparison.by_class.items())},
+        "largest_differences": asdict(comparison.largest),
+        "worst_photos": [{"file": str(x.photo), **by_name(x.counts)} for x in comparison.worst],
+        "unanswered": list(map(str, comparison.unanswered)),
+    }
+
+
+def as_lines(comparison: Comparison) -> Iterator[str]:
+    if comparison.objects:
+        yield from _table(comparison)
+        yield ""
+    if comparison.largest.score is not None:
+        yield f"Largest differences: {describe_gaps(comparison.largest)}."
+    if count := comparison.counts[Kind.AT_THRESHOLD]:
+        yield f"Not compared, since they are at the lowest score or the cap on boxes: {count:,}."
+    if comparison.has_too_many_ties:
+        yield "There are too many near ties for rounding to explain, so they count as differences."
+    if comparison.differences:
+        yield "Worst photos:"
+        for one in comparison.worst[:_MAX_PHOTOS_TO_LIST]:
+            yield f"  {one.photo}: {_describe_counts(one.counts)}"
+    yield _conclusion(comparison)
+
+
+def _table(comparison: Comparison) -> Iterator[str]:
+    """A row for each class, those with the most differences first."""
+
+    def unmatched(label: str) -> int:
+        return sum(comparison.by_class[label][kind] for kind in _COLUMNS[1:])
+
+    labels = sorted(comparison.by_class, key=lambda label: (-unmatched(label), label))
+    shown, others = labels[:_MAX_CLASSES_TO_LIST], labels[_MAX_CLASSES_TO_LIST:]
+    rows = [(printable(label), comparison.by_class[label]) for label in shown]
+    if others:
+        counts = sum((comparison.by_class[label] for label in others), Counter[Kind]())
+        rows.append((f"({len(others)} more)", counts))
+    rows.append(("(all)", comparison.counts))
+    width = max(cell_len(name) for name, _ in rows)
+    yield "class".ljust(width) + "".join(f"{_in_words(kind):>10}" for kind in _COLUMNS)
+    for name, counts in rows:
+        yield set_cell_size(name, width) + "".join(f"{counts[kind]:>10,}" for kind in _COLUMNS)
+
+
+def describe_gaps(largest: LargestGaps) -> str:
+    parts = [f"{largest.score:.2g} in a score", f"{largest.box_pixels:.3g} pixels in a box"]
+    if largest.mask_iou is not None:
+        parts.append(f"a mask IoU of {largest.mask_iou:.4f}")
+    if largest.keypoint_pixels is not None:
+        parts.append(f"{largest.keypoint_pixels:.3g} pixels in a keypoint")
+    return ", ".join(parts)
+
+
+def _describe_counts(counts: Counter[Kind]) -> str:
+    return ", ".join(f"{counts[kind]:,} {_in_words(kind)}" for kind in _COLUMNS if counts[kind])
+
+
+def _in_words(kind: Kind) -> str:
+    return kind.value.replace("_", " ")
+
+
+def _conclusion(comparison: Comparison) -> str:
+    photos = "1 photo" if comparison.photos == 1 else f"{comparison.photos:,} photos"
+    objects = f"{comparison.objects:,} objects in {photos}"
+    if missed := comparison.unanswered:
+        return f"They differ: only one side has an answer for {len(missed):,}, such as {missed[0]}."
+    if not comparison.objects:
+        return f"Neither side found anything in {photos}, which proves nothing."
+    if comparison.agrees:
+        return f"They agree: {comparison.counts[Kind.MATCHED]:,} match, of {objects}."
+    return f"They differ: {comparison.differences:,} are not the same, of {objects}."
+
+
+def draw_worst(comparison: Comparison, folder: Path) -> None:
+    """Draws the photos that differ, with A on the left and B on the right."""
+    side_by_side.save_ranked(map(_sheet, comparison.worst), folder)
+
+
+def _sheet(worst: PhotoOutcomes) -> Sheet:
+    def outlined(one: Detection, kind: Kind) -> Outlined:
+        colour = WRONG if kind in DIFFERENCES else RIGHT if kind is Kind.MATCHED else IGNORED
+        return Outlined(one.box, f"{one.label} {one.score:.3f}", colour)
+
+    in_a = [outlined(one.expected, one.kind) for one in worst.outcomes if one.expected]
+    in_b = [outlined(one.found, one.kind) for one in worst.outcomes if one.found]
+    return Sheet(worst.photo, {"A": in_a, f"B: {_describe_counts(worst.counts)}": in_b})

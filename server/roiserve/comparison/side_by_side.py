@@ -1,0 +1,59 @@
+"""Draws photos twice over, with one side's boxes on each copy."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+from roiserve.core.errors import DataError
+from roiserve.images.decoding import decode_whole
+from roiserve_client import Box
+from roiserve_client.embedding import Outlined, draw_boxes
+
+RIGHT, WRONG, IGNORED = "#2ecc71", "#ff3b30", "#b0b0b0"
+_MIN_SIDE, _MAX_SIDE = 640, 2400
+_TITLE_HEIGHT, _GAP = 32, 8
+_MARK = b"Drawn by roiserve"
+_NAMES = "[0-9][0-9]-*.jpg"
+
+
+class Sheet(NamedTuple):
+    photo: Path
+    panels: Mapping[str, Sequence[Outlined]]
+    """The boxes on the left and on the right, by title, in pixels of the upright photo."""
+
+
+def prepare_folder(folder: Path) -> None:
+    """Makes the folder, and checks that only an earlier run's drawings would be replaced."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.glob(_NAMES):
+        with path.open("rb") as file:
+            if _MARK not in file.read(256):
+                raise DataError(f"--draw could overwrite {path}; name another folder")
+
+
+def save_ranked(sheets: Iterable[Sheet], folder: Path) -> None:
+    """Writes the sheets under their ranks, in place of an earlier run's."""
+    prepare_folder(folder)
+    for earlier in folder.glob(_NAMES):
+        earlier.unlink()
+    for rank, sheet in enumerate(sheets, 1):
+        path = folder / f"{rank:02}-{sheet.photo.stem[:60]}.jpg"
+        _draw(sheet).save(path, quality=90, comment=_MARK)
+
+
+def _draw(sheet: Sheet) -> Image.Image:
+    picture = decode_whole(sheet.photo.read_bytes())
+    longest = max(picture.size)
+    scale = min(max(longest, _MIN_SIDE), _MAX_SIDE) / longest
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    picture = picture.resize((width, height))
+    page = Image.new("RGB", (2 * width + _GAP, _TITLE_HEIGHT + height), "white")
+    for left, (title, boxes) in zip((0, width + _GAP), sheet.panels.items(), strict=True):
+        scaled = [one._replace(box=Box(*(edge * scale for edge in one.box))) for one in boxes]
+        wrong_first = sorted(scaled, key=lambda one: one.colour != WRONG)
+        draw_boxes(panel := picture.copy(), wrong_first)
+        page.paste(panel, (left, _TITLE_HEIGHT))
+        ImageDraw.Draw(page).text((left + _GAP, 4), title, "black", ImageFont.load_default(20))
+    return page

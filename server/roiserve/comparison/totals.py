@@ -1,0 +1,99 @@
+"""A comparison over many photos: its totals, its worst photos, and whether the sides agree."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from roiserve.comparison.answers import Answer
+from roiserve.comparison.gaps import Gaps
+from roiserve.comparison.matching import Tolerance
+from roiserve.comparison.outcomes import DIFFERENCES, Kind, Outcome, outcomes_of
+
+EXACT = Tolerance()
+LOOSE = Tolerance(score=0.02, pixels=1, share_of_side=0.02, mask_iou=0.9, share_of_objects=0.05)
+"""For a side that has run in fp16 or TF32, as on a GPU."""
+_MAX_SHARE_OF_NEAR_TIES = 0.02
+_MAX_WORST_PHOTOS = 20
+
+
+@dataclass
+class LargestGaps:
+    """Over the objects that both sides have. None means that there was nothing to compare."""
+
+    score: float | None = None
+    box_pixels: float | None = None
+    mask_iou: float | None = None
+    """The least."""
+    keypoint_pixels: float | None = None
+
+    def include(self, gaps: Gaps) -> None:
+        self.score = max(self.score or 0, gaps.score)
+        self.box_pixels = max(self.box_pixels or 0, gaps.box)
+        if gaps.mask:
+            self.mask_iou = min(1.0 if self.mask_iou is None else self.mask_iou, gaps.mask.iou)
+        if gaps.keypoints is not None:
+            furthest = float(gaps.keypoints[:, :2].max())
+            self.keypoint_pixels = max(self.keypoint_pixels or 0, furthest)
+
+
+class PhotoOutcomes(NamedTuple):
+    photo: Path
+    outcomes: list[Outcome]
+    counts: Counter[Kind]
+
+    @property
+    def severity(self) -> tuple[int, int]:
+        return sum(self.counts[kind] for kind in DIFFERENCES), self.counts[Kind.NEAR_TIE]
+
+
+class Comparison:
+    """Adds up photos as they come, and keeps the objects of only the worst ones."""
+
+    def __init__(self, tolerance: Tolerance = EXACT) -> None:
+        self.tolerance = tolerance
+        self.photos = 0
+        self.by_class = defaultdict[str, Counter[Kind]](Counter)
+        self.largest = LargestGaps()
+        self.worst: list[PhotoOutcomes] = []
+        self.unanswered: list[Path] = []
+        """The photos that only one side has an answer for."""
+
+    def add(self, photo: Path, expected: Answer, found: Answer) -> None:
+        self.photos += 1
+        outcomes = outcomes_of(expected, found, self.tolerance)
+        for outcome in outcomes:
+            self.by_class[outcome.label][outcome.kind] += 1
+            if outcome.gaps:
+                self.largest.include(outcome.gaps)
+        result = PhotoOutcomes(photo, outcomes, Counter(outcome.kind for outcome in outcomes))
+        if any(result.severity):
+            ranked = sorted([*self.worst, result], key=lambda one: one.severity, reverse=True)
+            self.worst = ranked[:_MAX_WORST_PHOTOS]
+
+    @property
+    def counts(self) -> Counter[Kind]:
+        return sum(self.by_class.values(), Counter())
+
+    @property
+    def objects(self) -> int:
+        """Those that could be compared, which leaves out any at a threshold."""
+        return self.counts.total() - self.counts[Kind.AT_THRESHOLD]
+
+    @property
+    def has_too_many_ties(self) -> bool:
+        """One moved box looks like a near tie. Many mean that the sides place boxes differently."""
+        ties, matched = self.counts[Kind.NEAR_TIE], self.counts[Kind.MATCHED]
+        share = _MAX_SHARE_OF_NEAR_TIES + self.tolerance.share_of_objects
+        return ties > min(matched, max(2, share * self.objects))
+
+    @property
+    def differences(self) -> int:
+        ties = self.counts[Kind.NEAR_TIE] if self.has_too_many_ties else 0
+        return ties + sum(self.counts[kind] for kind in DIFFERENCES)
+
+    @property
+    def agrees(self) -> bool:
+        """Two empty answers prove nothing, so they do not agree."""
+        is_close = self.differences <= self.tolerance.share_of_objects * self.objects
+        return is_close and self.objects > 0 and not self.unanswered

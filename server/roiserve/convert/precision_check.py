@@ -1,0 +1,87 @@
+"""Measures how far a lower precision moves a model's answers, and whether that may be served."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from roiserve.comparison.answers import Answer
+from roiserve.comparison.gaps import Gaps
+from roiserve.comparison.matching import Tolerance
+from roiserve.comparison.outcomes import Kind, outcomes_of
+from roiserve.core.images import DecodedImage, RowLimit
+from roiserve.models.preprocessing.batching import Batching
+from roiserve.optimize import optimize_for_cpu
+from roiserve.optimize.calibration import Calibration
+from roiserve.store.folder import Model
+from roiserve_client.embedding import with_progress
+
+_ROWS_WITH_MASKS = 8
+BEST_ROWS = RowLimit(min_score=0.0, max_rows=_ROWS_WITH_MASKS)
+"""Runs the instance heads on every photo, but on few objects."""
+_CONFIDENT_SCORE, _OBJECTS_WANTED, _MIN_OBJECTS = 0.3, 50, 10
+_STILL_THE_SAME_OBJECT = Tolerance(
+    score=0, share_of_score=0.25, pixels=2, share_of_side=0.15, mask_iou=0.7
+)
+_MIN_SHARE_KEPT = 0.9
+
+
+class Drift(NamedTuple):
+    """What a lower precision does to the confident objects."""
+
+    objects: int
+    kept: int
+    """Those that it still finds, in about the same place and with about the same score."""
+    gaps: Sequence[Gaps]
+
+    @property
+    def is_acceptable(self) -> bool:
+        return self.objects >= _MIN_OBJECTS and self.kept >= _MIN_SHARE_KEPT * self.objects
+
+    def __str__(self) -> str:
+        if self.objects < _MIN_OBJECTS:
+            return f"the model finds too few objects in these photos to tell ({self.objects})"
+        parts = [f"{self.kept} of {self.objects} objects stay"]
+        if self.gaps:
+            scores, boxes = [one.score for one in self.gaps], [one.box for one in self.gaps]
+            parts.append(f"scores move by {median(scores):.3f} (at most {max(scores):.3f})")
+            parts.append(f"boxes by {median(boxes):.1f} pixels (at most {max(boxes):.1f})")
+        if masks := [one.mask.iou for one in self.gaps if one.mask]:
+            parts.append(f"masks keep an IoU of {median(masks):.3f} (at least {min(masks):.3f})")
+        return ", ".join(parts)
+
+
+@torch.inference_mode()
+def answers_in(
+    precision: str, model: Model, ranges: Calibration, images: Sequence[DecodedImage]
+) -> list[Answer]:
+    """What a CPU would serve for each image."""
+    detector = copy.deepcopy(model.detector)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    optimize_for_cpu(detector, dtype, ranges if precision == "int8" else None)
+    batching = Batching(model.spec.preprocessing, torch.device("cpu"), dtype)
+    answers = []
+    for image in with_progress(images, len(images), f"Running in {precision}"):
+        batch = batching([image])._replace(row_limits=torch.tensor([BEST_ROWS]))
+        (found,) = detector(batch).instances([image], model.spec.labels)
+        best = Answer.of(found[:_ROWS_WITH_MASKS], image.original, model.spec)
+        others = Answer.of(replace(found[_ROWS_WITH_MASKS:], extras={}), image.original, model.spec)
+        answers.append(best._replace(detections=[*best.detections, *others.detections]))
+    return answers
+
+
+def drift_between(exact: Sequence[Answer], rounded: Sequence[Answer]) -> Drift:
+    """Compares the objects that score 0.3 or more, or the best 50 if there are fewer of those."""
+    scores = sorted((x.score for answer in exact for x in answer.detections), reverse=True)
+    min_score = min([_CONFIDENT_SCORE, *scores[:_OBJECTS_WANTED]])
+    outcomes = [
+        outcome
+        for a, b in zip(exact, rounded, strict=True)
+        for outcome in outcomes_of(a.above(min_score), b.above(min_score), _STILL_THE_SAME_OBJECT)
+        if outcome.kind is not Kind.AT_THRESHOLD
+    ]
+    kept = sum(outcome.kind in (Kind.MATCHED, Kind.NEAR_TIE) for outcome in outcomes)
+    return Drift(len(outcomes), kept, [outcome.gaps for outcome in outcomes if outcome.gaps])

@@ -1,0 +1,76 @@
+"""`calibration.safetensors`: the ranges for int8, and the precisions that passed their check."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from roiserve.core.errors import ModelError
+from roiserve.optimize.calibration import Calibration, Statistics, quantisable
+from roiserve.spec import ModelSpec
+from roiserve.store.checksums import load_tensors, save_tensors
+
+LOWER_PRECISIONS = ("int8", "bf16")
+_WEIGHTS, _PREPROCESSING = "weights_sha256", "preprocessing_sha256"
+
+
+class CalibrationFile(NamedTuple):
+    ranges: Calibration
+    """Empty for a model that has no int8 form."""
+    precisions: tuple[str, ...]
+    """Those below float32 that `--precision auto` may take on a CPU."""
+
+
+def serialise(calibration: CalibrationFile, spec: ModelSpec, weights_digest: str) -> bytes:
+    tensors = {
+        f"{name}.{field}": values
+        for name, statistics in calibration.ranges.items()
+        for field, values in statistics._asdict().items()
+    }
+    for precision in LOWER_PRECISIONS:
+        tensors[f"allows_{precision}"] = torch.tensor(precision in calibration.precisions)
+    tensors[_WEIGHTS] = _as_tensor(weights_digest)
+    tensors[_PREPROCESSING] = _as_tensor(_preprocessing_digest(spec))
+    return save_tensors(tensors)
+
+
+def parse(
+    data: bytes, spec: ModelSpec, detector: nn.Module, weights_digest: str
+) -> CalibrationFile:
+    """Raises `ModelError` unless the file was measured on these weights and this preprocessing."""
+    stored = load_tensors(data)
+    try:
+        if stored[_WEIGHTS].tolist() != _as_tensor(weights_digest).tolist():
+            raise ModelError("it was measured on other weights")
+        ranges = _ranges(stored, detector)
+        if _PREPROCESSING not in stored:  # version 1, which was written only if int8 passed
+            return CalibrationFile(ranges, ("int8",))
+        if stored[_PREPROCESSING].tolist() != _as_tensor(_preprocessing_digest(spec)).tolist():
+            raise ModelError("the preprocessing has changed since it was measured")
+        allowed = tuple(one for one in LOWER_PRECISIONS if stored[f"allows_{one}"].any())
+    except KeyError as key:
+        raise ModelError(f"it has no {key}") from None
+    return CalibrationFile(ranges, allowed)
+
+
+def _ranges(stored: Mapping[str, Tensor], detector: nn.Module) -> Calibration:
+    ranges = {}
+    for name, conv in quantisable(detector).items():
+        seen = Statistics(*(stored[f"{name}.{field}"].float() for field in Statistics._fields))
+        shapes = [one.shape for one in seen]
+        if shapes != [(2,), (2,), (conv.in_channels,)] or not torch.cat(seen).isfinite().all():
+            raise ModelError(f"its numbers for {name} are damaged")
+        ranges[name] = seen
+    return ranges
+
+
+def _preprocessing_digest(spec: ModelSpec) -> str:
+    """Defaults are left out, so that a new setting does not void every calibration."""
+    settings = spec.preprocessing.model_dump_json(exclude_defaults=True)
+    return hashlib.sha256(settings.encode()).hexdigest()
+
+
+def _as_tensor(digest: str) -> Tensor:
+    return torch.tensor(list(bytes.fromhex(digest)), dtype=torch.uint8)
