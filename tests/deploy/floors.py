@@ -1,4 +1,7 @@
-"""Prints the lowest version of each dependency that our packages allow, as requirements."""
+"""Prints the lowest version of each dependency that our packages allow, as requirements.
+
+The server and the client are checked together, so a dependency of both has one floor.
+"""
 
 import tomllib
 from collections.abc import Iterator
