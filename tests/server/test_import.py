@@ -71,7 +71,7 @@ def test_torchvision_files(tmp_path, name, wrap):
     assert "guessed  --anchor-sizes 32,64,128,256,512" in printed
     assert "given    --short-side 160" in printed
     assert "It cannot see a wrong setting" in printed
-    assert "boxes match torchvision's, 0 differ" in printed
+    assert "They agree" in printed
     spec = assert_gives_torchvisions_answers(tmp_path / "out", model)
     assert spec.labels == tuple("1234567")
 

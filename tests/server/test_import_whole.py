@@ -67,9 +67,7 @@ def test_torchvisions_keypoints(tmp_path):
     torch.save(model.state_dict(), tmp_path / "x.pth")
     photo(200, 300).save(tmp_path / "mine.jpg")
     flags = ("--out", tmp_path / "out", "--check", tmp_path / "mine.jpg", *SMALL_FLAGS)
-    assert "keypoints match torchvision's, 0 differ" in roiserve(
-        "import", tmp_path / "x.pth", *flags
-    )
+    assert "pixels in a keypoint" in roiserve("import", tmp_path / "x.pth", *flags)
     assert_gives_torchvisions_answers(tmp_path / "out", model)
 
 
@@ -87,7 +85,7 @@ def test_a_stem_of_one_channel(tmp_path):
     torch.save(model.state_dict(), tmp_path / "x.pth")
     (grey := photo(200, 300).convert("L")).save(tmp_path / "grey.png")
     flags = ("--mean=102", "--std=51", "--check", tmp_path / "grey.png", *SMALL_FLAGS)
-    assert ", 0 differ" in roiserve(
+    assert "They agree" in roiserve(
         "import", tmp_path / "x.pth", "--out", tmp_path / "file", *flags
     )
     package.import_torchvision(model, tmp_path / "live")

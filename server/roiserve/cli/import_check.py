@@ -1,22 +1,31 @@
 """`roiserve import --check`, which compares an imported R-CNN with its source."""
 
-from collections import Counter
-from collections.abc import Iterable
+import json
+import logging
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
+import torch
+
+from roiserve.cli.compare import compare_and_report
 from roiserve.cli.options import tell
-from roiserve.convert.importers.rcnn import checking, comparing
+from roiserve.convert.importers import recorder
+from roiserve.convert.importers.published import published_model
+from roiserve.convert.importers.rcnn import checking
 from roiserve.convert.importers.rcnn.files import ImportedFile
-from roiserve.core.errors import ModelError
-from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.cpu import CpuEngine
-from roiserve.images.decoding import decode_file
-from roiserve.images.opening import OpenedImage
-from roiserve.spec import ImportedSpec
-from roiserve.store.folder import load_model
+from roiserve.core.errors import ImageError, ModelError
+from roiserve.images.decoding import decode_whole
+from roiserve_client.embedding import printable
 
-_TOLERATED_SHARE = 0.05  # a near tie in NMS can go either way
+_log = logging.getLogger(__name__)
+_LINES_OF_A_FAILURE = 20
+_Record = Callable[[Sequence[Path]], dict[str, Any]]
+"""Runs the source on image files, and gives its recording."""
 
 
 class Check(NamedTuple):
@@ -31,40 +40,92 @@ def check_file(
 ) -> None:
     """Raises `ModelError` unless the folder gives the answers of the checkpoint's framework."""
     spec = file.model.spec
-    if spec.origin != "torchvision":
-        raise ModelError(f"--check runs torchvision, but this is {spec.origin}'s")
-    peer = checking.rebuild(spec, file.layout, file.settings.peek("epsilon"))
-    _compare(folder, peer, check.photos)
-    tell(
-        "The check shows that the weights arrived whole. It cannot see a wrong setting, since "
-        "torchvision ran with the same ones, guesses included."
-    )
+    if spec.origin == "torchvision":
+        model = checking.rebuild(spec, file.layout, file.settings.peek("epsilon"))
+        _check(folder, check.photos, partial(_record_torchvision, model, check.source_python))
+        tell(
+            "The check shows that the weights arrived whole. It cannot see a wrong setting, since "
+            "torchvision ran with the same ones, guesses included."
+        )
+        return
+    if not file.config:
+        raise ModelError(
+            "--check runs the source on its own configuration. Name that file after the checkpoint."
+        )
+    if not check.source_python:  # never a default, since the source runs the code in its files
+        raise ModelError(
+            f"--check needs --source-python with an interpreter that has {spec.origin}. If that is "
+            f"on another machine, `roiserve recorder` prints a script to run there."
+        )
+    if spec.origin == "detectron2":  # the file may have been found beside the checkpoint
+        config = Path(file.config)
+    record = partial(_run_recorder, check.source_python, spec.origin, checkpoint, config)
+    advice = ". It ran on its own configuration and its usual copy of the weights, with no flags."
+    _check(folder, check.photos, record, advice)
 
 
 def check_published(folder: Path, name: str, check: Check) -> None:
     """The same for one of torchvision's published models."""
-    from roiserve.convert.importers.published import published_model
+    record = partial(_record_torchvision, published_model(name), check.source_python)
+    _check(folder, check.photos, record)
 
-    _compare(folder, published_model(name), check.photos)
+
+def _check(folder: Path, photos: list[Path], record: _Record, advice: str = "") -> None:
+    with TemporaryDirectory() as scratch:
+        # The source may not read every format, nor turn a photo upright, so it gets plain copies.
+        copies = [Path(scratch, f"{number}.png") for number in range(len(photos))]
+        for photo, copy in zip(photos, copies, strict=True):
+            _save_decoded(photo, copy)
+        recording = record(copies)
+        for image, photo in zip(recording["images"], photos, strict=True):
+            image["file_name"] = photo.as_posix()
+        answers = Path(scratch, "{framework}-{version}.json".format_map(recording["info"]))
+        answers.write_text(json.dumps(recording))
+        comparison = compare_and_report(str(answers), str(folder), photos)
+    if not comparison.objects:
+        raise ModelError("--check needs photos in which the model finds something")
+    if not comparison.agrees:
+        raise ModelError(f"the imported model does not give its source's answers{advice}")
 
 
-def _compare(folder: Path, peer: Any, photos: Iterable[Path]) -> None:
-    engine = CpuEngine(load_model(str(folder)), Plan())
-    spec = cast(ImportedSpec, engine.spec)
-    matched, unmatched = Counter[str](), Counter[str]()
-    for photo in photos:
-        image = decode_file(photo, engine.sizing)
-        ours = comparing.our_answer(engine.run([image]).instances[0], image.original, spec)
-        theirs = checking.torchvisions_answer(
-            peer, OpenedImage(photo.read_bytes()).upright()[0], spec
-        )
-        agreements = comparing.compare_whole(ours, theirs, spec.thresholds)
-        for what, (same, different) in agreements.items():
-            tell(f"{photo}: {same} {what} match torchvision's, {different} differ")
-            matched[what] += same
-            unmatched[what] += different
-    for what, count in unmatched.items():
-        if count > max(1, _TOLERATED_SHARE * matched[what]):
-            raise ModelError(f"the imported model does not give torchvision's {what}")
-    if not matched["boxes"]:
-        tell("Nothing was found in these photos, so the check shows little.")
+def _save_decoded(photo: Path, copy: Path) -> None:
+    try:
+        image = decode_whole(photo.read_bytes())
+    except ImageError as error:
+        raise ImageError(f"{photo}: {error}") from error
+    image.info.clear()
+    image.save(copy, compress_level=1)
+
+
+def _record_torchvision(model: Any, python: Path | None, photos: Sequence[Path]) -> dict[str, Any]:
+    if python is None:
+        return recorder.record(recorder.torchvision_source(model), photos)
+    with TemporaryDirectory() as scratch:
+        whole_model = Path(scratch, "model.pth")
+        torch.save(model, whole_model)
+        return _run_recorder(python, "torchvision", whole_model, None, photos)
+
+
+def _run_recorder(
+    python: Path, framework: str, checkpoint: Path, config: Path | None, photos: Sequence[Path]
+) -> dict[str, Any]:
+    tell(f"Running {framework} with {python}.")
+    with TemporaryDirectory() as scratch:
+        script = shutil.copy(recorder.__file__, scratch)  # or its neighbours could be imported
+        out = Path(scratch, "answers.json")
+        command = [python, script, framework, checkpoint.absolute(), *photos, f"--out={out}"]
+        if config:
+            command.append(f"--config={config}")
+        try:
+            run = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            )
+        except OSError as error:
+            raise ModelError(f"cannot run --source-python {python}: {error.strerror}") from None
+        if run.returncode or not out.is_file():
+            *context, cause = run.stderr.strip().splitlines() or [f"status {run.returncode}"]
+            for line in context[-_LINES_OF_A_FAILURE:]:
+                _log.warning("%s", printable(line))
+            raise ModelError(f"{python} could not run {framework}: {cause.removeprefix('error: ')}")
+        recording: dict[str, Any] = json.loads(out.read_text())
+        return recording

@@ -1,6 +1,7 @@
 """`roiserve import`"""
 
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -53,7 +54,7 @@ def import_model(
     ] = None,
     source_python: Annotated[
         Path | None,
-        Option(metavar="PYTHON", help="The interpreter that has the source's framework."),
+        Option(metavar="PYTHON", help="The source's interpreter, which --check runs the files in."),
     ] = None,
     calibrate: Annotated[
         Path | None,
@@ -123,6 +124,14 @@ def import_model(
         if typical:
             tell(*calibrate_folder(staging, typical))
     announce_folder(out)
+
+
+def print_recorder() -> None:
+    """Print a script that records the answers of torchvision, Detectron2 or MMDetection.
+
+    Run it where your model runs today, and give its output to `roiserve compare`.
+    """
+    print(resources.files("roiserve.convert.importers").joinpath("recorder.py").read_text(), end="")
 
 
 def _write(

@@ -1,0 +1,284 @@
+"""Records the answers that torchvision, Detectron2 or MMDetection gives, for `roiserve compare`.
+
+This file stands alone. It needs Python 3.8 and the one framework, and runs the model on the CPU.
+The framework loads the checkpoint and the configuration itself, which can run any code in them.
+
+    python recorder.py detectron2 model_final.pth photos/ --config config.yaml --out answers.json
+    python recorder.py mmdetection epoch_12.pth photos/ --out answers.json
+    python recorder.py torchvision whole_model.pth photos/ --out answers.json
+
+torchvision's settings exist only in the live model, so that file is `torch.save(model, ...)`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+EXIF_ORIENTATION = 0x0112
+
+
+class Source(NamedTuple):
+    """A model in its own framework."""
+
+    framework: str
+    version: str
+    min_score: float
+    max_boxes: int
+    detect: Callable[[Path], Iterable[dict[str, Any]]]
+    """Gives the COCO annotations for an image file, without their `image_id`."""
+    classes: int | None = None
+    """How many torchvision's head has, which shows whether its numbers have COCO's gaps."""
+
+
+def load_torchvision(checkpoint: Path, config: Path | None) -> Source:
+    if config:
+        sys.exit("error: torchvision has no configuration file, so leave out --config")
+    model = torch.load(checkpoint, "cpu", pickle_module=pickle)
+    if not hasattr(model, "roi_heads"):
+        sys.exit(f"error: {checkpoint} is not a whole R-CNN. Save one with torch.save(model, FILE)")
+    return torchvision_source(model.eval())
+
+
+def torchvision_source(model: Any) -> Source:
+    import torchvision
+
+    def detect(photo: Path) -> list[dict[str, Any]]:
+        with Image.open(photo) as image:
+            return run_torchvision(model, image)
+
+    limits = model.roi_heads.score_thresh, model.roi_heads.detections_per_img
+    classifier = getattr(model.roi_heads.box_predictor, "cls_score", None)
+    classes = classifier.out_features - 1 if isinstance(classifier, torch.nn.Linear) else None
+    return Source("torchvision", torchvision.__version__, *limits, detect, classes)
+
+
+@torch.no_grad()
+def run_torchvision(model: Any, image: Image.Image) -> list[dict[str, Any]]:
+    """The model's annotations. Its masks are pasted one at a time, to bound the memory."""
+    from torchvision.models.detection.roi_heads import paste_masks_in_image
+    from torchvision.transforms.functional import to_tensor
+
+    def hold_back_masks(_module: Any, _inputs: Any, outputs: Any) -> None:
+        (found,), _losses = outputs
+        found["small_masks"] = found.pop("masks", None)
+
+    is_grey = len(model.transform.image_mean) == 1
+    with model.roi_heads.register_forward_hook(hold_back_masks):
+        (found,) = model([to_tensor(image.convert("L" if is_grey else "RGB"))])
+    masks = keypoints = None
+    if found["small_masks"] is not None:
+        masks = (
+            paste_masks_in_image(mask[None], box[None], image.size[::-1])[0, 0] >= 0.5
+            for mask, box in zip(found["small_masks"], found["boxes"])
+        )
+    if "keypoints" in found:
+        keypoints = found["keypoints"].clone()
+        keypoints[..., 2] = found["keypoints_scores"]
+    return annotations(found["labels"], found["scores"], found["boxes"], masks, keypoints)
+
+
+def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
+    import detectron2
+    from detectron2.checkpoint import DetectionCheckpointer
+    from detectron2.config import get_cfg
+    from detectron2.data.detection_utils import read_image
+    from detectron2.engine import DefaultPredictor
+
+    config = config or checkpoint.with_name("config.yaml")
+    if not config.is_file():
+        sys.exit(f"error: {config} is not there. Name the model's YAML file with --config")
+    cfg = get_cfg()
+    cfg.set_new_allowed(True)  # a training script may have added keys of its own
+    cfg.merge_from_file(str(config))
+    cfg.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", ""])
+    predictor = DefaultPredictor(cfg)
+    with requiring_every_weight(predictor.model):
+        DetectionCheckpointer(predictor.model).load(str(checkpoint))
+
+    def detect(photo: Path) -> list[dict[str, Any]]:
+        pixels = read_image(str(photo), "L" if cfg.INPUT.FORMAT == "L" else "BGR")
+        found = predictor(pixels)["instances"].get_fields()
+        boxes = found["pred_classes"], found["scores"], found["pred_boxes"].tensor
+        return annotations(*boxes, found.get("pred_masks"), found.get("pred_keypoints"))
+
+    limits = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
+    return Source("detectron2", detectron2.__version__, *limits, detect)
+
+
+def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:
+    import mmdet
+    from mmdet.apis import inference_detector, init_detector
+
+    is_version_2 = mmdet.__version__.startswith("2.")
+    if is_version_2:
+        from mmcv import Config
+        from mmcv.runner import load_checkpoint
+    else:
+        from mmengine import Config
+        from mmengine.runner import load_checkpoint
+
+    with tempfile.TemporaryDirectory() as scratch:
+        cfg = Config.fromfile(str(config or save_stored_config(checkpoint, Path(scratch))))
+    # Without `cfg_options`, version 3 looks for a backbone, which a wrapped detector lacks.
+    model = init_detector(cfg, device="cpu", **({} if is_version_2 else {"cfg_options": {}}))
+    with requiring_every_weight(model):
+        load_checkpoint(model, str(checkpoint), map_location="cpu")
+
+    def detect(photo: Path) -> list[dict[str, Any]]:
+        result = inference_detector(model, str(photo))
+        if is_version_2:
+            return annotations_by_class(*(result if isinstance(result, tuple) else [result]))
+        found = result.pred_instances
+        return annotations(found.labels, found.scores, found.bboxes, found.get("masks"))
+
+    limits = next(part.roi_head.test_cfg for part in model.modules() if hasattr(part, "roi_head"))
+    return Source("mmdetection", mmdet.__version__, limits.score_thr, limits.max_per_img, detect)
+
+
+def save_stored_config(checkpoint: Path, folder: Path) -> Path:
+    """Writes out the configuration that MMDetection keeps in a checkpoint."""
+    meta = torch.load(checkpoint, "cpu", pickle_module=pickle).get("meta", {})
+    text = meta.get("cfg") or meta.get("config")
+    if not text:
+        sys.exit(f"error: {checkpoint} holds no configuration. Name its file with --config")
+    path = folder / "stored_config.py"
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def annotations_by_class(boxes: Any, masks: Any = None) -> list[dict[str, Any]]:
+    """The annotations for a result of MMDetection 2, which has a list for each class."""
+    if isinstance(masks, tuple):  # Mask Scoring R-CNN adds the masks' own scores
+        masks = masks[0]
+    return [
+        annotation
+        for label, rows in enumerate(boxes)
+        for annotation in annotations(
+            [label] * len(rows), rows[:, 4], rows[:, :4], masks[label] if masks else None
+        )
+    ]
+
+
+@contextmanager
+def requiring_every_weight(model: torch.nn.Module) -> Iterator[None]:
+    """Stops if the body leaves a weight unloaded. The frameworks would run on random values."""
+    for weight in model.parameters():
+        weight.data.fill_(float("nan"))
+    yield
+    for name, weight in model.named_parameters():
+        if torch.isnan(weight).any():
+            sys.exit(f"error: the configuration needs {name}, and none in the checkpoint fits")
+
+
+def annotations(
+    labels: Any, scores: Any, boxes: Any, masks: Any = None, keypoints: Any = None
+) -> list[dict[str, Any]]:
+    """One image's objects in COCO's form. The boxes come as corners."""
+    objects: list[dict[str, Any]] = [
+        {"category_id": int(label), "score": float(score), "bbox": [x1, y1, x2 - x1, y2 - y1]}
+        for label, score, (x1, y1, x2, y2) in zip(labels, scores, boxes.tolist())
+    ]
+    for one, mask in zip(objects, () if masks is None else masks):
+        one["segmentation"] = run_lengths(np.asarray(mask))
+    for one, points in zip(objects, () if keypoints is None else keypoints):
+        one["keypoints"] = points.flatten().tolist()
+    return objects
+
+
+def run_lengths(mask: Any) -> dict[str, Any]:
+    """COCO's uncompressed RLE, which goes down the columns and starts with a run of zeros."""
+    pixels = mask.astype(bool).ravel(order="F")
+    changes = np.flatnonzero(np.diff(pixels, prepend=False))
+    return {"size": list(mask.shape), "counts": np.diff([0, *changes, pixels.size]).tolist()}
+
+
+@contextmanager
+def upright(photo: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
+    """The photo or a turned copy, with its size. Not every framework's reader heeds EXIF."""
+    with Image.open(photo) as image, tempfile.TemporaryDirectory() as scratch:
+        if image.getexif().get(EXIF_ORIENTATION, 1) == 1:
+            yield photo, image.size
+            return
+        # Pillow turns a TIFF as it loads it.
+        turned: Any = image if image.format == "TIFF" else ImageOps.exif_transpose(image)
+        turned = Image.fromarray(np.asarray(turned.convert("RGB")))  # with no metadata
+        copy = Path(scratch, "upright.png")
+        turned.save(copy, compress_level=1)
+        yield copy, turned.size
+
+
+def record(source: Source, photos: Iterable[Path]) -> dict[str, Any]:
+    """The source's answers, as a COCO data set whose `category_id` is its own class number."""
+    images, objects = [], []
+    for number, photo in enumerate(photos, 1):
+        with upright(photo) as (file, (width, height)):
+            objects += [{"image_id": number, **one} for one in source.detect(file)]
+        name = photo.as_posix()
+        images.append({"id": number, "file_name": name, "width": width, "height": height})
+    info = {
+        "framework": source.framework,
+        "version": str(source.version),
+        "min_score": source.min_score,
+        "max_boxes": source.max_boxes,
+        "classes": source.classes,
+    }
+    return {"info": info, "images": images, "annotations": objects}
+
+
+def photos_in(path: Path) -> list[Path]:
+    """A file itself, or the images anywhere below a folder, but for hidden ones."""
+    if path.is_file():
+        return [path]
+    photos = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in PHOTO_SUFFIXES
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+    if not photos:
+        sys.exit(f"error: {path} is neither a photo nor a folder of {', '.join(PHOTO_SUFFIXES)}")
+    return photos
+
+
+LOADERS = {
+    "torchvision": load_torchvision,
+    "detectron2": load_detectron2,
+    "mmdetection": load_mmdetection,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("framework", choices=LOADERS)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("photos", type=Path, nargs="+", help="files or folders")
+    parser.add_argument("--config", type=Path, help="by default, the one that the trainer saved")
+    parser.add_argument("--out", type=Path, required=True, help="the JSON file to write")
+    arguments = parser.parse_args()
+    if not arguments.checkpoint.is_file():
+        sys.exit(f"error: {arguments.checkpoint} is not a file")
+
+    photos = [photo for path in arguments.photos for photo in photos_in(path)]
+    source = LOADERS[arguments.framework](arguments.checkpoint, arguments.config)
+    recording = record(source, photos)
+    arguments.out.write_text(json.dumps(recording))
+    print(f"Wrote {arguments.out}: {len(recording['annotations'])} objects in {len(photos)} photos")
+
+
+if __name__ == "__main__":
+    main()
