@@ -22,7 +22,8 @@ _NOT_MODELS = ("_base_", "common", "quick_schedules", "Base-")
 def _is_two_stage(values: dict[str, Any]) -> bool:
     if "MODEL" in values:
         return values["MODEL"].get("META_ARCHITECTURE") in ("GeneralizedRCNN", "PanopticFPN")
-    return bool(values.get("model", {}).get("roi_head"))
+    model = values.get("model", {})
+    return bool(model.get("detector", model).get("roi_head"))
 
 
 def _verdict(path: Path) -> str | None:

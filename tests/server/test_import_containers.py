@@ -81,7 +81,10 @@ def test_a_plain_pickle_of_tensors(imported, weights, plain, protocol):
 
 def test_boxes_only_leaves_out_masks_and_keypoints(imported, weights):
     boxes = {key: x for key, x in weights.items() if "mask" not in key and "keypoint" not in key}
-    assert imported(weights, "--boxes-only")[0] == imported(boxes)[0]
+    odd = weights | {"roi_heads.mask_head.0.0.weight": torch.ones(32, 256, 5, 5)}
+    with pytest.raises(ModelError, match=r"has the shape .* Pass --boxes-only"):
+        imported(odd)
+    assert imported(odd, "--boxes-only")[0] == imported(boxes)[0]
 
 
 def test_detectron2s_output_folder(tmp_path):

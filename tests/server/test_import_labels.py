@@ -50,9 +50,19 @@ def test_a_count_is_no_evidence(tmp_path, origin, classes, first):
     assert "or the word coco" in printed
 
 
-@pytest.mark.parametrize(("origin", "classes"), [("detectron2", 80), ("torchvision", 90)])
-def test_the_user_may_name_coco(tmp_path, origin, classes):
-    assert_cocos(import_saved(tmp_path, state_dict(origin, classes), "--labels=coco")[0])
+def test_the_user_may_name_coco(tmp_path):
+    assert_cocos(import_saved(tmp_path, state_dict("detectron2", 80), "--labels=coco")[0])
+
+
+@pytest.mark.parametrize("classes", [80, 90])
+def test_torchvisions_head_may_have_cocos_gaps_or_not(tmp_path, classes):
+    weights = state_dict("torchvision", classes)
+    weights["roi_heads.box_predictor.cls_score.bias"][classes] += 6
+    photo(113, 150).save(tmp_path / "a.png")
+    flags = ("--labels=coco", "--check", tmp_path / "a.png", *SMALL_FLAGS)
+    fields, printed = import_saved(tmp_path, weights, *flags)
+    assert_cocos(fields)
+    assert "toothbrush" in printed
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,10 @@ def test_the_pipelines_of_wrapped_data_sets_both_run():
         (version_3(RESIZE, PAD), r"padding before .*\[2\].type is 'Pad'"),
         (version_3(NORMALIZE, RESIZE), "resizing after normalisation"),
         (version_3(RESIZE, load=LOAD | {"to_float32": True}), "to_float32 is True"),
+        (
+            version_3(RESIZE, load=LOAD | {"color_type": "unchanged"}, mean=[9000], std=[99]),
+            r"more than 8 bits .*data_preprocessor.mean",
+        ),
         (version_3(RESIZE | {"interpolation": "area"}), "interpolation is 'area'"),
         (version_2(OLD_RESIZE, PAD, NORMALIZE), r"after its padding .* is 'Normalize'"),
         (version_2(OLD_RESIZE, NORMALIZE), r"a Pad in data.test.pipeline\[1\].transforms is miss"),

@@ -1,5 +1,6 @@
 """Builds our network for another framework's weights, and checks that the two belong together."""
 
+import copy
 import re
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -46,7 +47,26 @@ class Imported(NamedTuple):
 def assemble(
     layout: Layout, settings: Settings, labels: Labels, backbone: nn.Module | None = None
 ) -> Imported:
-    """Raises `ModelError` if a weight is missing or left over. `backbone` is one to export."""
+    """Raises `ModelError` if a weight is missing or left over. `backbone` is one to export.
+
+    That is an `UnsupportedHeadError` if the boxes alone could be imported.
+    """
+    try:
+        return _assemble(layout, settings, labels, backbone)
+    except ModelError as error:
+        starts = "|".join(start for start, _ in _INSTANCE_HEADS.values())
+        has_heads = any(re.match(starts, name) for name in layout.weights)
+        if settings.boxes_only or not (has_heads or settings.unsupported):
+            raise
+        without_heads = copy.deepcopy(settings)
+        without_heads.boxes_only = True
+        _assemble(layout, without_heads, labels, backbone)  # a fault here matters more
+        raise UnsupportedHeadError(str(error).rstrip(".")) from None
+
+
+def _assemble(
+    layout: Layout, settings: Settings, labels: Labels, backbone: nn.Module | None
+) -> Imported:
     layout = _with_wanted_heads(layout, settings)
     try:
         fields = describe(layout, settings)
@@ -84,7 +104,7 @@ def _incomplete(missing: KeyError) -> ModelError:
 def _with_wanted_heads(layout: Layout, settings: Settings) -> Layout:
     """Leaves out the instance heads that the user or the source has switched off.
 
-    Raises `UnsupportedHeadError` if we cannot run one of the others.
+    Raises `ModelError` if we cannot run one of the others.
     """
     weights = layout.weights
     for head, (start, usual_start) in _INSTANCE_HEADS.items():
@@ -100,7 +120,7 @@ def _with_wanted_heads(layout: Layout, settings: Settings) -> Layout:
         if unusual and not cause:
             cause = f"their head has layers that we lack, such as {layout.key(unusual[0])}"
         if cause:
-            raise UnsupportedHeadError(f"its {head} cannot be imported, since {cause}")
+            raise ModelError(f"its {head} cannot be imported, since {cause}")
     return replace(layout, weights=weights)
 
 

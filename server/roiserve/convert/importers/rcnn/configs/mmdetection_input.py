@@ -15,7 +15,7 @@ from roiserve.convert.importers.rcnn.configs.tree import MISSING, Node, Unsuppor
 from roiserve.convert.importers.rcnn.settings import Settings
 from roiserve.spec.coco import COCO_NAMES
 
-_CELL = 32
+_CELL, _WHITE = 32, 255
 _LOADERS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
 _RESIZERS = (
     *("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge"),
@@ -79,18 +79,21 @@ class _Pixels:
         self._settings = settings
         self._mean, self._std = np.zeros(1), np.ones(1)  # in RGB order
         self.is_bgr = True
+        self.may_be_deep = False  # whether the loader keeps more than 8 bits
         self.is_resized = self.is_normalised = self.is_padded = False
 
     def normalise(self, step: Node, swaps_channels: bool) -> None:
         self.is_bgr ^= swaps_channels
-        self.is_normalised = True
         to_rgb = slice(None, None, -1 if self.is_bgr else 1)
         with unless_given(self._settings, "preprocessing.mean"):
             mean = step.get("mean", None, _Mean | None) or [0]
+            if self.may_be_deep and not self.is_normalised and max(mean) > _WHITE:
+                raise Unsupported(step.name("mean"), mean, "input of more than 8 bits")
             self._mean = self._mean + self._std * mean[to_rgb]
         with unless_given(self._settings, "preprocessing.std"):
             std = step.get("std", None, _Std | None) or [1]
             self._std = self._std * std[to_rgb]
+        self.is_normalised = True
 
     def record(self) -> None:
         values = {"mean": self._mean.tolist(), "std": self._std.tolist()}
@@ -124,7 +127,8 @@ def _read_step(step: Node, wrapper: Node | None, pixels: _Pixels, settings: Sett
     if pixels.is_padded and name not in ("RandomFlip", *_LEAVE_PIXELS_ALONE):
         raise Unsupported(step.name("type"), name, "a change to an image after its padding")
     if name in _LOADERS:
-        step.require("color_type", "color", "grayscale", "unchanged")
+        colours = step.require("color_type", "color", "grayscale", "unchanged")
+        pixels.may_be_deep = colours == "unchanged"
         step.require("to_float32", False, cause="resizing in floating point")
         pixels.is_bgr = step.require("channel_order", "bgr", "rgb") == "bgr"
         step.ignore("imdecode_backend", "backend_args", "file_client_args", "ignore_empty")
