@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -165,6 +166,18 @@ def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(engine_of, capl
 
     with pytest.raises(DeviceMemoryError):  # which the scheduler answers by running halves
         engine.run(photos(engine, 1) * 512)
+    assert run_as_the_scheduler_does(engine, photos(engine, 1))[1].replays
+
+
+@over_mock
+def test_a_shortage_while_serving_keeps_the_batch_size_and_the_graphs(engine_of):
+    engine = engine_of("whole")
+    with (
+        patch.object(engine._box_pass, "capture", side_effect=torch.OutOfMemoryError("full")),
+        pytest.raises(DeviceMemoryError),
+    ):
+        engine.prepare(engine.next_batch_to_prepare(is_idle=True))
+    assert engine.plan == FASTEST
     assert run_as_the_scheduler_does(engine, photos(engine, 1))[1].replays
 
 

@@ -19,7 +19,13 @@ from roiserve.engines.trial import proving
 from roiserve.engines.trial.measuring import answers_on_cpu, measure
 from roiserve.engines.trial.process import TrialProcess, run_here
 from roiserve.engines.trial.self_check import use_tuned_kernels
-from roiserve.engines.trial.verdict import Measurement, TransientTrialError, TrialError, run_trial
+from roiserve.engines.trial.verdict import (
+    Measurement,
+    NoRoomError,
+    TransientTrialError,
+    TrialError,
+    run_trial,
+)
 from roiserve.store.folder import open_folder
 from tests.server import cuda_on_cpu
 
@@ -123,6 +129,24 @@ def test_auto_leaves_fp16_if_it_differs_but_a_flag_keeps_it():
     assert "runs in fp16, as asked, although only" in asked_for.warnings[0]
 
 
+def test_a_named_precision_is_what_the_fast_paths_are_tried_in():
+    rounded, named = RIGHT._replace(answers=[(0, WRONG["scores"])]), PlanOptions(precision="fp16")
+
+    def measure(plan):
+        if plan.precision == "fp32":
+            return RIGHT
+        return wrong_in_the_last_image(FOUND[:0]) if plan.fusion else rounded
+
+    assert run_trial(FASTEST, named, [FOUND], measure).plan == replace(FASTEST, fusion=False)
+    with pytest.raises(TrialError, match="crashed"):
+        trial_where(lambda plan: plan.precision == "fp16", TrialError("it crashed"), named)
+
+
+def test_a_trial_that_had_to_lower_its_batch_is_not_remembered():
+    short = RIGHT._replace(was_short_of_memory=True)
+    assert not trial_where(lambda plan: plan.graphs, short).is_lasting
+
+
 def test_a_gpu_that_is_wrong_in_every_plan_alike_is_refused():
     with pytest.raises(ModelError, match="even with no fast path"):
         trial_where(lambda plan: True, wrong_in_the_last_image(WRONG["boxes"]))
@@ -199,9 +223,9 @@ def prove(folder_of, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
     folder = open_folder(str(folder_of("yolo")))
 
-    def prove(*outcomes, digest="weights", **options):
+    def prove(*outcomes, digest="weights", beginning=(FOUND,), **options):
         options = PlanOptions(batch_size=16, **options)
-        with patch.object(TrialProcess, "run", side_effect=[[FOUND], *outcomes]):
+        with patch.object(TrialProcess, "run", side_effect=[beginning, *outcomes]):
             return proving.proven_plan(folder, digest, torch.device("cpu"), FASTEST, options)
 
     return prove
@@ -239,7 +263,7 @@ def test_if_the_child_cannot_run_this_process_holds_the_trial(prove, caplog, in_
         patch.object(proving, "run_here", side_effect=here),
         patch.object(proving, "use_tuned_kernels") as choice,
     ):
-        plan = prove(TrialError("the GPU is in exclusive mode"), graphs=True)
+        plan = prove(beginning=TrialError("the GPU is in exclusive mode"), graphs=True)
     assert plan == Plan("torch", precision, 16, graphs=True)
     choice.assert_called_once_with(False)
     assert "cannot be tried in another process" in caplog.text
@@ -251,7 +275,14 @@ def test_a_model_that_cannot_be_tried_anywhere_is_not_served(prove):
         patch.object(proving, "run_here", side_effect=TrialError("cuda:0 is out of memory")),
         pytest.raises(ModelError, match=r"refusing to run yolo.*out of memory"),
     ):
-        prove(TrialError("no room"))
+        prove(NoRoomError("no room"))
+
+
+@pytest.mark.parametrize("fault", [TrialError("it crashed"), TransientTrialError("it hung")])
+def test_what_ended_the_child_is_not_repeated_in_the_server(prove, fault):
+    with patch.object(proving, "run_here") as here, pytest.raises(ModelError, match=str(fault)):
+        prove(fault)
+    here.assert_not_called()
 
 
 @pytest.mark.gpu

@@ -97,7 +97,8 @@ def _near_ties(
         is_tied = abs(unpaired_columns.scores - rival.score) <= tolerance.for_score(rival.score)
         return bool((unpaired_columns.overlaps(rival)[is_tied] >= _NMS_THRESHOLDS[0]).any())
 
-    winners, neighbours = Columns(list(filter(won_a_tie, rivals))), Columns(own_side)
+    winners = Columns([rival for rival in rivals if won_a_tie(rival)])
+    neighbours = Columns(own_side)
     for one in unpaired:
         is_no_weaker = winners.scores >= one.score - tolerance.for_score(one.score)
         lost_to_a_winner = (winners.overlaps(one)[is_no_weaker] >= _NMS_THRESHOLDS[0]).any()

@@ -65,6 +65,7 @@ class _Info(_Record):
     framework: str | None = None
     min_score: float | None = None
     max_boxes: int | None = None
+    classes: int | None = None
 
 
 class _Image(_Record):
@@ -187,6 +188,8 @@ def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
         return {number: names.get(number, str(number)) for number in numbers}
     if framework:  # the numbers are those of the source's head, which may have spare classes
         ids = model.category_ids if framework == "torchvision" else range(len(model.labels))
+        if framework == "torchvision" and file.info.classes == len(model.labels):
+            ids = range(1, len(model.labels) + 1)  # COCO's names, say, without COCO's gaps
         return dict.fromkeys(numbers, UNUSED) | dict(zip(ids, model.labels, strict=True))
     if not names:
         names = dict(zip(model.category_ids, model.labels, strict=True))

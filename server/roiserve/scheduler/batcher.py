@@ -31,6 +31,8 @@ class Batcher:
         """In the order of their turns."""
         self.is_warming_up = True
         """Whether engines may go on preparing shapes between batches."""
+        self.loads_under_way = 0
+        """Shapes that can wait do so during a load, which needs the device's time and memory."""
         self._health = health
         self._running: set[asyncio.Task[None]] = set()
 
@@ -88,9 +90,10 @@ class Batcher:
 
     def _continue_warm_up(self, worker: Worker) -> None:
         """Prepares one more shape of batch, if an engine has one that is due."""
+        is_idle = not (worker.batches_in_flight or self.loads_under_way)
         for model in (one for one in self.models if one.is_loaded):
             engine = model.current.engines[worker.device]
-            if images := engine.next_batch_to_prepare(is_idle=not worker.batches_in_flight):
+            if images := engine.next_batch_to_prepare(is_idle):
                 worker.pauses += 1
                 self._spawn(self._prepare(worker, engine, images))
                 return

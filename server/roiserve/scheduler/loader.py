@@ -26,6 +26,14 @@ class Loader:
 
     async def load(self, model: ServedModel) -> None:
         """Makes the model's files its current version, or raises and changes nothing."""
+        self._batcher.loads_under_way += 1
+        try:
+            await self._load(model)
+        finally:
+            self._batcher.loads_under_way -= 1
+            self._batcher.dispatch()  # the rest of the warm-up starts once a worker is idle
+
+    async def _load(self, model: ServedModel) -> None:
         source, workers = model.source, self._batcher.workers
         stamp = model.tried_stamp = await asyncio.to_thread(source.stamp)
         _log.info("Loading %s", model.name)
@@ -42,7 +50,6 @@ class Loader:
         verb = "Reloaded" if model.is_loaded else "Loaded"
         model.switch_to(engines)
         model.serving_stamp = stamp
-        self._batcher.dispatch()  # the rest of the warm-up starts once a worker is idle
         _log.info("%s %s", verb, _describe(model.current.version))
 
     async def release_memory(self) -> None:

@@ -49,6 +49,7 @@ class CudaEngine(Engine):
         self.digest, self._detector = model.digest, model.detector
         self.extra_outputs = model.detector.extra_outputs
         self.sizing = replace(self.sizing, keeps_jpegs=plan.jpeg)
+        self._is_serving = False
 
         dtype = DTYPES[plan.precision]
         with self._on_device():
@@ -75,8 +76,10 @@ class CudaEngine(Engine):
 
     def warm_up_batches(self) -> Iterator[list[DecodedImage]]:
         if self.spec.native_size:
-            return super().warm_up_batches()
-        return iter(partial(self.next_batch_to_prepare, is_idle=False), None)
+            yield from super().warm_up_batches()
+        else:
+            yield from iter(partial(self.next_batch_to_prepare, is_idle=False), None)
+        self._is_serving = True
 
     def next_batch_to_prepare(self, is_idle: bool) -> list[DecodedImage] | None:
         if self.spec.native_size:  # each image has a shape of its own
@@ -85,7 +88,10 @@ class CudaEngine(Engine):
         return blank_batch(*shape) if shape else None
 
     def prepare(self, images: Sequence[DecodedImage]) -> None:
-        """If memory is short, this lowers the batch size instead, and the warm-up starts again."""
+        """If memory is short, this lowers the batch size instead, and the warm-up starts again.
+
+        Once the model serves, it raises instead. The shortage may pass, and the graphs are in use.
+        """
         is_first = not self._shapes.prepared  # the first shape takes the most memory
         if is_first and self.plan.graphs:
             release_memory()  # the allocator cannot turn its cache into a pool's memory
@@ -93,7 +99,7 @@ class CudaEngine(Engine):
             self._launch(partial(self._start_preparing, images))()
             is_short = is_first and self._is_nearly_full()
         except DeviceMemoryError:
-            if self.plan.batch_size == 1:
+            if self._is_serving or self.plan.batch_size == 1:
                 raise
             is_short = True
         if is_short and self.plan.batch_size > 1:

@@ -69,13 +69,13 @@ def measure_engine(engine: Engine) -> Measurement:
     photos = decode_photos(engine.sizing)
     *level, upright = range(len(photos))
     answers: list[tuple[int, Instances]] = []
-    seconds = []
+    seconds, planned_size = [], engine.plan.batch_size
     for numbers in (list(islice(cycle(level), engine.plan.batch_size)), [upright]):
         numbers = numbers[: _prepare_largest(engine, photos[numbers[0]], len(numbers))]
         batch = [photos[number] for number in numbers]
         seconds.append((len(batch), _least_seconds(engine, batch)))
         answers += zip(numbers, engine.run(batch).instances, strict=True)
-    return Measurement(answers, seconds)
+    return Measurement(answers, seconds, engine.plan.batch_size < planned_size)
 
 
 def _prepare_largest(engine: Engine, photo: DecodedImage, count: int) -> int:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Self, TypeVar, cast
 
 from roiserve.core.errors import DeviceMemoryError, RoiserveError
-from roiserve.engines.trial.verdict import TransientTrialError, TrialError
+from roiserve.engines.trial.verdict import NoRoomError, TransientTrialError, TrialError
 from roiserve.system.children import child_command
 
 _Result = TypeVar("_Result")
@@ -20,7 +20,7 @@ def run_here(call: Callable[[], _Result]) -> _Result:
     try:
         return call()
     except DeviceMemoryError as error:
-        raise TransientTrialError(str(error)) from None
+        raise NoRoomError(str(error)) from None
     except RoiserveError as error:
         raise TrialError(str(error).splitlines()[0]) from None
     except Exception as error:
@@ -39,7 +39,7 @@ class TrialProcess:
         try:
             child = self._child or self._start()
         except OSError as error:
-            raise TransientTrialError(f"no process can be started: {error}") from None
+            raise NoRoomError(f"no process can be started: {error}") from None
         try:
             self._connection.send((call, self._time_limit))
             outcome = self._connection.recv()

@@ -15,13 +15,14 @@ from pydantic import TypeAdapter
 import roiserve_ops
 from roiserve import engines, models, optimize
 from roiserve.core.errors import ModelError
+from roiserve.core.instances import Instances
 from roiserve.engines.hardware import release_memory
 from roiserve.engines.memory import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.engines.trial.measuring import answers_on_cpu, measure
 from roiserve.engines.trial.process import TrialProcess, run_here
 from roiserve.engines.trial.self_check import check_kernels, use_tuned_kernels
-from roiserve.engines.trial.verdict import Measurement, TrialError, Verdict, run_trial
+from roiserve.engines.trial.verdict import Measurement, NoRoomError, TrialError, Verdict, run_trial
 from roiserve.store.folder import ModelFolder
 from roiserve.system.files import cache_folder, source_digest, write_whole
 from roiserve_ops._native import kernels
@@ -73,14 +74,18 @@ def _hold_trial(
             measurement: Measurement = run(partial(_measure_within, *arguments))
             return measurement
 
-        verdict = run_trial(up_to, options, run(partial(answers_on_cpu, folder.path)), measure_plan)
+        try:
+            expected = run(partial(_begin, folder.path, device))
+        except TrialError as error:  # nothing of the model has run on the GPU yet
+            raise NoRoomError(str(error)) from None
+        verdict = run_trial(up_to, options, expected, measure_plan)
         return replace(verdict, plan=with_its_batch_size(verdict.plan))
 
     _log.info("Trying the fast paths for %s, in another process", name)
     try:
         with TrialProcess() as child:
             return trial(child.run, fastest)
-    except TrialError as error:  # the GPU may have no room for a second process
+    except NoRoomError as error:  # a crash or a hang is not repeated in the server
         _log.warning(
             "warning: %s cannot be tried in another process, so this one tries its precision and "
             "the fast paths that flags ask for: %s",
@@ -93,6 +98,12 @@ def _hold_trial(
     verdict = trial(run_here, cautious)
     release_memory()
     return replace(verdict, is_lasting=False)
+
+
+def _begin(path: Path, device: torch.device) -> list[Instances]:
+    """Opens the GPU, which may admit no second process, and gives the CPU's answers."""
+    torch.empty(1, device=device)
+    return answers_on_cpu(path)
 
 
 def _measure_within(

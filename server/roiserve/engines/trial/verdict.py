@@ -25,6 +25,10 @@ class TransientTrialError(TrialError):
     """The same, for a cause that a busy GPU could explain: time, or memory."""
 
 
+class NoRoomError(TransientTrialError):
+    """The child could not start, or ran out of memory. The server's own process may have room."""
+
+
 class Measurement(NamedTuple):
     """What one plan gave, and how long it took."""
 
@@ -32,6 +36,8 @@ class Measurement(NamedTuple):
     """For each image that was run, its photo's number and what was found."""
     seconds: Sequence[tuple[int, float]]
     """For each batch, its size and its time."""
+    was_short_of_memory: bool = False
+    """Whether the plan's largest batch did not fit, and so was not tried."""
 
 
 @dataclass
@@ -59,8 +65,9 @@ def run_trial(
 ) -> Verdict:
     """Finds the best plan up to `fastest`. `expected` has the CPU's answer for each photo.
 
-    Raises `TrialError` if even the plain model cannot be measured, and `ModelError` if it is wrong.
-    A path that `options` asks for may be slower, but must still be right.
+    Raises `TrialError` if the plain model, or a precision that `options` names, cannot be measured.
+    Raises `ModelError` if the plain model is wrong. A path that `options` asks for may be slower,
+    but must still be right.
     """
     in_float32 = Plan(fastest.engine, "fp32", fastest.batch_size)
     verdict = Verdict(in_float32)
@@ -68,22 +75,27 @@ def run_trial(
     def measured(plan: Plan) -> Measurement:
         measurement = measure(plan)
         verdict.timings.append(f"{plan}: {_describe(measurement)}")
+        verdict.is_lasting &= not measurement.was_short_of_memory
         return measurement
 
     best = measured(in_float32)
     if fault := _first_disagreement(expected, best):
         raise ModelError(f"even with no fast path, {fault}")
 
-    if fastest.precision != "fp32":
-        rounded = replace(in_float32, precision=fastest.precision)
+    rounded = replace(in_float32, precision=fastest.precision)
+    if rounded != in_float32 and options.precision == "auto":
         try:
             measurement = measured(rounded)
             _require_same_answers(expected, measurement)
             verdict.plan, best = rounded, measurement
         except TrialError as error:
             verdict.drop(fastest.precision, error)
-            if options.precision != "auto":
-                verdict.warnings[-1] = f"runs in {fastest.precision}, as asked, although {error}"
+    elif rounded != in_float32:
+        verdict.plan, best = rounded, measured(rounded)
+        if fault := _first_disagreement(expected, best):
+            verdict.warnings.append(f"runs in {rounded.precision}, as asked, although {fault}")
+            own_answers = dict(best.answers)  # which the fast paths must then give
+            expected = [own_answers.get(photo, one) for photo, one in enumerate(expected)]
 
     # Graphs go first. Without them the host sets the pace, and hides what the others change.
     for feature in (one for one in FEATURES if getattr(fastest, one)):
@@ -97,8 +109,7 @@ def run_trial(
         except TrialError as error:
             verdict.drop(FEATURES[feature], error)
 
-    precision = verdict.plan.precision if options.precision == "auto" else fastest.precision
-    verdict.plan = replace(verdict.plan, precision=precision, jpeg=fastest.jpeg)
+    verdict.plan = replace(verdict.plan, jpeg=fastest.jpeg)
     return verdict
 
 
