@@ -10,7 +10,13 @@ import roiserve  # noqa: F401 - it turns telemetry off, before a test loads ONNX
 pytest.register_assert_rewrite("tests.server.running", "tests.server.sources")
 pytest_plugins = ["tests.mock_cuda.plugin"]
 
-SLOWEST_FILES = {"test_emulated.py", "test_built_in.py", "test_yolo.py", "test_training.py"}
+SLOWEST_FILES = {
+    "test_frameworks.py",
+    "test_emulated.py",
+    "test_built_in.py",
+    "test_yolo.py",
+    "test_training.py",
+}
 ON_X86 = platform.machine() == "x86_64"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
