@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 floors=$PWD/build/floors
 export PATH=$floors/bin:$PATH
+unset PYTHONDONTWRITEBYTECODE  # uv compiles none, so each server would compile PyTorch anew
 
 test -x "$floors/bin/pip" || python3.12 -m venv "$floors"
 pip install --quiet uv
