@@ -49,6 +49,11 @@ def _describe(name, thing):
             yield f"python {name} field {position} {field}"
     elif inspect.isfunction(thing):
         for position, parameter in enumerate(inspect.signature(thing).parameters.values()):
+            if parameter.kind is parameter.VAR_KEYWORD and parameter.name == "options":
+                for option, kind in roiserve_client.Options.__annotations__.items():
+                    default = False if kind is bool else None
+                    yield f"python {name} argument keyword {option}={default}"
+                continue
             place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
             default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
             yield f"python {name} argument {place} {parameter.name}{default}"

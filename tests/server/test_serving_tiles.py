@@ -13,13 +13,14 @@ from roiserve.core.images import Size
 from roiserve.engines.plan import PlanOptions
 from roiserve.engines.sources import named_source
 from roiserve.images.tiles import pieces_of
+from roiserve.service import pieces
 from roiserve_client import Client
 from roiserve_client.embedding import SERVICE, messages
 from tests.server.running import assert_same_detections, http_client, roiserve_here, wait_until
 from tests.server.scenes import fails, image, scene
 from tests.server.seeded import encode, photo, small_spec
 from tests.server.squares import OBJECT
-from tests.server.stand_in import BREAKS_THE_MODEL
+from tests.server.stand_in import BREAKS_THE_MODEL, StandIn
 
 PICTURE = photo(420, 300)
 PHOTO, LARGE = encode(PICTURE), encode(Image.new("RGB", (1500, 1000)))
@@ -151,6 +152,28 @@ def test_tiles_go_a_few_at_a_time_and_other_callers_keep_their_turns():
         assert len(widths) == PIECES + 1
         assert widths.index(130) < 8
         assert s.value("roiserve_admitted_bytes", model="gated") == 0
+
+
+@pytest.mark.parametrize("needs_a_slot", [False, True])
+def test_long_tiled_calls_take_turns_with_a_short_one(monkeypatch, needs_a_slot):
+    if needs_a_slot:
+        for name in ("_SMALL_PICTURE_PIXELS", "_MIN_TURN_SECONDS", "_TURN_IN_DECODES"):
+            monkeypatch.setattr(pieces, name, 0)
+    busy, quiet = StandIn(), StandIn("quiet")
+    with scene(busy, quiet) as s, Client(s.server.address) as other:
+        long_calls = [send_tiled(s) for _ in range(4)]
+        wait_until(lambda: s.jobs == 16)
+        quiet.batches = busy.batches  # one record, in order
+        short = s.callers.submit(other.detect, image(400), "quiet", tile=200)
+        slots = s.service._runner._pictures
+        wait_until(lambda: slots._waiting if needs_a_slot else s.jobs > 16)
+        busy.gate.set()
+        quiet.gate.set()
+        assert short.result().width == 400
+        assert len({len(call.result().detections) for call in long_calls}) == 1
+        widths = [width for batch in busy.batches for width in batch]
+        assert widths.count(128) == 4 * (PIECES - 1)  # none is lost or run twice
+        assert widths[: widths.index(200)].count(128) < 2 * PIECES
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])

@@ -122,7 +122,8 @@ def test_a_flag_keeps_a_path_that_is_slower_but_not_one_that_is_wrong():
 
 
 def test_auto_leaves_fp16_if_it_differs_but_a_flag_keeps_it():
-    differs = (lambda plan: plan.precision == "fp16", wrong_in_the_last_image(WRONG["scores"]))
+    rounded = RIGHT._replace(answers=[(0, WRONG["scores"])])
+    differs = (lambda plan: plan.precision == "fp16", rounded)
     assert trial_where(*differs).plan == replace(FASTEST, precision="fp32")
     asked_for = trial_where(*differs, PlanOptions(precision="fp16"))
     assert asked_for.plan == FASTEST

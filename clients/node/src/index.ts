@@ -52,8 +52,11 @@ export interface CallOptions {
 export interface DetectOptions extends CallOptions {
   /** A name from `listModels`. Without one, the server's default model answers. */
   model?: string;
-  /** Boxes that score less are left out. By default, 0.5. */
-  minScore?: number;
+  /**
+   * Boxes that score less are left out. By default, 0.5. An object gives one for each label, with
+   * "*" for the other classes.
+   */
+  minScore?: number | Record<string, number>;
   /** By default, the model's limit. */
   maxBoxes?: number;
   /** The classes to look for. By default, all. */
@@ -285,9 +288,12 @@ function deadline(timeoutMs: number): grpc.CallOptions {
 
 /** It copies the bytes, since a camera may fill the same buffer again before they are sent. */
 function request(image: Image, options: DetectOptions): DetectRequest {
-  const { model, minScore, maxBoxes, labels, boxesOnly, tile } = options;
-  if (labels?.length === 0) throw new RangeError("labels is empty; for every class, leave it out");
-  const settings = { model, minScore, maxBoxes, labels, boxesOnly, tile };
+  if (options.labels?.length === 0) {
+    throw new RangeError("labels is empty; for every class, leave it out");
+  }
+  const { "*": minScore, ...classMinScores } =
+    typeof options.minScore === "number" ? { "*": options.minScore } : (options.minScore ?? {});
+  const settings = { ...options, minScore, classMinScores }; // a message takes only its own fields
   if (image instanceof Uint8Array) {
     return DetectRequest.fromPartial({ ...settings, image: Buffer.from(image) });
   }

@@ -5,6 +5,7 @@ from roiserve_client._client import Client
 from roiserve_client._drawing import draw
 from roiserve_client._errors import Error
 from roiserve_client._masks import Mask
+from roiserve_client._options import Options
 from roiserve_client._results import Box, Detection, Keypoint, Model, Result
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Keypoint",
     "Mask",
     "Model",
+    "Options",
     "Result",
     "draw",
 ]

@@ -2,10 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Collection, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from contextlib import ExitStack, aclosing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -15,6 +15,7 @@ from roiserve_client._errors import Error
 from roiserve_client._folders import FolderRun, find_photos
 from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
 from roiserve_client._images import ImageLike
+from roiserve_client._options import MinScore, Options
 from roiserve_client._proto import messages
 from roiserve_client._requests import Query, batches, require_several
 from roiserve_client._results import Model, Result, model_named, read_models, read_result
@@ -32,40 +33,24 @@ class AsyncClient(Connection):
         self,
         image: ImageLike,
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
-        *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        bgr: bool = False,
-        request_id: str | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
+        **options: Unpack[Options],
     ) -> Result:
         """As `Client.detect`."""
-        return await self._ask(
-            Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile),
-            image,
-            timeout,
-        )
+        return await self._ask(Query(model, min_score, options), image, timeout)
 
     async def detect_batch(
         self,
         images: Iterable[ImageLike],
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
-        *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        bgr: bool = False,
-        request_id: str | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
+        **options: Unpack[Options],
     ) -> list[Result | Error]:
         """As `Client.detect_batch`."""
         outcomes = []
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
+        query = Query(model, min_score, options)
         async for batch in _in_threads(batches(query, images)):
             response = await self._call("batch_detect", batch.message(), timeout, query)
             outcomes += batch.outcomes(response)
@@ -75,21 +60,16 @@ class AsyncClient(Connection):
         self,
         images: Iterable[ImageLike] | AsyncIterable[ImageLike],
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
         *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        bgr: bool = False,
-        request_id: str | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
         read_ahead: int = READ_AHEAD,
+        **options: Unpack[Options],
     ) -> AsyncGenerator[Result | Error, None]:
         """As `Client.detect_stream`, for `async for`. `images` may be asynchronous too."""
         require_several(images)
         require_read_ahead(read_ahead)
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
+        query = Query(model, min_score, options)
         frames = Frames()
         room = asyncio.Semaphore(read_ahead)
         source = aiter(images) if isinstance(images, AsyncIterable) else _in_threads(images)
@@ -118,20 +98,17 @@ class AsyncClient(Connection):
         self,
         folder: File | Iterable[File],
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
         *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
         concurrency: int = 16,
         progress: bool = True,
         coco: File | None = None,
         annotations: File | None = None,
+        **options: Unpack[Options],
     ) -> dict[Path, Result | Error]:
         """As `Client.detect_folder`."""
-        query = Query(model, min_score, max_boxes, labels, False, boxes_only=boxes_only, tile=tile)
+        query = Query(model, min_score, options)
         photos = await asyncio.to_thread(find_photos, folder)
         served = model_named(model, await self.list_models(timeout))
         run = await asyncio.to_thread(FolderRun, photos, served, progress, coco, annotations)

@@ -1,14 +1,15 @@
 """The blocking calls that do not depend on how an image reaches its model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import Self, Unpack
 
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error
 from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
 from roiserve_client._images import ImageLike
+from roiserve_client._options import MinScore, Options
 from roiserve_client._requests import Query
 from roiserve_client._results import Model, Result, model_named
 
@@ -20,52 +21,35 @@ class BlockingCalls(ABC):
         self,
         image: ImageLike,
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
-        *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        bgr: bool = False,
-        request_id: str | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
+        **options: Unpack[Options],
     ) -> Result:
         """Finds the objects in one image.
 
         Args:
             image: A path, a file's bytes, a PIL image, or a uint8 array [height, width, 3].
             model: A name from `list_models`. Without one, the server's default model answers.
-            min_score: Boxes that score less are left out. By default, 0.5.
+            min_score: Boxes that score less are left out. By default, 0.5. A mapping gives one
+                for each label, with "*" for the other classes.
             timeout: Seconds to wait for the answer, retries included. By default, the client's.
-            max_boxes: The most boxes to return. By default, the model's limit.
-            labels: The classes to look for. By default, all.
-            bgr: Whether an array has blue first, as OpenCV's do.
-            request_id: An id for the server's log, of up to 64 letters, digits and ._- marks.
-            boxes_only: Whether to leave out masks and keypoints, which saves their time on a CPU.
-            tile: Cuts a large image into tiles whose longer side spans this many pixels, to find
-                small objects. 0 runs it whole. By default, the model's `tile`.
+            options: `max_boxes`, `labels`, `bgr`, `request_id`, `boxes_only` and `tile`, which
+                `Options` describes.
         """
-        return self._ask(
-            Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile),
-            image,
-            timeout,
-        )
+        return self._ask(Query(model, min_score, options), image, timeout)
 
     def detect_folder(
         self,
         folder: File | Iterable[File],
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
         *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
         concurrency: int = 16,
         progress: bool = True,
         coco: File | None = None,
         annotations: File | None = None,
+        **options: Unpack[Options],
     ) -> dict[Path, Result | Error]:
         """`detect` for every image below a folder, or in a list of files and folders.
 
@@ -76,7 +60,7 @@ class BlockingCalls(ABC):
             annotations: A COCO file, whose image and category ids the results will use.
         """
         photos = find_photos(folder)
-        query = Query(model, min_score, max_boxes, labels, False, boxes_only=boxes_only, tile=tile)
+        query = Query(model, min_score, options)
         served = model_named(model, self.list_models(timeout))
         run = FolderRun(photos, served, progress, coco, annotations)
         for _ in outcomes_in_order(

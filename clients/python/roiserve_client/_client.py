@@ -3,10 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Unpack
 
 import grpc
 
@@ -15,6 +15,7 @@ from roiserve_client._connection import Connection
 from roiserve_client._errors import Error
 from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
 from roiserve_client._images import ImageLike
+from roiserve_client._options import MinScore, Options
 from roiserve_client._proto import messages
 from roiserve_client._requests import Query, batches, require_several
 from roiserve_client._results import Model, Result, read_models, read_result
@@ -29,22 +30,16 @@ class Client(Connection, BlockingCalls):
         self,
         images: Iterable[ImageLike],
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
-        *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        bgr: bool = False,
-        request_id: str | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
+        **options: Unpack[Options],
     ) -> list[Result | Error]:
         """`detect` for each image, in one call for every 64 images or 64 MiB.
 
         An image that fails has its `Error` in its place.
         """
         outcomes = []
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
+        query = Query(model, min_score, options)
         for batch in batches(query, images):
             outcomes += batch.outcomes(self._call("batch_detect", batch.message(), timeout, query))
         return outcomes
@@ -53,16 +48,11 @@ class Client(Connection, BlockingCalls):
         self,
         images: Iterable[ImageLike],
         model: str | None = None,
-        min_score: float | None = None,
+        min_score: MinScore | None = None,
         timeout: float | None = None,
         *,
-        max_boxes: int | None = None,
-        labels: Collection[str] | None = None,
-        bgr: bool = False,
-        request_id: str | None = None,
-        boxes_only: bool = False,
-        tile: int | None = None,
         read_ahead: int = READ_AHEAD,
+        **options: Unpack[Options],
     ) -> Iterator[Result | Error]:
         """Yields each frame's result or `Error`, in order. `timeout` is for the whole stream.
 
@@ -73,7 +63,7 @@ class Client(Connection, BlockingCalls):
         """
         require_several(images)
         require_read_ahead(read_ahead)
-        query = Query(model, min_score, max_boxes, labels, bgr, request_id, boxes_only, tile)
+        query = Query(model, min_score, options)
         frames = Frames()
         room, abandoned, source = threading.Semaphore(read_ahead), threading.Event(), iter(images)
 

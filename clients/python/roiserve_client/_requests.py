@@ -1,58 +1,28 @@
 """Images and settings to messages."""
 
 import os
-import re
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Iterable, Iterator
 
 from roiserve_client._errors import REQUEST_ID_HEADER, Error, invalid
 from roiserve_client._images import MAX_BYTES, ImageLike, attach
+from roiserve_client._options import MinScore, Options, request_fields
 from roiserve_client._proto import messages
 from roiserve_client._results import Result, read_outcome
 
 _IMAGES_PER_CALL = 64
-_PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
-@dataclass
 class Query:
     """What a call asks of each of its images."""
 
-    model: str | None
-    min_score: float | None
-    max_boxes: int | None
-    labels: Collection[str] | None
-    bgr: bool
-    request_id: str | None = None
-    boxes_only: bool = False
-    tile: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.request_id is not None and not _PLAIN_ID.fullmatch(str(self.request_id)):
-            raise invalid("request_id must be 1 to 64 letters, digits, dots, dashes or underscores")
-        for name, count in (("max_boxes", self.max_boxes), ("tile", self.tile)):
-            if count is not None and not (isinstance(count, Integral) and abs(count) < 1 << 31):
-                raise invalid(f"{name} must be a whole number that fits 32 bits, not {count!r}")
-        if self.labels is not None:
-            self.labels = [self.labels] if isinstance(self.labels, str) else list(self.labels)
-            if not self.labels:
-                raise invalid("labels is empty; to look for every class, pass None")
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {} if self.request_id is None else {REQUEST_ID_HEADER: str(self.request_id)}
+    def __init__(self, model: str | None, min_score: MinScore | None, options: Options) -> None:
+        self._fields = {"model": model, **request_fields(min_score, options)}
+        self._bgr, request_id = options.get("bgr", False), options.get("request_id")
+        self.headers = {} if request_id is None else {REQUEST_ID_HEADER: str(request_id)}
 
     def request(self, image: ImageLike) -> messages.DetectRequest:
-        request = messages.DetectRequest(
-            model=self.model,
-            min_score=self.min_score,
-            max_boxes=self.max_boxes,
-            labels=self.labels,
-            boxes_only=self.boxes_only,
-            tile=self.tile,
-        )
-        attach(image, self.bgr, request)
+        request = messages.DetectRequest(**self._fields)
+        attach(image, self._bgr, request)
         return request
 
     def request_or_error(self, image: ImageLike) -> messages.DetectRequest | Error:

@@ -15,6 +15,7 @@ from roiserve_client._folders import PHOTO_SUFFIXES, find_photos
 from roiserve_client._image_ids import ids_by_file_name, ids_from_names
 from roiserve_client._local import LocalClient
 from roiserve_client._masks import run_lengths
+from roiserve_client._options import OTHER_CLASSES, parse_min_scores
 from roiserve_client._pool import CALLER_HEADER
 from roiserve_client._progress import with_progress
 from roiserve_client._proto import SERVICE, messages
@@ -25,6 +26,7 @@ __all__ = [
     "CALLER_HEADER",
     "COMMANDS",
     "DEFAULT_SERVER",
+    "OTHER_CLASSES",
     "PHOTO_SUFFIXES",
     "REQUEST_ID_HEADER",
     "SERVICE",
@@ -41,6 +43,7 @@ __all__ = [
     "model_named",
     "new_parser",
     "overview",
+    "parse_min_scores",
     "printable",
     "read_authorities",
     "read_identity",

@@ -2,24 +2,18 @@
 
 from typing import Any
 
+from roiserve.api.options import options_in
 from roiserve.core.errors import RequestError
 from roiserve.core.images import RawImage, Size, Source
 from roiserve.core.instances import KEYPOINTS
-from roiserve.core.requests import Options, Request
+from roiserve.core.requests import Request
 from roiserve.core.results import Failure, Result
 from roiserve.service.service import Service
 from roiserve_client.embedding import messages
 
 
 def read_request(message: messages.DetectRequest) -> Request:
-    options = Options(
-        message.min_score if message.HasField("min_score") else None,
-        message.max_boxes if message.HasField("max_boxes") else None,
-        frozenset(message.labels),
-        boxes_only=message.boxes_only,
-        tile=message.tile if message.HasField("tile") else None,
-    )
-    return Request(_read_image(message), message.model, options)
+    return Request(_read_image(message), message.model, options_in(message))
 
 
 def _read_image(message: messages.DetectRequest) -> Source:

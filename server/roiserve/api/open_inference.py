@@ -6,11 +6,12 @@ The dictionaries here have the protocol's own field names, so they suit messages
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib import metadata
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from roiserve.api import options
 from roiserve.core.errors import RequestError, UnknownModelError, quoted
 from roiserve.core.instances import MASKS
 from roiserve.core.requests import Options
@@ -22,9 +23,9 @@ MAX_ID_LENGTH = 1024  # it is held until the reply, and admission does not count
 _PLATFORM = "roiserve"
 _MAX_LABELS = 30_000
 _CONFIG_TYPES = {"BYTES": "TYPE_STRING", "FP32": "TYPE_FP32"}
-_Number = TypeVar("_Number", int, float)
+_LISTS = ("labels", "min_score")
 
-_OUR_PARAMETERS = ("min_score", "max_boxes", "labels", "boxes_only", "tile", "timeout")
+_OUR_PARAMETERS = (*options.NAMES, "timeout")
 # What stock clients add, to a request or to a tensor. None of these changes what is found.
 _STOCK_PARAMETERS = frozenset(
     {
@@ -203,33 +204,30 @@ def read_options(parameter: Callable[[str], object | None], outputs: Collection[
 
     `outputs` are those that the request names. If none is a mask or a keypoint, it gets boxes only.
     """
-
-    def number(name: str, kind: type[_Number]) -> _Number | None:
-        if (value := parameter(name)) is None:
-            return None
-        try:
-            return kind(str(value)[:30])  # it may come as text, since older clients have no floats
-        except ValueError:
-            cause = f"{name} must be of type {kind.__name__}, not {quoted(str(value))}"
-            raise RequestError(cause) from None
-
-    flag = str(parameter("boxes_only") or False).lower()
-    if flag not in ("true", "false", "1", "0"):
-        raise RequestError(f"boxes_only must be true or false, not {quoted(flag)}")
-    boxes_only, extras = flag in ("true", "1"), set(outputs) - _BOX_NAMES
-    if boxes_only and extras:
+    # All are read as text, since the protocol has no lists, and its older clients have no floats.
+    texts = {name: str(value) for name in options.NAMES if (value := parameter(name)) is not None}
+    lists = {name: _split(texts[name]) for name in _LISTS if name in texts}
+    asked = options.read_options({**texts, **lists})
+    extras = set(outputs) - _BOX_NAMES
+    if asked.boxes_only and extras:
         raise RequestError(f"boxes_only leaves out {min(extras)}, which is among the outputs")
-
-    labels = str(parameter("labels") or "")
-    microseconds = number("timeout", int)  # Triton's clients send this
-    return Options(
-        min_score=number("min_score", float),
-        max_boxes=number("max_boxes", int),
-        labels=frozenset(map(str.strip, labels.split(",", _MAX_LABELS)) if labels else ()),
-        queue_timeout=microseconds / 1e6 if microseconds else math.inf,
-        boxes_only=boxes_only or bool(outputs and not extras),
-        tile=number("tile", int),
+    return asked._replace(
+        boxes_only=asked.boxes_only or bool(outputs and not extras),
+        queue_timeout=_queue_timeout(parameter("timeout")),
     )
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",", _MAX_LABELS)] if text else []
+
+
+def _queue_timeout(microseconds: object | None) -> float:
+    """In seconds. Triton's clients send it, with 0 for none."""
+    try:
+        return int(str(microseconds or 0)[:30]) / 1e6 or math.inf
+    except ValueError:
+        cause = f"timeout must be of type int, not {quoted(str(microseconds))}"
+        raise RequestError(cause) from None
 
 
 def output_tensors(result: Result, names: Sequence[str]) -> list[OutputTensor]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -202,6 +203,9 @@ def _print_table(report: _Report) -> None:
     width = max(len(name) for name, *_ in rows)
     for name, *cells in rows:
         tell(" ".join([f"{name:{width}}", *(f"{text:>9}" for text in cells)]))
+    best = (f"{name}:{one.threshold:g}" for name, one in report.at_best.items() if one)
+    if flags := shlex.join(f"--min-score={one}" for one in best):
+        tell("", f"For the best F1, pass detect these: {flags}")
 
 
 def _print_json(report: _Report) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 from roiserve.core.images import RawImage, Size, Source
@@ -13,9 +14,14 @@ MAX_IMAGE_BYTES = 64 << 20
 
 
 class Options(NamedTuple):
-    """Which objects a caller wants, and how soon. None takes the model's default."""
+    """Which objects a caller wants, and how soon. None takes the model's default.
+
+    The fields have the names of `DetectRequest`'s, and every protocol fills them by name.
+    """
 
     min_score: float | None = None
+    class_min_scores: Mapping[str, float] = MappingProxyType({})
+    """By label. `min_score` holds for the other classes."""
     max_boxes: int | None = None
     labels: frozenset[str] = frozenset()
     """Empty means all."""

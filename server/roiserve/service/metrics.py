@@ -17,6 +17,7 @@ from prometheus_client import (
 from roiserve.core.errors import Code, Refusal, UploadError
 from roiserve.core.requests import Call
 from roiserve.core.results import Failure, Result
+from roiserve.service.score_histogram import ScoreHistogram
 from roiserve_client.embedding import printable
 
 # From a stage on a GPU to a full queue on a CPU.
@@ -62,6 +63,8 @@ class ServiceMetrics:
         self._refusals = cache(refusals.labels)
         self._detections = cache(lambda model, label: detections.labels(model, printable(label)))
 
+        self._scores = ScoreHistogram()
+        registry.register(self._scores)
         self._waiting = Gauge("queue_depth", "Admitted and not yet in a batch.", model, **ours)
         self._admitted_bytes = Gauge("admitted_bytes", "What requests may hold.", model, **ours)
         Gauge("requests_in_flight", "Admitted and not yet answered.", **ours).set_function(
@@ -81,12 +84,14 @@ class ServiceMetrics:
         self._waiting.labels(model).set_function(waiting)
         self._admitted_bytes.labels(model).set_function(admitted_bytes)
         self._request_duration(model)
+        self._scores.watch(model)
         for code in (Code.OK, Code.INTERNAL):
             self._requests(model, code.name)
         for kind in Refusal.__subclasses__():
             self._refusals(model, kind.reason)
 
     def forget_model(self, model: str) -> None:
+        self._scores.forget(model)
         for family in self._families_by_model:
             family.remove_by_labels({"model": model})
         for series in (
@@ -102,6 +107,7 @@ class ServiceMetrics:
         if isinstance(ending, Result):
             code, reason = Code.OK, ""
             self._request_duration(call.model).observe(time.monotonic() - call.arrived)
+            self._scores.observe(call.model, ending.instances.scores)
             for label, count in Tally(ending.instances.labels).items():
                 self._detections(call.model, label).inc(count)
         else:

@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Iterator
-from contextlib import closing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, repeat, takewhile
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from roiserve.core.images import Crop, DecodedImage, RowLimit, Size, Source
@@ -22,11 +24,16 @@ from roiserve.service.admission import Place
 from roiserve.service.decoders import Decoders
 from roiserve.service.merging import merge
 from roiserve.service.selection import Selection
+from roiserve.system.slots import Slots
 from roiserve.system.threads import Threads
 
 _TILES_IN_FLIGHT = 4
 # A picture stays decoded until its last tile has run, so only a few may at once.
 _MAX_PICTURES, _MAX_LARGE_PICTURES, _LARGE_PICTURE_PIXELS = 4, 1, 25_000_000
+_SMALL_PICTURE_PIXELS = 2_100_000  # these need no slot, and count towards the queue's bytes
+_BYTES_PER_PIXEL = 4
+# A call that yields its slot has to decode again, so its turn is long enough to be worth that.
+_MIN_TURN_SECONDS, _TURN_IN_DECODES = 0.5, 4
 _MAIN_STAGES = ("decode", "queue", "infer")
 
 
@@ -56,8 +63,7 @@ class ImageRunner:
 
     def __init__(self, scheduler: Scheduler, decoders: Decoders) -> None:
         self._scheduler, self._decoders = scheduler, decoders
-        self._pictures = asyncio.Semaphore(_MAX_PICTURES)
-        self._large_pictures = asyncio.Semaphore(_MAX_LARGE_PICTURES)
+        self._pictures, self._large_pictures = Slots(_MAX_PICTURES), Slots(_MAX_LARGE_PICTURES)
         self._merging = Threads(1, "merge")
 
     async def run(self, work: Work) -> ImageResult:
@@ -87,51 +93,94 @@ class ImageRunner:
         return ImageResult(size, result.instances, result.batch_size)
 
     async def _run_tiled(self, work: Work, size: Size) -> ImageResult:
-        call, sizing = work.call, work.version.sizing
-        work.place.resize(call.image_bytes + _TILES_IN_FLIGHT * max_decoded_bytes(sizing))
-        turn = self._large_pictures if size.area > _LARGE_PICTURE_PIXELS else self._pictures
-        with call.span("queue"):
-            await turn.acquire()
-        try:
-            with call.span("decode"):
-                picture = await self._decoders.decode_whole(work.image, call.caller)
-            with closing(picture):  # or an error's traceback would keep the pixels
-                size = call.image_size = Size(picture.height, picture.width)
-                results = await self._run_crops(
-                    work, picture, pieces_of(size, work.selection.tile, sizing)
-                )
-        finally:
-            turn.release()
+        call = work.call
+        tiles_bytes = _TILES_IN_FLIGHT * max_decoded_bytes(work.version.sizing)
+        is_small = size.area <= _SMALL_PICTURE_PIXELS
+        picture_bytes = _BYTES_PER_PIXEL * size.area if is_small else 0
+        work.place.resize(call.image_bytes + tiles_bytes + picture_bytes)
+
+        results: dict[Crop, JobResult] = {}
+        is_finished = False
+        while not is_finished:
+            async with self._turn(work, size) as should_yield:
+                is_finished = await self._run_turn(work, results, should_yield)
+
+        assert call.image_size
         with call.span("reply"):
-            by_crop = {crop: result.instances for crop, result in results.items()}
-            instances = await self._merging.run(partial(merge, by_crop, size), call.caller)
-        return ImageResult(size, instances, max(result.batch_size for result in results.values()))
+            crops = pieces_of(call.image_size, work.selection.tile, work.version.sizing)
+            by_crop = {crop: results[crop].instances for crop in crops}
+            merging = partial(merge, by_crop, call.image_size)
+            instances = await self._merging.run(merging, call.caller)
+        batch_size = max(result.batch_size for result in results.values())
+        return ImageResult(call.image_size, instances, batch_size)
+
+    @asynccontextmanager
+    async def _turn(self, work: Work, size: Size) -> AsyncIterator[Callable[[], bool]]:
+        """Holds a slot for a decoded picture. It gives a test of whether others should have it."""
+        if size.area <= _SMALL_PICTURE_PIXELS:
+            yield lambda: False
+            return
+        slots = self._large_pictures if size.area > _LARGE_PICTURE_PIXELS else self._pictures
+        holder = work.call.caller, work.call.model
+        with work.call.span("queue"):
+            await slots.acquire(holder)
+        try:
+            yield partial(slots.should_yield, holder)
+        finally:
+            slots.release(holder)
+
+    async def _run_turn(
+        self, work: Work, results: dict[Crop, JobResult], should_yield: Callable[[], bool]
+    ) -> bool:
+        """Decodes the picture, and runs tiles until the turn ends. Returns whether all are done."""
+        call, started = work.call, time.monotonic()
+        with call.span("decode"):
+            picture = await self._decoders.decode_whole(work.image, call.caller)
+        turn_ends = started + max(
+            _MIN_TURN_SECONDS, _TURN_IN_DECODES * (time.monotonic() - started)
+        )
+        done_before = len(results)
+
+        def may_go_on(_: Crop) -> bool:
+            is_due = len(results) > done_before and time.monotonic() >= turn_ends
+            return not (is_due and should_yield())
+
+        with closing(picture):  # or an error's traceback would keep the pixels
+            size = call.image_size = Size(picture.height, picture.width)
+            crops = pieces_of(size, work.selection.tile, work.version.sizing)
+            waiting = takewhile(may_go_on, [crop for crop in crops if crop not in results])
+            await self._run_crops(work, picture, waiting, results)
+        return all(crop in results for crop in crops)
 
     async def _run_crops(
-        self, work: Work, picture: Image.Image, crops: list[Crop]
-    ) -> dict[Crop, JobResult]:
+        self,
+        work: Work,
+        picture: Image.Image,
+        waiting: Iterator[Crop],
+        results: dict[Crop, JobResult],
+    ) -> None:
         """Runs a few at a time, so other callers keep their turns. A failure stops the rest."""
         call, sizing = work.call, work.version.sizing
-        results: dict[Crop, JobResult] = {}
         seconds: defaultdict[str, float] = defaultdict(float)
+        deadlines = chain([] if results else [work.deadline], repeat(call.deadline))
 
-        async def run_from(waiting: Iterator[Crop]) -> None:
-            for crop in waiting:
+        async def run_waiting() -> None:
+            for crop, deadline in zip(waiting, deadlines, strict=False):
                 started = time.monotonic()
                 image = await self._decoders.decode_crop(picture, crop, sizing, call.caller)
                 seconds["decode"] += time.monotonic() - started
-                deadline = work.deadline if crop == crops[0] else call.deadline
                 result = await self._run_job(work, image, work.selection.tile_row_limit, deadline)
                 results[crop] = result
-                work.place.resize(work.place.bytes + result.instances.nbytes)
+                # The merge makes a copy of them all.
+                work.place.resize(work.place.bytes + 2 * result.instances.nbytes)
                 for stage, spent in result.stage_seconds.items():
                     seconds[stage] += spent
 
-        started, waiting = time.monotonic(), iter(crops)
+        started = time.monotonic()
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(_TILES_IN_FLIGHT):
-                    group.create_task(run_from(waiting))
+                    group.create_task(run_waiting())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
@@ -140,7 +189,6 @@ class ImageRunner:
         scale = (time.monotonic() - started) / total if total else 0
         for stage, spent in seconds.items():
             call.add_span(stage, spent * scale)
-        return {crop: results[crop] for crop in crops}
 
     def _run_job(
         self, work: Work, image: DecodedImage, row_limit: RowLimit, deadline: float
@@ -149,4 +197,22 @@ class ImageRunner:
         if version.extra_outputs or wanted is not None:
             image = replace(image, wanted=wanted, row_limit=row_limit)
         call.span_starts.setdefault("queue", time.monotonic())
-        return self._scheduler.run(Job(call.model, version.number, image, deadline, call.caller))
+        job = Job(call.model, version.number, image, deadline, call.caller)
+        if work.selection.class_min_scores is None:
+            return self._scheduler.run(job)
+        return self._run_by_class(job, work)
+
+    async def _run_by_class(self, job: Job, work: Work) -> JobResult:
+        """Runs the image again for any classes that the model's cap on boxes has crowded out."""
+        result, parts = await self._scheduler.run(job), []
+        found, seconds = result.instances, defaultdict(float, result.stage_seconds)
+        while (again := work.selection.crowded_out(found, job.image.wanted)) is not None:
+            parts.append(found[~again[found.class_ids]])
+            job = job._replace(image=replace(job.image, wanted=again), deadline=work.call.deadline)
+            rerun = await self._scheduler.run(job)
+            found = rerun.instances[again[rerun.instances.class_ids]]
+            for stage, spent in rerun.stage_seconds.items():
+                seconds[stage] += spent
+        together = Instances.concatenate([*parts, found])
+        best_first = np.argsort(-together.scores, kind="stable")
+        return JobResult(together[best_first], result.batch_size, dict(seconds))

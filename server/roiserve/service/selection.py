@@ -1,6 +1,7 @@
 """Checks a request's options against its model, and picks the objects that it asked for."""
 
 from bisect import bisect_right
+from collections.abc import Iterable, Mapping
 from ctypes import c_float
 from dataclasses import replace
 from operator import neg
@@ -24,10 +25,16 @@ class Selection:
 
     wanted_classes: NDArray[np.bool_] | None
     """[classes]: which to look for. None means all."""
+    class_min_scores: NDArray[np.float64] | None
+    """[classes]: each one's threshold. None means that one holds for all."""
 
     def __init__(self, options: Options, spec: ModelSpec) -> None:
         """Raises `RequestError` if the model cannot give what is asked."""
         self._min_score = _checked_min_score(options.min_score, spec.thresholds.min_score)
+        self.class_min_scores = _class_min_scores(options.class_min_scores, self._min_score, spec)
+        if self.class_min_scores is not None:
+            self._min_score = float(self.class_min_scores.min())
+        self._model_cap = spec.thresholds.max_boxes
         self.tile = _checked_tile(options.tile, spec.tile)
         most = max(spec.thresholds.max_boxes, MAX_TILED_BOXES if self.tile else 0)
         self._max_boxes = _checked_max_boxes(options.max_boxes, most)
@@ -37,7 +44,9 @@ class Selection:
     @property
     def row_limit(self) -> RowLimit:
         """The objects whose masks and keypoints will be sent."""
-        return RowLimit(self._min_score, 0 if self._boxes_only else self._max_boxes)
+        # With thresholds by class, a row's rank does not tell whether it will be sent.
+        rows = self._max_boxes if self.class_min_scores is None else self._model_cap
+        return RowLimit(self._min_score, 0 if self._boxes_only else rows)
 
     @property
     def tile_row_limit(self) -> RowLimit:
@@ -49,10 +58,28 @@ class Selection:
             instances = replace(instances, extras={})
         if self.wanted_classes is not None:  # an older exported graph takes no class filter
             instances = instances[self.wanted_classes[instances.class_ids]]
+        if self.class_min_scores is not None:
+            instances = instances[instances.scores >= self.class_min_scores[instances.class_ids]]
         # The best come first, so a slice will do, and that copies nothing.
         passing = bisect_right(instances.scores.tolist(), -self._min_score, key=neg)
         count = min(passing, self._max_boxes)
         return instances if count == len(instances) else instances[:count]
+
+    def crowded_out(
+        self, found: Instances, searched: NDArray[np.bool_] | None
+    ) -> NDArray[np.bool_] | None:
+        """The classes to look for again, if the model's cap may have cut off some of their objects.
+
+        That happens if it was filled with objects that are below their own class's threshold.
+        `found` is the model's result for the classes in `searched`, where None means all.
+        """
+        if self.class_min_scores is None or len(found) < self._model_cap:
+            return None
+        if len(self.apply(found)) >= min(self._max_boxes, self._model_cap):
+            return None
+        searched = np.ones(len(self.class_min_scores), np.bool_) if searched is None else searched
+        unfinished = searched & (self.class_min_scores < found.scores[-1])
+        return unfinished if 0 < unfinished.sum() < searched.sum() else None
 
 
 def _checked_min_score(asked: float | None, lowest: float) -> float:
@@ -80,10 +107,24 @@ def _checked_tile(asked: int | None, default: int) -> int:
     return asked
 
 
+def _class_min_scores(
+    asked: Mapping[str, float], otherwise: float, spec: ModelSpec
+) -> NDArray[np.float64] | None:
+    if not asked:
+        return None
+    _require_known(asked, spec.labels)
+    checked = {name: _checked_min_score(asked[name], spec.thresholds.min_score) for name in asked}
+    return np.array([checked.get(name, otherwise) for name in spec.labels])
+
+
 def _wanted_classes(asked: frozenset[str], known: tuple[str, ...]) -> NDArray[np.bool_] | None:
     if not asked:
         return None
-    if unknown := asked.difference(known):
+    _require_known(asked, known)
+    return np.array([name in asked for name in known])
+
+
+def _require_known(asked: Iterable[str], known: tuple[str, ...]) -> None:
+    if unknown := set(asked).difference(known):
         listed = ", ".join(known)
         raise RequestError(f"the model has no label {quoted(min(unknown))}, only {listed:.600}")
-    return np.array([name in asked for name in known])

@@ -116,9 +116,8 @@ class Service:
                     with call.span("reply"):
                         instances, masks = selection.apply(found.instances), None
                         if MASKS in instances.extras and (rule := version.spec.mask_rule):
-                            masks = await self._masks.encode(
-                                instances, found.size, rule, call.caller
-                            )
+                            async with until_deadline(call):
+                                masks = await self._masks.encode(instances, found.size, rule, place)
                         result = Result(
                             model=model,
                             digest=version.digest,

@@ -17,6 +17,7 @@ from roiserve_client._cli.options import between, connect_as_given
 from roiserve_client._cli.printing import JsonList, Table, discard_output
 from roiserve_client._errors import invalid
 from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
+from roiserve_client._options import Options, parse_min_scores
 from roiserve_client._results import model_named
 from roiserve_client._text import printable
 
@@ -41,9 +42,10 @@ def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("What to find").add_argument
     add(
         "--min-score",
-        metavar="S",
-        type=float,
-        help="Leave out boxes that score less. By default 0.5.",
+        metavar="[LABEL:]S",
+        action="append",
+        default=[],
+        help="Leave out boxes that score less. By default 0.5. Repeat it for each class.",
     )
     add(
         "--max-boxes",
@@ -51,7 +53,13 @@ def add_options(parser: ArgumentParser) -> None:
         type=between(int, 1, 1e9),
         help="Keep only the best in each image.",
     )
-    add("--label", metavar="NAME", action="append", help="Look only for this class. Repeatable.")
+    add(
+        "--label",
+        dest="labels",
+        metavar="NAME",
+        action="append",
+        help="Look only for this class. Repeatable.",
+    )
     add("--boxes-only", action="store_true", help="Leave out masks and keypoints.")
     add(
         "--tile",
@@ -111,6 +119,13 @@ def _sources(paths: Sequence[Path], skip: Path | None) -> list[Path]:
     return list(dict.fromkeys(source for some in found for source in some))
 
 
+def _min_scores(flags: Sequence[str]) -> dict[str, float]:
+    try:
+        return parse_min_scores(flags)
+    except ValueError as error:
+        raise invalid(f"--min-score: {error}") from None
+
+
 class _Job:
     """One run of the command. A source that fails is reported, and the rest go on."""
 
@@ -125,11 +140,12 @@ class _Job:
         self._model = model_named(given.model, client.list_models())
         self._settings: dict[str, Any] = {
             "model": given.model,
-            "min_score": given.min_score,
-            "max_boxes": given.max_boxes,
-            "labels": given.label,
-            "boxes_only": given.boxes_only,
-            "tile": given.tile,
+            "min_score": _min_scores(given.min_score),
+            **{
+                name: value
+                for name, value in vars(given).items()
+                if name in Options.__annotations__
+            },
         }
         self._stdin = sys.stdin.buffer.read() if _STDIN in sources else b""
         self._drawn: list[Path] = []

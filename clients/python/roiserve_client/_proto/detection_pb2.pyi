@@ -16,7 +16,14 @@ PIXEL_FORMAT_RGB: PixelFormat
 PIXEL_FORMAT_BGR: PixelFormat
 
 class DetectRequest(_message.Message):
-    __slots__ = ("image", "model", "min_score", "max_boxes", "raw_image", "labels", "boxes_only", "tile")
+    __slots__ = ("image", "model", "min_score", "max_boxes", "raw_image", "labels", "boxes_only", "tile", "class_min_scores")
+    class ClassMinScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MIN_SCORE_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +32,7 @@ class DetectRequest(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     BOXES_ONLY_FIELD_NUMBER: _ClassVar[int]
     TILE_FIELD_NUMBER: _ClassVar[int]
+    CLASS_MIN_SCORES_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     model: str
     min_score: float
@@ -33,7 +41,8 @@ class DetectRequest(_message.Message):
     labels: _containers.RepeatedScalarFieldContainer[str]
     boxes_only: bool
     tile: int
-    def __init__(self, image: _Optional[bytes] = ..., model: _Optional[str] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., raw_image: _Optional[_Union[RawImage, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., boxes_only: bool = ..., tile: _Optional[int] = ...) -> None: ...
+    class_min_scores: _containers.ScalarMap[str, float]
+    def __init__(self, image: _Optional[bytes] = ..., model: _Optional[str] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., raw_image: _Optional[_Union[RawImage, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., boxes_only: bool = ..., tile: _Optional[int] = ..., class_min_scores: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class RawImage(_message.Message):
     __slots__ = ("data", "width", "height", "format")

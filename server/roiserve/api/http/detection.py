@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from roiserve.api import options
 from roiserve.api.http.bodies import read_body, read_form
 from roiserve.api.http.endpoints import Endpoints, ParsedRequest
 from roiserve.api.messages import describe_models
@@ -23,18 +25,16 @@ _IMAGE_FIELD = "image"
 _MAX_FIELD_BYTES = 1024
 
 
-class _Parameters(BaseModel):
-    """What a query or a form may set."""
+# A query or a form repeats `label`, where other protocols have a list of `labels`.
+_REPEATABLE = {"label": "labels", "min_score": "min_score"}
+_PARAMETERS = ("model", *("label" if one == "labels" else one for one in options.NAMES), "timeout")
 
-    model_config = ConfigDict(allow_inf_nan=False)
+
+class _Routing(BaseModel):
+    """The parameters that are not options of the detection."""
 
     model: str = ""
-    min_score: float | None = None
-    max_boxes: int | None = None
-    label: frozenset[str] = frozenset()
-    boxes_only: bool = False
-    tile: int | None = None
-    timeout: float | None = Field(None, gt=0, le=1e6)
+    timeout: float | None = Field(None, gt=0, le=1e6, allow_inf_nan=False)
 
 
 def detection_routes(endpoints: Endpoints) -> list[Route]:
@@ -49,7 +49,7 @@ def detection_routes(endpoints: Endpoints) -> list[Route]:
 
 async def _read_request(http: HttpRequest, call: Call, upload: Upload) -> ParsedRequest:
     pairs = http.query_params.multi_items()
-    parameters = _read_parameters(pairs, call)
+    model, asked = _read_parameters(pairs, call)
     async with until_deadline(call):
         image = await read_body(http, upload)
 
@@ -57,16 +57,8 @@ async def _read_request(http: HttpRequest, call: Call, upload: Upload) -> Parsed
     content_type = http.headers.get("content-type", "")
     if content_type.lower().startswith("multipart/form-data"):
         image, fields = _split_form(await asyncio.to_thread(read_form, content_type, image))
-        parameters = _read_parameters([*pairs, *fields], call)
-
-    options = Options(
-        parameters.min_score,
-        parameters.max_boxes,
-        parameters.label,
-        boxes_only=parameters.boxes_only,
-        tile=parameters.tile,
-    )
-    return ParsedRequest(Request(image, parameters.model, options), _response)
+        model, asked = _read_parameters([*pairs, *fields], call)
+    return ParsedRequest(Request(image, model, asked), _response)
 
 
 def _split_form(parts: list[tuple[str, bytes]]) -> tuple[bytes, list[tuple[str, str]]]:
@@ -82,27 +74,27 @@ def _split_form(parts: list[tuple[str, bytes]]) -> tuple[bytes, list[tuple[str, 
     return images[0], fields
 
 
-def _read_parameters(pairs: Iterable[tuple[str, str]], call: Call) -> _Parameters:
-    """Checks the parameters, and gives the call any deadline. Only `label` may be repeated."""
-    given: dict[str, str] = {}
-    labels = []
+def _read_parameters(pairs: Iterable[tuple[str, str]], call: Call) -> tuple[str, Options]:
+    """The model's name and the options. The call gets any deadline."""
+    given: dict[str, Any] = {}
     for name, value in pairs:
-        if name not in _Parameters.model_fields:
-            known = ", ".join(_Parameters.model_fields)
-            raise RequestError(f"the parameters are {known}, not {quoted(name)}")
-        if name in given:
+        if name not in _PARAMETERS:
+            raise RequestError(f"the parameters are {', '.join(_PARAMETERS)}, not {quoted(name)}")
+        if not value:  # as from a blank form field, which takes its default
+            continue
+        if name in _REPEATABLE:
+            given.setdefault(_REPEATABLE[name], []).append(value)
+        elif name in given:
             raise RequestError(f"{name} is given more than once")
-        if value and name == "label":
-            labels.append(value)
-        elif value:  # an empty one, as from a blank form field, takes its default
+        else:
             given[name] = value
     try:
-        parameters = _Parameters.model_validate({**given, "label": labels})
+        routing = _Routing.model_validate(given)
     except ValidationError as error:
         raise RequestError(faults_of(error)) from None
-    if parameters.timeout:
-        call.deadline = call.arrived + parameters.timeout
-    return parameters
+    if routing.timeout:
+        call.deadline = call.arrived + routing.timeout
+    return routing.model, options.read_options({name: given.get(name) for name in options.NAMES})
 
 
 def _response(result: Result) -> Response:

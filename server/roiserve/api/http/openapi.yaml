@@ -19,8 +19,10 @@ paths:
           schema: { type: string }
         - name: min_score
           in: query
-          description: It may not be below the model's own `min_score`.
-          schema: { type: number, minimum: 0, maximum: 1, default: 0.5 }
+          description: >-
+            A number, by default 0.5, or LABEL:NUMBER for one class. It may be repeated, and may not
+            be below the model's own `min_score`.
+          schema: { type: array, items: { type: string } }
         - name: max_boxes
           in: query
           description: The model's own `max_boxes` is the default, and the most. With tiles, it is 10,000.
@@ -257,7 +259,7 @@ components:
         min_score: { type: number, description: The lowest that a request may ask for. }
         max_boxes: { type: integer, description: The most that a request may ask for. }
         digest: { type: string, description: Identifies the weights. }
-        version: { type: string, description: Identifies the weights and the settings. }
+        version: { type: string, description: Identifies the weights with their settings and precision. }
         plan: { type: string, description: How the model runs. }
         input_width: { type: integer, description: The most that it sees of a landscape image. }
         input_height: { type: integer }
@@ -274,7 +276,7 @@ components:
         parameters:
           type: object
           properties:
-            min_score: { type: number }
+            min_score: { type: [number, string], description: "As text, it may be cat:0.3,dog:0.6,0.5." }
             max_boxes: { type: integer }
             boxes_only: { type: boolean }
             tile: { type: integer }

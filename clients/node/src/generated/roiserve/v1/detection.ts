@@ -71,7 +71,19 @@ export interface DetectRequest {
    * model's input, and its longer side spans this many pixels of the image: at least 32, and enough
    * for at most 2,000 tiles. 0 runs the image whole, and unset means the model's `tile`.
    */
-  tile?: number | undefined;
+  tile?:
+    | number
+    | undefined;
+  /**
+   * Thresholds by label, each in the range of `min_score`, which then holds for the other classes.
+   * Boxes that they leave out do not count towards `max_boxes`.
+   */
+  classMinScores: { [key: string]: number };
+}
+
+export interface DetectRequest_ClassMinScoresEntry {
+  key: string;
+  value: number;
 }
 
 /** An upright image, as pixels. */
@@ -100,7 +112,7 @@ export interface DetectResponse {
   batchSize: number;
   /** The SHA-256, in hexadecimal, of the weights that answered. */
   modelDigest: string;
-  /** A digest, in hexadecimal, of those weights and of the model's settings. */
+  /** A digest, in hexadecimal, of those weights, the model's settings and its precision. */
   modelVersion: string;
   /** The id in the server's log: the call's `x-request-id` header, or one that the server made. */
   requestId: string;
@@ -280,6 +292,7 @@ function createBaseDetectRequest(): DetectRequest {
     labels: [],
     boxesOnly: false,
     tile: undefined,
+    classMinScores: {},
   };
 }
 
@@ -309,6 +322,9 @@ export const DetectRequest: MessageFns<DetectRequest> = {
     if (message.tile !== undefined) {
       writer.uint32(64).int32(message.tile);
     }
+    globalThis.Object.entries(message.classMinScores).forEach(([key, value]: [string, number]) => {
+      DetectRequest_ClassMinScoresEntry.encode({ key: key as any, value }, writer.uint32(74).fork()).join();
+    });
     return writer;
   },
 
@@ -389,6 +405,17 @@ export const DetectRequest: MessageFns<DetectRequest> = {
             message.tile = reader.int32();
             continue;
           }
+          case 9: {
+            if (tag !== 74) {
+              break;
+            }
+
+            const entry9 = DetectRequest_ClassMinScoresEntry.decode(reader, reader.uint32());
+            if (entry9.value !== undefined) {
+              message.classMinScores[entry9.key] = entry9.value;
+            }
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -416,6 +443,82 @@ export const DetectRequest: MessageFns<DetectRequest> = {
     message.labels = object.labels?.map((e) => e) || [];
     message.boxesOnly = object.boxesOnly ?? false;
     message.tile = object.tile ?? undefined;
+    message.classMinScores = (globalThis.Object.entries(object.classMinScores ?? {}) as [string, number][]).reduce(
+      (acc: { [key: string]: number }, [key, value]: [string, number]) => {
+        if (value !== undefined) {
+          acc[key] = globalThis.Number(value);
+        }
+        return acc;
+      },
+      {},
+    );
+    return message;
+  },
+};
+
+function createBaseDetectRequest_ClassMinScoresEntry(): DetectRequest_ClassMinScoresEntry {
+  return { key: "", value: 0 };
+}
+
+export const DetectRequest_ClassMinScoresEntry: MessageFns<DetectRequest_ClassMinScoresEntry> = {
+  encode(message: DetectRequest_ClassMinScoresEntry, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.key !== "") {
+      writer.uint32(10).string(message.key);
+    }
+    if (message.value !== 0) {
+      writer.uint32(21).float(message.value);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): DetectRequest_ClassMinScoresEntry {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseDetectRequest_ClassMinScoresEntry();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 21) {
+              break;
+            }
+
+            message.value = reader.float();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<DetectRequest_ClassMinScoresEntry>): DetectRequest_ClassMinScoresEntry {
+    return DetectRequest_ClassMinScoresEntry.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<DetectRequest_ClassMinScoresEntry>): DetectRequest_ClassMinScoresEntry {
+    const message = createBaseDetectRequest_ClassMinScoresEntry();
+    message.key = object.key ?? "";
+    message.value = object.value ?? 0;
     return message;
   },
 };

@@ -1,0 +1,80 @@
+"""What a call may ask for beside its image, and how that goes into a request."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+from roiserve_client._errors import invalid
+
+MinScore = float | Mapping[str, float]
+"""One threshold, or one for each label, where "*" stands for the other classes."""
+OTHER_CLASSES = "*"
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every form of `detect` takes."""
+
+    max_boxes: int | None
+    """The most boxes to return. By default, the model's limit."""
+    labels: Collection[str] | None
+    """The classes to look for. By default, all."""
+    bgr: bool
+    """Whether an array has blue first, as OpenCV's do."""
+    request_id: str | None
+    """An id for the server's log, of up to 64 letters, digits and ._- marks."""
+    boxes_only: bool
+    """Whether to leave out masks and keypoints, which saves their time."""
+    tile: int | None
+    """Cuts a large image into tiles whose longer side spans this many pixels, to find small
+    objects. 0 runs it whole. By default, the model's `tile`."""
+
+
+_FOR_THE_CLIENT = ("bgr", "request_id")
+_WHOLE_NUMBERS = ("max_boxes", "tile")
+
+
+def request_fields(min_score: MinScore | None, options: Options) -> dict[str, Any]:
+    """Checks the options, and gives them as fields of a `DetectRequest`."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if not _PLAIN_ID.fullmatch(str(fields.get("request_id", "none"))):
+        raise invalid("request_id must be 1 to 64 letters, digits, dots, dashes or underscores")
+    for name in _WHOLE_NUMBERS:
+        count = fields.get(name, 0)
+        if not (isinstance(count, Integral) and abs(int(count)) < 1 << 31):
+            raise invalid(f"{name} must be a whole number that fits 32 bits, not {count!r}")
+    if (labels := fields.get("labels")) is not None:
+        fields["labels"] = [labels] if isinstance(labels, str) else list(labels)
+        if not fields["labels"]:
+            raise invalid("labels is empty; to look for every class, pass None")
+    for name in _FOR_THE_CLIENT:
+        fields.pop(name, None)
+    return fields | threshold_fields(min_score)
+
+
+def threshold_fields(min_score: MinScore | None) -> dict[str, Any]:
+    """A request's `min_score` and `class_min_scores`."""
+    if not isinstance(min_score, Mapping):
+        return {"min_score": min_score}
+    if not all(isinstance(k, str) and isinstance(v, Real) for k, v in min_score.items()):
+        raise invalid("min_score must be a number, or a mapping from labels to numbers")
+    by_class = dict(min_score)
+    return {"min_score": by_class.pop(OTHER_CLASSES, None), "class_min_scores": by_class}
+
+
+def parse_min_scores(texts: Iterable[str]) -> dict[str, float]:
+    """Reads thresholds such as "cat:0.3", and "0.5" for the other classes. Raises `ValueError`."""
+    thresholds: dict[str, float] = {}
+    for text in texts:
+        label, _, number = text.rpartition(":")
+        label = label or OTHER_CLASSES
+        if label in thresholds:
+            raise ValueError(f"it is given more than once for {label[:60]!r}")
+        try:
+            thresholds[label] = float(number)
+        except ValueError:
+            raise ValueError(f"{text[:60]!r} is neither a number nor LABEL:NUMBER") from None
+    return thresholds

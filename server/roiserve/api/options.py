@@ -1,0 +1,57 @@
+"""Reads a request's options, by their names, from a message or from text and JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf.message import Message
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from roiserve.core.errors import RequestError
+from roiserve.core.requests import Options
+from roiserve.spec import faults_of
+from roiserve_client.embedding import OTHER_CLASSES, messages, parse_min_scores
+
+NAMES = tuple(one for one in Options._fields if one not in ("class_min_scores", "queue_timeout"))
+"""The options that a caller may name, where the protocol has no message for them."""
+_OPTIONS = TypeAdapter(Options, config=ConfigDict(allow_inf_nan=False))
+_DEFAULTS = Options()
+# A message's own containers would keep all of it alive, with its image.
+_PLAIN_TYPES: Mapping[str, type] = {"labels": frozenset, "class_min_scores": dict}
+_MESSAGE_FIELDS = [
+    (field.name, field.has_presence)
+    for field in messages.DetectRequest.DESCRIPTOR.fields
+    if field.name in Options._fields
+]
+
+
+def options_in(message: Message) -> Options:
+    """The options that a `DetectRequest` sets."""
+    fields = {}
+    for name, has_presence in _MESSAGE_FIELDS:  # `ListFields` would copy the image
+        value = getattr(message, name)
+        if message.HasField(name) if has_presence else value:
+            fields[name] = _PLAIN_TYPES[name](value) if name in _PLAIN_TYPES else value
+    return Options(**fields)
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    """Converts values that may be text. The model checks their ranges later.
+
+    `min_score` is a number, a mapping from labels to numbers, or a list of texts such as "cat:0.3".
+    """
+    fields = {name: value for name, value in given.items() if value is not None}
+    if not fields:
+        return _DEFAULTS
+    thresholds = fields.get("min_score")
+    if isinstance(thresholds, list):
+        try:
+            thresholds = parse_min_scores(map(str, thresholds))
+        except ValueError as error:
+            raise RequestError(f"min_score: {error}") from None
+    if isinstance(thresholds, dict):
+        by_class = dict(thresholds)
+        fields |= {"min_score": by_class.pop(OTHER_CLASSES, None), "class_min_scores": by_class}
+    try:
+        return _OPTIONS.validate_python(fields)
+    except ValidationError as error:
+        raise RequestError(faults_of(error)) from None

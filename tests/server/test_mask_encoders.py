@@ -1,0 +1,65 @@
+"""The encoding of masks is bounded, and stops with its caller."""
+
+import asyncio
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from roiserve.core.errors import TooLargeError
+from roiserve.core.images import Size
+from roiserve.core.instances import Instances
+from roiserve.core.masks import MaskRule, encode_masks
+from roiserve.service import masks
+from roiserve.service.admission import Admission
+
+RULE = MaskRule(0.5, whole_pixels=False)
+
+
+def objects(count, width):
+    maps = np.random.default_rng(0).random((count, 28, 28), np.float32)
+    boxes = np.float32([[0, 0, width, 900]] * count)
+    return Instances(
+        boxes, np.ones(count, np.float32), np.zeros(count, int), ["a"], {"masks": maps}
+    )
+
+
+async def encode(instances, width, max_bytes=1 << 30):
+    with (
+        closing(masks.MaskEncoders()) as encoders,
+        Admission(9, max_bytes).admit("me", 0, 0) as place,
+    ):
+        return await encoders.encode(instances, Size(1000, width), RULE, place)
+
+
+def test_steps_change_no_mask():
+    many = objects(25, 1500)
+    whole = encode_masks(many.extras["masks"], many.boxes, Size(1000, 1500), RULE)
+    assert asyncio.run(encode(many, 1500)) == whole
+
+
+def test_it_stops_within_one_wide_mask_of_its_caller_leaving(monkeypatch):
+    steps, has_started, may_end = [], threading.Event(), threading.Event()
+
+    def held(maps, *_):
+        steps.append(len(maps))
+        has_started.set()
+        may_end.wait()
+        return [""] * len(maps)
+
+    async def leave():
+        call = asyncio.create_task(encode(objects(100, 65_000), 65_000))
+        await asyncio.to_thread(has_started.wait)
+        call.cancel()
+        may_end.set()
+        await asyncio.wait([call])
+
+    monkeypatch.setattr(masks, "encode_masks", held)
+    asyncio.run(leave())
+    assert steps == [1]
+
+
+def test_the_text_counts_towards_the_queues_bytes():
+    with pytest.raises(TooLargeError):
+        asyncio.run(encode(objects(25, 1500), 1500, max_bytes=100_000))
