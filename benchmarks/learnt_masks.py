@@ -36,8 +36,8 @@ def _import(out: Path) -> str:
     labels.write_text("person")
     flags = {"out": folder, "labels": labels, "check": training, "calibrate": training}
     arguments = [f"--{name}={value}" for name, value in flags.items()]
-    sides = ["--short-side=256", "--long-side=352"]
-    app(["import", str(out / WEIGHTS_FILE), *arguments, *sides], standalone_mode=False)
+    settings = ["--short-side=256", "--long-side=352", "--epsilon=1e-5"]  # not tuned from COCO's
+    app(["import", str(out / WEIGHTS_FILE), *arguments, *settings], standalone_mode=False)
     return str(folder)
 
 

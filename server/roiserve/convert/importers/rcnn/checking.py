@@ -31,7 +31,8 @@ _Norm = Callable[[int], nn.Module] | None
 
 def torchvisions_answer(model: FasterRCNN, image: Image.Image, spec: ImportedSpec) -> Answer:
     """The model's own result, under the spec's labels."""
-    names = dict(zip(spec.coco_ids, spec.labels, strict=True))
+    numbers = spec.coco_ids if spec.roi_head.unused_classes else range(1, len(spec.labels) + 1)
+    names = dict(zip(numbers, spec.labels, strict=True))
     rows = map(CocoRow.model_validate, run_torchvision(model, image))
     detections = [row.detection(names.get(row.category_id, UNUSED)) for row in rows]
     return Answer(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
