@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from roiserve_client._polygons import Polygon, trace_polygons
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -31,6 +33,16 @@ class Mask:
         runs = run_lengths(self)
         is_object: NDArray[np.bool_] = np.arange(len(runs)) % 2 == 1
         return is_object.repeat(runs).reshape(self.size, order="F")
+
+    def polygons(self) -> list[Polygon]:
+        """The mask's exact outlines: a polygon for each part whose pixels are joined by sides.
+
+        A polygon is a list of rings, the outer one and then its holes. A ring is a list of (x, y)
+        at the corners of pixels, and its first point is not repeated. On the image, an outer ring
+        runs clockwise and a hole anticlockwise. No ring touches itself, so each polygon is valid
+        by the OGC's rules.
+        """
+        return trace_polygons(run_lengths(self), height=self.size[0])
 
 
 def run_lengths(mask: Mask) -> list[int]:
