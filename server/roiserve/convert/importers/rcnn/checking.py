@@ -33,7 +33,7 @@ def torchvisions_answer(model: FasterRCNN, image: Image.Image, spec: ImportedSpe
     """The model's own result, under the spec's labels."""
     numbers = spec.coco_ids if spec.roi_head.unused_classes else range(1, len(spec.labels) + 1)
     names = dict(zip(numbers, spec.labels, strict=True))
-    rows = map(CocoRow.model_validate, run_torchvision(model, image))
+    rows = [CocoRow(image_id=0, **one) for one in run_torchvision(model, image)]
     detections = [row.detection(names.get(row.category_id, UNUSED)) for row in rows]
     return Answer(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
