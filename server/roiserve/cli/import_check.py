@@ -42,7 +42,7 @@ def check_file(
     spec = file.model.spec
     if spec.origin == "torchvision":
         model = checking.rebuild(spec, file.layout, file.settings.peek("epsilon"))
-        _check(folder, check.photos, partial(_record_torchvision, model, check.source_python))
+        _check_torchvision(folder, model, check)
         tell(
             "The check shows that the weights arrived whole. It cannot see a wrong setting, since "
             "torchvision ran with the same ones, guesses included."
@@ -66,11 +66,20 @@ def check_file(
 
 def check_published(folder: Path, name: str, check: Check) -> None:
     """The same for one of torchvision's published models."""
-    record = partial(_record_torchvision, published_model(name), check.source_python)
-    _check(folder, check.photos, record)
+    _check_torchvision(folder, published_model(name), check)
 
 
-def _check(folder: Path, photos: list[Path], record: _Record, advice: str = "") -> None:
+def _check_torchvision(folder: Path, model: Any, check: Check) -> None:
+    advice = ""
+    if check.source_python:
+        advice = (
+            ". An old torchvision, such as 0.14, makes some photos a pixel smaller than today's "
+            "does. To rule that out, check again without --source-python."
+        )
+    _check(folder, check.photos, partial(_record_torchvision, model, check.source_python), advice)
+
+
+def _check(folder: Path, photos: list[Path], record: _Record, advice: str) -> None:
     with TemporaryDirectory() as scratch:
         # The source may not read every format, nor turn a photo upright, so it gets plain copies.
         copies = [Path(scratch, f"{number}.png") for number in range(len(photos))]
