@@ -68,6 +68,12 @@ export interface DetectOptions extends CallOptions {
    * 0 runs it whole. By default, the model's `tile`.
    */
   tile?: number;
+  /** Which page of a TIFF to read, from 1. A file of several pages needs it. */
+  page?: number;
+  /** The bands to show as red, green and blue, or one as grey, from 1. By default, the model's. */
+  bands?: number[];
+  /** The sample values of black and white. By default, the model's, or what suits the image. */
+  range?: [low: number, high: number];
 }
 
 export interface StreamOptions extends DetectOptions {

@@ -33,8 +33,8 @@ class BlockingCalls(ABC):
             min_score: Boxes that score less are left out. By default, 0.5. A mapping gives one
                 for each label, with "*" for the other classes.
             timeout: Seconds to wait for the answer, retries included. By default, the client's.
-            options: `max_boxes`, `labels`, `bgr`, `request_id`, `boxes_only` and `tile`, which
-                `Options` describes.
+            options: `max_boxes`, `labels`, `bgr`, `request_id`, `boxes_only`, `tile`, `page`,
+                `bands` and `range`, which `Options` describes.
         """
         return self._ask(Query(model, min_score, options), image, timeout)
 

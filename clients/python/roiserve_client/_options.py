@@ -1,10 +1,11 @@
 """What a call may ask for beside its image, and how that goes into a request."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
+from roiserve_client._bands import checked_bands, checked_range
 from roiserve_client._errors import invalid
 
 MinScore = float | Mapping[str, float]
@@ -29,10 +30,18 @@ class Options(TypedDict, total=False):
     tile: int | None
     """Cuts a large image into tiles whose longer side spans this many pixels, to find small
     objects. 0 runs it whole. By default, the model's `tile`."""
+    page: int | None
+    """Which page of a TIFF to read, from 1. A file of several pages needs it."""
+    bands: Sequence[int] | None
+    """The bands to show as red, green and blue, or one to show as grey, from 1. By default, the
+    model's `bands`, or else the image's own colours."""
+    range: Sequence[float] | None
+    """The sample values of black and white. By default, the model's `range`, or else one that
+    suits the image."""
 
 
 _FOR_THE_CLIENT = ("bgr", "request_id")
-_WHOLE_NUMBERS = ("max_boxes", "tile")
+_WHOLE_NUMBERS = ("max_boxes", "tile", "page")
 
 
 def request_fields(min_score: MinScore | None, options: Options) -> dict[str, Any]:
@@ -50,6 +59,12 @@ def request_fields(min_score: MinScore | None, options: Options) -> dict[str, An
         fields["labels"] = [labels] if isinstance(labels, str) else list(labels)
         if not fields["labels"]:
             raise invalid("labels is empty; to look for every class, pass None")
+    for name, checked in (("bands", checked_bands), ("range", checked_range)):
+        try:
+            if name in fields:
+                fields[name] = checked(fields[name])
+        except ValueError as error:
+            raise invalid(str(error)) from None
     for name in _FOR_THE_CLIENT:
         fields.pop(name, None)
     return fields | threshold_fields(min_score)

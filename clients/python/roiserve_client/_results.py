@@ -109,6 +109,9 @@ class Model:
     """The `tile` of a call that gives none. 0 means that images are run whole."""
     is_default: bool = False
     """Whether it answers calls that name no model."""
+    bands: list[int] = field(default_factory=list)
+    range: list[float] = field(default_factory=list)
+    """The `bands` and `range` of a call that gives none, if the model was trained with them."""
 
 
 def read_result(response: messages.DetectResponse) -> Result:
@@ -166,6 +169,8 @@ def read_models(response: messages.ListModelsResponse) -> list[Model]:
             list(model.category_ids),
             model.tile,
             model.is_default if model.HasField("is_default") else position == 0,
+            list(model.bands),
+            list(model.range),
         )
         for position, model in enumerate(response.models)
     ]

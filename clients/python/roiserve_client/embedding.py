@@ -3,6 +3,17 @@
 The two are released together. Other programs should not import this module, which may change.
 """
 
+from roiserve_client._bands import (
+    Range,
+    automatic_range,
+    check_sample_type,
+    checked_bands,
+    checked_range,
+    is_transparency,
+    pick_bands,
+    strips,
+    to_eight_bits,
+)
 from roiserve_client._cli import COMMANDS, as_a_program, run_command
 from roiserve_client._cli.help import new_parser, overview
 from roiserve_client._cli.options import connect
@@ -21,6 +32,7 @@ from roiserve_client._progress import with_progress
 from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import model_named
 from roiserve_client._text import printable
+from roiserve_client._tiff_pages import is_tiff, tiff_pages
 
 __all__ = [
     "CALLER_HEADER",
@@ -32,23 +44,34 @@ __all__ = [
     "SERVICE",
     "LocalClient",
     "Outlined",
+    "Range",
     "as_a_program",
+    "automatic_range",
+    "check_sample_type",
+    "checked_bands",
+    "checked_range",
     "connect",
     "discard_output",
     "draw_boxes",
     "find_photos",
     "ids_by_file_name",
     "ids_from_names",
+    "is_tiff",
+    "is_transparency",
     "messages",
     "model_named",
     "new_parser",
     "overview",
     "parse_min_scores",
+    "pick_bands",
     "printable",
     "read_authorities",
     "read_identity",
     "read_tokens",
     "run_command",
     "run_lengths",
+    "strips",
+    "tiff_pages",
+    "to_eight_bits",
     "with_progress",
 ]

@@ -84,6 +84,8 @@ def describe_models(service: Service) -> list[dict[str, Any]]:
             "extra_outputs": [output.name for output in version.extra_outputs],
             "category_ids": list(version.spec.coco_ids),
             "tile": version.spec.tile,
+            "bands": list(version.spec.bands),
+            "range": list(version.spec.range or ()),
             "is_default": version.name == service.default_model,
         }
         for version in map(service.version, service.model_names)

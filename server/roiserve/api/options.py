@@ -1,6 +1,6 @@
 """Reads a request's options, by their names, from a message or from text and JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from google.protobuf.message import Message
@@ -15,8 +15,14 @@ NAMES = tuple(one for one in Options._fields if one not in ("class_min_scores", 
 """The options that a caller may name, where the protocol has no message for them."""
 _OPTIONS = TypeAdapter(Options, config=ConfigDict(allow_inf_nan=False))
 _DEFAULTS = Options()
+_NUMBER_LISTS = ("bands", "range")
+_TOO_MANY_NUMBERS = 4  # enough for the model's check to refuse
 # A message's own containers would keep all of it alive, with its image.
-_PLAIN_TYPES: Mapping[str, type] = {"labels": frozenset, "class_min_scores": dict}
+_PLAIN_TYPES: Mapping[str, Callable[[Any], Any]] = {
+    "labels": frozenset,
+    "class_min_scores": dict,
+    **dict.fromkeys(_NUMBER_LISTS, lambda numbers: tuple(numbers[:_TOO_MANY_NUMBERS])),
+}
 _MESSAGE_FIELDS = [
     (field.name, field.has_presence)
     for field in messages.DetectRequest.DESCRIPTOR.fields
@@ -42,6 +48,9 @@ def read_options(given: Mapping[str, Any]) -> Options:
     fields = {name: value for name, value in given.items() if value is not None}
     if not fields:
         return _DEFAULTS
+    for name in _NUMBER_LISTS:
+        if isinstance(text := fields.get(name), str):
+            fields[name] = text.split(",", _TOO_MANY_NUMBERS)
     thresholds = fields.get("min_score")
     if isinstance(thresholds, list):
         try:
@@ -52,6 +61,6 @@ def read_options(given: Mapping[str, Any]) -> Options:
         by_class = dict(thresholds)
         fields |= {"min_score": by_class.pop(OTHER_CLASSES, None), "class_min_scores": by_class}
     try:
-        return _OPTIONS.validate_python(fields)
+        return _OPTIONS.validate_python({"class_min_scores": {}, **fields})
     except ValidationError as error:
         raise RequestError(faults_of(error)) from None

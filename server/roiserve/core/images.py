@@ -53,6 +53,20 @@ Source = bytes | RawImage
 """An image file's bytes, or raw pixels."""
 
 
+class DecodeOptions(NamedTuple):
+    """Which of a file's samples make the image, and how they become 8-bit RGB."""
+
+    page: int | None = None
+    """From 1. None means that the file must have only one."""
+    bands: tuple[int, ...] = ()
+    """Those to show as red, green and blue, or one as grey, from 1. Empty means its own colours."""
+    range: tuple[float, float] | None = None
+    """The values of black and white. None means those that suit the image."""
+
+
+AS_STORED = DecodeOptions()
+
+
 class RowLimit(NamedTuple):
     """Which of an image's objects need their masks and keypoints. An engine may skip the rest."""
 

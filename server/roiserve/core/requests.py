@@ -31,6 +31,10 @@ class Options(NamedTuple):
     """Whether to leave out the masks and keypoints of a model that has them."""
     tile: int | None = None
     """The pixels that a tile's longer side spans. Zero runs the image whole."""
+    page: int | None = None
+    bands: tuple[int, ...] = ()
+    range: tuple[float, ...] = ()
+    """These three become `DecodeOptions`. Empty takes the model's default."""
 
 
 class Request(NamedTuple):

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roiserve.core.errors import RequestError, quoted
-from roiserve.core.images import RowLimit
+from roiserve.core.images import DecodeOptions, RowLimit
 from roiserve.core.instances import Instances
 from roiserve.core.requests import Options
 from roiserve.images.tiles import MAX_TILE, MIN_TILE
 from roiserve.spec import ModelSpec
+from roiserve_client.embedding import checked_bands, checked_range
 
 DEFAULT_MIN_SCORE = 0.5
 MAX_TILED_BOXES = 10_000
@@ -40,6 +41,7 @@ class Selection:
         self._max_boxes = _checked_max_boxes(options.max_boxes, most)
         self.wanted_classes = _wanted_classes(options.labels, spec.labels)
         self._boxes_only = options.boxes_only
+        self.decode_options = _decode_options(options, spec)
 
     @property
     def row_limit(self) -> RowLimit:
@@ -105,6 +107,19 @@ def _checked_tile(asked: int | None, default: int) -> int:
     if asked and not MIN_TILE <= asked <= MAX_TILE:
         raise RequestError(f"tile must be 0, or from {MIN_TILE} to {MAX_TILE:,}, not {asked}")
     return asked
+
+
+def _decode_options(options: Options, spec: ModelSpec) -> DecodeOptions:
+    if options.page is not None and options.page < 1:
+        raise RequestError(f"page must be 1 or more, not {options.page}")
+    try:
+        return DecodeOptions(
+            options.page,
+            checked_bands(options.bands) if options.bands else spec.bands,
+            checked_range(options.range) if options.range else spec.range,
+        )
+    except ValueError as error:
+        raise RequestError(str(error)) from None
 
 
 def _class_min_scores(

@@ -3,16 +3,26 @@
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+)
 
+from roiserve.core.images import DecodeOptions
 from roiserve.core.masks import MaskRule
 from roiserve.images.tiles import MAX_TILE, MIN_TILE
 from roiserve.spec.coco import COCO_IDS, are_coco_names
+from roiserve_client.embedding import checked_bands, checked_range
 
 FORMAT_VERSION = 1
 NEWEST_FORMAT_VERSION = 2
 """Version 2 only adds fields, so a model that needs none of them still writes version 1."""
 _LATER_FIELDS = ("tile", "mask_head")
+_FIELDS_WRITTEN_IF_SET = ("bands", "range")
 
 MAX_LABELS = 50_000
 _MAX_FAULTS = 8
@@ -46,11 +56,20 @@ class Spec(Section):
     thresholds: Thresholds
     tile: Literal[0] | Annotated[int, Field(ge=MIN_TILE, le=MAX_TILE)] = 0
     """The default for a request's `tile`."""
+    bands: Annotated[tuple[int, ...], AfterValidator(lambda x: x and checked_bands(x))] = ()
+    range: Annotated[tuple[float, float], AfterValidator(checked_range)] | None = None
+    """The defaults for a request's `bands` and `range`: what the model was trained on."""
 
     def to_json(self) -> str:
-        """The text of `model.json`. In version 1 it leaves out unused later fields."""
-        unused = {name for name in _LATER_FIELDS if not getattr(self, name, None)}
-        return self.model_dump_json(indent=2, exclude=unused if self.format_version == 1 else None)
+        """The text of `model.json`. It leaves out unused fields that its version once lacked."""
+        optional = _FIELDS_WRITTEN_IF_SET + (_LATER_FIELDS if self.format_version == 1 else ())
+        unused = {name for name in optional if not getattr(self, name, None)}
+        return self.model_dump_json(indent=2, exclude=unused)
+
+    @property
+    def decode_options(self) -> DecodeOptions:
+        """How its images are read, unless a request says otherwise."""
+        return DecodeOptions(bands=self.bands, range=self.range)
 
     @property
     def mask_rule(self) -> MaskRule | None:

@@ -11,9 +11,10 @@ from typing import Any
 from PIL import Image
 
 from roiserve_client import Client, Error, Result, draw
+from roiserve_client._bands import checked_bands, checked_range
 from roiserve_client._blocking import BlockingCalls
 from roiserve_client._cli import drawing, video
-from roiserve_client._cli.options import between, connect_as_given
+from roiserve_client._cli.options import between, connect_as_given, parsed_by
 from roiserve_client._cli.printing import JsonList, Table, discard_output
 from roiserve_client._errors import invalid
 from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
@@ -66,6 +67,20 @@ def add_options(parser: ArgumentParser) -> None:
         metavar="N",
         type=int,
         help="Cut large images into tiles of N pixels, to find small objects. 0 runs them whole.",
+    )
+    add = parser.add_argument_group("What to read").add_argument
+    add("--page", metavar="N", type=between(int, 1, 1e9), help="Read only this page, from 1.")
+    add(
+        "--bands",
+        metavar="R,G,B",
+        type=parsed_by(checked_bands),
+        help="The bands to show, from 1, or one for grey. By default, the model's.",
+    )
+    add(
+        "--range",
+        metavar="LOW,HIGH",
+        type=parsed_by(checked_range),
+        help="The sample values of black and white. By default, the model's.",
     )
     add = parser.add_argument_group("Output").add_argument
     add("--json", action="store_true", help="Print JSON instead of a table.")

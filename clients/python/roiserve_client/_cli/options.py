@@ -44,6 +44,18 @@ def between(kind: Callable[[str], float], least: float, most: float) -> Callable
     return number
 
 
+def parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """An argument's type that shows its parser's own `ValueError`, which argparse would hide."""
+
+    def value(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return value
+
+
 def connect_as_given(given: Namespace) -> Client:
     """A client of the server that the shared options name."""
     return connect(given.server, given.token_file, given.ca_file, given.cert_file, given.key_file)

@@ -16,7 +16,7 @@ PIXEL_FORMAT_RGB: PixelFormat
 PIXEL_FORMAT_BGR: PixelFormat
 
 class DetectRequest(_message.Message):
-    __slots__ = ("image", "model", "min_score", "max_boxes", "raw_image", "labels", "boxes_only", "tile", "class_min_scores")
+    __slots__ = ("image", "model", "min_score", "max_boxes", "raw_image", "labels", "boxes_only", "tile", "class_min_scores", "page", "bands", "range")
     class ClassMinScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,9 @@ class DetectRequest(_message.Message):
     BOXES_ONLY_FIELD_NUMBER: _ClassVar[int]
     TILE_FIELD_NUMBER: _ClassVar[int]
     CLASS_MIN_SCORES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    BANDS_FIELD_NUMBER: _ClassVar[int]
+    RANGE_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     model: str
     min_score: float
@@ -42,7 +45,10 @@ class DetectRequest(_message.Message):
     boxes_only: bool
     tile: int
     class_min_scores: _containers.ScalarMap[str, float]
-    def __init__(self, image: _Optional[bytes] = ..., model: _Optional[str] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., raw_image: _Optional[_Union[RawImage, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., boxes_only: bool = ..., tile: _Optional[int] = ..., class_min_scores: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    page: int
+    bands: _containers.RepeatedScalarFieldContainer[int]
+    range: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, image: _Optional[bytes] = ..., model: _Optional[str] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., raw_image: _Optional[_Union[RawImage, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., boxes_only: bool = ..., tile: _Optional[int] = ..., class_min_scores: _Optional[_Mapping[str, float]] = ..., page: _Optional[int] = ..., bands: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RawImage(_message.Message):
     __slots__ = ("data", "width", "height", "format")
@@ -188,7 +194,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids", "tile", "is_default")
+    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids", "tile", "is_default", "bands", "range")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +209,8 @@ class Model(_message.Message):
     CATEGORY_IDS_FIELD_NUMBER: _ClassVar[int]
     TILE_FIELD_NUMBER: _ClassVar[int]
     IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    BANDS_FIELD_NUMBER: _ClassVar[int]
+    RANGE_FIELD_NUMBER: _ClassVar[int]
     name: str
     family: str
     labels: _containers.RepeatedScalarFieldContainer[str]
@@ -217,4 +225,6 @@ class Model(_message.Message):
     category_ids: _containers.RepeatedScalarFieldContainer[int]
     tile: int
     is_default: bool
-    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ..., tile: _Optional[int] = ..., is_default: bool = ...) -> None: ...
+    bands: _containers.RepeatedScalarFieldContainer[int]
+    range: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ..., tile: _Optional[int] = ..., is_default: bool = ..., bands: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ...) -> None: ...

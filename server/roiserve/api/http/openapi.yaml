@@ -41,6 +41,22 @@ paths:
             Cuts a large image into tiles whose longer side spans this many pixels, at least 32.
             0 runs it whole. The model's own `tile` is the default.
           schema: { type: integer, minimum: 0 }
+        - name: page
+          in: query
+          description: Which page of a TIFF to read. A file of several pages is refused without it.
+          schema: { type: integer, minimum: 1 }
+        - name: bands
+          in: query
+          description: >-
+            The bands to show as red, green and blue, such as 3,2,1, or one to show as grey.
+            The model's own `bands` is the default, or else the image's colours.
+          schema: { type: string }
+        - name: range
+          in: query
+          description: >-
+            The sample values of black and white, such as 0,3000. Float and signed samples need
+            them. The model's own `range` is the default.
+          schema: { type: string }
         - name: timeout
           in: query
           description: The call's deadline in seconds. By default there is none.
@@ -266,6 +282,8 @@ components:
         extra_outputs: { type: array, items: { enum: [masks, keypoints] } }
         category_ids: { type: array, description: Each label's id in COCO results., items: { type: integer } }
         tile: { type: integer, description: The tile of a request that sets none. }
+        bands: { type: array, description: The bands of a request that sets none., items: { type: integer } }
+        range: { type: array, description: The range of a request that sets none., items: { type: number } }
         is_default: { type: boolean, description: Whether it answers requests that name no model. }
 
     InferRequest:
@@ -280,6 +298,9 @@ components:
             max_boxes: { type: integer }
             boxes_only: { type: boolean }
             tile: { type: integer }
+            page: { type: integer }
+            bands: { type: string, description: "Such as 3,2,1." }
+            range: { type: string, description: "Such as 0,3000." }
             labels: { type: string, description: "Names, with commas between." }
             timeout: { type: integer, description: Microseconds that it may wait in the queue. }
         inputs:

@@ -79,6 +79,23 @@ export interface DetectRequest {
    * Boxes that they leave out do not count towards `max_boxes`.
    */
   classMinScores: { [key: string]: number };
+  /**
+   * Which page of a TIFF to read, from 1. A file of several pages is refused without it. Overviews
+   * and thumbnails are not pages.
+   */
+  page?:
+    | number
+    | undefined;
+  /**
+   * The bands to show as red, green and blue, or one to show as grey, each from 1. Empty means the
+   * model's `bands`, or else the image's own colours.
+   */
+  bands: number[];
+  /**
+   * Two sample values: the one that is black, and a higher one that is white. Float, signed and
+   * 32-bit samples need them. Empty means the model's `range`, or else one that suits the image.
+   */
+  range: number[];
 }
 
 export interface DetectRequest_ClassMinScoresEntry {
@@ -279,7 +296,13 @@ export interface Model {
    * Whether it answers requests that name no model. The first release never sets this, and its
    * default is the first in the list.
    */
-  isDefault?: boolean | undefined;
+  isDefault?:
+    | boolean
+    | undefined;
+  /** The `bands` of a request that sets none, if the model was trained with any. */
+  bands: number[];
+  /** The `range` of a request that sets none, if the model was trained with one. */
+  range: number[];
 }
 
 function createBaseDetectRequest(): DetectRequest {
@@ -293,6 +316,9 @@ function createBaseDetectRequest(): DetectRequest {
     boxesOnly: false,
     tile: undefined,
     classMinScores: {},
+    page: undefined,
+    bands: [],
+    range: [],
   };
 }
 
@@ -325,6 +351,23 @@ export const DetectRequest: MessageFns<DetectRequest> = {
     globalThis.Object.entries(message.classMinScores).forEach(([key, value]: [string, number]) => {
       DetectRequest_ClassMinScoresEntry.encode({ key: key as any, value }, writer.uint32(74).fork()).join();
     });
+    if (message.page !== undefined) {
+      writer.uint32(80).int32(message.page);
+    }
+    if (message.bands.length !== 0) {
+      writer.uint32(90).fork();
+      for (const v of message.bands) {
+        writer.int32(v);
+      }
+      writer.join();
+    }
+    if (message.range.length !== 0) {
+      writer.uint32(98).fork();
+      for (const v of message.range) {
+        writer.double(v);
+      }
+      writer.join();
+    }
     return writer;
   },
 
@@ -416,6 +459,50 @@ export const DetectRequest: MessageFns<DetectRequest> = {
             }
             continue;
           }
+          case 10: {
+            if (tag !== 80) {
+              break;
+            }
+
+            message.page = reader.int32();
+            continue;
+          }
+          case 11: {
+            if (tag === 88) {
+              message.bands.push(reader.int32());
+
+              continue;
+            }
+
+            if (tag === 90) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.bands.push(reader.int32());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+          case 12: {
+            if (tag === 97) {
+              message.range.push(reader.double());
+
+              continue;
+            }
+
+            if (tag === 98) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.range.push(reader.double());
+              }
+
+              continue;
+            }
+
+            break;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -452,6 +539,9 @@ export const DetectRequest: MessageFns<DetectRequest> = {
       },
       {},
     );
+    message.page = object.page ?? undefined;
+    message.bands = object.bands?.map((e) => e) || [];
+    message.range = object.range?.map((e) => e) || [];
     return message;
   },
 };
@@ -1719,6 +1809,8 @@ function createBaseModel(): Model {
     categoryIds: [],
     tile: 0,
     isDefault: undefined,
+    bands: [],
+    range: [],
   };
 }
 
@@ -1769,6 +1861,20 @@ export const Model: MessageFns<Model> = {
     }
     if (message.isDefault !== undefined) {
       writer.uint32(112).bool(message.isDefault);
+    }
+    if (message.bands.length !== 0) {
+      writer.uint32(122).fork();
+      for (const v of message.bands) {
+        writer.int32(v);
+      }
+      writer.join();
+    }
+    if (message.range.length !== 0) {
+      writer.uint32(130).fork();
+      for (const v of message.range) {
+        writer.double(v);
+      }
+      writer.join();
     }
     return writer;
   },
@@ -1908,6 +2014,42 @@ export const Model: MessageFns<Model> = {
             message.isDefault = reader.bool();
             continue;
           }
+          case 15: {
+            if (tag === 120) {
+              message.bands.push(reader.int32());
+
+              continue;
+            }
+
+            if (tag === 122) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.bands.push(reader.int32());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+          case 16: {
+            if (tag === 129) {
+              message.range.push(reader.double());
+
+              continue;
+            }
+
+            if (tag === 130) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.range.push(reader.double());
+              }
+
+              continue;
+            }
+
+            break;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1939,6 +2081,8 @@ export const Model: MessageFns<Model> = {
     message.categoryIds = object.categoryIds?.map((e) => e) || [];
     message.tile = object.tile ?? 0;
     message.isDefault = object.isDefault ?? undefined;
+    message.bands = object.bands?.map((e) => e) || [];
+    message.range = object.range?.map((e) => e) || [];
     return message;
   },
 };
