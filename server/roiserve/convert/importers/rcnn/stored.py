@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from roiserve.convert.importers.published import PUBLISHED, published_labels
 from roiserve.convert.importers.rcnn.configs.files import load_stored
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
 from roiserve.convert.importers.rcnn.describing import class_count
@@ -47,13 +46,14 @@ def published_names(path: Path, checkpoint: Any, layout: Layout) -> Sequence[str
 
 def _torchvisions_names(path: Path) -> Sequence[str] | None:
     """The name of each file that torchvision publishes ends with the start of its SHA-256."""
-    from torchvision.models import get_model_weights
+    from torchvision.models import detection, get_model_weights, list_models
 
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    for name in PUBLISHED:
-        if any(one.url.endswith(f"-{digest[:8]}.pth") for one in get_model_weights(name)):
-            return published_labels(name)
+    for name in list_models(detection):
+        for weights in get_model_weights(name):
+            if weights.url.endswith(f"-{digest[:8]}.pth"):
+                return list(weights.meta["categories"][1:])
     return None
 
 
