@@ -122,7 +122,8 @@ def _run_recorder(
     with TemporaryDirectory() as scratch:
         script = shutil.copy(recorder.__file__, scratch)  # or its neighbours could be imported
         out = Path(scratch, "answers.json")
-        command = [python, script, framework, checkpoint.absolute(), *photos, f"--out={out}"]
+        command: list[str | Path] = [python, script, framework, checkpoint.absolute(), *photos]
+        command.append(f"--out={out}")
         if config:
             command.append(f"--config={config}")
         try:

@@ -87,7 +87,7 @@ def run_torchvision(model: Any, image: Image.Image) -> list[dict[str, Any]]:
     if "keypoints" in found:
         keypoints = found["keypoints"].clone()
         keypoints[..., 2] = found["keypoints_scores"]
-    return annotations(found["labels"], found["scores"], found["boxes"], masks, keypoints)
+    return coco_annotations(found["labels"], found["scores"], found["boxes"], masks, keypoints)
 
 
 def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
@@ -112,7 +112,7 @@ def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
         pixels = read_image(str(photo), "L" if cfg.INPUT.FORMAT == "L" else "BGR")
         found = predictor(pixels)["instances"].get_fields()
         boxes = found["pred_classes"], found["scores"], found["pred_boxes"].tensor
-        return annotations(*boxes, found.get("pred_masks"), found.get("pred_keypoints"))
+        return coco_annotations(*boxes, found.get("pred_masks"), found.get("pred_keypoints"))
 
     limits = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
     return Source("detectron2", detectron2.__version__, *limits, detect)
@@ -142,7 +142,7 @@ def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:
         if is_version_2:
             return annotations_by_class(*(result if isinstance(result, tuple) else [result]))
         found = result.pred_instances
-        return annotations(found.labels, found.scores, found.bboxes, found.get("masks"))
+        return coco_annotations(found.labels, found.scores, found.bboxes, found.get("masks"))
 
     limits = next(part.roi_head.test_cfg for part in model.modules() if hasattr(part, "roi_head"))
     return Source("mmdetection", mmdet.__version__, limits.score_thr, limits.max_per_img, detect)
@@ -166,7 +166,7 @@ def annotations_by_class(boxes: Any, masks: Any = None) -> list[dict[str, Any]]:
     return [
         annotation
         for label, rows in enumerate(boxes)
-        for annotation in annotations(
+        for annotation in coco_annotations(
             [label] * len(rows), rows[:, 4], rows[:, :4], masks[label] if masks else None
         )
     ]
@@ -183,7 +183,7 @@ def requiring_every_weight(model: torch.nn.Module) -> Iterator[None]:
             sys.exit(f"error: the configuration needs {name}, and none in the checkpoint fits")
 
 
-def annotations(
+def coco_annotations(
     labels: Any, scores: Any, boxes: Any, masks: Any = None, keypoints: Any = None
 ) -> list[dict[str, Any]]:
     """One image's objects in COCO's form. The boxes come as corners."""
