@@ -9,6 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import yaml
+from lxml import etree
 
 MAX_SETTINGS_BYTES = 2 << 20
 MAX_TEXT_BYTES = 16 << 20
@@ -73,4 +74,10 @@ def parse_xml(data: bytes) -> ElementTree.Element:
     """The root element. Raises `ValueError` for entities, with which a small file can be huge."""
     if b"<!ENTITY" in data.replace(b"\0", b""):  # UTF-16 spreads it out
         raise ValueError("it declares XML entities")
-    return ElementTree.fromstring(data)
+    # The standard library's parser knows no multi-byte encoding, such as GB2312 or Shift JIS.
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+    try:
+        root: ElementTree.Element = etree.fromstring(data, parser)
+    except etree.XMLSyntaxError as error:
+        raise ElementTree.ParseError(error.msg) from None
+    return root

@@ -1,23 +1,38 @@
 """COCO: a JSON file a split."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from roiserve.core.images import Size
 from roiserve.system.documents import parse_json
+from roiserve.training.datasets.outlines import extent_of
 from roiserve.training.datasets.photos import LABEL_STUDIO, Annotation, Mark
 from roiserve.training.datasets.text import Faults, mentions, number
 from roiserve.training.datasets.tree import Tree, split_named
 
-_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
+_OTHER_TASKS = ("captions", "panoptic", "stuff", "image_info")
+_KEYPOINTS = "person_keypoints"
+_SUPERVISIONS_CATEGORY = "common-objects"
 
 
 def read_coco(tree: Tree, faults: Faults) -> list[Annotation]:
+    """A split's file of keypoints counts only if no other file has boxes for that split."""
+    files = tree.with_suffix(".json")
+    of_keypoints = [path for path in files if path.name.startswith(_KEYPOINTS)]
+    others = [path for path in files if not path.name.startswith(_KEYPOINTS)]
+    annotations = _read_files(others, faults)
+    covered = {one.split for one in annotations if one.marks}
+    if needed := [path for path in of_keypoints if split_named(path.stem) not in covered]:
+        annotations = _read_files(needed, faults) + annotations
+    return annotations
+
+
+def _read_files(files: Iterable[Path], faults: Faults) -> list[Annotation]:
     annotations = []
-    for path in tree.with_suffix(".json"):
+    for path in files:
         with faults.leaving_out(path):
             data = b"" if path.name.startswith(_OTHER_TASKS) else path.read_bytes()
             if not mentions(data, b'"file_name"'):  # some other JSON, which need not even be valid
@@ -30,7 +45,9 @@ def read_coco(tree: Tree, faults: Faults) -> list[Annotation]:
 
 def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> list[Annotation]:
     items = document.get("annotations") or []
-    if items and not any("bbox" in item for item in items):  # tags of whole photos
+    if items and not any(
+        "bbox" in item or item.get("segmentation") for item in items
+    ):  # tags of whole photos
         return []
     names = {str(one["id"]): str(one["name"] or "").strip() for one in document["categories"]}
     info, split = document.get("info"), split_named(path.stem)
@@ -49,6 +66,16 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> list[Annot
             other_name=unquote(name),  # it may be the end of a URL
             has_upright_boxes=is_label_studio,
         )
+    by_supervision = any(
+        one.get("supercategory") == _SUPERVISIONS_CATEGORY for one in document["categories"]
+    )
+    if false_crowds := [item for item in items if _is_false_crowd(item, by_supervision)]:
+        faults.append(
+            f"{path}: {len(false_crowds)} masks that are marked as crowds count as objects, since "
+            f"supervision marks any mask with a hole or several parts so"
+        )
+        for item in false_crowds:
+            item["iscrowd"] = 0
     for item in items:
         image, category = str(item.get("image_id")), str(item.get("category_id"))
         if image in by_id and category in names:
@@ -59,6 +86,13 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> list[Annot
     return list(by_id.values())
 
 
+def _is_false_crowd(item: Mapping[str, Any], by_supervision: bool) -> bool:
+    """COCO's own flag is a number. Older versions of supervision are known by their boolean."""
+    flag = item.get("iscrowd")
+    is_suspect = flag is True or (by_supervision and flag == 1)
+    return is_suspect and isinstance(item.get("segmentation"), dict)
+
+
 def _mark(label: str, item: Mapping[str, Any]) -> Mark:
     segmentation, crowd = item.get("segmentation"), item.get("iscrowd") in (1, "1")
     degrees = 0.0
@@ -67,7 +101,10 @@ def _mark(label: str, item: Mapping[str, Any]) -> Mark:
             degrees = number(attributes.get("rotation") or 0)
         elif isinstance(segmentation, dict):  # there, `iscrowd` only means run lengths
             crowd = attributes.get("is_crowd") in (True, "true")
-    box = _corners(item.get("bbox"))
+    bbox = item.get("bbox")
+    box = _corners(bbox)
+    if segmentation and (not bbox or bbox == [0] * 4):
+        box = extent_of(segmentation)
     return Mark(label, box, crowd=crowd, segmentation=segmentation, degrees=degrees)
 
 

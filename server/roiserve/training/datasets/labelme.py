@@ -14,11 +14,13 @@ from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
 from roiserve.images.decoding import decode_whole
 from roiserve.system.documents import parse_json
+from roiserve.training.datasets.outlines import PolygonsWithHoles
 from roiserve.training.datasets.photos import Annotation, Mark
 from roiserve.training.datasets.text import Faults, mentions, number
 from roiserve.training.datasets.tree import Tree
 
 IGNORED_REGION = "__ignore__"
+_BACKGROUND = "_background_"
 _POLYGONS = ("polygon", "rotation", "oriented_rectangle")
 _CIRCLE_CORNERS = 32
 _MAX_MASK_RUNS = 100_000
@@ -41,21 +43,29 @@ def read_labelme(tree: Tree, faults: Faults) -> list[Annotation]:
 def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> Annotation:
     # Shapes with one label and one group are the parts of one object.
     objects: dict[tuple[str, Hashable], list[tuple[_Points, list[Any]]]] = defaultdict(list)
+    # As in labelme's own export, the background erases the shapes that were drawn before it.
+    backgrounds: list[Any] = []
+    backgrounds_before: dict[tuple[str, Hashable], int] = {}
     for index, shape in enumerate(document["shapes"]):
         label, group = str(shape["label"] or "").strip(), shape.get("group_id")
         try:
             part = _corners_and_polygons(shape)
         except (ValueError, TypeError, ImageError) as error:
             faults.append(f"{path}: the {label} shape is left out, since {error}")
+            continue
+        if label == _BACKGROUND:
+            corners, polygons = part
+            (x1, y1), (x2, y2) = corners.min(0).tolist(), corners.max(0).tolist()
+            backgrounds += polygons or [[x1, y1, x2, y1, x2, y2, x1, y2]]
         else:
-            objects[label, index if group is None else str(group)].append(part)
+            key = label, index if group is None else str(group)
+            objects[key].append(part)
+            backgrounds_before.setdefault(key, len(backgrounds))
 
-    marks = []
-    for (label, _), parts in objects.items():
-        corners = np.concatenate([corners for corners, _ in parts])
-        box = [*corners.min(0).tolist(), *corners.max(0).tolist()]
-        polygons = [polygon for _, polygons in parts for polygon in polygons]
-        marks.append(Mark(label, box, crowd=label == IGNORED_REGION, segmentation=polygons))
+    marks = [
+        _mark(key[0], parts, holes=backgrounds[backgrounds_before[key] :])
+        for key, parts in objects.items()
+    ]
     frame = Size(*(int(number(document.get(key) or 0)) for key in ("imageHeight", "imageWidth")))
     return Annotation(
         path,
@@ -64,6 +74,14 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> Annotation
         other_name=str(document["imagePath"]),
         marks=marks,
     )
+
+
+def _mark(label: str, parts: list[tuple[_Points, list[Any]]], holes: list[Any]) -> Mark:
+    corners = np.concatenate([corners for corners, _ in parts])
+    box = [*corners.min(0).tolist(), *corners.max(0).tolist()]
+    polygons = [polygon for _, polygons in parts for polygon in polygons]
+    segmentation = PolygonsWithHoles(polygons, holes) if polygons and holes else polygons
+    return Mark(label, box, crowd=label == IGNORED_REGION, segmentation=segmentation)
 
 
 def _corners_and_polygons(shape: Mapping[str, Any]) -> tuple[_Points, list[Any]]:

@@ -1,5 +1,6 @@
 """An object's mask as its annotation file gives it, and as COCO's RLE in the upright photo."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from roiserve.core.images import Size
-from roiserve.images.opening import MAX_PIXELS
+from roiserve.images.limits import MAX_PIXELS
 from roiserve_client import Mask
 from roiserve_client.embedding import run_lengths
 
@@ -15,11 +16,18 @@ _MAX_OUTLINE_PIXELS = 2_000_000
 _MIN_CORNERS = 3
 
 
+class PolygonsWithHoles(NamedTuple):
+    """Both are lists of COCO's polygons."""
+
+    polygons: list[Any]
+    holes: list[Any]
+
+
 class Outline(NamedTuple):
     """A mask that has not been read yet, since only a model with masks needs it."""
 
     segmentation: Any
-    """COCO's field: a list of polygons, or run lengths."""
+    """COCO's field: a list of polygons, or run lengths. Or else `PolygonsWithHoles`."""
     frame: Size
     """The size that the polygons' coordinates span."""
     turn: Image.Transpose | None
@@ -31,6 +39,8 @@ class Outline(NamedTuple):
         try:
             if isinstance(self.segmentation, dict):
                 rle = _checked(self.segmentation, stored)
+            elif isinstance(self.segmentation, PolygonsWithHoles):
+                rle = _without(*(_fill(part, self.frame, stored) for part in self.segmentation))
             else:
                 rle = _fill(self.segmentation, self.frame, stored)
         except (LookupError, TypeError, OverflowError) as error:
@@ -45,6 +55,27 @@ class Outline(NamedTuple):
     def runs(self, size: Size) -> list[int]:
         """The lengths of the runs of background and of object in turn, column by column."""
         return run_lengths(Mask(size, self.rle(size)["counts"].decode()))
+
+
+def extent_of(segmentation: Any) -> list[float]:
+    """The box around COCO's polygons or run lengths. It is NaN if they cannot be read."""
+    try:
+        if isinstance(segmentation, dict):
+            rle = _checked(segmentation, Size(*map(int, segmentation["size"])))
+            x, y, width, height = coco_masks.toBbox(rle).tolist()
+            return [x, y, x + width, y + height]
+        corners = np.concatenate([np.array(one, float).reshape(-1, 2) for one in segmentation])
+        return [*corners.min(0).tolist(), *corners.max(0).tolist()]
+    except (ValueError, LookupError, TypeError, ArithmeticError):
+        return [math.nan] * 4
+
+
+def _without(mask: dict[str, Any], holes: dict[str, Any]) -> dict[str, Any]:
+    size = Size(*mask["size"])
+    runs = run_lengths(Mask(size, holes["counts"].decode()))
+    inverted = [0, *runs] if runs[0] else runs[1:]
+    around_holes = coco_masks.frPyObjects({"size": size, "counts": inverted}, *size)
+    return dict(coco_masks.merge([mask, around_holes], intersect=True))
 
 
 def _checked(rle: dict[str, Any], photo: Size) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from PIL import Image
 from roiserve.core.errors import DataError, ImageError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.images.decoding import decode
-from roiserve.images.opening import MAX_PIXELS, read_header
+from roiserve.images.limits import MAX_PIXELS
+from roiserve.images.opening import read_header
 from roiserve.images.sizing import Sizing
 from roiserve.system.resources import cores
 from roiserve.training.datasets.outlines import Outline

@@ -10,6 +10,7 @@ from pathlib import Path
 from roiserve.core.errors import DataError
 from roiserve.training.datasets.coco import read_coco
 from roiserve.training.datasets.labelme import IGNORED_REGION, read_labelme
+from roiserve.training.datasets.mask_pictures import read_mask_pictures, with_masks
 from roiserve.training.datasets.photos import Annotation, LabelledPhoto, labelled
 from roiserve.training.datasets.splits import listed_splits
 from roiserve.training.datasets.text import Faults
@@ -19,6 +20,7 @@ from roiserve.training.datasets.yolo import read_yolo
 
 _log = logging.getLogger(__name__)
 _LAYOUTS = {"Pascal VOC": read_voc, "COCO": read_coco, "YOLO": read_yolo, "labelme": read_labelme}
+_MASKS_ALONE = "mask pictures"
 _MAX_TIES = 3
 
 
@@ -34,9 +36,10 @@ class Dataset:
 def read_dataset(root: Path) -> Dataset:
     """Logs a warning, with its file, for all that it leaves out or changes."""
     tree = Tree(root)
-    faults: list[str] = []
+    faults = Faults()
     layout, annotations = _read_annotations(tree, faults)
     splits, by_photo = listed_splits(tree, faults), _by_photo(tree, annotations, faults)
+    masks = {} if layout == _MASKS_ALONE else _masks_by_photo(tree)
     has_training_list = any(names - {"val", "test"} for names in splits.values())
 
     photos: dict[Path, LabelledPhoto] = {}
@@ -44,9 +47,10 @@ def read_dataset(root: Path) -> Dataset:
         places = (tree.split_of(path), *(tree.split_of(a.source) for a in (annotation, *others)))
         named = (*places, *(one.split for one in (annotation, *others)))
         splits[path] = splits.get(path, set()) | set(filter(None, named))
+        whole = with_masks(annotation, masks[path], faults) if path in masks else annotation
         if has_training_list and not splits[path]:
             faults.append(f"{annotation.source}: {path.name} is left out, since no split lists it")
-        elif photo := labelled(path, annotation, faults):
+        elif photo := labelled(path, whole, faults):
             photos[path] = photo
         for other in others:
             if other.marks != annotation.marks:
@@ -67,7 +71,14 @@ def read_dataset(root: Path) -> Dataset:
     val = [photo for photo in of("val") if "test" not in splits[photo.path]]
     counts = (len(train), len(val), len(of("test")))
     _log.info("%s: %s, with %d training, %d validation and %d test photos", root, layout, *counts)
+    if crowd_count := sum(int(photo.crowd.sum()) for photo in photos.values()):
+        _log.info("%d regions are marked as crowds, and are neither learnt nor scored", crowd_count)
     return Dataset(train, val, of("test"))
+
+
+def _masks_by_photo(tree: Tree) -> dict[Path, Path]:
+    candidates = {mask: tree.find_photos(f"{stem}.png", mask) for mask, stem in tree.masks.items()}
+    return {photos[0]: mask for mask, photos in candidates.items() if len(photos) == 1}
 
 
 def _only_in_crowds(photos: Collection[LabelledPhoto]) -> list[str]:
@@ -80,6 +91,8 @@ def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotati
     """A folder may hold an earlier export too. The layout with boxes on the most photos counts."""
     faults_of: dict[str, Faults] = defaultdict(Faults)
     found = {layout: read(tree, faults_of[layout]) for layout, read in _LAYOUTS.items()}
+    if not any(found.values()):  # otherwise they only give the boxes their masks
+        found[_MASKS_ALONE] = read_mask_pictures(tree, faults_of[_MASKS_ALONE])
     chosen = max(found, key=lambda key: (sum(bool(a.marks) for a in found[key]), len(found[key])))
     unreadable = next(filter(None, (one.unreadable for one in faults_of.values())), None)
     if unreadable and not found[chosen]:
@@ -87,7 +100,7 @@ def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotati
     if not found[chosen]:
         raise DataError(
             f"{tree.root} has {len(tree.photos)} photos, but no annotations as Pascal VOC's XML, "
-            f"COCO's or labelme's JSON, or YOLO's text files"
+            f"COCO's or labelme's JSON, YOLO's text files, or pictures of masks"
         )
     faults += faults_of[chosen]
     for layout, others in found.items():

@@ -13,6 +13,8 @@ from roiserve_client.embedding import PHOTO_SUFFIXES
 
 PHOTO_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 """The usual names, each with that of the folder where YOLO's labels then lie."""
+OBJECT_MASKS, CLASS_MASKS = "SegmentationObject", "SegmentationClass"
+_MASK_ENDING = "_mask"
 _Trait = Callable[..., object]
 _SPLITS = {
     "test": r"test(ing|set|dev|s)?",
@@ -66,7 +68,10 @@ class Tree:
             raise DataError(f"{root} is not a folder")
         self.root = root
         self._files = sorted(_walk(root))
-        self.photos = self.with_suffix(*PHOTO_SUFFIXES)
+        pictures = self.with_suffix(*PHOTO_SUFFIXES)
+        self.masks = _masks_among(pictures)
+        """Each picture that numbers a photo's objects, with the stem of that photo's name."""
+        self.photos = [one for one in pictures if one not in self.masks]
         self._splits: dict[Path, str | None] = {}
         self._by_stem: dict[str, _Group] = defaultdict(_Group)
         for photo in self.photos:
@@ -111,6 +116,19 @@ class Tree:
         return group.photos
 
 
+def _masks_among(pictures: Sequence[Path]) -> dict[Path, str]:
+    """VOC's have a folder of their own. Penn-Fudan's are PNGs that add to a photo's name."""
+    stems, masks = {one.stem for one in pictures}, {}
+    for one in pictures:
+        stem = one.stem.removesuffix(_MASK_ENDING)
+        has_photos_name = stem != one.stem and stem in stems and one.suffix.lower() == ".png"
+        if OBJECT_MASKS in one.parts:
+            masks[one] = one.stem
+        elif has_photos_name:
+            masks[one] = stem
+    return masks
+
+
 def _folder_from_end(photo: Path, index: int) -> str | None:
     folders = photo.parts[-2::-1]
     return _folded(folders[index]) if index < len(folders) else None
@@ -133,13 +151,14 @@ def _folded(name: str) -> str:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Leaves out hidden files, and the masks and drawings that have their photos' names."""
+    """Leaves out hidden files, and the class masks and drawings that have their photos' names."""
     for folder, folders, files in os.walk(root, followlinks=True):
         here = Path(folder).resolve()
         folders[:] = [
             name
             for name in folders
-            if not name.startswith((".", "__MACOSX", "SegmentationClass", "SegmentationObject"))
+            if not name.startswith((".", "__MACOSX", CLASS_MASKS))
+            and (name == OBJECT_MASKS or not name.startswith(OBJECT_MASKS))
             and name not in ("Visualization", "AnnotationsVisualization")  # labelme's
             and not here.is_relative_to(Path(folder, name).resolve())  # a link that loops
         ]

@@ -15,6 +15,7 @@ from roiserve.training.datasets.text import Faults, essential, number, read_line
 from roiserve.training.datasets.tree import PHOTO_FOLDERS, Tree
 
 _NAMES_KEY = re.compile(rb"""\bnames["']?\s*:""")
+_MAX_QUAD_POINTS = 2  # an oriented box has four corners, and so two points after four numbers
 
 
 class _Classes(NamedTuple):
@@ -50,7 +51,45 @@ def read_yolo(tree: Tree, faults: Faults) -> list[Annotation]:
                 )
         elif photo.parent in labelled_folders:  # by this layout's custom, it has no objects
             annotations.append(Annotation(photo, photo.name, Size(1, 1), photo=photo))
+    _settle_long_lines(annotations, faults)
     return annotations
+
+
+def _settle_long_lines(annotations: list[Annotation], faults: Faults) -> None:
+    """With no `kpt_shape`, a long line is a polygon, or a box and its keypoints. Decides which."""
+    lines = [mark.segmentation[0] for one in annotations for mark in one.marks if mark.segmentation]
+    if any(map(_is_surely_a_pose, lines)):
+        for one in annotations:
+            one.marks = list(map(_as_pose_if_flagged, one.marks))
+    elif len(set(map(len, lines))) == 1 and all(map(_could_be_a_pose, lines)):
+        source = next(x.source for x in annotations if any(mark.segmentation for mark in x.marks))
+        faults.append(
+            f"{source}: its lines are read as polygons, but each could be a box with keypoints. If "
+            f"so, put kpt_shape in a data.yaml."
+        )
+
+
+def _as_pose_if_flagged(mark: Mark) -> Mark:
+    if mark.segmentation and _has_visibility_flags(values := mark.segmentation[0]):
+        return Mark(mark.label, _corners(values[:4]))
+    return mark
+
+
+def _has_visibility_flags(values: list[float]) -> bool:
+    """Whether a box is followed by x, y and a flag of 0, 1 or 2 for each point."""
+    return len(values) > 4 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+
+
+def _is_surely_a_pose(values: list[float]) -> bool:
+    """A polygon has pairs of shares, so neither an odd count nor a 2."""
+    return _has_visibility_flags(values) and (len(values) % 2 == 1 or 2 in values[6::3])
+
+
+def _could_be_a_pose(values: list[float]) -> bool:
+    x1, y1, x2, y2 = _corners(values[:4])
+    points = [point for point in zip(values[4::2], values[5::2], strict=True) if any(point)]
+    is_inside = all(x1 <= x <= x2 and y1 <= y <= y2 for x, y in points)
+    return _has_visibility_flags(values) or (len(points) > _MAX_QUAD_POINTS and is_inside)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -134,7 +173,8 @@ def _mark(line: str, classes: _Classes | None) -> Mark:
         raise ValueError(f"there is no class {class_id:g}")
     name = classes.names[int(class_id)] if classes else f"{class_id:g}"
     values = values[:4] if classes and classes.has_keypoints else values
-    return Mark(name, _corners(values), segmentation=[values] if len(values) > 5 else None)
+    box = _corners(values[:4] if _is_surely_a_pose(values) else values)
+    return Mark(name, box, segmentation=[values] if len(values) > 5 else None)
 
 
 def _corners(values: list[float]) -> list[float]:

@@ -1,0 +1,140 @@
+"""Masks as pictures, where each pixel holds its object's number, as in VOC and Penn-Fudan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage
+
+from roiserve.core.boxes import iou
+from roiserve.core.images import Size
+from roiserve.images.opening import MAX_PIXELS
+from roiserve.training.datasets.outlines import extent_of
+from roiserve.training.datasets.photos import Annotation, Mark
+from roiserve.training.datasets.text import Faults, essential, read_lines
+from roiserve.training.datasets.tree import CLASS_MASKS, OBJECT_MASKS, Tree
+
+_VOC_VOID = 255
+_BLACK_AND_WHITE = (0, 255, -(1 << 24))  # in grey, and in RGB as `_packed` gives it
+_MAX_OBJECTS = 10_000
+_MIN_IOU_WITH_ITS_BOX = 0.5
+_Numbers = NDArray[np.int64]
+
+
+class _Object(NamedTuple):
+    rle: dict[str, Any]
+    first_pixel: int
+    """Counted down the columns."""
+
+
+def read_mask_pictures(tree: Tree, faults: Faults) -> list[Annotation]:
+    """Annotations for a folder that has masks and no boxes."""
+    annotations, class_names = [], cache(_class_names)
+    for path, stem in tree.masks.items():
+        names = class_names(_beside_mask_folder(path)) if OBJECT_MASKS in path.parts else {}
+        with faults.leaving_out(path):
+            size, objects = _objects_in(path)
+            labels = _labels(path, size, objects, names)
+            marks = [
+                Mark(label, extent_of(one.rle), segmentation=one.rle)
+                for label, one in zip(labels, objects, strict=True)
+            ]
+            annotations.append(Annotation(path, stem + path.suffix, size, marks=marks))
+    return annotations
+
+
+def with_masks(annotation: Annotation, path: Path, faults: Faults) -> Annotation:
+    """Gives each box that has no mask the object in this picture that fills it best."""
+    marks = list(annotation.marks)
+    bare = [row for row, mark in enumerate(marks) if not mark.segmentation]
+    if not bare:
+        return annotation
+    with faults.leaving_out(path):
+        size, objects = _objects_in(path)
+        scale = np.tile(np.divide((annotation.frame or size)[::-1], size[::-1]), 2)
+        extents = np.array([extent_of(one.rle) for one in objects]).reshape(-1, 4) * scale
+        boxes = np.array([marks[row].box for row in bare])
+        overlaps = np.nan_to_num(iou(boxes[:, None], extents))
+        for _ in objects:
+            box, best = np.unravel_index(overlaps.argmax(), overlaps.shape)
+            if overlaps[box, best] < _MIN_IOU_WITH_ITS_BOX:
+                faults.append(f"{path}: some of its objects fit no box, and are left out")
+                break
+            marks[bare[box]] = marks[bare[box]]._replace(segmentation=objects[best].rle)
+            overlaps[box, :] = overlaps[:, best] = 0
+    return replace(annotation, marks=marks)
+
+
+def _objects_in(path: Path) -> tuple[Size, list[_Object]]:
+    """The picture's size, and each object's run lengths, from one pass over its pixels."""
+    numbers, _ = _read_numbers(path)
+    if OBJECT_MASKS not in path.parts and np.isin(numbers, _BLACK_AND_WHITE).all():
+        numbers, _ = ndimage.label(numbers, structure=np.ones((3, 3)))  # each blob is an object
+    size, pixels = Size(*numbers.shape), numbers.ravel(order="F")
+    starts = np.flatnonzero(np.diff(pixels, prepend=-1))
+    ends, owners = np.append(starts[1:], size.area), pixels[starts]
+    by_owner = np.argsort(owners, kind="stable")
+    present, firsts = np.unique(owners[by_owner], return_index=True)
+    if len(present) > _MAX_OBJECTS:
+        raise ValueError(f"it has more than {_MAX_OBJECTS:,} different values, so is not a mask")
+    ignored = (0, _VOC_VOID) if OBJECT_MASKS in path.parts else (0,)
+    objects = []
+    for number, own in zip(present.tolist(), np.split(by_owner, firsts[1:]), strict=True):
+        if number not in ignored:
+            edges = np.stack([starts[own], ends[own]], axis=1).ravel()
+            counts = np.diff(edges, prepend=0, append=size.area).tolist()
+            objects.append(_Object({"size": size, "counts": counts}, int(edges[0])))
+    return size, objects
+
+
+def _read_numbers(path: Path) -> tuple[_Numbers, _Numbers]:
+    """Each pixel's number [height, width], and its colour as one number. RGB has only colours."""
+    try:
+        with Image.open(path, formats=["PNG"]) as picture:
+            if picture.width * picture.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            colours = _packed(np.asarray(picture.convert("RGB")))
+            has_numbers = len(picture.getbands()) == 1
+            return np.asarray(picture, np.int64) if has_numbers else colours, colours
+    except Image.DecompressionBombError as error:
+        raise ValueError(error) from None
+
+
+def _packed(rgb: NDArray[Any]) -> _Numbers:
+    """Colours [..., 3] as numbers that no index has, but for black's 0."""
+    packed = rgb @ np.array([1 << 16, 1 << 8, 1], np.int64)
+    return np.asarray(-packed - (packed > 0))
+
+
+def _labels(path: Path, size: Size, objects: list[_Object], names: Mapping[int, str]) -> list[str]:
+    """Each object's class, from the picture of classes beside it, if there are names for those."""
+    if not names:
+        return ["person" if path.parent.name == "PedMasks" else "object"] * len(objects)
+    folder = _beside_mask_folder(path)
+    indices, colours = _read_numbers(folder / CLASS_MASKS / path.relative_to(folder / OBJECT_MASKS))
+    if indices.shape != size:
+        raise ValueError(f"its picture in {CLASS_MASKS} has another size")
+    classes = (colours if min(names) < 0 else indices).ravel(order="F")
+    return [names.get(int(classes[one.first_pixel]), "") for one in objects]
+
+
+def _beside_mask_folder(path: Path) -> Path:
+    return next(folder for folder in path.parents if folder.name == OBJECT_MASKS).parent
+
+
+def _class_names(folder: Path) -> dict[int, str]:
+    """By colour in CVAT's `labelmap.txt`, or by index in labelme's `class_names.txt`."""
+    if (path := folder / "labelmap.txt").exists():
+        with essential(path):
+            rows = [line.split(":") for line in read_lines(path) if not line.startswith("#")]
+            colours = _packed(np.array([colour.split(",") for _, colour, *_ in rows], np.int64))
+            return dict(zip(colours.tolist(), (row[0] for row in rows), strict=True))
+    if (path := folder / "class_names.txt").exists():
+        with essential(path):
+            return dict(enumerate(read_lines(path)))
+    return {}
