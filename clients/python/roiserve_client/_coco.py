@@ -1,7 +1,6 @@
 """Results in the form that COCO's tools score."""
 
 import json
-import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,10 @@ from typing import Any
 
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error, invalid
+from roiserve_client._files import atomic_write, require_writable
 from roiserve_client._image_ids import ids_by_file_name, ids_from_names
+from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._pages import Page
 from roiserve_client._results import Detection, Model, Result
 from roiserve_client._text import printable
 
@@ -19,13 +21,14 @@ class CocoResults:
     """Made before any image is sent, so that a fault here costs no work."""
 
     def __init__(
-        self, path: File, annotations: File | None, photos: Sequence[Path], model: Model
+        self, path: File, annotations: File | None, images: Sequence[Page], model: Model
     ) -> None:
         """Ids are those of `annotations`, or else the files' names and the model's own."""
         self._path, labels = Path(path), model.labels
         self._labels = labels
-        if self._path.is_dir() or not os.access(self._path.parent, os.W_OK):
-            raise invalid(f"cannot write {path}")
+        self._results: dict[Page, Result] = {}
+        require_json_path(self._path)
+        photos = [image.as_file for image in images]
         if annotations is None:
             ids = model.category_ids or range(1, len(labels) + 1)  # an older server sends none
             self._categories: dict[int, Any] = dict(enumerate(ids))  # by class id
@@ -37,12 +40,17 @@ class CocoResults:
             if not self._categories:
                 raise invalid(f"{annotations} has none of the model's labels: {', '.join(labels)}")
 
-    def write(self, outcomes: Mapping[Path, Result | Error]) -> None:
+    def add(self, image: Page, outcome: Result | Error) -> None:
+        if isinstance(outcome, Result):
+            self._results[image] = outcome
+
+    def write(self) -> None:
+        if not self._results:  # a run in which everything failed must not replace an earlier one's
+            return
         found = [
-            (photo, one, self._categories.get(self._class_id(one)))
-            for photo, outcome in outcomes.items()
-            if isinstance(outcome, Result)
-            for one in outcome.detections
+            (image.as_file, one, self._categories.get(self._class_id(one)))
+            for image, result in self._results.items()
+            for one in result.detections
         ]
         rows = [
             {
@@ -55,7 +63,8 @@ class CocoResults:
             for photo, one, category in found
             if category is not None
         ]
-        self._path.write_text(json.dumps(rows))
+        with atomic_write(self._path) as file:
+            file.write(json.dumps(rows).encode())
         if unknown := sorted({one.label for _, one, category in found if category is None}):
             message = f"{self._path} leaves out {', '.join(unknown)}: no such category"
             warnings.warn(printable(message), stacklevel=4)
@@ -64,6 +73,22 @@ class CocoResults:
         if detection.class_id is None:  # an older server sends none, and its names never repeat
             return self._labels.index(detection.label)
         return detection.class_id
+
+
+def coco_results(
+    path: File | None, annotations: File | None, images: Sequence[Page], model: Model
+) -> CocoResults | None:
+    """The results to fill, if a file is named for them."""
+    if annotations and not path:
+        raise invalid("annotations give ids to COCO results, but no file is named for those")
+    return CocoResults(path, annotations, images, model) if path else None
+
+
+def require_json_path(path: Path) -> None:
+    """Refuses an input's name too, which the flag takes if its own value was forgotten."""
+    if path.suffix.lower() in {*PHOTO_SUFFIXES, ".pdf"}:
+        raise invalid(f"the COCO results are JSON, but {path} is named like a photo or a document")
+    require_writable(path)
 
 
 def _extras(detection: Detection) -> dict[str, Any]:

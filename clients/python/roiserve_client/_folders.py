@@ -6,25 +6,25 @@ import re
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import grpc
 
-from roiserve_client._coco import CocoResults
+from roiserve_client._coco import coco_results
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error, invalid
+from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._pages import Page
 from roiserve_client._progress import progress_bar
 from roiserve_client._results import Model, Result
 
-PHOTO_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".avif", ".heic", ".heif"),
-}
 _NOT_IMAGES = {  # labels and notes, which lie beside photos
     *(".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".names", ".md", ".xmp"),
     *(".db", ".ini", ".cache"),
 }
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # a path has lost its second slash
 _MAX_NAMED = 10
+_Image = TypeVar("_Image")
 _log = logging.getLogger("roiserve_client")
 
 
@@ -72,8 +72,24 @@ def _below(folder: Path, skip: Path | None) -> Iterable[Path]:
             yield from _below(path, skip)
 
 
-class FolderRun:
-    """What has become of each photo."""
+class Run(Generic[_Image]):
+    """The progress of a call for each of many images."""
+
+    def __init__(self, images: list[_Image], progress: bool) -> None:
+        self.images = images
+        self.no_server: Error | None = None
+        """Once set, it is every later image's outcome, so that they do not each wait in turn."""
+        self.bar = progress_bar(progress)
+        self._task = self.bar.add_task("Detecting", total=len(images))
+
+    def record(self, image: _Image, outcome: Result | Error) -> None:
+        self.bar.advance(self._task)
+        if isinstance(outcome, Error) and outcome.code is grpc.StatusCode.UNAVAILABLE:
+            self.no_server = outcome
+
+
+class FolderRun(Run[Path]):
+    """A run that keeps what has become of each photo."""
 
     def __init__(
         self,
@@ -83,43 +99,35 @@ class FolderRun:
         coco: File | None,
         annotations: File | None,
     ) -> None:
-        if annotations and not coco:
-            raise invalid("annotations give ids to COCO results, but no file is named for those")
-        if coco and Path(coco).suffix.lower() in PHOTO_SUFFIXES:
-            raise invalid(f"the COCO results are JSON, but {coco} is named like a photo")
-        self._coco = CocoResults(coco, annotations, photos, model) if coco else None
-        self.photos, self._outcomes = photos, dict[Path, Result | Error]()
-        self.no_server: Error | None = None
-        """Once set, it is every later photo's outcome, so that they do not each wait in turn."""
-        self.bar = progress_bar(progress)
-        self._task = self.bar.add_task("Detecting", total=len(photos))
+        self._coco = coco_results(coco, annotations, list(map(Page, photos)), model)
+        self._outcomes: dict[Path, Result | Error] = {}
+        super().__init__(photos, progress)
 
-    def record(self, photo: Path, outcome: Result | Error) -> None:
-        self._outcomes[photo] = outcome
-        self.bar.advance(self._task)
-        if isinstance(outcome, Error) and outcome.code is grpc.StatusCode.UNAVAILABLE:
-            self.no_server = outcome
+    def record(self, image: Path, outcome: Result | Error) -> None:
+        self._outcomes[image] = outcome
+        super().record(image, outcome)
 
     def finish(self) -> dict[Path, Result | Error]:
-        outcomes = {one: self._outcomes[one] for one in self.photos}
-        # A run in which everything failed must not replace an earlier one's results.
-        if self._coco and any(isinstance(one, Result) for one in outcomes.values()):
-            self._coco.write(outcomes)
+        outcomes = {photo: self._outcomes[photo] for photo in self.images}
+        if self._coco:
+            for photo, outcome in outcomes.items():
+                self._coco.add(Page(photo), outcome)
+            self._coco.write()
         return outcomes
 
 
 def outcomes_in_order(
-    run: FolderRun, detect: Callable[[Path], Result], concurrency: int
-) -> Generator[tuple[Path, Result | Error], None, None]:
-    """Detects several photos at a time, and yields each once it and those before it are done."""
+    run: Run[_Image], detect: Callable[[_Image], Result], concurrency: int
+) -> Generator[tuple[_Image, Result | Error], None, None]:
+    """Detects several images at a time, and yields each once it and those before it are done."""
 
-    def call(photo: Path) -> tuple[Path, Result | Error]:
+    def call(image: _Image) -> tuple[_Image, Result | Error]:
         try:
-            outcome: Result | Error = run.no_server or detect(photo)
+            outcome: Result | Error = run.no_server or detect(image)
         except Error as error:
             outcome = error
-        run.record(photo, outcome)
-        return photo, outcome
+        run.record(image, outcome)
+        return image, outcome
 
     with run.bar, ThreadPoolExecutor(max(1, concurrency)) as callers:
-        yield from callers.map(call, run.photos)
+        yield from callers.map(call, run.images)

@@ -13,6 +13,10 @@ from roiserve_client._errors import Error, invalid
 from roiserve_client._proto import messages
 
 MAX_BYTES = 64 << 20
+PHOTO_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".avif", ".heic", ".heif"),
+}
 _TAGS = ExifTags.Base
 
 

@@ -22,10 +22,11 @@ from roiserve_client._connection import DEFAULT_SERVER
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
 from roiserve_client._drawing import Outlined, draw_boxes
 from roiserve_client._errors import REQUEST_ID_HEADER
-from roiserve_client._folders import PHOTO_SUFFIXES, find_photos
+from roiserve_client._folders import find_photos
 from roiserve_client._image_ids import ids_by_file_name, ids_from_names
+from roiserve_client._images import PHOTO_SUFFIXES
 from roiserve_client._local import LocalClient
-from roiserve_client._masks import run_lengths
+from roiserve_client._masks import Mask, run_lengths
 from roiserve_client._options import OTHER_CLASSES, parse_min_scores
 from roiserve_client._pool import CALLER_HEADER
 from roiserve_client._progress import with_progress
@@ -43,6 +44,7 @@ __all__ = [
     "REQUEST_ID_HEADER",
     "SERVICE",
     "LocalClient",
+    "Mask",
     "Outlined",
     "Range",
     "as_a_program",

@@ -6,13 +6,12 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 
-from roiserve_client._cli.video import Frame, is_video
+from roiserve_client._cli.entries import Entry
+from roiserve_client._cli.sources import Sources
 from roiserve_client._errors import Error
-from roiserve_client._results import Result
 from roiserve_client._text import printable
 
 _NOTHING = "(nothing)"
@@ -36,33 +35,41 @@ def flush_output() -> None:
 class Table:
     """A row for each object. The columns' widths are known before any result."""
 
-    def __init__(self, sources: Sequence[Path], labels: Sequence[str]) -> None:
-        self._has_frames = any(map(is_video, sources))
-        self._file_width = max(cell_len(printable(name)) for name in ("file", *sources))
+    def __init__(self, sources: Sources, labels: Sequence[str]) -> None:
+        self._has_pages = any(still.number for still in sources.stills)
+        self._has_frames = bool(sources.clips)
+        self._file_width = max(cell_len(printable(name)) for name in ("file", *sources.files))
         longest_label = max(cell_len(printable(name)) for name in (_NOTHING, *labels))
         self._label_width = min(longest_label, _MAX_LABEL_WIDTH)
-        self._rows = [self._row("file", "frame", "label", "score", "x1", "y1", "x2", "y2")]
+        heading = self._place("file", "page", "frame")
+        self._rows = [self._row(heading, "label", "score", "x1", "y1", "x2", "y2")]
 
-    def add(self, source: Path, outcome: Result | Error, frame: Frame | None = None) -> None:
-        if isinstance(outcome, Error):
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry.outcome, Error):
             return
-        number = str(frame.number) if frame else ""
-        for one in outcome.detections:
+        frame = entry.frame.number if entry.frame else ""
+        place = self._place(entry.source, entry.page or "", frame)
+        for one in entry.outcome.detections:
             edges = (f"{edge:.0f}" for edge in one.box)
-            self._rows.append(self._row(source, number, one.label, f"{one.score:.2f}", *edges))
-        if not outcome.detections:
-            self._rows.append(self._row(source, number, _NOTHING))
+            self._rows.append(self._row(place, one.label, f"{one.score:.2f}", *edges))
+        if not entry.outcome.detections:
+            self._rows.append(self._row(place, _NOTHING))
         print(*self._rows, sep="\n", flush=True)
         self._rows = []
 
     def close(self) -> None:
         """A table has no ending."""
 
-    def _row(self, source: object, frame: str, label: str, *numbers: str) -> str:
+    def _place(self, source: object, page: int | str, frame: int | str) -> str:
         cells = [_padded(source, self._file_width)]
+        if self._has_pages:
+            cells.append(f"{page:>4}")
         if self._has_frames:
             cells.append(f"{frame:>5}")
-        cells += [_padded(label, self._label_width), *(f"{number:>5}" for number in numbers)]
+        return "  ".join(cells)
+
+    def _row(self, place: str, label: str, *numbers: str) -> str:
+        cells = [place, _padded(label, self._label_width), *(f"{one:>5}" for one in numbers)]
         return "  ".join(cells).rstrip()
 
 
@@ -72,20 +79,14 @@ def _padded(text: object, width: int) -> str:
 
 
 class JsonList:
-    """An entry for each image or frame."""
+    """An entry for each image, page or frame."""
 
     def __init__(self) -> None:
         self._separator = "[\n"
 
-    def add(self, source: Path, outcome: Result | Error, frame: Frame | None = None) -> None:
-        entry: dict[str, object] = {"file": str(source)}
-        if frame:
-            entry |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
-        if isinstance(outcome, Error):
-            entry |= {"error": str(outcome), "code": outcome.code.name}
-        else:
-            entry |= asdict(outcome)
-        sys.stdout.write(self._separator + textwrap.indent(json.dumps(entry, indent=2), "  "))
+    def add(self, entry: Entry) -> None:
+        text = json.dumps(_fields(entry), indent=2)
+        sys.stdout.write(self._separator + textwrap.indent(text, "  "))
         sys.stdout.flush()
         self._separator = ",\n"
 
@@ -93,3 +94,14 @@ class JsonList:
         has_begun = not self._separator.startswith("[")
         if has_begun:
             print("\n]")
+
+
+def _fields(entry: Entry) -> dict[str, object]:
+    fields: dict[str, object] = {"file": str(entry.source)}
+    if entry.page:
+        fields["page"] = entry.page
+    if frame := entry.frame:
+        fields |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
+    if isinstance(entry.outcome, Error):
+        return fields | {"error": str(entry.outcome), "code": entry.outcome.code.name}
+    return fields | asdict(entry.outcome)
