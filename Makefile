@@ -114,4 +114,4 @@ gpu-wheels:
 		grpcio-health-checking==1.66.2 grpcio-reflection==1.66.2
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest build/wheels \
-		'pillow-heif<1.5' pycocotools
+		'pillow-heif<1.5' pycocotools imagecodecs==2026.3.6 tifffile==2026.3.3

@@ -10,9 +10,9 @@ import torch
 from PIL import Image, ImageOps
 
 from roiserve.core.errors import ImageError
-from roiserve.core.images import RawImage, Size
+from roiserve.core.images import DecodeOptions, RawImage, Size
 from roiserve.images.decoding import decode, max_decoded_bytes
-from roiserve.images.opening import FORMATS
+from roiserve.images.readers import FORMATS
 from roiserve.images.resizing import resize_as_opencv, resize_as_torch
 from roiserve.images.sizing import Sizing
 from tests.server.peers import seeding
@@ -96,7 +96,7 @@ def test_what_is_transparent_is_white(format):
     assert difference(decode(encode(stored, format, quality=95), WHOLE).pixels, seen) < 4
 
 
-@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "TIFF", "AVIF", "HEIF", "MPO"])
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "AVIF", "HEIF", "MPO"])
 def test_only_the_first_frame_is_read(format):
     first, *others = (photo(96, 64, seed) for seed in range(3))
     data = encode(first, format, save_all=True, append_images=others, quality=95)
@@ -208,10 +208,8 @@ def test_files_from_cameras_and_editors_are_upright_and_have_their_tones(shared)
     assert len(manifest) == len(colours) > 60
     for one in manifest:
         name, data = one["file"], (shared / "images" / one["file"]).read_bytes()
-        image = decode(data, WHOLE)
-        assert image.original == decode(data, REDUCED).original == (one["height"], one["width"]), (
-            name
-        )
+        image, reduced = (decode(data, one, DecodeOptions(page=1)) for one in (WHOLE, REDUCED))
+        assert image.original == reduced.original == (one["height"], one["width"]), name
         fine = Image.fromarray(image.pixels).resize((1024, 1024), Image.Resampling.BOX)
         expected = np.frombuffer(bytes.fromhex(colours[name]), np.uint8).reshape(4, 4, 3)
         if "narrow band" in one["exercises"]:  # which we stretch, and ImageMagick does not

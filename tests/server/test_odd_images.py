@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, PngImagePlugin
 
 import roiserve
@@ -14,6 +15,7 @@ from roiserve.images.decoding import decode
 from roiserve.images.opening import read_header
 from roiserve.images.sizing import Sizing
 from roiserve_client import Error
+from tests.server.costly_images import png_chunk as chunk
 from tests.server.peers import seeding
 from tests.server.seeded import encode
 
@@ -27,10 +29,6 @@ def pixels(data, sizing=WHOLE):
     return decode(data, sizing).pixels.astype(int)
 
 
-def chunk(kind, body):
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-
 def png16(samples):
     height, width, bands = samples.shape
     header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
@@ -40,8 +38,6 @@ def png16(samples):
 
 
 def tiff(samples, dtype="uint16", **settings):
-    import tifffile  # which `make gpu-check` does without
-
     if settings.get("planarconfig") == "separate":
         samples = samples.transpose(2, 0, 1)
     tifffile.imwrite(file := io.BytesIO(), samples.astype(dtype), **settings)
@@ -87,16 +83,15 @@ def test_a_hot_pixel_does_not_darken_a_picture_and_a_dim_one_stays_dim(bands):
 @pytest.mark.parametrize(
     ("bands", "dtype", "photometric", "cause"),
     [
-        (3, "float32", "rgb", "3 bands of 32-bit float"),
-        (3, "int16", "rgb", "3 bands of 16-bit signed"),
-        (2, "uint8", "minisblack", "2 bands of 8-bit"),
-        (3, "uint16", "minisblack", "3 bands of 16-bit"),
-        (13, "uint16", "minisblack", "13 bands of 16-bit"),
+        (3, "float32", "rgb", "32-bit float samples.*`range`"),
+        (3, "int16", "rgb", "16-bit signed samples.*`range`"),
+        (2, "uint8", "minisblack", "2 bands.*`bands`"),
+        (13, "uint16", "minisblack", "13 bands.*`bands`"),
     ],
 )
 def test_other_bands_are_refused_by_name(bands, dtype, photometric, planarconfig, cause):
     samples = np.resize(COLOURS, (40, 50, bands))
-    with pytest.raises(ImageError, match=f"^the TIFF has {cause}"):
+    with pytest.raises(ImageError, match=f"^the image has {cause}"):
         pixels(tiff(samples, dtype, photometric=photometric, planarconfig=planarconfig))
 
 
@@ -129,15 +124,15 @@ def test_deep_grey_with_alpha_is_stretched():
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])
-def test_planes_of_grey_and_alpha_are_refused_by_name(compression):
+def test_planes_of_grey_and_alpha_are_laid_on_white(compression):
     settings = {"photometric": "minisblack", "planarconfig": "separate", "compression": compression}
-    with pytest.raises(ImageError, match="2 bands of 8-bit"):
-        pixels(tiff(COLOURS[..., :2], "uint8", extrasamples=["unassalpha"], **settings))
+    grey, is_opaque = COLOURS[..., 0], COLOURS[..., 1] > 99
+    data = tiff(np.dstack([grey, 255 * is_opaque]), "uint8", extrasamples=[2], **settings)
+    assert np.array_equal(pixels(data)[..., 2], np.where(is_opaque, grey, 255))
 
 
-def test_a_big_endian_bigtiff_is_refused_by_name():
-    with pytest.raises(ImageError, match="big-endian BigTIFF"):
-        pixels(tiff(COLOURS, "uint8", byteorder=">", bigtiff=True))
+def test_a_big_endian_bigtiff_is_read():
+    assert np.array_equal(pixels(tiff(COLOURS, "uint8", byteorder=">", bigtiff=True)), COLOURS)
 
 
 def test_a_kind_of_file_that_we_lack_is_not_called_damaged():
@@ -145,11 +140,11 @@ def test_a_kind_of_file_that_we_lack_is_not_called_damaged():
     jpeg[jpeg.index(b"\xff\xc0") + 4] = 12
     with pytest.raises(ImageError, match=r"^this kind of JPEG is not supported.*12-bit"):
         pixels(bytes(jpeg))
-    lerc = tiff(COLOURS, photometric="rgb").replace(
-        struct.pack("<HHIH", 259, 3, 1, 1), struct.pack("<HHIH", 259, 3, 1, 34887)
+    jpeg_2000 = tiff(COLOURS, photometric="rgb").replace(
+        struct.pack("<HHIH", 259, 3, 1, 1), struct.pack("<HHIH", 259, 3, 1, 34712)
     )
-    with pytest.raises(ImageError, match=r"^the TIFF's compression \(34887\)"):
-        pixels(lerc)
+    with pytest.raises(ImageError, match=r"^the TIFF's compression \(34712\)"):
+        pixels(jpeg_2000)
 
 
 @pytest.mark.parametrize("place", [33, -12], ids=["before the pixels", "after them"])
@@ -168,6 +163,22 @@ def test_a_png_is_read_whatever_its_metadata(metadata, place, tmp_path):
     (path := tmp_path / "a.png").write_bytes(png[:place] + metadata + png[place:])
     assert (pixels(path.read_bytes()) == pixels(png)).all()
     assert read_header(path) == ((96, 128), None)
+
+
+@pytest.mark.parametrize("place", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize("form", ["eXIf", "hex EXIF", "XMP", "compressed XMP"])
+def test_a_png_s_orientation_is_known_from_its_header(form, place, tmp_path):
+    exif, text = Image.Exif(), PngImagePlugin.PngInfo()
+    exif[0x0112] = 6
+    if form == "eXIf":
+        text.add(b"eXIf", exif.tobytes()[6:])
+    elif form == "hex EXIF":
+        text.add_text("Raw profile type exif", f"\nexif\n  32\n{exif.tobytes().hex()}\n", zip=True)
+    else:
+        text.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>', zip=form != "XMP")
+    png = encode(PICTURE)
+    (path := tmp_path / "a.png").write_bytes(png[:place] + chunk(*text.chunks[0][:2]) + png[place:])
+    assert read_header(path) == ((128, 96), Image.Transpose.ROTATE_270)
 
 
 @pytest.mark.parametrize(
@@ -207,11 +218,10 @@ def test_the_shared_images_give_their_box_or_a_cause(shared, spot, caplog):
         outcomes = model.detect_folder(shared / "inputs/images", progress=False)
         (other,) = model.detect_folder(shared / "inputs/folders/other-formats", progress=False)
     refused = {path.name: str(one) for path, one in outcomes.items() if isinstance(one, Error)}
-    assert "3 bands of 32-bit float" in refused["float-rgb.tif"]
-    assert "3 bands" in refused["three-bands.tif"]
+    assert "32-bit float samples" in refused["float-rgb.tif"]
     boxes = [
         [*(x.box for x in one.detections)] for p, one in outcomes.items() if p.name not in refused
     ]
-    assert boxes == [[pytest.approx((32, 16, 48, 32), abs=0.01)]] * 4
+    assert boxes == [[pytest.approx((32, 16, 48, 32), abs=0.01)]] * 5
     assert other.name == "a.png"
     assert all(name in caplog.text for name in ("b.jp2", "c.pgm"))

@@ -133,6 +133,7 @@ def slow_decoding(monkeypatch):
     real, gate, order = decoding._shrunk, threading.Event(), []
     monkeypatch.setattr(decoding, "_shrunk", shrunk)
     monkeypatch.setattr(decoders, "cores", lambda: 1)
+    monkeypatch.setattr(decoders, "_SPARE_THREADS", 0)
     yield gate, order
     gate.set()
 

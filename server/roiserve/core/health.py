@@ -15,13 +15,14 @@ class Health:
 
     def __init__(self) -> None:
         self._listening, self._reachable, self._has_models = False, True, False
+        self._stuck: set[str] = set()
         self.failure: DeviceFailure | None = None
         self.failed = asyncio.Event()
         self.subscribers: list[Callable[[], None]] = []
         """Each is called when readiness changes, and when a model comes, changes or goes."""
 
     def is_live(self) -> bool:
-        return self.failure is None
+        return self.failure is None and not self._stuck
 
     def is_ready(self) -> bool:
         return self._listening and self._reachable and self._has_models and self.is_live()
@@ -39,6 +40,11 @@ class Health:
     def set_has_models(self, has_models: bool) -> None:
         """False until a model has loaded, and again once the last has been removed."""
         self._has_models = has_models
+        self.notify()
+
+    def set_stuck(self, threads: str, stuck: bool) -> None:
+        """Whether a pool of threads has stopped making progress. It may yet recover."""
+        (self._stuck.add if stuck else self._stuck.discard)(threads)
         self.notify()
 
     def fail(self, failure: DeviceFailure) -> None:

@@ -53,7 +53,7 @@ class FrontEndProcess:
                     self._start(message)
                 case messages.State():
                     self._scheduler.follow(message)
-                case messages.Report():
+                case messages.Report() if self._is_working():
                     families = pickle.dumps(list(self._service.registry.collect()))
                     self._link.send(messages.Metrics(families))
                 case messages.NewTokens() if self._listening.tokens:
@@ -69,6 +69,11 @@ class FrontEndProcess:
         self._scheduler = RemoteScheduler(self._link, Arena(start.arena), counters)
         self._service = Service(self._scheduler, start.limits, CollectorRegistry(), counters)
         self._started.set()
+
+    def _is_working(self) -> bool:
+        """If its decoders are stuck, it falls silent, and so is replaced as one that hangs."""
+        health = self._service.health
+        return health.is_live() or health.failure is not None
 
     def _drain_now(self) -> None:
         self._draining.set()

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from roiserve.core.errors import ImageError
-from roiserve.core.images import Crop, DecodedImage, Size, Source
+from roiserve.core.images import AS_STORED, Crop, DecodedImage, DecodeOptions, Size, Source
+from roiserve.images.jpeg import JPEG_END
 from roiserve.images.opening import OpenedImage
 from roiserve.images.resizing import resize_as_opencv, resize_as_pillow, resize_as_torch
 from roiserve.images.sizing import Sizing
 
-_END_OF_JPEG = b"\xff\xd9"
 _MIN_FORCED_FACTOR = 3
 
 
@@ -26,13 +26,14 @@ def max_decoded_bytes(sizing: Sizing) -> int:
 def decode(
     source: Source,
     sizing: Sizing,
+    options: DecodeOptions = AS_STORED,
     room_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> DecodedImage:
     """Reads one image, or raises `ImageError` with the cause.
 
     `room_for` is given the number of pixels to decode, and held for as long as they exist.
     """
-    opened = OpenedImage(source, sizing if sizing.reduced_decoding else None)
+    opened = OpenedImage(source, sizing if sizing.reduced_decoding else None, options)
     if sizing.keeps_jpegs and (encoded := _left_encoded(source, opened, sizing)):
         return encoded
     with room_for(opened.pixels_to_decode):
@@ -40,10 +41,12 @@ def decode(
 
 
 def decode_whole(
-    source: Source, room_for: Callable[[int], AbstractContextManager[object]] = nullcontext
+    source: Source,
+    options: DecodeOptions = AS_STORED,
+    room_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> Image.Image:
     """The upright RGB picture at its full size, to take crops from. `room_for` is `decode`'s."""
-    opened = OpenedImage(source)
+    opened = OpenedImage(source, options=options)
     with room_for(opened.pixels_to_decode):
         picture, _ = opened.upright()
     return picture
@@ -76,7 +79,7 @@ def _left_encoded(source: Source, opened: OpenedImage, sizing: Sizing) -> Decode
     The file must end properly, since nvJPEG would accept a truncated one.
     """
     size = opened.plain_jpeg_size
-    if not (size and isinstance(source, bytes) and source.endswith(_END_OF_JPEG)):
+    if not (size and isinstance(source, bytes) and source.endswith(JPEG_END)):
         return None
     resized = sizing.resized(size)
     if _surplus(size, resized) != (1, 1) or size.area > sizing.max_surplus * resized.area:

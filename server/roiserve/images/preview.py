@@ -7,7 +7,7 @@ import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from roiserve.core.images import Source
+from roiserve.core.images import DecodeOptions, Source
 from roiserve.images.opening import OpenedImage
 from roiserve.images.sizing import NativeSizing
 
@@ -17,10 +17,12 @@ _SIZING = NativeSizing(_MAX_SIDE, _MAX_SIDE, canvas_step=1, reduced_decoding=Tru
 
 
 def preview_jpeg(
-    source: Source, room_for: Callable[[int], AbstractContextManager[object]]
+    source: Source,
+    options: DecodeOptions,
+    room_for: Callable[[int], AbstractContextManager[object]],
 ) -> bytes:
     """The upright image as the model gets it, shrunk if it is large. `room_for` is `decode`'s."""
-    opened = OpenedImage(source, _SIZING)
+    opened = OpenedImage(source, _SIZING, options)
     with room_for(opened.pixels_to_decode):
         picture, _ = opened.upright()
         picture.thumbnail((_MAX_SIDE, _MAX_SIDE))

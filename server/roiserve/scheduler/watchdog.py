@@ -1,7 +1,7 @@
 """The time limit on a device's work."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from roiserve.system.interruption import Interruptible
@@ -17,8 +17,9 @@ class Watchdog:
     SIGSTOP or in a frozen container, counts as one tick however long it is.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self._tick_seconds = seconds / _TICKS
+    def __init__(self, seconds: float, is_excused: Callable[[], bool] = lambda: False) -> None:
+        """Time does not count while `is_excused` holds."""
+        self.seconds, self._is_excused = seconds, is_excused
         self._ticks_waited: dict[Interruptible, int] = {}
         self._is_ticking = False
 
@@ -35,9 +36,11 @@ class Watchdog:
 
     def _tick(self) -> None:
         for wait, ticks in self._ticks_waited.items():
+            if self._is_excused():
+                break
             if ticks == _TICKS:
                 wait.interrupt(TimeoutError())
             self._ticks_waited[wait] = ticks + 1
         self._is_ticking = bool(self._ticks_waited)
         if self._is_ticking:
-            asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
+            asyncio.get_running_loop().call_later(self.seconds / _TICKS, self._tick)

@@ -14,6 +14,7 @@ from roiserve.scheduler.watchdog import Watchdog
 from roiserve.system.threads import Threads
 
 _Result = TypeVar("_Result")
+_BATCHES_PER_WARM_UP = 15  # the first batch of a shape may tune, compile and capture
 
 
 class Worker:
@@ -27,7 +28,10 @@ class Worker:
         self.pauses = 0
         """The jobs between batches, such as a warm-up's, that wait for its thread or are on it."""
         self._busy, self._counted_until = busy, 0.0
-        self._stuck_seconds, self._watchdog = stuck_seconds, Watchdog(stuck_seconds)
+        self._is_between_batches = False
+        # A batch's next round may have to wait for a warm-up, which is no fault of its own.
+        self._batch_watchdog = Watchdog(stuck_seconds, lambda: self._is_between_batches)
+        self._warm_up_watchdog = Watchdog(_BATCHES_PER_WARM_UP * stuck_seconds)
         self._launcher = Threads(1, "engine")
         self._collector = Threads(self.max_batches_in_flight, "results")
 
@@ -39,11 +43,11 @@ class Worker:
         started = time.monotonic()
         try:
             if self.max_batches_in_flight == 1:  # then this thread can wait for the result
-                return await self.call(lambda: engine.run(images))
+                return await self._step(self._launcher, lambda: engine.run(images))
             step: BatchResult | Launch = partial(engine.start, images)
             while not isinstance(step, BatchResult):
-                wait = await self.call(step)
-                step = await self._watched(self._collector, wait)
+                wait = await self._step(self._launcher, step)
+                step = await self._step(self._collector, wait)
             return step
         finally:  # batches may overlap, and a moment counts once
             now = time.monotonic()
@@ -51,17 +55,32 @@ class Worker:
             self._counted_until = now
 
     async def call(self, work: Callable[[], _Result]) -> _Result:
-        """Runs `work` on the thread that starts the batches."""
-        return await self._watched(self._launcher, work)
+        """Runs `work` on the thread that starts the batches, with a warm-up's longer limit."""
 
-    async def _watched(self, thread: Threads, work: Callable[[], _Result]) -> _Result:
+        def between_batches() -> _Result:
+            self._is_between_batches = True
+            try:
+                return work()
+            finally:
+                self._is_between_batches = False
+
         try:
-            return await self._watchdog.watch(thread.run(work))
+            return await self._warm_up_watchdog.watch(self._launcher.run(between_batches))
         except TimeoutError:
-            raise DeviceFailure(
-                f"the engine on {self.device} is stuck: a batch has taken over "
-                f"{self._stuck_seconds:g} seconds. If that is normal here, raise --stuck-after."
-            ) from None
+            self._is_between_batches = False  # so that the batches behind it end too
+            raise self._stuck("a warm-up", self._warm_up_watchdog) from None
+
+    async def _step(self, thread: Threads, work: Callable[[], _Result]) -> _Result:
+        try:
+            return await self._batch_watchdog.watch(thread.run(work))
+        except TimeoutError:
+            raise self._stuck("a batch", self._batch_watchdog) from None
+
+    def _stuck(self, work: str, watchdog: Watchdog) -> DeviceFailure:
+        return DeviceFailure(
+            f"the engine on {self.device} is stuck: {work} has taken over "
+            f"{watchdog.seconds:g} seconds. If that is normal here, raise --stuck-after."
+        )
 
     def close(self) -> None:
         for thread in (self._launcher, self._collector):

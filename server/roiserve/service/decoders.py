@@ -8,16 +8,18 @@ from typing import TypeVar
 
 from PIL import Image
 
-from roiserve.core.images import Crop, DecodedImage, RawImage, Size, Source
+from roiserve.core.health import Health
+from roiserve.core.images import Crop, DecodedImage, DecodeOptions, RawImage, Size, Source
 from roiserve.images.decoding import decode, decode_crop, decode_whole
 from roiserve.images.opening import OpenedImage
 from roiserve.images.preview import preview_jpeg
 from roiserve.images.sizing import Sizing
 from roiserve.service.counters import SharedCounters
 from roiserve.system.resources import cores, share_of_memory
-from roiserve.system.threads import Threads
+from roiserve.system.threads import WatchedThreads
 
 _MAX_THREADS = 8
+_SPARE_THREADS, _MAX_SLOW_PER_CALLER = 12, 4
 _BYTES_PER_PIXEL = 10  # a picture, and a copy or two
 _MAX_BYTES = 40_000_000 * _BYTES_PER_PIXEL
 _MAX_LIGHT_PIXELS = 2_100_000  # just over a 1080p frame
@@ -55,32 +57,38 @@ class PixelBudget:
 
 
 class _TooHeavyError(Exception):
-    """An image's header shows that it does not belong on the light threads."""
+    """An image does not belong on the light threads."""
 
 
 class Decoders:
     """Decodes images off the event loop. Callers take turns.
 
     A large image can take seconds, and cannot be interrupted. So those have threads of their own,
-    and a budget of pixels, and a small image never waits for one.
+    and a budget of pixels, and a small image never waits for one. A header cannot foretell every
+    cost, so a small image that proves slow is left to finish while a spare thread takes its place.
     """
 
-    def __init__(self, counters: SharedCounters | None) -> None:
+    def __init__(self, counters: SharedCounters | None, health: Health) -> None:
         count = min(cores(), _MAX_THREADS)
-        self._light, self._heavy = Threads(count, "decode"), Threads(count, "decode large")
+        self._light = WatchedThreads(count, "decode", health.set_stuck, _SPARE_THREADS)
+        self._heavy = WatchedThreads(count, "decode large", health.set_stuck)
         self._budget = PixelBudget(share_of_memory(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, counters)
 
-    async def decode(self, image: Source, sizing: Sizing, caller: Hashable) -> DecodedImage:
-        return await self._run(partial(decode, image, sizing), image, caller)
+    async def decode(
+        self, image: Source, sizing: Sizing, options: DecodeOptions, caller: Hashable
+    ) -> DecodedImage:
+        return await self._run(partial(decode, image, sizing, options), image, caller)
 
-    async def size_of(self, image: Source, caller: Hashable) -> Size:
+    async def size_of(self, image: Source, options: DecodeOptions, caller: Hashable) -> Size:
         """The size that an image's header gives. No pixel is decoded."""
         if isinstance(image, RawImage):
             return image.size
-        return await self._light.run(lambda: OpenedImage(image).size, caller)
+        return await self._light.run(lambda: OpenedImage(image, options=options).size, caller)
 
-    async def decode_whole(self, image: Source, caller: Hashable) -> Image.Image:
-        return await self._run(partial(decode_whole, image), image, caller)
+    async def decode_whole(
+        self, image: Source, options: DecodeOptions, caller: Hashable
+    ) -> Image.Image:
+        return await self._run(partial(decode_whole, image, options), image, caller)
 
     async def decode_crop(
         self, picture: Image.Image, crop: Crop, sizing: Sizing, caller: Hashable
@@ -88,8 +96,8 @@ class Decoders:
         threads = self._light if crop.size.area <= _MAX_LIGHT_PIXELS else self._heavy
         return await threads.run(partial(decode_crop, picture, crop, sizing), caller)
 
-    async def preview(self, image: Source, caller: Hashable) -> bytes:
-        return await self._run(partial(preview_jpeg, image), image, caller)
+    async def preview(self, image: Source, options: DecodeOptions, caller: Hashable) -> bytes:
+        return await self._run(partial(preview_jpeg, image, options), image, caller)
 
     def close(self) -> None:
         self._light.close()
@@ -101,11 +109,12 @@ class Decoders:
         is_large_file = isinstance(image, bytes) and len(image) > _MAX_LIGHT_FILE_BYTES
         if not is_large_file:
             with suppress(_TooHeavyError):
-                return await self._light.run(partial(work, _require_light), caller)
+                room_for = partial(self._require_light, caller)
+                return await self._light.run(partial(work, room_for), caller)
         return await self._heavy.run(partial(work, self._budget.room_for), caller)
 
-
-def _require_light(pixels: int) -> AbstractContextManager[object]:
-    if pixels > _MAX_LIGHT_PIXELS:
-        raise _TooHeavyError
-    return nullcontext()
+    def _require_light(self, caller: Hashable, pixels: int) -> AbstractContextManager[object]:
+        """A caller whose images keep proving slow would otherwise take every spare thread."""
+        if pixels > _MAX_LIGHT_PIXELS or self._light.slow_tasks_of(caller) >= _MAX_SLOW_PER_CALLER:
+            raise _TooHeavyError
+        return nullcontext()

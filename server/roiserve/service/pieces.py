@@ -70,7 +70,9 @@ class ImageRunner:
         if not work.selection.tile:
             return await self._run_whole(work)
         with work.call.span("decode"):
-            size = await self._decoders.size_of(work.image, work.call.caller)
+            size = await self._decoders.size_of(
+                work.image, work.selection.decode_options, work.call.caller
+            )
         if len(pieces_of(size, work.selection.tile, work.version.sizing)) == 1:
             return await self._run_whole(work)
         return await self._run_tiled(work, size)
@@ -81,7 +83,9 @@ class ImageRunner:
     async def _run_whole(self, work: Work) -> ImageResult:
         call = work.call
         with call.span("decode"):
-            image = await self._decoders.decode(work.image, work.version.sizing, call.caller)
+            image = await self._decoders.decode(
+                work.image, work.version.sizing, work.selection.decode_options, call.caller
+            )
         call.image_size = image.original
         work.place.resize(call.image_bytes + image.pixels.nbytes)
         size = image.original
@@ -135,7 +139,9 @@ class ImageRunner:
         """Decodes the picture, and runs tiles until the turn ends. Returns whether all are done."""
         call, started = work.call, time.monotonic()
         with call.span("decode"):
-            picture = await self._decoders.decode_whole(work.image, call.caller)
+            picture = await self._decoders.decode_whole(
+                work.image, work.selection.decode_options, call.caller
+            )
         turn_ends = started + max(
             _MIN_TURN_SECONDS, _TURN_IN_DECODES * (time.monotonic() - started)
         )

@@ -76,7 +76,7 @@ class Service:
         """Each is told how every request ended."""
         self._queue_bytes = limits.bytes_each(1)
         self._admissions = ModelAdmissions(scheduler, limits, metrics, counters)
-        self._decoders = Decoders(counters)
+        self._decoders = Decoders(counters, self.health)
         self._runner, self._masks = ImageRunner(scheduler, self._decoders), MaskEncoders()
         self._open_calls: set[asyncio.Task[Any]] = set()
 
@@ -114,10 +114,12 @@ class Service:
 
                     # Reply.
                     with call.span("reply"):
-                        instances, masks = selection.apply(found.instances), None
+                        instances, masks, polygons = selection.apply(found.instances), None, None
                         if MASKS in instances.extras and (rule := version.spec.mask_rule):
                             async with until_deadline(call):
                                 masks = await self._masks.encode(instances, found.size, rule, place)
+                                if request.options.polygons:
+                                    polygons = await self._masks.trace(masks, found.size, place)
                         result = Result(
                             model=model,
                             digest=version.digest,
@@ -129,6 +131,7 @@ class Service:
                             request_id=call.id,
                             timings=call.spans,
                             front_end=self._front_end,
+                            polygons=polygons,
                         )
                         reply = encode(result)
         except asyncio.CancelledError as cancellation:
@@ -181,11 +184,12 @@ class Service:
 
     async def preview(self, call: Call, request: Request) -> bytes:
         """The upright image as a small JPEG, within the same limits as its detection."""
-        _, admission = self._admissions.find(request.model)
+        name, admission = self._admissions.find(request.model)
+        options = Selection(request.options, self._scheduler.version(name).spec).decode_options
         _require_within_byte_limit(request)
         sent_bytes = request.image_bytes
         with admission.admit(call.caller, sent_bytes + MAX_PREVIEW_BYTES, sent_bytes):
-            return await self._decoders.preview(request.image, call.caller)
+            return await self._decoders.preview(request.image, options, call.caller)
 
     @property
     def model_names(self) -> Sequence[str]:

@@ -5,6 +5,7 @@ server's time at a thousand calls a second.
 """
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -14,7 +15,10 @@ from typing import Any, TypeVar
 
 from roiserve.system.turns import Turns
 
+_log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+# Ticks and not seconds, so that a pause of the whole process does not count.
+_TICK_SECONDS, _SLOW_TICKS, _STUCK_TICKS = 0.1, 2, 1200
 
 
 @dataclass(eq=False, slots=True)
@@ -24,15 +28,24 @@ class _Task:
     future: asyncio.Future[Any]
 
 
+@dataclass(slots=True)
+class _Run:
+    """A task that is on a thread."""
+
+    caller: Hashable
+    ticks: int = 0
+
+
 class Threads:
     """A pool of threads whose results a coroutine can await. Its callers take turns."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._count = count
+        self._count, self._name = count, name
         self._waiting, self._lock = Turns[_Task](), threading.Lock()
         self._wake_ups = SimpleQueue[bool]()  # one for each task; False ends a thread
+        self._running: dict[int, _Run] = {}  # by thread
         for _ in range(count):
-            threading.Thread(target=self._serve, name=name, daemon=True).start()
+            self._start_thread()
 
     async def run(self, work: Callable[[], _Result], caller: Hashable = None) -> _Result:
         """Runs `work` on a thread. If cancelled while it waits, it is dropped and freed at once."""
@@ -53,17 +66,87 @@ class Threads:
         for _ in range(self._count):
             self._wake_ups.put(False)
 
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+
     def _serve(self) -> None:
+        thread = threading.get_ident()
         while self._wake_ups.get():
             with suppress(LookupError, RuntimeError):  # its caller has left, or the loop has closed
-                _do(*self._take())
+                _do(*self._take(thread))
+            if not self._finish(thread):
+                return
 
-    def _take(self) -> tuple[Callable[[], Any], asyncio.Future[Any]]:
+    def _finish(self, thread: int) -> bool:
+        """Notes that a thread's task has ended. Returns whether the thread is still needed."""
+        self._running.pop(thread, None)
+        return True
+
+    def _take(self, thread: int) -> tuple[Callable[[], Any], asyncio.Future[Any]]:
         with self._lock:
             if not self._waiting:
                 raise LookupError
             task = self._waiting.serve_next()
+            self._running[thread] = _Run(task.caller)
         return task.work, task.future
+
+
+class WatchedThreads(Threads):
+    """A pool for work that cannot be interrupted, and whose cost is not known beforehand.
+
+    A task that proves slow keeps its thread, and a spare one takes that thread's place. If every
+    thread is taken and none finishes for two minutes, the pool reports that it is stuck.
+    """
+
+    def __init__(
+        self, count: int, name: str, set_stuck: Callable[[str, bool], None], spares: int = 0
+    ) -> None:
+        """`set_stuck` is given the pool's name and its new state, on the event loop."""
+        self._set_stuck, self._spares = set_stuck, spares
+        self._slow: dict[int, _Run] = {}  # by thread, of those that have been replaced
+        self._is_ticking = self._is_stuck = self._is_closed = False
+        super().__init__(count, name)
+
+    async def run(self, work: Callable[[], _Result], caller: Hashable = None) -> _Result:
+        if not self._is_ticking:
+            self._is_ticking = True
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        return await super().run(work, caller)
+
+    def slow_tasks_of(self, caller: Hashable) -> int:
+        if not self._slow:
+            return 0
+        with self._lock:
+            return sum(run.caller == caller for run in self._slow.values())
+
+    def close(self) -> None:
+        self._is_closed = True
+        super().close()
+
+    def _finish(self, thread: int) -> bool:
+        with self._lock:
+            self._running.pop(thread, None)
+            return self._slow.pop(thread, None) is None
+
+    def _tick(self) -> None:
+        if self._is_closed:
+            return
+        with self._lock:
+            for thread, run in list(self._running.items()):
+                run.ticks += 1
+                if run.ticks >= _SLOW_TICKS and len(self._slow) < self._spares:
+                    with suppress(RuntimeError):  # the system allows no more threads
+                        self._start_thread()
+                        self._slow[thread] = self._running.pop(thread)
+            stuck_threads = sum(run.ticks >= _STUCK_TICKS for run in self._running.values())
+            self._is_ticking = bool(self._running or self._waiting)
+        if (is_stuck := stuck_threads == self._count) != self._is_stuck:
+            self._is_stuck = is_stuck
+            self._set_stuck(self._name, is_stuck)
+            if is_stuck:
+                _log.error("Every thread named %r is stuck, so health checks fail", self._name)
+        if self._is_ticking:
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
 
 def _do(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:

@@ -1,0 +1,118 @@
+"""Cuts a file down to what its appearance depends on, and limits the count of its parts.
+
+A decoder works for every chunk or block, however empty, and metadata can cost it far more than
+pixels, or make it refuse a sound file. `jpeg.py` does the same for a JPEG.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+
+from roiserve.core.errors import ImageError
+from roiserve.images.orientation import Turn, turn_to_upright
+
+MAX_PARTS = 100_000
+
+PNG_START = b"\x89PNG\r\n\x1a\n"
+_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
+_PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
+_XMP_KEY, _HEX_EXIF_KEY = b"XML:com.adobe.xmp\0", b"Raw profile type exif\0"
+_MAX_TEXT_BYTES = 1 << 20
+_GIF_SCREEN_BYTES, _GIF_CONTROL_BYTES, _GIF_CONTROL = 13, 8, b"!\xf9"
+_RIFF_HEADER_BYTES = 12
+_EXIF_ITEM = re.compile(rb"(infe.{8}(?:..)?)Exif", re.DOTALL)
+
+
+def bare_png(data: bytes) -> tuple[bytes, Turn]:
+    """The PNG with no metadata, and the turn that its metadata asked for."""
+    whole, start = memoryview(data), len(PNG_START)
+    kept, metadata = [whole[:start]], dict[bytes, memoryview]()
+    for _ in _within_limit("PNG", "chunks"):
+        end = start + 12 + int.from_bytes(data[start : start + 4])
+        chunk, kind = whole[start:end], data[start + 4 : start + 8]
+        if kind in _PNG_PIXEL_CHUNKS or (kind == b"tRNS" and _is_intact(chunk)):
+            kept.append(chunk)
+        elif kind == b"eXIf" and _is_intact(chunk):
+            metadata[kind] = chunk
+        elif kind in _PNG_TEXT_CHUNKS:
+            metadata |= {
+                k: chunk for k in (_XMP_KEY, _HEX_EXIF_KEY) if data.startswith(k, start + 8)
+            }
+        if kind == b"IEND" or (start := end) >= len(data):
+            break
+    if sum(map(len, kept)) != len(data):
+        data = b"".join(kept)
+    return data, _png_turn(metadata) if metadata else None
+
+
+def _is_intact(chunk: memoryview) -> bool:
+    return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+
+
+def _png_turn(chunks: dict[bytes, memoryview]) -> Turn:
+    exif = xmp = b""
+    with suppress(ValueError, IndexError, zlib.error):
+        if b"eXIf" in chunks:
+            exif = bytes(chunks[b"eXIf"][8:-4])
+        elif _HEX_EXIF_KEY in chunks:  # ImageMagick's, after a name and a length
+            exif = bytes.fromhex(_png_text(chunks[_HEX_EXIF_KEY]).split(b"\n", 3)[3].decode())
+        if _XMP_KEY in chunks:
+            xmp = _png_text(chunks[_XMP_KEY])
+    return turn_to_upright(exif, xmp)
+
+
+def _png_text(chunk: memoryview) -> bytes:
+    kind, text = chunk[4:8], bytes(chunk[8:-4][:_MAX_TEXT_BYTES]).partition(b"\0")[2]
+    if kind == b"iTXt":  # after its flags come its language and its translated key
+        is_compressed, text = bool(text[0]), text[2:].split(b"\0", 2)[2]
+    elif is_compressed := kind == b"zTXt":
+        text = text[1:]
+    return zlib.decompressobj().decompress(text, _MAX_TEXT_BYTES) if is_compressed else text
+
+
+def bare_gif(data: bytes) -> bytes:
+    """The GIF with no extension before its first frame, but the one that gives its transparency."""
+    flags = int.from_bytes(data[10:11])
+    at = screen_end = _GIF_SCREEN_BYTES + (6 << (flags & 7) if flags & 0x80 else 0)
+    control, is_in_extension = b"", False
+    for _ in _within_limit("GIF", "blocks"):
+        if at >= len(data) or (not is_in_extension and data[at] in b",;"):  # a frame, or the end
+            break
+        if is_in_extension:
+            is_in_extension, at = data[at] > 0, at + 1 + data[at]
+        elif data.startswith(b"!", at):
+            if data.startswith(_GIF_CONTROL, at):
+                control = data[at : at + _GIF_CONTROL_BYTES - 1] + b"\0"
+            is_in_extension, at = True, at + 2
+        else:
+            at += 1
+    return b"".join([data[:screen_end], control, memoryview(data)[at:]])
+
+
+def bare_avif(data: bytes) -> bytes:
+    """The AVIF with its EXIF renamed, so that it is not loaded. Its boxes give its turn."""
+    check_items(data)
+    return _EXIF_ITEM.sub(rb"\1skip", data)
+
+
+def check_items(data: bytes) -> None:
+    """Limits the items of an AVIF or a HEIC, each of which a decoder may look up among all."""
+    if data.count(b"infe") > (limit := MAX_PARTS // 10):
+        raise ImageError(f"the image has more than {limit:,} items; save it again")
+
+
+def check_webp(data: bytes) -> None:
+    at = _RIFF_HEADER_BYTES
+    for _ in _within_limit("WebP", "chunks"):
+        length = int.from_bytes(data[at + 4 : at + 8], "little")
+        # An animation's frame has 16 bytes of its own, and then chunks.
+        at += 8 + (16 if data.startswith(b"ANMF", at) else length + length % 2)
+        if at >= min(len(data), 8 + int.from_bytes(data[4:8], "little")):
+            return
+
+
+def _within_limit(format_name: str, parts: str) -> Iterator[int]:
+    """Counts a loop's steps, and refuses the file if the loop has not ended by the limit."""
+    yield from range(MAX_PARTS)
+    raise ImageError(f"the {format_name} has more than {MAX_PARTS:,} {parts}; save it again")

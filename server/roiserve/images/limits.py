@@ -1,0 +1,30 @@
+"""The limits that hold for an image of any format."""
+
+from roiserve.core.errors import ImageError
+from roiserve.core.images import Size
+
+MAX_PIXELS = 128_000_000
+BYTES_PER_PIXEL = 4
+"""What a decoded picture takes. Deeper samples count as that many more pixels."""
+MAX_SAMPLE_BYTES = 1 << 30
+_MAX_SIDE = 1_000_000  # each row costs memory and time of its own
+
+
+def check_size(size: Size) -> Size:
+    if size.area > MAX_PIXELS:
+        raise ImageError(f"the image has more than {MAX_PIXELS:,} pixels")
+    if max(size) > _MAX_SIDE:
+        raise ImageError(f"the image has a side of more than {_MAX_SIDE:,} pixels")
+    if min(size) < 1:
+        raise ValueError("it has no width or no height")
+    return size
+
+
+def page_index(number: int | None, count: int) -> int:
+    """The place, from 0, of the page that was asked for. With no number, there must be only one."""
+    if number is None and count > 1:
+        raise ImageError(f"the file has {count} pages; set `page` to one from 1 to {count}")
+    if number is not None and not 1 <= number <= count:
+        pages = "1 page" if count == 1 else f"{count} pages"
+        raise ImageError(f"the file has {pages}, and so no page {number}")
+    return (number or 1) - 1

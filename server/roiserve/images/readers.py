@@ -1,0 +1,190 @@
+"""A reader for each format. It reads the header when it is made, and the pixels on demand."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import imagecodecs
+import numpy as np
+import pillow_heif
+from PIL import Image
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+from roiserve.core.errors import ImageError
+from roiserve.core.images import DecodeOptions, RawImage, Size, Source
+from roiserve.images import containers
+from roiserve.images.jpeg import JPEG_START, read_jpeg, with_ending
+from roiserve.images.limits import check_size, page_index
+from roiserve.images.orientation import Turn, turn_to_upright
+from roiserve.images.rendering import COLOURS_BY_COUNT, Renderer, SampleLayout, render_picture
+from roiserve.images.sizing import Sizing
+from roiserve_client.embedding import is_tiff
+
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
+_PNG_DEPTH = slice(24, 25)
+_AVIF_BRANDS = (b"avif", b"avis")
+_BMP_RUN_LENGTHS = (1, 2)
+_MAX_RUN_LENGTH_PIXELS, _MAX_RUN_LENGTH_BYTES = 4_000_000, 2 << 20  # Pillow loops over them
+
+
+class Reader(Protocol):
+    size: Size
+    """As it is stored."""
+    turn: Turn
+    pixels_to_decode: int
+    """The pixels that decoding will hold, or as many ordinary ones as would cost the same."""
+    plain_jpeg: bool
+    """Whether it is a baseline YCbCr JPEG that is being decoded whole, and as it is."""
+
+    def load(self) -> Image.Image:
+        """The RGB picture, not yet turned."""
+
+
+def reader_for(source: Source, shrink_for: Sizing | None, options: DecodeOptions) -> Reader:
+    """Raises `ImageError`, or for a damaged file whatever its library does."""
+    if isinstance(source, bytes) and is_tiff(source):
+        from roiserve.images.tiff import TiffReader  # slow to import
+
+        return TiffReader(source, options)
+    page_index(options.page, count=1)
+    if isinstance(source, RawImage):
+        return _PillowReader(_open_raw(source), options)
+    if source.startswith(JPEG_START):
+        return _JpegReader(source, shrink_for, options)
+    if source.startswith(containers.PNG_START):
+        bare, turn = containers.bare_png(source)
+        if bare[_PNG_DEPTH] == b"\x10":
+            return _DeepPngReader(bare, options, turn)
+        return _PillowReader(PngImageFile(io.BytesIO(bare)), options, turn)
+    image = _open_other(source)
+    turn = turn_to_upright(image.info.get("exif") or b"", image.info.get("xmp") or b"")
+    return _PillowReader(image, options, turn)
+
+
+class _PillowReader:
+    plain_jpeg = False
+
+    def __init__(self, image: Image.Image, options: DecodeOptions, turn: Turn = None) -> None:
+        self._image, self._options, self.turn = image, options, turn
+        self.size = check_size(Size(image.height, image.width))
+        self.pixels_to_decode = self.size.area
+
+    def load(self) -> Image.Image:
+        self._image.load()
+        return render_picture(self._image, self._options)
+
+
+class _JpegReader(_PillowReader):
+    def __init__(self, data: bytes, shrink_for: Sizing | None, options: DecodeOptions) -> None:
+        self._jpeg = jpeg = read_jpeg(data)
+        super().__init__(image := _open_jpeg(jpeg.data), options, jpeg.turn)
+        self._least_size = shrink_for.resized(self.size) if shrink_for else None
+        if self._least_size:
+            image.draft(None, self._least_size[::-1])
+        if len(jpeg.scans) == 1 and not jpeg.is_progressive:  # others hold all, even when shrunk
+            self.pixels_to_decode = image.width * image.height
+            self.plain_jpeg = (
+                (image.mode, self.pixels_to_decode) == ("RGB", self.size.area)
+                and image.info.get("adobe_transform", 1) == 1
+                and not (options.bands or options.range)
+            )
+
+    def load(self) -> Image.Image:
+        try:
+            self._image.load()
+        except OSError:
+            self._image.close()
+            # A shrunk picture would not show that a progressive file's last scans are missing.
+            size = None if self._jpeg.is_progressive else self._least_size
+            mended = with_ending(self._jpeg, partial(_load_jpeg, least_size=size))
+            self._image = _load_jpeg(mended, self._least_size)
+        return render_picture(self._image, self._options)
+
+
+class _DeepPngReader(_PillowReader):
+    """A PNG of 16 bits, whose colours Pillow would cut to 8."""
+
+    def __init__(self, data: bytes, options: DecodeOptions, turn: Turn) -> None:
+        super().__init__(PngImageFile(io.BytesIO(data)), options, turn)
+        self._data = data
+        self.pixels_to_decode *= 1 if self._image.mode.startswith("I") else 2
+
+    def load(self) -> Image.Image:
+        samples = np.atleast_3d(imagecodecs.png_decode(self._data))
+        layout = SampleLayout(COLOURS_BY_COUNT[samples.shape[2]], bits=16)
+        renderer = Renderer(layout, self._options)
+        if renderer.bands != list(range(samples.shape[2])):
+            samples = samples[..., renderer.bands]
+        return renderer.render(samples)
+
+
+def _open_jpeg(data: bytes) -> JpegImageFile:
+    try:
+        image = JpegImageFile(io.BytesIO(data))
+    except SyntaxError as error:
+        if str(error).startswith("cannot handle"):  # such as 12-bit samples, which are no damage
+            raise ImageError(f"this kind of JPEG is not supported: we {error}") from None
+        raise
+    # Given a part at a time, the decoder would start a long run of padding again for each.
+    image.decodermaxblock = len(data)
+    return image
+
+
+def _load_jpeg(data: bytes, least_size: Size | None) -> Image.Image:
+    image = _open_jpeg(data)
+    if least_size:
+        image.draft(None, least_size[::-1])
+    image.load()
+    return image
+
+
+def _open_other(data: bytes) -> Image.Image:
+    if not data:
+        raise ImageError("the image is empty")
+    if data.startswith((b"GIF87a", b"GIF89a")):
+        return GifImageFile(io.BytesIO(containers.bare_gif(data)))
+    if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
+        containers.check_webp(data)
+        return WebPImageFile(io.BytesIO(data))
+    if data.startswith(b"BM"):
+        return _open_bmp(data)
+    if data.startswith(b"ftyp", 4):
+        brands = data[8 : min(int.from_bytes(data[:4]), 256)]
+        if any(brand in brands for brand in _AVIF_BRANDS):
+            return AvifImageFile(io.BytesIO(containers.bare_avif(data)))
+        if pillow_heif.is_supported(data[:256]):
+            containers.check_items(data)
+            open_heif: Callable[[io.BytesIO], Image.Image] = pillow_heif.HeifImageFile
+            return open_heif(io.BytesIO(data))
+    raise ImageError(f"the data is not an image in any of {', '.join(FORMATS)}")
+
+
+def _open_bmp(data: bytes) -> Image.Image:
+    image = BmpImageFile(io.BytesIO(data))
+    is_large = image.width * image.height > _MAX_RUN_LENGTH_PIXELS
+    if image.info["compression"] in _BMP_RUN_LENGTHS and (
+        is_large or len(data) > _MAX_RUN_LENGTH_BYTES
+    ):
+        raise ImageError(
+            f"the run-length BMP has more than {_MAX_RUN_LENGTH_PIXELS:,} pixels or "
+            f"{_MAX_RUN_LENGTH_BYTES:,} bytes; save it as a PNG"
+        )
+    return image
+
+
+def _open_raw(raw: RawImage) -> Image.Image:
+    height, width = raw.size
+    if min(raw.size) < 1:
+        raise ImageError(f"raw pixels need a width and a height, not {width} by {height}")
+    if len(raw.data) != 3 * width * height:
+        raise ImageError(
+            f"{width} by {height} raw pixels take {3 * width * height:,} bytes, "
+            f"not {len(raw.data):,}"
+        )
+    return Image.frombytes("RGB", (width, height), raw.data, "raw", "BGR" if raw.bgr else "RGB")
