@@ -15,6 +15,7 @@ def progress_bar(wanted: bool = True) -> "Progress":
 
     console = Console(stderr=True)
     is_shown = wanted and console.is_terminal
+    console.quiet = not is_shown  # in an older Rich, even a bar that is off ends with a blank line
     return Progress(console=console, transient=True, redirect_stdout=False, disable=not is_shown)
 
 
