@@ -22,7 +22,8 @@ async def connect(url: str) -> Connection:
 async def post(connection: Connection, image: bytes, query: str = "") -> bytes:
     """The reply's body. Bare streams leave the server more of the machine than a library does."""
     reader, writer = connection
-    head = f"POST /v1/detect?{query} HTTP/1.1\r\nhost: here\r\ncontent-length: {len(image)}\r\n\r\n"
+    head = f"POST /v1/detect?{query} HTTP/1.1\r\nhost: localhost\r\n"
+    head += f"content-length: {len(image)}\r\n\r\n"
     writer.write(head.encode() + image[:_CHUNK_BYTES])
     for start in range(_CHUNK_BYTES, len(image), _CHUNK_BYTES):  # so that it is not copied whole
         await writer.drain()

@@ -12,9 +12,11 @@ from typing import NamedTuple, Self
 from prometheus_client import CollectorRegistry
 
 from roiserve.api.http.probes import metrics_port
+from roiserve.api.origins import origins_of
 from roiserve.api.ports import Listening, host_and_port, resolve_host
 from roiserve.api.security import Tokens, checked_tls
 from roiserve.api.transports import transports
+from roiserve.api.watchdog import watch_port
 from roiserve.core.errors import RoiserveError
 from roiserve.engines.hardware import cap_memory, choose_devices
 from roiserve.engines.plan import PlanOptions
@@ -51,6 +53,7 @@ def listening_from(settings: Settings) -> Listening:
         _log.warning("warning: without --tls-cert, tokens cross the network in the clear")
     if settings.http_port and settings.http_port in (settings.port, settings.metrics_port):
         raise RoiserveError("--http-port must differ from --port and --metrics-port")
+    address = resolve_host(settings.host)
     return Listening(
         host=settings.host,
         port=settings.port,
@@ -58,6 +61,7 @@ def listening_from(settings: Settings) -> Listening:
         http_port=settings.http_port,
         tls=tls,
         tokens=tokens,
+        origins=origins_of(settings.allow_origin or (), settings.host, address, bool(tokens)),
         connection_seconds=settings.max_connection_age,
     )
 
@@ -150,15 +154,19 @@ class App:
         registry = (front_ends or self.service).registry
         with (
             closing(self),
-            metrics_port(registry, health, settings.host, settings.metrics_port) as port,
+            metrics_port(registry, health, settings) as port,
         ):
             metrics_url = f"http://{host_and_port(settings.host, port)}/metrics"
+            watchdogs: list[asyncio.Task[None]] = []
 
             async def open_all() -> Addresses:
                 if front_ends:
                     await front_ends.wait_until_started()
                 health.set_listening(True)
                 opened = await open_ports()
+                watchdogs.extend(
+                    asyncio.create_task(watch_port(x, health)) for x in opened.values()
+                )
                 return Addresses(opened["grpc"], metrics_url, opened.get("http"))
 
             ports = (
@@ -167,7 +175,11 @@ class App:
                 else transports(self.service, settings)
             )
             async with ports as open_ports:
-                yield open_all
+                try:
+                    yield open_all
+                finally:
+                    for watchdog in watchdogs:
+                        watchdog.cancel()
 
     async def serve(
         self, settings: Settings, listening: Listening, announce: Callable[[Addresses], None]

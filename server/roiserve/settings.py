@@ -157,6 +157,12 @@ class Settings:
     token_file: Annotated[
         Path | None, _option(_SECURITY, "token-file", "Callers need one of these bearer tokens.")
     ] = None
+    allow_origin: Annotated[
+        list[str] | None,
+        _option(
+            _SECURITY, "allow-origin", "A site whose pages may call. Repeatable.", metavar="URL"
+        ),
+    ] = None
 
     log_format: Annotated[
         LogFormat, _option(_LOG, "log-format", "JSON has an object on each line.")

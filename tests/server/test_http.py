@@ -48,7 +48,7 @@ def started_post(s, *headers, target="/v1/detect"):
     """A bare connection on which a request's headers have been sent."""
     url = urlsplit(s.server.http_url)
     with socket.create_connection((url.hostname, url.port), PATIENCE) as connection:
-        lines = [f"POST {target} HTTP/1.1", "host: here", *headers, "", ""]
+        lines = [f"POST {target} HTTP/1.1", "host: localhost", *headers, "", ""]
         connection.sendall("\r\n".join(lines).encode())
         yield connection
 
@@ -214,7 +214,7 @@ def test_every_route_needs_a_token_but_the_probes_and_the_pages_own_files(tmp_pa
     listening = Listening(http_port=0, tokens=Tokens(tmp_path / "tokens"))
     with http_scene(listening=listening, open_gate=True) as s:
         open_paths = set()
-        for route in http_application(s.service, None).routes:
+        for route in http_application(s.service, listening).routes:
             path, method = route.path.format(model="gated", version=1), min(route.methods)
             none, wrong, right = (
                 s.http.request(method, path, headers=header)
@@ -273,7 +273,7 @@ def test_the_description_is_valid_and_true(server):
         assert reply.keys() == components["schemas"][name]["properties"].keys()
 
     with scene() as s:
-        routes = http_application(s.service, None).routes
+        routes = http_application(s.service, Listening()).routes
     served = {
         (route.path.replace("/versions/{version}", ""), min(route.methods).lower())
         for route in routes

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from roiserve.core.errors import TooLargeError
+from roiserve.core.errors import RequestError, TooLargeError
 from roiserve.core.images import Size
 from roiserve.core.instances import Instances
 from roiserve.core.masks import MaskRule, encode_masks
@@ -58,6 +58,40 @@ def test_it_stops_within_one_wide_mask_of_its_caller_leaving(monkeypatch):
     monkeypatch.setattr(masks, "encode_masks", held)
     asyncio.run(leave())
     assert steps == [1]
+
+
+async def trace(texts):
+    with closing(masks.MaskEncoders()) as encoders, Admission(9, 99).admit("me", 0, 0) as place:
+        return await encoders.trace(texts, Size(10, 10), place)
+
+
+def test_tracing_stops_with_its_caller(monkeypatch):
+    steps, has_started, may_end = [], threading.Event(), threading.Event()
+
+    def held(texts, _):
+        steps.append(len(texts))
+        has_started.set()
+        may_end.wait()
+        return texts
+
+    async def leave():
+        call = asyncio.create_task(trace(["1" * 9000] * 100))
+        await asyncio.to_thread(has_started.wait)
+        call.cancel()
+        may_end.set()
+        await asyncio.wait([call])
+
+    monkeypatch.setattr(masks, "_trace", held)
+    asyncio.run(leave())
+    assert steps == [1]
+
+
+def test_tracing_is_bounded():
+    for texts in (["1" * 100_001], ["1" * 100_000] * 11):
+        with pytest.raises(RequestError, match="trace the masks in the client"):
+            asyncio.run(trace(texts))
+    with pytest.raises(TooLargeError):
+        asyncio.run(trace(["1" * 100]))
 
 
 def test_the_text_counts_towards_the_queues_bytes():

@@ -67,6 +67,18 @@ def test_both_clients_can_ask_for_boxes_only(served, found, either_client):
             assert [result.detections for result in results] == [expected] * 3
 
 
+def test_http_gives_the_polygons_that_the_client_traces(served, found):
+    with http_client(served.http_url) as http:
+        plain, traced = (
+            http.post(f"v1/detect?min_score=0.05&polygons={asked}", content=PHOTO).json()
+            for asked in ("false", "true")
+        )
+    polygons = [one.pop("polygons") for one in traced["detections"]]
+    assert polygons == json.loads(json.dumps([one.mask.polygons() for one in found]))
+    assert any(polygons)
+    assert (traced.keys(), traced["detections"]) == (plain.keys(), plain["detections"])
+
+
 def test_an_image_that_is_too_wide_for_masks(served):
     with Client(served.address) as client:
         wide = np.zeros((2, 70_000, 3), np.uint8)

@@ -11,7 +11,8 @@ from roiserve.core.requests import Options
 from roiserve.spec import faults_of
 from roiserve_client.embedding import OTHER_CLASSES, messages, parse_min_scores
 
-NAMES = tuple(one for one in Options._fields if one not in ("class_min_scores", "queue_timeout"))
+_UNNAMED = ("class_min_scores", "queue_timeout", "polygons")
+NAMES = tuple(one for one in Options._fields if one not in _UNNAMED)
 """The options that a caller may name, where the protocol has no message for them."""
 _OPTIONS = TypeAdapter(Options, config=ConfigDict(allow_inf_nan=False))
 _DEFAULTS = Options()

@@ -1,13 +1,15 @@
 """Where and how the server listens, and what every protocol's port can do."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from roiserve.api.origins import Origins
 from roiserve.api.security import Tls, Tokens
 from roiserve.core.errors import RoiserveError
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
+_BACKLOG = 2048
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Listening:
     """None means that there is no HTTP API."""
     tls: Tls | None = None
     tokens: Tokens | None = None
+    origins: Origins = field(default_factory=Origins)
     connection_seconds: float = 0
     """A gRPC connection this old takes no new calls, and its caller makes another. 0 is never."""
     is_shared: bool = False
@@ -61,6 +64,7 @@ def listen(host: str, port: int, flag: str, is_shared: bool = False) -> socket.s
         return socket.create_server(
             (address, port),
             family=family,
+            backlog=_BACKLOG,
             reuse_port=is_shared,
             dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
         )

@@ -45,8 +45,10 @@ def serve(**flags: Any) -> None:
     _log.info("Starting roiserve %s", version("roiserve"))
     from prometheus_client import disable_created_metrics
 
+    from roiserve.api.connections import raise_file_limit
     from roiserve.app import App, listening_from
 
+    raise_file_limit()
     tune_process()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     listening = listening_from(settings)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from roiserve.core.images import RawImage, Size, Source
 
 MAX_IMAGE_BYTES = 64 << 20
+MAX_FIELDS, MAX_BYTES_BESIDE_IMAGES = 30_000, 1 << 20
+"""For a message or a JSON body. Two bytes make a field, which takes a hundred once it is parsed."""
 
 
 class Options(NamedTuple):
@@ -35,6 +37,8 @@ class Options(NamedTuple):
     bands: tuple[int, ...] = ()
     range: tuple[float, ...] = ()
     """These three become `DecodeOptions`. Empty takes the model's default."""
+    polygons: bool = False
+    """Whether to trace the masks' outlines. Only our own HTTP API can carry them."""
 
 
 class Request(NamedTuple):

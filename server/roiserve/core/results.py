@@ -37,6 +37,8 @@ class Result(NamedTuple):
     masks: Sequence[str] | None = None
     """Each object's mask in the upright image, as the `counts` of COCO's compressed RLE."""
     front_end: FrontEnd | None = None
+    polygons: Sequence[str] | None = None
+    """Each mask's polygons, as JSON. As lists, they would take ten times the memory."""
 
 
 class Failure(NamedTuple):

@@ -1,6 +1,7 @@
-"""The threads that encode masks."""
+"""The threads that encode masks, and trace their polygons."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from roiserve.core.errors import RequestError
@@ -9,10 +10,13 @@ from roiserve.core.instances import MASKS, Instances
 from roiserve.core.masks import MAX_IMAGE_WIDTH, MaskRule, encode_masks
 from roiserve.service.admission import Place
 from roiserve.system.threads import Threads
+from roiserve_client.embedding import Mask
 
 _THREADS = 2  # more would only wait for the interpreter's lock
 _COLUMNS_PER_STEP = 16_000  # a mask's work grows with its box's width
 _MIN_COLUMNS_PER_MASK = 100
+_CHARACTERS_PER_STEP = 5_000  # the work of tracing grows with the length of `counts`
+_MAX_TRACED_CHARACTERS, _MAX_TRACED_CHARACTERS_IN_ALL = 100_000, 1_000_000
 _COPIES_IN_A_REPLY = 3  # the text, the message that holds it, and that message's bytes
 
 
@@ -34,22 +38,46 @@ class MaskEncoders:
                 f"masks need an image of at most {MAX_IMAGE_WIDTH:,} pixels across, and this has "
                 f"{size.width:,}. Ask for boxes_only."
             )
-        masks: list[str] = []
-        for step in _steps(instances):
-            work = partial(encode_masks, step.extras[MASKS], step.boxes, size, rule)
-            encoded = await self._threads.run(work, place.caller)
-            place.resize(place.bytes + _COPIES_IN_A_REPLY * sum(map(len, encoded)))
-            masks += encoded
-        return masks
+        widths = [max(x2 - x1, _MIN_COLUMNS_PER_MASK) for x1, _, x2, _ in instances.boxes.tolist()]
+        maps, boxes = instances.extras[MASKS], instances.boxes
+        steps = _steps(widths, _COLUMNS_PER_STEP)
+        return await self._run(
+            (partial(encode_masks, maps[rows], boxes[rows], size, rule) for rows in steps), place
+        )
+
+    async def trace(self, masks: Sequence[str], size: Size, place: Place) -> list[str]:
+        """Each mask's polygons, as JSON. Their bytes count towards the request's `place`."""
+        lengths = list(map(len, masks))
+        longest = max(lengths, default=0)
+        if longest > _MAX_TRACED_CHARACTERS or sum(lengths) > _MAX_TRACED_CHARACTERS_IN_ALL:
+            raise RequestError(
+                f"polygons need masks of at most {_MAX_TRACED_CHARACTERS:,} characters each and "
+                f"{_MAX_TRACED_CHARACTERS_IN_ALL:,} in all, and these have up to {longest:,} and "
+                f"{sum(lengths):,}. Ask for fewer objects, or trace the masks in the client."
+            )
+        steps = _steps(lengths, _CHARACTERS_PER_STEP)
+        return await self._run((partial(_trace, masks[rows], size) for rows in steps), place)
+
+    async def _run(self, steps: Iterable[Callable[[], list[str]]], place: Place) -> list[str]:
+        texts: list[str] = []
+        for step in steps:
+            made = await self._threads.run(step, place.caller)
+            place.resize(place.bytes + _COPIES_IN_A_REPLY * sum(map(len, made)))
+            texts += made
+        return texts
 
     def close(self) -> None:
         self._threads.close()
 
 
-def _steps(instances: Instances) -> Iterator[Instances]:
-    start, columns = 0, 0.0
-    for end, (x1, _, x2, _) in enumerate(instances.boxes.tolist(), 1):
-        columns += max(x2 - x1, _MIN_COLUMNS_PER_MASK)
-        if columns >= _COLUMNS_PER_STEP or end == len(instances):
-            yield instances[start:end]
-            start, columns = end, 0.0
+def _steps(costs: Sequence[float], cost_per_step: float) -> Iterator[slice]:
+    start, cost_so_far = 0, 0.0
+    for end, cost in enumerate(costs, 1):
+        cost_so_far += cost
+        if cost_so_far >= cost_per_step or end == len(costs):
+            yield slice(start, end)
+            start, cost_so_far = end, 0.0
+
+
+def _trace(masks: Sequence[str], size: Size) -> list[str]:
+    return [json.dumps(Mask(size, counts).polygons(), separators=(",", ":")) for counts in masks]

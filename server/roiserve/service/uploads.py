@@ -1,7 +1,8 @@
 """Bounds the bytes that callers have sent, and that no queue has admitted yet.
 
 A message's size is known only once it has all come, so room cannot be reserved for it. Instead the
-bytes are counted as they come, and uploads are shed when the total is too high.
+bytes are counted as they come, and uploads are shed when the total is too high. Replies that a
+caller has not read are counted and shed in the same way.
 """
 
 import asyncio
@@ -18,11 +19,12 @@ MIN_BYTES = 128 << 20
 """Uploads may always hold this much, which is twice the largest message."""
 PROGRESS_BYTES = 1024
 """Fewer than this do not count as progress, so neither pings nor a trickle hide a stall."""
+NEGLIGIBLE_BYTES = 1 << 15
+"""An upload of up to this size is not shed for its memory."""
 _TICK_SECONDS = 0.05
 # Ticks are counted in place of seconds, so that a pause of the server is no fault of a caller's.
 _STALLED_TICKS = 20
 _ABANDONED_TICKS = 1200
-_NEGLIGIBLE_BYTES = 1 << 15
 
 
 class Upload(Interruptible):
@@ -75,12 +77,15 @@ class Uploads:
 
     def open(self, *, is_stream: bool = False) -> Upload:
         """Starts an upload, whose block raises `UploadError` if it is shed."""
-        upload = Upload(self, is_stream)
+        self.add(upload := Upload(self, is_stream))
+        return upload
+
+    def add(self, upload: Upload) -> None:
+        """Counts an upload's bytes until it is released."""
         self._open[upload] = None
         if not self._is_ticking:
             self._is_ticking = True
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
-        return upload
 
     def release(self, upload: Upload) -> None:
         self._open.pop(upload, None)
@@ -124,7 +129,7 @@ class Uploads:
         excess = self.bytes - self._max_bytes()
         if excess <= 0:
             return
-        newest_first = [one for one in reversed(self._open) if one.bytes > _NEGLIGIBLE_BYTES]
+        newest_first = [one for one in reversed(self._open) if one.bytes > NEGLIGIBLE_BYTES]
         in_order = sorted(
             newest_first, key=lambda x: (not x.is_stalled, -min(x.bytes, LARGE_BYTES))
         )

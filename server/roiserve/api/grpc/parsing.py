@@ -2,44 +2,54 @@
 
 from typing import TypeVar
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from roiserve.core.errors import RequestError
+from roiserve.core.requests import MAX_BYTES_BESIDE_IMAGES, MAX_FIELDS
 
 _Message = TypeVar("_Message", bound=Message)
-# Two bytes make an empty field, which takes a hundred once it is parsed.
 _HARMLESS_BYTES = 1 << 18
-_MAX_FIELDS = 30_000
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def parse(kind: type[_Message], data: bytes) -> _Message:
     try:
-        if len(data) > _HARMLESS_BYTES and _count_fields(kind, data) > _MAX_FIELDS:
-            raise RequestError(f"the message has more than {_MAX_FIELDS:,} fields")
+        if len(data) > _HARMLESS_BYTES:
+            _require_within_limits(kind, data)
         return kind.FromString(data)
     except (DecodeError, LookupError):
         raise RequestError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def _count_fields(kind: type[Message], data: bytes) -> int:
-    """Counts fields at any nesting, up to just past the limit. Packed numbers count as one."""
-    count, spans = 0, [(kind.DESCRIPTOR, 0, len(data))]
+def _require_within_limits(kind: type[Message], data: bytes) -> None:
+    """Only fields of type `bytes` may be large. They hold the images, and cost no more parsed."""
+    fields, other_bytes, spans = 0, len(data), [(kind.DESCRIPTOR, 0, len(data))]
     while spans:
         descriptor, at, end = spans.pop()
-        while at < end and (count := count + 1) <= _MAX_FIELDS:
+        while at < end:
+            if (fields := fields + 1) > MAX_FIELDS:
+                raise RequestError(f"the message has more than {MAX_FIELDS:,} fields")
             tag, at = _varint(data, at)
             if tag & 7 == _VARINT:
                 at = _varint(data, at)[1]
             elif tag & 7 == _DELIMITED:
                 length, start = _varint(data, at)
-                at, field = start + length, descriptor.fields_by_number.get(tag >> 3 & 0xFFFF)
+                at, field = start + length, descriptor.fields_by_number.get(min(tag >> 3, 0xFFFF))
                 if field and field.message_type:
                     spans.append((field.message_type, start, at))
+                elif field and field.type == FieldDescriptor.TYPE_BYTES:
+                    other_bytes -= length
             else:
                 at += _FIXED_BYTES[tag & 7]
-    return count
+        if at > end:
+            raise DecodeError
+    if other_bytes > MAX_BYTES_BESIDE_IMAGES:
+        raise RequestError(
+            f"the message has more than {MAX_BYTES_BESIDE_IMAGES:,} bytes of numbers and text; "
+            "an image must be sent as bytes"
+        )
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 
+from roiserve.api import connections
 from roiserve.api.grpc import open_inference
 from roiserve.api.grpc.detection import detection_service
 from roiserve.api.grpc.handlers import Handlers, abort
@@ -34,7 +35,8 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
     # Pings find the peers that have vanished, in both directions. A caller may ping as it likes.
-    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 25_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
@@ -49,8 +51,14 @@ class GrpcPort:
         if not listening.is_shared:
             listen(listening.host, listening.port, "--port").close()
         self._listening = listening
-        # By default, a second server would quietly share the port.
-        options = [*_OPTIONS, ("grpc.so_reuseport", int(listening.is_shared))]
+        handshake_seconds = connections.FIRST_REQUEST_TICKS * connections.TICK_SECONDS
+        options = [
+            *_OPTIONS,
+            # By default, a second server would quietly share the port.
+            ("grpc.so_reuseport", int(listening.is_shared)),
+            ("grpc.max_allowed_incoming_connections", connections.max_connections()),
+            ("grpc.server_handshake_timeout_ms", round(1000 * handshake_seconds)),
+        ]
         if seconds := listening.connection_seconds:
             options.append(("grpc.max_connection_age_ms", round(1000 * seconds)))
         handlers = Handlers(service)

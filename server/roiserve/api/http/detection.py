@@ -1,10 +1,12 @@
 """Our own HTTP API, under /v1."""
 
 import asyncio
-from collections.abc import Iterable
+import json
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -12,6 +14,7 @@ from starlette.routing import Route
 from roiserve.api import options
 from roiserve.api.http.bodies import read_body, read_form
 from roiserve.api.http.endpoints import Endpoints, ParsedRequest
+from roiserve.api.http.json_bodies import read_json
 from roiserve.api.messages import describe_models
 from roiserve.core.errors import RequestError, quoted
 from roiserve.core.instances import KEYPOINTS
@@ -23,11 +26,15 @@ from roiserve.spec import faults_of
 
 _IMAGE_FIELD = "image"
 _MAX_FIELD_BYTES = 1024
+_STARTS_AS_JSON = re.compile(rb"\s{0,1024}\{")  # no image file does
+_JSON_OBJECT = TypeAdapter(dict[str, Any])
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
-
-# A query or a form repeats `label`, where other protocols have a list of `labels`.
+_OPTIONS = (*options.NAMES, "polygons")
+_JSON_FIELDS = (_IMAGE_FIELD, "model", *_OPTIONS, "timeout")
+# A query or a form repeats `label`, where JSON and other protocols have a list of `labels`.
 _REPEATABLE = {"label": "labels", "min_score": "min_score"}
-_PARAMETERS = ("model", *("label" if one == "labels" else one for one in options.NAMES), "timeout")
+_PARAMETERS = ("model", *("label" if one == "labels" else one for one in _OPTIONS), "timeout")
 
 
 class _Routing(BaseModel):
@@ -49,16 +56,37 @@ def detection_routes(endpoints: Endpoints) -> list[Route]:
 
 async def _read_request(http: HttpRequest, call: Call, upload: Upload) -> ParsedRequest:
     pairs = http.query_params.multi_items()
-    model, asked = _read_parameters(pairs, call)
+    given = _by_name(pairs)
+    model, asked = _read_parameters(given, call)
     async with until_deadline(call):
         image = await read_body(http, upload)
 
-    # Any other type is taken for an image, since curl calls every body a URL-encoded form.
+    # No other type is believed, since curl calls every body a URL-encoded form.
     content_type = http.headers.get("content-type", "")
     if content_type.lower().startswith("multipart/form-data"):
         image, fields = _split_form(await asyncio.to_thread(read_form, content_type, image))
-        model, asked = _read_parameters([*pairs, *fields], call)
+        model, asked = _read_parameters(_by_name([*pairs, *fields]), call)
+    elif _STARTS_AS_JSON.match(image):
+        image, values = await _split_json(image)
+        if repeated := given.keys() & values.keys():
+            raise RequestError(f"{min(repeated)} is given more than once")
+        model, asked = _read_parameters(given | values, call)
     return ParsedRequest(Request(image, model, asked), _response)
+
+
+async def _split_json(body: bytes) -> tuple[bytes, dict[str, Any]]:
+    """A JSON object's image, and its other fields. A null takes its default."""
+
+    def take_image(fields: dict[str, Any]) -> str | None:
+        for name in fields:
+            _require_known(name, _JSON_FIELDS)
+        encoded = fields.pop(_IMAGE_FIELD, None)
+        return encoded if isinstance(encoded, str) else None
+
+    fields, image = await read_json(body, _JSON_OBJECT.validate_json, take_image)
+    if image is None:
+        raise RequestError("the JSON must have a string named image: an image file in base64")
+    return image, {name: value for name, value in fields.items() if value is not None}
 
 
 def _split_form(parts: list[tuple[str, bytes]]) -> tuple[bytes, list[tuple[str, str]]]:
@@ -74,12 +102,16 @@ def _split_form(parts: list[tuple[str, bytes]]) -> tuple[bytes, list[tuple[str, 
     return images[0], fields
 
 
-def _read_parameters(pairs: Iterable[tuple[str, str]], call: Call) -> tuple[str, Options]:
-    """The model's name and the options. The call gets any deadline."""
+def _require_known(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise RequestError(f"the parameters are {', '.join(known)}, not {quoted(name)}")
+
+
+def _by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """The fields of a query or a form, as JSON would name them."""
     given: dict[str, Any] = {}
     for name, value in pairs:
-        if name not in _PARAMETERS:
-            raise RequestError(f"the parameters are {', '.join(_PARAMETERS)}, not {quoted(name)}")
+        _require_known(name, _PARAMETERS)
         if not value:  # as from a blank form field, which takes its default
             continue
         if name in _REPEATABLE:
@@ -88,30 +120,48 @@ def _read_parameters(pairs: Iterable[tuple[str, str]], call: Call) -> tuple[str,
             raise RequestError(f"{name} is given more than once")
         else:
             given[name] = value
+    return given
+
+
+def _read_parameters(given: dict[str, Any], call: Call) -> tuple[str, Options]:
+    """The model's name and the options. The call gets any deadline."""
     try:
         routing = _Routing.model_validate(given)
     except ValidationError as error:
         raise RequestError(faults_of(error)) from None
     if routing.timeout:
         call.deadline = call.arrived + routing.timeout
-    return routing.model, options.read_options({name: given.get(name) for name in options.NAMES})
+    asked = options.read_options({name: given.get(name) for name in _OPTIONS})
+    if asked.polygons and asked.boxes_only:
+        raise RequestError("boxes_only leaves out the masks that polygons needs")
+    return routing.model, asked
 
 
 def _response(result: Result) -> Response:
     """The result as an entry of `detect --json`, but for its file's name."""
-    return JSONResponse(
-        {
-            "width": result.size.width,
-            "height": result.size.height,
-            "detections": _detections(result),
-            "model": result.model,
-            "batch_size": result.batch_size,
-            "model_digest": result.digest,
-            "model_version": result.model_version,
-            "request_id": result.request_id,
-            "timings": result.timings,
-        }
-    )
+    detections = _detections(result)
+    entry = {
+        "width": result.size.width,
+        "height": result.size.height,
+        "detections": detections,
+        "model": result.model,
+        "batch_size": result.batch_size,
+        "model_digest": result.digest,
+        "model_version": result.model_version,
+        "request_id": result.request_id,
+        "timings": result.timings,
+    }
+    if result.polygons is None:
+        return JSONResponse(entry)
+    del entry["detections"]
+    pairs = zip(detections, result.polygons, strict=True)
+    traced = ",".join(_with_field(one, "polygons", polygons) for one, polygons in pairs)
+    return Response(_with_field(entry, "detections", f"[{traced}]"), media_type="application/json")
+
+
+def _with_field(fields: dict[str, object], name: str, value: str) -> str:
+    """The JSON of some fields, and of one more whose value is JSON already."""
+    return f'{_to_json(fields).removesuffix("}")},"{name}":{value}}}'
 
 
 def _detections(result: Result) -> list[dict[str, object]]:

@@ -1,16 +1,16 @@
 """The Open Inference Protocol's REST form, under /v2, with Triton's binary extension.
 
-In that extension, raw tensors follow the JSON, and a header gives the JSON's length.
+In that extension, raw tensors follow the JSON, and a header gives the JSON's length. If that is
+0, the body is the image file alone.
 """
 
-import base64
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -18,16 +18,14 @@ from starlette.routing import Route
 from roiserve.api import open_inference as protocol
 from roiserve.api.http.bodies import read_body
 from roiserve.api.http.endpoints import Endpoint, Endpoints, ParsedRequest
+from roiserve.api.http.json_bodies import read_json
 from roiserve.core.errors import RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Result
 from roiserve.service.service import Service
 from roiserve.service.uploads import Upload
-from roiserve.spec import faults_of
 
-_JSON_LENGTH_HEADER = "inference-header-content-length"
-_MAX_JSON_VALUES = 30_000  # two bytes make a value, which takes a hundred once it is parsed
-_Message = TypeVar("_Message", bound=BaseModel)
+JSON_LENGTH_HEADER = "inference-header-content-length"
 _Parameters = dict[str, str | bool | int | float | None]
 
 
@@ -78,9 +76,10 @@ def open_inference_routes(endpoints: Endpoints) -> list[Route]:
         name = service.version(model).name  # an unknown one gets 404, which clients read as False
         return _probe({"name": name, "ready": health.is_ready()}, health.is_ready())
 
-    async def repository_index(http: HttpRequest, _: Call) -> Response:
+    async def repository_index(http: HttpRequest, call: Call) -> Response:
         with service.uploads.open() as upload:
-            asked = _parse(_IndexRequest, await read_body(http, upload) or b"{}")
+            body = await read_body(http, upload) or b"{}"
+            asked, _ = await read_json(body, _IndexRequest.model_validate_json)
         return JSONResponse(protocol.model_index(service, asked.ready))
 
     def describing(describe: Callable[[Service, str, str], object]) -> Endpoint:
@@ -122,12 +121,14 @@ async def _read_request(
     protocol.require_version(version)
     body = await read_body(http, upload)
     json_length = _json_length(http, len(body))
-    message = _parse(_InferRequest, body[:json_length])
-
-    protocol.require_short_id(message.id or "")
-    protocol.require_known_parameters(message)
-    protocol.require_image_input(message.inputs)
-    image = _image(message.inputs[0], memoryview(body)[json_length:])
+    if body and not json_length:
+        return ParsedRequest(Request(body, model), partial(_response, "", {}, True))
+    raw = memoryview(body)[json_length:]
+    message, image = await read_json(
+        body[:json_length], _InferRequest.model_validate_json, partial(_base64_image, len(raw))
+    )
+    if image is None:
+        image = protocol.read_raw_element(raw)
     parameters = message.parameters or {}
 
     asked = {output.name: output.parameters or {} for output in message.outputs or ()}
@@ -142,36 +143,25 @@ async def _read_request(
 
 
 def _json_length(http: HttpRequest, body_length: int) -> int:
-    text = http.headers.get(_JSON_LENGTH_HEADER, str(body_length))
+    text = http.headers.get(JSON_LENGTH_HEADER, str(body_length))
     if not (text.isdecimal() and len(text) < 20 and int(text) <= body_length):
-        raise RequestError(f"{_JSON_LENGTH_HEADER} must be a number from 0 to {body_length}")
+        raise RequestError(f"{JSON_LENGTH_HEADER} must be a number from 0 to {body_length}")
     return int(text)
 
 
-def _parse(kind: type[_Message], text: bytes) -> _Message:
-    if sum(text.count(mark) for mark in b",[{") > _MAX_JSON_VALUES:
-        raise RequestError(
-            f"the JSON has more than {_MAX_JSON_VALUES:,} values; the image must be one file"
-        )
-    try:
-        return kind.model_validate_json(text)
-    except ValidationError as error:
-        raise RequestError(f"the request is not valid. {faults_of(error):.500}") from None
-
-
-def _image(tensor: _Input, raw: memoryview) -> bytes:
-    """The image file: raw, after the JSON, or else inside it in base64."""
-    size = (tensor.parameters or {}).get("binary_data_size", 0)
-    if size != len(raw):
-        raise RequestError(f"binary_data_size must be the {len(raw)} bytes that follow the JSON")
-    if raw:
-        return protocol.read_raw_element(raw)
+def _base64_image(raw_bytes: int, message: _InferRequest) -> str | None:
+    """Checks a request. Returns its image in base64, or None if that is raw, after the JSON."""
+    protocol.require_short_id(message.id or "")
+    protocol.require_known_parameters(message)
+    protocol.require_image_input(message.inputs)
+    (tensor,) = message.inputs
+    if (tensor.parameters or {}).get("binary_data_size", 0) != raw_bytes:
+        raise RequestError(f"binary_data_size must be the {raw_bytes} bytes that follow the JSON")
+    if raw_bytes:
+        return None
     match tensor.data:
         case [str(encoded)]:
-            try:
-                return base64.b64decode("".join(encoded.split()), validate=True)
-            except ValueError:
-                pass
+            return encoded
     raise RequestError("image's data must be a list of one string: an image file in base64")
 
 
@@ -198,6 +188,6 @@ def _response(
     text = json.dumps(message).encode()
     return Response(
         b"".join([text, *raw_tensors]),
-        headers={_JSON_LENGTH_HEADER: str(len(text))},
+        headers={JSON_LENGTH_HEADER: str(len(text))},
         media_type="application/octet-stream",
     )

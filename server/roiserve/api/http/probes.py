@@ -5,6 +5,7 @@ It has threads of its own, so it answers while the models load, and needs neithe
 
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from socketserver import ThreadingMixIn
@@ -13,20 +14,22 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
-from roiserve.api.ports import listen
+from roiserve.api import connections
+from roiserve.api.ports import Listening, listen
 from roiserve.core.health import Health
 from roiserve.system.heartbeat import Heartbeat
 
 
 class _QuietHandler(WSGIRequestHandler):
-    timeout = 30  # so that a silent caller does not keep its thread
-
     def log_message(self, *_: Any, **__: Any) -> None:
         """Probes are too frequent to log."""
 
 
 class _Server(ThreadingMixIn, WSGIServer):
-    """A WSGI server on a socket that is listening already."""
+    """A WSGI server on a socket that is listening already.
+
+    A connection carries one request, so each counts as waiting until it closes.
+    """
 
     daemon_threads = True
 
@@ -36,15 +39,32 @@ class _Server(ThreadingMixIn, WSGIServer):
         self.socket.close()
         self.socket = listener
         self.setup_environ()
+        self._waiting, self._ticked_at = connections.WaitingConnections(), time.monotonic()
+        self._places = threading.Semaphore(connections.MAX_METRICS_CONNECTIONS)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        if not self._places.acquire(blocking=False):
+            self._waiting.make_room()
+            self._places.acquire()
+        self._waiting.add(request, connections.FIRST_REQUEST_TICKS)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        self._waiting.discard(request)
+        super().shutdown_request(request)
+        self._places.release()
+
+    def service_actions(self) -> None:
+        if time.monotonic() - self._ticked_at >= connections.TICK_SECONDS:
+            self._ticked_at = time.monotonic()
+            self._waiting.tick()
 
     def handle_error(self, *_: Any) -> None:
         """A caller who leaves or falls silent is no fault of the server's."""
 
 
 @contextmanager
-def metrics_port(
-    registry: CollectorRegistry, health: Health, host: str, port: int
-) -> Iterator[int]:
+def metrics_port(registry: CollectorRegistry, health: Health, settings: Listening) -> Iterator[int]:
     """Serves /metrics, /livez and /readyz, and yields the port's number. Call it on the loop."""
     metrics = make_wsgi_app(registry)
     probes = {"/livez": health.is_live, "/readyz": health.is_ready}
@@ -52,6 +72,10 @@ def metrics_port(
     def application(request: dict[str, Any], respond: Callable[..., Any]) -> Any:
         path = request["PATH_INFO"].rstrip("/")
         if path in ("/metrics", ""):
+            headers = ("HTTP_HOST", "HTTP_ORIGIN", "HTTP_SEC_FETCH_SITE")
+            if refusal := settings.origins.refusal(*(request.get(name, "") for name in headers)):
+                respond("403 Forbidden", [("Content-Type", "text/plain; charset=utf-8")])
+                return [f"{refusal.cause}\n".encode()]
             return metrics(request, respond)
         status = "404 Not Found"
         if path in probes:
@@ -60,7 +84,8 @@ def metrics_port(
         respond(status, [("Content-Type", "text/plain")])
         return [f"{status}\n".encode()]
 
-    with _Server(listen(host, port, "--metrics-port")) as server, closing(Heartbeat()) as heartbeat:
+    listening = listen(settings.host, settings.metrics_port, "--metrics-port")
+    with _Server(listening) as server, closing(Heartbeat()) as heartbeat:
         server.set_app(application)
         threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
         try:

@@ -5,6 +5,7 @@ import logging
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -13,30 +14,33 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from roiserve.api.http.cross_origin import cross_origin_middleware
 from roiserve.api.http.detection import detection_routes
 from roiserve.api.http.endpoints import Endpoints, error_response
+from roiserve.api.http.listener import Listener
 from roiserve.api.http.open_inference import open_inference_routes
+from roiserve.api.http.protocol import HttpProtocol
 from roiserve.api.http.static import static_routes
 from roiserve.api.ports import Listening, host_and_port, listen
-from roiserve.api.security import Tls, Tokens
-from roiserve.core.errors import Code, quoted
+from roiserve.api.security import Tls
+from roiserve.core.errors import Code, RoiserveError, quoted
 from roiserve.core.results import Failure
 from roiserve.service.service import Service
 
-_KEEP_ALIVE_SECONDS = 75  # longer than a proxy keeps an idle connection, so that it closes first
-_MAX_HEADER_BYTES = 1 << 16
 
-
-def http_application(service: Service, tokens: Tokens | None) -> Starlette:
-    endpoints = Endpoints(service, tokens)
+def http_application(service: Service, listening: Listening) -> Starlette:
+    endpoints = Endpoints(service, listening.tokens)
     routes = [
         *detection_routes(endpoints),
         *open_inference_routes(endpoints),
         *static_routes(endpoints),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    return Starlette(
+        routes=routes,
+        middleware=cross_origin_middleware(service, listening.origins),
+        exception_handlers={HTTPException: _no_such_route},
+    )
 
 
 async def _no_such_route(http: HttpRequest, error: Any) -> Response:
@@ -48,26 +52,6 @@ async def _no_such_route(http: HttpRequest, error: Any) -> Response:
     response = error_response(failure, error.status_code)
     response.headers.update(error.headers or {})
     return response
-
-
-class _BoundedHeaders(HttpToolsProtocol):
-    """uvicorn's protocol, which by itself would buffer headers of any size."""
-
-    _header_bytes = 0
-
-    def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(data)
-        super().data_received(data)
-        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over {_MAX_HEADER_BYTES:,} bytes.")
-
-    def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._header_bytes = 0
-        super().on_message_complete()
 
 
 class _Uvicorn(uvicorn.Server):
@@ -87,13 +71,12 @@ class HttpPort:
         self._host, self._port, self._is_shared = listening.host, port, listening.is_shared
         self._scheme = "https" if listening.tls else "http"
         config = uvicorn.Config(
-            http_application(service, listening.tokens),
-            http=_BoundedHeaders,
+            http_application(service, listening),
+            http=HttpProtocol,
             ws="none",
             lifespan="off",
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             log_config=None,
             log_level=logging.ERROR,  # its warnings are about callers' faults
             access_log=False,
@@ -102,16 +85,25 @@ class HttpPort:
         # Its warnings, too, are about callers' faults, and they quote from the form.
         logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
         self._server = _Uvicorn(config)
-        self._serving: asyncio.Task[None] | None = None
+        self._new_protocol = partial(HttpProtocol, self._server, service.uploads)
+        self._listener: Listener | None = None
 
     async def open(self) -> str:
-        listener = listen(self._host, self._port, "--http-port", self._is_shared)
-        self._serving = asyncio.create_task(self._server.serve([listener]))
-        return f"{self._scheme}://{host_and_port(self._host, listener.getsockname()[1])}/"
+        config = self._server.config
+        try:
+            config.load()
+        except OSError as error:
+            raise RoiserveError(f"cannot use --tls-cert and --tls-key: {error}") from None
+        listening = listen(self._host, self._port, "--http-port", self._is_shared)
+        # With no socket of its own, uvicorn keeps the date header and drains the connections.
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        self._listener = Listener(listening, config.ssl, self._new_protocol)
+        return f"{self._scheme}://{host_and_port(self._host, listening.getsockname()[1])}/"
 
     async def close(self) -> None:
-        self._server.should_exit = True
-        if self._serving:
+        if self._listener:
+            await self._listener.close()
+            self._server.should_exit = True
             await self._serving
 
     async def abort(self) -> None:

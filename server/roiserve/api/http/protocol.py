@@ -1,0 +1,212 @@
+"""One HTTP connection: uvicorn's protocol, with bounds on all that a caller can make it hold.
+
+By itself, uvicorn buffers headers of any size, parses every pipelined request at once, keeps an
+unread reply for ever, and drops the body of a request that offers to upgrade.
+"""
+
+import asyncio
+import socket
+from collections import deque
+from typing import Any
+
+import httptools
+import uvicorn
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from roiserve.api.connections import WaitingConnections
+from roiserve.service.uploads import NEGLIGIBLE_BYTES, Upload, Uploads
+
+_IDLE_TICKS = 75  # longer than a proxy keeps an idle connection, so that it closes first
+_MAX_HEADER_BYTES, _MAX_HEADERS = 1 << 16, 256
+_PARSE_STEP_BYTES = 1 << 12
+_WRITE_STEP_BYTES = 1 << 16
+_PARSED_REQUEST_BYTES = 1 << 12  # about what uvicorn's objects take for each
+
+
+class _Flow(FlowControl):
+    """Flow control that can be held, since uvicorn resumes reading whenever a request reads."""
+
+    _is_held = False
+
+    def hold(self, is_held: bool) -> None:
+        was_held, self._is_held = self._is_held, is_held
+        if is_held:
+            self.pause_reading()
+        elif was_held:
+            self.resume_reading()
+
+    def resume_reading(self) -> None:
+        if not self._is_held:
+            super().resume_reading()
+
+
+class _Backlog(Upload):
+    """The bytes that a connection holds outside any request's body. Shedding them closes it."""
+
+    __slots__ = ("_transport",)
+
+    def __init__(self, uploads: Uploads, transport: asyncio.Transport) -> None:
+        super().__init__(uploads, is_stream=False)
+        self._transport = transport
+
+    def resize(self, size: int) -> None:
+        self.bytes, self.quiet_ticks = size, 0
+        if size > NEGLIGIBLE_BYTES:
+            self._uploads.add(self)
+        else:
+            self._uploads.release(self)
+
+    def interrupt(self, error: Exception) -> None:
+        self._transport.abort()
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """Reads no further than it has answered, and answers no further than its caller has read."""
+
+    flow: _Flow
+
+    def __init__(
+        self,
+        server: uvicorn.Server,
+        uploads: Uploads,
+        connection: socket.socket,
+        waiting: WaitingConnections,
+    ) -> None:
+        super().__init__(server.config, server.server_state, app_state={})
+        self.closed = asyncio.Event()
+        self._uploads, self._socket, self._waiting = uploads, connection, waiting
+        self._application, self.app = self.app, self._answer
+        self._unanswered = deque[RequestResponseCycle]()
+        self._unparsed = b""
+        self._header_bytes = self._body_bytes_due = self._reply_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(_WRITE_STEP_BYTES)
+        self.flow, self._backlog = _Flow(transport), _Backlog(self._uploads, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for cycle in self._unanswered:  # uvicorn tells only the newest, which may not be running
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+        self._unanswered.clear()
+        self.pipeline.clear()
+        self._unparsed = b""
+        self._backlog.resize(0)
+        self.closed.set()
+
+    # Reading.
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += data
+        self._parse()
+        self._account(is_progress=bool(self._unanswered))  # a trickle of headers is none
+
+    def _parse(self) -> None:
+        """Feeds the parser in steps, and stops reading once a request has to wait for another."""
+        rest = memoryview(self._unparsed)
+        while rest and not self.pipeline and not self.transport.is_closing():
+            step = rest[: self._body_bytes_due + _PARSE_STEP_BYTES]
+            self._header_bytes += len(step)
+            try:
+                self.parser.feed_data(step)
+                rest = rest[len(step) :]
+            except httptools.HttpParserUpgrade as upgrade:
+                rest = memoryview(self._decline_upgrade() + rest[upgrade.args[0] :])
+            except httptools.HttpParserError:
+                self.send_400_response("The request is not valid HTTP/1.1.")
+            else:
+                self._limit_headers()
+        self._unparsed = bytes(rest)
+        if not self.transport.is_closing():
+            self.flow.hold(bool(rest))
+
+    def _limit_headers(self) -> None:
+        if self._header_bytes > _MAX_HEADER_BYTES or len(self.headers or ()) > _MAX_HEADERS:
+            limits = f"{_MAX_HEADER_BYTES:,} bytes or {_MAX_HEADERS} lines"
+            self.send_400_response(f"The headers are over {limits}.")
+
+    def _decline_upgrade(self) -> bytes:
+        """The request's head without its offer, to parse again, since the body was skipped."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self.send_400_response("This server is not a proxy.")
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+        self._header_bytes = 0
+        headers = (b"%s:%s" % header for header in self.headers if header[0] != b"upgrade")
+        return b"\r\n".join([b"%s %s HTTP/%s" % (method, self.url, version), *headers, b"\r\n"])
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._header_bytes = 0
+            self._body_bytes_due = int(dict(self.headers).get(b"content-length", 0))
+            super().on_headers_complete()
+            self._unanswered.append(self.cycle)
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        self._body_bytes_due = max(0, self._body_bytes_due - len(body))
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    # Writing.
+
+    async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
+        """The application. It starts once earlier replies have left, and writes in steps."""
+
+        async def send_in_steps(message: dict[str, Any]) -> None:
+            body = message.get("body", b"")
+            if len(body) > _WRITE_STEP_BYTES:
+                self._reply_bytes = len(body)
+                for start in range(0, len(body), _WRITE_STEP_BYTES):
+                    step = body[start : start + _WRITE_STEP_BYTES]
+                    await send(message | {"body": step, "more_body": True})
+                message = message | {"body": b""}
+            await send(message)
+
+        if self.flow.write_paused:
+            await self.flow.drain()
+        await self._application(scope, receive, send_in_steps)
+
+    def on_response_complete(self) -> None:
+        self._unanswered.popleft()
+        self._reply_bytes = 0
+        super().on_response_complete()
+        if self._unparsed and not self.pipeline:
+            self._parse()
+        self._account()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._account()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._account()
+
+    # Waiting.
+
+    def _account(self, is_progress: bool = True) -> None:
+        """Counts the bytes that are held, and has the caller timed while the move is its own."""
+        if self.closed.is_set():
+            return
+        is_unread = self.flow.write_paused
+        is_our_move = self._unanswered and not self._unanswered[0].more_body and not is_unread
+        if is_our_move:
+            self._waiting.discard(self._socket)
+        elif is_progress:
+            self._waiting.add(self._socket, _IDLE_TICKS)
+
+        unsent = self._reply_bytes + self.transport.get_write_buffer_size() if is_unread else 0
+        queued = len(self._unparsed) + _PARSED_REQUEST_BYTES * len(self.pipeline)
+        self._backlog.is_awaited = not is_our_move
+        self._backlog.resize(self._header_bytes + queued + unsent)
+
+    def timeout_keep_alive_handler(self) -> None:
+        """Does nothing, since `WaitingConnections` times every wait."""
