@@ -25,3 +25,24 @@ def mutations(text, count):
         if data and dice.random() < 0.1:
             data[dice.randrange(len(data))] = dice.randrange(256)
         yield bytes(data)
+
+
+def amplifications(text, count):
+    """Copies of some hundred kilobytes, in which a token, a line or a bracket is repeated."""
+    dice = random.Random(0)
+    tokens, lines = list(_TOKEN.finditer(text)), list(re.finditer(r".*\n", text + "\n"))
+    for _ in range(count):
+        start, end = dice.choice(dice.choice([tokens, lines])).span()
+        part = text[start:end]
+        times = 150_000 // (len(part) + 2)
+        grown = dice.choice(
+            [
+                part * times,
+                f"{part}, " * times + part,
+                f"{part} " * times,
+                f"{part}+" * times + part,
+                "[" * times + part + "]" * times,
+                f'"{"o" * 150_000}"',
+            ]
+        )
+        yield (text[:start] + grown + text[end:]).encode()

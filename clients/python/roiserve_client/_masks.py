@@ -1,5 +1,6 @@
 """Masks, as COCO's run lengths."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_MORE, _SIGN, _BITS = 32, 16, 5
+_MORE, _SIGN, _BITS, _MAX_BITS = 32, 16, 5, 65
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def run_lengths(mask: Mask) -> list[int]:
         bits = ord(character) - ord("0")
         number |= bits % _MORE << shift
         shift += _BITS
+        if shift > _MAX_BITS:  # a longer number would take time by the square of its length
+            raise ValueError("a run length is too long for any image")
         if not bits & _MORE:
             if bits & _SIGN:
                 number -= 1 << shift
@@ -60,3 +63,15 @@ def run_lengths(mask: Mask) -> list[int]:
             runs.append(number + runs[-2] if len(runs) > 2 else number)
             number = shift = 0
     return runs
+
+
+def mask_of_runs(size: tuple[int, int], runs: Sequence[int]) -> Mask:
+    """The inverse of `run_lengths`."""
+    characters = []
+    for index, run in enumerate(runs):
+        number = run - runs[index - 2] if index > 2 else run
+        while not -_SIGN <= number < _SIGN:
+            characters.append(number % _MORE | _MORE)
+            number >>= _BITS
+        characters.append(number % _MORE)
+    return Mask(size, "".join(chr(bits + ord("0")) for bits in characters))

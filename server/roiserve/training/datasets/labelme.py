@@ -23,7 +23,7 @@ IGNORED_REGION = "__ignore__"
 _BACKGROUND = "_background_"
 _POLYGONS = ("polygon", "rotation", "oriented_rectangle")
 _CIRCLE_CORNERS = 32
-_MAX_MASK_RUNS = 100_000
+_MAX_MASK_RUNS, _MAX_HOLES = 100_000, 1000
 _Points = NDArray[np.float64]
 
 
@@ -57,6 +57,8 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> Annotation
             corners, polygons = part
             (x1, y1), (x2, y2) = corners.min(0).tolist(), corners.max(0).tolist()
             backgrounds += polygons or [[x1, y1, x2, y1, x2, y2, x1, y2]]
+            if len(backgrounds) > _MAX_HOLES:
+                raise ValueError(f"it has more than {_MAX_HOLES:,} polygons of {_BACKGROUND}")
         else:
             key = label, index if group is None else str(group)
             objects[key].append(part)

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from roiserve.core.boxes import iou
 from roiserve.core.images import Size
-from roiserve.images.opening import MAX_PIXELS
+from roiserve.images.limits import MAX_PIXELS
 from roiserve.training.datasets.outlines import extent_of
 from roiserve.training.datasets.photos import Annotation, Mark
 from roiserve.training.datasets.text import Faults, essential, read_lines
@@ -57,16 +57,16 @@ def with_masks(annotation: Annotation, path: Path, faults: Faults) -> Annotation
     with faults.leaving_out(path):
         size, objects = _objects_in(path)
         scale = np.tile(np.divide((annotation.frame or size)[::-1], size[::-1]), 2)
-        extents = np.array([extent_of(one.rle) for one in objects]).reshape(-1, 4) * scale
         boxes = np.array([marks[row].box for row in bare])
-        overlaps = np.nan_to_num(iou(boxes[:, None], extents))
-        for _ in objects:
-            box, best = np.unravel_index(overlaps.argmax(), overlaps.shape)
-            if overlaps[box, best] < _MIN_IOU_WITH_ITS_BOX:
-                faults.append(f"{path}: some of its objects fit no box, and are left out")
-                break
-            marks[bare[box]] = marks[bare[box]]._replace(segmentation=objects[best].rle)
-            overlaps[box, :] = overlaps[:, best] = 0
+        best_overlaps = np.full(len(boxes), _MIN_IOU_WITH_ITS_BOX)
+        for one in objects:
+            overlaps = np.nan_to_num(iou(np.array(extent_of(one.rle)) * scale, boxes))
+            box = overlaps.argmax()
+            if overlaps[box] >= best_overlaps[box]:
+                best_overlaps[box] = overlaps[box]
+                marks[bare[box]] = marks[bare[box]]._replace(segmentation=one.rle)
+        if unmatched := len(objects) - sum(bool(marks[row].segmentation) for row in bare):
+            faults.append(f"{path}: {unmatched} of its objects fit no box, and are left out")
     return replace(annotation, marks=marks)
 
 

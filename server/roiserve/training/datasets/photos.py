@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from roiserve.core.errors import DataError, ImageError
-from roiserve.core.images import DecodedImage, Size
+from roiserve.core.images import AS_STORED, DecodedImage, DecodeOptions, Size
 from roiserve.images.decoding import decode
 from roiserve.images.limits import MAX_PIXELS
 from roiserve.images.opening import read_header
@@ -78,16 +78,22 @@ class LabelledPhoto:
     """[K]: regions of unlabelled objects, where nothing is learnt or counted."""
     outlines: tuple[Outline | None, ...] = ()
     """[K]: each object's mask, if it has one."""
+    decode_options: DecodeOptions = AS_STORED
 
     def decode(self, sizing: Sizing) -> DecodedImage:
         try:
-            return decode(self.path.read_bytes(), sizing)
+            return decode(self.path.read_bytes(), sizing, self.decode_options)
         except ImageError as error:
             raise DataError(f"{self.path}: {error}") from error
 
     def require_readable(self) -> None:
         """Raises `ImageError` or `OSError` if the whole file cannot be decoded."""
-        decode(self.path.read_bytes(), _THUMBNAIL)
+        decode(self.path.read_bytes(), _THUMBNAIL, self.decode_options)
+
+
+def decoded_with(options: DecodeOptions, photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
+    """The same photos, to be read with these bands and this range."""
+    return [replace(photo, decode_options=options) for photo in photos]
 
 
 def warn_of_unreadable(photo: LabelledPhoto, error: Exception) -> None:

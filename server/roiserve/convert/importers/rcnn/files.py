@@ -1,8 +1,14 @@
 """Imports a checkpoint file, with its configuration if it has one."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+import torch
+
+from roiserve.convert.importers.caps import CapError, Caps, run_capped
 from roiserve.convert.importers.labels import Labels, choose_labels
 from roiserve.convert.importers.rcnn import frozen_norms, stored
 from roiserve.convert.importers.rcnn.assembling import (
@@ -23,6 +29,10 @@ from roiserve.system.documents import read_small
 _TRAINERS_CONFIGS = ("config.yaml", "config.yml")  # beside Detectron2's checkpoints
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".pkl", ".ckpt", ".safetensors")
 _MAX_TO_LIST = 8
+_STORED = "the checkpoint"
+# The caps on reading, which grow with the checkpoint's size.
+_BASE_SECONDS, _BYTES_PER_SECOND = 4, 20e6
+_BASE_BYTES, _COPIES_OF_A_FILE = 256 << 20, 6
 
 
 class ImportedFile(NamedTuple):
@@ -60,30 +70,69 @@ def _last_checkpoint(folder: Path) -> str:
         return ""
 
 
-def from_file(path: Path, choices: Choices, config: Path | None = None) -> ImportedFile:
-    checkpoint, placeholders = read_checkpoint(path)
-    try:
-        layout = recognise(checkpoint, choices.weights)
-        if layout.origin == "torchvision" and choices.caffe_style:
-            raise ModelError("it is torchvision's, which has no Caffe style")
-        if layout.origin == "detectron2" and config is None:
-            config = next(filter(Path.is_file, map(path.with_name, _TRAINERS_CONFIGS)), None)
+class _Read(NamedTuple):
+    layout: Layout
+    settings: Settings
+    config: str
+    stored_labels: list[str] | None
+    checkpoint: Any
 
-        settings, classes = Settings(choices), checked_class_count(layout)
-        source = _read_configuration(checkpoint, layout, config, settings)
-        if role := settings.peek("copy"):
-            layout = recognise(checkpoint, choices.weights, role)
-        stored.read_buffers(layout, settings)
-        layout = frozen_norms.with_statistics(layout, settings)
+
+def from_file(path: Path, choices: Choices, config: Path | None = None) -> ImportedFile:
+    size = path.stat().st_size
+    caps = Caps(_BASE_SECONDS + size / _BYTES_PER_SECOND, _BASE_BYTES + _COPIES_OF_A_FILE * size)
+    try:  # what it reads cannot be sent back, so this process reads it again
+        run_capped(partial(_rehearse, path, choices, config), caps)
+    except CapError as error:
+        raise ModelError(f"cannot import {_named(path, config)}: {error}") from None
+
+    layout, settings, source, own_names, checkpoint = _read(path, choices, config)
+    with _explained(path, source if source != _STORED else None):
         names = {
-            "from the checkpoint": stored.stored_labels(checkpoint),
+            "from the checkpoint": own_names,
             **settings.class_names,
             "from COCO, as it is a published model": stored.published_names(
                 path, checkpoint, layout
             ),
         }
+        classes = checked_class_count(layout)
         labels = choose_labels(classes, choices.labels, names, layout.origin == "torchvision")
         return ImportedFile(_assemble(layout, settings, labels), layout, settings, labels, source)
+
+
+def _rehearse(path: Path, choices: Choices, config: Path | None) -> None:
+    torch.set_num_threads(1)  # each thread's stack would count towards the cap
+    _read(path, choices, config)
+
+
+def _read(path: Path, choices: Choices, config: Path | None) -> _Read:
+    """All the steps whose cost the files' contents decide, and not their size."""
+    checkpoint, placeholders = read_checkpoint(path)
+    with _explained(path, config, placeholders):
+        layout = recognise(checkpoint, choices.weights)
+        if layout.origin == "torchvision" and choices.caffe_style:
+            raise ModelError("it is torchvision's, which has no Caffe style")
+    if layout.origin == "detectron2" and config is None:
+        config = next(filter(Path.is_file, map(path.with_name, _TRAINERS_CONFIGS)), None)
+
+    with _explained(path, config):
+        checked_class_count(layout)
+        settings = Settings(choices)
+        source = _read_configuration(checkpoint, layout, config, settings)
+        if role := settings.peek("copy"):
+            layout = recognise(checkpoint, choices.weights, role)
+        stored.read_buffers(layout, settings)
+        layout = frozen_norms.with_statistics(layout, settings)
+        return _Read(layout, settings, source, stored.stored_labels(checkpoint), checkpoint)
+
+
+@contextmanager
+def _explained(
+    path: Path, config: Path | str | None, placeholders: Sequence[str] = ()
+) -> Iterator[None]:
+    """Adds the files' names to an error, and what to do next."""
+    try:
+        yield
     except ModelError as error:
         if isinstance(error, NoWeightsError) and placeholders:
             raise ModelError(
@@ -91,11 +140,14 @@ def from_file(path: Path, choices: Choices, config: Path | None = None) -> Impor
                 f"code is never run. If it is a whole model that you trust, save its state_dict() "
                 f"and import that, or pass the model to roiserve.import_torchvision."
             ) from None
-        files = f"{path} with {config}" if config else path
         advice = ""
         if isinstance(error, UnsupportedHeadError):
             advice = ". Pass --boxes-only to import the boxes alone."
-        raise ModelError(f"cannot import {files}: {error}{advice}") from None
+        raise ModelError(f"cannot import {_named(path, config)}: {error}{advice}") from None
+
+
+def _named(path: Path, config: Path | str | None) -> str:
+    return f"{path} with {config}" if config else str(path)
 
 
 def _assemble(layout: Layout, settings: Settings, labels: Labels) -> Imported:
@@ -115,7 +167,7 @@ def _read_configuration(
     stored.read_version(checkpoint, settings)
     if config is None:
         if layout.origin == "mmdetection" and stored.read_stored_config(checkpoint, settings):
-            return "the checkpoint"
+            return _STORED
         stored.point_out_hyperparameters(checkpoint, settings)
         return ""
     if layout.origin == "torchvision":
