@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from random import Random
 
@@ -20,12 +21,13 @@ import grpc
 import typer
 
 from benchmarks import http_client
+from benchmarks.costly_loads import LOADS_FOR_ANY_MODEL
 from benchmarks.relay import Link, relay
 from benchmarks.server import Server
 from roiserve.comparison.answers import Answer
 from roiserve.comparison.outcomes import DIFFERENCES, Kind, outcomes_of
-from roiserve.comparison.totals import EXACT
-from roiserve.store.folder import SPEC_FILE, open_folder
+from roiserve.comparison.totals import EXACT, MAX_SHARE_OF_NEAR_TIES
+from roiserve.store.folder import CALIBRATION_FILE, SPEC_FILE, open_folder
 from roiserve_client import AsyncClient, Error, Result
 from roiserve_client._folders import find_photos
 
@@ -56,7 +58,10 @@ class Soak:
         async with AsyncClient(self.server.address, retry_for=_ANSWER_SECONDS) as self._client:
             await self._record_lone_answers()
             self._ends = time.monotonic() + seconds
-            await asyncio.gather(self._disturb(seconds), *(self._call() for _ in range(callers)))
+            calls = (self._call() for _ in range(callers))
+            await asyncio.gather(self._disturb(seconds), self._send_costly_loads(), *calls)
+        ties, compared = self.counts["near ties"], self.counts["boxes compared"]
+        self._require(ties <= MAX_SHARE_OF_NEAR_TIES * compared, "there are too many near ties")
         await asyncio.sleep(1)
         for name in (
             "roiserve_requests_in_flight",
@@ -108,6 +113,16 @@ class Soak:
                 ports = (int(address.rpartition(":")[2]) for address in addresses)
                 self.server = await asyncio.to_thread(self._start, *ports)
                 self.counts["restarts"] += 1
+
+    async def _send_costly_loads(self) -> None:
+        """What becomes of these does not matter here, so long as the other calls are right."""
+        for load in cycle(LOADS_FOR_ANY_MODEL):
+            if time.monotonic() >= self._ends:
+                return
+            with suppress(Error, OSError):  # the server may be restarting
+                await load(self.server)
+                self.counts["costly loads"] += 1
+            await asyncio.sleep(2)
 
     async def _add_or_remove_a_model(self) -> None:
         guest = self._directory / "guest"
@@ -253,6 +268,7 @@ def shrunk_copy(model: str, folder: Path, short_side: int) -> Path:
     spec = json.loads((folder / SPEC_FILE).read_text())
     spec["preprocessing"] |= {"short_side": short_side, "long_side": short_side * 4 // 3}
     (folder / SPEC_FILE).write_text(json.dumps(spec))
+    (folder / CALIBRATION_FILE).unlink(missing_ok=True)  # it is void at another size
     return folder
 
 

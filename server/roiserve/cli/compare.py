@@ -91,7 +91,7 @@ def compare(
     from roiserve.comparison.side_by_side import prepare_folder
 
     tune_process()
-    files = find_photos(photos, skip=draw)
+    files = find_photos(photos, skip=[draw])
     if draw:
         prepare_folder(draw)
     options = SideOptions(
@@ -112,11 +112,11 @@ def compare(
 
 
 def compare_and_report(expected: str, found: str, photos: Sequence[Path]) -> "Comparison":
-    """Compares two sides and prints the report. A model runs in float32 on the CPU."""
+    """Compares a source's recording with its import, in float32 on the CPU, and reports."""
     from roiserve.cli.sides import SideOptions
 
     run = _run([expected, found], photos, SideOptions("cpu", "fp32"), loose=False)
-    _print(run)
+    _print(run._replace(sides=[Path(expected).stem, "the import"]))
     return run.comparison
 
 

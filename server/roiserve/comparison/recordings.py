@@ -15,6 +15,7 @@ from roiserve.comparison.answers import UNUSED, Answer
 from roiserve.core.errors import DataError
 from roiserve.core.masks import compress_runs
 from roiserve.spec import faults_of
+from roiserve.spec.coco import are_coco_names
 from roiserve.system.documents import parse_json
 from roiserve_client import Box, Detection, Keypoint, Mask, Model
 from roiserve_client.embedding import ids_by_file_name, ids_from_names, run_lengths
@@ -107,6 +108,7 @@ class _DetectRow(_Record):
 
 class _DetectEntry(_Record):
     file: str
+    page: int | None = None
     detections: list[_DetectRow] | None = None
     """None if the call failed."""
 
@@ -156,6 +158,12 @@ def _read_index(path: Path) -> _Index:
 
 
 def _from_detect(entries: Sequence[_DetectEntry], photos: Sequence[Path], path: Path) -> Recording:
+    names = {photo.name for photo in photos}
+    if paged := [one.file for one in entries if one.page and Path(one.file).name in names]:
+        raise ValueError(
+            f"it has the pages of {paged[0]}, and only single images can be compared. "
+            f"`roiserve detect --coco-dataset` saves each page as one."
+        )
     files = [(entry.file, place) for place, entry in enumerate(entries)]
     places = ids_by_file_name(files, photos, path)
     found = {
@@ -187,10 +195,7 @@ def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
     if not model:
         return {number: names.get(number, str(number)) for number in numbers}
     if framework:  # the numbers are those of the source's head, which may have spare classes
-        ids = model.category_ids if framework == "torchvision" else range(len(model.labels))
-        if framework == "torchvision" and file.info.classes == len(model.labels):
-            ids = range(1, len(model.labels) + 1)  # COCO's names, say, without COCO's gaps
-        return dict.fromkeys(numbers, UNUSED) | dict(zip(ids, model.labels, strict=True))
+        return dict.fromkeys(numbers, UNUSED) | _labels_in_head(file.info, model)
     if not names:
         names = dict(zip(model.category_ids, model.labels, strict=True))
     elif set(names.values()).isdisjoint(model.labels) and len(names) == len(model.labels):
@@ -198,6 +203,18 @@ def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
     if unknown := numbers - names.keys():
         raise ValueError(f"no class is known for its category {min(unknown)}. {_PASS_ANNOTATIONS}")
     return names
+
+
+def _labels_in_head(info: _Info, model: Model) -> dict[int, str]:
+    """The label for each named class of the source's head. Only torchvision counts from 1."""
+    first = 1 if info.framework == "torchvision" else 0
+    # An import that leaves classes out keeps their places in its category ids. Without gaps, those
+    # ids may be COCO's.
+    has_gaps = bool(first) or not are_coco_names(model.labels)
+    if info.classes:
+        has_gaps = info.classes > len(model.labels)
+    ids = model.category_ids if has_gaps else range(1, len(model.labels) + 1)
+    return {number - 1 + first: label for number, label in zip(ids, model.labels, strict=True)}
 
 
 def _with_limits(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw, ImageFont
 
 from roiserve.core.errors import DataError
+from roiserve.core.images import AS_STORED, DecodeOptions
 from roiserve.images.decoding import decode_whole
 from roiserve_client import Box
 from roiserve_client.embedding import Outlined, draw_boxes
@@ -22,6 +23,7 @@ class Sheet(NamedTuple):
     photo: Path
     panels: Mapping[str, Sequence[Outlined]]
     """The boxes on the left and on the right, by title, in pixels of the upright photo."""
+    decode_options: DecodeOptions = AS_STORED
 
 
 def prepare_folder(folder: Path) -> None:
@@ -44,7 +46,7 @@ def save_ranked(sheets: Iterable[Sheet], folder: Path) -> None:
 
 
 def _draw(sheet: Sheet) -> Image.Image:
-    picture = decode_whole(sheet.photo.read_bytes())
+    picture = decode_whole(sheet.photo.read_bytes(), sheet.decode_options)
     longest = max(picture.size)
     scale = min(max(longest, _MIN_SIDE), _MAX_SIDE) / longest
     width, height = (max(1, round(side * scale)) for side in picture.size)

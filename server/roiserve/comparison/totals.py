@@ -13,7 +13,7 @@ from roiserve.comparison.outcomes import DIFFERENCES, Kind, Outcome, outcomes_of
 EXACT = Tolerance()
 LOOSE = Tolerance(score=0.02, pixels=1, share_of_side=0.02, mask_iou=0.9, share_of_objects=0.05)
 """For a side that has run in fp16 or TF32, as on a GPU."""
-_MAX_SHARE_OF_NEAR_TIES = 0.02
+MAX_SHARE_OF_NEAR_TIES = 0.02
 _MAX_WORST_PHOTOS = 20
 
 
@@ -84,7 +84,7 @@ class Comparison:
     def has_too_many_ties(self) -> bool:
         """One moved box looks like a near tie. Many mean that the sides place boxes differently."""
         ties, matched = self.counts[Kind.NEAR_TIE], self.counts[Kind.MATCHED]
-        share = _MAX_SHARE_OF_NEAR_TIES + self.tolerance.share_of_objects
+        share = MAX_SHARE_OF_NEAR_TIES + self.tolerance.share_of_objects
         return ties > min(matched, max(2, share * self.objects))
 
     @property
