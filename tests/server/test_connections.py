@@ -1,6 +1,5 @@
 """Connections that are silent, too many, pipelined or unread, and ports that take no more."""
 
-import asyncio
 import json
 import resource
 import socket
@@ -241,16 +240,15 @@ def test_both_ports_answer_the_watchdog(listening, monkeypatch):
         assert s.server.metric("roiserve_requests_total") == 0
 
 
-def test_liveness_fails_when_a_port_stops_accepting(monkeypatch):
-    async def watch(address):
-        await watchdog.watch_port(address, health := Health())
-        return health
-
+def test_liveness_fails_while_a_port_accepts_nothing(monkeypatch):
     monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.001)
+    health, changes = Health(), []
+    health.subscribers.append(lambda: changes.append(health.is_live()))
     with socket.create_server(("127.0.0.1", 0)) as port:
-        address = f"127.0.0.1:{port.getsockname()[1]}"
-        watching = in_loop(asyncio.wait_for(watch(address), PATIENCE))
+        watching = in_loop(watchdog.watch_port(f"127.0.0.1:{port.getsockname()[1]}", health))
         port.accept()[0].close()
-        health = watching.result()
-    assert not health.is_live()
-    assert f"{address} has taken no new connection" in str(health.failure)
+        wait_until(lambda: changes)
+        assert changes == [False]
+        port.accept()[0].close()
+        wait_until(lambda: True in changes)
+        watching.cancel()

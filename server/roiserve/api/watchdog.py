@@ -2,44 +2,45 @@
 
 import asyncio
 import errno
+import logging
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from roiserve.core.errors import DeviceFailure
 from roiserve.core.health import Health
 
+_log = logging.getLogger(__name__)
 _TICK_SECONDS = 5.0
 _STUCK_TICKS = 12  # longer than it takes to replace a front end that hangs
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def watch_port(address: str, health: Health) -> None:
-    """Fails `health` once a port that has answered leaves a new connection waiting for a minute.
+    """Marks a port as stuck for as long as it leaves a new connection waiting, after a minute.
 
-    `address` is one that `Port.open` gave. If a firewall hides the port, it is never judged.
+    `address` is one that `Port.open` gave. A port that has never answered is not judged, since a
+    firewall may hide it.
     """
     url = urlsplit(address if "//" in address else f"//{address}")
     host = _LOOPBACK_FOR.get(url.hostname or "", url.hostname)
     await _knock(host, url.port)
     while True:
         await asyncio.sleep(_TICK_SECONDS)
-        if not await _answers_in_time(host, url.port):
-            seconds = _STUCK_TICKS * _TICK_SECONDS
-            health.fail(DeviceFailure(f"{address} has taken no new connection for {seconds:g} s"))
-            return
+        async with asyncio.TaskGroup() as group:
+            knock = group.create_task(_knock(host, url.port))
+            if not await _ends_in_time(knock):
+                _log.error("%s has stopped taking connections", address)
+                health.set_stuck(address, True)
+                await knock
+                health.set_stuck(address, False)
 
 
-async def _answers_in_time(host: str | None, port: int | None) -> bool:
+async def _ends_in_time(task: asyncio.Task[None]) -> bool:
     """Counts ticks and not seconds, so that a pause of the whole server does not count."""
-    knock = asyncio.create_task(_knock(host, port))
-    try:
-        for _ in range(_STUCK_TICKS):
-            await asyncio.wait([knock], timeout=_TICK_SECONDS)
-            if knock.done():
-                return True
-        return False
-    finally:
-        knock.cancel()
+    for _ in range(_STUCK_TICKS):
+        await asyncio.wait([task], timeout=_TICK_SECONDS)
+        if task.done():
+            return True
+    return False
 
 
 async def _knock(host: str | None, port: int | None) -> None:

@@ -42,9 +42,9 @@ class Health:
         self._has_models = has_models
         self.notify()
 
-    def set_stuck(self, threads: str, stuck: bool) -> None:
-        """Whether a pool of threads has stopped making progress. It may yet recover."""
-        (self._stuck.add if stuck else self._stuck.discard)(threads)
+    def set_stuck(self, part: str, stuck: bool) -> None:
+        """Whether a pool of threads, or a port, has stopped making progress. It may yet recover."""
+        (self._stuck.add if stuck else self._stuck.discard)(part)
         self.notify()
 
     def fail(self, failure: DeviceFailure) -> None:

@@ -11,7 +11,7 @@ paths:
     post:
       operationId: detect
       summary: Finds the objects in one image
-      description: The parameters may also be fields of a multipart form.
+      description: The parameters may also be fields of a multipart form, or of a JSON body.
       parameters:
         - name: model
           in: query
@@ -34,6 +34,10 @@ paths:
         - name: boxes_only
           in: query
           description: Leaves out the masks and keypoints of a model that has them.
+          schema: { type: boolean, default: false }
+        - name: polygons
+          in: query
+          description: Adds the outlines of each object that has a mask.
           schema: { type: boolean, default: false }
         - name: tile
           in: query
@@ -73,6 +77,18 @@ paths:
               required: [image]
               properties:
                 image: { type: string, format: binary }
+          application/json:
+            schema:
+              type: object
+              description: Every parameter may be a field, with `labels` in place of `label`.
+              required: [image]
+              properties:
+                image: { type: string, contentEncoding: base64, description: A file of up to 48 MiB. }
+                labels: { type: array, items: { type: string } }
+                min_score:
+                  type: [number, object]
+                  description: An object gives one for each label, and `*` for the others.
+                  additionalProperties: { type: number }
       responses:
         "200":
           description: The objects, best first.
@@ -183,12 +199,14 @@ paths:
       description: >-
         The outputs are `boxes`, `scores` and `labels`, and any `masks` and `keypoints`.
         Triton's binary extension works for the
-        input and for the outputs.
+        input and for the outputs. With `Inference-Header-Content-Length: 0`, the body is the image
+        file alone, and every output is binary.
       requestBody:
         required: true
         content:
           application/json:
             schema: { $ref: "#/components/schemas/InferRequest" }
+          application/octet-stream: {}
       responses: *as_in_the_protocol
 
 components:
@@ -205,6 +223,7 @@ components:
         | --- | --- |
         | 400 | The image or a parameter cannot be used |
         | 401 | The token is missing or wrong |
+        | 403 | The `Origin` or the `Host` is foreign |
         | 404 | No model has that name, or none was named and there is no default |
         | 413 | The body is over the byte limit |
         | 429 | The queue is full, or the upload was shed |
@@ -260,6 +279,12 @@ components:
           properties:
             size: { type: array, description: The image's height and width., items: { type: integer } }
             counts: { type: string }
+        polygons:
+          type: array
+          description: >-
+            Only if asked for. Each polygon is a list of rings, the outer one and then its holes.
+            Each ring is a list of x and y, at the corners of pixels.
+          items: { type: array, items: { type: array, items: { type: array, items: { type: integer } } } }
         keypoints:
           type: [array, "null"]
           description: Each is x, y and a score.
