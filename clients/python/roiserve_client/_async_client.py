@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from contextlib import ExitStack, aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -14,11 +15,13 @@ from roiserve_client._credentials import File
 from roiserve_client._errors import Error
 from roiserve_client._folders import FolderRun, find_photos
 from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
-from roiserve_client._images import ImageLike
+from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
+from roiserve_client._pdf import is_pdf
 from roiserve_client._proto import messages
 from roiserve_client._requests import Query, batches, require_several
 from roiserve_client._results import Model, Result, model_named, read_models, read_result
+from roiserve_client._tiff_pages import is_tiff
 
 _END: Any = object()
 _PROBE_SECONDS = 5
@@ -38,7 +41,13 @@ class AsyncClient(Connection):
         **options: Unpack[Options],
     ) -> Result:
         """As `Client.detect`."""
-        return await self._ask(Query(model, min_score, options), image, timeout)
+        query, number = Query(model, min_score, options), options.get("page")
+        is_image = isinstance(image, bytes) and not is_pdf(image)  # which needs no thread to tell
+        if not is_image and (pdf := await asyncio.to_thread(as_pdf, image)):
+            served = model_named(model, await self.list_models(timeout))
+            page = await asyncio.to_thread(pdf.render_for, number, served, options.get("tile"))
+            return page.annotate(await self._ask(query.without_page(), page.picture, timeout))
+        return replace(await self._ask(query, image, timeout), page=number)
 
     async def detect_batch(
         self,
@@ -141,8 +150,10 @@ class AsyncClient(Connection):
         await self.close()
 
     async def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
-        is_read = isinstance(image, bytes)
-        request = query.request(image) if is_read else await asyncio.to_thread(query.request, image)
+        if isinstance(image, bytes) and not is_tiff(image):  # a TIFF's page may need compressing
+            request = query.request(image)
+        else:
+            request = await asyncio.to_thread(query.request, image)
         return read_result(await self._call("detect", request, timeout, query))
 
     async def _call(

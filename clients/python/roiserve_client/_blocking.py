@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Self, Unpack
 
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error
 from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
-from roiserve_client._images import ImageLike
+from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
 from roiserve_client._requests import Query
 from roiserve_client._results import Model, Result, model_named
@@ -29,6 +30,7 @@ class BlockingCalls(ABC):
 
         Args:
             image: A path, a file's bytes, a PIL image, or a uint8 array [height, width, 3].
+                A file may be a PDF or a TIFF, which needs `page` if it has several.
             model: A name from `list_models`. Without one, the server's default model answers.
             min_score: Boxes that score less are left out. By default, 0.5. A mapping gives one
                 for each label, with "*" for the other classes.
@@ -36,7 +38,12 @@ class BlockingCalls(ABC):
             options: `max_boxes`, `labels`, `bgr`, `request_id`, `boxes_only`, `tile`, `page`,
                 `bands` and `range`, which `Options` describes.
         """
-        return self._ask(Query(model, min_score, options), image, timeout)
+        query, number = Query(model, min_score, options), options.get("page")
+        if pdf := as_pdf(image):
+            served = model_named(model, self.list_models(timeout))
+            page = pdf.render_for(number, served, options.get("tile"))
+            return page.annotate(self._ask(query.without_page(), page.picture, timeout))
+        return replace(self._ask(query, image, timeout), page=number)
 
     def detect_folder(
         self,

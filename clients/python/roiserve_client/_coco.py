@@ -25,13 +25,12 @@ class CocoResults:
     ) -> None:
         """Ids are those of `annotations`, or else the files' names and the model's own."""
         self._path, labels = Path(path), model.labels
-        self._labels = labels
+        self._model = model
         self._results: dict[Page, Result] = {}
         require_json_path(self._path)
         photos = [image.as_file for image in images]
         if annotations is None:
-            ids = model.category_ids or range(1, len(labels) + 1)  # an older server sends none
-            self._categories: dict[int, Any] = dict(enumerate(ids))  # by class id
+            self._categories: dict[int, Any] = dict(enumerate(category_ids(model)))  # by class id
             self._images: Mapping[Path, Any] = ids_from_names(photos)
         else:
             if self._path.resolve() == Path(annotations).resolve():
@@ -48,7 +47,7 @@ class CocoResults:
         if not self._results:  # a run in which everything failed must not replace an earlier one's
             return
         found = [
-            (image.as_file, one, self._categories.get(self._class_id(one)))
+            (image.as_file, one, self._categories.get(class_id_of(one, self._model)))
             for image, result in self._results.items()
             for one in result.detections
         ]
@@ -69,10 +68,15 @@ class CocoResults:
             message = f"{self._path} leaves out {', '.join(unknown)}: no such category"
             warnings.warn(printable(message), stacklevel=4)
 
-    def _class_id(self, detection: Detection) -> int:
-        if detection.class_id is None:  # an older server sends none, and its names never repeat
-            return self._labels.index(detection.label)
-        return detection.class_id
+
+def category_ids(model: Model) -> Sequence[int]:
+    return model.category_ids or range(1, len(model.labels) + 1)  # an older server sends none
+
+
+def class_id_of(detection: Detection, model: Model) -> int:
+    if detection.class_id is None:  # an older server sends none, and its names never repeat
+        return model.labels.index(detection.label)
+    return detection.class_id
 
 
 def coco_results(
@@ -87,7 +91,7 @@ def coco_results(
 def require_json_path(path: Path) -> None:
     """Refuses an input's name too, which the flag takes if its own value was forgotten."""
     if path.suffix.lower() in {*PHOTO_SUFFIXES, ".pdf"}:
-        raise invalid(f"the COCO results are JSON, but {path} is named like a photo or a document")
+        raise invalid(f"COCO files are JSON, but {path} is named like a photo or a document")
     require_writable(path)
 
 

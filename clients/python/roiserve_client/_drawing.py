@@ -40,11 +40,11 @@ def draw(
 
     Args:
         image: What was given to `detect`.
-        found: Its result, or some of that result's detections.
+        found: Its result, or some of that result's detections. A page needs the result.
         bgr: Whether an array has blue first, as OpenCV's do.
     """
     detections = found.detections if isinstance(found, Result) else found
-    picture = as_picture(image, bgr)
+    picture = as_picture(image, bgr, found if isinstance(found, Result) else None)
     for one in reversed(detections):
         if one.mask:
             _tint(picture, one.mask, ImageColor.getrgb(_colour(one)))

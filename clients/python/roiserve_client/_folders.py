@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -17,6 +17,7 @@ from roiserve_client._images import PHOTO_SUFFIXES
 from roiserve_client._pages import Page
 from roiserve_client._progress import progress_bar
 from roiserve_client._results import Model, Result
+from roiserve_client._text import without_passwords
 
 _NOT_IMAGES = {  # labels and notes, which lie beside photos
     *(".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".names", ".md", ".xmp"),
@@ -28,29 +29,34 @@ _Image = TypeVar("_Image")
 _log = logging.getLogger("roiserve_client")
 
 
-def find_photos(paths: File | Iterable[File], skip: Path | None = None) -> list[Path]:
+def find_photos(
+    paths: File | Iterable[File],
+    skip: Iterable[Path | None] = (),
+    suffixes: Collection[str] = PHOTO_SUFFIXES,
+) -> list[Path]:
     """Files as given, and the images anywhere below folders, but for hidden ones and `skip`."""
+    skipped = {folder.resolve() for folder in skip if folder}
     photos = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if _URL.match(str(path)) and not os.path.lexists(path):
-            url = str(path).replace(":/", "://", 1)
+            url = without_passwords(str(path).replace(":/", "://", 1))
             raise invalid(
                 f"{url} is a URL, and roiserve fetches none. Save the file first, or pipe it in: "
                 f"curl -sL URL | roiserve detect -"
             )
         if not path.exists():
             raise invalid(f"{path} does not exist")
-        found = _photos_below(path, skip and skip.resolve()) if path.is_dir() else [path]
+        found = _photos_below(path, skipped, suffixes) if path.is_dir() else [path]
         if not found:
-            raise invalid(f"{path} holds no images ({', '.join(sorted(PHOTO_SUFFIXES))})")
+            raise invalid(f"{path} holds no images ({', '.join(sorted(suffixes))})")
         photos += found
     return list(dict.fromkeys(photos))
 
 
-def _photos_below(folder: Path, skip: Path | None) -> list[Path]:
+def _photos_below(folder: Path, skip: set[Path], suffixes: Collection[str]) -> list[Path]:
     """Warns of the other files, which may be images in a format that the server cannot read."""
-    files = list(_below(folder, skip))
-    others = [str(one) for one in files if one.suffix.lower() not in PHOTO_SUFFIXES | _NOT_IMAGES]
+    files, known = list(_below(folder, skip)), {*suffixes, *_NOT_IMAGES}
+    others = [str(one) for one in files if one.suffix.lower() not in known]
     if others:
         named = ", ".join(map(repr, others[:_MAX_NAMED]))
         more = f" and {len(others) - _MAX_NAMED} more" if len(others) > _MAX_NAMED else ""
@@ -59,16 +65,16 @@ def _photos_below(folder: Path, skip: Path | None) -> list[Path]:
             named,
             more,
         )
-    return [one for one in files if one.suffix.lower() in PHOTO_SUFFIXES]
+    return [one for one in files if one.suffix.lower() in suffixes]
 
 
-def _below(folder: Path, skip: Path | None) -> Iterable[Path]:
+def _below(folder: Path, skip: set[Path]) -> Iterable[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
         if not path.is_dir():
             yield path
-        elif not path.is_symlink() and path.resolve() != skip:
+        elif not path.is_symlink() and path.resolve() not in skip:
             yield from _below(path, skip)
 
 

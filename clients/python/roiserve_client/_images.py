@@ -10,9 +10,14 @@ import grpc
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from roiserve_client._errors import Error, invalid
+from roiserve_client._limits import MAX_BYTES
+from roiserve_client._pages import start_of, stored
+from roiserve_client._pdf import Pdf, is_pdf
 from roiserve_client._proto import messages
+from roiserve_client._results import Result
+from roiserve_client._tiff import Tiff
+from roiserve_client._tiff_pages import is_tiff
 
-MAX_BYTES = 64 << 20
 PHOTO_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".avif", ".heic", ".heif"),
@@ -30,7 +35,10 @@ ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Imag
 
 def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None:
     try:
-        if isinstance(image, bytes | bytearray | memoryview):
+        if tiff := _as_tiff(image):
+            data = tiff.page(request.page if request.HasField("page") else None)
+            request.ClearField("page")
+        elif isinstance(image, bytes | bytearray | memoryview):
             data = bytes(image)
         elif isinstance(image, str | os.PathLike):
             data = Path(image).read_bytes()
@@ -44,12 +52,24 @@ def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None
             data = _lossless(picture)
     except (OSError, ValueError) as error:
         raise invalid(f"cannot read the image: {error}") from error
+    if is_pdf(data):
+        raise invalid("a PDF is read a page at a time: pass its path to `detect`, with `page`")
     if len(data) > MAX_BYTES:  # gRPC would end the whole stream or batch over it
         raise Error(
             grpc.StatusCode.RESOURCE_EXHAUSTED,
             f"the image has {len(data):,} bytes; the limit is {MAX_BYTES:,}",
         )
     request.image = data
+
+
+def as_pdf(image: ImageLike) -> Pdf | None:
+    file = stored(image)
+    return Pdf(file) if file and is_pdf(file) else None
+
+
+def _as_tiff(image: ImageLike) -> Tiff | None:
+    file = stored(image)
+    return Tiff(file) if file and is_tiff(start_of(file)) else None
 
 
 def _from_array(array: Any, bgr: bool) -> Image.Image:
@@ -85,9 +105,15 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def as_picture(image: ImageLike, bgr: bool) -> Image.Image:
-    """A new RGB picture, in the frame of the image's boxes."""
-    if isinstance(image, bytes | bytearray | memoryview):
+def as_picture(image: ImageLike, bgr: bool, result: Result | None = None) -> Image.Image:
+    """A new RGB picture, in the frame of the image's boxes. A `result` says which page that is."""
+    if pdf := as_pdf(image):
+        if not (result and result.points_per_pixel):
+            raise invalid("drawing a PDF needs the whole `Result`, which has its page and scale")
+        return pdf.render(result.page, result.points_per_pixel).picture
+    if (tiff := _as_tiff(image)) and not tiff.is_one_image:
+        image = _open(tiff.page(result.page if result else None))
+    elif isinstance(image, bytes | bytearray | memoryview):
         image = _open(bytes(image))
     elif isinstance(image, str | os.PathLike):
         image = _open(Path(image).read_bytes())

@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     """Cuts a large image into tiles whose longer side spans this many pixels, to find small
     objects. 0 runs it whole. By default, the model's `tile`."""
     page: int | None
-    """Which page of a TIFF to read, from 1. A file of several pages needs it."""
+    """Which page of a PDF or a TIFF to read, from 1. A file of several pages needs it."""
     bands: Sequence[int] | None
     """The bands to show as red, green and blue, or one to show as grey, from 1. By default, the
     model's `bands`, or else the image's own colours."""

@@ -1,10 +1,21 @@
-"""Names one image among several files: a photo, or a page of a document."""
+"""Pages: how they are numbered and named, and the files that hold them."""
 
+import io
+import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
+
+from roiserve_client._errors import invalid
+
+Stored = Path | bytes
+"""A file that can be read more than once: on a disk, or in memory."""
+TIFF_SUFFIXES = {".tif", ".tiff"}
+_START_BYTES = 1024
 
 
 class Page(NamedTuple):
+    """One image among several files: a photo, or a page of a document."""
+
     file: Path
     number: int | None = None
     """From 1. A file that is just one image has none."""
@@ -15,4 +26,37 @@ class Page(NamedTuple):
         if self.number is None:
             return self.file
         stem = "stdin" if str(self.file) == "-" else self.file.stem
-        return self.file.with_name(f"{stem}-page-{self.number:03}.png")
+        suffix = ".tif" if self.file.suffix.lower() in TIFF_SUFFIXES else ".png"
+        return self.file.with_name(f"{stem}-page-{self.number:03}{suffix}")
+
+
+def page_index(number: int | None, count: int) -> int:
+    """The place, from 0, of the page that was asked for. With no number, there must be only one."""
+    if number is None and count > 1:
+        raise invalid(f"the file has {count} pages; set `page` to one from 1 to {count}")
+    if number is not None and not 1 <= number <= count:
+        pages = "1 page" if count == 1 else f"{count} pages"
+        raise invalid(f"the file has {pages}, and so no page {number}")
+    return (number or 1) - 1
+
+
+def stored(image: object) -> Stored | None:
+    """An image as a stored file, unless it is pixels or a pipe."""
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, str | os.PathLike) and os.path.isfile(image):  # noqa: PTH113 - it cannot raise
+        return Path(image)
+    return None
+
+
+def open_stored(file: Stored) -> BinaryIO:
+    return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+
+
+def start_of(file: Stored) -> bytes:
+    """Enough to tell its format, or nothing if it cannot be read."""
+    try:
+        with open_stored(file) as opened:
+            return opened.read(_START_BYTES)
+    except OSError:
+        return b""

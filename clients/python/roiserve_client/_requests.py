@@ -1,10 +1,12 @@
 """Images and settings to messages."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
 
 from roiserve_client._errors import REQUEST_ID_HEADER, Error, invalid
-from roiserve_client._images import MAX_BYTES, ImageLike, attach
+from roiserve_client._images import ImageLike, attach
+from roiserve_client._limits import MAX_BYTES
 from roiserve_client._options import MinScore, Options, request_fields
 from roiserve_client._proto import messages
 from roiserve_client._results import Result, read_outcome
@@ -19,6 +21,12 @@ class Query:
         self._fields = {"model": model, **request_fields(min_score, options)}
         self._bgr, request_id = options.get("bgr", False), options.get("request_id")
         self.headers = {} if request_id is None else {REQUEST_ID_HEADER: str(request_id)}
+
+    def without_page(self) -> "Query":
+        """For a page that has become an image of its own."""
+        query = copy.copy(self)
+        query._fields = self._fields | {"page": None}
+        return query
 
     def request(self, image: ImageLike) -> messages.DetectRequest:
         request = messages.DetectRequest(**self._fields)

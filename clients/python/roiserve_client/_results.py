@@ -60,6 +60,10 @@ class Result:
     """The id in the server's log."""
     timings: dict[str, float] = field(default_factory=dict, compare=False)
     """The seconds in each stage: decode, queue, infer, and then any parts of infer."""
+    page: int | None = None
+    """The page that `detect` was asked for, from 1. A PDF's result always has one."""
+    points_per_pixel: float | None = None
+    """For a PDF, what turns pixels into points from the page's top left corner, as it is shown."""
 
     def to_numpy(self) -> dict[str, Any]:
         """The N objects as arrays, named as the arguments of `supervision.Detections`.

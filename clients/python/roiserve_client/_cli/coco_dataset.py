@@ -1,0 +1,128 @@
+"""The data set that `detect --coco-dataset` writes, for a labelling tool or for training."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from roiserve_client._cli.entries import Entry, Pixels
+from roiserve_client._cli.names import distinct_paths
+from roiserve_client._cli.sources import Sources, dataset_images
+from roiserve_client._coco import category_ids, class_id_of, require_json_path
+from roiserve_client._coco_annotations import annotation_fields
+from roiserve_client._errors import invalid
+from roiserve_client._files import atomic_write
+from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._pages import Page, open_stored, start_of, stored
+from roiserve_client._results import Model, Result
+
+_DESCRIPTION = "Predictions by roiserve detect"
+
+
+class CocoDataset:
+    """A JSON file whose images all lie below its own folder, so that the folder is the data set.
+
+    A photo that is there already stays where it is. Other photos are copied in, and pages saved.
+    """
+
+    action = "add it to the data set"
+
+    def __init__(self, path: Path, sources: Sources, model: Model) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        require_json_path(path)
+        if path.is_file() and (start := start_of(path)) and _DESCRIPTION.encode() not in start:
+            raise invalid(f"--coco-dataset would overwrite {path}, which it did not write")
+        self._path, self._model = path, model
+        self._root = path.parent.resolve()
+        outside = {one: _suffix_for(one) for one in sources.images if not self._is_inside(one)}
+        self._copies = distinct_paths(self._root / dataset_images(path).name, outside)
+        self._unsaved = set(self._copies)
+        self._results: dict[Page, Result] = {}
+
+    def save(self, entry: Entry, result: Result, pixels: Pixels) -> None:
+        """Never replaces an image, since labels that were corrected since may belong to it."""
+        image = Page(entry.source, entry.page)
+        if (copy := self._copies.get(image)) is None:
+            return
+        data = _file_bytes(pixels, keeps_format=image.file.suffix.lower() in PHOTO_SUFFIXES)
+        if not copy.exists():
+            copy.parent.mkdir(exist_ok=True)
+            with atomic_write(copy) as file:
+                file.write(data)
+        elif copy.read_bytes() != data:
+            raise invalid(f"{copy} is another image; delete it, or name another data set")
+        self._unsaved.remove(image)
+
+    def add(self, entry: Entry) -> None:
+        image = Page(entry.source, entry.page)
+        if isinstance(entry.outcome, Result) and image not in self._unsaved:
+            self._results[image] = entry.outcome
+
+    def finish(self) -> None:
+        if not self._results:  # a run in which everything failed must not replace an earlier one's
+            return
+        with atomic_write(self._path) as file:
+            file.write(json.dumps(self._document(), separators=(",", ":")).encode())
+
+    def closing_lines(self) -> Iterator[str]:
+        if count := len(self._results):
+            yield f"Wrote {self._path}, with {count} {'image' if count == 1 else 'images'}"
+
+    def _is_inside(self, image: Page) -> bool:
+        is_photo = image.number is None and image.file.suffix.lower() in PHOTO_SUFFIXES
+        if not (is_photo and image.file.is_file() and _real(image.file).is_relative_to(self._root)):
+            return False
+        parts = _real(image.file).relative_to(self._root).parts
+        return not any(part.startswith(".") for part in parts)  # readers skip hidden files
+
+    def _document(self) -> dict[str, Any]:
+        ids = category_ids(self._model)
+        images, annotations = list[dict[str, Any]](), list[dict[str, Any]]()
+        for image_id, (image, result) in enumerate(self._results.items(), 1):
+            path = self._copies.get(image) or _real(image.file)
+            name = path.relative_to(self._root).as_posix()
+            size = {"width": result.width, "height": result.height}
+            images.append({"id": image_id, "file_name": name, **size})
+            for one in result.detections:
+                category = ids[class_id_of(one, self._model)]
+                own = {"id": len(annotations) + 1, "image_id": image_id, "category_id": category}
+                annotations.append(own | annotation_fields(one))
+        points = max((one.get("num_keypoints", 0) for one in annotations), default=0)
+        return {
+            "info": {"description": f"{_DESCRIPTION}, from the model {self._model.name}"},
+            "licenses": [],
+            "images": images,
+            "categories": [
+                _category(number, label, points)
+                for number, label in zip(ids, self._model.labels, strict=True)
+            ],
+            "annotations": annotations,
+        }
+
+
+def _category(number: int, label: str, points: int) -> dict[str, Any]:
+    category: dict[str, Any] = {"id": number, "name": label, "supercategory": ""}
+    if points:  # the model has no names for them
+        category |= {"keypoints": [str(one) for one in range(1, points + 1)], "skeleton": []}
+    return category
+
+
+def _real(photo: Path) -> Path:
+    """Its path without links among the folders. The photo itself may be one."""
+    return photo.parent.resolve() / photo.name
+
+
+def _suffix_for(image: Page) -> str:
+    suffix = image.as_file.suffix
+    return suffix if suffix.lower() in PHOTO_SUFFIXES else ".png"
+
+
+def _file_bytes(pixels: Pixels, keeps_format: bool) -> bytes:
+    """The very file that the model was sent, if its name can say what it is, or else a PNG."""
+    if keeps_format and (file := stored(pixels.image)) is not None:
+        with open_stored(file) as opened:
+            return opened.read()
+    buffer = io.BytesIO()
+    pixels.picture.save(buffer, "PNG")
+    return buffer.getvalue()
