@@ -1,22 +1,15 @@
-"""Drawing results on pictures and videos, and turning them into arrays."""
+"""Drawing results on pictures, and turning them into arrays."""
 
-import json
 import re
-import struct
 import sys
-from fractions import Fraction
 from importlib.resources import files
 from itertools import combinations
 
-import av
 import numpy as np
 import pytest
 from PIL import Image, ImageColor, ImageDraw
 
 from roiserve_client import Box, Detection, Keypoint, Mask, Result, _drawing, _fonts, draw
-from roiserve_client._cli import video
-from tests.server.running import roiserve, roiserve_here
-from tests.server.scenes import scene
 from tests.server.seeded import encode, photo
 
 GREY = Image.new("RGB", (640, 400), "grey")
@@ -94,97 +87,6 @@ def test_a_result_gives_arrays():
     }
     empty = Result(3, 2, [], "m", 1).to_numpy()
     assert (empty["xyxy"].shape, empty["class_id"].shape, empty["mask"]) == ((0, 4), (0,), None)
-
-
-def write_clip(path, pictures, seconds, codec="png", rotation=0):
-    with av.open(path, "w") as clip:
-        stream = clip.add_stream(codec)
-        stream.codec_context.width, stream.codec_context.height = pictures[0].size
-        stream.codec_context.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
-        stream.codec_context.time_base = Fraction(1, 1000)
-        for picture, time in zip(pictures, seconds, strict=True):
-            frame = av.VideoFrame.from_image(picture)
-            frame.pts, frame.time_base = round(1000 * time), Fraction(1, 1000)
-            clip.mux(stream.encode(frame))
-        clip.mux(stream.encode(None))
-    if rotation:  # as a phone does, in the track's matrix
-        one = 1 << 16
-        level, turned = (
-            struct.pack(">5i", one, 0, 0, 0, one),
-            struct.pack(">5i", 0, one, 0, -one, 0),
-        )
-        before, _, after = path.read_bytes().rpartition(level)
-        path.write_bytes(before + turned + after)
-    return path
-
-
-@pytest.mark.usefixtures("seeded_hub")
-@pytest.mark.parametrize("is_local", [False, True])
-def test_a_clip_is_answered_frame_by_frame_and_drawn(
-    server, client, model_folder, tmp_path, is_local, monkeypatch
-):
-    monkeypatch.setenv("ROISERVE_PRECISION", "fp32")
-    pictures, seconds = [photo(161, 121, seed) for seed in range(20)], np.arange(20) ** 2 / 100
-    clip = write_clip(tmp_path / "clip.mov", pictures, seconds)
-    target = ["--local", model_folder] if is_local else ["--server", server.address]
-    command = ["detect", clip, "--json", "--max-boxes=1", "--draw", tmp_path / "out", *target]
-    for _ in range(1 if is_local else 2):  # the second run replaces the first one's clip
-        entries = json.loads(roiserve_here(*command))
-    assert [one["frame"] for one in entries] == list(range(20))
-    assert [one["seconds"] for one in entries] == pytest.approx(seconds)
-    with av.open(tmp_path / "out/clip.mp4") as drawn:
-        frames = list(drawn.decode(video=0))
-    assert [frame.time for frame in frames] == pytest.approx(seconds, abs=1e-3)
-    for entry, picture, frame in list(zip(entries, pictures, frames, strict=True))[::6]:
-        result = client.detect(picture, max_boxes=1)
-        assert entry["detections"][0]["box"] == pytest.approx(result.detections[0].box, abs=0.02)
-        written = np.array(frame.to_image().resize(picture.size), int)
-        assert np.abs(written - draw(picture, result)).mean() < np.abs(written - picture).mean()
-
-
-def test_a_phones_clip_is_upright_and_a_bad_one_costs_no_other(tmp_path):
-    phone = write_clip(tmp_path / "a.mp4", [photo(160, 120)] * 3, range(3), "libx264", rotation=90)
-    (bad := tmp_path / "bad.mp4").write_bytes(phone.read_bytes()[:300])
-    (playlist := tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
-    with scene(open_gate=True) as s:
-        at = ("--server", s.server.address)
-        result = roiserve("detect", bad, playlist, phone, "--json", *at)
-        assert "would overwrite" in roiserve("detect", phone, "--draw", tmp_path, *at).stderr
-    first, second, *frames = json.loads(result.stdout)
-    assert result.returncode == 1
-    assert all("cannot read the video" in one["error"] for one in (first, second))
-    assert [(one["width"], one["height"]) for one in frames] == [(120, 160)] * 3
-
-
-def test_a_damaged_frame_costs_no_other(tmp_path):
-    clip = write_clip(tmp_path / "a.mov", [photo(32, 32, seed) for seed in range(6)], range(6))
-    parts = clip.read_bytes().split(b"\x89PNG")
-    clip.write_bytes(b"\x89PNG".join(parts[:3]) + b"junk" + b"\x89PNG".join(parts[3:]))
-    with scene(open_gate=True) as s:
-        flags = ("--json", "--draw", tmp_path / "out", "--server", s.server.address)
-        result = roiserve("detect", clip, *flags)
-    *frames, last = json.loads(result.stdout)
-    assert [one["seconds"] for one in frames] == [0, 1, 3, 4, 5]
-    assert "1 of its frames were left out" in last["error"]
-    assert (result.returncode, "Drew" in result.stderr) == (1, True)
-
-
-def test_a_clip_whose_tags_are_not_utf_8_is_read(tmp_path):
-    with video.ClipWriter(clip := tmp_path / "a.mp4", "cafX") as writer:
-        writer.write(video.Frame(0, 0, GREY, Fraction(5), Fraction(1)))
-    clip.write_bytes(clip.read_bytes().replace(b"cafX", "café".encode("latin-1")))
-    assert len(list(video.frames_of(clip))) == 1
-    assert video.comment_in(clip).startswith("caf")
-
-
-def test_a_drawn_clip_keeps_its_rate_and_the_shape_of_its_pixels(tmp_path):
-    with video.ClipWriter(tmp_path / "a.mp4", "") as writer:
-        for number in range(10):
-            writer.write(video.Frame(number, number / 5, GREY, Fraction(5), Fraction(4, 3)))
-    read = {(one.rate, one.pixel_aspect) for one in video.frames_of(tmp_path / "a.mp4")}
-    assert read == {(5, Fraction(4, 3))}
-    with av.open(tmp_path / "a.mp4") as clip:
-        assert clip.duration / av.time_base == pytest.approx(2)
 
 
 def test_a_file_that_pillow_cannot_read_is_explained(monkeypatch):

@@ -9,32 +9,52 @@ from PIL import Image
 
 from roiserve_client import Client, Error, Result, draw
 from roiserve_client._cli import drawing, video
-from roiserve_client._cli.entries import Entry
+from roiserve_client._cli.entries import Entry, Pixels
 from roiserve_client._cli.job import Job
+
+Outcomes = Iterator[tuple[video.Frame, Result | Error]]
 
 
 def detect_clip(job: Job, clip: Path) -> None:
-    path, is_drawn = job.drawings and job.drawings.path_for(clip), False
+    record_frames(job, clip, _frame_outcomes(job, clip))
+
+
+def record_frames(job: Job, source: Path, outcomes: Outcomes, url: str = "") -> None:
+    """Records and draws a video's frames. A camera has a `url`."""
+    path = job.drawings and job.drawings.path_for(source)
+    # Any other error leaves no drawn clip. But a camera's frames cannot be had again.
+    ending = Error if url else video.DamagedClip
     try:
         with video.ClipWriter(path, drawing.MARK) if path else nullcontext() as writer:
-            for frame, outcome in _frame_outcomes(job, clip):
-                if isinstance(outcome, Error) and outcome.code.name == "INVALID_ARGUMENT":
-                    raise outcome  # every other frame would get it too
-                job.record(Entry(clip, outcome, frame=frame))
-                if writer is not None:
-                    found = [] if isinstance(outcome, Error) else outcome.detections
-                    writer.write(frame._replace(picture=draw(frame.picture, found)))
-                    is_drawn = True
+            try:
+                for frame, outcome in outcomes:
+                    _record_frame(job, Entry(source, outcome, frame=frame, url=url), frame, writer)
+            except ending as error:
+                job.record(Entry(source, error, url=url))
     except Error as error:
-        job.record(Entry(clip, error))
-    if job.drawings and path and is_drawn:
-        job.drawings.drawn.append(path)
+        job.record(Entry(source, error, url=url))
+    else:
+        if job.drawings and path and writer and writer.has_frames:
+            job.drawings.drawn.append(path)
 
 
-def _frame_outcomes(job: Job, clip: Path) -> Iterator[tuple[video.Frame, Result | Error]]:
+def _record_frame(
+    job: Job, entry: Entry, frame: video.Frame, writer: video.ClipWriter | None
+) -> None:
+    outcome = entry.outcome
+    if isinstance(outcome, Error) and outcome.code.name == "INVALID_ARGUMENT":
+        raise outcome  # every other frame would get it too
+    job.save_crops(entry, Pixels(frame.picture))
+    job.record(entry)
+    if writer is not None:
+        found = [] if isinstance(outcome, Error) else outcome.detections
+        writer.write(frame._replace(picture=draw(frame.picture, found)))
+
+
+def _frame_outcomes(job: Job, clip: Path) -> Outcomes:
     unanswered = deque[video.Frame]()
 
-    def pictures() -> Iterator[Image.Image]:
+    def pictures() -> Iterator[Image.Image | bytes]:
         for frame in video.frames_of(clip):
             unanswered.append(frame)
             yield frame.picture

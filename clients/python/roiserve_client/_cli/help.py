@@ -3,15 +3,24 @@
 from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NoReturn
+
+from roiserve_client._text import without_passwords
 
 _FORMATTER = partial(RawDescriptionHelpFormatter, max_help_position=28)
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A camera's URL may be among the arguments that the message quotes."""
+        super().error(without_passwords(message) if "://" in message else message)
 
 
 def new_parser(
     program: str, command: str, arguments: str, description: str, examples: Sequence[str]
 ) -> ArgumentParser:
     """A parser whose help has a one-line usage, the options by group, and then examples."""
-    parser = ArgumentParser(
+    parser = _Parser(
         f"{program} {command}".strip(),
         usage=" ".join(filter(None, ("%(prog)s", arguments, "[options]"))),
         description=description,
