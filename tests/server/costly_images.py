@@ -35,12 +35,6 @@ def empty_segments(count: int = 500_000) -> bytes:
     return jpeg[:2] + count * b"\xff\xe5\x00\x02" + jpeg[2:]
 
 
-def repeated_tables() -> bytes:
-    jpeg = _tiny("JPEG")
-    tables = 1000 * (b"\0" + 64 * b"\1")
-    return jpeg[:2] + 30 * (b"\xff\xdb" + (2 + len(tables)).to_bytes(2) + tables) + jpeg[2:]
-
-
 def empty_png_chunks() -> bytes:
     png = _tiny("PNG")
     return png[:33] + 150_000 * png_chunk(b"IDAT", b"") + png[33:]

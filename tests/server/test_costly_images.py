@@ -43,7 +43,6 @@ def peak_bytes(work):
     [
         (costly.repeated_scans, "more than 100 scans"),
         (costly.empty_segments, "more than 4,096 segments"),
-        (costly.repeated_tables, "more than 65,536 bytes of tables"),
         (costly.empty_png_chunks, "more than 100,000 chunks"),
         (costly.empty_webp_chunks, "more than 100,000 chunks"),
         (costly.long_gif_comment, "more than 100,000 blocks"),

@@ -6,12 +6,13 @@ import re
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image, ImageDraw
 
 from roiserve.convert.export import export_folder
 from roiserve.core.errors import DataError
-from roiserve.core.images import Crop, Size
+from roiserve.core.images import Crop, DecodeOptions, Size
 from roiserve.engines.opening import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoding import decode
@@ -74,6 +75,31 @@ def test_masks_are_learnt_on_tiles_and_a_finished_run_goes_on(train, tmp_path, c
     train(data, tmp_path / "more", start=str(out), epochs=1, device=device)
     assert open_folder(str(tmp_path / "more")).spec == model.spec
     assert json.loads(roiserve_here("eval", tmp_path / "more", data, "--json"))["mask"]["map"] > 40
+
+
+def test_a_folder_records_its_bands_and_range_and_is_run_with_them(train, tmp_path, caplog):
+    """Float scenes of five bands must teach and score as the 8-bit photos that they hold do."""
+    photos, scenes = (write_triangles(tmp_path / one, (150, 100), train=2) for one in "ab")
+    for path in scenes.glob("train/*.png"):
+        colours = np.asarray(Image.open(path), np.float32) / 256
+        samples = np.dstack([colours[::-1, :, :2], colours[..., ::-1]])
+        layout = {"photometric": "minisblack", "planarconfig": "contig"}
+        tifffile.imwrite(path.with_suffix(".tif"), samples, **layout)
+        path.unlink()
+    options = DecodeOptions(bands=(5, 4, 3), range=(0, 255 / 256))
+    train(photos, plain := tmp_path / "plain", epochs=1, tile=128)
+    train(scenes, banded := tmp_path / "banded", epochs=1, tile=128, decode_options=options)
+    assert load_model(str(banded)).spec.decode_options == options
+    assert load_model(str(banded)).digest == load_model(str(plain)).digest
+    assert "left out" not in caplog.text  # of training or of calibration
+    assert "bands" not in (plain / "model.json").read_text()
+
+    def report(*arguments):
+        return roiserve_here("eval", *arguments, "--json", "--precision=fp32")
+
+    assert report(banded, scenes) == report(plain, photos)
+    flags = ("--bands=5,4,3", f"--range=0,{255 / 256}")
+    assert report(plain, scenes, "--tile=0", *flags) == report(plain, photos, "--tile=0")
 
 
 def test_a_light_mask_head_gives_the_same_masks_in_onnx_runtime(spec, tmp_path):

@@ -9,7 +9,7 @@ from textwrap import shorten
 from typing import NamedTuple
 
 from roiserve.core.errors import Code, DataError, ImageError, RequestError
-from roiserve.core.images import DecodedImage, RowLimit
+from roiserve.core.images import DecodedImage, DecodeOptions, RowLimit
 from roiserve.core.instances import MASKS, Detection, Instances
 from roiserve.core.masks import encode_masks
 from roiserve.core.requests import Options
@@ -19,7 +19,7 @@ from roiserve.images.sizing import Sizing
 from roiserve.images.tiles import pieces_of
 from roiserve.service.merging import merge
 from roiserve.service.selection import Selection
-from roiserve.training.datasets import LabelledPhoto
+from roiserve.training.datasets import LabelledPhoto, decoded_with
 from roiserve.training.datasets.photos import warn_of_unreadable
 from roiserve_client import Client, Error
 from roiserve_client.embedding import model_named, with_progress
@@ -46,9 +46,12 @@ class Results(NamedTuple):
     is_tiled: bool
 
 
-def run_engine(engine: Engine, photos: Sequence[LabelledPhoto], tile: int | None) -> Results:
+def run_engine(
+    engine: Engine, photos: Sequence[LabelledPhoto], tile: int | None, asked: DecodeOptions
+) -> Results:
     """Runs the photos on the engine itself, since a service would refuse a file of over 64 MiB."""
     spec = engine.spec
+    photos = decoded_with(asked.or_else(spec.decode_options), photos)
     _check_labels(spec.labels, photos)
     rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, photos) else None
     lowest = spec.thresholds.min_score
@@ -73,22 +76,34 @@ def _detect(
 ) -> Instances:
     crops = pieces_of(photo.size, tile, sizing) if tile else []
     if len(crops) < 2:
-        return run(decode(photo.path.read_bytes(), sizing))
-    picture = decode_whole(photo.path.read_bytes())
-    return merge({crop: run(decode_crop(picture, crop, sizing)) for crop in crops}, photo.size)
+        return run(decode(photo.path.read_bytes(), sizing, photo.decode_options))
+    picture = decode_whole(photo.path.read_bytes(), photo.decode_options)
+    return merge({crop: run(decode_crop(picture, crop, sizing)) for crop in crops})
 
 
 def ask_server(
-    client: Client, name: str, photos: Sequence[LabelledPhoto], tile: int | None
+    client: Client,
+    name: str,
+    photos: Sequence[LabelledPhoto],
+    tile: int | None,
+    asked: DecodeOptions,
 ) -> Results:
     served = model_named(name, client.list_models())
+    own = DecodeOptions.of_model(served.bands, served.range)
+    photos = decoded_with(asked.or_else(own), photos)
     _check_labels(served.labels, photos)
     scores_masks = _scores_masks(MASKS in served.extra_outputs, photos)
 
     def answer(photo: LabelledPhoto) -> _PhotoResult:
         try:
             result = client.detect(
-                photo.path, name, served.min_score, boxes_only=not scores_masks, tile=tile
+                photo.path,
+                name,
+                served.min_score,
+                boxes_only=not scores_masks,
+                tile=tile,
+                bands=asked.bands or None,
+                range=asked.range,
             )
         except Error as error:
             if error.code.name == Code.INVALID_ARGUMENT.name:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from roiserve.cli.sides import SideOptions
     from roiserve.comparison.answers import Answer
     from roiserve.comparison.totals import Comparison
+    from roiserve.core.images import DecodeOptions
 
 _CALLERS = 4
 _COMPARING = "What counts"
@@ -36,6 +37,7 @@ class _Run(NamedTuple):
     """Each in words."""
     min_score: float
     comparison: "Comparison"
+    decode_options: "DecodeOptions"
 
 
 def compare(
@@ -107,7 +109,7 @@ def compare(
     else:
         _print(run)
     if draw:
-        report.draw_worst(run.comparison, draw)
+        report.draw_worst(run.comparison, draw, run.decode_options)
     raise Exit(0 if run.comparison.agrees else 1)
 
 
@@ -121,7 +123,7 @@ def compare_and_report(expected: str, found: str, photos: Sequence[Path]) -> "Co
 
 
 def _run(names: list[str], photos: Sequence[Path], options: "SideOptions", loose: bool) -> _Run:
-    from roiserve.cli.sides import open_sides
+    from roiserve.cli.sides import decode_options_of, open_sides
     from roiserve.comparison.totals import EXACT, LOOSE, Comparison
 
     comparison = Comparison(LOOSE if loose else EXACT)
@@ -139,7 +141,7 @@ def _run(names: list[str], photos: Sequence[Path], options: "SideOptions", loose
                 comparison.add(photo, expected, found)
             elif expected or found:
                 comparison.unanswered.append(photo)
-    return _Run(list(map(str, sides)), min_score, comparison)
+    return _Run(list(map(str, sides)), min_score, comparison, decode_options_of(sides))
 
 
 def _print(run: _Run) -> None:

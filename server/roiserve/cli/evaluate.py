@@ -14,13 +14,16 @@ from typer import Argument, Option
 from roiserve.cli.options import (
     OUTPUT,
     SERVER,
+    BandsOption,
     CaOption,
     CertOption,
     DataArgument,
     DeviceOption,
     JsonOption,
     KeyOption,
+    RangeOption,
     TokenOption,
+    decode_options,
     tell,
 )
 from roiserve.cli.process import tune_process
@@ -79,6 +82,8 @@ def evaluate(
             rich_help_panel=COMPUTING,
         ),
     ] = None,
+    bands: BandsOption = None,
+    sample_range: RangeOption = None,
     device: DeviceOption = "auto",
     engine: EngineOption = EngineName.AUTO,
     precision: PrecisionOption = Precision.AUTO,
@@ -103,15 +108,16 @@ def evaluate(
     from roiserve.training.worst_photos import draw_worst
 
     tune_process()
+    asked = decode_options(bands, sample_range)
     photos = _photos_to_score(data)
     if draw:
         prepare_folder(draw)
     if server:
         with connect(server, token_file, ca_file, cert_file, key_file) as client:
-            results = ask_server(client, model, photos, tile)
+            results = ask_server(client, model, photos, tile, asked)
     else:
         options = PlanOptions(engine.value, precision.value, batch_size=1, graphs=False)
-        results = run_engine(open_engine(model, device, options), photos, tile)
+        results = run_engine(open_engine(model, device, options), photos, tile, asked)
     if all((photo.difficult | photo.crowd).all() for photo in results.photos):
         raise DataError(f"every object in {data} is difficult or a crowd, so none counts")
 
@@ -203,8 +209,8 @@ def _print_table(report: _Report) -> None:
     width = max(len(name) for name, *_ in rows)
     for name, *cells in rows:
         tell(" ".join([f"{name:{width}}", *(f"{text:>9}" for text in cells)]))
-    best = (f"{name}:{one.threshold:g}" for name, one in report.at_best.items() if one)
-    if flags := shlex.join(f"--min-score={one}" for one in best):
+    thresholds = (f"{name}:{one.threshold:g}" for name, one in report.at_best.items() if one)
+    if flags := shlex.join(f"--min-score={one}" for one in thresholds):
         tell("", f"For the best F1, pass detect these: {flags}")
 
 

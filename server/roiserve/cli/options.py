@@ -2,14 +2,17 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from roiserve.settings import COMPUTING
-from roiserve_client.embedding import discard_output, printable
+from roiserve_client.embedding import checked_bands, checked_range, discard_output, printable
 
-OUTPUT, SERVER = "Output", "With a server"
+if TYPE_CHECKING:
+    from roiserve.core.images import DecodeOptions
+
+OUTPUT, SERVER, _IMAGES = "Output", "With a server", "The images"
 
 
 def _file_for_server(variable: str, help: str) -> Any:
@@ -34,6 +37,24 @@ OutOption = Annotated[
 DataArgument = Annotated[
     Path, Argument(metavar="DATA", help="Photos, labelled as Pascal VOC, COCO, YOLO or labelme.")
 ]
+BandsOption = Annotated[
+    str | None,
+    Option(
+        "--bands",
+        metavar="R,G,B",
+        help="The bands to show, from 1, or one for grey.",
+        rich_help_panel=_IMAGES,
+    ),
+]
+RangeOption = Annotated[
+    str | None,
+    Option(
+        "--range",
+        metavar="LOW,HIGH",
+        help="The sample values of black and white.",
+        rich_help_panel=_IMAGES,
+    ),
+]
 JsonOption = Annotated[
     bool, Option("--json", help="Print JSON instead of a table.", rich_help_panel=OUTPUT)
 ]
@@ -48,6 +69,19 @@ CertOption = Annotated[
     _file_for_server("ROISERVE_CERT_FILE", "This client's certificate, for mutual TLS."),
 ]
 KeyOption = Annotated[Path | None, _file_for_server("ROISERVE_KEY_FILE", "That certificate's key.")]
+
+
+def decode_options(bands: str | None, sample_range: str | None) -> "DecodeOptions":
+    """What --bands and --range ask for."""
+    from roiserve.core.images import DecodeOptions  # NumPy is slow to import
+
+    try:
+        return DecodeOptions(
+            bands=() if bands is None else checked_bands(bands),
+            range=None if sample_range is None else checked_range(sample_range),
+        )
+    except ValueError as error:
+        raise BadParameter(f"--{error}") from None
 
 
 def tell(*lines: str) -> None:

@@ -11,6 +11,7 @@ import roiserve
 from roiserve.comparison.answers import Answer
 from roiserve.comparison.recordings import Recording, read_recording
 from roiserve.core.errors import Code, DataError
+from roiserve.core.images import AS_STORED, DecodeOptions
 from roiserve_client import Client, Error, Model
 from roiserve_client.embedding import LocalClient, model_named
 
@@ -80,6 +81,12 @@ def open_sides(
             sides.append(_RecordedSide(name, recording))
             min_score = max(min_score, recording.guessed_min_score)
     return sides, min_score
+
+
+def decode_options_of(sides: Sequence[Side]) -> DecodeOptions:
+    """The bands and the range of the first side that is a model, to draw the images with."""
+    model = next((side.model for side in sides if isinstance(side, _LiveSide)), None)
+    return DecodeOptions.of_model(model.bands, model.range) if model else AS_STORED
 
 
 def _is_recording(name: str) -> bool:

@@ -6,7 +6,15 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from roiserve.cli.options import DataArgument, DeviceOption, OutOption, announce_folder
+from roiserve.cli.options import (
+    BandsOption,
+    DataArgument,
+    DeviceOption,
+    OutOption,
+    RangeOption,
+    announce_folder,
+    decode_options,
+)
 from roiserve.cli.process import tune_process
 
 _MAX_SIZE = 4096
@@ -51,6 +59,8 @@ def train(
             metavar="MODEL",
         ),
     ] = None,
+    bands: BandsOption = None,
+    sample_range: RangeOption = None,
     epochs: Annotated[
         int | None, _of_run("Passes over the photos. By default 6, or more for a few.", min=1)
     ] = None,
@@ -99,6 +109,7 @@ def train(
         cache=cache,
         size=size,
         tile=tile,
+        decode_options=decode_options(bands, sample_range),
         masks=masks,
         start=start,
     )

@@ -12,6 +12,7 @@ from roiserve.comparison import side_by_side
 from roiserve.comparison.outcomes import DIFFERENCES, Kind
 from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, Sheet
 from roiserve.comparison.totals import Comparison, LargestGaps, PhotoOutcomes
+from roiserve.core.images import DecodeOptions
 from roiserve_client import Detection
 from roiserve_client.embedding import Outlined, printable
 
@@ -99,16 +100,18 @@ def _conclusion(comparison: Comparison) -> str:
     return f"They differ: {comparison.differences:,} are not the same, of {objects}."
 
 
-def draw_worst(comparison: Comparison, folder: Path) -> None:
+def draw_worst(comparison: Comparison, folder: Path, decode_options: DecodeOptions) -> None:
     """Draws the photos that differ, with A on the left and B on the right."""
-    side_by_side.save_ranked(map(_sheet, comparison.worst), folder)
+    side_by_side.save_ranked((_sheet(one, decode_options) for one in comparison.worst), folder)
 
 
-def _sheet(worst: PhotoOutcomes) -> Sheet:
+def _sheet(worst: PhotoOutcomes, decode_options: DecodeOptions) -> Sheet:
     def outlined(one: Detection, kind: Kind) -> Outlined:
         colour = WRONG if kind in DIFFERENCES else RIGHT if kind is Kind.MATCHED else IGNORED
         return Outlined(one.box, f"{one.label} {one.score:.3f}", colour)
 
     in_a = [outlined(one.expected, one.kind) for one in worst.outcomes if one.expected]
     in_b = [outlined(one.found, one.kind) for one in worst.outcomes if one.found]
-    return Sheet(worst.photo, {"A": in_a, f"B: {_describe_counts(worst.counts)}": in_b})
+    return Sheet(
+        worst.photo, {"A": in_a, f"B: {_describe_counts(worst.counts)}": in_b}, decode_options
+    )

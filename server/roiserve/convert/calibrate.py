@@ -81,7 +81,7 @@ def _decode(file: bytes, spec: ModelSpec, share: float) -> DecodedImage:
     """The photo, or for a tiled model the tile that lies this `share` of the way through it."""
     sizing = spec.preprocessing.sizing
     if not spec.tile:
-        return decode(file, sizing)
-    picture = decode_whole(file)
+        return decode(file, sizing, spec.decode_options)
+    picture = decode_whole(file, spec.decode_options)
     tiles = tiles_of(Size(picture.height, picture.width), spec.tile, sizing)
     return decode_crop(picture, tiles[int(share * len(tiles))], sizing)

@@ -1,6 +1,7 @@
 """Images as plain data: as a caller sends them, and as an engine takes them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +63,15 @@ class DecodeOptions(NamedTuple):
     """Those to show as red, green and blue, or one as grey, from 1. Empty means its own colours."""
     range: tuple[float, float] | None = None
     """The values of black and white. None means those that suit the image."""
+
+    @classmethod
+    def of_model(cls, bands: Sequence[int], range: Sequence[float]) -> "DecodeOptions":
+        """From a listed model's fields, either of which may be empty."""
+        return cls(None, tuple(bands), (range[0], range[1]) if range else None)
+
+    def or_else(self, defaults: "DecodeOptions") -> "DecodeOptions":
+        """With a model's bands and range, where these have none."""
+        return DecodeOptions(self.page, self.bands or defaults.bands, self.range or defaults.range)
 
 
 AS_STORED = DecodeOptions()

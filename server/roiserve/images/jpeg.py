@@ -1,4 +1,4 @@
-"""A JPEG's segments: their limits, those that a decoder needs, and a missing end marker."""
+"""A JPEG's segments: their limits, those that describe it, and a missing end marker."""
 
 import hashlib
 import re
@@ -16,14 +16,12 @@ JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 MAX_SEGMENTS = 4096
 MAX_SCANS = 100
 """Each is a pass over the whole image, however few its bytes. Encoders write about ten."""
-_MAX_TABLE_BYTES = 1 << 16
 
-_START_OF_IMAGE, _END_OF_IMAGE, _START_OF_SCAN, _EXIF_OR_XMP, _COMMENT = 216, 217, 218, 225, 254
+_START_OF_IMAGE, _END_OF_IMAGE, _START_OF_SCAN, _EXIF_OR_XMP = 0xD8, 0xD9, 0xDA, 0xE1
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
-_NOT_TABLES = frozenset((*range(0xE0, 0xF0), _COMMENT, _START_OF_IMAGE, _END_OF_IMAGE))
-_COLOUR_SEGMENTS = {0xE0: b"JFIF\0", 0xEE: b"Adobe"}  # they say which colours the samples are
-_MIN_COLOUR_SEGMENT = 16
+_TABLES = (0xC4, 0xDB)
+_ADOBE, _MIN_ADOBE_BYTES = 0xEE, 16  # its segment says which colours the samples are
 _XMP_START = b"http://ns.adobe.com/xap/1.0/\0"
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # a decoder passes over any other
 _SEARCH_BYTES = 1 << 18  # a search holds the interpreter's lock
@@ -36,8 +34,8 @@ _PROGRESSIVE_REPEATS = 1000  # a last scan changes pixels so little that it take
 class Jpeg(NamedTuple):
     """A JPEG that is within the limits."""
 
-    data: bytes
-    """The file, with only what its pixels depend on."""
+    header: bytes
+    """Just enough for Pillow to open. It would parse all the rest, which libjpeg reads itself."""
     size: Size
     turn: Turn
     scans: list[bytes]
@@ -46,38 +44,34 @@ class Jpeg(NamedTuple):
 
 
 def read_jpeg(data: bytes) -> Jpeg:
-    """Raises `ImageError` for a file over a limit. Any damage is left for a decoder to find."""
-    tables, colours, scans = list[bytes](), dict[int, bytes](), list[bytes]()
-    frame = exif = xmp = b""
-    first_scan, table_bytes, is_progressive = len(data), 0, False
-    segments = _segments(data)
+    """Raises `ImageError` for a file over a limit. Most damage is left for a decoder to find."""
+    frame = first_scan = adobe = exif = xmp = b""
+    segments, is_progressive = _segments(data), False
     for marker, start, end in segments:
+        if marker in _TABLES:
+            continue
+        segment = data[start:end]
         if marker == _START_OF_SCAN:
-            first_scan = start
-            scans.append(data[start + 4 : end])
+            first_scan = segment
             break
-        if marker not in _NOT_TABLES:
-            tables.append(data[start:end])
-            if (table_bytes := table_bytes + end - start) > _MAX_TABLE_BYTES:
-                raise ImageError(f"the JPEG has more than {_MAX_TABLE_BYTES:,} bytes of tables")
-            if marker in _FRAMES and not frame:
-                frame, is_progressive = data[start + 4 : end], marker in _PROGRESSIVE_FRAMES
-        elif marker in _COLOUR_SEGMENTS and end - start >= _MIN_COLOUR_SEGMENT:
-            if data.startswith(_COLOUR_SEGMENTS[marker], start + 4):
-                colours[marker] = data[start:end]
-        elif marker == _EXIF_OR_XMP and data.startswith(EXIF_START, start + 4):
-            exif = exif or data[start + 4 : end]
-        elif marker == _EXIF_OR_XMP and data.startswith(_XMP_START, start + 4):
-            xmp = data[start + 4 : end]
+        if marker in _FRAMES and not frame:
+            frame, is_progressive = segment, marker in _PROGRESSIVE_FRAMES
+        elif marker == _ADOBE and segment.startswith(b"Adobe", 4):
+            adobe = segment if len(segment) >= _MIN_ADOBE_BYTES else adobe
+        elif marker == _EXIF_OR_XMP and segment.startswith(EXIF_START, 4):
+            exif = exif or segment[4:]
+        elif marker == _EXIF_OR_XMP and segment.startswith(_XMP_START, 4):
+            xmp = segment
+    if not (frame and first_scan):
+        raise ValueError("its JPEG header cannot be read")
 
     # If the first scan has every component in full, a decoder reads no other.
-    if scans and (is_progressive or scans[0][:1] != frame[5:6]):
+    scans = [first_scan[4:]]
+    if is_progressive or first_scan[4:5] != frame[9:10]:
         _add_later_scans(data, segments, scans)
-    header = b"".join([JPEG_START, *colours.values(), *tables])
-    if len(header) != first_scan:
-        data = b"".join([header, memoryview(data)[first_scan:]])
-    size = Size(int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5]))
-    return Jpeg(data, size, turn_to_upright(exif, xmp), scans, is_progressive)
+    header = b"".join([JPEG_START, adobe, frame, first_scan])
+    size = Size(int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9]))
+    return Jpeg(header, size, turn_to_upright(exif, xmp), scans, is_progressive)
 
 
 def _add_later_scans(
@@ -107,7 +101,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     raise ImageError(f"the JPEG has more than {MAX_SEGMENTS:,} segments; save it again")
 
 
-def with_ending(jpeg: Jpeg, load: Callable[[bytes], Image.Image]) -> bytes:
+def with_ending(data: bytes, jpeg: Jpeg, load: Callable[[bytes], Image.Image]) -> bytes:
     """A JPEG that lacks only its end marker, made loadable. Raises if it lacks pixels too.
 
     If two different endings give the same picture, none of its pixels came from them.
@@ -116,7 +110,7 @@ def with_ending(jpeg: Jpeg, load: Callable[[bytes], Image.Image]) -> bytes:
         tails = [padding * _PROGRESSIVE_REPEATS + JPEG_END for padding in _PADDINGS]
     else:  # with the marker, missing rows would be filled with grey
         tails = list(_PADDINGS)
-    endings = [jpeg.data.removesuffix(b"\xff") + tail for tail in tails]
+    endings = [data.removesuffix(b"\xff") + tail for tail in tails]
     lacks_scans = jpeg.is_progressive and not _has_every_scan(jpeg)
     if lacks_scans or len({_digest(load(ended)) for ended in endings}) > 1:
         raise ValueError("it ends before its last pixel")

@@ -19,7 +19,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, RawImage, Size, Source
 from roiserve.images import containers
-from roiserve.images.jpeg import JPEG_START, read_jpeg, with_ending
+from roiserve.images.jpeg import JPEG_START, Jpeg, read_jpeg, with_ending
 from roiserve.images.limits import check_size, page_index
 from roiserve.images.orientation import Turn, turn_to_upright
 from roiserve.images.rendering import COLOURS_BY_COUNT, Renderer, SampleLayout, render_picture
@@ -82,8 +82,9 @@ class _PillowReader:
 
 class _JpegReader(_PillowReader):
     def __init__(self, data: bytes, shrink_for: Sizing | None, options: DecodeOptions) -> None:
+        self._data = data
         self._jpeg = jpeg = read_jpeg(data)
-        super().__init__(image := _open_jpeg(jpeg.data), options, jpeg.turn)
+        super().__init__(image := _open_jpeg(jpeg, data), options, jpeg.turn)
         self._least_size = shrink_for.resized(self.size) if shrink_for else None
         if self._least_size:
             image.draft(None, self._least_size[::-1])
@@ -102,8 +103,10 @@ class _JpegReader(_PillowReader):
             self._image.close()
             # A shrunk picture would not show that a progressive file's last scans are missing.
             size = None if self._jpeg.is_progressive else self._least_size
-            mended = with_ending(self._jpeg, partial(_load_jpeg, least_size=size))
-            self._image = _load_jpeg(mended, self._least_size)
+            mended = with_ending(
+                self._data, self._jpeg, partial(_load_jpeg, self._jpeg, least_size=size)
+            )
+            self._image = _load_jpeg(self._jpeg, mended, self._least_size)
         return render_picture(self._image, self._options)
 
 
@@ -124,20 +127,21 @@ class _DeepPngReader(_PillowReader):
         return renderer.render(samples)
 
 
-def _open_jpeg(data: bytes) -> JpegImageFile:
+def _open_jpeg(jpeg: Jpeg, data: bytes) -> JpegImageFile:
     try:
-        image = JpegImageFile(io.BytesIO(data))
+        image = JpegImageFile(io.BytesIO(jpeg.header))
     except SyntaxError as error:
         if str(error).startswith("cannot handle"):  # such as 12-bit samples, which are no damage
             raise ImageError(f"this kind of JPEG is not supported: we {error}") from None
         raise
+    image.fp = io.BytesIO(data)
     # Given a part at a time, the decoder would start a long run of padding again for each.
     image.decodermaxblock = len(data)
     return image
 
 
-def _load_jpeg(data: bytes, least_size: Size | None) -> Image.Image:
-    image = _open_jpeg(data)
+def _load_jpeg(jpeg: Jpeg, data: bytes, least_size: Size | None) -> Image.Image:
+    image = _open_jpeg(jpeg, data)
     if least_size:
         image.draft(None, least_size[::-1])
     image.load()

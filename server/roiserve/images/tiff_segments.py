@@ -24,6 +24,7 @@ _COMPRESSIONS = (
 _MAX_SHARED_BYTES = 64 << 20  # a writer may point all its blank tiles at one copy
 _PIXELS_PER_SEGMENT = 500  # which take as long to decode as a segment takes to start
 _JPEG_BLOCK_SIDE = 32
+_JPEG_COLOURS = {1: "GRAYSCALE", 3: "RGB", 4: "CMYK"}  # by the count of components
 _LERC_START, _ZSTD_START, _LERC_HEADER_BYTES = b"Lerc2 ", b"\x28\xb5\x2f\xfd", 1 << 16
 _LERC_DEPTH = slice(22, 26)  # of its header: the values for each pixel
 
@@ -77,6 +78,9 @@ class Segments:
             if moves:
                 target = samples[top : top + shape[0], left : left + shape[1]]
                 segment = self._decode(index, shape)[: target.shape[0], : target.shape[1]]
+                expected = (*target.shape[:2], shape[2]), self.dtype.itemsize
+                if (segment.shape, segment.itemsize) != expected:
+                    raise ValueError("a strip or tile does not hold what its tags say")
                 for to, source in moves:
                     target[..., to] = segment[..., source]
         return samples
@@ -84,8 +88,8 @@ class Segments:
     def _decode(self, index: int, shape: Sequence[int]) -> NDArray[Any]:
         """One segment, [height, width, bands].
 
-        Some codecs take their size from their own header, where tifffile would let them allocate
-        any amount. Those get an array to fill, and refuse another size.
+        Some codecs take their size from their own header, and tifffile would let them allocate any
+        amount. So we call those ourselves, with an array to fill or after a look at that header.
         """
         page = self._page
         start, length = page.dataoffsets[index], page.databytecounts[index]
@@ -102,13 +106,28 @@ class Segments:
         if page.compression in _JPEG_XLS:
             return imagecodecs.jpegxl_decode(data, out=np.zeros(shape, self.dtype)).reshape(shape)
         if page.compression in _JPEGS:
-            height, width = page.tilelength or page.rowsperstrip, shape[1]
-            size = read_jpeg(data).size
-            if not 0 < size.area <= (height + _JPEG_BLOCK_SIDE) * (width + _JPEG_BLOCK_SIDE):
-                raise ValueError("a JPEG in it does not have the size of its strip or tile")
-        segment, _, _ = page.decode(data, index, jpegtables=page.jpegtables)
+            return self._decode_jpeg(data, shape)
+        segment, _, _ = page.decode(data, index)
         assert segment is not None
         return np.asarray(segment[0])
+
+    def _decode_jpeg(self, data: bytes, shape: Sequence[int]) -> NDArray[Any]:
+        """The TIFF's tags say what the components are. The decoder would guess YCbCr for three."""
+        page, jpeg = self._page, read_jpeg(data)
+        largest = page.tilelength or page.rowsperstrip, shape[1]
+        if any(
+            side > most + _JPEG_BLOCK_SIDE for side, most in zip(jpeg.size, largest, strict=True)
+        ):
+            raise ValueError("a JPEG in it is larger than its strip or tile")
+        wanted = _JPEG_COLOURS.get(shape[2])
+        is_ycbcr = self.converts_to_rgb or (wanted == "RGB" and page.is_jfif)
+        decoded = imagecodecs.jpeg8_decode(
+            data,
+            tables=page.jpegtables,
+            colorspace=None if is_ycbcr else wanted,
+            outcolorspace=wanted,
+        )
+        return np.atleast_3d(decoded)
 
     def _decode_lerc(self, data: bytes, out: NDArray[Any]) -> NDArray[Any]:
         """LERC may be wrapped in Deflate or Zstandard, and has a mask in place of NaN."""
@@ -123,6 +142,8 @@ class Segments:
         alpha_is_mask = int.from_bytes(data[_LERC_DEPTH], "little") == out.shape[2] - 1 > 0
         stored = np.zeros_like(out[..., :-1]) if alpha_is_mask else out
         _, is_valid = imagecodecs.lerc_decode(data, masks=True, out=stored)
+        if not out.dtype.newbyteorder(self._page.parent.byteorder).isnative:
+            stored.byteswap(inplace=True)  # libtiff gave LERC the file's bytes as numbers
         if alpha_is_mask:
             out[..., :-1], out[..., -1] = stored, 255 if is_valid is None else 255 * is_valid
         if is_valid is not None and out.dtype.kind == "f":

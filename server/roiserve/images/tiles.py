@@ -1,14 +1,13 @@
 """Cuts a large image into overlapping tiles, so that a model sees small objects at a good size."""
 
-import math
-
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Crop, Size
 from roiserve.images.sizing import Sizing
+from roiserve_client.embedding import MIN_TILE as MIN_TILE
+from roiserve_client.embedding import tile_shape, tile_starts
 
-MIN_TILE, MAX_TILE = 32, 1_000_000
+MAX_TILE = 1_000_000
 MAX_TILES = 2000
-_MIN_OVERLAP = 0.2  # of a tile's side
 
 
 def tiles_of(image: Size, tile: int, sizing: Sizing) -> list[Crop]:
@@ -18,17 +17,13 @@ def tiles_of(image: Size, tile: int, sizing: Sizing) -> list[Crop]:
     pixels. An image that fits in one is its own only tile.
     """
     height, width = _tile_size(image, tile, sizing)
-    rows, columns = _count(image.height, height), _count(image.width, width)
-    if rows * columns > MAX_TILES:
+    tops, lefts = tile_starts(image.height, height), tile_starts(image.width, width)
+    if (count := len(tops) * len(lefts)) > MAX_TILES:
         raise RequestError(
-            f"tile={tile} cuts a {image.width} by {image.height} image into {rows * columns:,} "
+            f"tile={tile} cuts a {image.width} by {image.height} image into {count:,} "
             f"tiles, and the limit is {MAX_TILES:,}. Ask for larger tiles."
         )
-    return [
-        Crop(x, y, x + width, y + height)
-        for y in _starts(image.height - height, rows)
-        for x in _starts(image.width - width, columns)
-    ]
+    return [Crop(x, y, x + width, y + height) for y in tops for x in lefts]
 
 
 def pieces_of(image: Size, tile: int, sizing: Sizing) -> list[Crop]:
@@ -42,13 +37,4 @@ def _tile_size(image: Size, tile: int, sizing: Sizing) -> Size:
     turned = Size(shape.width, shape.height)
     if image.height > image.width and sizing.resized(turned) == turned:
         shape = turned
-    height, width = (max(1, round(side * tile / max(shape))) for side in shape)
-    return Size(min(height, image.height), min(width, image.width))
-
-
-def _count(image_side: int, tile_side: int) -> int:
-    return 1 + math.ceil((image_side - tile_side) / (tile_side * (1 - _MIN_OVERLAP)))
-
-
-def _starts(last: int, count: int) -> list[int]:
-    return [last * index // max(1, count - 1) for index in range(count)]
+    return Size(*tile_shape(tile, shape, image))

@@ -69,6 +69,8 @@ def _ranges(stored: Mapping[str, Tensor], detector: nn.Module) -> Calibration:
 def _preprocessing_digest(spec: ModelSpec) -> str:
     """Defaults are left out, so that a new setting does not void every calibration."""
     settings = spec.preprocessing.model_dump_json(exclude_defaults=True)
+    if spec.bands or spec.range:
+        settings += spec.model_dump_json(include={"bands", "range"})
     return hashlib.sha256(settings.encode()).hexdigest()
 
 

@@ -16,6 +16,8 @@ _IF_ABSENT = {
     "backbone": "frozen",
     "size": "default",
     "tile": "0",
+    "bands": "()",
+    "range": "None",
     "masks": "False",
     "start": "None",
 }

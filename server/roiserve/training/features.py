@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from roiserve.core.errors import DataError
+from roiserve.core.images import AS_STORED
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.system.files import write_whole
@@ -95,6 +96,8 @@ class FeatureCache:
         key = self._photo_digests[photo].copy()
         sides = (view.sizing.short_side, view.sizing.long_side, view.sizing.canvas_step)
         key.update(repr((self._backbone_digest, sides, view.mirrored)).encode())
+        if view.photo.decode_options != AS_STORED:
+            key.update(repr(tuple(view.photo.decode_options)).encode())
         if view.crop:
             key.update(repr(tuple(view.crop)).encode())
         return self._folder / f"{key.hexdigest()[:32]}.safetensors"

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from roiserve.core.images import DecodeOptions
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.families import build_trained
 from roiserve.models.two_stage.box_heads.refining import RefiningHead
@@ -84,6 +85,13 @@ def adjusted(
             "mask_head": mask_head,
         }
     )
+
+
+def with_decode_options(spec: TrainedSpec, options: DecodeOptions) -> TrainedSpec:
+    """The spec with the bands and the range that training reads its images with."""
+    version = NEWEST_FORMAT_VERSION if options.bands or options.range else spec.format_version
+    fields = {"format_version": version, "bands": options.bands, "range": options.range}
+    return spec.model_copy(update=fields)
 
 
 def default_epochs(photos: int) -> int:

@@ -15,6 +15,7 @@ import torch
 
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.errors import DataError
+from roiserve.core.images import AS_STORED, DecodeOptions
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.batching import Batching
 from roiserve.optimize import optimize_for_cpu
@@ -23,7 +24,7 @@ from roiserve.store.folder import SPEC_FILE, Model, save_model
 from roiserve.store.hub import load_backbone
 from roiserve.system.files import move_files
 from roiserve.training.checkpoint import Checkpoint
-from roiserve.training.datasets import LabelledPhoto, only_readable, read_dataset
+from roiserve.training.datasets import LabelledPhoto, decoded_with, only_readable, read_dataset
 from roiserve.training.features import FeatureCache, Features, LiveFeatures
 from roiserve.training.inheriting import inherit, load_start
 from roiserve.training.loop import Trainer
@@ -36,6 +37,7 @@ from roiserve.training.recipe import (
     default_spec,
     hold_out,
     untrained_detector,
+    with_decode_options,
 )
 from roiserve.training.views import View, forget_pictures, tile_views, views_of
 from roiserve.training.workers import photo_workers
@@ -57,6 +59,7 @@ class Settings:
     cache: Path | None = None
     size: int | None = None
     tile: int | None = None
+    decode_options: DecodeOptions = AS_STORED
     masks: bool | None = None
     start: str | None = None
     """The built-in name or the folder of a model to start from."""
@@ -71,12 +74,13 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
 
     # Decide what to learn, and from what.
     start, spec = load_start(settings.start, settings.family) if settings.start else (None, None)
-    photos, held_out = _photos(data, settings.validate)
+    options = settings.decode_options.or_else(spec.decode_options if spec else AS_STORED)
+    photos, held_out = _photos(data, settings.validate, options)
     labels = _labels(data, photos)
     if spec is None:
         spec = default_spec(labels, settings.family or "rfcn")
     spec = adjusted(spec, settings.size, settings.tile, settings.masks)
-    spec = spec.model_copy(update={"labels": labels})
+    spec = with_decode_options(spec, options).model_copy(update={"labels": labels})
     if spec.mask_head:
         photos = with_usable_masks(photos)
     views = _views(photos, spec, cached)
@@ -107,6 +111,8 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
         "backbone": "trained" if settings.train_backbone else "frozen",
         "size": settings.size or "default",
         "tile": spec.tile,
+        "bands": spec.bands,
+        "range": spec.range,
         "masks": spec.mask_head is not None,
         "start": start and start.digest[:12],
         "data": _digest(photos),
@@ -137,7 +143,9 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     shutil.rmtree(unfinished)
 
 
-def _photos(folder: Path, validate: bool) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
+def _photos(
+    folder: Path, validate: bool, options: DecodeOptions
+) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
     """The photos to train and to validate on. Those that cannot be decoded are left out."""
     data = read_dataset(folder)
     if not data.train:
@@ -148,7 +156,8 @@ def _photos(folder: Path, validate: bool) -> tuple[list[LabelledPhoto], list[Lab
         photos, held_out = hold_out(data)
     else:
         photos, held_out = list({one.path: one for one in (*data.train, *data.val)}.values()), []
-    return only_readable(photos), only_readable(held_out)
+    photos, held_out = (only_readable(decoded_with(options, some)) for some in (photos, held_out))
+    return photos, held_out
 
 
 def _labels(folder: Path, photos: Sequence[LabelledPhoto]) -> tuple[str, ...]:

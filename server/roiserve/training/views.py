@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from roiserve.core.errors import DataError, ImageError, RequestError
-from roiserve.core.images import Crop, DecodedImage, Size
+from roiserve.core.images import Crop, DecodedImage, DecodeOptions, Size
 from roiserve.images.decoding import decode_crop, decode_whole
 from roiserve.images.sizing import Sizing
 from roiserve.images.tiles import pieces_of
@@ -80,7 +80,8 @@ class View:
     def _decode(self) -> DecodedImage:
         if self.crop is None:
             return self.photo.decode(self.sizing)
-        return decode_crop(_picture(self.photo.path), self.crop, self.sizing)
+        picture = _picture(self.photo.path, self.photo.decode_options)
+        return decode_crop(picture, self.crop, self.sizing)
 
 
 def views_of(photo: LabelledPhoto, sizing: Sizing, *, cached: bool = True) -> list[View]:
@@ -163,13 +164,14 @@ def _cropped(photo: LabelledPhoto, crop: Crop, scale: float) -> LabelledPhoto:
         photo.difficult[is_inside],
         (photo.crowd | ~is_clear)[is_inside],
         tuple(compress(photo.outlines, is_inside)),
+        photo.decode_options,
     )
 
 
 @lru_cache(maxsize=4)  # a photo's tiles are cached one after another, by a few threads
-def _picture(path: Path) -> Image.Image:
+def _picture(path: Path, options: DecodeOptions) -> Image.Image:
     try:
-        return decode_whole(path.read_bytes())
+        return decode_whole(path.read_bytes(), options)
     except ImageError as error:
         raise DataError(f"{path}: {error}") from error
 

@@ -70,4 +70,4 @@ def _sheet(review: _Review) -> Sheet:
         f"Labels: {len(review.missed)} missed": labels,
         f"Predictions: {review.false_positives} false": predictions,
     }
-    return Sheet(photo.path, panels)
+    return Sheet(photo.path, panels, photo.decode_options)
