@@ -34,10 +34,6 @@ class DeviceFailure(RoiserveError):
     """A device has failed or hangs, and only a new process can use it again."""
 
 
-class CallerLeftError(RoiserveError):
-    """A caller closed its connection before it was answered."""
-
-
 class Refusal(RoiserveError):
     """A request is turned away."""
 

@@ -5,7 +5,7 @@ import math
 import time
 from contextlib import AbstractAsyncContextManager, nullcontext
 
-from roiserve.core.errors import CallerLeftError, Code, DeadlineError
+from roiserve.core.errors import Code, DeadlineError
 from roiserve.core.requests import Call
 from roiserve.core.results import Failure
 
@@ -35,7 +35,7 @@ def failure_of(call: Call, error: BaseException) -> Failure:
     """Why a request ended, given what was raised in its task."""
     if isinstance(error, TimeoutError):  # from `until_deadline`, or from the scheduler
         return _EXPIRED
-    if isinstance(error, asyncio.CancelledError | CallerLeftError):
+    if isinstance(error, asyncio.CancelledError):
         has_expired = time.monotonic() > call.deadline - _CLOCK_SLACK
         return _EXPIRED if has_expired else _CANCELLED
     return Failure.of(error)

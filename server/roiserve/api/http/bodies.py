@@ -2,10 +2,9 @@
 
 from python_multipart import create_form_parser
 from python_multipart.multipart import Field, File
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
-from roiserve.core.errors import CallerLeftError, RequestError, TooLargeError
+from roiserve.core.errors import RequestError, TooLargeError
 from roiserve.core.requests import MAX_IMAGE_BYTES
 from roiserve.service.uploads import PROGRESS_BYTES, Upload
 
@@ -21,16 +20,13 @@ async def read_body(http: HttpRequest, upload: Upload) -> bytes:
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLargeError(too_large)
     chunks, bytes_at_last_progress = [], 0
-    try:
-        async for chunk in http.stream():
-            upload.bytes += len(chunk)
-            if upload.bytes > MAX_BODY_BYTES:
-                raise TooLargeError(too_large)
-            if upload.bytes >= bytes_at_last_progress + PROGRESS_BYTES:
-                bytes_at_last_progress, upload.quiet_ticks = upload.bytes, 0
-            chunks.append(chunk)
-    except ClientDisconnect:
-        raise CallerLeftError from None
+    async for chunk in http.stream():
+        upload.bytes += len(chunk)
+        if upload.bytes > MAX_BODY_BYTES:
+            raise TooLargeError(too_large)
+        if upload.bytes >= bytes_at_last_progress + PROGRESS_BYTES:
+            bytes_at_last_progress, upload.quiet_ticks = upload.bytes, 0
+        chunks.append(chunk)
     upload.is_awaited = False
     return b"".join(chunks)
 

@@ -1,6 +1,5 @@
-"""What every HTTP route shares: the call's record, its token, its errors and its cancellation."""
+"""What every HTTP route shares: the call's record, its token and its errors."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from roiserve.api.security import NO_TOKEN, Tokens
-from roiserve.core.errors import CallerLeftError, Code, DeviceMemoryError, TooLargeError
+from roiserve.core.errors import Code, DeviceMemoryError, TooLargeError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, Result
 from roiserve.service.deadlines import failure_of
@@ -21,7 +20,6 @@ Handler = Callable[[HttpRequest, Call], Awaitable[Response | Failure]]
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]
 
 _STATUS_BY_CODE = {
-    Code.CANCELLED: 499,  # nginx's number, though nobody is left to read it
     Code.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     Code.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
     Code.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
@@ -98,17 +96,7 @@ class Endpoints:
             parsed = await self.service.receive(call, read_request(http, call))
             if isinstance(parsed, Failure):
                 return parsed
-            detection = asyncio.create_task(self.service.detect(call, *parsed))
-            # With the body read, the only message that can still come is a disconnection.
-            leaving = asyncio.ensure_future(http.receive())
-            try:
-                await asyncio.wait([detection, leaving], return_when=asyncio.FIRST_COMPLETED)
-                if not detection.done():
-                    raise CallerLeftError
-                return detection.result()
-            finally:
-                detection.cancel()
-                leaving.cancel()
+            return await self.service.detect(call, *parsed)
 
         return self.guarded(handler)
 

@@ -29,6 +29,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._waiting, self._places = WaitingConnections(), asyncio.Semaphore(max_connections())
         self._serving: set[asyncio.Task[None]] = set()
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
         listening.setblocking(False)
         self._own_tasks = [asyncio.create_task(one) for one in (self._accept(), self._tick())]
 
@@ -59,7 +60,6 @@ class Listener:
         protocol = self._new_protocol(connection, self._waiting)
         try:
             with suppress(OSError):  # the caller has left, or its handshake has failed
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 await self._loop.connect_accepted_socket(
                     lambda: protocol, connection, ssl=self._tls
                 )

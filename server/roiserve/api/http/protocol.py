@@ -1,7 +1,8 @@
 """One HTTP connection: uvicorn's protocol, with bounds on all that a caller can make it hold.
 
 By itself, uvicorn buffers headers of any size, parses every pipelined request at once, keeps an
-unread reply for ever, and drops the body of a request that offers to upgrade.
+unread reply for ever, and drops the body of a request that offers to upgrade. It also lets a
+request run on after its caller has left. Here that cancels its task, as in gRPC.
 """
 
 import asyncio
@@ -78,6 +79,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._uploads, self._socket, self._waiting = uploads, connection, waiting
         self._application, self.app = self.app, self._answer
         self._unanswered = deque[RequestResponseCycle]()
+        self._running: asyncio.Task[Any] | None = None
         self._unparsed = b""
         self._header_bytes = self._body_bytes_due = self._reply_bytes = 0
 
@@ -89,7 +91,8 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         for cycle in self._unanswered:  # uvicorn tells only the newest, which may not be running
             cycle.disconnected = True
-            cycle.message_event.set()
+        if self._running:
+            self._running.cancel()
         super().connection_lost(exc)
         self._unanswered.clear()
         self.pipeline.clear()
@@ -170,14 +173,24 @@ class HttpProtocol(HttpToolsProtocol):
                 message = message | {"body": b""}
             await send(message)
 
-        if self.flow.write_paused:
-            await self.flow.drain()
-        await self._application(scope, receive, send_in_steps)
+        if self.closed.is_set():
+            return
+        self._running = asyncio.current_task()
+        try:
+            if self.flow.write_paused:
+                await self.flow.drain()
+            await self._application(scope, receive, send_in_steps)
+        except asyncio.CancelledError:
+            if not self.closed.is_set():
+                raise
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
-        self._reply_bytes = 0
-        super().on_response_complete()
+        self._running, self._reply_bytes = None, 0
+        if self.pipeline:
+            super().on_response_complete()  # which starts the next, or else a timer of its own
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()
         if self._unparsed and not self.pipeline:
             self._parse()
         self._account()
@@ -207,6 +220,3 @@ class HttpProtocol(HttpToolsProtocol):
         queued = len(self._unparsed) + _PARSED_REQUEST_BYTES * len(self.pipeline)
         self._backlog.is_awaited = not is_our_move
         self._backlog.resize(self._header_bytes + queued + unsent)
-
-    def timeout_keep_alive_handler(self) -> None:
-        """Does nothing, since `WaitingConnections` times every wait."""
