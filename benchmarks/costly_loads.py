@@ -83,8 +83,10 @@ async def packed_shape(server: Server) -> str:
 
     message = field(5, field(3, b"\1" * 60_000_000))
     async with grpc.aio.insecure_channel(server.address) as channel:
+        infer: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         try:
-            await channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(message)
+            await infer(message)
         except grpc.aio.AioRpcError as error:
             return str(error.code().name)
     return "OK"

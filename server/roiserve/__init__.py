@@ -48,8 +48,8 @@ def import_torchvision(
         model: On any backbone that PyTorch can export. Only ONNX Runtime can serve one that is not
             a feature pyramid on a ResNet, a ResNeXt or MobileNetV3-Large.
         out: A folder that is new or empty.
-        labels: Class names in order, with or without the background. By default they are COCO's
-            if the count fits, and otherwise numbers.
+        labels: Class names in order, with or without the background. By default they are
+            numbers.
     """
     from roiserve.convert.importers.rcnn.live import save_live_model
     from roiserve.system.files import whole_folder

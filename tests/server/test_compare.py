@@ -111,6 +111,19 @@ def test_a_photo_that_neither_side_can_read_is_left_out(server, photos, tmp_path
     assert "notes.jpg" in caplog.text
 
 
+def test_two_recordings_need_one_way_of_naming_their_classes(photos, tmp_path):
+    row = {"image_id": 10, "bbox": [0, 0, 5, 5], "score": 0.9}
+    images = [{"id": number, "file_name": f"{number}.png"} for number in (10, 11, 12)]
+    source = {"info": {"framework": "detectron2"}, "images": images}
+    a = saved(source | {"annotations": [row | {"category_id": 1}]}, tmp_path / "a.json")
+    b = saved([row | {"category_id": 7}], tmp_path / "b.json")
+    with pytest.raises(DataError, match="Pass --annotations to name them"):
+        compare(a, b, photos)
+    categories = [{"id": 7, "name": "dog"}, {"id": 3, "name": "cat"}]
+    data_set = saved({"images": images, "categories": categories}, tmp_path / "val.json")
+    assert compare(a, b, photos, "--annotations", data_set)[0] == 0
+
+
 ROW = {"image_id": 10, "category_id": 1, "bbox": [0, 0, 5, 5], "score": 0.9}
 
 

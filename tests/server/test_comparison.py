@@ -10,6 +10,7 @@ from pycocotools import mask as coco_masks
 from roiserve.comparison.answers import UNUSED, Answer
 from roiserve.comparison.gaps import gaps_between
 from roiserve.comparison.totals import EXACT, LOOSE, Comparison
+from roiserve.convert.precision_check import drift_between
 from roiserve_client import Box, Detection, Keypoint, Mask
 
 
@@ -91,9 +92,30 @@ def test_a_tie_of_scores_in_nms_is_no_difference_nor_is_what_its_winner_suppress
     assert comparison.agrees
 
 
+def test_a_rare_class_whose_boxes_have_all_moved_is_a_difference():
+    bikes = [replace(one, label="bike") for one in crowd(4)]
+    moved = [replace(one, box=Box(*np.add(one.box, 9).tolist())) for one in bikes]
+    assert not compared([*crowd(400), *bikes], [*crowd(400), *moved]).agrees
+    assert not compared(bikes, bikes[:2] + moved[2:]).agrees
+
+
+def test_lost_masks_are_a_difference_and_gained_ones_are_not():
+    whole = [cat(mask=top_rows(9))]
+    assert not compared(whole, [cat()]).agrees
+    assert compared([cat()], whole).agrees
+
+
+@pytest.mark.parametrize(("shift", "is_acceptable"), [(5, True), (30, False), (50, False)])
+def test_a_precision_that_moves_every_box_far_is_not_acceptable(shift, is_acceptable):
+    moved = [replace(x, box=Box(*np.add(x.box, [shift, 0] * 2).tolist())) for x in crowd(60)]
+    drift = drift_between([Answer(crowd(60), 0.05, 100)], [Answer(moved, 0.05, 100)])
+    assert drift.is_acceptable == is_acceptable
+
+
 @pytest.mark.parametrize(("height", "agrees"), [(50.001, True), (48, False)])
 def test_an_overlap_at_the_threshold_of_nms_is_no_difference(height, agrees):
-    assert compared([cat(), cat(0.6, (0, 0, 100, height))], [cat()]).agrees == agrees
+    others = [cat(), *crowd(3)]
+    assert compared([*others, cat(0.6, (0, 0, 100, height))], others).agrees == agrees
 
 
 def test_boxes_that_have_all_moved_are_not_near_ties():
@@ -128,7 +150,13 @@ def test_mask_overlap_is_pycocotools():
 
 
 @pytest.mark.parametrize(
-    ("point", "kind"), [((0.9, 0, 1), "matched"), ((1.1, 0, 2), "changed"), ((9, 9, 1), "near_tie")]
+    ("point", "kind"),
+    [
+        ((0.9, 0, 1), "matched"),
+        ((1.1, 0, 2), "changed"),
+        ((0, 0, 9), "changed"),
+        ((9, 9, 1), "near_tie"),
+    ],
 )
 def test_keypoints_are_compared(point, kind):
     a, b = (cat(keypoints=(Keypoint(*one), Keypoint(5, 5, 1))) for one in ((0, 0, 1), point))

@@ -163,8 +163,24 @@ def test_masks_alone_take_their_classes_from_the_class_pictures(tmp_path, tool):
     assert dict(zip(photo.labels, photo.boxes[:, 0], strict=True)) == {"cat": 20, "dog": 60}
 
 
-@pytest.mark.parametrize("channels", [1, 3])
-def test_each_blob_of_a_black_and_white_mask_is_an_object(tmp_path, channels):
-    pixels = np.uint8(255 * (numbered() > 0))[..., None].repeat(channels, 2).squeeze()
-    photo = only_photo(tmp_path, {"a_mask.png": png(pixels)})
+@pytest.mark.parametrize("form", ["grey", "rgb", "one bit", "zero and one", "palette", "soft"])
+def test_each_blob_of_a_binary_mask_is_an_object(tmp_path, form):
+    inside = numbered() > 0
+    soft = np.uint8(255 * inside)
+    soft[10, 20:40], soft[9, 20:40] = np.arange(200, 220), np.arange(40, 60)
+    picture = {
+        "grey": png(np.uint8(255 * inside)),
+        "rgb": png(np.uint8(255 * inside)[..., None].repeat(3, 2)),
+        "one bit": png(inside),
+        "zero and one": png(np.uint8(inside)),
+        "palette": png(np.uint8(inside), [0, 0, 0, 255, 0, 0]),
+        "soft": png(soft),
+    }[form]
+    photo = only_photo(tmp_path, {"a_mask.png": picture})
     assert photo.boxes.tolist() == [[20, 10, 40, 30], [60, 25, 100, 50]]
+
+
+def test_a_void_outline_is_no_object(tmp_path):
+    pixels = numbered()
+    pixels[5:8, :] = 255
+    assert len(only_photo(tmp_path, {"a_mask.png": png(pixels)}).labels) == 2

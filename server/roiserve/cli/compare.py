@@ -64,6 +64,10 @@ def compare(
         bool,
         Option("--loose", help="Allow for a GPU's rounding.", rich_help_panel=_COMPARING),
     ] = False,
+    boxes_only: Annotated[
+        bool,
+        Option("--boxes-only", help="Leave out masks and keypoints.", rich_help_panel=_COMPARING),
+    ] = False,
     min_score: Annotated[
         float | None,
         Option(
@@ -88,9 +92,10 @@ def compare(
 
     The status is 0 if they agree, and 1 if not.
     """
-    from roiserve.cli.sides import SideOptions
+    from roiserve.cli.sides import SideOptions, is_recording
     from roiserve.comparison import report
     from roiserve.comparison.side_by_side import prepare_folder
+    from roiserve.comparison.totals import EXACT, LOOSE, Comparison
 
     tune_process()
     files = find_photos(photos, skip=[draw])
@@ -99,10 +104,12 @@ def compare(
     options = SideOptions(
         device,
         min_score=min_score or 0.0,
+        boxes_only=boxes_only,
         annotations=annotations,
         connect=lambda server: connect(server, token_file, ca_file, cert_file, key_file),
     )
-    run = _run([a, b], files, options, loose)
+    comparison = Comparison(LOOSE if loose else EXACT, may_lack_extras=is_recording(b))
+    run = _run([a, b], files, options, comparison)
     if as_json:
         summary = {"a": run.sides[0], "b": run.sides[1], "min_score": run.min_score}
         print(json.dumps(summary | report.as_json(run.comparison), indent=2))
@@ -116,17 +123,19 @@ def compare(
 def compare_and_report(expected: str, found: str, photos: Sequence[Path]) -> "Comparison":
     """Compares a source's recording with its import, in float32 on the CPU, and reports."""
     from roiserve.cli.sides import SideOptions
+    from roiserve.comparison.totals import Comparison
 
-    run = _run([expected, found], photos, SideOptions("cpu", "fp32"), loose=False)
+    comparison = Comparison(may_lack_extras=True)  # an import drops a head only for --boxes-only
+    run = _run([expected, found], photos, SideOptions("cpu", "fp32"), comparison)
     _print(run._replace(sides=[Path(expected).stem, "the import"]))
     return run.comparison
 
 
-def _run(names: list[str], photos: Sequence[Path], options: "SideOptions", loose: bool) -> _Run:
+def _run(
+    names: list[str], photos: Sequence[Path], options: "SideOptions", comparison: "Comparison"
+) -> _Run:
     from roiserve.cli.sides import decode_options_of, open_sides
-    from roiserve.comparison.totals import EXACT, LOOSE, Comparison
 
-    comparison = Comparison(LOOSE if loose else EXACT)
     with ExitStack() as stack:
         sides, min_score = open_sides(names, photos, options, stack)
 
@@ -138,6 +147,8 @@ def _run(names: list[str], photos: Sequence[Path], options: "SideOptions", loose
         answered = with_progress(callers.map(ask_both, photos), len(photos), "Comparing")
         for photo, (expected, found) in answered:
             if expected and found:
+                if options.boxes_only:
+                    expected, found = expected.boxes_only(), found.boxes_only()
                 comparison.add(photo, expected, found)
             elif expected or found:
                 comparison.unanswered.append(photo)

@@ -24,6 +24,7 @@ class SideOptions(NamedTuple):
     device: str = "auto"
     precision: str = "auto"
     min_score: float = 0.0
+    boxes_only: bool = False
     annotations: Path | None = None
     connect: Callable[[str], Client] = Client
 
@@ -69,7 +70,7 @@ def open_sides(
     names: Sequence[str], photos: Sequence[Path], options: SideOptions, stack: ExitStack
 ) -> tuple[list[Side], float]:
     """The sides, which `stack` will close, and the lowest score that all of them can show."""
-    live = {name: _open(name, options, stack) for name in names if not _is_recording(name)}
+    live = {name: _open(name, options, stack) for name in names if not is_recording(name)}
     model = next((side.model for side in live.values()), None)
     sides: list[Side] = []
     min_score = options.min_score
@@ -80,6 +81,12 @@ def open_sides(
             recording = read_recording(Path(name), photos, model, options.annotations)
             sides.append(_RecordedSide(name, recording))
             min_score = max(min_score, recording.guessed_min_score)
+    numberings = {side.recording.numbering for side in sides if isinstance(side, _RecordedSide)}
+    if len(numberings) > 1:
+        raise DataError(
+            f"one file numbers its classes {max(numberings)}, and the other does not. Pass "
+            f"--annotations to name them, or compare each with the model."
+        )
     return sides, min_score
 
 
@@ -89,7 +96,7 @@ def decode_options_of(sides: Sequence[Side]) -> DecodeOptions:
     return DecodeOptions.of_model(model.bands, model.range) if model else AS_STORED
 
 
-def _is_recording(name: str) -> bool:
+def is_recording(name: str) -> bool:
     return Path(name).suffix.lower() == ".json" and not Path(name).is_dir()
 
 

@@ -1,6 +1,7 @@
 """What one side of a comparison found in one image."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from roiserve.core.images import Size
@@ -42,3 +43,14 @@ class Answer(NamedTuple):
         """The answer that a higher threshold would have given."""
         kept = [one for one in self.detections if one.score >= min_score]
         return Answer(kept, max(min_score, self.min_score), self.max_boxes)
+
+    def boxes_only(self) -> "Answer":
+        bare = [replace(one, mask=None, keypoints=None) for one in self.detections]
+        return self._replace(detections=bare)
+
+    @property
+    def extras(self) -> set[str]:
+        """What its objects have beside boxes."""
+        first = self.detections[0] if self.detections else None
+        has = {MASKS: first and first.mask, KEYPOINTS: first and first.keypoints}
+        return {name for name, value in has.items() if value}

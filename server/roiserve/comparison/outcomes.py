@@ -15,6 +15,7 @@ from roiserve_client import Detection
 _NMS_THRESHOLDS = np.arange(0.3, 0.81, 0.05)
 _IOU_ROUNDING = 1e-3
 _PEAK_ROUNDING = 0.01
+_LOGIT_PER_SCORE = 10  # a keypoint's score may be a logit, whose range is wider
 
 
 class Kind(StrEnum):
@@ -120,6 +121,8 @@ def _judge_extras(expected: Detection, found: Detection, tolerance: Tolerance) -
         max_offsets = np.maximum(tolerance.keypoint_pixels, tolerance.share_of_side * sides)
         moved = gaps.keypoints[(gaps.keypoints[:, :2] > max_offsets).any(1)]
         faults_are_ties += (moved[:, 2] <= _PEAK_ROUNDING).tolist()  # two peaks of one height
+        if (gaps.keypoints[:, 2] > max(_PEAK_ROUNDING, _LOGIT_PER_SCORE * tolerance.score)).any():
+            faults_are_ties.append(False)
     kind = Kind.MATCHED
     if faults_are_ties:
         kind = Kind.NEAR_TIE if all(faults_are_ties) else Kind.CHANGED

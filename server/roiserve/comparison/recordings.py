@@ -3,6 +3,7 @@
 It may be what our recording script writes, COCO results, or the output of `roiserve detect --json`.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,13 +16,13 @@ from roiserve.comparison.answers import UNUSED, Answer
 from roiserve.core.errors import DataError
 from roiserve.core.masks import compress_runs
 from roiserve.spec import faults_of
-from roiserve.spec.coco import are_coco_names
 from roiserve.system.documents import parse_json
 from roiserve_client import Box, Detection, Keypoint, Mask, Model
 from roiserve_client.embedding import ids_by_file_name, ids_from_names, run_lengths
 
 _USUAL_MIN_SCORES = (0.5, 0.3, 0.05, 0.0)
 _USUAL_MAX_BOXES = 100
+_VISIBILITY_FLAGS = {0, 1, 2}
 _PASS_ANNOTATIONS = "Pass --annotations with the data set that it was made from."
 
 
@@ -56,7 +57,10 @@ class CocoRow(_Record):
         x, y, width, height = self.bbox
         if len(self.keypoints) % 3:
             raise ValueError("keypoints must be three numbers each")
-        points = (Keypoint(*self.keypoints[at : at + 3]) for at in range(0, len(self.keypoints), 3))
+        xs, ys, scores = (self.keypoints[start::3] for start in range(3))
+        if set(scores) <= _VISIBILITY_FLAGS:
+            scores = [math.nan] * len(scores)  # which compare as neither near nor far
+        points = map(Keypoint, xs, ys, scores)
         mask = self.segmentation.mask() if self.segmentation else None
         box = Box(x, y, x + width, y + height)
         return Detection(label, self.score, box, mask=mask, keypoints=tuple(points) or None)
@@ -119,6 +123,8 @@ class Recording(NamedTuple):
     answers: Mapping[Path, Answer]
     guessed_min_score: float
     """The threshold that the file seems to be cut at, or 0 if it states its own."""
+    numbering: str = ""
+    """How it numbers its classes, in words. Empty if their names are known."""
 
 
 def read_recording(
@@ -132,6 +138,8 @@ def read_recording(
             return _from_detect(entries, photos, path)
         if isinstance(content, dict):
             file = _CocoFile.model_validate(content)
+            if annotations:
+                file.categories = _read_index(annotations).categories
             return _from_coco(file, file.image_ids(photos, path), model)
         rows = TypeAdapter(list[CocoRow]).validate_python(content)
         if annotations:
@@ -185,7 +193,10 @@ def _from_coco(file: _CocoFile, ids: Mapping[Path, int | str], model: Model | No
         for photo, image_id in ids.items()
     }
     scores = [[row.score for row in rows] for rows in by_image.values()]
-    return _with_limits(found, file.info, scores)
+    recording = _with_limits(found, file.info, scores)
+    if model or file.categories:
+        return recording
+    return recording._replace(numbering=f"as {file.info.framework or 'COCO results'} would")
 
 
 def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
@@ -193,6 +204,9 @@ def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
     numbers, framework = {row.category_id for row in file.annotations}, file.info.framework
     names = {category.id: category.name for category in file.categories}
     if not model:
+        if framework:  # which numbers a data set's categories in order
+            in_order = (names[category] for category in sorted(names))
+            names = dict(enumerate(in_order, _first_class(framework)))
         return {number: names.get(number, str(number)) for number in numbers}
     if framework:  # the numbers are those of the source's head, which may have spare classes
         return dict.fromkeys(numbers, UNUSED) | _labels_in_head(file.info, model)
@@ -206,15 +220,17 @@ def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
 
 
 def _labels_in_head(info: _Info, model: Model) -> dict[int, str]:
-    """The label for each named class of the source's head. Only torchvision counts from 1."""
-    first = 1 if info.framework == "torchvision" else 0
+    """The label for each named class of the source's head."""
+    first = _first_class(info.framework)
     # An import that leaves classes out keeps their places in its category ids. Without gaps, those
     # ids may be COCO's.
-    has_gaps = bool(first) or not are_coco_names(model.labels)
-    if info.classes:
-        has_gaps = info.classes > len(model.labels)
+    has_gaps = info.classes != len(model.labels)
     ids = model.category_ids if has_gaps else range(1, len(model.labels) + 1)
     return {number - 1 + first: label for number, label in zip(ids, model.labels, strict=True)}
+
+
+def _first_class(framework: str | None) -> int:
+    return 1 if framework == "torchvision" else 0
 
 
 def _with_limits(

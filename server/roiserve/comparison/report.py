@@ -31,6 +31,8 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "classes": {label: by_name(one) for label, one in sorted(comparison.by_class.items())},
         "largest_differences": asdict(comparison.largest),
         "worst_photos": [{"file": str(x.photo), **by_name(x.counts)} for x in comparison.worst],
+        "only_in_a": sorted(comparison.only_expected),
+        "only_in_b": sorted(comparison.only_found),
         "unanswered": list(map(str, comparison.unanswered)),
     }
 
@@ -43,6 +45,9 @@ def as_lines(comparison: Comparison) -> Iterator[str]:
         yield f"Largest differences: {describe_gaps(comparison.largest)}."
     if count := comparison.counts[Kind.AT_THRESHOLD]:
         yield f"Not compared, since they are at the lowest score or the cap on boxes: {count:,}."
+    for side, extras in (("A", comparison.only_expected), ("B", comparison.only_found)):
+        if extras:
+            yield f"Not compared, since only {side} has them: {' and '.join(sorted(extras))}."
     if comparison.has_too_many_ties:
         yield "There are too many near ties for rounding to explain, so they count as differences."
     if comparison.differences:
@@ -95,6 +100,8 @@ def _conclusion(comparison: Comparison) -> str:
         return f"They differ: only one side has an answer for {len(missed):,}, such as {missed[0]}."
     if not comparison.objects:
         return f"Neither side found anything in {photos}, which proves nothing."
+    if comparison.has_lost_extras:
+        return "They differ: B lacks outputs that A has. If that is meant, pass --boxes-only."
     if comparison.agrees:
         return f"They agree: {comparison.counts[Kind.MATCHED]:,} match, of {objects}."
     return f"They differ: {comparison.differences:,} are not the same, of {objects}."

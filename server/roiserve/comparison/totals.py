@@ -14,6 +14,7 @@ EXACT = Tolerance()
 LOOSE = Tolerance(score=0.02, pixels=1, share_of_side=0.02, mask_iou=0.9, share_of_objects=0.05)
 """For a side that has run in fp16 or TF32, as on a GPU."""
 MAX_SHARE_OF_NEAR_TIES = 0.02
+_TIES_BY_CHANCE = 2  # one tie can leave an object alone on each side
 _MAX_WORST_PHOTOS = 20
 
 
@@ -50,8 +51,11 @@ class PhotoOutcomes(NamedTuple):
 class Comparison:
     """Adds up photos as they come, and keeps the objects of only the worst ones."""
 
-    def __init__(self, tolerance: Tolerance = EXACT) -> None:
-        self.tolerance = tolerance
+    def __init__(self, tolerance: Tolerance = EXACT, may_lack_extras: bool = False) -> None:
+        """`may_lack_extras` excuses a found side without masks, as a recording may well be."""
+        self.tolerance, self._may_lack_extras = tolerance, may_lack_extras
+        self.only_expected, self.only_found = set[str](), set[str]()
+        """The extras that one side gives and the other does not."""
         self.photos = 0
         self.by_class = defaultdict[str, Counter[Kind]](Counter)
         self.largest = LargestGaps()
@@ -61,6 +65,9 @@ class Comparison:
 
     def add(self, photo: Path, expected: Answer, found: Answer) -> None:
         self.photos += 1
+        if expected.detections and found.detections:
+            self.only_expected |= expected.extras - found.extras
+            self.only_found |= found.extras - expected.extras
         outcomes = outcomes_of(expected, found, self.tolerance)
         for outcome in outcomes:
             self.by_class[outcome.label][outcome.kind] += 1
@@ -85,7 +92,17 @@ class Comparison:
         """One moved box looks like a near tie. Many mean that the sides place boxes differently."""
         ties, matched = self.counts[Kind.NEAR_TIE], self.counts[Kind.MATCHED]
         share = MAX_SHARE_OF_NEAR_TIES + self.tolerance.share_of_objects
-        return ties > min(matched, max(2, share * self.objects))
+        if ties > min(matched / 2, max(_TIES_BY_CHANCE, share * self.objects)):
+            return True
+        # Each class has its own box regression, so a rare one can be wrong alone.
+        return any(
+            counts[Kind.NEAR_TIE] > max(_TIES_BY_CHANCE, counts[Kind.MATCHED] / 2)
+            for counts in self.by_class.values()
+        )
+
+    @property
+    def has_lost_extras(self) -> bool:
+        return bool(self.only_expected) and not self._may_lack_extras
 
     @property
     def differences(self) -> int:
@@ -96,4 +113,4 @@ class Comparison:
     def agrees(self) -> bool:
         """Two empty answers prove nothing, so they do not agree."""
         is_close = self.differences <= self.tolerance.share_of_objects * self.objects
-        return is_close and self.objects > 0 and not self.unanswered
+        return is_close and self.objects > 0 and not (self.unanswered or self.has_lost_extras)

@@ -1,6 +1,7 @@
 """Measures how far a lower precision moves a model's answers, and whether that may be served."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
@@ -26,7 +27,7 @@ _CONFIDENT_SCORE, _OBJECTS_WANTED, _MIN_OBJECTS = 0.3, 50, 10
 _STILL_THE_SAME_OBJECT = Tolerance(
     score=0, share_of_score=0.25, pixels=2, share_of_side=0.15, mask_iou=0.7
 )
-_MIN_SHARE_KEPT = 0.9
+_MIN_SHARE_KEPT, _MAX_SHARE_OF_TIES = 0.9, 0.1
 
 
 class Drift(NamedTuple):
@@ -83,5 +84,7 @@ def drift_between(exact: Sequence[Answer], rounded: Sequence[Answer]) -> Drift:
         for outcome in outcomes_of(a.above(min_score), b.above(min_score), _STILL_THE_SAME_OBJECT)
         if outcome.kind is not Kind.AT_THRESHOLD
     ]
-    kept = sum(outcome.kind in (Kind.MATCHED, Kind.NEAR_TIE) for outcome in outcomes)
+    kinds = Counter(outcome.kind for outcome in outcomes)
+    # A box that has simply moved looks like a near tie, so only a few of those are believed.
+    kept = kinds[Kind.MATCHED] + min(kinds[Kind.NEAR_TIE], int(_MAX_SHARE_OF_TIES * len(outcomes)))
     return Drift(len(outcomes), kept, [outcome.gaps for outcome in outcomes if outcome.gaps])

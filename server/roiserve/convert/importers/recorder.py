@@ -40,7 +40,7 @@ class Source(NamedTuple):
     detect: Callable[[Path], Iterable[dict[str, Any]]]
     """Gives the COCO annotations for an image file, without their `image_id`."""
     classes: int | None = None
-    """How many torchvision's head has, which shows whether its numbers have COCO's gaps."""
+    """How many its head has, which shows whether the import has left some out."""
 
 
 def load_torchvision(checkpoint: Path, config: Path | None) -> Source:
@@ -115,7 +115,9 @@ def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
         return coco_annotations(*boxes, found.get("pred_masks"), found.get("pred_keypoints"))
 
     limits = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
-    return Source("detectron2", detectron2.__version__, *limits, detect)
+    return Source(
+        "detectron2", detectron2.__version__, *limits, detect, cfg.MODEL.ROI_HEADS.NUM_CLASSES
+    )
 
 
 def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:
@@ -144,8 +146,10 @@ def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:
         found = result.pred_instances
         return coco_annotations(found.labels, found.scores, found.bboxes, found.get("masks"))
 
-    limits = next(part.roi_head.test_cfg for part in model.modules() if hasattr(part, "roi_head"))
-    return Source("mmdetection", mmdet.__version__, limits.score_thr, limits.max_per_img, detect)
+    roi_head = next(part.roi_head for part in model.modules() if hasattr(part, "roi_head"))
+    limits = roi_head.test_cfg.score_thr, roi_head.test_cfg.max_per_img
+    heads = (part for part in roi_head.bbox_head.modules() if hasattr(part, "num_classes"))
+    return Source("mmdetection", mmdet.__version__, *limits, detect, next(heads).num_classes)
 
 
 def save_stored_config(checkpoint: Path, folder: Path) -> Path:

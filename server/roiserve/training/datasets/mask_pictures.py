@@ -1,6 +1,7 @@
 """Masks as pictures, where each pixel holds its object's number, as in VOC and Penn-Fudan."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,16 +12,16 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from roiserve.core.boxes import iou
 from roiserve.core.images import Size
 from roiserve.images.limits import MAX_PIXELS
 from roiserve.training.datasets.outlines import extent_of
 from roiserve.training.datasets.photos import Annotation, Mark
-from roiserve.training.datasets.text import Faults, essential, read_lines
+from roiserve.training.datasets.text import UNREADABLE, Faults, essential, read_lines
 from roiserve.training.datasets.tree import CLASS_MASKS, OBJECT_MASKS, Tree
+from roiserve_client.embedding import iou
 
-_VOC_VOID = 255
-_BLACK_AND_WHITE = (0, 255, -(1 << 24))  # in grey, and in RGB as `_packed` gives it
+_WHITE = 255
+_MAX_SHARE_OF_SOFT_EDGES = 0.5
 _MAX_OBJECTS = 10_000
 _MIN_IOU_WITH_ITS_BOX = 0.5
 _Numbers = NDArray[np.int64]
@@ -35,10 +36,11 @@ class _Object(NamedTuple):
 def read_mask_pictures(tree: Tree, faults: Faults) -> list[Annotation]:
     """Annotations for a folder that has masks and no boxes."""
     annotations, class_names = [], cache(_class_names)
+    by_blobs = are_binary(tree.masks)
     for path, stem in tree.masks.items():
         names = class_names(_beside_mask_folder(path)) if OBJECT_MASKS in path.parts else {}
         with faults.leaving_out(path):
-            size, objects = _objects_in(path)
+            size, objects = _objects_in(path, by_blobs)
             labels = _labels(path, size, objects, names)
             marks = [
                 Mark(label, extent_of(one.rle), segmentation=one.rle)
@@ -48,14 +50,14 @@ def read_mask_pictures(tree: Tree, faults: Faults) -> list[Annotation]:
     return annotations
 
 
-def with_masks(annotation: Annotation, path: Path, faults: Faults) -> Annotation:
+def with_masks(annotation: Annotation, path: Path, by_blobs: bool, faults: Faults) -> Annotation:
     """Gives each box that has no mask the object in this picture that fills it best."""
     marks = list(annotation.marks)
     bare = [row for row, mark in enumerate(marks) if not mark.segmentation]
     if not bare:
         return annotation
     with faults.leaving_out(path):
-        size, objects = _objects_in(path)
+        size, objects = _objects_in(path, by_blobs)
         scale = np.tile(np.divide((annotation.frame or size)[::-1], size[::-1]), 2)
         boxes = np.array([marks[row].box for row in bare])
         best_overlaps = np.full(len(boxes), _MIN_IOU_WITH_ITS_BOX)
@@ -70,11 +72,11 @@ def with_masks(annotation: Annotation, path: Path, faults: Faults) -> Annotation
     return replace(annotation, marks=marks)
 
 
-def _objects_in(path: Path) -> tuple[Size, list[_Object]]:
+def _objects_in(path: Path, by_blobs: bool) -> tuple[Size, list[_Object]]:
     """The picture's size, and each object's run lengths, from one pass over its pixels."""
-    numbers, _ = _read_numbers(path)
-    if OBJECT_MASKS not in path.parts and np.isin(numbers, _BLACK_AND_WHITE).all():
-        numbers, _ = ndimage.label(numbers, structure=np.ones((3, 3)))  # each blob is an object
+    numbers = _object_numbers(path)
+    if by_blobs:
+        numbers, _ = ndimage.label(numbers, structure=np.ones((3, 3)))
     size, pixels = Size(*numbers.shape), numbers.ravel(order="F")
     starts = np.flatnonzero(np.diff(pixels, prepend=-1))
     ends, owners = np.append(starts[1:], size.area), pixels[starts]
@@ -82,14 +84,35 @@ def _objects_in(path: Path) -> tuple[Size, list[_Object]]:
     present, firsts = np.unique(owners[by_owner], return_index=True)
     if len(present) > _MAX_OBJECTS:
         raise ValueError(f"it has more than {_MAX_OBJECTS:,} different values, so is not a mask")
-    ignored = (0, _VOC_VOID) if OBJECT_MASKS in path.parts else (0,)
     objects = []
     for number, own in zip(present.tolist(), np.split(by_owner, firsts[1:]), strict=True):
-        if number not in ignored:
+        if number:
             edges = np.stack([starts[own], ends[own]], axis=1).ravel()
             counts = np.diff(edges, prepend=0, append=size.area).tolist()
             objects.append(_Object({"size": size, "counts": counts}, int(edges[0])))
     return size, objects
+
+
+def are_binary(masks: Iterable[Path]) -> bool:
+    """Whether a folder's masks only tell foreground from background, so each blob is an object."""
+    for path in masks:
+        with suppress(*UNREADABLE):  # it is reported when it is read for its objects
+            if OBJECT_MASKS in path.parts or np.count_nonzero(np.unique(_object_numbers(path))) > 1:
+                return False
+    return True
+
+
+def _object_numbers(path: Path) -> _Numbers:
+    """[height, width], with 0 for the background, a void outline and the outside of soft edges."""
+    numbers = _read_numbers(path)[0]
+    is_white = numbers == _WHITE
+    others = numbers[(numbers != 0) & ~is_white]
+    are_counted = len(others) > 0 and others.max() == len(np.unique(others)) < _WHITE - 1
+    if OBJECT_MASKS in path.parts or are_counted:
+        return np.where(is_white, 0, numbers)
+    if 0 < len(others) < _MAX_SHARE_OF_SOFT_EDGES * is_white.sum() and others.min() > 0:
+        return np.asarray(_WHITE * (numbers > _WHITE // 2), np.int64)
+    return numbers
 
 
 def _read_numbers(path: Path) -> tuple[_Numbers, _Numbers]:
@@ -98,9 +121,11 @@ def _read_numbers(path: Path) -> tuple[_Numbers, _Numbers]:
         with Image.open(path, formats=["PNG"]) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            colours = _packed(np.asarray(picture.convert("RGB")))
-            has_numbers = len(picture.getbands()) == 1
-            return np.asarray(picture, np.int64) if has_numbers else colours, colours
+            rgb = np.asarray(picture.convert("RGB"))
+            if len(picture.getbands()) == 1:
+                return np.asarray(picture, np.int64), _packed(rgb)
+            is_grey = (rgb == rgb[..., :1]).all()
+            return rgb[..., 0].astype(np.int64) if is_grey else _packed(rgb), _packed(rgb)
     except Image.DecompressionBombError as error:
         raise ValueError(error) from None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from roiserve.core.errors import DataError
 from roiserve.training.datasets.coco import read_coco
 from roiserve.training.datasets.labelme import IGNORED_REGION, read_labelme
-from roiserve.training.datasets.mask_pictures import read_mask_pictures, with_masks
+from roiserve.training.datasets.mask_pictures import are_binary, read_mask_pictures, with_masks
 from roiserve.training.datasets.photos import Annotation, LabelledPhoto, labelled
 from roiserve.training.datasets.splits import listed_splits
 from roiserve.training.datasets.text import Faults
@@ -40,6 +40,7 @@ def read_dataset(root: Path) -> Dataset:
     layout, annotations = _read_annotations(tree, faults)
     splits, by_photo = listed_splits(tree, faults), _by_photo(tree, annotations, faults)
     masks = {} if layout == _MASKS_ALONE else _masks_by_photo(tree)
+    by_blobs = are_binary(masks.values())
     has_training_list = any(names - {"val", "test"} for names in splits.values())
 
     photos: dict[Path, LabelledPhoto] = {}
@@ -47,7 +48,9 @@ def read_dataset(root: Path) -> Dataset:
         places = (tree.split_of(path), *(tree.split_of(a.source) for a in (annotation, *others)))
         named = (*places, *(one.split for one in (annotation, *others)))
         splits[path] = splits.get(path, set()) | set(filter(None, named))
-        whole = with_masks(annotation, masks[path], faults) if path in masks else annotation
+        whole = annotation
+        if path in masks:
+            whole = with_masks(annotation, masks[path], by_blobs, faults)
         if has_training_list and not splits[path]:
             faults.append(f"{annotation.source}: {path.name} is left out, since no split lists it")
         elif photo := labelled(path, whole, faults):
