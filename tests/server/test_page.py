@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from roiserve.api.origins import Origins
 from roiserve.api.ports import Listening
 from roiserve.api.security import Tokens
 from roiserve.engines.plan import PlanOptions
@@ -176,6 +177,18 @@ def test_it_asks_for_a_token_and_never_shows_it(browser, tmp_path):
 
 
 @pytest.mark.usefixtures("seeded_hub")
+def test_another_sites_page_can_call_only_if_it_is_allowed(browser):
+    call = """url => fetch(`${url}v1/detect`, {method: "POST", headers: {"x-request-id": "a"}})
+        .then(reply => reply.headers.get("x-request-id"), () => "blocked")"""
+    with scene() as strict, browser.new_page() as page:
+        site = strict.server.metrics_url.removesuffix("/metrics")
+        page.goto(f"{site}/livez")
+        assert page.evaluate(call, strict.server.http_url) == "blocked"
+        assert strict.value("roiserve_refusals_total", model="", reason="foreign_origin") == 1
+        with scene(listening=Listening(http_port=0, origins=Origins((site,)))) as allowing:
+            assert page.evaluate(call, allowing.server.http_url) == "a"
+
+
 def test_labels_and_names_stay_text(browser, spec, tmp_path):
     markup = "<b>bold&amp;"
     folder = write_model(tmp_path / "model", small_spec(spec.backbone, [markup]))

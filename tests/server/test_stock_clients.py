@@ -175,8 +175,8 @@ def test_faulty_tensors_are_named():
                 "start with their length",
             ),
             ({"outputs": [{"name": "masks"}]}, "boxes, scores, labels, not 'masks'"),
-            ({"parameters": {"min_score": {"string_param": "high"}}}, "of type float, not 'high'"),
-            ({"parameters": {"max_boxes": {"double_param": 1.5}}}, "of type int"),
+            ({"parameters": {"min_score": {"string_param": "high"}}}, "'high' is neither a number"),
+            ({"parameters": {"max_boxes": {"double_param": 1.5}}}, "be a valid integer"),
             ({"parameters": {"min_scor": {"double_param": 0.9}}}, "timeout, not 'min_scor'"),
             ({"tensor": {"parameters": {"boxes_only": FALSE}}}, "give it to the request itself"),
             (
