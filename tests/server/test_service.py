@@ -168,7 +168,7 @@ def test_a_response_names_its_weights(server, client, model_folder):
 
 def test_every_file_from_cameras_and_editors_is_answered(client, shared):
     manifest = json.loads((shared / "images" / "manifest.json").read_text())["files"]
-    results = client.detect_batch(shared / "images" / one["file"] for one in manifest)
+    results = client.detect_batch([shared / "images" / one["file"] for one in manifest], page=1)
     assert [(r.width, r.height) for r in results] == [(m["width"], m["height"]) for m in manifest]
 
 

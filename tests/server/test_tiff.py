@@ -129,6 +129,17 @@ def test_faxes(gdal, compress, photometric):
     assert (rgb(data) == 255 * (is_set == (photometric == "minisblack"))).all()
 
 
+def test_a_jpeg_of_twelve_bits(gdal):
+    data, expected = gdal(16 * PHOTO.astype(int), "uint16", compress="jpeg", nbits=12)
+    assert np.abs(rgb(data) - expected / 4095 * 255).max() <= 1
+
+
+def test_jpeg_xl():
+    """rasterio's GDAL cannot write it."""
+    tifffile.imwrite(file := io.BytesIO(), PHOTO, compression="jpegxl", tile=(32, 48))
+    assert np.array_equal(rgb(file.getvalue()), PHOTO)
+
+
 def test_half_floats_and_a_palette(gdal):
     data, _ = gdal(PHOTO / 256, "float32", nbits=16)
     assert np.array_equal(rgb(data, range=(0, 255 / 256)), PHOTO)

@@ -63,7 +63,7 @@ def _png_turn(chunks: dict[bytes, memoryview]) -> Turn:
 
 
 def _png_text(chunk: memoryview) -> bytes:
-    kind, text = chunk[4:8], bytes(chunk[8:-4][:_MAX_TEXT_BYTES]).partition(b"\0")[2]
+    kind, text = bytes(chunk[4:8]), bytes(chunk[8:-4][:_MAX_TEXT_BYTES]).partition(b"\0")[2]
     if kind == b"iTXt":  # after its flags come its language and its translated key
         is_compressed, text = bool(text[0]), text[2:].split(b"\0", 2)[2]
     elif is_compressed := kind == b"zTXt":

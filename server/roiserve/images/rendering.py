@@ -76,7 +76,7 @@ def render_picture(picture: Image.Image, options: DecodeOptions) -> Image.Image:
     has_alpha = picture.has_transparency_data
     if options.bands or options.range:
         mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
-        samples = np.atleast_3d(picture.convert(f"{mode}A" if has_alpha else mode))
+        samples = np.atleast_3d(np.asarray(picture.convert(f"{mode}A" if has_alpha else mode)))
         renderer = Renderer(SampleLayout(COLOURS_BY_COUNT[samples.shape[2]], bits=8), options)
         return renderer.render(samples[..., renderer.bands])
     if not has_alpha:
