@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from roiserve.core.boxes import area, clipped, shared_area
+import roiserve
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Crop, Size
 from roiserve.core.instances import KEYPOINTS, MASKS, Instances
 from roiserve.images.sizing import FixedSizing, Sizing
 from roiserve.images.tiles import pieces_of, tiles_of
 from roiserve.service.merging import merge
+from roiserve_client._merge.boxes import area, clipped, shared_area
 
 SIZING, IMAGE = Sizing(300, 400, 32, True), Size(800, 1000)
 PIECES = pieces_of(IMAGE, 400, SIZING)  # columns start at 0, 300 and 600
@@ -43,8 +44,8 @@ def in_tiles(crop, share):
     return 0.9 * (crop != WHOLE)
 
 
-def assert_finds(by_piece, objects, size=IMAGE):
-    merged = merge(by_piece, size)
+def assert_finds(by_piece, objects):
+    merged = merge(by_piece)
     assert sorted(merged.boxes.tolist()) == sorted(map(list, objects))
     assert merged.scores.min() > 0.5
     return merged
@@ -103,8 +104,8 @@ def test_what_a_better_view_denies_scores_low():
     small, in_overlap = [(100, 50, 130, 80)], [(370, 50, 400, 80)]
     only_whole = found_by(lambda crop, share: 0.9 * (crop == WHOLE), small)
     only_at_an_edge = found_by(lambda crop, share: 0.9 * (crop == PIECES[1]), in_overlap)
-    assert merge(only_whole, IMAGE).scores < 0.1
-    assert merge(only_at_an_edge, IMAGE).scores < 0.5
+    assert merge(only_whole).scores < 0.1
+    assert merge(only_at_an_edge).scores < 0.5
 
 
 def test_a_stitched_object_has_all_of_its_mask_and_the_surest_keypoints():
@@ -132,11 +133,11 @@ def test_scattered_objects_come_back_once_each(seed):
         for cell in cells
     ]
     pieces = pieces_of(size, int(random.integers(200, 600)), SIZING)
-    assert_finds(found_by(lambda crop, share: 0.9, objects, pieces), objects, size)
+    assert_finds(found_by(lambda crop, share: 0.9, objects, pieces), objects)
 
 
 def test_nothing_found_is_an_empty_result():
-    assert not merge(found_by(lambda crop, share: 0, [(0, 0, 9, 9)]), IMAGE)
+    assert not merge(found_by(lambda crop, share: 0, [(0, 0, 9, 9)]))
 
 
 def test_a_fragment_that_stops_short_of_its_edge_does_not_remove_a_long_object():
@@ -149,4 +150,43 @@ def test_a_fragment_that_stops_short_of_its_edge_does_not_remove_a_long_object()
 def test_a_long_object_that_only_the_whole_image_shows_keeps_its_score():
     size, long = Size(3000, 4000), [1000, 1000, 1900, 1400]
     pieces = pieces_of(size, 768, SIZING)
-    assert_finds(found_by(lambda crop, _: 0.9 * (crop == pieces[0]), [long], pieces), [long], size)
+    assert_finds(found_by(lambda crop, _: 0.9 * (crop == pieces[0]), [long], pieces), [long])
+
+
+def lines_found(lines, whole_sees_them):
+    """A perfect model's boxes for thin lines, each given by its two ends, and their true boxes."""
+    traces = [np.linspace(*ends, 2000).round() for ends in lines]
+
+    def boxes_in(crop):
+        parts = (one[((one >= crop[:2]) & (one < crop[2:])).all(1)] - crop[:2] for one in traces)
+        return [(*part.min(0), *part.max(0) + 1) for part in parts if len(part)]
+
+    by_piece = {}
+    for crop in pieces_of(IMAGE, 200, SIZING):
+        boxes = np.float32(boxes_in(crop) if whole_sees_them or crop != WHOLE else [])
+        scores, classes = np.full(len(boxes), 0.9, np.float32), np.zeros(len(boxes), np.int64)
+        by_piece[crop] = Instances(boxes.reshape(-1, 4), scores, classes, ["cable"])
+    return by_piece, boxes_in(WHOLE)
+
+
+@pytest.mark.parametrize("whole_sees_them", [False, True])
+@pytest.mark.parametrize("length", [120, 700])
+def test_a_thin_object_at_any_slant_is_one_object(length, whole_sees_them):
+    for angle in np.radians(range(0, 180, 5)):
+        reach = length / 2 * np.array([np.cos(angle), np.sin(angle)])
+        line = np.subtract((490, 410), reach), np.add((490, 410), reach)
+        merged = assert_finds(*lines_found([line], whole_sees_them))
+        assert merged.scores == pytest.approx([0.9])
+
+
+@pytest.mark.parametrize(
+    "other", [((70, 190), (770, 720)), ((100, 700), (900, 90))], ids=["beside", "across"]
+)
+def test_two_slanted_objects_stay_two(other):
+    assert_finds(*lines_found([((140, 100), (840, 630)), other], whole_sees_them=False))
+
+
+def test_the_slanted_cable_is_one_object(shared):
+    with roiserve.load(str(shared / "inputs/extent"), device="cpu") as model:
+        (cable,) = model.detect(shared / "inputs/rasters/slanted.png", tile=256).detections
+    assert cable.box == pytest.approx((96, 96, 905, 905), abs=8)

@@ -3,6 +3,9 @@
 The two are released together. Other programs should not import this module, which may change.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from roiserve_client._bands import (
     Range,
     automatic_range,
@@ -34,11 +37,24 @@ from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import model_named
 from roiserve_client._text import printable
 from roiserve_client._tiff_pages import is_tiff, tiff_pages
+from roiserve_client._tiles import MIN_TILE, tile_shape, tile_starts
+
+if TYPE_CHECKING:
+    from roiserve_client._merge import Pieces, iou, merge_pieces, surest_keypoints
+else:
+
+    def __getattr__(name: str) -> object:
+        """The merge is loaded on first use, so that a command starts without NumPy."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("roiserve_client._merge"), name)
+
 
 __all__ = [
     "CALLER_HEADER",
     "COMMANDS",
     "DEFAULT_SERVER",
+    "MIN_TILE",
     "OTHER_CLASSES",
     "PHOTO_SUFFIXES",
     "REQUEST_ID_HEADER",
@@ -46,6 +62,7 @@ __all__ = [
     "LocalClient",
     "Mask",
     "Outlined",
+    "Pieces",
     "Range",
     "as_a_program",
     "automatic_range",
@@ -58,8 +75,10 @@ __all__ = [
     "find_photos",
     "ids_by_file_name",
     "ids_from_names",
+    "iou",
     "is_tiff",
     "is_transparency",
+    "merge_pieces",
     "messages",
     "model_named",
     "new_parser",
@@ -73,7 +92,10 @@ __all__ = [
     "run_command",
     "run_lengths",
     "strips",
+    "surest_keypoints",
     "tiff_pages",
+    "tile_shape",
+    "tile_starts",
     "to_eight_bits",
     "with_progress",
 ]

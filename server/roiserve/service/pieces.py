@@ -113,7 +113,7 @@ class ImageRunner:
         with call.span("reply"):
             crops = pieces_of(call.image_size, work.selection.tile, work.version.sizing)
             by_crop = {crop: results[crop].instances for crop in crops}
-            merging = partial(merge, by_crop, call.image_size)
+            merging = partial(merge, by_crop)
             instances = await self._merging.run(merging, call.caller)
         batch_size = max(result.batch_size for result in results.values())
         return ImageResult(call.image_size, instances, batch_size)
