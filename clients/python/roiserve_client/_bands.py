@@ -5,7 +5,7 @@ The server and the client share it, so that a scene looks the same whoever reads
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -96,12 +96,18 @@ def automatic_range(samples: Samples, bits: int, no_data: float | None = None) -
 
     Sensors store 10 to 14 bits, or temperatures, in 16, which would be almost flat.
     """
+    return scene_range([samples], bits, no_data)
+
+
+def scene_range(parts: Iterable[Samples], bits: int, no_data: float | None = None) -> Range:
+    """The `automatic_range` of all the parts together. With 8 bits or fewer, none is read."""
     import numpy as np
 
     if bits > 8:
         counts = np.zeros(1 << 16, np.int64)
-        for rows in strips(samples):
-            counts += np.bincount(samples[rows].ravel(), minlength=len(counts))
+        for samples in parts:
+            for rows in strips(samples):
+                counts += np.bincount(samples[rows].ravel(), minlength=len(counts))
         counts[np.arange(len(counts)) == no_data] = 0
         if len(used := np.flatnonzero(counts)):
             for low, high in ((used[0], used[-1]), _without_outliers(counts)):

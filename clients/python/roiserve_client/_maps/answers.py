@@ -1,0 +1,61 @@
+"""Keeps a model's answers for a raster's windows, and merges them into the raster's objects."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+
+from roiserve_client._maps.masks import union
+from roiserve_client._maps.raster import Window
+from roiserve_client._merge import Pieces, merge_pieces, surest_keypoints
+from roiserve_client._merge.boxes import Array
+from roiserve_client._results import Box, Detection, Keypoint
+
+
+class Answer:
+    """One window's objects in the raster's frame. They are arrays, since there may be millions."""
+
+    def __init__(
+        self, window: Window, found: Sequence[Detection] = (), shown_at: tuple[int, int] = (1, 1)
+    ) -> None:
+        """`shown_at` is the width and the height of the image that the objects were found in."""
+        scale, origin = np.divide(window.size, shown_at), np.array(window[:2])
+        corners = np.array([one.box for one in found]).reshape(-1, 2, 2)
+        self.window = window
+        self.boxes = (corners * scale + origin).reshape(-1, 4)
+        self.scores = np.array([one.score for one in found])
+        self.class_ids = np.array([one.class_id for one in found], np.int64)
+        self.masks = [(one.mask, window) for one in found if one.mask]
+        self.keypoints = [
+            np.array(one.keypoints) * (*scale, 1) + (*origin, 0) for one in found if one.keypoints
+        ]
+
+
+def merged_objects(
+    answers: Sequence[Answer], labels: Sequence[str], min_scores: Mapping[str, float]
+) -> Iterator[Detection]:
+    """Best score first. The first answer is for the whole raster, and any others are its tiles'."""
+    boxes = np.concatenate([one.boxes for one in answers])
+    scores = np.concatenate([one.scores for one in answers])
+    class_ids = np.concatenate([one.class_ids for one in answers])
+    masks = list(chain.from_iterable(one.masks for one in answers))
+    keypoints = list(chain.from_iterable(one.keypoints for one in answers))
+    windows, counts = [one.window for one in answers], [len(one.scores) for one in answers]
+
+    for box, score, rows in zip(
+        *merge_pieces(Pieces(windows, counts, boxes, scores, class_ids)), strict=True
+    ):
+        class_id = int(class_ids[rows[0]])
+        if score >= min_scores[labels[class_id]]:
+            yield Detection(
+                labels[class_id],
+                float(score),
+                Box(*box.tolist()),
+                class_id,
+                union((masks[row] for row in rows), windows[0].size[::-1]) if masks else None,
+                _keypoints([keypoints[row] for row in rows]) if keypoints else None,
+            )
+
+
+def _keypoints(of_fragments: list[Array]) -> tuple[Keypoint, ...]:
+    return tuple(Keypoint(*point) for point in surest_keypoints(np.array(of_fragments)).tolist())
