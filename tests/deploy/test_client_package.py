@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from tests.server.documents import pdf, pdf_page, save_scan
 from tests.server.running import ROOT
 from tests.server.seeded import photo
 
@@ -11,10 +12,13 @@ from tests.server.seeded import photo
 def test_the_client_alone_detects_and_draws(server, client, tmp_path):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
-    subprocess.run([*install, ROOT / "clients" / "python"], check=True, capture_output=True)
+    subprocess.run([*install, f"{ROOT}/clients/python[pdf]"], check=True, capture_output=True)
     assert not any((site / name).exists() for name in ("torch", "numpy", "roiserve", "typer"))
     photo(200, 150).save(tmp_path / "a.png")
-    command = [sys.executable, "-S", site / "bin" / "roiserve-client", "detect", "a.png", "--json"]
+    (tmp_path / "b.pdf").write_bytes(pdf(pdf_page()))
+    save_scan(tmp_path / "c.tif", [photo(200, 150)] * 2)
+    command = [sys.executable, "-S", site / "bin" / "roiserve-client", "detect", "--json"]
+    command += ["a.png", "b.pdf", "c.tif", "--crops=crops", "--coco-dataset=labels.json"]
     printed = subprocess.check_output(
         [*command, "--draw=out", f"--server={server.address}"],
         cwd=tmp_path,
@@ -25,3 +29,4 @@ def test_the_client_alone_detects_and_draws(server, client, tmp_path):
         d.label for d in expected
     ]
     assert (tmp_path / "out" / "a.png").exists()
+    assert [entry.get("page") for entry in json.loads(printed)] == [None, 1, 1, 2]

@@ -92,6 +92,13 @@ def test_training_and_cocos_tools_read_the_data_set_back(inputs, tmp_path, capsy
             assert annotation["area"] == ink.sum()
 
 
+def test_a_data_set_may_have_cocos_usual_layout(inputs, tmp_path):
+    labels = tmp_path / "set/annotations/instances_val.json"
+    assert detect_ink(inputs, "--coco-dataset", labels) == 0
+    named = [tmp_path / "set/images/val" / one["file_name"] for one in COCO(labels).imgs.values()]
+    assert [photo.path for photo in read_dataset(tmp_path / "set").val] == named
+
+
 def test_results_take_a_pages_id_from_its_data_set(inputs, tmp_path):
     detect_ink(inputs, "--coco-dataset", labels := tmp_path / "labels.json")
     detect_ink(inputs, "--coco", tmp_path / "r.json", "--annotations", labels)

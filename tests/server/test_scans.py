@@ -2,13 +2,17 @@
 
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
 
+from roiserve.core.images import DecodeOptions
+from roiserve.images.decoding import decode_whole
 from roiserve_client import _tiff, draw
+from roiserve_client._cli.tiff_pixels import TiffPixels
 from roiserve_client._tiff import Tiff
 from tests.server.documents import detect_ink, ink_model, save_scan, sheet
 from tests.server.running import roiserve_here
@@ -104,6 +108,32 @@ def test_a_thumbnail_is_no_page_and_a_lost_page_is_an_error(tmp_path, capsys):
     assert Image.open(tmp_path / "out/a.png").size == (120, 80)
     assert [[one["box"] for one in page["detections"]] for page in pages] == [[], [list(BOX)]]
     assert (lost["page"], "ends before this page does" in lost["error"]) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "bands", "tones"),
+    [
+        ((3,), np.uint16, {"photometric": "rgb"}, (), None),
+        ((3,), np.uint8, {"photometric": "rgb", "planarconfig": "separate"}, (), None),
+        ((5,), np.uint8, {"planarconfig": "contig"}, (4, 2, 1), None),
+        ((), np.float32, {"extratags": [(274, "H", 1, 6)]}, (), (50, 200)),
+        ((), np.uint16, {}, (), (50, 200)),
+    ],
+)
+def test_a_page_is_drawn_and_cropped_as_the_server_sees_it(shape, dtype, options, bands, tones):
+    samples = noise(0, (40, 130, *shape), dtype)
+    if options.get("planarconfig") == "separate":
+        samples = np.moveaxis(samples, 2, 0)
+    data = written([samples], **{"photometric": "minisblack"} | options)
+    seen = decode_whole(data, DecodeOptions(bands=bands, range=tones))
+    assert TiffPixels(data, bands, tones or ()).picture.tobytes() == seen.convert("RGB").tobytes()
+
+
+def test_a_tiff_that_pillow_would_misread_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    assert TiffPixels(written([noise(0)]), (), ()).picture.tobytes() == noise(0).tobytes()
+    with fails("INVALID_ARGUMENT", r"needs the extra \[geo\]"):
+        TiffPixels(written([noise(0, dtype=np.uint16)]), (), ()).crop(BOX)
 
 
 def test_the_shared_scan_has_its_box_on_page_two(shared, spot):

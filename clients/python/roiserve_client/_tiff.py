@@ -18,6 +18,10 @@ from roiserve_client._pages import Stored, open_stored, page_index
 from roiserve_client._tiff_pages import TYPE_BYTES, WHOLE_NUMBER_FORMATS, Layout, page_offsets
 
 _COMPRESSION, _FILL_ORDER, _PREDICTOR = 259, 266, 317
+_BITS, _PHOTOMETRIC, _SAMPLES, _PLANES, _SAMPLE_FORMAT = 258, 262, 277, 284, 339
+_GDAL_TAGS = {33922, 34264, 34735, 42112, 42113}  # a place on Earth, band names and no data
+_GREYS = (0, 1)
+_USUAL_COMPRESSIONS = (1, 2, 3, 4, 5, 7, 8, 32773, 32946)  # none, fax, LZW, JPEG, Deflate, PackBits
 _NONE, _OLD_JPEG, _DEFLATE = 1, 6, 8
 _STRIP_TAGS, _TILE_TAGS = (273, 279), (324, 325)  # the offsets, and the byte counts
 _POINTER_TAGS = (288, 289, 330, 513, 514, 34665, 34853, 40965)  # to free space, overviews and EXIF
@@ -64,6 +68,30 @@ class Tiff:
             tags = self._read_tags(file, self._offsets[0])
         return {tag: (*self._numbers(tags, tag), 0)[0] for tag in tags}
 
+    def is_ordinary(self) -> bool:
+        """Whether its first page is a plain picture, which any image library shows alike."""
+        with self._opened() as file:
+            tags = self._read_tags(file, self._offsets[0])
+
+        def first(tag: int) -> int:
+            return (*self._numbers(tags, tag), 1)[0]
+
+        colours = 1 if first(_PHOTOMETRIC) in _GREYS else 3
+        may_be_a_map = not _GDAL_TAGS.isdisjoint(tags)
+        if may_be_a_map:  # whose extra band may be infrared, and whose deep samples may be no data
+            max_samples, max_bits = colours, 8
+        else:
+            max_samples, max_bits = colours + 1, 16 if first(_SAMPLES) == 1 else 8
+        lengths = self._numbers(tags, _TILE_TAGS[1]) + self._numbers(tags, _STRIP_TAGS[1])
+        return (
+            first(_SAMPLES) <= max_samples
+            and first(_BITS) <= max_bits
+            and first(_SAMPLE_FORMAT) == 1
+            and 1 in (first(_SAMPLES), first(_PLANES))
+            and first(_COMPRESSION) in _USUAL_COMPRESSIONS
+            and all(lengths)
+        )
+
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
         try:
@@ -91,7 +119,8 @@ class Tiff:
             if tag in _POINTER_TAGS or kind in _POINTER_TYPES or length > self._size:
                 continue
             if length > layout.offset.size:
-                data = self._read(file, *layout.offset.unpack(data), length)
+                (start,) = layout.offset.unpack(data)
+                data = self._read(file, start, length)
             tags.setdefault(tag, _Value(kind, count, data[:length]))
         return tags
 

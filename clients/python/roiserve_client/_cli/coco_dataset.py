@@ -2,13 +2,14 @@
 
 import io
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from roiserve_client._cli.entries import Entry, Pixels
 from roiserve_client._cli.names import distinct_paths
-from roiserve_client._cli.sources import Sources, dataset_images
+from roiserve_client._cli.sources import Sources, dataset_images, dataset_root
 from roiserve_client._coco import category_ids, class_id_of, require_json_path
 from roiserve_client._coco_annotations import annotation_fields
 from roiserve_client._errors import invalid
@@ -17,11 +18,12 @@ from roiserve_client._images import PHOTO_SUFFIXES
 from roiserve_client._pages import Page, open_stored, start_of, stored
 from roiserve_client._results import Model, Result
 
+_CHUNK_BYTES = 1 << 20
 _DESCRIPTION = "Predictions by roiserve detect"
 
 
 class CocoDataset:
-    """A JSON file whose images all lie below its own folder, so that the folder is the data set.
+    """A JSON file whose images all lie below one folder, so that the two can be moved together.
 
     A photo that is there already stays where it is. Other photos are copied in, and pages saved.
     """
@@ -34,7 +36,7 @@ class CocoDataset:
         if path.is_file() and (start := start_of(path)) and _DESCRIPTION.encode() not in start:
             raise invalid(f"--coco-dataset would overwrite {path}, which it did not write")
         self._path, self._model = path, model
-        self._root = path.parent.resolve()
+        self._root = dataset_root(path).resolve()
         outside = {one: _suffix_for(one) for one in sources.images if not self._is_inside(one)}
         self._copies = distinct_paths(self._root / dataset_images(path).name, outside)
         self._unsaved = set(self._copies)
@@ -45,13 +47,14 @@ class CocoDataset:
         image = Page(entry.source, entry.page)
         if (copy := self._copies.get(image)) is None:
             return
-        data = _file_bytes(pixels, keeps_format=image.file.suffix.lower() in PHOTO_SUFFIXES)
-        if not copy.exists():
-            copy.parent.mkdir(exist_ok=True)
-            with atomic_write(copy) as file:
-                file.write(data)
-        elif copy.read_bytes() != data:
-            raise invalid(f"{copy} is another image; delete it, or name another data set")
+        keeps_format = image.file.suffix.lower() in PHOTO_SUFFIXES
+        with _as_file(pixels, keeps_format) as original:
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(copy) as file:
+                    shutil.copyfileobj(original, file)
+            elif not _has_bytes_of(copy, original):
+                raise invalid(f"{copy} is another image; delete it, or name another data set")
         self._unsaved.remove(image)
 
     def add(self, entry: Entry) -> None:
@@ -118,11 +121,18 @@ def _suffix_for(image: Page) -> str:
     return suffix if suffix.lower() in PHOTO_SUFFIXES else ".png"
 
 
-def _file_bytes(pixels: Pixels, keeps_format: bool) -> bytes:
+def _as_file(pixels: Pixels, keeps_format: bool) -> BinaryIO:
     """The very file that the model was sent, if its name can say what it is, or else a PNG."""
     if keeps_format and (file := stored(pixels.image)) is not None:
-        with open_stored(file) as opened:
-            return opened.read()
-    buffer = io.BytesIO()
-    pixels.picture.save(buffer, "PNG")
-    return buffer.getvalue()
+        return open_stored(file)
+    pixels.picture.save(buffer := io.BytesIO(), "PNG")
+    buffer.seek(0)
+    return buffer
+
+
+def _has_bytes_of(path: Path, original: BinaryIO) -> bool:
+    with path.open("rb") as file:
+        while chunk := original.read(_CHUNK_BYTES):
+            if file.read(len(chunk)) != chunk:
+                return False
+        return not file.read(1)

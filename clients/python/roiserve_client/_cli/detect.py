@@ -11,6 +11,7 @@ from pathlib import Path
 
 from roiserve_client._bands import checked_bands, checked_range
 from roiserve_client._blocking import BlockingCalls
+from roiserve_client._cli.cameras import follow_camera
 from roiserve_client._cli.clips import detect_clip
 from roiserve_client._cli.job import Job
 from roiserve_client._cli.options import between, connect_as_given, parsed_by
@@ -21,7 +22,9 @@ from roiserve_client._errors import invalid
 EXAMPLES = (
     "detect photo.jpg --draw out/",
     "detect clip.mp4 --label person --json",
-    "detect field.tif --tile 768",
+    "detect rtsp://192.168.1.20/stream",
+    "detect report.pdf --label table --crops tables/",
+    "detect field.tif --tile 768 --geojson objects.geojson",
 )
 
 
@@ -29,9 +32,9 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         metavar="FILE",
-        type=Path,
         nargs="+",
-        help="An image, a video, a folder of images, or - for an image on standard input.",
+        help="An image, a PDF, a video, a camera's rtsp:// URL, a folder, or - for an image or a "
+        "PDF on standard input.",
     )
     add = parser.add_argument_group("What to find").add_argument
     add(
@@ -78,6 +81,9 @@ def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("Output").add_argument
     add("--json", action="store_true", help="Print JSON instead of a table.")
     add("--draw", metavar="DIR", type=Path, help="Save copies here, with their objects drawn on.")
+    add("--crops", metavar="DIR", type=Path, help="Save each object's box here, as a PNG.")
+    add("--coco-dataset", metavar="FILE", type=Path, help="Write a COCO data set, to train on.")
+    add("--geojson", metavar="FILE", type=Path, help="Write maps' objects here, in WGS 84.")
     add("--coco", metavar="FILE", type=Path, help="Write COCO results here.")
     add("--annotations", metavar="FILE", type=Path, help="A COCO file, whose ids --coco will use.")
     parser.set_defaults(local=None)
@@ -103,13 +109,20 @@ def _open_client(given: Namespace) -> BlockingCalls:
 
 
 def run(given: Namespace) -> int:
-    """Find the objects in images and videos."""
+    """Find the objects in images, documents and videos."""
     sources = find_sources(given)
     with _open_client(given) as client:
         job = Job(client, given, sources)
         with closing(job.printer):
             detect_stills(job, sources)
-            for clip in sources.clips:
-                detect_clip(job, clip)
+            for file in sources.maps:
+                from roiserve_client._cli.maps import detect_map  # it needs an extra
+
+                detect_map(job, file)
+            if sources.camera:
+                follow_camera(job, sources.camera)
+            else:
+                for clip in sources.clips:
+                    detect_clip(job, clip)
     job.finish()
     return int(job.has_failed)

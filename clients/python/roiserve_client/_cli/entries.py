@@ -1,7 +1,8 @@
 """What `detect`'s sources hand to its outputs."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from PIL import Image
 from roiserve_client._cli.video import Frame
 from roiserve_client._errors import Error
 from roiserve_client._images import ImageLike, as_picture
-from roiserve_client._results import Result
+from roiserve_client._results import Box, Result
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,21 @@ class Entry:
     outcome: Result | Error
     page: int | None = None
     frame: Frame | None = None
+    url: str = ""
+    """A camera's, with no password in it."""
+    is_map: bool = False
+    """Whether it was read in windows."""
+
+    @property
+    def source_name(self) -> str:
+        return self.url or str(self.source)
 
     @property
     def place(self) -> str:
         """Where it is, for a message."""
         if self.frame:
-            return f"{self.source}: frame {self.frame.number}"
-        return f"{self.source}: page {self.page}" if self.page else str(self.source)
+            return f"{self.source_name}: frame {self.frame.number}"
+        return f"{self.source}: page {self.page}" if self.page else self.source_name
 
 
 class Output(Protocol):
@@ -44,9 +53,38 @@ class Pixels:
     """An entry's image, which is decoded only if an output needs it."""
 
     def __init__(self, image: ImageLike) -> None:
-        self._image = image
+        self.image = image
+        self._picture: Image.Image | None = None
 
-    @cached_property
+    @property
     def picture(self) -> Image.Image:
         """Upright RGB, in the frame of the boxes."""
-        return as_picture(self._image, bgr=False)
+        if self._picture is None:  # Python 3.11's `cached_property` lets one thread in at a time
+            self._picture = self._decode()
+        return self._picture
+
+    def crop(self, box: Box) -> Image.Image:
+        return self.picture.crop(pixels_under(box, *self.picture.size))
+
+    def _decode(self) -> Image.Image:
+        return as_picture(self.image, bgr=False)
+
+
+class ImageOutput(Protocol):
+    """Files that are made of each entry's pixels."""
+
+    action: str
+    """What it does, to follow "cannot"."""
+
+    def save(self, entry: Entry, result: Result, pixels: Pixels) -> None:
+        """Any thread may call it, before the entry is recorded."""
+
+    def closing_lines(self) -> Iterator[str]: ...
+
+
+def pixels_under(box: Box, width: int, height: int) -> tuple[int, int, int, int]:
+    """The edges of the whole pixels that a box touches, which are at least one."""
+    x1, y1, x2, y2 = (round(edge, 2) for edge in box)  # a float's last digit must not add a row
+    left, top = min(max(math.floor(x1), 0), width - 1), min(max(math.floor(y1), 0), height - 1)
+    right, bottom = min(math.ceil(x2), width), min(math.ceil(y2), height)
+    return left, top, max(right, left + 1), max(bottom, top + 1)

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from roiserve_client._blocking import BlockingCalls
-from roiserve_client._cli.drawing import Drawings
-from roiserve_client._cli.entries import Entry, Pixels
-from roiserve_client._cli.outputs import open_outputs
+from roiserve_client._cli.entries import Entry, ImageOutput, Pixels
+from roiserve_client._cli.outputs import Outputs
 from roiserve_client._cli.printing import JsonList, Table, discard_output
 from roiserve_client._cli.sources import Sources
 from roiserve_client._errors import Error, invalid
@@ -29,36 +28,38 @@ class Job:
         self.settings = _settings(given)
         """The keywords of each call."""
         self.printer = JsonList() if given.json else Table(sources, self.model.labels)
-        self._outputs = open_outputs(given, sources, self.model)
-        self.drawings = Drawings(given.draw, sources) if given.draw else None
+        self._outputs = Outputs(given, sources, self.model)
+        self.drawings = self._outputs.drawings
         self.has_failed = False
         self._most_shrunk = (0.0, Path())
 
     @property
     def saves_images(self) -> bool:
-        return self.drawings is not None
+        return bool(self._outputs.of_pixels)
 
     def save_images(self, entry: Entry, pixels: Pixels) -> None:
         """Writes the files that need an entry's pixels. Any thread may call it."""
-        if self.drawings:
-            try:
-                self.drawings.save(entry, pixels)
-            except Exception as error:  # Pillow raises many types
-                self.report(entry.place, f"cannot draw it: {error}")
+        for output in self._outputs.of_pixels:
+            self._save(output, entry, pixels)
+
+    def save_crops(self, entry: Entry, pixels: Pixels) -> None:
+        """For a frame, whose drawing goes into a clip."""
+        if self._outputs.crops:
+            self._save(self._outputs.crops, entry, pixels)
 
     def record(self, entry: Entry) -> None:
         """Prints an entry, and hands it to the outputs."""
         try:
             self.printer.add(entry)
         except BrokenPipeError:
-            if not (self._outputs or self.saves_images):
+            if not (self._outputs.of_entries or self.saves_images):
                 raise
             discard_output()  # the reader has left, but the files are still wanted
-        for output in self._outputs:
+        for output in self._outputs.of_entries:
             output.add(entry)
         if isinstance(entry.outcome, Error):
             self.report(entry.place, entry.outcome)
-        else:
+        elif not entry.is_map:
             shrunk = (self._shrinking(entry.outcome), entry.source)
             self._most_shrunk = max(self._most_shrunk, shrunk)
 
@@ -67,10 +68,17 @@ class Job:
         print(printable(f"error: {place}: {cause}"), file=sys.stderr)
 
     def finish(self) -> None:
-        for output in self._outputs:
+        for output in self._outputs.of_entries:
             output.finish()
         for line in self._closing_lines():
             print(printable(line), file=sys.stderr)
+
+    def _save(self, output: ImageOutput, entry: Entry, pixels: Pixels) -> None:
+        if isinstance(entry.outcome, Result):
+            try:
+                output.save(entry, entry.outcome, pixels)
+            except Exception as error:  # Pillow raises many types
+                self.report(entry.place, f"cannot {output.action}: {error}")
 
     def _shrinking(self, result: Result) -> float:
         """How many times smaller the model saw the image, if it was run whole."""
@@ -88,8 +96,8 @@ class Job:
                 f"note: the model saw {source} at 1/{factor:.0f} of its size. If its objects are "
                 f"small, try --tile {tile}."
             )
-        if self.drawings:
-            yield from self.drawings.closing_lines()
+        for output in self._outputs.of_pixels:
+            yield from output.closing_lines()
 
 
 def _settings(given: Namespace) -> dict[str, Any]:

@@ -38,17 +38,21 @@ class Table:
     def __init__(self, sources: Sources, labels: Sequence[str]) -> None:
         self._has_pages = any(still.number for still in sources.stills)
         self._has_frames = bool(sources.clips)
-        self._file_width = max(cell_len(printable(name)) for name in ("file", *sources.files))
+        names = [sources.camera.name] if sources.camera else sources.files
+        self._file_width = max(cell_len(printable(name)) for name in ("file", *names))
         longest_label = max(cell_len(printable(name)) for name in (_NOTHING, *labels))
         self._label_width = min(longest_label, _MAX_LABEL_WIDTH)
         heading = self._place("file", "page", "frame")
         self._rows = [self._row(heading, "label", "score", "x1", "y1", "x2", "y2")]
 
+    def begin(self) -> None:
+        """The heading waits for the first row."""
+
     def add(self, entry: Entry) -> None:
         if isinstance(entry.outcome, Error):
             return
         frame = entry.frame.number if entry.frame else ""
-        place = self._place(entry.source, entry.page or "", frame)
+        place = self._place(entry.source_name, entry.page or "", frame)
         for one in entry.outcome.detections:
             edges = (f"{edge:.0f}" for edge in one.box)
             self._rows.append(self._row(place, one.label, f"{one.score:.2f}", *edges))
@@ -82,26 +86,36 @@ class JsonList:
     """An entry for each image, page or frame."""
 
     def __init__(self) -> None:
-        self._separator = "[\n"
+        self._has_begun, self._separator = False, "\n"
+
+    def begin(self) -> None:
+        """Opens the list, so that there is one even if no entry comes."""
+        if not self._has_begun:
+            self._has_begun = True
+            sys.stdout.write("[")
 
     def add(self, entry: Entry) -> None:
         text = json.dumps(_fields(entry), indent=2)
+        self.begin()
         sys.stdout.write(self._separator + textwrap.indent(text, "  "))
         sys.stdout.flush()
         self._separator = ",\n"
 
     def close(self) -> None:
-        has_begun = not self._separator.startswith("[")
-        if has_begun:
+        if self._has_begun:
             print("\n]")
 
 
 def _fields(entry: Entry) -> dict[str, object]:
-    fields: dict[str, object] = {"file": str(entry.source)}
+    fields: dict[str, object] = {"file": entry.source_name}
     if entry.page:
         fields["page"] = entry.page
     if frame := entry.frame:
         fields |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
     if isinstance(entry.outcome, Error):
         return fields | {"error": str(entry.outcome), "code": entry.outcome.code.name}
-    return fields | asdict(entry.outcome)
+    result = asdict(entry.outcome)
+    del result["page"]
+    if result["points_per_pixel"] is None:
+        del result["points_per_pixel"]
+    return fields | result
