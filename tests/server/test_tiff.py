@@ -264,7 +264,7 @@ def test_which_directories_are_pages(directories, pages, settings):
 def test_a_scan_that_was_cut_short_does_not_pass_for_one_page():
     data = scan((64, {}), (64, {}))
     data = data[: tifffile.TiffFile(io.BytesIO(data)).pages[1].offset + 10]
-    with pytest.raises(ImageError, match="2 pages"):
+    with pytest.raises(ImageError, match="cut off after page 1"):
         rgb(data)
     assert rgb(data, page=1).shape == (32, 64, 3)
     with pytest.raises(ImageError, match="truncated"):
@@ -334,3 +334,50 @@ def test_the_shared_rasters_give_their_box(shared, spot):
             assert [one.box for one in found] == [pytest.approx(box, abs=0.01)], name
         with pytest.raises(Error, match="2 pages"):
             model.detect(shared / "inputs/rasters/two-pages.tif")
+
+
+def by_pillow(**settings):
+    Image.fromarray(PHOTO).save(file := io.BytesIO(), "TIFF", **settings)
+    return file.getvalue()
+
+
+def with_tag(data, name, value):
+    with tifffile.TiffFile(file := io.BytesIO(data)) as tiff:
+        tiff.pages[0].tags[name].overwrite(value)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("compression", ["raw", "packbits"])
+def test_a_predictor_that_a_converter_left_behind_is_ignored(compression):
+    data = by_pillow(compression=compression, tiffinfo={317: 2})
+    np.testing.assert_array_equal(rgb(data), PHOTO)
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_strip_with_a_byte_count_of_zero_is_not_empty(compression):
+    data = with_tag(by_pillow(compression=compression), "StripByteCounts", 0)
+    np.testing.assert_array_equal(rgb(data), PHOTO)
+
+
+def test_xmp_can_turn_a_tiff():
+    data = by_pillow(tiffinfo={700: b'<x tiff:Orientation="6"/>'})
+    np.testing.assert_array_equal(rgb(data), np.rot90(PHOTO, -1))
+
+
+def test_a_smaller_page_that_is_marked_as_one_is_no_overview():
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for side in (128, 64):
+            writer.write(np.zeros((side, side), "u1"), tile=(32, 32), subfiletype=2, metadata=None)
+    assert tiff_pages(file) == [0, 1]
+
+
+def test_jpegs_in_a_tiff_share_one_limit():
+    jpeg = encode(Image.new("L", (16, 16)), "JPEG")
+    padded = jpeg[:2] + b"\xff\xfe\0\2" * 1000 + jpeg[2:]
+    layout = {"shape": (160, 160), "dtype": "u1", "tile": (16, 16), "compression": "jpeg"}
+    tifffile.imwrite(file := io.BytesIO(), iter([padded] * 100), **layout)
+    with pytest.raises(ImageError, match="more than 48 segments"):
+        rgb(file.getvalue())
+    tifffile.imwrite(file := io.BytesIO(), iter([jpeg] * 100), jpegtables=bytes(5000), **layout)
+    with pytest.raises(ImageError, match="JPEG tables"):
+        rgb(file.getvalue())

@@ -16,6 +16,7 @@ _MAX_THUMBNAIL_SIDE = 256
 
 _NEW_SUBFILE_TYPE, _SUBFILE_TYPE, _WIDTH, _HEIGHT, _TILE_WIDTH = 254, 255, 256, 257, 322
 _REDUCED_OR_MASK, _OLD_REDUCED = 0b101, 2
+_PAGE, _OLD_PAGE = 0b10, 3
 WHOLE_NUMBER_FORMATS = {3: "H", 4: "I", 16: "Q"}
 _TEXT_TYPES = (1, 2, 7)
 TYPE_BYTES = {3: 2, 8: 2} | dict.fromkeys((4, 9, 11, 13), 4)
@@ -52,6 +53,7 @@ class _Directory(NamedTuple):
     height: int = 0
     is_tiled: bool = False
     is_marked_as_extra: bool = False
+    is_marked_as_page: bool = False
 
 
 def is_tiff(start: bytes) -> bool:
@@ -66,6 +68,12 @@ def tiff_pages(file: BinaryIO) -> list[int]:
     noticed. Raises `ValueError` if the directories are over a limit.
     """
     return [index for index, _ in _pages(file)] or [0]
+
+
+def ends_early(file: BinaryIO) -> bool:
+    """Whether the last page's directory lies past the end of the file."""
+    pages = [page for _, page in _pages(file)]
+    return len(pages) > 1 and not pages[-1].width
 
 
 def page_offsets(file: BinaryIO) -> list[int]:
@@ -83,6 +91,8 @@ def _pages(file: BinaryIO) -> Iterator[tuple[int, _Directory]]:
 
 def _shrinks(directory: _Directory, page: _Directory) -> bool:
     """Whether it is an overview or a thumbnail with no mark, as slide scanners write them."""
+    if directory.is_marked_as_page:
+        return False
     if not (directory.height and page.height and 2 * directory.width <= page.width + 1):
         return False
     shapes = directory.width / directory.height, page.width / page.height
@@ -140,5 +150,6 @@ def _describe(offset: int, entries: list[_Entry], order: str) -> _Directory:
         numbers.get(_NEW_SUBFILE_TYPE, 0) & _REDUCED_OR_MASK
         or numbers.get(_SUBFILE_TYPE) == _OLD_REDUCED
     )
+    is_page = numbers.get(_NEW_SUBFILE_TYPE, 0) & _PAGE or numbers.get(_SUBFILE_TYPE) == _OLD_PAGE
     width, height = numbers.get(_WIDTH, 0), numbers.get(_HEIGHT, 0)
-    return _Directory(offset, width, height, _TILE_WIDTH in numbers, bool(is_extra))
+    return _Directory(offset, width, height, _TILE_WIDTH in numbers, bool(is_extra), bool(is_page))

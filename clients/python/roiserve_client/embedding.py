@@ -31,12 +31,13 @@ from roiserve_client._images import PHOTO_SUFFIXES
 from roiserve_client._local import LocalClient
 from roiserve_client._masks import Mask, run_lengths
 from roiserve_client._options import OTHER_CLASSES, parse_min_scores
+from roiserve_client._pages import page_index
 from roiserve_client._pool import CALLER_HEADER
 from roiserve_client._progress import with_progress
 from roiserve_client._proto import SERVICE, messages
 from roiserve_client._results import model_named
 from roiserve_client._text import printable
-from roiserve_client._tiff_pages import is_tiff, tiff_pages
+from roiserve_client._tiff_pages import ends_early, is_tiff, tiff_pages
 from roiserve_client._tiles import MIN_TILE, tile_shape, tile_starts
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ __all__ = [
     "connect",
     "discard_output",
     "draw_boxes",
+    "ends_early",
     "find_photos",
     "ids_by_file_name",
     "ids_from_names",
@@ -83,6 +85,7 @@ __all__ = [
     "model_named",
     "new_parser",
     "overview",
+    "page_index",
     "parse_min_scores",
     "pick_bands",
     "printable",

@@ -43,10 +43,10 @@ class Jpeg(NamedTuple):
     is_progressive: bool
 
 
-def read_jpeg(data: bytes) -> Jpeg:
+def read_jpeg(data: bytes, max_segments: int = MAX_SEGMENTS) -> Jpeg:
     """Raises `ImageError` for a file over a limit. Most damage is left for a decoder to find."""
     frame = first_scan = adobe = exif = xmp = b""
-    segments, is_progressive = _segments(data), False
+    segments, is_progressive = _segments(data, max_segments), False
     for marker, start, end in segments:
         if marker in _TABLES:
             continue
@@ -86,10 +86,10 @@ def _add_later_scans(
             raise ImageError(f"the JPEG has more than {MAX_SCANS} scans; save it again")
 
 
-def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+def _segments(data: bytes, limit: int) -> Iterator[tuple[int, int, int]]:
     """Each segment's marker, start and end. A scan's compressed pixels follow its end."""
     at = len(JPEG_START)
-    for _ in range(MAX_SEGMENTS):
+    for _ in range(limit):
         while not (found := _MARKER.search(data, at, at + _SEARCH_BYTES + 1)):
             if (at := at + _SEARCH_BYTES) >= len(data):
                 return
@@ -98,7 +98,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         if marker not in (_START_OF_IMAGE, _END_OF_IMAGE):
             at += int.from_bytes(data[at : at + 2])
         yield marker, start, at
-    raise ImageError(f"the JPEG has more than {MAX_SEGMENTS:,} segments; save it again")
+    raise ImageError(f"the JPEG has more than {limit:,} segments; save it again")
 
 
 def with_ending(data: bytes, jpeg: Jpeg, load: Callable[[bytes], Image.Image]) -> bytes:

@@ -2,6 +2,7 @@
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
+from roiserve_client import Error, embedding
 
 MAX_PIXELS = 128_000_000
 BYTES_PER_PIXEL = 4
@@ -22,9 +23,7 @@ def check_size(size: Size) -> Size:
 
 def page_index(number: int | None, count: int) -> int:
     """The place, from 0, of the page that was asked for. With no number, there must be only one."""
-    if number is None and count > 1:
-        raise ImageError(f"the file has {count} pages; set `page` to one from 1 to {count}")
-    if number is not None and not 1 <= number <= count:
-        pages = "1 page" if count == 1 else f"{count} pages"
-        raise ImageError(f"the file has {pages}, and so no page {number}")
-    return (number or 1) - 1
+    try:
+        return embedding.page_index(number, count)
+    except Error as error:
+        raise ImageError(str(error)) from None

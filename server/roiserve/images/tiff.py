@@ -14,10 +14,10 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, Size
 from roiserve.images.limits import check_size, page_index
-from roiserve.images.orientation import TURNS
+from roiserve.images.orientation import TURNS, Turn, turn_to_upright
 from roiserve.images.rendering import RGB, Renderer, SampleLayout, render_picture
 from roiserve.images.tiff_segments import Segments
-from roiserve_client.embedding import tiff_pages, to_eight_bits
+from roiserve_client.embedding import ends_early, tiff_pages, to_eight_bits
 
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
@@ -41,7 +41,7 @@ class TiffReader:
         self._page = page = _open_page(data, options.page)
         self._options = options
         self.size = check_size(Size(int(page.imagelength), int(page.imagewidth)))
-        self.turn = TURNS.get(page.tags.valueof("Orientation"))
+        self.turn = _turn(page)
         self._segments = Segments(page, data)
         self.pixels_to_decode = max(self.size.area, self._segments.cost_in_pixels)
         self._is_rgb = page.photometric == PHOTOMETRIC.RGB or self._segments.converts_to_rgb
@@ -103,12 +103,23 @@ def _open_page(data: bytes, number: int | None) -> tifffile.TiffPage:
         pages = tiff_pages(io.BytesIO(data))
     except ValueError as error:
         raise ImageError(str(error)) from None
+    if number is None and len(pages) > 1 and ends_early(io.BytesIO(data)):
+        raise ImageError(
+            f"the TIFF is cut off after page {len(pages) - 1}; set `page` to read up to there"
+        )
     index = pages[page_index(number, len(pages))]
     # With these microscopes' marks, tifffile would load every directory at once.
     file = tifffile.TiffFile(io.BytesIO(data), is_lsm=False, is_ndpi=False, is_scanimage=False)
     with suppress(IndexError):
         return file.pages[index].aspage()
     raise ValueError("its TIFF directory is missing")
+
+
+def _turn(page: tifffile.TiffPage) -> Turn:
+    if orientation := page.tags.valueof("Orientation"):
+        return TURNS.get(orientation)
+    xmp = page.tags.valueof("XMP", b"")
+    return turn_to_upright(b"", xmp.encode() if isinstance(xmp, str) else bytes(xmp))
 
 
 def _palette(page: tifffile.TiffPage) -> NDArray[Any]:

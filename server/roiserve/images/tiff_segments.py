@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import imagecodecs
@@ -11,7 +12,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TiffPage
 
 from roiserve.core.errors import ImageError
 from roiserve.images.containers import MAX_PARTS
-from roiserve.images.jpeg import read_jpeg
+from roiserve.images.jpeg import MAX_SEGMENTS, read_jpeg
 from roiserve.images.limits import BYTES_PER_PIXEL, MAX_SAMPLE_BYTES
 
 _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
@@ -21,6 +22,14 @@ _COMPRESSIONS = (
     *(COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.LERC, COMPRESSION.WEBP),
     *(COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, *_JPEGS, *_JPEG_XLS),
 )
+_WITH_PREDICTORS = (
+    COMPRESSION.LZW,
+    COMPRESSION.ADOBE_DEFLATE,
+    COMPRESSION.DEFLATE,
+    COMPRESSION.LZMA,
+    COMPRESSION.ZSTD,
+)
+_MAX_TABLE_BYTES, _MIN_JPEG_SEGMENTS = 4096, 48
 _MAX_SHARED_BYTES = 64 << 20  # a writer may point all its blank tiles at one copy
 _PIXELS_PER_SEGMENT = 500  # which take as long to decode as a segment takes to start
 _JPEG_BLOCK_SIDE = 32
@@ -37,6 +46,9 @@ class Segments:
         self.dtype = _sample_type(page)
         self.no_data = _no_data(page, self.dtype)
         _check_compression(page)
+        if page.compression not in _WITH_PREDICTORS:
+            page.predictor = 1  # a converter may have left the tag behind, and libtiff ignores it
+        self._lengths = _byte_counts(page, len(data))
         is_whole_jpeg = page.compression in _JPEGS and page.planarconfig == 1
         self.converts_to_rgb = is_whole_jpeg and page.photometric == PHOTOMETRIC.YCBCR
         self._count = math.prod(page.chunked)
@@ -47,7 +59,7 @@ class Segments:
         page = self._page
         # A tile is decoded whole, however little of it the image covers.
         decoded_bytes = self._count * math.prod(map(int, page.chunks)) * self.dtype.itemsize
-        stored_bytes = sum(map(int, page.databytecounts))
+        stored_bytes = sum(self._lengths)
         if self._count > MAX_PARTS:
             raise ImageError(
                 f"the TIFF has more than {MAX_PARTS:,} strips or tiles; use larger ones"
@@ -61,7 +73,10 @@ class Segments:
             raise ValueError("it lacks some of its strips or tiles")
         if stored_bytes > len(self._data) + _MAX_SHARED_BYTES:
             raise ValueError("its strips or tiles have more bytes than the file")
-        segments = self._count * _PIXELS_PER_SEGMENT
+        table_bytes = len(page.jpegtables or b"")  # which are read again for each segment
+        if table_bytes > _MAX_TABLE_BYTES:
+            raise ImageError(f"the TIFF's JPEG tables have more than {_MAX_TABLE_BYTES:,} bytes")
+        segments = self._count * (_PIXELS_PER_SEGMENT + table_bytes // BYTES_PER_PIXEL)
         return max(max(decoded_bytes, stored_bytes) // BYTES_PER_PIXEL, segments)
 
     def read(self, bands: Sequence[int]) -> NDArray[Any]:
@@ -92,8 +107,8 @@ class Segments:
         amount. So we call those ourselves, with an array to fill or after a look at that header.
         """
         page = self._page
-        start, length = page.dataoffsets[index], page.databytecounts[index]
-        if not (start and length):  # GDAL leaves out a tile that has no data
+        start, length = page.dataoffsets[index], self._lengths[index]
+        if not start:  # GDAL leaves out a tile that has no data
             return np.broadcast_to(np.array(self.no_data or 0, self.dtype), shape)
         data = self._data[start : start + length]
         if len(data) < length and page.compression != COMPRESSION.NONE:
@@ -113,7 +128,9 @@ class Segments:
 
     def _decode_jpeg(self, data: bytes, shape: Sequence[int]) -> NDArray[Any]:
         """The TIFF's tags say what the components are. The decoder would guess YCbCr for three."""
-        page, jpeg = self._page, read_jpeg(data)
+        # A page has one JPEG's limit to share, however many it is cut into.
+        page, max_segments = self._page, max(_MIN_JPEG_SEGMENTS, MAX_SEGMENTS // self._count)
+        jpeg = read_jpeg(data, max_segments)
         largest = page.tilelength or page.rowsperstrip, shape[1]
         if any(
             side > most + _JPEG_BLOCK_SIDE for side, most in zip(jpeg.size, largest, strict=True)
@@ -149,6 +166,15 @@ class Segments:
         if is_valid is not None and out.dtype.kind == "f":
             out[~is_valid] = np.nan
         return out
+
+
+def _byte_counts(page: TiffPage, file_bytes: int) -> list[int]:
+    """Some writers give a segment its offset and a count of 0. It then runs up to the next one."""
+    starts = list(map(int, page.dataoffsets))
+    in_order = sorted({*starts, file_bytes})
+    room = {start: end - start for start, end in pairwise(in_order) if start}
+    pairs = zip(starts, page.databytecounts, strict=False)
+    return [int(count) or room.get(start, 0) for start, count in pairs]
 
 
 def _sample_type(page: TiffPage) -> np.dtype[Any]:
