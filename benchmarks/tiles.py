@@ -18,16 +18,16 @@ from roiserve.training.datasets import LabelledPhoto, read_dataset
 from roiserve.training.voc_rule import average_precisions
 from roiserve_client import Client
 
-_CELL = (500, 375)
+_CELL, _MOSAIC = (500, 375), (4000, 3000)
 _PHOTOS_PER_MOSAIC = 64
 _LOWEST_SCORE = 0.01
 _MEGAPIXELS = (12, 25, 50, 100)
 
 
-def _mosaic(photos: list[LabelledPhoto], path: Path) -> LabelledPhoto:
-    """Writes a square number of photos as one picture. Each is shrunk to fit its cell."""
-    columns = round(len(photos) ** 0.5)
-    picture, boxes = Image.new("RGB", (columns * _CELL[0], columns * _CELL[1]), "grey"), []
+def _mosaic(photos: list[LabelledPhoto], path: Path, size: tuple[int, int]) -> LabelledPhoto:
+    """Writes photos as one picture of a width and a height. Each is shrunk to fit its cell."""
+    columns = size[0] // _CELL[0]
+    picture, boxes = Image.new("RGB", size, "grey"), []
     for index, photo in enumerate(photos):
         corner = (index % columns * _CELL[0], index // columns * _CELL[1])
         with Image.open(photo.path) as cell:
@@ -80,12 +80,20 @@ def main(voc: Path, tile: int = 768, mosaics: int = 3, precision: str = "auto") 
         Client(server.address, timeout=3600) as client,
     ):
         large = [
-            _mosaic(photos[start : start + _PHOTOS_PER_MOSAIC], Path(folder, f"{start}.jpg"))
+            _mosaic(
+                photos[start : start + _PHOTOS_PER_MOSAIC], Path(folder, f"{start}.jpg"), _MOSAIC
+            )
             for start in range(0, len(photos), _PHOTOS_PER_MOSAIC)
         ]
+        (model,) = client.list_models()
+        one_tile = tile, round(tile * model.input_height / model.input_width)
+        alone = [_mosaic([one], Path(folder, f"1-{one.path.name}"), one_tile) for one in photos]
         print(f"The photos one by one: {_mean_ap(client, photos, 0):.1f} mAP")
+        print(f"Each alone in a tile of {tile}: {_mean_ap(client, alone, 0):.1f} mAP")
         print(f"The mosaics whole: {_mean_ap(client, large, 0):.1f} mAP")
-        print(f"The mosaics with tile={tile}: {_mean_ap(client, large, tile):.1f} mAP", flush=True)
+        for side in (tile, model.input_width):
+            score = _mean_ap(client, large, side)
+            print(f"The mosaics with tile={side}: {score:.1f} mAP", flush=True)
         _cost(server, client, large[0].path, tile)
 
 

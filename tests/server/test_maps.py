@@ -173,6 +173,14 @@ def test_an_object_is_cut_at_the_antimeridian(tmp_path, out):
     assert (burnt(shapes, source) == (ponds() > 0)).all()
 
 
+def test_longitudes_past_180_are_wrapped(tmp_path, out):
+    source = write(tmp_path / "a.tif", ponds(), "EPSG:4326", Affine(0.01, 0, 179, 0, -0.01, 10))
+    assert detect(source, "--geojson", out) == 0
+    shapes, _ = read_back(out)
+    assert shapely.total_bounds(shapes)[::2] == pytest.approx((-180, 180))
+    assert shapely.area(shapes).sum() == pytest.approx(0.01**2 * np.count_nonzero(ponds()))
+
+
 def test_long_edges_follow_the_projection(tmp_path, out):
     pixels = np.zeros((90, 120), np.uint8)
     pixels[5:85, 5:115] = 255

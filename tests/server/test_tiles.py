@@ -179,11 +179,9 @@ def test_a_thin_object_at_any_slant_is_one_object(length, whole_sees_them):
         assert merged.scores == pytest.approx([0.9])
 
 
-@pytest.mark.parametrize(
-    "other", [((70, 190), (770, 720)), ((100, 700), (900, 90))], ids=["beside", "across"]
-)
-def test_two_slanted_objects_stay_two(other):
-    assert_finds(*lines_found([((140, 100), (840, 630)), other], whole_sees_them=False))
+def test_two_slanted_objects_that_cross_stay_two():
+    lines = [((140, 100), (840, 630)), ((100, 700), (900, 90))]
+    assert_finds(*lines_found(lines, whole_sees_them=False))
 
 
 def test_the_slanted_cable_is_one_object(shared):

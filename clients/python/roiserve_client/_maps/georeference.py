@@ -20,6 +20,7 @@ Polygon = Sequence[Sequence[Point]]
 Geometry = dict[str, Any]
 
 _WGS_84 = "EPSG:4326"  # rasterio puts the longitude first
+_ABOUT_THE_ANTIMERIDIAN = "+proj=eqc +lon_0=180 +datum=WGS84"
 _DECIMALS = 9  # a tenth of a millimetre, since a drone's pixels may be under a centimetre
 _METRES_PER_DEGREE = 111_000
 # A straight edge bends in degrees. It strays by about its length squared over eight Earth radii,
@@ -72,6 +73,7 @@ class Georeference:
         try:
             with offline():
                 moved = transform_geom(self._crs, _WGS_84, projected, precision=_DECIMALS)
+                moved = list(map(_wrapped, moved))
         except _GDAL_ERRORS as error:
             raise invalid(f"an object's place does not convert to WGS 84: {error}") from None
         return [_geometry(list(_polygons(one))) for one in moved]
@@ -99,6 +101,14 @@ def _polygons(geometry: Geometry) -> Iterator[Polygon]:
         case "GeometryCollection":
             for member in geometry["geometries"]:
                 yield from _polygons(member)
+
+
+def _wrapped(geometry: Geometry) -> Geometry:
+    """Some rasters count longitude on past 180. GDAL wraps and cuts only a projected shape."""
+    if all(abs(x) <= 180 for outer, *_ in _polygons(geometry) for x, _ in outer):
+        return geometry
+    projected = transform_geom(_WGS_84, _ABOUT_THE_ANTIMERIDIAN, geometry)
+    return dict(transform_geom(_ABOUT_THE_ANTIMERIDIAN, _WGS_84, projected, precision=_DECIMALS))
 
 
 def _geometry(polygons: list[Polygon]) -> Geometry:

@@ -22,7 +22,7 @@ from roiserve_client._bands import (
 )
 from roiserve_client._errors import invalid
 
-_MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 64 << 20, 2 << 30
+_MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 64 << 20, 640 << 20
 _SURVEY_SIDE = 1024
 _MAX_ALPHA_SAMPLES = 1 << 22
 
@@ -81,7 +81,7 @@ class Raster:
         dataset = self._dataset
         block_height, block_width = dataset.block_shapes[0]
         pixel_bytes = sum(np.dtype(name).itemsize for name in dataset.dtypes)
-        needed = (window_height + 2 * block_height) * block_width * pixel_bytes
+        needed = min(window_height + 2 * block_height, dataset.height) * block_width * pixel_bytes
         if needed > _MAX_CACHE_BYTES:
             raise invalid(
                 f"its blocks of {block_width:,} by {block_height:,} pixels are too large to read "
@@ -123,10 +123,11 @@ class Raster:
     def _samples(self, window: Window, bands: Sequence[int]) -> Samples:
         spans = (window.y1, window.y2), (window.x1, window.x2)
         try:
-            return np.moveaxis(self._dataset.read(list(bands), window=spans), 0, -1)
+            by_band: Samples = self._dataset.read(list(bands), window=spans)
         except RasterioError as error:
             cause = error.__cause__ or error
             raise invalid(f"it is damaged near ({window.x1}, {window.y1}): {cause}") from None
+        return np.moveaxis(by_band, 0, -1)
 
     def _checked_bits(self, range: Range | None) -> int:
         name = self._dataset.dtypes[self._shown[0] - 1]

@@ -14,7 +14,7 @@ _STITCHED_VIEW = 2.0  # several tiles agree on such a box
 def choose_boxes(pieces: Pieces, groups: list[list[int]]) -> tuple[Array, list[list[int]]]:
     """Boxes [M, 4] and their rows: each group's most trusted, or its fragments stitched."""
     cut_sides = _cut_sides(pieces, groups)
-    is_cut = cut_sides.any(1)
+    is_cut = np.asarray(cut_sides.any(1))
     views = np.where(is_cut, CUT_VIEW_WEIGHT**2, 1.0)
     views = np.where(pieces.owners == WHOLE, whole_view_weights(pieces, pieces.boxes), views)
     trust = (views * pieces.scores**2).tolist()

@@ -107,7 +107,7 @@ def _likeness(pieces: Pieces, pairs: Array) -> Array:
     may_go_on = pieces.is_cut[pairs].any(0) & _reach_each_other(boxes, crops, slack)
     is_slanted = may_go_on & (as_lines >= _MIN_ALIGNMENT)
     # The cube lets a line outrank a rough match of boxes, which two crossing objects may have.
-    return np.maximum(as_boxes**3 * (as_boxes >= _MIN_IOU), as_lines * is_slanted)
+    return np.asarray(np.maximum(as_boxes**3 * (as_boxes >= _MIN_IOU), as_lines * is_slanted))
 
 
 def _reach_each_other(boxes: Array, crops: Array, slack: Array) -> Array:

@@ -27,7 +27,8 @@ def vote(pieces: Pieces, groups: list[list[int]], boxes: Array) -> Array:
     has_found = np.isin(seen * len(pieces.crops) + tiles, objects * len(pieces.crops) + finders)
     denied, deniers = seen[is_witness & ~has_found], tiles[is_witness & ~has_found]
     denials = np.bincount(denied, _view_weights(pieces, deniers, boxes[denied]), len(groups))
-    return np.sqrt(votes / (np.bincount(objects, weights) + denials).clip(min=1e-100))
+    all_weights = np.bincount(objects, weights) + denials
+    return np.asarray(np.sqrt(votes / all_weights.clip(min=1e-100)))
 
 
 def whole_view_weights(pieces: Pieces, boxes: Array) -> Array:
