@@ -25,7 +25,7 @@ clean:
 
 # Much of the suite uses one core, so two files run at a time. Idle threads must not spin.
 # Its many servers start sooner with their bytecode cached.
-test: install build/kserve build/tritonclient $(if $(shell command -v npm),clients/node/node_modules)
+test: install build/kserve build/supervision build/tritonclient $(if $(shell command -v npm),clients/node/node_modules)
 	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Stock clients for the tests. Their pins differ from ours, so each gets a folder of its own.
@@ -34,6 +34,9 @@ build/tritonclient: | install
 
 build/kserve: | install
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ 'kserve; python_version < "3.14"'
+
+build/supervision: | install
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ supervision
 
 # The rivals' own environment, which falls back on ours for PyTorch.
 build/peers: | install

@@ -3,7 +3,10 @@
 import errno
 import json
 import os
+import shutil
 import stat
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,9 +16,12 @@ from pycocotools.coco import COCO
 
 from roiserve.training.datasets.reading import read_dataset
 from roiserve_client import Box, Detection, Keypoint, Mask
+from roiserve_client._cli.coco_dataset import CocoDataset
+from roiserve_client._cli.marks import save_marked
 from roiserve_client._coco_annotations import annotation_fields
 from roiserve_client._files import atomic_write
 from tests.server.documents import detect_ink, pdf, pdf_page, save_scan, sheet
+from tests.server.running import PATIENCE, ROOT
 from tests.server.scenes import fails
 
 BOX = (32, 16, 48, 40)
@@ -66,6 +72,38 @@ def test_crops_replace_only_earlier_crops(tmp_path):
         detect_ink(photo, "--crops", out)
 
 
+@pytest.mark.parametrize(
+    ("flag", "names"),
+    [("--crops", ["x/001-_ink.png", "x-2/001-_ink.png"]), ("--draw", ["x.png", "x-2.png"])],
+)
+def test_sources_of_one_name_keep_their_own_files_across_runs(tmp_path, flag, names):
+    def widths(root):
+        assert names_in(root / "out") == sorted(names)
+        return [Image.open(root / "out" / name).width for name in names]
+
+    def save(path, width):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sheet((0, 0, width, 9), (width, 20)).save(path)
+        return path
+
+    root = tmp_path / "here"
+    for folder, width in (("a", 30), ("b", 40)):
+        assert detect_ink(save(root / folder / "x.png", width), flag, root / "out") == 0
+    assert widths(root) == [30, 40]
+    root = shutil.move(root, tmp_path / "moved")
+    again = save(root / "b/x.png", 60), save(root / "a/x.png", 50)
+    assert detect_ink(*again, flag, root / "out") == 0
+    assert widths(root) == [50, 60]
+
+
+def test_a_drawing_of_the_first_release_is_replaced(tmp_path):
+    sheet(BOX).save(photo := tmp_path / "a.png")
+    (out := tmp_path / "out").mkdir()
+    save_marked(sheet(size=(9, 9)), out / "a.png", "Drawn by roiserve detect")
+    assert detect_ink(photo, "--draw", out) == 0
+    assert (names_in(out), Image.open(out / "a.png").width) == (["a.png"], 120)
+
+
 @pytest.mark.parametrize("folder", ["in", "elsewhere"])
 def test_training_and_cocos_tools_read_the_data_set_back(inputs, tmp_path, capsys, folder):
     root = tmp_path / folder
@@ -92,6 +130,25 @@ def test_training_and_cocos_tools_read_the_data_set_back(inputs, tmp_path, capsy
             assert annotation["area"] == ink.sum()
 
 
+def test_supervision_loads_the_data_set(inputs, tmp_path):
+    if not (package := ROOT / "build/supervision").is_dir():
+        pytest.skip("needs `make build/supervision`")
+    labels = tmp_path / "set/labels.json"
+    assert detect_ink(inputs, "--coco-dataset", labels) == 0
+    command = [sys.executable, "-S", ROOT / "tests/server/peers/supervision_reader.py", labels]
+    variables = {"PYTHONPATH": str(package), "MPLCONFIGDIR": str(tmp_path)}
+    images = json.loads(subprocess.check_output(command, env=variables, timeout=PATIENCE))
+    assert [len(one["boxes"]) for one in images] == [1, 0, 1, 0, 1]
+    ring = images[2]
+    assert (ring["shape"], ring["labels"], ring["boxes"]) == ([80, 120, 3], ["../ink"], [[*BOX]])
+    # It fills a polygon's edge too, which adds a row and a column, and takes them from a hole.
+    ink = np.asarray(Image.open(inputs / "ring.png").convert("L")) < 128
+    (mask,) = np.array(ring["masks"])
+    assert mask[ink].all()
+    assert not mask[21:30, 37:40].any()
+    assert mask.sum() == mask[16:41, 32:49].sum()
+
+
 def test_a_data_set_may_have_cocos_usual_layout(inputs, tmp_path):
     labels = tmp_path / "set/annotations/instances_val.json"
     assert detect_ink(inputs, "--coco-dataset", labels) == 0
@@ -113,12 +170,52 @@ def test_a_data_set_replaces_no_image_and_no_other_labels(inputs, tmp_path):
     sheet(BOX).save(inputs / "ring.png")
     assert detect_ink(inputs, "--coco-dataset", labels) == 1
     assert (root / "labels-images/ring.png").read_bytes() == before
-    assert "ring.png" not in labels.read_text()
+    assert "ring.png" not in (root / "labels.json.new").read_text()
     with fails("INVALID_ARGUMENT", "each need a file of their own"):
         detect_ink(inputs, "--coco-dataset", labels, "--coco", labels)
     labels.write_text('{"info": {}, "images": []}')
     with fails("INVALID_ARGUMENT", "which it did not write"):
         detect_ink(inputs, "--coco-dataset", labels)
+
+
+@pytest.mark.parametrize("part", ["images", "categories", "annotations"])
+def test_corrected_labels_are_never_replaced(tmp_path, part):
+    sheet(BOX).save(photo := tmp_path / "a.png")
+    detect_ink(photo, "--coco-dataset", labels := tmp_path / "labels.json")
+    document = json.loads(labels.read_text())
+    labels.write_text(json.dumps(document, indent=2, sort_keys=True))  # no correction
+    assert detect_ink(photo, "--coco-dataset", labels) == 0
+    document[part][0]["id"] += 1
+    labels.write_text(corrected := json.dumps(document))
+    with fails("INVALID_ARGUMENT", "whose labels were changed since"):
+        detect_ink(photo, "--coco-dataset", labels)
+    assert labels.read_text() == corrected
+
+
+def test_labels_that_are_saved_during_a_run_are_kept(tmp_path, monkeypatch):
+    sheet(BOX).save(photo := tmp_path / "a.png")
+    labels = tmp_path / "labels.json"
+    monkeypatch.setattr(CocoDataset, "save", lambda *_: labels.write_text("corrected"))
+    detect_ink(photo, "--coco-dataset", labels)
+    assert labels.read_text() == "corrected"
+    assert len(COCO(tmp_path / "labels.json.new").anns) == 1
+
+
+@pytest.mark.parametrize("flag", ["--coco", "--coco-dataset"])
+def test_a_run_with_a_failure_writes_beside_an_earlier_file(tmp_path, flag, caplog):
+    for name in "ab":
+        sheet(BOX).save(tmp_path / f"{name}.png")
+    out = tmp_path / "out.json"
+    assert detect_ink(tmp_path, flag, out) == 0
+    whole = out.read_text()
+    (tmp_path / "b.png").write_bytes(b"%PDF-1.4 is no image")
+    for path in (out, out, first := tmp_path / "first.json"):
+        assert detect_ink(tmp_path, flag, path) == 1
+    assert out.read_text() == whole != first.read_text()
+    for name in ("out.json.new", "out.json.2.new"):
+        assert (tmp_path / name).read_text() == first.read_text()
+        assert f"since 1 of 2 images failed; this run goes to {tmp_path / name}" in caplog.text
+    assert "left out" not in caplog.text
 
 
 @pytest.mark.parametrize("share", [0.3, 0.6, 0.8, 0.95])

@@ -23,11 +23,12 @@ from roiserve.core.images import DecodeOptions
 from roiserve.images.decoding import decode_whole
 from roiserve_client import Mask
 from roiserve_client._cli import map_files
-from roiserve_client._maps.gdal import open_dataset
 from roiserve_client._maps.masks import union
-from roiserve_client._maps.raster import Raster, Window
 from roiserve_client._proto import messages
+from roiserve_client._rasters.gdal import open_dataset
+from roiserve_client._rasters.raster import Raster, Window
 from roiserve_client.embedding import LocalClient, run_command
+from tests.server.documents import detect_ink
 from tests.server.running import PATIENCE, assert_same_detections
 from tests.server.scenes import fails
 from tests.server.seeded import photo
@@ -243,6 +244,32 @@ def test_empty_windows_are_skipped(dtype, blank, options, tmp_path, out):
     assert len(read_back(out)[0]) == 1
 
 
+@pytest.mark.parametrize(
+    ("bands", "options"),
+    [
+        (lambda mask: [mask * 255], {"nodata": 255}),
+        (lambda mask: [mask * 255] * 3, {"nodata": 255}),
+        (lambda mask: [1 - mask], {"nodata": 1, "nbits": 1, "photometric": "MINISWHITE"}),
+        (lambda mask: [mask * 0] * 3 + [255 - mask * 255], {"alpha": "YES", "photometric": "RGB"}),
+    ],
+    ids=["grey", "rgb", "inverted", "ink"],
+)
+def test_a_picture_of_zeros_and_no_data_is_not_empty(bands, options, tmp_path, out):
+    mask = ponds() // 255
+    source = write(tmp_path / "a.tif", np.stack(bands(mask)), **options)
+    assert detect(source, "--geojson", out) == 0
+    assert (burnt(read_back(out)[0], source) == mask).all()
+
+
+def test_jpeg_2000_and_erdas_files_are_maps(tmp_path, out, capsys):
+    write(tmp_path / "a.img", ponds(), driver="HFA")
+    write(tmp_path / "b.jp2", ponds(), driver="JP2OpenJPEG", reversible="YES", quality=100)
+    for flags in ([], ["--geojson", out]):
+        assert detect(tmp_path, "--json", *flags) == 0
+        assert [len(one["detections"]) for one in json.loads(capsys.readouterr().out)] == [3, 3]
+    assert len(read_back(out)[0]) == 6
+
+
 def test_all_windows_share_one_range(tmp_path, out):
     samples = np.full((100, 2500), 1000, np.uint16)
     samples[10:20, 10:20], samples[10:20, 2400:2410] = 1100, 3000  # alone, each would be white
@@ -321,6 +348,14 @@ def test_a_map_with_a_gap_fails_and_leaves_the_earlier_file(scene, tmp_path, out
     assert out.read_text() == "earlier"
 
 
+def test_a_layer_that_lacks_a_map_goes_beside_the_earlier_one(scene, tmp_path, out):
+    out.write_text("earlier")
+    (cut := tmp_path / "cut.tif").write_bytes(scene.read_bytes()[:100_000])
+    assert detect(scene, cut, "--geojson", out) == 1
+    assert out.read_text() == "earlier"
+    assert len(read_back(tmp_path / "out.geojson.new")[0]) == 3
+
+
 def test_geojson_replaces_no_map_and_loses_no_page(scene, tmp_path, out):
     with fails("INVALID_ARGUMENT", "would overwrite"):
         detect(scene, "--geojson", scene)
@@ -334,6 +369,16 @@ def test_the_missing_extra_is_named(scene, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "rasterio", None)
     with fails("INVALID_ARGUMENT", r"needs the extra \[geo\]"):
         detect(scene, "--geojson", out)
+
+
+def test_a_map_that_lacks_the_extra_costs_no_other_file(scene, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    monkeypatch.setattr(map_files, "MAX_BYTES", 100_000)
+    photo(64, 48).save(tmp_path / "z.png")
+    assert detect_ink(tmp_path, "--json") == 1
+    still, large = json.loads(capsys.readouterr().out)
+    assert (still["width"], large["file"]) == (64, str(scene))
+    assert "needs the extra [geo]" in large["error"]
 
 
 def test_gdal_and_proj_never_reach_the_network(server, tmp_path, out):

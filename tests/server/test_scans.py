@@ -12,7 +12,6 @@ from PIL import Image
 from roiserve.core.images import DecodeOptions
 from roiserve.images.decoding import decode_whole
 from roiserve_client import _tiff, draw
-from roiserve_client._cli.tiff_pixels import TiffPixels
 from roiserve_client._tiff import Tiff
 from tests.server.documents import detect_ink, ink_model, save_scan, sheet
 from tests.server.running import roiserve_here
@@ -91,7 +90,12 @@ def test_the_server_reads_each_page(either_client, tmp_path):
     with scene(open_gate=True) as s, either_client(s.server.address) as client:
         results = [client.detect(scan, page=number) for number in (1, 2)]
         assert [(one.page, one.width) for one in results] == [(1, 130), (2, 140)]
-        assert client.detect_batch([scan], page=2)[0].width == 140
+        for second in (
+            *client.detect_batch([scan], page=2),
+            *client.detect_stream([scan], page=2),
+            client.detect_folder(tmp_path, page=2)[scan],
+        ):
+            assert (second.page, second.width, draw(scan, second).width) == (2, 140, 140)
         assert "has 2 pages" in str(client.detect_folder(tmp_path)[scan])
     assert draw(scan, results[1]).size == (140, 90)
 
@@ -126,14 +130,50 @@ def test_a_page_is_drawn_and_cropped_as_the_server_sees_it(shape, dtype, options
         samples = np.moveaxis(samples, 2, 0)
     data = written([samples], **{"photometric": "minisblack"} | options)
     seen = decode_whole(data, DecodeOptions(bands=bands, range=tones))
-    assert TiffPixels(data, bands, tones or ()).picture.tobytes() == seen.convert("RGB").tobytes()
+    assert draw(data, [], bands=bands, range=tones).tobytes() == seen.convert("RGB").tobytes()
+
+
+@pytest.mark.parametrize("name", ["infrared", "sparse", "nodata-rgb"])
+def test_the_shared_rasters_are_drawn_as_the_server_sees_them(shared, name):
+    path = shared / f"inputs/rasters/{name}.tif"
+    seen = decode_whole(path.read_bytes(), DecodeOptions())
+    assert draw(path, []).tobytes() == seen.convert("RGB").tobytes()
+
+
+def test_a_band_with_no_mark_is_not_drawn_as_transparency():
+    file = io.BytesIO(written([samples := noise(0, (40, 50, 4))]))
+    entry = tifffile.TiffFile(file).pages[0].tags["ExtraSamples"].offset
+    file.getbuffer()[entry : entry + 2] = b"\xff\xff"  # now a tag that nobody knows
+    assert draw(file.getvalue(), []).tobytes() == samples[..., :3].tobytes()
+
+
+def test_the_command_crops_by_its_range(tmp_path):
+    sheet(BOX).convert("L").point(lambda tone: max(tone, 100)).save(scan := tmp_path / "a.tif")
+    assert detect_ink(scan, "--range=50,150", "--crops", tmp_path / "out") == 0
+    assert Image.open(tmp_path / "out/a/001-_ink.png").getcolors() == [(256, (128, 128, 128))]
+
+
+def test_one_page_of_each_file_has_the_files_own_id(tmp_path):
+    def ids(*flags):
+        assert detect_ink(folder, "--page=1", "--coco", tmp_path / "r.json", *flags) == 0
+        return [row["image_id"] for row in json.loads((tmp_path / "r.json").read_text())]
+
+    (folder := tmp_path / "in").mkdir()
+    sheet(BOX).save(folder / "1.tif")
+    save_scan(folder / "2.tif", [sheet(BOX), sheet()])
+    assert ids() == [1, 2]
+    for name in ("2.tif", "pages/2-page-001.tif"):
+        images = [{"id": 10, "file_name": "1.tif"}, {"id": 20, "file_name": name}]
+        truth = {"images": images, "categories": [{"id": 1, "name": "../ink"}]}
+        (tmp_path / "truth.json").write_text(json.dumps(truth))
+        assert ids("--annotations", tmp_path / "truth.json") == [10, 20]
 
 
 def test_a_tiff_that_pillow_would_misread_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "rasterio", None)
-    assert TiffPixels(written([noise(0)]), (), ()).picture.tobytes() == noise(0).tobytes()
+    assert draw(written([noise(0)]), []).tobytes() == noise(0).tobytes()
     with fails("INVALID_ARGUMENT", r"needs the extra \[geo\]"):
-        TiffPixels(written([noise(0, dtype=np.uint16)]), (), ()).crop(BOX)
+        draw(written([noise(0, dtype=np.uint16)]), [])
 
 
 def test_the_shared_scan_has_its_box_on_page_two(shared, spot):

@@ -336,6 +336,77 @@ def test_a_damaged_frame_costs_no_other(tmp_path):
     assert (result.returncode, "Drew" in result.stderr) == (1, True)
 
 
+def noisy_clip(path, codec, seconds=None, sound_seconds=0, **muxing):
+    """Thirty frames of much the same size, with a key frame every five."""
+    frames = np.random.default_rng(0).integers(0, 255, (30, 32, 32, 3), np.uint8)
+    with av.open(path, "w", options=muxing) as clip:
+        stream = clip.add_stream(codec, 25, {"g": "5"}, width=32, height=32)
+        sound = clip.add_stream("mp3", 44_100, layout="mono") if sound_seconds else None
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts = round(25 * seconds(number)) if seconds else number
+            clip.mux(stream.encode(frame))
+        clip.mux(stream.encode(None))
+        if sound:
+            silence = np.zeros((1, 44_100 * sound_seconds), np.int16)
+            samples = av.AudioFrame.from_ndarray(silence, layout="mono")
+            samples.sample_rate, samples.pts = 44_100, 0
+            clip.mux([*sound.encode(samples), *sound.encode(None)])
+    return path
+
+
+CONTAINERS = [
+    ("a.mkv", "libx264", {}),
+    ("live.mkv", "libx264", {"live": "1"}),
+    ("a.webm", "libvpx", {}),
+    ("a.avi", "mpeg4", {}),
+    ("a.mp4", "libx264", {"movflags": "faststart"}),
+    ("fragments.mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
+]
+
+
+@pytest.mark.parametrize("harm", ["cut in a frame", "cut between frames", "zeroed"])
+@pytest.mark.parametrize(("name", "codec", "muxing"), CONTAINERS)
+def test_a_clip_that_lost_frames_says_so(tmp_path, name, codec, muxing, harm):
+    clip = noisy_clip(tmp_path / name, codec, **muxing)
+    with av.open(clip) as container:
+        start = [packet.pos for packet in container.demux()][17]
+    data = clip.read_bytes()
+    harmed = {
+        "cut in a frame": data[: start + 10],
+        "cut between frames": data[:start],
+        "zeroed": data[:start] + bytes(1500) + data[start + 1500 :],
+    }
+    clip.write_bytes(harmed[harm])
+    frames = []
+    with pytest.raises(video.DamagedClip):
+        frames.extend(video.frames_of(clip))
+    assert 15 <= len(frames) < 30
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"seconds": lambda number: number**2 / 25}, {"sound_seconds": 3}],
+    ids=["plain", "varying rate", "longer sound"],
+)
+@pytest.mark.parametrize(
+    ("name", "codec", "muxing"),
+    [one for one in CONTAINERS if one[0] != "a.webm"]
+    + [("a.flv", "flv", {}), ("a.ts", "libx264", {}), ("a.wmv", "wmv2", {})],
+)
+def test_a_sound_clip_raises_no_alarm(tmp_path, name, codec, muxing, settings):
+    clip = noisy_clip(tmp_path / name, codec, **settings, **muxing)
+    assert len(list(video.frames_of(clip))) == 30
+
+
+def test_frames_that_an_edit_list_hides_are_not_lost(tmp_path):
+    clip = noisy_clip(tmp_path / "a.mp4", "libx264", lambda number: (number - 12) / 25)
+    data = bytearray(clip.read_bytes())
+    struct.pack_into(">I", data, data.index(b"elst") + 12, 200)  # it ends early too, in ms
+    clip.write_bytes(data)
+    assert len(list(video.frames_of(clip))) == 5
+
+
 def test_a_clip_whose_tags_are_not_utf_8_is_read(tmp_path):
     with video.ClipWriter(clip := tmp_path / "a.mp4", "cafX") as writer:
         writer.write(video.Frame(0, 0, PHOTOS[0], Fraction(5)))

@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from contextlib import ExitStack, aclosing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -41,13 +40,13 @@ class AsyncClient(Connection):
         **options: Unpack[Options],
     ) -> Result:
         """As `Client.detect`."""
-        query, number = Query(model, min_score, options), options.get("page")
+        query = Query(model, min_score, options)
         is_image = isinstance(image, bytes) and not is_pdf(image)  # which needs no thread to tell
         if not is_image and (pdf := await asyncio.to_thread(as_pdf, image)):
             served = model_named(model, await self.list_models(timeout))
-            page = await asyncio.to_thread(pdf.render_for, number, served, options.get("tile"))
+            page = await asyncio.to_thread(pdf.render_for, query.page, served, options.get("tile"))
             return page.annotate(await self._ask(query.without_page(), page.picture, timeout))
-        return replace(await self._ask(query, image, timeout), page=number)
+        return await self._ask(query, image, timeout)
 
     async def detect_batch(
         self,
@@ -62,7 +61,7 @@ class AsyncClient(Connection):
         query = Query(model, min_score, options)
         async for batch in _in_threads(batches(query, images)):
             response = await self._call("batch_detect", batch.message(), timeout, query)
-            outcomes += batch.outcomes(response)
+            outcomes += batch.outcomes(response, query.page)
         return outcomes
 
     async def detect_stream(
@@ -96,7 +95,7 @@ class AsyncClient(Connection):
             responses = self._responses(query, frames, math.inf if timeout is None else timeout)
             async with aclosing(responses):
                 async for response in responses:
-                    yield frames.answer(response)
+                    yield frames.answer(response, query.page)
                     room.release()
         finally:
             feeding.cancel()
@@ -154,7 +153,7 @@ class AsyncClient(Connection):
             request = query.request(image)
         else:
             request = await asyncio.to_thread(query.request, image)
-        return read_result(await self._call("detect", request, timeout, query))
+        return read_result(await self._call("detect", request, timeout, query), query.page)
 
     async def _call(
         self, method: str, request: object, timeout: float | None, query: Query | None = None

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -38,12 +37,12 @@ class BlockingCalls(ABC):
             options: `max_boxes`, `labels`, `bgr`, `request_id`, `boxes_only`, `tile`, `page`,
                 `bands` and `range`, which `Options` describes.
         """
-        query, number = Query(model, min_score, options), options.get("page")
+        query = Query(model, min_score, options)
         if pdf := as_pdf(image):
             served = model_named(model, self.list_models(timeout))
-            page = pdf.render_for(number, served, options.get("tile"))
+            page = pdf.render_for(query.page, served, options.get("tile"))
             return page.annotate(self._ask(query.without_page(), page.picture, timeout))
-        return replace(self._ask(query, image, timeout), page=number)
+        return self._ask(query, image, timeout)
 
     def detect_folder(
         self,

@@ -41,7 +41,8 @@ class Client(Connection, BlockingCalls):
         outcomes = []
         query = Query(model, min_score, options)
         for batch in batches(query, images):
-            outcomes += batch.outcomes(self._call("batch_detect", batch.message(), timeout, query))
+            response = self._call("batch_detect", batch.message(), timeout, query)
+            outcomes += batch.outcomes(response, query.page)
         return outcomes
 
     def detect_stream(
@@ -82,7 +83,7 @@ class Client(Connection, BlockingCalls):
             for response in self._responses(
                 query, frames, math.inf if timeout is None else timeout
             ):
-                yield frames.answer(response)
+                yield frames.answer(response, query.page)
                 room.release()
         finally:
             abandoned.set()
@@ -99,7 +100,7 @@ class Client(Connection, BlockingCalls):
             channel.close()
 
     def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
-        return read_result(self._call("detect", query.request(image), timeout, query))
+        return read_result(self._call("detect", query.request(image), timeout, query), query.page)
 
     def _call(
         self, method: str, request: object, timeout: float | None, query: Query | None = None

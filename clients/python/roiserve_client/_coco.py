@@ -4,14 +4,15 @@ import json
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from roiserve_client._credentials import File
+from roiserve_client._earlier_files import path_for_results
 from roiserve_client._errors import Error, invalid
 from roiserve_client._files import atomic_write, require_writable
 from roiserve_client._image_ids import ids_by_file_name, ids_from_names
-from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._images import MAP_SUFFIXES, PHOTO_SUFFIXES
 from roiserve_client._pages import Page
 from roiserve_client._results import Detection, Model, Result
 from roiserve_client._text import printable
@@ -21,21 +22,30 @@ class CocoResults:
     """Made before any image is sent, so that a fault here costs no work."""
 
     def __init__(
-        self, path: File, annotations: File | None, images: Sequence[Page], model: Model
+        self,
+        path: File,
+        annotations: File | None,
+        images: Sequence[Page],
+        model: Model,
+        one_page_each: bool,
     ) -> None:
-        """Ids are those of `annotations`, or else the files' names and the model's own."""
+        """Ids are those of `annotations`, or else the files' names and the model's own.
+
+        With `one_page_each`, a page goes by its file's name, unless the annotations name the page.
+        """
         self._path, labels = Path(path), model.labels
         self._model = model
         self._results: dict[Page, Result] = {}
         require_json_path(self._path)
-        photos = [image.as_file for image in images]
+        names = {image: image.file if one_page_each else image.as_file for image in images}
         if annotations is None:
             self._categories: dict[int, Any] = dict(enumerate(category_ids(model)))  # by class id
-            self._images: Mapping[Path, Any] = ids_from_names(photos)
+            ids = ids_from_names(list(names.values()))
+            self._images: dict[Page, Any] = {image: ids[name] for image, name in names.items()}
         else:
             if self._path.resolve() == Path(annotations).resolve():
                 raise invalid(f"the results would overwrite the annotations, {annotations}")
-            self._images, self._categories = _ids_in(Path(annotations), photos, labels)
+            self._images, self._categories = _ids_in(Path(annotations), names, labels)
             if not self._categories:
                 raise invalid(f"{annotations} has none of the model's labels: {', '.join(labels)}")
 
@@ -47,25 +57,26 @@ class CocoResults:
         if not self._results:  # a run in which everything failed must not replace an earlier one's
             return
         found = [
-            (image.as_file, one, self._categories.get(class_id_of(one, self._model)))
+            (image, one, self._categories.get(class_id_of(one, self._model)))
             for image, result in self._results.items()
             for one in result.detections
         ]
         rows = [
             {
-                "image_id": self._images[photo],
+                "image_id": self._images[image],
                 "category_id": category,
                 "bbox": [*one.box[:2], one.box.x2 - one.box.x1, one.box.y2 - one.box.y1],
                 "score": one.score,
                 **_extras(one),
             }
-            for photo, one, category in found
+            for image, one, category in found
             if category is not None
         ]
-        with atomic_write(self._path) as file:
+        path = path_for_results(self._path, len(self._results), len(self._images))
+        with atomic_write(path) as file:
             file.write(json.dumps(rows).encode())
         if unknown := sorted({one.label for _, one, category in found if category is None}):
-            message = f"{self._path} leaves out {', '.join(unknown)}: no such category"
+            message = f"{path} leaves out {', '.join(unknown)}: no such category"
             warnings.warn(printable(message), stacklevel=4)
 
 
@@ -80,17 +91,21 @@ def class_id_of(detection: Detection, model: Model) -> int:
 
 
 def coco_results(
-    path: File | None, annotations: File | None, images: Sequence[Page], model: Model
+    path: File | None,
+    annotations: File | None,
+    images: Sequence[Page],
+    model: Model,
+    one_page_each: bool = False,
 ) -> CocoResults | None:
     """The results to fill, if a file is named for them."""
     if annotations and not path:
         raise invalid("annotations give ids to COCO results, but no file is named for those")
-    return CocoResults(path, annotations, images, model) if path else None
+    return CocoResults(path, annotations, images, model, one_page_each) if path else None
 
 
 def require_json_path(path: Path) -> None:
     """Refuses an input's name too, which the flag takes if its own value was forgotten."""
-    if path.suffix.lower() in {*PHOTO_SUFFIXES, ".pdf"}:
+    if path.suffix.lower() in {*PHOTO_SUFFIXES, *MAP_SUFFIXES, ".pdf"}:
         raise invalid(f"COCO files are JSON, but {path} is named like a photo or a document")
     require_writable(path)
 
@@ -105,16 +120,19 @@ def _extras(detection: Detection) -> dict[str, Any]:
 
 
 def _ids_in(
-    annotations: Path, photos: Sequence[Path], labels: Sequence[str]
-) -> tuple[dict[Path, Any], dict[int, Any]]:
-    """Each photo's image id, and the category id of each class that has one."""
+    annotations: Path, names: Mapping[Page, Path], labels: Sequence[str]
+) -> tuple[dict[Page, Any], dict[int, Any]]:
+    """Each image's id, and the category id of each class that has one."""
     try:
         coco = json.loads(annotations.read_bytes())
         categories = _category_ids(coco, labels, annotations)
         images = [(str(one["file_name"]), one["id"]) for one in coco["images"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise invalid(f"cannot read {annotations} as COCO annotations: {error!r}") from None
-    return ids_by_file_name(images, photos, annotations), categories
+    listed = {PureWindowsPath(file_name).name for file_name, _ in images}  # with either slash
+    names = {one: one.as_file if one.as_file.name in listed else names[one] for one in names}
+    ids = ids_by_file_name(images, list(names.values()), annotations)
+    return {image: ids[name] for image, name in names.items()}, categories
 
 
 def _category_ids(coco: Any, labels: Sequence[str], annotations: Path) -> dict[int, Any]:

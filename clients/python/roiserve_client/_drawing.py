@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from PIL import Image, ImageColor, ImageDraw
 
+from roiserve_client._bands import checked_bands, checked_range
+from roiserve_client._errors import invalid
 from roiserve_client._fonts import runs_of
 from roiserve_client._images import ImageLike, as_picture
 from roiserve_client._masks import Mask, run_lengths
@@ -34,7 +36,12 @@ class Outlined(NamedTuple):
 
 
 def draw(
-    image: ImageLike, found: Result | Sequence[Detection], *, bgr: bool = False
+    image: ImageLike,
+    found: Result | Sequence[Detection],
+    *,
+    bgr: bool = False,
+    bands: Sequence[int] | None = None,
+    range: Sequence[float] | None = None,
 ) -> Image.Image:
     """A new upright RGB picture, with the objects that were found in it drawn on.
 
@@ -42,9 +49,15 @@ def draw(
         image: What was given to `detect`.
         found: Its result, or some of that result's detections. A page needs the result.
         bgr: Whether an array has blue first, as OpenCV's do.
+        bands: For a TIFF, the `bands` of the call or of its model, if either has them.
+        range: Likewise, its `range`.
     """
     detections = found.detections if isinstance(found, Result) else found
-    picture = as_picture(image, bgr, found if isinstance(found, Result) else None)
+    try:
+        shown, tones = checked_bands(bands) if bands else (), checked_range(range) if range else ()
+    except ValueError as error:
+        raise invalid(str(error)) from None
+    picture = as_picture(image, bgr, found if isinstance(found, Result) else None, shown, tones)
     for one in reversed(detections):
         if one.mask:
             _tint(picture, one.mask, ImageColor.getrgb(_colour(one)))

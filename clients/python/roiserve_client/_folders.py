@@ -12,6 +12,7 @@ import grpc
 
 from roiserve_client._coco import coco_results
 from roiserve_client._credentials import File
+from roiserve_client._earlier_files import SPARE_SUFFIX
 from roiserve_client._errors import Error, invalid
 from roiserve_client._images import PHOTO_SUFFIXES
 from roiserve_client._pages import Page
@@ -21,7 +22,7 @@ from roiserve_client._text import without_passwords
 
 _NOT_IMAGES = {  # labels and notes, which lie beside photos
     *(".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".names", ".md", ".xmp"),
-    *(".db", ".ini", ".cache"),
+    *(".db", ".ini", ".cache", SPARE_SUFFIX),
 }
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # a path has lost its second slash
 _MAX_NAMED = 10

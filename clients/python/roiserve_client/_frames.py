@@ -52,7 +52,7 @@ class Frames:
             if self._ended:
                 send(None)
 
-    def answer(self, response: messages.StreamDetectResponse) -> Result | Error:
+    def answer(self, response: messages.StreamDetectResponse, page: int | None) -> Result | Error:
         with self._lock:
             _, own_error = self._unanswered.popleft()
-        return own_error or read_outcome(response.result)
+        return own_error or read_outcome(response.result, page)

@@ -2,7 +2,9 @@
 
 import io
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -22,6 +24,8 @@ PHOTO_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".avif", ".heic", ".heif"),
 }
+MAP_SUFFIXES = {".jp2", ".img"}
+"""Those of JPEG 2000 and Erdas Imagine, which GDAL reads and the server does not."""
 _TAGS = ExifTags.Base
 
 
@@ -105,19 +109,36 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def as_picture(image: ImageLike, bgr: bool, result: Result | None = None) -> Image.Image:
+def as_picture(
+    image: ImageLike,
+    bgr: bool,
+    result: Result | None = None,
+    bands: Sequence[int] = (),
+    range: Sequence[float] = (),
+) -> Image.Image:
     """A new RGB picture, in the frame of the image's boxes. A `result` says which page that is."""
     if pdf := as_pdf(image):
         if not (result and result.points_per_pixel):
             raise invalid("drawing a PDF needs the whole `Result`, which has its page and scale")
         return pdf.render(result.page, result.points_per_pixel).picture
     if (tiff := _as_tiff(image)) and not tiff.is_one_image:
-        image = _open(tiff.page(result.page if result else None))
-    elif isinstance(image, bytes | bytearray | memoryview):
+        image = tiff.page(result.page if result else None)
+        tiff = Tiff(image)
+    if tiff and (bands or range or not tiff.is_ordinary()):
+        return _read_with_gdal(tiff, bands, range)
+    if isinstance(image, bytes | bytearray | memoryview):
         image = _open(bytes(image))
     elif isinstance(image, str | os.PathLike):
         image = _open(Path(image).read_bytes())
     return _upright(image if isinstance(image, Image.Image) else _from_array(image, bgr))
+
+
+def _read_with_gdal(tiff: Tiff, bands: Sequence[int], range: Sequence[float]) -> Image.Image:
+    if not find_spec("rasterio"):
+        raise invalid("this kind of TIFF needs the extra [geo], so run: pip install rasterio")
+    from roiserve_client._rasters.tiff import tiff_picture
+
+    return tiff_picture(tiff, bands, range)
 
 
 def _open(data: bytes) -> Image.Image:

@@ -43,7 +43,8 @@ class LocalClient(BlockingCalls):
         raise TypeError("a loaded model cannot be sent to another process; load it in each one")
 
     def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
-        result = read_outcome(self._backend.detect(query.request(image), timeout, query.headers))
+        reply = self._backend.detect(query.request(image), timeout, query.headers)
+        result = read_outcome(reply, query.page)
         if isinstance(result, Error):
             raise result
         return result

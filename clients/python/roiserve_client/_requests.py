@@ -19,13 +19,14 @@ class Query:
 
     def __init__(self, model: str | None, min_score: MinScore | None, options: Options) -> None:
         self._fields = {"model": model, **request_fields(min_score, options)}
+        self.page = options.get("page")
         self._bgr, request_id = options.get("bgr", False), options.get("request_id")
         self.headers = {} if request_id is None else {REQUEST_ID_HEADER: str(request_id)}
 
     def without_page(self) -> "Query":
         """For a page that has become an image of its own."""
         query = copy.copy(self)
-        query._fields = self._fields | {"page": None}
+        query._fields, query.page = self._fields | {"page": None}, None
         return query
 
     def request(self, image: ImageLike) -> messages.DetectRequest:
@@ -54,9 +55,13 @@ class Batch(list[messages.DetectRequest | Error]):
         sendable = (one for one in self if not isinstance(one, Error))
         return messages.BatchDetectRequest(requests=sendable)
 
-    def outcomes(self, response: messages.BatchDetectResponse) -> list[Result | Error]:
+    def outcomes(
+        self, response: messages.BatchDetectResponse, page: int | None
+    ) -> list[Result | Error]:
         results = iter(response.results)
-        return [one if isinstance(one, Error) else read_outcome(next(results)) for one in self]
+        return [
+            one if isinstance(one, Error) else read_outcome(next(results), page) for one in self
+        ]
 
 
 def batches(query: Query, images: Iterable[ImageLike]) -> Iterator[Batch]:

@@ -61,7 +61,7 @@ class Result:
     timings: dict[str, float] = field(default_factory=dict, compare=False)
     """The seconds in each stage: decode, queue, infer, and then any parts of infer."""
     page: int | None = None
-    """The page that `detect` was asked for, from 1. A PDF's result always has one."""
+    """The page that the call asked for, from 1. A PDF's result always has one."""
     points_per_pixel: float | None = None
     """For a PDF, what turns pixels into points from the page's top left corner, as it is shown."""
 
@@ -118,7 +118,7 @@ class Model:
     """The `bands` and `range` of a call that gives none, if the model was trained with them."""
 
 
-def read_result(response: messages.DetectResponse) -> Result:
+def read_result(response: messages.DetectResponse, page: int | None = None) -> Result:
     return Result(
         response.width,
         response.height,
@@ -129,6 +129,7 @@ def read_result(response: messages.DetectResponse) -> Result:
         response.model_version,
         response.request_id,
         dict(sorted(response.timings.items(), key=_stage_order)),
+        page,
     )
 
 
@@ -150,10 +151,10 @@ def _stage_order(timing: tuple[str, float]) -> tuple[int, str]:
     return _MAIN_STAGES.get(stage, len(_MAIN_STAGES)), stage
 
 
-def read_outcome(result: messages.DetectResult) -> Result | Error:
+def read_outcome(result: messages.DetectResult, page: int | None = None) -> Result | Error:
     if result.HasField("error"):
         return Error(_CODES.get(result.error.code, grpc.StatusCode.UNKNOWN), result.error.message)
-    return read_result(result.response)
+    return read_result(result.response, page)
 
 
 def read_models(response: messages.ListModelsResponse) -> list[Model]:

@@ -20,7 +20,8 @@ from roiserve_client._tiff_pages import TYPE_BYTES, WHOLE_NUMBER_FORMATS, Layout
 _COMPRESSION, _FILL_ORDER, _PREDICTOR = 259, 266, 317
 _BITS, _PHOTOMETRIC, _SAMPLES, _PLANES, _SAMPLE_FORMAT = 258, 262, 277, 284, 339
 _GDAL_TAGS = {33922, 34264, 34735, 42112, 42113}  # a place on Earth, band names and no data
-_GREYS = (0, 1)
+_GREYS, _CMYK = (0, 1), 5
+_EXTRA_SAMPLES, _ALPHAS = 338, ((1,), (2,))
 _USUAL_COMPRESSIONS = (1, 2, 3, 4, 5, 7, 8, 32773, 32946)  # none, fax, LZW, JPEG, Deflate, PackBits
 _NONE, _OLD_JPEG, _DEFLATE = 1, 6, 8
 _STRIP_TAGS, _TILE_TAGS = (273, 279), (324, 325)  # the offsets, and the byte counts
@@ -81,7 +82,10 @@ class Tiff:
         if may_be_a_map:  # whose extra band may be infrared, and whose deep samples may be no data
             max_samples, max_bits = colours, 8
         else:
-            max_samples, max_bits = colours + 1, 16 if first(_SAMPLES) == 1 else 8
+            # Pillow would take a band with no mark for alpha too.
+            has_alpha = self._numbers(tags, _EXTRA_SAMPLES) in _ALPHAS
+            max_samples = colours + (has_alpha or first(_PHOTOMETRIC) == _CMYK)
+            max_bits = 16 if first(_SAMPLES) == 1 else 8
         lengths = self._numbers(tags, _TILE_TAGS[1]) + self._numbers(tags, _STRIP_TAGS[1])
         return (
             first(_SAMPLES) <= max_samples

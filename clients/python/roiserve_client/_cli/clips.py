@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from roiserve_client import Client, Error, Result, draw
-from roiserve_client._cli import drawing, video
+from roiserve_client._cli import video
 from roiserve_client._cli.entries import Entry, Pixels
 from roiserve_client._cli.job import Job
 
@@ -21,11 +21,10 @@ def detect_clip(job: Job, clip: Path) -> None:
 
 def record_frames(job: Job, source: Path, outcomes: Outcomes, url: str = "") -> None:
     """Records and draws a video's frames. A camera has a `url`."""
-    path = job.drawings and job.drawings.path_for(source)
     # Any other error leaves no drawn clip. But a camera's frames cannot be had again.
     ending = Error if url else video.DamagedClip
     try:
-        with video.ClipWriter(path, drawing.MARK) if path else nullcontext() as writer:
+        with job.drawings.clip_writer(source) if job.drawings else nullcontext() as writer:
             try:
                 for frame, outcome in outcomes:
                     _record_frame(job, Entry(source, outcome, frame=frame, url=url), frame, writer)
@@ -34,8 +33,8 @@ def record_frames(job: Job, source: Path, outcomes: Outcomes, url: str = "") -> 
     except Error as error:
         job.record(Entry(source, error, url=url))
     else:
-        if job.drawings and path and writer and writer.has_frames:
-            job.drawings.drawn.append(path)
+        if job.drawings and writer and writer.has_frames:
+            job.drawings.drawn.append(job.drawings.path_for(source))
 
 
 def _record_frame(

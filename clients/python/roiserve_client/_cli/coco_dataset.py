@@ -1,5 +1,6 @@
 """The data set that `detect --coco-dataset` writes, for a labelling tool or for training."""
 
+import hashlib
 import io
 import json
 import shutil
@@ -12,14 +13,16 @@ from roiserve_client._cli.names import distinct_paths
 from roiserve_client._cli.sources import Sources, dataset_images, dataset_root
 from roiserve_client._coco import category_ids, class_id_of, require_json_path
 from roiserve_client._coco_annotations import annotation_fields
+from roiserve_client._earlier_files import has_content, path_beside, path_for_results
 from roiserve_client._errors import invalid
 from roiserve_client._files import atomic_write
 from roiserve_client._images import PHOTO_SUFFIXES
-from roiserve_client._pages import Page, open_stored, start_of, stored
+from roiserve_client._pages import Page, open_stored, stored
 from roiserve_client._results import Model, Result
 
 _CHUNK_BYTES = 1 << 20
 _DESCRIPTION = "Predictions by roiserve detect"
+_DIGEST_KEY = "labels_sha256"
 
 
 class CocoDataset:
@@ -33,9 +36,12 @@ class CocoDataset:
     def __init__(self, path: Path, sources: Sources, model: Model) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         require_json_path(path)
-        if path.is_file() and (start := start_of(path)) and _DESCRIPTION.encode() not in start:
-            raise invalid(f"--coco-dataset would overwrite {path}, which it did not write")
-        self._path, self._model = path, model
+        if not _is_replaceable(path):
+            raise invalid(
+                f"--coco-dataset would overwrite {path}, which it did not write, or whose labels "
+                f"were changed since; name another file"
+            )
+        self._path, self._model, self._image_count = path, model, len(sources.images)
         self._root = dataset_root(path).resolve()
         outside = {one: _suffix_for(one) for one in sources.images if not self._is_inside(one)}
         self._copies = distinct_paths(self._root / dataset_images(path).name, outside)
@@ -65,6 +71,10 @@ class CocoDataset:
     def finish(self) -> None:
         if not self._results:  # a run in which everything failed must not replace an earlier one's
             return
+        if _is_replaceable(self._path):
+            self._path = path_for_results(self._path, len(self._results), self._image_count)
+        else:
+            self._path = path_beside(self._path, "its labels were changed during the run")
         with atomic_write(self._path) as file:
             file.write(json.dumps(self._document(), separators=(",", ":")).encode())
 
@@ -92,9 +102,7 @@ class CocoDataset:
                 own = {"id": len(annotations) + 1, "image_id": image_id, "category_id": category}
                 annotations.append(own | annotation_fields(one))
         points = max((one.get("num_keypoints", 0) for one in annotations), default=0)
-        return {
-            "info": {"description": f"{_DESCRIPTION}, from the model {self._model.name}"},
-            "licenses": [],
+        labels = {
             "images": images,
             "categories": [
                 _category(number, label, points)
@@ -102,6 +110,26 @@ class CocoDataset:
             ],
             "annotations": annotations,
         }
+        description = f"{_DESCRIPTION}, from the model {self._model.name}"
+        info = {"description": description, _DIGEST_KEY: _digest(labels)}
+        return {"info": info, "licenses": [], **labels}
+
+
+def _digest(document: dict[str, Any]) -> str:
+    """Of all that a labelling tool would correct, however the file is laid out."""
+    labels = [document[key] for key in ("images", "categories", "annotations")]
+    return hashlib.sha256(json.dumps(labels, sort_keys=True).encode()).hexdigest()
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether it holds nothing, or only the labels that an earlier run wrote."""
+    if not has_content(path):
+        return True
+    try:
+        document = json.loads(path.read_bytes())
+        return bool(document["info"][_DIGEST_KEY] == _digest(document))
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def _category(number: int, label: str, points: int) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from roiserve_client._bands import checked_bands, checked_range
 from roiserve_client._blocking import BlockingCalls
 from roiserve_client._cli.cameras import follow_camera
 from roiserve_client._cli.clips import detect_clip
+from roiserve_client._cli.entries import Entry
 from roiserve_client._cli.job import Job
+from roiserve_client._cli.map_files import require_geo
 from roiserve_client._cli.options import between, connect_as_given, parsed_by
 from roiserve_client._cli.sources import find_sources
 from roiserve_client._cli.stills import detect_stills
-from roiserve_client._errors import invalid
+from roiserve_client._errors import Error, invalid
 
 EXAMPLES = (
     "detect photo.jpg --draw out/",
@@ -108,6 +110,17 @@ def _open_client(given: Namespace) -> BlockingCalls:
     return client
 
 
+def _detect_map(job: Job, file: Path) -> None:
+    try:
+        require_geo()
+    except Error as error:
+        job.record(Entry(file, error, is_map=True))
+    else:
+        from roiserve_client._cli.maps import detect_map
+
+        detect_map(job, file)
+
+
 def run(given: Namespace) -> int:
     """Find the objects in images, documents and videos."""
     sources = find_sources(given)
@@ -116,9 +129,7 @@ def run(given: Namespace) -> int:
         with closing(job.printer):
             detect_stills(job, sources)
             for file in sources.maps:
-                from roiserve_client._cli.maps import detect_map  # it needs an extra
-
-                detect_map(job, file)
+                _detect_map(job, file)
             if sources.camera:
                 follow_camera(job, sources.camera)
             else:

@@ -1,38 +1,42 @@
 """The files that `detect --draw` writes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from roiserve_client._cli import video
 from roiserve_client._cli.entries import Entry, Pixels
-from roiserve_client._cli.marks import mark_in, save_marked
-from roiserve_client._cli.names import distinct_paths
+from roiserve_client._cli.marks import mark_in, marks_for, save_marked
+from roiserve_client._cli.names import own_paths
 from roiserve_client._cli.sources import Sources
 from roiserve_client._drawing import draw
 from roiserve_client._errors import invalid
 from roiserve_client._pages import Page
 from roiserve_client._results import Result
 
-MARK = "Drawn by roiserve detect"
+_PHRASE = "Drawn by roiserve detect"
 
 
 class Drawings:
-    """A different file in a folder for each image and clip. Only earlier drawings are replaced."""
+    """A different file in a folder for each image and clip. Each replaces only its own."""
 
     action = "draw it"
 
     def __init__(self, folder: Path, sources: Sources) -> None:
         self._folder = folder
-        self._paths = _drawing_paths(sources, folder)
+        self._marks = marks_for(sources, folder, _PHRASE)
+        self._paths = _drawing_paths(sources, folder, self._marks)
         self.drawn: list[Path] = []
         folder.mkdir(parents=True, exist_ok=True)
 
     def path_for(self, source: Path, page: int | None = None) -> Path:
         return self._paths[Page(source, page)]
 
+    def clip_writer(self, clip: Path) -> video.ClipWriter:
+        return video.ClipWriter(self.path_for(clip), self._marks[Page(clip)])
+
     def save(self, entry: Entry, result: Result, pixels: Pixels) -> None:
         path = self.path_for(entry.source, entry.page)
-        save_marked(draw(pixels.picture, result), path, MARK)
+        save_marked(draw(pixels.picture, result), path, self._marks[Page(entry.source, entry.page)])
         self.drawn.append(path)
 
     def closing_lines(self) -> Iterator[str]:
@@ -42,13 +46,14 @@ class Drawings:
             yield f"Drew {len(self.drawn)} files in {self._folder}"
 
 
-def _drawing_paths(sources: Sources, folder: Path) -> dict[Page, Path]:
+def _drawing_paths(sources: Sources, folder: Path, marks: Mapping[Page, str]) -> dict[Page, Path]:
     suffixes = {image: _suffix_for(image.as_file) for image in sources.images}
     suffixes |= {Page(clip): ".mp4" for clip in sources.clips}
     originals = {file.resolve() for file in sources.files}
-    paths = distinct_paths(folder, suffixes)
-    for path in paths.values():
-        if path.resolve() in originals or (path.is_file() and _comment_in(path) != MARK):
+    paths = own_paths(folder, suffixes, marks, _comment_in)
+    for source, path in paths.items():
+        own = marks[source], _PHRASE  # the first release's drawings name no source
+        if path.resolve() in originals or (path.is_file() and _comment_in(path) not in own):
             raise invalid(f"--draw would overwrite {path}; name another folder")
     return paths
 
@@ -58,4 +63,6 @@ def _suffix_for(image: Path) -> str:
 
 
 def _comment_in(path: Path) -> str:
+    if not path.is_file():
+        return ""
     return video.comment_in(path) if path.suffix == ".mp4" else mark_in(path)

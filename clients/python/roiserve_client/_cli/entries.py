@@ -1,7 +1,7 @@
 """What `detect`'s sources hand to its outputs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -52,22 +52,21 @@ class Output(Protocol):
 class Pixels:
     """An entry's image, which is decoded only if an output needs it."""
 
-    def __init__(self, image: ImageLike) -> None:
-        self.image = image
+    def __init__(
+        self, image: ImageLike, bands: Sequence[int] = (), range: Sequence[float] = ()
+    ) -> None:
+        self.image, self._bands, self._range = image, bands, range
         self._picture: Image.Image | None = None
 
     @property
     def picture(self) -> Image.Image:
         """Upright RGB, in the frame of the boxes."""
         if self._picture is None:  # Python 3.11's `cached_property` lets one thread in at a time
-            self._picture = self._decode()
+            self._picture = as_picture(self.image, False, bands=self._bands, range=self._range)
         return self._picture
 
     def crop(self, box: Box) -> Image.Image:
         return self.picture.crop(pixels_under(box, *self.picture.size))
-
-    def _decode(self) -> Image.Image:
-        return as_picture(self.image, bgr=False)
 
 
 class ImageOutput(Protocol):

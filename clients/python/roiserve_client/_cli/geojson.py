@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from roiserve_client._cli.entries import Entry
+from roiserve_client._earlier_files import path_for_results
 from roiserve_client._errors import Error, invalid
 from roiserve_client._files import atomic_write, require_writable
-from roiserve_client._maps.gdal import open_dataset
 from roiserve_client._maps.georeference import Georeference, Polygon
+from roiserve_client._rasters.gdal import open_dataset
 from roiserve_client._results import Detection, Result
 
 _SUFFIXES = (".geojson", ".json")
@@ -33,7 +34,8 @@ class GeoJson:
     def finish(self) -> None:
         if not self._results:  # a run in which everything failed must not replace earlier results
             return
-        with atomic_write(self._path) as file:
+        path = path_for_results(self._path, len(self._results), len(self._places))
+        with atomic_write(path) as file:
             file.write(b'{"type":"FeatureCollection","features":[')
             for index, feature in enumerate(self._features()):
                 text = json.dumps(feature, separators=(",", ":"), allow_nan=False)

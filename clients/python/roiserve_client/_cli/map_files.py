@@ -6,29 +6,31 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from roiserve_client._errors import Error, invalid
+from roiserve_client._images import PHOTO_SUFFIXES
 from roiserve_client._limits import MAX_BYTES, MAX_PIXELS
 from roiserve_client._pages import TIFF_SUFFIXES, start_of
 from roiserve_client._tiff import Tiff
 from roiserve_client._tiff_pages import is_tiff
 
+_MAP_SIGNATURES = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51", b"EHFA_HEADER_TAG")  # JPEG 2000, Erdas
 _WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274
 _GEOREFERENCE_TAGS = {33922, 34264, 34735}  # a tie point, a matrix and a coordinate system
 
 
 def is_map(file: Path, given: Namespace) -> bool:
-    """With `--geojson` every file is. Otherwise, a TIFF may be, if it is too large for one call."""
-    if not given.geojson:
+    """With `--geojson` every file is. Otherwise, only one that a single call could not take."""
+    if given.geojson:
+        if (tiff := _as_tiff(file)) and not tiff.is_one_image:
+            raise invalid(f"--geojson needs files of one image each, but {file} has several")
+        return True
+    if file.suffix.lower() in PHOTO_SUFFIXES:
         return file.suffix.lower() in TIFF_SUFFIXES and _needs_windows(file, bool(given.tile))
-    if (tiff := _as_tiff(file)) and not tiff.is_one_image:
-        raise invalid(f"--geojson needs files of one image each, but {file} has several")
-    return True
+    return file.is_file() and start_of(file).startswith(_MAP_SIGNATURES)
 
 
-def require_geo(file: Path) -> None:
+def require_geo() -> None:
     if not find_spec("rasterio"):
-        raise invalid(
-            f"reading {file} as a map needs the extra [geo], so run: pip install rasterio"
-        )
+        raise invalid("reading a map needs the extra [geo], so run: pip install rasterio")
 
 
 def _needs_windows(file: Path, wants_tiles: bool) -> bool:

@@ -11,10 +11,10 @@ from roiserve_client._cli.job import Job
 from roiserve_client._errors import Error, invalid
 from roiserve_client._limits import MAX_PIXELS
 from roiserve_client._maps.detection import RasterDetector
-from roiserve_client._maps.gdal import open_dataset
-from roiserve_client._maps.raster import Raster, Window
 from roiserve_client._pages import page_index
 from roiserve_client._progress import progress_bar
+from roiserve_client._rasters.gdal import open_dataset
+from roiserve_client._rasters.raster import Raster, Window
 from roiserve_client._results import Box
 
 

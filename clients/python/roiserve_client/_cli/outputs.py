@@ -20,7 +20,10 @@ class Outputs:
         _check_files(given, sources)
         self.of_entries: list[Output] = []
         self.of_pixels: list[ImageOutput] = []
-        if results := coco_results(given.coco, given.annotations, sources.images, model):
+        results = coco_results(
+            given.coco, given.annotations, sources.images, model, one_page_each=bool(given.page)
+        )
+        if results:
             self.of_entries.append(_CocoOutput(results))
         if given.coco_dataset:
             dataset = CocoDataset(given.coco_dataset, sources, model)

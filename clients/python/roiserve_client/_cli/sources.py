@@ -10,7 +10,7 @@ from roiserve_client._cli import video
 from roiserve_client._cli.map_files import is_map, require_geo
 from roiserve_client._errors import Error, invalid
 from roiserve_client._folders import find_photos
-from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._images import MAP_SUFFIXES, PHOTO_SUFFIXES
 from roiserve_client._pages import TIFF_SUFFIXES, Page, start_of, stored
 from roiserve_client._pdf import Pdf, is_pdf
 from roiserve_client._tiff import Tiff
@@ -19,7 +19,7 @@ from roiserve_client._tiff_pages import is_tiff
 STDIN = Path("-")
 CAMERA = Path("camera")
 """Stands for a camera among the clips, and so names its outputs."""
-_SUFFIXES = {*PHOTO_SUFFIXES, ".pdf"}
+_SUFFIXES = {*PHOTO_SUFFIXES, *MAP_SUFFIXES, ".pdf"}
 
 
 @dataclass
@@ -42,6 +42,8 @@ class Sources:
 
 
 def find_sources(given: Namespace) -> Sources:
+    if given.geojson:
+        require_geo()
     if any(map(video.is_camera, given.paths)):
         if len(given.paths) > 1:
             raise invalid("a camera never ends, so give each one a command of its own")
@@ -54,7 +56,6 @@ def find_sources(given: Namespace) -> Sources:
         sources.stdin = sys.stdin.buffer.read()
     for file in sources.files:
         if is_map(file, given):
-            require_geo(file)
             sources.maps.append(file)
         elif document := _as_document(sources.stdin if file == STDIN else file):
             numbers = [given.page] if given.page else range(1, document.page_count + 1)

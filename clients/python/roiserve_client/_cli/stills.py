@@ -9,13 +9,11 @@ from PIL import Image
 from roiserve_client._cli.entries import Entry, Pixels, pixels_under
 from roiserve_client._cli.job import Job
 from roiserve_client._cli.sources import STDIN, Sources
-from roiserve_client._cli.tiff_pixels import TiffPixels
 from roiserve_client._errors import invalid
 from roiserve_client._folders import Run, outcomes_in_order
-from roiserve_client._pages import Page, Stored, start_of, stored
+from roiserve_client._pages import Page, Stored, stored
 from roiserve_client._pdf import Pdf, RenderedPage
 from roiserve_client._results import Box, Result
-from roiserve_client._tiff_pages import is_tiff
 
 _CONCURRENCY, _DRAWING_CONCURRENCY = 16, 6  # a caller that draws holds a whole picture
 _CROP_POINTS_PER_PIXEL = 72 / 300  # the resolution that OCR engines ask for
@@ -58,10 +56,8 @@ def _detect_page(job: Job, sources: Sources, page: Page) -> tuple[Result, Pixels
 
 
 def _pixels_of(job: Job, image: Stored) -> Pixels:
-    if not (job.saves_images and is_tiff(start_of(image))):
-        return Pixels(image)
     model, settings = job.model, job.settings
-    return TiffPixels(image, settings["bands"] or model.bands, settings["range"] or model.range)
+    return Pixels(image, settings["bands"] or model.bands, settings["range"] or model.range)
 
 
 class _PdfPixels(Pixels):

@@ -6,9 +6,9 @@ from itertools import chain
 import numpy as np
 
 from roiserve_client._maps.masks import union
-from roiserve_client._maps.raster import Window
 from roiserve_client._merge import Pieces, merge_pieces, surest_keypoints
 from roiserve_client._merge.boxes import Array
+from roiserve_client._rasters.raster import Window
 from roiserve_client._results import Box, Detection, Keypoint
 
 

@@ -12,8 +12,8 @@ from roiserve_client._blocking import BlockingCalls
 from roiserve_client._errors import invalid
 from roiserve_client._maps.answers import Answer, merged_objects
 from roiserve_client._maps.overview import Overview, fitted
-from roiserve_client._maps.raster import Raster, Track, Window
 from roiserve_client._options import OTHER_CLASSES
+from roiserve_client._rasters.raster import Raster, Track, Window
 from roiserve_client._results import Model, Result
 from roiserve_client._tiles import MIN_TILE, tile_shape, tile_starts
 

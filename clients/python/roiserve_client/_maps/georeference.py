@@ -12,7 +12,7 @@ from rasterio.io import DatasetReader
 from rasterio.warp import transform, transform_geom
 
 from roiserve_client._errors import invalid
-from roiserve_client._maps.gdal import offline
+from roiserve_client._rasters.gdal import offline
 
 Point = tuple[float, float]
 Polygon = Sequence[Sequence[Point]]

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from roiserve_client._maps.raster import Window
 from roiserve_client._masks import Mask, mask_of_runs, run_lengths
 from roiserve_client._merge.boxes import Array, ragged_range
+from roiserve_client._rasters.raster import Window
 
 
 def union(parts: Iterable[tuple[Mask, Window]], size: tuple[int, int]) -> Mask:

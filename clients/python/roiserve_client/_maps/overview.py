@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from roiserve_client._maps.raster import Window
+from roiserve_client._rasters.raster import Window
 
 _MIN_EXACT_SIDE = 16  # overview pixels: the overlap of smaller windows may not span a whole one
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import grpc
 
 from roiserve_client._cli.video.decoder import Decoder, Frame
+from roiserve_client._cli.video.losses import Packets
 from roiserve_client._cli.video.probe import is_playlist
 from roiserve_client._cli.video.pyav import open_file
 from roiserve_client._cli.video.renderer import Renderer
@@ -17,18 +18,23 @@ class DamagedClip(Error):
 
 
 def frames_of(path: Path) -> Iterator[Frame]:
-    """Yields every frame that can be decoded, and then raises `DamagedClip` if any could not."""
+    """Yields every frame that can be decoded, and then raises `DamagedClip` if any was lost."""
     if is_playlist(path):
         raise invalid("cannot read the video: it is a playlist; name the clips themselves")
     with open_file(path) as container:
-        decoder, renderer, is_empty = Decoder(container), Renderer(), True
-        for raw in decoder.decode(container.demux(decoder.stream)):
+        decoder, renderer, count = Decoder(container), Renderer(), 0
+        packets = Packets(path, container, decoder.stream)
+        for raw in decoder.decode(packets):
             yield renderer.render(raw)
-            is_empty = False
+            count += 1
+        were_whole = packets.were_whole()
+    if not were_whole:
+        message = f"the video is cut short or damaged, and only {count} of its frames could be read"
+        raise DamagedClip(grpc.StatusCode.INVALID_ARGUMENT, message)
     if decoder.damaged:
         message = f"the video is damaged, so at least {decoder.damaged} of its frames were left out"
         raise DamagedClip(grpc.StatusCode.INVALID_ARGUMENT, message)
-    if is_empty:
+    if not count:
         raise invalid("the video has no frames")
 
 

@@ -91,13 +91,15 @@ class Raster:
             yield
 
     def read(self, window: Window) -> tuple[Image.Image, bool]:
-        """A window's image, and whether it is empty: all transparent, or all zero or no data."""
+        """A window's image, and whether it is empty: one flat colour, that stands for no data.
+
+        Zero and no data may each be a colour too, as in a mask, or in ink on a clear ground.
+        """
         shown = self._samples(window, self._shown)
         alpha = self._samples(window, [self._alpha])[..., 0] if self._alpha else None
-        if self._has_data(shown) and (alpha is None or alpha.any()):
-            return self._render(shown, alpha), False
-        corner = self._render(shown[:1, :1], None if alpha is None else alpha[:1, :1])
-        return Image.new("RGB", window.size, corner.getpixel((0, 0))), True
+        image = self._render(shown, alpha)
+        has_data = self._has_data(shown) and (alpha is None or alpha.any())
+        return image, not has_data and image.getcolors(maxcolors=1) is not None
 
     def _has_data(self, samples: Samples) -> bool:
         is_data = samples != 0
