@@ -85,10 +85,12 @@ def read_darknet(path):
     from_darknet(path, path.with_name("w.weights"), None, None)
 
 
-def read_or_explain(read, path):
+def read_or_explain_each(read, path, contents):
     logging.disable()
-    with suppress(RoiserveError):
-        read(path)
+    for data in contents:
+        path.write_bytes(data)
+        with suppress(RoiserveError):
+            read(path)
 
 
 SHAPE = {"label": "cat", "points": [[1, 1], [30, 2], [9, 30]], "shape_type": "polygon"}
@@ -112,6 +114,5 @@ def test_no_parser_takes_far_more_than_its_files_size(tmp_path, name):
     path = write(tmp_path, {"a.jpg": PHOTO, name: text}) / name
     if read is read_darknet:
         write_weights(path, tmp_path / "w.weights")
-    for data in amplifications(text, 10):
-        path.write_bytes(data)
-        run_capped(partial(read_or_explain, read, path), Caps(8, 256 << 20))
+    contents = list(amplifications(text, 15))
+    run_capped(partial(read_or_explain_each, read, path, contents), Caps(30, 256 << 20))

@@ -92,7 +92,7 @@ def test_a_part_model_runs_at_any_size_with_no_graph(engine_of):
     assert engine.next_batch_to_prepare(is_idle=True) is None
 
 
-@pytest.mark.mock_cuda(gpus=1)
+@pytest.mark.mock_cuda(gpus=1, real_memory=True)  # the provider reads a constant divisor back
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs onnxruntime-gpu")
 def test_the_onnx_runtime_engine_runs_over_the_same_mock(folder_of):
     engine = open_engine(str(folder_of("yolo")), "cuda", PlanOptions(engine="onnxruntime"))
@@ -173,7 +173,7 @@ def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(engine_of, capl
 def test_a_shortage_while_serving_keeps_the_batch_size_and_the_graphs(engine_of):
     engine = engine_of("whole")
     with (
-        patch.object(engine._box_pass, "capture", side_effect=torch.OutOfMemoryError("full")),
+        patch.object(engine._box_pass, "capture", side_effect=torch.OutOfMemoryError("out of memory")),
         pytest.raises(DeviceMemoryError),
     ):
         engine.prepare(engine.next_batch_to_prepare(is_idle=True))

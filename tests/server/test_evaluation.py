@@ -59,7 +59,9 @@ def test_a_server_scores_as_the_model_does_in_process(model_folder, server, clie
         objects = "".join(OBJECT.format(one.label, *one.box) for one in found)
         (data / f"Annotations/{path.stem}.xml").write_text(f"<annotation>{objects}</annotation>")
     here = json.loads(roiserve("eval", model_folder, data, "--json", "--precision=fp32").stdout)
-    table = roiserve("eval", "seeded", data, "--server", server.address).stdout.splitlines()
+    printed = roiserve("eval", "seeded", data, "--server", server.address).stdout
+    *table, _, advice = printed.splitlines()
+    assert "--min-score=red:" in advice
     assert 10 < here["map"] < 100
     means = [part["map"] for part in (here, here["coco"], here["coco50"], here["coco75"])]
     assert table[-1].split() == ["mAP", "on", "3", "photos", *(f"{x:.1f}" for x in means)]

@@ -189,6 +189,7 @@ def test_another_sites_page_can_call_only_if_it_is_allowed(browser):
             assert page.evaluate(call, allowing.server.http_url) == "a"
 
 
+@pytest.mark.usefixtures("seeded_hub")
 def test_labels_and_names_stay_text(browser, spec, tmp_path):
     markup = "<b>bold&amp;"
     folder = write_model(tmp_path / "model", small_spec(spec.backbone, [markup]))

@@ -64,7 +64,7 @@ def test_masks_are_learnt_on_tiles_and_a_finished_run_goes_on(train, tmp_path, c
     (data / "train/0.png").write_bytes((data / "train/0.png").read_bytes()[:-200])
     with caplog.at_level(logging.INFO, "roiserve"):
         train(data, out, tile=128, masks=True, epochs=12, device=device)
-    for line in ("0.png: left out, since", "tiles of 3 photos", "Calibrating for int8"):
+    for line in ("0.png: left out, since", "tiles of 3 photos", "Calibrating on"):
         assert line in caplog.text
     model = load_model(str(out))
     assert (model.spec.format_version, model.spec.tile, bool(model.calibration)) == (2, 128, True)
