@@ -25,6 +25,8 @@ from tests.server import costly_images
 
 _HOLD_SECONDS = 8
 _SILENT_CONNECTIONS = 1100
+_CHUNK_BYTES = 1 << 20
+_LARGE, _WIDE = (4000, 3000), (65_000, 1000)
 
 
 @cache
@@ -61,16 +63,31 @@ async def damaged_fax(server: Server) -> str:
     return await _calls(server, await asyncio.to_thread(costly_images.damaged_fax), 2)
 
 
-async def base64_with_spaces(server: Server) -> str:
+@cache
+def _spaced_json() -> bytes:
     text = base64.b64encode(b"abc").decode() + " "
     tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [text * 13_000_000]}
-    body = await asyncio.to_thread(lambda: json.dumps({"inputs": [tensor]}).encode())
+    return json.dumps({"inputs": [tensor]}).encode()
+
+
+def build_large_inputs() -> None:
+    """So that making them takes no core from a server that is being timed."""
+    _spaced_json()
+    picture(*_LARGE)
+    picture(*_WIDE)
+
+
+async def base64_with_spaces(server: Server) -> str:
+    body = await asyncio.to_thread(_spaced_json)
     async with AsyncClient(server.address) as client:
         model = (await client.list_models())[0].name
     reader, writer = await http_client.connect(server.http_url)
     head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nhost: localhost\r\n"
     with closing(writer):
-        writer.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+        writer.write(f"{head}content-length: {len(body)}\r\n\r\n".encode())
+        for start in range(0, len(body), _CHUNK_BYTES):  # so that it is not copied whole
+            writer.write(body[start : start + _CHUNK_BYTES])
+            await writer.drain()
         return (await reader.readline()).decode().removeprefix("HTTP/1.1").strip()
 
 
@@ -126,13 +143,13 @@ async def unread_replies(server: Server) -> str:
 
 
 async def long_tiled_calls(server: Server) -> str:
-    image = await asyncio.to_thread(picture, 4000, 3000)
+    image = await asyncio.to_thread(picture, *_LARGE)
     return await _calls(server, image, 4, tile=128, timeout=_HOLD_SECONDS)
 
 
 async def wide_masks(server: Server) -> str:
     """It needs a model named masks. Its callers leave after two seconds."""
-    image = await asyncio.to_thread(picture, 65_000, 1000)
+    image = await asyncio.to_thread(picture, *_WIDE)
     outcome = await _calls(server, image, 2, model="masks", min_score=0.05, timeout=2)
     await asyncio.sleep(_HOLD_SECONDS / 2)  # for any work that outlives them
     return outcome

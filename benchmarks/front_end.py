@@ -115,6 +115,7 @@ def main(
         rows["gRPC, 2 front ends"] = (start("--front-ends=2"), _client_calls)
         if baseline:
             rows["gRPC, baseline"] = (start(checkout=baseline), _grpc_calls)
+            rows["HTTP, baseline"] = (start(checkout=baseline, http_port=0), _http_calls)
 
         print("| JPEG | Protocol | Calls per second | CPU ms per call | The scheduler's |")
         for width, height in ((160, 120), (320, 240), (640, 480)):

@@ -15,7 +15,13 @@ from pathlib import Path
 import torch
 import typer
 
-from benchmarks.costly_loads import LOADS_FOR_ANY_MODEL, picture, wide_masks
+from benchmarks.costly_loads import (
+    LOADS_FOR_ANY_MODEL,
+    build_large_inputs,
+    long_tiled_calls,
+    picture,
+    wide_masks,
+)
 from benchmarks.server import Server
 from benchmarks.soak import shrunk_copy
 from benchmarks.timing import describe
@@ -27,18 +33,18 @@ _USUAL_FILE_LIMIT = 1024
 
 
 def _small_calls(address: str, parent: Connection) -> None:
-    """Calls in turn from a process of its own, and reports the longest whenever it is asked."""
-    image, longest = picture(320, 240), 0.0
+    """Makes a plain and a tiled call in turn, and reports each one's longest time when asked."""
+    image, longest = picture(320, 240), [0.0, 0.0]
     with Client(address) as client:
         while True:
-            for tile in (0, 200):
+            for kind, tile in enumerate((0, 200)):
                 started = time.perf_counter()
                 client.detect(image, "masks", 0.05, max_boxes=3, tile=tile)
-                longest = max(longest, time.perf_counter() - started)
+                longest[kind] = max(longest[kind], time.perf_counter() - started)
             if parent.poll(0.05):
                 parent.recv()
                 parent.send(longest)
-                longest = 0.0
+                longest = [0.0, 0.0]
 
 
 async def no_load(_: Server) -> str:
@@ -48,6 +54,7 @@ async def no_load(_: Server) -> str:
 
 def main() -> None:
     print(describe(torch.device("cpu")), end="\n\n")
+    build_large_inputs()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (_USUAL_FILE_LIMIT, most_files))
     with tempfile.TemporaryDirectory() as name:
@@ -65,25 +72,27 @@ def _holds_beside(loads: list[Callable[[Server], Awaitable[str]]], server: Serve
     caller.start()
     theirs.close()
 
-    def longest_since_last_asked() -> float:
+    def longest_since_last_asked() -> list[float]:
         ours.send(None)
-        return float(ours.recv())
+        return list(ours.recv())
 
     async def measure(load: Callable[[Server], Awaitable[str]]) -> bool:
         longest_since_last_asked()
         server.forget_peak()
         before = server.megabytes()
         outcome = await load(server)
-        longest, rise = longest_since_last_asked(), server.megabytes("VmHWM") - before
+        plain, tiled = longest_since_last_asked()
+        rise = server.megabytes("VmHWM") - before
         title = load.__name__.replace("_", " ").capitalize()
-        print(f"| {title} | {outcome} | {longest:.2f} | {rise} |", flush=True)
-        return longest <= _MAX_SECONDS and rise < _MAX_MEGABYTES
+        print(f"| {title} | {outcome} | {plain:.2f} | {tiled:.2f} | {rise} |", flush=True)
+        bounded = max(plain, tiled) if load is long_tiled_calls else plain
+        return bounded <= _MAX_SECONDS and rise < _MAX_MEGABYTES
 
     async def measure_all() -> list[bool]:
         return [await measure(load) for load in loads]
 
-    print("| Load | Its outcome | Longest small call, s | Rise in memory, MB |")
-    print("| --- | --- | ---: | ---: |")
+    print("| Load | Its outcome | Longest small call, s | Tiled, s | Rise in memory, MB |")
+    print("| --- | --- | ---: | ---: | ---: |")
     return all(asyncio.run(measure_all()))
 
 

@@ -132,8 +132,9 @@ def test_no_image_holds_more_than_admission_expects(resizing):
 @pytest.mark.parametrize("size", [(2, 200_000), (200_000, 2)])
 def test_stretching_a_thin_image_takes_little_memory(resize, size):
     pixels = np.zeros((*size, 3), np.uint8)
+    image = Image.fromarray(pixels)
     tracemalloc.start()
-    resize(pixels, Size(64, 64))
+    resize(image, Size(64, 64))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < pixels.nbytes
@@ -224,4 +225,7 @@ def test_files_from_cameras_and_editors_are_upright_and_have_their_tones(shared)
 )
 def test_resizing_as_opencv_gives_its_bytes(size, checksum):
     """The checksums are of `cv2.resize`'s results, in OpenCV 4.10."""
-    assert zlib.crc32(resize_as_opencv(seeding.photo(60, 90), Size(*size)).tobytes()) == checksum
+    assert (
+        zlib.crc32(resize_as_opencv(Image.fromarray(seeding.photo(60, 90)), Size(*size)).tobytes())
+        == checksum
+    )

@@ -110,7 +110,7 @@ def _pixels(
             case "detectron2":
                 return resize_as_pillow(image, resized)
             case "mmdetection":
-                return resize_as_opencv(np.asarray(image), resized)
+                return resize_as_opencv(image, resized)
             case "torchvision":
-                return resize_as_torch(np.asarray(image), resized)
+                return resize_as_torch(image, resized)
     return np.asarray(image)

@@ -71,7 +71,7 @@ class Decoders:
     def __init__(self, counters: SharedCounters | None, health: Health) -> None:
         count = min(cores(), _MAX_THREADS)
         self._light = WatchedThreads(count, "decode", health.set_stuck, _SPARE_THREADS)
-        self._heavy = WatchedThreads(count, "decode large", health.set_stuck)
+        self._heavy = WatchedThreads(count, "decode large", health.set_stuck, gives_way=True)
         self._budget = PixelBudget(share_of_memory(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, counters)
 
     async def decode(

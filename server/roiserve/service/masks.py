@@ -28,6 +28,8 @@ class MaskEncoders:
 
     def __init__(self) -> None:
         self._threads = Threads(_THREADS, "masks")
+        # One mask of a very wide image is more than a step, and cannot be split.
+        self._for_wide_images = Threads(1, "wide masks", gives_way=True)
 
     async def encode(
         self, instances: Instances, size: Size, rule: MaskRule, place: Place
@@ -41,9 +43,9 @@ class MaskEncoders:
         widths = [max(x2 - x1, _MIN_COLUMNS_PER_MASK) for x1, _, x2, _ in instances.boxes.tolist()]
         maps, boxes = instances.extras[MASKS], instances.boxes
         steps = _steps(widths, _COLUMNS_PER_STEP)
-        return await self._run(
-            (partial(encode_masks, maps[rows], boxes[rows], size, rule) for rows in steps), place
-        )
+        work = (partial(encode_masks, maps[rows], boxes[rows], size, rule) for rows in steps)
+        threads = self._for_wide_images if size.width > _COLUMNS_PER_STEP else self._threads
+        return await _run(work, threads, place)
 
     async def trace(self, masks: Sequence[str], size: Size, place: Place) -> list[str]:
         """Each mask's polygons, as JSON. Their bytes count towards the request's `place`."""
@@ -56,18 +58,23 @@ class MaskEncoders:
                 f"{sum(lengths):,}. Ask for fewer objects, or trace the masks in the client."
             )
         steps = _steps(lengths, _CHARACTERS_PER_STEP)
-        return await self._run((partial(_trace, masks[rows], size) for rows in steps), place)
-
-    async def _run(self, steps: Iterable[Callable[[], list[str]]], place: Place) -> list[str]:
-        texts: list[str] = []
-        for step in steps:
-            made = await self._threads.run(step, place.caller)
-            place.resize(place.bytes + _COPIES_IN_A_REPLY * sum(map(len, made)))
-            texts += made
-        return texts
+        work = (partial(_trace, masks[rows], size) for rows in steps)
+        return await _run(work, self._threads, place)
 
     def close(self) -> None:
         self._threads.close()
+        self._for_wide_images.close()
+
+
+async def _run(
+    steps: Iterable[Callable[[], list[str]]], threads: Threads, place: Place
+) -> list[str]:
+    texts: list[str] = []
+    for step in steps:
+        made = await threads.run(step, place.caller)
+        place.resize(place.bytes + _COPIES_IN_A_REPLY * sum(map(len, made)))
+        texts += made
+    return texts
 
 
 def _steps(costs: Sequence[float], cost_per_step: float) -> Iterator[slice]:

@@ -6,6 +6,7 @@ server's time at a thousand calls a second.
 
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from roiserve.system.turns import Turns
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+_NICENESS = 10
 # Ticks and not seconds, so that a pause of the whole process does not count.
 _TICK_SECONDS, _SLOW_TICKS, _STUCK_TICKS = 0.1, 2, 1200
 
@@ -39,8 +41,9 @@ class _Run:
 class Threads:
     """A pool of threads whose results a coroutine can await. Its callers take turns."""
 
-    def __init__(self, count: int, name: str) -> None:
-        self._count, self._name = count, name
+    def __init__(self, count: int, name: str, gives_way: bool = False) -> None:
+        """`gives_way` lowers the threads' priority, so that long work does not stall a model."""
+        self._count, self._name, self._gives_way = count, name, gives_way
         self._waiting, self._lock = Turns[_Task](), threading.Lock()
         self._wake_ups = SimpleQueue[bool]()  # one for each task; False ends a thread
         self._running: dict[int, _Run] = {}  # by thread
@@ -71,6 +74,8 @@ class Threads:
 
     def _serve(self) -> None:
         thread = threading.get_ident()
+        if self._gives_way:
+            os.nice(_NICENESS)  # on Linux, that of this thread alone
         while self._wake_ups.get():
             with suppress(LookupError, RuntimeError):  # its caller has left, or the loop has closed
                 _do(*self._take(thread))
@@ -99,13 +104,18 @@ class WatchedThreads(Threads):
     """
 
     def __init__(
-        self, count: int, name: str, set_stuck: Callable[[str, bool], None], spares: int = 0
+        self,
+        count: int,
+        name: str,
+        set_stuck: Callable[[str, bool], None],
+        spares: int = 0,
+        gives_way: bool = False,
     ) -> None:
         """`set_stuck` is given the pool's name and its new state, on the event loop."""
         self._set_stuck, self._spares = set_stuck, spares
         self._slow: dict[int, _Run] = {}  # by thread, of those that have been replaced
         self._is_ticking = self._is_stuck = self._is_closed = False
-        super().__init__(count, name)
+        super().__init__(count, name, gives_way)
 
     async def run(self, work: Callable[[], _Result], caller: Hashable = None) -> _Result:
         if not self._is_ticking:

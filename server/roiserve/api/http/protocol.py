@@ -22,6 +22,7 @@ _IDLE_TICKS = 75  # longer than a proxy keeps an idle connection, so that it clo
 _MAX_HEADER_BYTES, _MAX_HEADERS = 1 << 16, 256
 _PARSE_STEP_BYTES = 1 << 12
 _WRITE_STEP_BYTES = 1 << 16
+_MAX_UNPACED_REQUESTS, _PACE_SECONDS = 8, 0.001
 _PARSED_REQUEST_BYTES = 1 << 12  # about what uvicorn's objects take for each
 
 
@@ -179,6 +180,8 @@ class HttpProtocol(HttpToolsProtocol):
         try:
             if self.flow.write_paused:
                 await self.flow.drain()
+            if len(self.pipeline) > _MAX_UNPACED_REQUESTS:
+                await asyncio.sleep(_PACE_SECONDS)  # or one connection would keep the loop busy
             await self._application(scope, receive, send_in_steps)
         except asyncio.CancelledError:
             if not self.closed.is_set():
