@@ -92,6 +92,14 @@ def test_a_tie_of_scores_in_nms_is_no_difference_nor_is_what_its_winner_suppress
     assert comparison.agrees
 
 
+@pytest.mark.parametrize(("scale", "agrees"), [(1, True), (10, False)])
+def test_a_tie_among_the_proposals_is_believed_of_weak_objects_alone(scale, agrees):
+    """`rfcn-voc` gives these for one photo, alone and in a batch of four."""
+    alone = cat(0.0354 * scale, (199.9, 68.3, 250.5, 109.1))
+    batched = cat(0.0324 * scale, (217.3, 75.5, 253.4, 117.1))
+    assert compared([*crowd(9), alone], [*crowd(9), batched], (0.01, 100)).agrees == agrees
+
+
 def test_a_rare_class_whose_boxes_have_all_moved_is_a_difference():
     bikes = [replace(one, label="bike") for one in crowd(4)]
     moved = [replace(one, box=Box(*np.add(one.box, 9).tolist())) for one in bikes]

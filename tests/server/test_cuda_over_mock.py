@@ -173,7 +173,9 @@ def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(engine_of, capl
 def test_a_shortage_while_serving_keeps_the_batch_size_and_the_graphs(engine_of):
     engine = engine_of("whole")
     with (
-        patch.object(engine._box_pass, "capture", side_effect=torch.OutOfMemoryError("out of memory")),
+        patch.object(
+            engine._box_pass, "capture", side_effect=torch.OutOfMemoryError("out of memory")
+        ),
         pytest.raises(DeviceMemoryError),
     ):
         engine.prepare(engine.next_batch_to_prepare(is_idle=True))

@@ -140,7 +140,12 @@ def test_boxes_on_a_sideways_photo_are_turned_only_if_drawn_so(tmp_path, bbox, c
         ("a.xml", "b.xml", voc(BOX)[:-30], "line 1"),
         ("a.xml", "b.xml", "", "empty"),
         ("a.xml", "b.xml", voc(BOX)[1:].encode("cp1252"), "encoding"),
-        ("a.xml", "b.xml", '<?xml version="1.0" encoding="XYZ"?><annotation/>', "Unsupported encoding"),
+        (
+            "a.xml",
+            "b.xml",
+            '<?xml version="1.0" encoding="XYZ"?><annotation/>',
+            "Unsupported encoding",
+        ),
         ("a.json", "b.json", LABELME[:-9], "Unterminated string"),
         ("a.json", "b.json", '{"shapes": ' + "[" * 100_000, "nested too deeply"),
         ("a.json", "b.json", labelme({"points": []}), "no 'label'"),

@@ -13,6 +13,7 @@ from roiserve_client import Detection
 
 # A recording does not state its NMS threshold, but those in use are round numbers.
 _NMS_THRESHOLDS = np.arange(0.3, 0.81, 0.05)
+_WEAK_SCORE, _SHARE_FROM_PROPOSALS = 0.1, 0.25
 _IOU_ROUNDING = 1e-3
 _PEAK_ROUNDING = 0.01
 _LOGIT_PER_SCORE = 10  # a keypoint's score may be a logit, whose range is wider
@@ -94,14 +95,20 @@ def _near_ties(
     """
     unpaired_columns = Columns(unpaired)
 
+    def tie_width(score: float) -> float:
+        # A tie among the proposals gives an object another proposal, and so a slightly other score.
+        # That cannot be told from a real change, so only weak objects get the benefit of the doubt.
+        from_proposals = _SHARE_FROM_PROPOSALS * score if score < _WEAK_SCORE else 0.0
+        return max(tolerance.for_score(score), from_proposals)
+
     def won_a_tie(rival: Detection) -> bool:
-        is_tied = abs(unpaired_columns.scores - rival.score) <= tolerance.for_score(rival.score)
+        is_tied = abs(unpaired_columns.scores - rival.score) <= tie_width(rival.score)
         return bool((unpaired_columns.overlaps(rival)[is_tied] >= _NMS_THRESHOLDS[0]).any())
 
     winners = Columns([rival for rival in rivals if won_a_tie(rival)])
     neighbours = Columns(own_side)
     for one in unpaired:
-        is_no_weaker = winners.scores >= one.score - tolerance.for_score(one.score)
+        is_no_weaker = winners.scores >= one.score - tie_width(one.score)
         lost_to_a_winner = (winners.overlaps(one)[is_no_weaker] >= _NMS_THRESHOLDS[0]).any()
         with_stronger = neighbours.overlaps(one)[neighbours.scores > one.score]
         is_at_nms_threshold = (abs(with_stronger[:, None] - _NMS_THRESHOLDS) <= _IOU_ROUNDING).any()
