@@ -56,22 +56,22 @@ def _resized_across(
     left_weight, right_weight = across.weights.repeat(3, axis=0).T.copy()
     neighbours = []
     for rows, row_weights in zip(down.sources(source_height).T, down.weights.T, strict=True):
-        needed, places = np.unique(rows, return_inverse=True)
-        pixels = _rows_of(image, needed.tolist())
-        blended = _pick(pixels, left)[places] * left_weight
-        blended += _pick(pixels, right)[places] * right_weight
+        on_left, on_right = np.split(_pick(image, rows, np.concatenate([left, right])), 2, axis=1)
+        blended = on_left * left_weight
+        blended += on_right * right_weight
         neighbours.append((blended, row_weights[:, None]))
     return neighbours
 
 
-def _rows_of(image: Image.Image, rows: list[int]) -> NDArray[np.uint8]:
-    """[rows, 3 * width]. An array of the whole image would take twice its memory to make."""
-    pixels = np.empty((len(rows), 3 * image.width), np.uint8)
-    for place, row in enumerate(rows):
+def _pick(
+    image: Image.Image, rows: NDArray[np.intp], columns: NDArray[np.intp]
+) -> NDArray[np.uint8]:
+    """[rows, 3 * columns], read row by row. An array of the whole image would double its memory."""
+    values = (3 * columns[:, None] + range(3)).ravel()
+
+    def read(row: int) -> NDArray[np.uint8]:
         line = image.crop((0, row, image.width, row + 1))
-        pixels[place] = np.frombuffer(line.tobytes(), np.uint8)
-    return pixels
+        return np.frombuffer(line.tobytes(), np.uint8).take(values)
 
-
-def _pick(pixels: NDArray[np.uint8], columns: NDArray[np.intp]) -> NDArray[np.uint8]:
-    return pixels.take((3 * columns[:, None] + range(3)).ravel(), 1)
+    needed, places = np.unique(rows, return_inverse=True)
+    return np.stack([read(row) for row in needed.tolist()])[places]
