@@ -39,25 +39,31 @@ def test_steps_change_no_mask():
     assert asyncio.run(encode(many, 1500)) == whole
 
 
-def test_it_stops_within_one_wide_mask_of_its_caller_leaving(monkeypatch):
+def steps_before_leaving(monkeypatch, step_name, call):
+    """The size of each step that runs, if the caller leaves during the first."""
     steps, has_started, may_end = [], threading.Event(), threading.Event()
 
-    def held(maps, *_):
-        steps.append(len(maps))
+    def held(items, *_):
+        steps.append(len(items))
         has_started.set()
         may_end.wait()
-        return [""] * len(maps)
+        return [""] * len(items)
 
     async def leave():
-        call = asyncio.create_task(encode(objects(100, 65_000), 65_000))
+        task = asyncio.create_task(call)
         await asyncio.to_thread(has_started.wait)
-        call.cancel()
+        task.cancel()
         may_end.set()
-        await asyncio.wait([call])
+        await asyncio.wait([task])
 
-    monkeypatch.setattr(masks, "encode_masks", held)
+    monkeypatch.setattr(masks, step_name, held)
     asyncio.run(leave())
-    assert steps == [1]
+    return steps
+
+
+def test_it_stops_within_one_wide_mask_of_its_caller_leaving(monkeypatch):
+    call = encode(objects(100, 65_000), 65_000)
+    assert steps_before_leaving(monkeypatch, "encode_masks", call) == [1]
 
 
 async def trace(texts):
@@ -66,24 +72,7 @@ async def trace(texts):
 
 
 def test_tracing_stops_with_its_caller(monkeypatch):
-    steps, has_started, may_end = [], threading.Event(), threading.Event()
-
-    def held(texts, _):
-        steps.append(len(texts))
-        has_started.set()
-        may_end.wait()
-        return texts
-
-    async def leave():
-        call = asyncio.create_task(trace(["1" * 9000] * 100))
-        await asyncio.to_thread(has_started.wait)
-        call.cancel()
-        may_end.set()
-        await asyncio.wait([call])
-
-    monkeypatch.setattr(masks, "_trace", held)
-    asyncio.run(leave())
-    assert steps == [1]
+    assert steps_before_leaving(monkeypatch, "_trace", trace(["1" * 9000] * 100)) == [1]
 
 
 def test_tracing_is_bounded():

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from typer import Argument, Exit, Option
 
 from roiserve.cli.options import (
-    OUTPUT,
     CaOption,
     CertOption,
     DeviceOption,
     JsonOption,
     KeyOption,
     TokenOption,
+    draw_option,
     tell,
 )
 from roiserve.cli.process import tune_process
@@ -53,12 +53,7 @@ def compare(
     as_json: JsonOption = False,
     draw: Annotated[
         Path | None,
-        Option(
-            metavar="DIR",
-            file_okay=False,
-            help="Save the worst photos here, with A's boxes beside B's.",
-            rich_help_panel=OUTPUT,
-        ),
+        draw_option("Save the worst photos here, with A's boxes beside B's."),
     ] = None,
     loose: Annotated[
         bool,

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from typer import Argument, Option
 
 from roiserve.cli.options import (
-    OUTPUT,
     SERVER,
     BandsOption,
     CaOption,
@@ -24,6 +23,7 @@ from roiserve.cli.options import (
     RangeOption,
     TokenOption,
     decode_options,
+    draw_option,
     tell,
 )
 from roiserve.cli.process import tune_process
@@ -67,12 +67,7 @@ def evaluate(
     as_json: JsonOption = False,
     draw: Annotated[
         Path | None,
-        Option(
-            metavar="DIR",
-            file_okay=False,
-            help="Save the worst photos here, with their labels beside the predictions.",
-            rich_help_panel=OUTPUT,
-        ),
+        draw_option("Save the worst photos here, with their labels beside the predictions."),
     ] = None,
     tile: Annotated[
         int | None,

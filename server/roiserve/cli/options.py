@@ -19,6 +19,11 @@ def _file_for_server(variable: str, help: str) -> Any:
     return Option(envvar=variable, help=f"{help} [{variable}]", rich_help_panel=SERVER)
 
 
+def draw_option(help: str) -> Any:
+    """`--draw DIR`, for a command that saves its worst photos."""
+    return Option(metavar="DIR", file_okay=False, help=help, rich_help_panel=OUTPUT)
+
+
 DeviceOption = Annotated[
     str,
     Option(

@@ -18,6 +18,7 @@ from roiserve.core.instances import Instances
 from roiserve.core.jobs import Job, JobResult
 from roiserve.core.requests import Call
 from roiserve.images.decoding import max_decoded_bytes
+from roiserve.images.limits import BYTES_PER_PIXEL
 from roiserve.images.tiles import pieces_of
 from roiserve.scheduler.contract import ModelVersion, Scheduler
 from roiserve.service.admission import Place
@@ -31,7 +32,6 @@ _TILES_IN_FLIGHT = 4
 # A picture stays decoded until its last tile has run, so only a few may at once.
 _MAX_PICTURES, _MAX_LARGE_PICTURES, _LARGE_PICTURE_PIXELS = 4, 1, 25_000_000
 _SMALL_PICTURE_PIXELS = 2_100_000  # these need no slot, and count towards the queue's bytes
-_BYTES_PER_PIXEL = 4
 # A call that yields its slot has to decode again, so its turn is long enough to be worth that.
 _MIN_TURN_SECONDS, _TURN_IN_DECODES = 0.5, 4
 _MAIN_STAGES = ("decode", "queue", "infer")
@@ -100,7 +100,7 @@ class ImageRunner:
         call = work.call
         tiles_bytes = _TILES_IN_FLIGHT * max_decoded_bytes(work.version.sizing)
         is_small = size.area <= _SMALL_PICTURE_PIXELS
-        picture_bytes = _BYTES_PER_PIXEL * size.area if is_small else 0
+        picture_bytes = BYTES_PER_PIXEL * size.area if is_small else 0
         work.place.resize(call.image_bytes + tiles_bytes + picture_bytes)
 
         results: dict[Crop, JobResult] = {}
