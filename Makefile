@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find benchmarks ops tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find benchmarks ops testing tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake ops/cuda_toolchain.py $(filter ops/%,$(NATIVE))
 
 .PHONY: serve install frameworks test lint proto check-ort-api image-check package-check floor-check gpu-check gpu-wheels clean
@@ -100,7 +100,7 @@ image-check:
 package-check:
 	PYTHON=$(PYTHON) bash tests/deploy/package-check.sh
 
-# Needs Python 3.12. Tests can be chosen: make floor-check ARGS=tests/server/test_http.py
+# Needs Python 3.12. Tests can be chosen: make floor-check ARGS=tests/server/api/test_http.py
 floor-check:
 	bash tests/deploy/floor-check.sh $(ARGS)
 

@@ -18,10 +18,9 @@ import grpc
 import numpy as np
 from PIL import Image
 
-from benchmarks import http_client
 from benchmarks.server import Server
 from roiserve_client import AsyncClient, Error
-from tests.server import costly_images
+from testing import costly_images, http_client
 
 _HOLD_SECONDS = 8
 _SILENT_CONNECTIONS = 1100

@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from benchmarks.timing import describe, median_milliseconds
 from roiserve.convert.importers.dpm.importer import from_dpm
 from roiserve.engines.engine import Engine
-from roiserve.engines.opening import open_engine
-from roiserve.images.decoding import decode_file
+from roiserve.engines.factory import open_engine
+from roiserve.images.decoder import decode_file
 from roiserve.store.folder import save_model
 from roiserve.system.allocator import keep_freed_memory
 

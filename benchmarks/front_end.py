@@ -19,7 +19,6 @@ import torch
 import typer
 from PIL import Image
 
-from benchmarks import http_client
 from benchmarks.server import Server
 from roiserve.cli import main as command
 from roiserve.core.images import DecodedImage
@@ -29,6 +28,7 @@ from roiserve.engines.plan import Plan
 from roiserve.store.folder import open_folder
 from roiserve_client import AsyncClient
 from roiserve_client._proto import SERVICE, messages
+from testing import http_client
 
 
 class _FreeEngine(Engine):
@@ -132,6 +132,6 @@ def main(
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["serve"]:
-        with patch("roiserve.engines.opening.open_engine", _FreeEngine):
+        with patch("roiserve.engines.factory.open_engine", _FreeEngine):
             command.main()
     typer.run(main)

@@ -16,7 +16,7 @@ from roiserve.engines.pytorch.cpu import CpuEngine
 from roiserve.store.folder import Model, load_model
 from roiserve.system.allocator import keep_freed_memory
 from roiserve.training.datasets import read_dataset
-from roiserve.training.voc_rule import average_precisions
+from roiserve.training.voc_eval import average_precisions
 
 
 class RoundingEngine(CpuEngine):

@@ -16,17 +16,17 @@ from PIL import Image
 from benchmarks.half_precision import RoundingEngine
 from benchmarks.penn_fudan import DATA_FOLDER, WEIGHTS_FILE, mask_rcnn
 from roiserve.cli.main import app
-from roiserve.comparison.answers import Answer
+from roiserve.comparison.predictions import Answer
 from roiserve.convert.importers.rcnn.checking import torchvisions_answer
 from roiserve.core.instances import Detection
 from roiserve.engines.engine import Engine
-from roiserve.engines.opening import open_engine
+from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.spec import ImportedSpec
 from roiserve.store.folder import load_model, open_folder
 from roiserve.system.allocator import keep_freed_memory
-from roiserve.training.coco_rule import coco_precisions, mask_precisions
-from roiserve.training.datasets import LabelledPhoto, read_dataset
+from roiserve.training.coco_eval import coco_precisions, mask_precisions
+from roiserve.training.datasets import LabelledImage, read_dataset
 
 
 def _import(out: Path) -> str:
@@ -41,13 +41,13 @@ def _import(out: Path) -> str:
     return str(folder)
 
 
-def _answer(engine: Engine, photo: LabelledPhoto) -> Answer:
+def _answer(engine: Engine, photo: LabelledImage) -> Answer:
     (instances,) = engine.run([photo.decode(engine.sizing)]).instances
     return Answer.of(instances, photo.size, engine.spec)
 
 
 def _print_row(
-    name: str, answer: Callable[[LabelledPhoto], Answer], photos: list[LabelledPhoto]
+    name: str, answer: Callable[[LabelledImage], Answer], photos: list[LabelledImage]
 ) -> None:
     answers = list(map(answer, photos))
     boxes = [[Detection(x.label, x.score, x.box) for x in one.detections] for one in answers]

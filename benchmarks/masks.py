@@ -22,8 +22,8 @@ import roiserve
 from benchmarks.server import Server
 from roiserve.system.allocator import keep_freed_memory
 from roiserve_client import Client
-from roiserve_client.embedding import find_photos
-from tests.server.sources import torchvision_model
+from roiserve_client.embedding import find_images
+from testing.source_models import torchvision_model
 
 _LOWEST_SCORE, _CALLERS = 0.05, 4
 
@@ -75,7 +75,7 @@ def _memory(server: Server, client: Client, photo: Path) -> None:
 
 def main(photos: Path, count: int = 4, rounds: int = 3) -> None:
     keep_freed_memory()
-    paths = find_photos(photos)[:count]
+    paths = find_images(photos)[:count]
     model = torchvision_model("maskrcnn_resnet50_fpn", 90)
     with tempfile.TemporaryDirectory() as folder:
         roiserve.import_torchvision(model, folder, [str(number) for number in range(90)])

@@ -11,12 +11,12 @@ import typer
 
 from benchmarks.server import Server
 from benchmarks.timing import describe
-from roiserve.engines.opening import open_engine
+from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
-from roiserve.images.decoding import decode_file
+from roiserve.images.decoder import decode_file
 from roiserve.system.allocator import keep_freed_memory
 from roiserve_client import Client
-from roiserve_client._folders import find_photos
+from roiserve_client._folders import find_images
 
 _CALLERS = 8
 
@@ -27,7 +27,7 @@ def main(
     """The two take turns. The bare engine is handed decoded images, one at a time."""
     keep_freed_memory()
     paths, engine = (
-        find_photos(photos)[:count],
+        find_images(photos)[:count],
         open_engine(model, "cpu", PlanOptions(precision=precision)),
     )
     images = [decode_file(path, engine.sizing) for path in paths]

@@ -12,10 +12,10 @@ from random import Random
 import typer
 from PIL import Image
 
-from benchmarks import http_client
 from benchmarks.server import Server
 from roiserve_client import AsyncClient, Client, Error
-from roiserve_client._folders import find_photos
+from roiserve_client._folders import find_images
+from testing import http_client
 
 app = typer.Typer(add_completion=False)
 
@@ -82,7 +82,7 @@ async def _flood(
 @app.command()
 def flood(photos: Path, model: str = "rfcn-voc", seconds: float = 60, callers: int = 8) -> None:
     """Ten times the capacity. The peak is measured before and after each flood."""
-    images = [photo.read_bytes() for photo in find_photos(photos)[:100]]
+    images = [photo.read_bytes() for photo in find_images(photos)[:100]]
 
     async def measure(server: Server) -> None:
         print("| Deadline | Peak | Sent | Answered in time | Share | Memory by quarter, MB | |")

@@ -20,16 +20,16 @@ from random import Random
 import grpc
 import typer
 
-from benchmarks import http_client
 from benchmarks.costly_loads import LOADS_FOR_ANY_MODEL
-from benchmarks.relay import Link, relay
 from benchmarks.server import Server
-from roiserve.comparison.answers import Answer
 from roiserve.comparison.outcomes import DIFFERENCES, Kind, outcomes_of
-from roiserve.comparison.totals import EXACT, MAX_SHARE_OF_NEAR_TIES
+from roiserve.comparison.predictions import Answer
+from roiserve.comparison.summary import EXACT, MAX_SHARE_OF_NEAR_TIES
 from roiserve.store.folder import CALIBRATION_FILE, SPEC_FILE, open_folder
 from roiserve_client import AsyncClient, Error, Result
-from roiserve_client._folders import find_photos
+from roiserve_client._folders import find_images
+from testing import http_client
+from testing.relay import Link, relay
 
 _MIN_SCORE = 0.01
 _ANSWER_SECONDS = 240  # a call that takes longer has been lost
@@ -289,7 +289,7 @@ def main(
         versions = [shrunk_copy(model, root / key, short_side) for key, model in pairs]
         for weights in shutil.copytree(versions[0], root / "broken").glob("*.safetensors"):
             weights.write_bytes(weights.read_bytes()[:100_000])
-        soak = Soak(versions, root / "live", [one.read_bytes() for one in find_photos(photos)[:40]])
+        soak = Soak(versions, root / "live", [one.read_bytes() for one in find_images(photos)[:40]])
         try:
             asyncio.run(soak.run(60 * minutes, callers))
         finally:

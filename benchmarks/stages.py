@@ -11,11 +11,11 @@ import typer
 from torch import Tensor, nn
 
 from benchmarks.timing import describe
-from roiserve.engines.opening import open_engine
+from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
-from roiserve.images.decoding import decode_file
+from roiserve.images.decoder import decode_file
 from roiserve.models.layers.conv import Conv, Int8
-from roiserve.models.preprocessing.batching import Batching, with_row_limits
+from roiserve.models.preprocessing.collate import Collator, with_row_limits
 from roiserve.optimize.calibration import Statistics
 from roiserve.optimize.int8 import Int8Conv
 from roiserve.optimize.onednn import OneDnnConv
@@ -35,7 +35,7 @@ def _products_by_stage(model: str, photo: Path) -> Counter[str]:
             layer.register_forward_hook(partial(count, name.partition(".")[0]))
     settings = loaded.spec.preprocessing
     images = [decode_file(photo, settings.sizing)]
-    loaded.detector(with_row_limits(Batching(settings)(images), images))
+    loaded.detector(with_row_limits(Collator(settings)(images), images))
     return products
 
 

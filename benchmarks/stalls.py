@@ -26,7 +26,7 @@ from benchmarks.server import Server
 from benchmarks.soak import shrunk_copy
 from benchmarks.timing import describe
 from roiserve_client import Client
-from tests.server import seeded
+from testing import seeded
 
 _MAX_SECONDS, _MAX_MEGABYTES = 1.0, 500
 _USUAL_FILE_LIMIT = 1024

@@ -14,8 +14,8 @@ from PIL import Image
 from benchmarks.server import Server
 from roiserve.core.images import Size
 from roiserve.core.instances import Detection
-from roiserve.training.datasets import LabelledPhoto, read_dataset
-from roiserve.training.voc_rule import average_precisions
+from roiserve.training.datasets import LabelledImage, read_dataset
+from roiserve.training.voc_eval import average_precisions
 from roiserve_client import Client
 
 _CELL, _MOSAIC = (500, 375), (4000, 3000)
@@ -24,7 +24,7 @@ _LOWEST_SCORE = 0.01
 _MEGAPIXELS = (12, 25, 50, 100)
 
 
-def _mosaic(photos: list[LabelledPhoto], path: Path, size: tuple[int, int]) -> LabelledPhoto:
+def _mosaic(photos: list[LabelledImage], path: Path, size: tuple[int, int]) -> LabelledImage:
     """Writes photos as one picture of a width and a height. Each is shrunk to fit its cell."""
     columns = size[0] // _CELL[0]
     picture, boxes = Image.new("RGB", size, "grey"), []
@@ -35,7 +35,7 @@ def _mosaic(photos: list[LabelledPhoto], path: Path, size: tuple[int, int]) -> L
             picture.paste(cell, corner)
             boxes.append(photo.boxes * (cell.width / photo.size.width) + corner * 2)
     picture.save(path, quality=92)
-    return LabelledPhoto(
+    return LabelledImage(
         path,
         Size(picture.height, picture.width),
         np.concatenate(boxes, dtype=np.float32),
@@ -45,7 +45,7 @@ def _mosaic(photos: list[LabelledPhoto], path: Path, size: tuple[int, int]) -> L
     )
 
 
-def _mean_ap(client: Client, photos: Sequence[LabelledPhoto], tile: int) -> float:
+def _mean_ap(client: Client, photos: Sequence[LabelledImage], tile: int) -> float:
     results = (client.detect(one.path, None, _LOWEST_SCORE, tile=tile) for one in photos)
     answers = (
         [Detection(one.label, one.score, one.box) for one in result.detections]

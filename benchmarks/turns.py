@@ -13,10 +13,10 @@ import pillow_heif
 import typer
 from PIL import Image
 
-from benchmarks.relay import Link, relay
 from benchmarks.server import Server
 from roiserve_client import AsyncClient, Error, Result
 from roiserve_client._proto import messages
+from testing.relay import Link, relay
 
 _Load = Callable[[AsyncClient], Awaitable[int]]
 """Sends some images, and returns how many were answered."""

@@ -22,11 +22,11 @@ import numpy as np
 import typer
 from PIL import Image
 
-from benchmarks import http_client
-from benchmarks.relay import Link, relay
 from benchmarks.server import Server
 from roiserve_client import Client, Error
 from roiserve_client._proto import SERVICE, messages
+from testing import http_client
+from testing.relay import Link, relay
 
 _HOLD_SECONDS = 20
 

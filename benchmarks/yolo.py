@@ -12,12 +12,12 @@ import typer
 from benchmarks.timing import describe, median_milliseconds
 from roiserve.convert.importers.darknet.importer import from_darknet
 from roiserve.engines.engine import Engine
-from roiserve.engines.opening import open_engine
+from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
-from roiserve.images.decoding import decode
+from roiserve.images.decoder import decode
 from roiserve.store.folder import save_model
 from roiserve.system.allocator import keep_freed_memory
-from tests.server.darknet import write_weights
+from testing.darknet import write_weights
 
 _MIN_SCORE, _IOU, _CONSIDERED, _KEPT = 0.25, 0.45, 4096, 100
 

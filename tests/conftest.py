@@ -1,24 +1,20 @@
-import platform
-from pathlib import Path
-
 import pytest
 import torch
 from huggingface_hub import constants
 
 import roiserve  # noqa: F401 - it turns telemetry off, before a test loads ONNX Runtime
+from testing.environment import SHARED
 
-pytest.register_assert_rewrite("tests.server.running", "tests.server.sources")
-pytest_plugins = ["tests.mock_cuda.plugin"]
+pytest.register_assert_rewrite("testing.server_process", "testing.source_models")
+pytest_plugins = ["testing.fixtures", "testing.mock_cuda.plugin"]
 
 SLOWEST_FILES = {
     "test_frameworks.py",
     "test_emulated.py",
     "test_built_in.py",
     "test_yolo.py",
-    "test_training.py",
+    "test_run.py",
 }
-ON_X86 = platform.machine() == "x86_64"
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
 def pytest_collection_modifyitems(items):

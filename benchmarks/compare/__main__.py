@@ -24,11 +24,11 @@ from benchmarks.timing import describe
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.images import Size
 from roiserve.core.instances import Detection
-from roiserve.training.coco_rule import coco_precisions, mask_precisions
+from roiserve.training.coco_eval import coco_precisions, mask_precisions
 from roiserve.training.datasets import read_dataset
 from roiserve_client import Result
-from roiserve_client._folders import find_photos
-from tests.server.sources import torchvision_model
+from roiserve_client._folders import find_images
+from testing.source_models import torchvision_model
 
 _CALLERS = 4
 _LIKE_IOU = 0.7
@@ -144,7 +144,7 @@ def seeded(
                 )
         return f"{np.mean(likes):.0%}"
 
-    paths, labels = find_photos(photos), list(map(str, range(1, 91)))
+    paths, labels = find_images(photos), list(map(str, range(1, 91)))
     if len(paths) < count + 8:
         raise typer.BadParameter("calibration needs 8 photos beyond --count")
     make = partial(torchvision_model, "fasterrcnn_resnet50_fpn", classes=len(labels))

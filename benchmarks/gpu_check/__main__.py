@@ -39,7 +39,7 @@ def _counters() -> Step:
 _STEPS_ON_A_GPU = [
     Step("machine", _module("machine"), 30),
     Step("build", _module("build"), 120),
-    Step("models", [sys.executable, "-m", "tests.server.seeded", str(MODELS)], 45, ["build"]),
+    Step("models", [sys.executable, "-m", "testing.seeded", str(MODELS)], 45, ["build"]),
     Step("tests", _module("correctness"), 90, ["build"]),
     *map(_sanitizer, ("memcheck", "racecheck", "synccheck")),
     Step("reload", _module("reloading"), 75, ["models"]),
@@ -50,7 +50,7 @@ _STEPS_ON_A_GPU = [
     Step("engines", _module("engines"), 70, ["models"], alone=True),
     _counters(),
 ]
-_OVER_MOCK = [sys.executable, "-m", "tests.mock_cuda"]
+_OVER_MOCK = [sys.executable, "-m", "testing.mock_cuda"]
 _STEPS_OVER_MOCK = [Step("counts", [*_OVER_MOCK, *_module("counts")], _TOTAL_SECONDS)]
 STEPS = _STEPS_OVER_MOCK if IS_OVER_MOCK else _STEPS_ON_A_GPU
 

@@ -17,18 +17,18 @@ from torchvision.models import detection
 import roiserve
 from benchmarks.gpu_check.results import record
 from roiserve.core.images import DecodedImage, RowLimit
-from roiserve.engines.choice import choose_plan
 from roiserve.engines.engine import BatchResult, Engine, Launch, blank_batch
 from roiserve.engines.hardware import release_memory
 from roiserve.engines.plan import PlanOptions
+from roiserve.engines.planner import choose_plan
 from roiserve.engines.pytorch.cuda import CudaEngine
-from roiserve.images.decoding import decode
+from roiserve.images.decoder import decode
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.spec import ModelSpec
 from roiserve.store.folder import open_folder, save_model
 from roiserve.training.recipe import untrained_detector
-from tests.mock_cuda.counters import counting, snapshot
-from tests.server.seeded import encode, photo
+from testing.mock_cuda.counters import counting, snapshot
+from testing.seeded import encode, photo
 
 _GPU = torch.device("cuda", 0)
 _BATCH_SIZE = 16

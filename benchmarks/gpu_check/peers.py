@@ -19,7 +19,7 @@ from benchmarks.compare.models import decoded
 from benchmarks.gpu_check.results import DEVICE, IS_REHEARSAL, MODELS, PHOTOS, record
 from benchmarks.timing import median_milliseconds
 from roiserve.models.layers.boxes import apply_deltas
-from roiserve.models.two_stage.box_heads.refining import BINS, DELTA_SCALE, SAMPLES
+from roiserve.models.two_stage.box_heads.base import BINS, DELTA_SCALE, SAMPLES
 from roiserve.store.folder import load_model
 
 _BATCH_SIZES = (1,) if IS_REHEARSAL else (1, 8, 16)

@@ -11,9 +11,9 @@ from random import Random
 from benchmarks.gpu_check.results import DEVICE, MODELS, PHOTOS, record
 from benchmarks.server import Server
 from benchmarks.soak import shrunk_copy
-from roiserve.comparison.answers import Answer
 from roiserve.comparison.outcomes import DIFFERENCES, Kind, outcomes_of
-from roiserve.comparison.totals import EXACT
+from roiserve.comparison.predictions import Answer
+from roiserve.comparison.summary import EXACT
 from roiserve.store.folder import SPEC_FILE, open_folder
 from roiserve_client import Client
 

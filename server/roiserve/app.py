@@ -13,14 +13,14 @@ from prometheus_client import CollectorRegistry
 
 from roiserve.api.http.probes import metrics_port
 from roiserve.api.origins import origins_of
-from roiserve.api.ports import Listening, host_and_port, resolve_host
+from roiserve.api.ports import PortSettings, host_and_port, resolve_host
 from roiserve.api.security import Tokens, checked_tls
 from roiserve.api.transports import transports
 from roiserve.api.watchdog import watch_port
 from roiserve.core.errors import RoiserveError
 from roiserve.engines.hardware import cap_memory, choose_devices
+from roiserve.engines.model_sources import named_source, sources_in
 from roiserve.engines.plan import PlanOptions
-from roiserve.engines.sources import named_source, sources_in
 from roiserve.front_ends.supervisor import FrontEnds
 from roiserve.scheduler.scheduler import DeviceScheduler
 from roiserve.scheduler.served_model import FindSources, ModelSource
@@ -45,7 +45,7 @@ class Addresses(NamedTuple):
     http: str | None
 
 
-def listening_from(settings: Settings) -> Listening:
+def listening_from(settings: Settings) -> PortSettings:
     """The ports' settings, with their files read and checked."""
     tls = checked_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     tokens = Tokens(settings.token_file) if settings.token_file else None
@@ -54,7 +54,7 @@ def listening_from(settings: Settings) -> Listening:
     if settings.http_port and settings.http_port in (settings.port, settings.metrics_port):
         raise RoiserveError("--http-port must differ from --port and --metrics-port")
     address = resolve_host(settings.host)
-    return Listening(
+    return PortSettings(
         host=settings.host,
         port=settings.port,
         metrics_port=settings.metrics_port,
@@ -143,7 +143,7 @@ class App:
 
     @asynccontextmanager
     async def listening(
-        self, settings: Listening
+        self, settings: PortSettings
     ) -> AsyncIterator[Callable[[], Awaitable[Addresses]]]:
         """Opens the metrics port, and yields what opens the others. Leaving drains them.
 
@@ -182,7 +182,7 @@ class App:
                         watchdog.cancel()
 
     async def serve(
-        self, settings: Settings, listening: Listening, announce: Callable[[Addresses], None]
+        self, settings: Settings, listening: PortSettings, announce: Callable[[Addresses], None]
     ) -> None:
         """Serves until SIGTERM or SIGINT. Raises if a model cannot be loaded, or a device fails."""
         stop, hang_up = _catch_signals()

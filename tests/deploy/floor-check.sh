@@ -14,12 +14,12 @@ CUDACXX=false pip install --quiet --no-deps --no-build-isolation \
   --config-settings "build-dir=$floors/cmake" .
 
 main_job=(
-  tests/server/test_cli.py
-  tests/server/test_cli_manners.py
-  tests/server/test_drawing.py
-  tests/server/test_model_dir.py
-  tests/server/test_onnx_engine.py
-  tests/server/test_telemetry.py
-  tests/server/test_video.py
+  tests/server/cli/test_commands.py
+  tests/server/cli/test_help_and_arguments.py
+  tests/client/test_drawing.py
+  tests/server/engines/test_model_sources.py
+  tests/server/engines/test_onnx_runtime.py
+  tests/server/system/test_telemetry.py
+  tests/client/test_video.py
 )
 pytest "${@:-${main_job[@]}}"

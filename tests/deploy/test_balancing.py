@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from roiserve_client import Client
-from tests.server.running import (
+from testing.seeded import encode, photo
+from testing.server_process import (
     PATIENCE,
     ROOT,
     find_program,
@@ -20,8 +21,7 @@ from tests.server.running import (
     running_server,
     wait_until,
 )
-from tests.server.scenes import under_load
-from tests.server.seeded import encode, photo
+from testing.server_thread import under_load
 
 MAIN_CONFIGURATION = """
 daemon off; master_process off; user daemon; pid {0}/pid; error_log stderr;

@@ -4,9 +4,9 @@ import json
 import subprocess
 import sys
 
-from tests.server.documents import pdf, pdf_page, save_scan
-from tests.server.running import ROOT
-from tests.server.seeded import photo
+from testing.pdfs import pdf, pdf_page, save_scan
+from testing.seeded import photo
+from testing.server_process import ROOT
 
 
 def test_the_client_alone_detects_and_draws(server, client, tmp_path):

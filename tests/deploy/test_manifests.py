@@ -9,7 +9,7 @@ import typer
 import yaml
 
 from roiserve.cli.main import app
-from tests.server.running import ROOT, find_program
+from testing.server_process import ROOT, find_program
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm" / "roiserve"

@@ -16,8 +16,8 @@ import yaml
 
 from roiserve.service.metrics import _SECONDS
 from roiserve_client import Client, Error
-from tests.server.running import ROOT, find_program, free_port, running, wait_until
-from tests.server.seeded import encode, photo
+from testing.seeded import encode, photo
+from testing.server_process import ROOT, find_program, free_port, running, wait_until
 
 MONITORING = ROOT / "deploy" / "monitoring"
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())

@@ -7,14 +7,14 @@ import subprocess
 
 import numpy as np
 
-from roiserve.api.ports import Listening
+from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens, checked_tls
+from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
-from roiserve.engines.sources import named_source
 from roiserve_client import Client
-from tests.server.running import PATIENCE, ROOT, find_program
-from tests.server.scenes import scene, scripted
-from tests.server.seeded import encode, photo
+from testing.seeded import encode, photo
+from testing.server_process import PATIENCE, ROOT, find_program
+from testing.server_thread import scene, scripted
 
 
 def test_node(server, client, pem, folder_of, tmp_path):
@@ -25,7 +25,7 @@ def test_node(server, client, pem, folder_of, tmp_path):
     tls = checked_tls(pem.server, pem.server_key, pem.ca)
     with (
         scene(
-            listening=Listening(tls=tls, tokens=Tokens(tmp_path / "tokens")), open_gate=True
+            listening=PortSettings(tls=tls, tokens=Tokens(tmp_path / "tokens")), open_gate=True
         ) as s,
         scripted("UNAVAILABLE", "UNAVAILABLE") as (flaky, tries),
         scene(named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))) as whole,

@@ -15,8 +15,8 @@ from torch.nn import functional
 
 import roiserve_ops
 import roiserve_ort
-from tests.mock_cuda.counters import counting, snapshot
-from tests.mock_cuda.plugin import environment_or_skip
+from testing.mock_cuda.counters import counting, snapshot
+from testing.mock_cuda.plugin import environment_or_skip
 from tests.ops.ort_sessions import CUDA, needs_cuda_provider, open_session
 
 over_mock = pytest.mark.mock_cuda(gpus=2, mebibytes=1000)
@@ -217,7 +217,7 @@ def test_onnx_runtime_shares_the_mock_with_pytorch():
 def test_onnx_runtime_needs_no_pytorch_and_only_its_device_gets_a_context():
     program = """
 import sys, onnxruntime
-from tests.mock_cuda.counters import snapshot
+from testing.mock_cuda.counters import snapshot
 print(snapshot().contexts)
 providers = [("CUDAExecutionProvider", {"device_id": 1})]
 onnxruntime.InferenceSession(sys.stdin.buffer.read(), providers=providers, enable_fallback=False)

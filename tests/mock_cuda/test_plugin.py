@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.mock_cuda import build
-from tests.mock_cuda.plugin import environment_or_skip
+from testing.mock_cuda import build
+from testing.mock_cuda.plugin import environment_or_skip
 
 EXAMPLES = """
 import ctypes, os, pytest
-from tests.mock_cuda import counters
+from testing.mock_cuda import counters
 
 over_mock = pytest.mark.mock_cuda
 cuda = ctypes.CDLL(None)
@@ -78,7 +78,14 @@ def test_each_outcome_is_reported(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = mock_cuda\n")
     variables = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "tests.mock_cuda.plugin", "--junit-xml=report.xml"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-p",
+            "testing.mock_cuda.plugin",
+            "--junit-xml=report.xml",
+        ],
         cwd=tmp_path,
         env=variables | {"PYTHONPATH": str(build.ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
     )

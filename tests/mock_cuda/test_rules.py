@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.mock_cuda.counters import VIOLATION_PREFIX, counting, violations_in
+from testing.mock_cuda.counters import VIOLATION_PREFIX, counting, violations_in
 
 pytestmark = pytest.mark.mock_cuda(gpus=2, mebibytes=100, allow_violations=True)
 

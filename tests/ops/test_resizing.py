@@ -7,7 +7,7 @@ from PIL import Image
 from torch.nn import functional
 from torch.testing import assert_close
 
-from roiserve.images.taps import taps_for
+from roiserve.images.interpolation import taps_for
 from roiserve_ops._resizing import Arithmetic, Axis, Source, resize_batch_, stage
 
 MEAN, STD, BORDER = (10.0, 20.0, 30.0), (2.0, 4.0, 8.0), 0.5

@@ -26,10 +26,10 @@ from torchvision.models.detection import FasterRCNN, backbone_utils
 import roiserve
 from roiserve.training import checkpoint, run
 from roiserve_client import Client
-from tests.server import seeded
-from tests.server.darknet import SMALL_CFG, write_weights
-from tests.server.running import roiserve_here, running_server
-from tests.server.squares import write_squares
+from testing import seeded
+from testing.darknet import SMALL_CFG, write_weights
+from testing.server_process import roiserve_here, running_server
+from testing.squares import write_squares
 
 HERE, RELEASE = Path(__file__).parent, "03cbfb1"
 PERIOD = 2039

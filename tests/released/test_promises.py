@@ -13,9 +13,9 @@ from roiserve.convert.export import settings_digest
 from roiserve.store.folder import load_model, open_folder
 from roiserve.training import checkpoint, features, run
 from roiserve_client import Client, Detection
+from testing.seeded import small_spec
+from testing.server_process import ROOT, assert_same_detections, running_server
 from tests.released.surface import public_surface
-from tests.server.running import ROOT, assert_same_detections, running_server
-from tests.server.seeded import small_spec
 
 HERE = Path(__file__).parent
 MODELS = ("trained", "imported", "exported", "yolo", "dpm")

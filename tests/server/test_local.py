@@ -15,10 +15,10 @@ from PIL import Image
 import roiserve
 from roiserve.core.errors import RoiserveError
 from roiserve_client import Detection, Error
-from tests.server import running
-from tests.server.running import assert_same_detections, http_client
-from tests.server.scenes import fails
-from tests.server.seeded import encode, photo
+from testing import server_process
+from testing.seeded import encode, photo
+from testing.server_process import assert_same_detections, http_client
+from testing.server_thread import fails
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 COMPILERS_IMPORTED = """
@@ -72,7 +72,7 @@ def test_all_three_doors_give_the_same_boxes(model, model_folder, server, client
         posted = http.post("v1/detect?min_score=0.05", content=path.read_bytes()).json()
     flags = ["--json", "--min-score=0.05", f"--local={model_folder}"]
     (printed,) = json.loads(
-        running.roiserve("detect", path, *flags, ROISERVE_PRECISION="fp32").stdout
+        server_process.roiserve("detect", path, *flags, ROISERVE_PRECISION="fp32").stdout
     )
     for entry in (posted, printed):
         rows = [Detection(**one) for one in entry["detections"]]

@@ -12,7 +12,7 @@ import grpc
 from roiserve_client._connection import Connection
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error
-from roiserve_client._folders import FolderRun, find_photos
+from roiserve_client._folders import FolderRun, find_images
 from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
 from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
@@ -45,7 +45,7 @@ class AsyncClient(Connection):
         if not is_image and (pdf := await asyncio.to_thread(as_pdf, image)):
             served = model_named(model, await self.list_models(timeout))
             page = await asyncio.to_thread(pdf.render_for, query.page, served, options.get("tile"))
-            return page.annotate(await self._ask(query.without_page(), page.picture, timeout))
+            return page.annotate(await self._ask(query.without_page(), page.image, timeout))
         return await self._ask(query, image, timeout)
 
     async def detect_batch(
@@ -117,17 +117,17 @@ class AsyncClient(Connection):
     ) -> dict[Path, Result | Error]:
         """As `Client.detect_folder`."""
         query = Query(model, min_score, options)
-        photos = await asyncio.to_thread(find_photos, folder)
+        images = await asyncio.to_thread(find_images, folder)
         served = model_named(model, await self.list_models(timeout))
-        run = await asyncio.to_thread(FolderRun, photos, served, progress, coco, annotations)
-        waiting = iter(photos)
+        run = await asyncio.to_thread(FolderRun, images, served, progress, coco, annotations)
+        waiting = iter(images)
 
         async def caller() -> None:
-            for photo in waiting:
+            for image in waiting:
                 try:
-                    run.record(photo, run.no_server or await self._ask(query, photo, timeout))
+                    run.record(image, run.no_server or await self._ask(query, image, timeout))
                 except Error as error:
-                    run.record(photo, error)
+                    run.record(image, error)
 
         with run.bar:
             await asyncio.gather(*(caller() for _ in range(max(1, concurrency))))

@@ -7,7 +7,7 @@ from typing import Self, Unpack
 
 from roiserve_client._credentials import File
 from roiserve_client._errors import Error
-from roiserve_client._folders import FolderRun, find_photos, outcomes_in_order
+from roiserve_client._folders import FolderRun, find_images, outcomes_in_order
 from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
 from roiserve_client._requests import Query
@@ -41,7 +41,7 @@ class BlockingCalls(ABC):
         if pdf := as_pdf(image):
             served = model_named(model, self.list_models(timeout))
             page = pdf.render_for(query.page, served, options.get("tile"))
-            return page.annotate(self._ask(query.without_page(), page.picture, timeout))
+            return page.annotate(self._ask(query.without_page(), page.image, timeout))
         return self._ask(query, image, timeout)
 
     def detect_folder(
@@ -65,12 +65,12 @@ class BlockingCalls(ABC):
             coco: A file to write COCO results to.
             annotations: A COCO file, whose image and category ids the results will use.
         """
-        photos = find_photos(folder)
+        images = find_images(folder)
         query = Query(model, min_score, options)
         served = model_named(model, self.list_models(timeout))
-        run = FolderRun(photos, served, progress, coco, annotations)
+        run = FolderRun(images, served, progress, coco, annotations)
         for _ in outcomes_in_order(
-            run, lambda photo: self._ask(query, photo, timeout), concurrency
+            run, lambda image: self._ask(query, image, timeout), concurrency
         ):
             pass
         return run.finish()

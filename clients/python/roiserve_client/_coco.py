@@ -12,7 +12,7 @@ from roiserve_client._earlier_files import path_for_results
 from roiserve_client._errors import Error, invalid
 from roiserve_client._files import atomic_write, require_writable
 from roiserve_client._image_ids import ids_by_file_name, ids_from_names
-from roiserve_client._images import MAP_SUFFIXES, PHOTO_SUFFIXES
+from roiserve_client._images import IMAGE_SUFFIXES, MAP_SUFFIXES
 from roiserve_client._pages import Page
 from roiserve_client._results import Detection, Model, Result
 from roiserve_client._text import printable
@@ -105,7 +105,7 @@ def coco_results(
 
 def require_json_path(path: Path) -> None:
     """Refuses an input's name too, which the flag takes if its own value was forgotten."""
-    if path.suffix.lower() in {*PHOTO_SUFFIXES, *MAP_SUFFIXES, ".pdf"}:
+    if path.suffix.lower() in {*IMAGE_SUFFIXES, *MAP_SUFFIXES, ".pdf"}:
         raise invalid(f"COCO files are JSON, but {path} is named like a photo or a document")
     require_writable(path)
 

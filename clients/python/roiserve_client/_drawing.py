@@ -1,4 +1,4 @@
-"""Draws boxes, captions, masks and keypoints on a picture."""
+"""Draws boxes, captions, masks and keypoints on an image."""
 
 import math
 import zlib
@@ -12,7 +12,7 @@ from PIL import Image, ImageColor, ImageDraw
 from roiserve_client._bands import checked_bands, checked_range
 from roiserve_client._errors import invalid
 from roiserve_client._fonts import runs_of
-from roiserve_client._images import ImageLike, as_picture
+from roiserve_client._images import ImageLike, as_image
 from roiserve_client._masks import Mask, run_lengths
 from roiserve_client._results import Box, Detection, Result
 from roiserve_client._text import printable
@@ -43,7 +43,7 @@ def draw(
     bands: Sequence[int] | None = None,
     range: Sequence[float] | None = None,
 ) -> Image.Image:
-    """A new upright RGB picture, with the objects that were found in it drawn on.
+    """A new upright RGB image, with the objects that were found in it drawn on.
 
     Args:
         image: What was given to `detect`.
@@ -57,7 +57,7 @@ def draw(
         shown, tones = checked_bands(bands) if bands else (), checked_range(range) if range else ()
     except ValueError as error:
         raise invalid(str(error)) from None
-    picture = as_picture(image, bgr, found if isinstance(found, Result) else None, shown, tones)
+    picture = as_image(image, bgr, found if isinstance(found, Result) else None, shown, tones)
     for one in reversed(detections):
         if one.mask:
             _tint(picture, one.mask, ImageColor.getrgb(_colour(one)))
@@ -71,9 +71,9 @@ def draw(
     return picture
 
 
-def draw_boxes(picture: Image.Image, boxes: Sequence[Outlined]) -> None:
+def draw_boxes(image: Image.Image, boxes: Sequence[Outlined]) -> None:
     """Draws in place. Earlier captions get the best places, and one with no room is left out."""
-    pen, line = ImageDraw.Draw(picture), _line_width(picture)
+    pen, line = ImageDraw.Draw(image), _line_width(image)
     for box, _, colour in reversed(boxes):
         pen.rectangle(box, outline=colour, width=line)
     taken: list[Box] = []
@@ -81,7 +81,7 @@ def draw_boxes(picture: Image.Image, boxes: Sequence[Outlined]) -> None:
         runs = runs_of(printable(caption), 6 * line + 1)
         length = sum(pen.textlength(text, font) for text, font in runs)
         width, height = math.ceil(length) + 2 * line, 8 * line + 1
-        places = _places_beside(box, width, height, picture)
+        places = _places_beside(box, width, height, image)
         if place := next((one for one in places if not _overlaps(one, taken)), None):
             taken.append(place)
             pen.rectangle((place.x1, place.y1, place.x2 - 1, place.y2 - 1), fill=colour)
@@ -92,19 +92,19 @@ def draw_boxes(picture: Image.Image, boxes: Sequence[Outlined]) -> None:
                 x += pen.textlength(text, font)
 
 
-def _line_width(picture: Image.Image) -> int:
-    """It grows with the picture, but slowly past a screen's size, since objects do not."""
-    side = max(picture.size)
+def _line_width(image: Image.Image) -> int:
+    """It grows with the image, but slowly past a screen's size, since objects do not."""
+    side = max(image.size)
     return max(2, round(min(side / 400, math.sqrt(side) / 11)))
 
 
-def _places_beside(box: Box, width: int, height: int, picture: Image.Image) -> Iterator[Box]:
+def _places_beside(box: Box, width: int, height: int, image: Image.Image) -> Iterator[Box]:
     """Where a caption could go and still touch its box, best first."""
     inside = range(math.floor(box.y1), max(math.ceil(box.y2) - height, int(box.y1) + 1), height)
     for top in (box.y1 - height, *inside[:4], box.y2 - height, box.y2):
         for left in (box.x1, box.x2 - width):
-            x = max(0, min(round(left), picture.width - width))
-            y = max(0, min(round(top), picture.height - height))
+            x = max(0, min(round(left), image.width - width))
+            y = max(0, min(round(top), image.height - height))
             yield Box(x, y, x + width, y + height)
 
 
@@ -122,7 +122,7 @@ def _colour(detection: Detection) -> str:
     return _PALETTE[number % len(_PALETTE)]
 
 
-def _tint(picture: Image.Image, mask: Mask, colour: tuple[int, ...]) -> None:
+def _tint(image: Image.Image, mask: Mask, colour: tuple[int, ...]) -> None:
     """Colours a mask's pixels. Only the columns that it reaches are decoded."""
     height, (before, *runs) = mask.size[0], run_lengths(mask)
     first_column, first_row = divmod(before, height)
@@ -132,4 +132,4 @@ def _tint(picture: Image.Image, mask: Mask, colour: tuple[int, ...]) -> None:
         columns = bytes(first_row) + b"".join(map(mul, values, runs))
         width = math.ceil(len(columns) / height)
         turned = Image.frombytes("L", (height, width), columns.ljust(height * width, bytes(1)))
-        picture.paste(colour, (first_column, 0), turned.transpose(Image.Transpose.TRANSPOSE))
+        image.paste(colour, (first_column, 0), turned.transpose(Image.Transpose.TRANSPOSE))

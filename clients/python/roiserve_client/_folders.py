@@ -14,13 +14,13 @@ from roiserve_client._coco import coco_results
 from roiserve_client._credentials import File
 from roiserve_client._earlier_files import SPARE_SUFFIX
 from roiserve_client._errors import Error, invalid
-from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._images import IMAGE_SUFFIXES
 from roiserve_client._pages import Page
 from roiserve_client._progress import progress_bar
 from roiserve_client._results import Model, Result
 from roiserve_client._text import without_passwords
 
-_NOT_IMAGES = {  # labels and notes, which lie beside photos
+_NOT_IMAGES = {  # labels and notes, which lie beside images
     *(".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".names", ".md", ".xmp"),
     *(".db", ".ini", ".cache", SPARE_SUFFIX),
 }
@@ -30,14 +30,14 @@ _Image = TypeVar("_Image")
 _log = logging.getLogger("roiserve_client")
 
 
-def find_photos(
+def find_images(
     paths: File | Iterable[File],
     skip: Iterable[Path | None] = (),
-    suffixes: Collection[str] = PHOTO_SUFFIXES,
+    suffixes: Collection[str] = IMAGE_SUFFIXES,
 ) -> list[Path]:
     """Files as given, and the images anywhere below folders, but for hidden ones and `skip`."""
     skipped = {folder.resolve() for folder in skip if folder}
-    photos = []
+    images = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if _URL.match(str(path)) and not os.path.lexists(path):
             url = without_passwords(str(path).replace(":/", "://", 1))
@@ -47,14 +47,14 @@ def find_photos(
             )
         if not path.exists():
             raise invalid(f"{path} does not exist")
-        found = _photos_below(path, skipped, suffixes) if path.is_dir() else [path]
+        found = _images_below(path, skipped, suffixes) if path.is_dir() else [path]
         if not found:
             raise invalid(f"{path} holds no images ({', '.join(sorted(suffixes))})")
-        photos += found
-    return list(dict.fromkeys(photos))
+        images += found
+    return list(dict.fromkeys(images))
 
 
-def _photos_below(folder: Path, skip: set[Path], suffixes: Collection[str]) -> list[Path]:
+def _images_below(folder: Path, skip: set[Path], suffixes: Collection[str]) -> list[Path]:
     """Warns of the other files, which may be images in a format that the server cannot read."""
     files, known = list(_below(folder, skip)), {*suffixes, *_NOT_IMAGES}
     others = [str(one) for one in files if one.suffix.lower() not in known]
@@ -96,29 +96,29 @@ class Run(Generic[_Image]):
 
 
 class FolderRun(Run[Path]):
-    """A run that keeps what has become of each photo."""
+    """A run that keeps what has become of each image."""
 
     def __init__(
         self,
-        photos: list[Path],
+        images: list[Path],
         model: Model,
         progress: bool,
         coco: File | None,
         annotations: File | None,
     ) -> None:
-        self._coco = coco_results(coco, annotations, list(map(Page, photos)), model)
+        self._coco = coco_results(coco, annotations, list(map(Page, images)), model)
         self._outcomes: dict[Path, Result | Error] = {}
-        super().__init__(photos, progress)
+        super().__init__(images, progress)
 
     def record(self, image: Path, outcome: Result | Error) -> None:
         self._outcomes[image] = outcome
         super().record(image, outcome)
 
     def finish(self) -> dict[Path, Result | Error]:
-        outcomes = {photo: self._outcomes[photo] for photo in self.images}
+        outcomes = {image: self._outcomes[image] for image in self.images}
         if self._coco:
-            for photo, outcome in outcomes.items():
-                self._coco.add(Page(photo), outcome)
+            for image, outcome in outcomes.items():
+                self._coco.add(Page(image), outcome)
             self._coco.write()
         return outcomes
 

@@ -20,7 +20,7 @@ from roiserve_client._results import Result
 from roiserve_client._tiff import Tiff
 from roiserve_client._tiff_pages import is_tiff
 
-PHOTO_SUFFIXES = {
+IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".avif", ".heic", ".heif"),
 }
@@ -109,18 +109,18 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def as_picture(
+def as_image(
     image: ImageLike,
     bgr: bool,
     result: Result | None = None,
     bands: Sequence[int] = (),
     range: Sequence[float] = (),
 ) -> Image.Image:
-    """A new RGB picture, in the frame of the image's boxes. A `result` says which page that is."""
+    """A new RGB image, in the frame of the image's boxes. A `result` says which page that is."""
     if pdf := as_pdf(image):
         if not (result and result.points_per_pixel):
             raise invalid("drawing a PDF needs the whole `Result`, which has its page and scale")
-        return pdf.render(result.page, result.points_per_pixel).picture
+        return pdf.render(result.page, result.points_per_pixel).image
     if (tiff := _as_tiff(image)) and not tiff.is_one_image:
         image = tiff.page(result.page if result else None)
         tiff = Tiff(image)
@@ -136,9 +136,9 @@ def as_picture(
 def _read_with_gdal(tiff: Tiff, bands: Sequence[int], range: Sequence[float]) -> Image.Image:
     if not find_spec("rasterio"):
         raise invalid("this kind of TIFF needs the extra [geo], so run: pip install rasterio")
-    from roiserve_client._rasters.tiff import tiff_picture
+    from roiserve_client._rasters.tiff import tiff_image
 
-    return tiff_picture(tiff, bands, range)
+    return tiff_image(tiff, bands, range)
 
 
 def _open(data: bytes) -> Image.Image:
@@ -170,7 +170,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _to_eight_bits(grey: Image.Image) -> Image.Image:
-    """Like the server, this stretches a picture that uses a small part of its range."""
+    """Like the server, this stretches an image that uses a small part of its range."""
     darkest, brightest = cast(tuple[int, int], grey.getextrema())
     if not 0 < brightest - darkest < 1 << 14:
         darkest, brightest = 0, 1 << 16

@@ -14,7 +14,7 @@ _START_BYTES = 1024
 
 
 class Page(NamedTuple):
-    """One image among several files: a photo, or a page of a document."""
+    """One image among several files: an image, or a page of a document."""
 
     file: Path
     number: int | None = None

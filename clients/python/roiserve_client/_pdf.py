@@ -28,12 +28,12 @@ _log = logging.getLogger("roiserve_client")
 
 
 class RenderedPage(NamedTuple):
-    picture: Image.Image
+    image: Image.Image
     number: int
     points_per_pixel: float
 
     def annotate(self, result: Result) -> Result:
-        """The picture's result, with what ties it to the PDF."""
+        """The image's result, with what ties it to the PDF."""
         return replace(result, page=self.number, points_per_pixel=self.points_per_pixel)
 
 

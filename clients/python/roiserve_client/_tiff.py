@@ -70,7 +70,7 @@ class Tiff:
         return {tag: (*self._numbers(tags, tag), 0)[0] for tag in tags}
 
     def is_ordinary(self) -> bool:
-        """Whether its first page is a plain picture, which any image library shows alike."""
+        """Whether its first page is a plain image, which any image library shows alike."""
         with self._opened() as file:
             tags = self._read_tags(file, self._offsets[0])
 

@@ -25,9 +25,9 @@ from roiserve_client._connection import DEFAULT_SERVER
 from roiserve_client._credentials import read_authorities, read_identity, read_tokens
 from roiserve_client._drawing import Outlined, draw_boxes
 from roiserve_client._errors import REQUEST_ID_HEADER
-from roiserve_client._folders import find_photos
+from roiserve_client._folders import find_images
 from roiserve_client._image_ids import ids_by_file_name, ids_from_names
-from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._images import IMAGE_SUFFIXES
 from roiserve_client._local import LocalClient
 from roiserve_client._masks import Mask, run_lengths
 from roiserve_client._options import OTHER_CLASSES, parse_min_scores
@@ -55,9 +55,9 @@ __all__ = [
     "CALLER_HEADER",
     "COMMANDS",
     "DEFAULT_SERVER",
+    "IMAGE_SUFFIXES",
     "MIN_TILE",
     "OTHER_CLASSES",
-    "PHOTO_SUFFIXES",
     "REQUEST_ID_HEADER",
     "SERVICE",
     "LocalClient",
@@ -74,7 +74,7 @@ __all__ = [
     "discard_output",
     "draw_boxes",
     "ends_early",
-    "find_photos",
+    "find_images",
     "ids_by_file_name",
     "ids_from_names",
     "iou",

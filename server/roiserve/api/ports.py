@@ -13,7 +13,7 @@ _BACKLOG = 2048
 
 
 @dataclass(frozen=True)
-class Listening:
+class PortSettings:
     """The settings of the ports. A port of 0 means any free one."""
 
     host: str = "127.0.0.1"

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from roiserve.api.grpc.server import GrpcPort
 from roiserve.api.http.server import HttpPort
-from roiserve.api.ports import Listening, Port
+from roiserve.api.ports import Port, PortSettings
 from roiserve.service.service import Service
 
 OpenPorts = Callable[[], Awaitable[dict[str, str]]]
@@ -14,7 +14,7 @@ OpenPorts = Callable[[], Awaitable[dict[str, str]]]
 
 
 @asynccontextmanager
-async def transports(service: Service, settings: Listening) -> AsyncIterator[OpenPorts]:
+async def transports(service: Service, settings: PortSettings) -> AsyncIterator[OpenPorts]:
     """Checks the ports, and yields what opens them. Leaving drains them."""
     ports: dict[str, Port] = {}
 

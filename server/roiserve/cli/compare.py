@@ -19,13 +19,13 @@ from roiserve.cli.options import (
     draw_option,
     tell,
 )
-from roiserve.cli.process import tune_process
-from roiserve_client.embedding import connect, find_photos, with_progress
+from roiserve.cli.process_setup import tune_process
+from roiserve_client.embedding import connect, find_images, with_progress
 
 if TYPE_CHECKING:
-    from roiserve.cli.sides import SideOptions
-    from roiserve.comparison.answers import Answer
-    from roiserve.comparison.totals import Comparison
+    from roiserve.cli.compare_sources import SideOptions
+    from roiserve.comparison.predictions import Answer
+    from roiserve.comparison.summary import Comparison
     from roiserve.core.images import DecodeOptions
 
 _CALLERS = 4
@@ -49,7 +49,7 @@ def compare(
         ),
     ],
     b: Annotated[str, Argument(metavar="B", help="Another of these, which should agree with A.")],
-    photos: Annotated[list[Path], Argument(metavar="PHOTOS...", help="Photos or folders.")],
+    images: Annotated[list[Path], Argument(metavar="PHOTOS...", help="Photos or folders.")],
     as_json: JsonOption = False,
     draw: Annotated[
         Path | None,
@@ -87,13 +87,13 @@ def compare(
 
     The status is 0 if they agree, and 1 if not.
     """
-    from roiserve.cli.sides import SideOptions, is_recording
+    from roiserve.cli.compare_sources import SideOptions, is_recording
     from roiserve.comparison import report
     from roiserve.comparison.side_by_side import prepare_folder
-    from roiserve.comparison.totals import EXACT, LOOSE, Comparison
+    from roiserve.comparison.summary import EXACT, LOOSE, Comparison
 
     tune_process()
-    files = find_photos(photos, skip=[draw])
+    files = find_images(images, skip=[draw])
     if draw:
         prepare_folder(draw)
     options = SideOptions(
@@ -115,38 +115,38 @@ def compare(
     raise Exit(0 if run.comparison.agrees else 1)
 
 
-def compare_and_report(expected: str, found: str, photos: Sequence[Path]) -> "Comparison":
+def compare_and_report(expected: str, found: str, images: Sequence[Path]) -> "Comparison":
     """Compares a source's recording with its import, in float32 on the CPU, and reports."""
-    from roiserve.cli.sides import SideOptions
-    from roiserve.comparison.totals import Comparison
+    from roiserve.cli.compare_sources import SideOptions
+    from roiserve.comparison.summary import Comparison
 
     comparison = Comparison(may_lack_extras=True)  # an import drops a head only for --boxes-only
-    run = _run([expected, found], photos, SideOptions("cpu", "fp32"), comparison)
+    run = _run([expected, found], images, SideOptions("cpu", "fp32"), comparison)
     _print(run._replace(sides=[Path(expected).stem, "the import"]))
     return run.comparison
 
 
 def _run(
-    names: list[str], photos: Sequence[Path], options: "SideOptions", comparison: "Comparison"
+    names: list[str], images: Sequence[Path], options: "SideOptions", comparison: "Comparison"
 ) -> _Run:
-    from roiserve.cli.sides import decode_options_of, open_sides
+    from roiserve.cli.compare_sources import decode_options_of, open_sides
 
     with ExitStack() as stack:
-        sides, min_score = open_sides(names, photos, options, stack)
+        sides, min_score = open_sides(names, images, options, stack)
 
-        def ask_both(photo: Path) -> "tuple[Path, list[Answer | None]]":
-            return photo, [side.answer(photo, min_score) for side in sides]
+        def ask_both(image: Path) -> "tuple[Path, list[Answer | None]]":
+            return image, [side.answer(image, min_score) for side in sides]
 
         callers = ThreadPoolExecutor(_CALLERS)
         stack.callback(callers.shutdown, cancel_futures=True)
-        answered = with_progress(callers.map(ask_both, photos), len(photos), "Comparing")
-        for photo, (expected, found) in answered:
+        answered = with_progress(callers.map(ask_both, images), len(images), "Comparing")
+        for image, (expected, found) in answered:
             if expected and found:
                 if options.boxes_only:
                     expected, found = expected.boxes_only(), found.boxes_only()
-                comparison.add(photo, expected, found)
+                comparison.add(image, expected, found)
             elif expected or found:
-                comparison.unanswered.append(photo)
+                comparison.unanswered.append(image)
     return _Run(list(map(str, sides)), min_score, comparison, decode_options_of(sides))
 
 

@@ -26,14 +26,14 @@ from roiserve.cli.options import (
     draw_option,
     tell,
 )
-from roiserve.cli.process import tune_process
+from roiserve.cli.process_setup import tune_process
 from roiserve.core.errors import DataError
 from roiserve.settings import COMPUTING, EngineName, EngineOption, Precision, PrecisionOption
 from roiserve_client.embedding import connect, printable
 
 if TYPE_CHECKING:
-    from roiserve.cli.answering import Results
-    from roiserve.training.datasets import LabelledPhoto
+    from roiserve.cli.predictions import Results
+    from roiserve.training.datasets import LabelledImage
     from roiserve.training.operating_points import OperatingPoint
 
 _log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ _TITLES = {
 
 
 class _Report(NamedTuple):
-    photos: int
+    images: int
     columns: Mapping[str, Mapping[str, float]]
     """Each rule's average precisions, by class."""
     default_threshold: float
@@ -96,24 +96,24 @@ def evaluate(
     key_file: KeyOption = None,
 ) -> None:
     """Measure a model's average precision, and find its best thresholds."""
-    from roiserve.cli.answering import ask_server, run_engine
+    from roiserve.cli.predictions import ask_server, run_engine
     from roiserve.comparison.side_by_side import prepare_folder
-    from roiserve.engines.opening import open_engine
+    from roiserve.engines.factory import open_engine
     from roiserve.engines.plan import PlanOptions
-    from roiserve.training.worst_photos import draw_worst
+    from roiserve.training.worst_images import draw_worst
 
     tune_process()
     asked = decode_options(bands, sample_range)
-    photos = _photos_to_score(data)
+    images = _images_to_score(data)
     if draw:
         prepare_folder(draw)
     if server:
         with connect(server, token_file, ca_file, cert_file, key_file) as client:
-            results = ask_server(client, model, photos, tile, asked)
+            results = ask_server(client, model, images, tile, asked)
     else:
         options = PlanOptions(engine.value, precision.value, batch_size=1, graphs=False)
-        results = run_engine(open_engine(model, device, options), photos, tile, asked)
-    if all((photo.difficult | photo.crowd).all() for photo in results.photos):
+        results = run_engine(open_engine(model, device, options), images, tile, asked)
+    if all((image.difficult | image.crowd).all() for image in results.images):
         raise DataError(f"every object in {data} is difficult or a crowd, so none counts")
 
     report = _score(results)
@@ -122,35 +122,35 @@ def evaluate(
     if draw:
         thresholds: dict[str, float] = defaultdict(lambda: report.default_threshold)
         thresholds.update({name: one.threshold for name, one in report.at_best.items() if one})
-        draw_worst(results.photos, results.detections, thresholds, draw)
+        draw_worst(results.images, results.detections, thresholds, draw)
 
 
-def _photos_to_score(folder: Path) -> list["LabelledPhoto"]:
+def _images_to_score(folder: Path) -> list["LabelledImage"]:
     from roiserve.training.datasets import read_dataset
 
     data = read_dataset(folder)
     splits = (data.test, data.val, data.train)
-    photos = next((split for split in splits if any(photo.labels for photo in split)), None)
-    if not photos:
+    images = next((split for split in splits if any(image.labels for image in split)), None)
+    if not images:
         raise DataError(f"no photo in {folder} has a labelled object")
-    if seen := {photo.path for photo in photos} & {photo.path for photo in data.train}:
+    if seen := {image.path for image in images} & {image.path for image in data.train}:
         _log.warning(
             "warning: %d of these %d photos are in the training split too, so a model trained on "
             "%s will score too high",
-            *(len(seen), len(photos), folder),
+            *(len(seen), len(images), folder),
         )
-    return photos
+    return images
 
 
 def _score(results: "Results") -> _Report:
-    from roiserve.service.selection import DEFAULT_MIN_SCORE, MAX_TILED_BOXES
-    from roiserve.training import coco_rule, voc_rule
+    from roiserve.service.result_filter import DEFAULT_MIN_SCORE, MAX_TILED_BOXES
+    from roiserve.training import coco_eval, voc_eval
     from roiserve.training.operating_points import at_threshold, with_best_f1
 
-    photos, boxes = results.photos, results.detections
-    tallies = voc_rule.tally(photos, boxes)
-    max_boxes = MAX_TILED_BOXES if results.is_tiled else coco_rule.MAX_BOXES
-    coco = coco_rule.coco_precisions(photos, boxes, max_boxes)
+    images, boxes = results.images, results.detections
+    tallies = voc_eval.tally(images, boxes)
+    max_boxes = MAX_TILED_BOXES if results.is_tiled else coco_eval.MAX_BOXES
+    coco = coco_eval.coco_precisions(images, boxes, max_boxes)
     columns = {
         "voc": {name: tally.average_precision() for name, tally in tallies.items()},
         "coco": {name: coco[name].ap for name in tallies},
@@ -158,12 +158,12 @@ def _score(results: "Results") -> _Report:
         "coco75": {name: coco[name].ap75 for name in tallies},
     }
     if results.masks and (
-        masks := coco_rule.mask_precisions(photos, boxes, results.masks, max_boxes)
+        masks := coco_eval.mask_precisions(images, boxes, results.masks, max_boxes)
     ):
         columns["mask"] = {name: one.ap for name, one in masks.items()}
     threshold = max(DEFAULT_MIN_SCORE, results.lowest_score)
     return _Report(
-        len(photos),
+        len(images),
         columns,
         threshold,
         {name: at_threshold(tally, threshold) for name, tally in tallies.items()},
@@ -200,7 +200,7 @@ def _print_table(report: _Report) -> None:
             row += [cell(best.f1), cell(best.threshold, "g")]
         rows.append(row)
     means = (cell(mean(column.values())) for column in report.columns.values())
-    rows.append([f"mAP on {report.photos} photos", *means])
+    rows.append([f"mAP on {report.images} photos", *means])
     width = max(len(name) for name, *_ in rows)
     for name, *cells in rows:
         tell(" ".join([f"{name:{width}}", *(f"{text:>9}" for text in cells)]))
@@ -216,7 +216,7 @@ def _print_json(report: _Report) -> None:
         for name, best in report.at_best.items()
     }
     document = {
-        "photos": report.photos,
+        "photos": report.images,
         **entries.pop("voc"),
         **entries,
         "operating_points": points,

@@ -13,7 +13,7 @@ def export(
 ) -> None:
     """Write a model as one ONNX graph, in a folder that either engine can serve."""
     from roiserve.convert.export import export_folder
-    from roiserve.convert.importers.published import fetch_if_published
+    from roiserve.convert.importers.pretrained import fetch_if_published
     from roiserve.store.folder import open_folder
 
     export_folder(open_folder(fetch_if_published(model)), out)

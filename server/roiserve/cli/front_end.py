@@ -12,8 +12,8 @@ if __name__ == "__main__":
 
     from prometheus_client import disable_created_metrics
 
-    from roiserve.cli.process import tune_process
-    from roiserve.cli.serving import run_and_exit, start_log, with_process_hooks
+    from roiserve.cli.process_setup import tune_process
+    from roiserve.cli.server_setup import run_and_exit, start_log, with_process_hooks
     from roiserve.front_ends.process import FrontEndProcess
 
     as_json, logs_requests, descriptor = map(int, sys.argv[1:])

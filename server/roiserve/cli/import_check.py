@@ -15,11 +15,11 @@ import torch
 from roiserve.cli.compare import compare_and_report
 from roiserve.cli.options import tell
 from roiserve.convert.importers import recorder
-from roiserve.convert.importers.published import published_model
+from roiserve.convert.importers.pretrained import published_model
 from roiserve.convert.importers.rcnn import checking
 from roiserve.convert.importers.rcnn.files import ImportedFile
 from roiserve.core.errors import ImageError, ModelError
-from roiserve.images.decoding import decode_whole
+from roiserve.images.decoder import decode_whole
 from roiserve_client.embedding import printable
 
 _log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _Record = Callable[[Sequence[Path]], dict[str, Any]]
 class Check(NamedTuple):
     """What the user asked to check on."""
 
-    photos: list[Path]
+    images: list[Path]
     source_python: Path | None
 
 
@@ -61,7 +61,7 @@ def check_file(
         config = Path(file.config)
     record = partial(_run_recorder, check.source_python, spec.origin, checkpoint, config)
     advice = ". It ran on its own configuration and its usual copy of the weights, with no flags."
-    _check(folder, check.photos, record, advice)
+    _check(folder, check.images, record, advice)
 
 
 def check_published(folder: Path, name: str, check: Check) -> None:
@@ -76,21 +76,21 @@ def _check_torchvision(folder: Path, model: Any, check: Check) -> None:
             ". An old torchvision, such as 0.14, makes some photos a pixel smaller than today's "
             "does. To rule that out, check again without --source-python."
         )
-    _check(folder, check.photos, partial(_record_torchvision, model, check.source_python), advice)
+    _check(folder, check.images, partial(_record_torchvision, model, check.source_python), advice)
 
 
-def _check(folder: Path, photos: list[Path], record: _Record, advice: str) -> None:
+def _check(folder: Path, images: list[Path], record: _Record, advice: str) -> None:
     with TemporaryDirectory() as scratch:
-        # The source may not read every format, nor turn a photo upright, so it gets plain copies.
-        copies = [Path(scratch, f"{number}.png") for number in range(len(photos))]
-        for photo, copy in zip(photos, copies, strict=True):
+        # The source may not read every format, nor turn an image upright, so it gets plain copies.
+        copies = [Path(scratch, f"{number}.png") for number in range(len(images))]
+        for photo, copy in zip(images, copies, strict=True):
             _save_decoded(photo, copy)
         recording = record(copies)
-        for image, photo in zip(recording["images"], photos, strict=True):
+        for image, photo in zip(recording["images"], images, strict=True):
             image["file_name"] = photo.as_posix()
         answers = Path(scratch, "{framework}-{version}.json".format_map(recording["info"]))
         answers.write_text(json.dumps(recording))
-        comparison = compare_and_report(str(answers), str(folder), photos)
+        comparison = compare_and_report(str(answers), str(folder), images)
     if not comparison.objects:
         raise ModelError("--check needs photos in which the model finds something")
     if not comparison.agrees:
@@ -106,23 +106,23 @@ def _save_decoded(photo: Path, copy: Path) -> None:
     image.save(copy, compress_level=1)
 
 
-def _record_torchvision(model: Any, python: Path | None, photos: Sequence[Path]) -> dict[str, Any]:
+def _record_torchvision(model: Any, python: Path | None, images: Sequence[Path]) -> dict[str, Any]:
     if python is None:
-        return recorder.record(recorder.torchvision_source(model), photos)
+        return recorder.record(recorder.torchvision_source(model), images)
     with TemporaryDirectory() as scratch:
         whole_model = Path(scratch, "model.pth")
         torch.save(model, whole_model)
-        return _run_recorder(python, "torchvision", whole_model, None, photos)
+        return _run_recorder(python, "torchvision", whole_model, None, images)
 
 
 def _run_recorder(
-    python: Path, framework: str, checkpoint: Path, config: Path | None, photos: Sequence[Path]
+    python: Path, framework: str, checkpoint: Path, config: Path | None, images: Sequence[Path]
 ) -> dict[str, Any]:
     tell(f"Running {framework} with {python}.")
     with TemporaryDirectory() as scratch:
         script = shutil.copy(recorder.__file__, scratch)  # or its neighbours could be imported
         out = Path(scratch, "answers.json")
-        command: list[str | Path] = [python, script, framework, checkpoint.absolute(), *photos]
+        command: list[str | Path] = [python, script, framework, checkpoint.absolute(), *images]
         command.append(f"--out={out}")
         if config:
             command.append(f"--config={config}")

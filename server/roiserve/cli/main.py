@@ -14,8 +14,8 @@ from roiserve.cli.compare import compare
 from roiserve.cli.evaluate import evaluate
 from roiserve.cli.export import export
 from roiserve.cli.help import Command, Program
-from roiserve.cli.importing import import_model, print_recorder
-from roiserve.cli.process import tune_process
+from roiserve.cli.import_model import import_model, print_recorder
+from roiserve.cli.process_setup import tune_process
 from roiserve.cli.serve import serve
 from roiserve.cli.train import train
 from roiserve.core.errors import RoiserveError

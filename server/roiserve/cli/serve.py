@@ -15,16 +15,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from roiserve.cli.process import tune_process
-from roiserve.cli.serving import run_and_exit, start_log, with_process_hooks
+from roiserve.cli.process_setup import tune_process
+from roiserve.cli.server_setup import run_and_exit, start_log, with_process_hooks
 from roiserve.settings import LogFormat, Settings
-from roiserve.system.children import child_command
 from roiserve.system.logs import json_line
+from roiserve.system.subprocesses import child_command
 from roiserve_client.embedding import DEFAULT_SERVER
 
 if TYPE_CHECKING:
     from roiserve.app import Addresses
-    from roiserve.scheduler.contract import Scheduler
+    from roiserve.scheduler.interface import Scheduler
 
 _log = logging.getLogger(__name__)
 

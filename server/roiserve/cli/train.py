@@ -15,7 +15,7 @@ from roiserve.cli.options import (
     announce_folder,
     decode_options,
 )
-from roiserve.cli.process import tune_process
+from roiserve.cli.process_setup import tune_process
 
 _MAX_SIZE = 4096
 
@@ -83,8 +83,8 @@ def train(
     device: DeviceOption = "auto",
 ) -> None:
     """Train a detector on a labelled folder. The same command resumes a stopped run."""
+    from roiserve.engines.autotune.self_check import use_checked_kernels
     from roiserve.engines.hardware import choose_device
-    from roiserve.engines.trial.self_check import use_checked_kernels
     from roiserve.images.tiles import MIN_TILE
     from roiserve.training.run import Settings, train_model
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roiserve.comparison.answers import UNUSED, Answer
-from roiserve.comparison.gaps import Gaps, gaps_between
-from roiserve.comparison.matching import Columns, Tolerance, pair_up
+from roiserve.comparison.differences import Differences, gaps_between
+from roiserve.comparison.matcher import Columns, Tolerance, pair_up
+from roiserve.comparison.predictions import UNUSED, Answer
 from roiserve_client import Detection
 
 # A recording does not state its NMS threshold, but those in use are round numbers.
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     kind: Kind
     expected: Detection | None
     found: Detection | None
-    gaps: Gaps | None = None
+    gaps: Differences | None = None
 
     @property
     def label(self) -> str:

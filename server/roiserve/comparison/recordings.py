@@ -12,11 +12,11 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from roiserve.comparison.answers import UNUSED, Answer
+from roiserve.comparison.predictions import UNUSED, Answer
 from roiserve.core.errors import DataError
 from roiserve.core.masks import compress_runs
 from roiserve.spec import faults_of
-from roiserve.system.documents import parse_json
+from roiserve.system.parsers import parse_json
 from roiserve_client import Box, Detection, Keypoint, Mask, Model
 from roiserve_client.embedding import ids_by_file_name, ids_from_names, run_lengths
 
@@ -89,8 +89,8 @@ class _Index(_Record):
     images: list[_Image]
     categories: list[_Category] = []
 
-    def image_ids(self, photos: Sequence[Path], path: Path) -> dict[Path, int | str]:
-        return ids_by_file_name([(one.file_name, one.id) for one in self.images], photos, path)
+    def image_ids(self, images: Sequence[Path], path: Path) -> dict[Path, int | str]:
+        return ids_by_file_name([(one.file_name, one.id) for one in self.images], images, path)
 
 
 class _CocoFile(_Index):
@@ -118,7 +118,7 @@ class _DetectEntry(_Record):
 
 
 class Recording(NamedTuple):
-    """One side's answers. A photo that it failed on has none."""
+    """One side's answers. An image that it failed on has none."""
 
     answers: Mapping[Path, Answer]
     guessed_min_score: float
@@ -128,25 +128,25 @@ class Recording(NamedTuple):
 
 
 def read_recording(
-    path: Path, photos: Sequence[Path], model: Model | None, annotations: Path | None = None
+    path: Path, images: Sequence[Path], model: Model | None, annotations: Path | None = None
 ) -> Recording:
     """`model` is the other side's, and names the classes. `annotations` explains COCO's ids."""
     try:
         content = parse_json(path.read_bytes())
         if isinstance(content, list) and content and "file" in content[0]:
             entries = TypeAdapter(list[_DetectEntry]).validate_python(content)
-            return _from_detect(entries, photos, path)
+            return _from_detect(entries, images, path)
         if isinstance(content, dict):
             file = _CocoFile.model_validate(content)
             if annotations:
                 file.categories = _read_index(annotations).categories
-            return _from_coco(file, file.image_ids(photos, path), model)
+            return _from_coco(file, file.image_ids(images, path), model)
         rows = TypeAdapter(list[CocoRow]).validate_python(content)
         if annotations:
             index = _read_index(annotations)
             file = _CocoFile(images=[], categories=index.categories, annotations=rows)
-            return _from_coco(file, index.image_ids(photos, annotations), model)
-        ids = ids_from_names(photos)
+            return _from_coco(file, index.image_ids(images, annotations), model)
+        ids = ids_from_names(images)
         if rows and {row.image_id for row in rows}.isdisjoint(ids.values()):
             raise ValueError(f"its image ids are not the photos' names. {_PASS_ANNOTATIONS}")
         return _from_coco(_CocoFile(images=[], annotations=rows), ids, model)
@@ -165,18 +165,18 @@ def _read_index(path: Path) -> _Index:
         raise DataError(f"cannot read {path}: {error}") from None
 
 
-def _from_detect(entries: Sequence[_DetectEntry], photos: Sequence[Path], path: Path) -> Recording:
-    names = {photo.name for photo in photos}
+def _from_detect(entries: Sequence[_DetectEntry], images: Sequence[Path], path: Path) -> Recording:
+    names = {image.name for image in images}
     if paged := [one.file for one in entries if one.page and Path(one.file).name in names]:
         raise ValueError(
             f"it has the pages of {paged[0]}, and only single images can be compared. "
             f"`roiserve detect --coco-dataset` saves each page as one."
         )
     files = [(entry.file, place) for place, entry in enumerate(entries)]
-    places = ids_by_file_name(files, photos, path)
+    places = ids_by_file_name(files, images, path)
     found = {
-        photo: [row.detection() for row in rows]
-        for photo, place in places.items()
+        image: [row.detection() for row in rows]
+        for image, place in places.items()
         if (rows := entries[place].detections) is not None
     }
     scores = [[row.score for row in entry.detections or ()] for entry in entries]
@@ -189,8 +189,8 @@ def _from_coco(file: _CocoFile, ids: Mapping[Path, int | str], model: Model | No
         by_image[row.image_id].append(row)
     labels = _labels(file, model)
     found = {
-        photo: [row.detection(labels[row.category_id]) for row in by_image.get(image_id, ())]
-        for photo, image_id in ids.items()
+        image: [row.detection(labels[row.category_id]) for row in by_image.get(image_id, ())]
+        for image, image_id in ids.items()
     }
     scores = [[row.score for row in rows] for rows in by_image.values()]
     recording = _with_limits(found, file.info, scores)
@@ -241,5 +241,5 @@ def _with_limits(
     guess = next((one for one in _USUAL_MIN_SCORES if one <= lowest), 0.0)
     min_score = guess if info.min_score is None else info.min_score
     max_boxes = info.max_boxes or max([_USUAL_MAX_BOXES, *map(len, scores)])
-    answers = {photo: Answer(one, min_score, max_boxes) for photo, one in found.items()}
+    answers = {image: Answer(one, min_score, max_boxes) for image, one in found.items()}
     return Recording(answers, guess if info.min_score is None else 0.0)

@@ -1,4 +1,4 @@
-"""A comparison in words, as JSON, and as pictures."""
+"""A comparison in words, as JSON, and as images."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ from rich.cells import cell_len, set_cell_size
 from roiserve.comparison import side_by_side
 from roiserve.comparison.outcomes import DIFFERENCES, Kind
 from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, Sheet
-from roiserve.comparison.totals import Comparison, LargestGaps, PhotoOutcomes
+from roiserve.comparison.summary import Comparison, ImageOutcomes, LargestDifferences
 from roiserve.core.images import DecodeOptions
 from roiserve_client import Detection
 from roiserve_client.embedding import Outlined, printable
 
 _COLUMNS = (Kind.MATCHED, *DIFFERENCES, Kind.NEAR_TIE)
-_MAX_CLASSES_TO_LIST, _MAX_PHOTOS_TO_LIST = 30, 5
+_MAX_CLASSES_TO_LIST, _MAX_IMAGES_TO_LIST = 30, 5
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
@@ -26,11 +26,11 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 
     return {
         "agrees": comparison.agrees,
-        "photos": comparison.photos,
+        "photos": comparison.images,
         **by_name(comparison.counts),
         "classes": {label: by_name(one) for label, one in sorted(comparison.by_class.items())},
         "largest_differences": asdict(comparison.largest),
-        "worst_photos": [{"file": str(x.photo), **by_name(x.counts)} for x in comparison.worst],
+        "worst_photos": [{"file": str(x.image), **by_name(x.counts)} for x in comparison.worst],
         "only_in_a": sorted(comparison.only_expected),
         "only_in_b": sorted(comparison.only_found),
         "unanswered": list(map(str, comparison.unanswered)),
@@ -52,8 +52,8 @@ def as_lines(comparison: Comparison) -> Iterator[str]:
         yield "There are too many near ties for rounding to explain, so they count as differences."
     if comparison.differences:
         yield "Worst photos:"
-        for one in comparison.worst[:_MAX_PHOTOS_TO_LIST]:
-            yield f"  {one.photo}: {_describe_counts(one.counts)}"
+        for one in comparison.worst[:_MAX_IMAGES_TO_LIST]:
+            yield f"  {one.image}: {_describe_counts(one.counts)}"
     yield _conclusion(comparison)
 
 
@@ -76,7 +76,7 @@ def _table(comparison: Comparison) -> Iterator[str]:
         yield set_cell_size(name, width) + "".join(f"{counts[kind]:>10,}" for kind in _COLUMNS)
 
 
-def describe_gaps(largest: LargestGaps) -> str:
+def describe_gaps(largest: LargestDifferences) -> str:
     parts = [f"{largest.score:.2g} in a score", f"{largest.box_pixels:.3g} pixels in a box"]
     if largest.mask_iou is not None:
         parts.append(f"a mask IoU of {largest.mask_iou:.4f}")
@@ -94,12 +94,12 @@ def _in_words(kind: Kind) -> str:
 
 
 def _conclusion(comparison: Comparison) -> str:
-    photos = "1 photo" if comparison.photos == 1 else f"{comparison.photos:,} photos"
-    objects = f"{comparison.objects:,} objects in {photos}"
+    images = "1 photo" if comparison.images == 1 else f"{comparison.images:,} photos"
+    objects = f"{comparison.objects:,} objects in {images}"
     if missed := comparison.unanswered:
         return f"They differ: only one side has an answer for {len(missed):,}, such as {missed[0]}."
     if not comparison.objects:
-        return f"Neither side found anything in {photos}, which proves nothing."
+        return f"Neither side found anything in {images}, which proves nothing."
     if comparison.has_lost_extras:
         return "They differ: B lacks outputs that A has. If that is meant, pass --boxes-only."
     if comparison.agrees:
@@ -108,11 +108,11 @@ def _conclusion(comparison: Comparison) -> str:
 
 
 def draw_worst(comparison: Comparison, folder: Path, decode_options: DecodeOptions) -> None:
-    """Draws the photos that differ, with A on the left and B on the right."""
+    """Draws the images that differ, with A on the left and B on the right."""
     side_by_side.save_ranked((_sheet(one, decode_options) for one in comparison.worst), folder)
 
 
-def _sheet(worst: PhotoOutcomes, decode_options: DecodeOptions) -> Sheet:
+def _sheet(worst: ImageOutcomes, decode_options: DecodeOptions) -> Sheet:
     def outlined(one: Detection, kind: Kind) -> Outlined:
         colour = WRONG if kind in DIFFERENCES else RIGHT if kind is Kind.MATCHED else IGNORED
         return Outlined(one.box, f"{one.label} {one.score:.3f}", colour)
@@ -120,5 +120,5 @@ def _sheet(worst: PhotoOutcomes, decode_options: DecodeOptions) -> Sheet:
     in_a = [outlined(one.expected, one.kind) for one in worst.outcomes if one.expected]
     in_b = [outlined(one.found, one.kind) for one in worst.outcomes if one.found]
     return Sheet(
-        worst.photo, {"A": in_a, f"B: {_describe_counts(worst.counts)}": in_b}, decode_options
+        worst.image, {"A": in_a, f"B: {_describe_counts(worst.counts)}": in_b}, decode_options
     )

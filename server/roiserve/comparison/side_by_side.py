@@ -1,4 +1,4 @@
-"""Draws photos twice over, with one side's boxes on each copy."""
+"""Draws images twice over, with one side's boxes on each copy."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from roiserve.core.errors import DataError
 from roiserve.core.images import AS_STORED, DecodeOptions
-from roiserve.images.decoding import decode_whole
+from roiserve.images.decoder import decode_whole
 from roiserve_client import Box
 from roiserve_client.embedding import Outlined, draw_boxes
 
@@ -20,9 +20,9 @@ _NAMES = "[0-9][0-9]-*.jpg"
 
 
 class Sheet(NamedTuple):
-    photo: Path
+    image: Path
     panels: Mapping[str, Sequence[Outlined]]
-    """The boxes on the left and on the right, by title, in pixels of the upright photo."""
+    """The boxes on the left and on the right, by title, in pixels of the upright image."""
     decode_options: DecodeOptions = AS_STORED
 
 
@@ -41,21 +41,21 @@ def save_ranked(sheets: Iterable[Sheet], folder: Path) -> None:
     for earlier in folder.glob(_NAMES):
         earlier.unlink()
     for rank, sheet in enumerate(sheets, 1):
-        path = folder / f"{rank:02}-{sheet.photo.stem[:60]}.jpg"
+        path = folder / f"{rank:02}-{sheet.image.stem[:60]}.jpg"
         _draw(sheet).save(path, quality=90, comment=_MARK)
 
 
 def _draw(sheet: Sheet) -> Image.Image:
-    picture = decode_whole(sheet.photo.read_bytes(), sheet.decode_options)
-    longest = max(picture.size)
+    image = decode_whole(sheet.image.read_bytes(), sheet.decode_options)
+    longest = max(image.size)
     scale = min(max(longest, _MIN_SIDE), _MAX_SIDE) / longest
-    width, height = (max(1, round(side * scale)) for side in picture.size)
-    picture = picture.resize((width, height))
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    image = image.resize((width, height))
     page = Image.new("RGB", (2 * width + _GAP, _TITLE_HEIGHT + height), "white")
     for left, (title, boxes) in zip((0, width + _GAP), sheet.panels.items(), strict=True):
         scaled = [one._replace(box=Box(*(edge * scale for edge in one.box))) for one in boxes]
         wrong_first = sorted(scaled, key=lambda one: one.colour != WRONG)
-        draw_boxes(panel := picture.copy(), wrong_first)
+        draw_boxes(panel := image.copy(), wrong_first)
         page.paste(panel, (left, _TITLE_HEIGHT))
         ImageDraw.Draw(page).text((left + _GAP, 4), title, "black", ImageFont.load_default(20))
     return page

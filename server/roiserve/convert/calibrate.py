@@ -1,4 +1,4 @@
-"""Tries a model's lower precisions on typical photos, and records which of them may be served."""
+"""Tries a model's lower precisions on typical images, and records which of them may be served."""
 
 import logging
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch
 from roiserve.convert.precision_check import BEST_ROWS, answers_in, drift_between
 from roiserve.core.errors import DataError, ImageError, ModelError
 from roiserve.core.images import DecodedImage, Size
-from roiserve.images.decoding import decode, decode_crop, decode_whole
+from roiserve.images.decoder import decode, decode_crop, decode_whole
 from roiserve.images.tiles import tiles_of
-from roiserve.models.preprocessing.batching import Batching
+from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import runs_on_this_cpu
 from roiserve.optimize.calibration import Calibration, measure, quantisable
 from roiserve.spec import ModelSpec
@@ -21,16 +21,16 @@ from roiserve.system.files import write_whole
 from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
-_MAX_PHOTOS = 32
+_MAX_IMAGES = 32
 
 
 def calibrate_folder(folder: Path, photos: Sequence[Path]) -> list[str]:
-    """Writes a folder's calibration, from up to 32 of the photos. Returns a report's lines."""
+    """Writes a folder's calibration, from up to 32 of the images. Returns a report's lines."""
     (folder / CALIBRATION_FILE).unlink(missing_ok=True)  # an earlier one may be void, and warn
     model = load_model(str(folder))
     if model.spec.native_size:
         raise ModelError(f"a {model.spec.family} model runs in fp32 only, so has no calibration")
-    _log.info("Calibrating on %d photos", min(len(photos), _MAX_PHOTOS))
+    _log.info("Calibrating on %d photos", min(len(photos), _MAX_IMAGES))
     images = _sample(photos, model.spec)
     ranges = _measure_ranges(model, images) if quantisable(model.detector) else {}
 
@@ -54,7 +54,7 @@ def calibrate_folder(folder: Path, photos: Sequence[Path]) -> list[str]:
 
 
 def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration:
-    batching, row_limits = Batching(model.spec.preprocessing), torch.tensor([BEST_ROWS])
+    batching, row_limits = Collator(model.spec.preprocessing), torch.tensor([BEST_ROWS])
     batches = (
         batching([image])._replace(row_limits=row_limits)
         for image in with_progress(images, len(images), "Measuring ranges")
@@ -64,24 +64,24 @@ def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration
 
 
 def _sample(photos: Sequence[Path], spec: ModelSpec) -> list[DecodedImage]:
-    """Evenly chosen photos, as the model will see them. One that cannot be read is left out."""
-    count, images = min(len(photos), _MAX_PHOTOS), []
+    """Evenly chosen images, as the model will see them. One that cannot be read is left out."""
+    count, images = min(len(photos), _MAX_IMAGES), []
     for index in range(count):
-        photo = photos[index * len(photos) // count]
+        image = photos[index * len(photos) // count]
         try:
-            images.append(_decode(photo.read_bytes(), spec, share=(index + 0.5) / count))
+            images.append(_decode(image.read_bytes(), spec, share=(index + 0.5) / count))
         except (ImageError, OSError) as error:
-            _log.warning("warning: %s: left out, since %s", photo, error)
+            _log.warning("warning: %s: left out, since %s", image, error)
     if not images:
         raise DataError("none of the photos to calibrate on can be read")
     return images
 
 
 def _decode(file: bytes, spec: ModelSpec, share: float) -> DecodedImage:
-    """The photo, or for a tiled model the tile that lies this `share` of the way through it."""
+    """The image, or for a tiled model the tile that lies this `share` of the way through it."""
     sizing = spec.preprocessing.sizing
     if not spec.tile:
         return decode(file, sizing, spec.decode_options)
-    picture = decode_whole(file, spec.decode_options)
-    tiles = tiles_of(Size(picture.height, picture.width), spec.tile, sizing)
-    return decode_crop(picture, tiles[int(share * len(tiles))], sizing)
+    image = decode_whole(file, spec.decode_options)
+    tiles = tiles_of(Size(image.height, image.width), spec.tile, sizing)
+    return decode_crop(image, tiles[int(share * len(tiles))], sizing)

@@ -15,13 +15,13 @@ from torch.export import Dim
 
 from roiserve.core.errors import ModelError
 from roiserve.core.images import RowLimit, Size
-from roiserve.images.sizing import FixedSizing
+from roiserve.images.size_policy import FixedSizePolicy
 from roiserve.models.detector import BOX_OUTPUTS, Detector, ImageBatch
 from roiserve.spec import ModelSpec
 from roiserve.store.checksums import with_checksum
 from roiserve.store.folder import GRAPH_FILE, Model, ModelFolder, load_model
-from roiserve.system.children import child_command
 from roiserve.system.files import whole_folder
+from roiserve.system.subprocesses import child_command
 
 SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
 _CELL = 32  # every canvas is a multiple of this
@@ -98,7 +98,7 @@ def export_graph(model: Model) -> bytes:
 
 def _fixed_canvas(spec: ModelSpec) -> Size | None:
     sizing = spec.preprocessing.sizing
-    return sizing.size if isinstance(sizing, FixedSizing) else None
+    return sizing.size if isinstance(sizing, FixedSizePolicy) else None
 
 
 def _give_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from roiserve.comparison.answers import Answer
-from roiserve.comparison.gaps import Gaps
-from roiserve.comparison.matching import Tolerance
+from roiserve.comparison.differences import Differences
+from roiserve.comparison.matcher import Tolerance
 from roiserve.comparison.outcomes import Kind, outcomes_of
+from roiserve.comparison.predictions import Answer
 from roiserve.core.images import DecodedImage, RowLimit
-from roiserve.models.preprocessing.batching import Batching
+from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import Calibration
 from roiserve.store.folder import Model
@@ -22,7 +22,7 @@ from roiserve_client.embedding import with_progress
 
 _ROWS_WITH_MASKS = 8
 BEST_ROWS = RowLimit(min_score=0.0, max_rows=_ROWS_WITH_MASKS)
-"""Runs the instance heads on every photo, but on few objects."""
+"""Runs the instance heads on every image, but on few objects."""
 _CONFIDENT_SCORE, _OBJECTS_WANTED, _MIN_OBJECTS = 0.3, 50, 10
 _STILL_THE_SAME_OBJECT = Tolerance(
     score=0, share_of_score=0.25, pixels=2, share_of_side=0.15, mask_iou=0.7
@@ -36,7 +36,7 @@ class Drift(NamedTuple):
     objects: int
     kept: int
     """Those that it still finds, in about the same place and with about the same score."""
-    gaps: Sequence[Gaps]
+    gaps: Sequence[Differences]
 
     @property
     def is_acceptable(self) -> bool:
@@ -63,7 +63,7 @@ def answers_in(
     detector = copy.deepcopy(model.detector)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     optimize_for_cpu(detector, dtype, ranges if precision == "int8" else None)
-    batching = Batching(model.spec.preprocessing, torch.device("cpu"), dtype)
+    batching = Collator(model.spec.preprocessing, torch.device("cpu"), dtype)
     answers = []
     for image in with_progress(images, len(images), f"Running in {precision}"):
         batch = batching([image])._replace(row_limits=torch.tensor([BEST_ROWS]))

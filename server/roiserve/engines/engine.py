@@ -12,9 +12,9 @@ import torch
 
 from roiserve.core.images import DecodedImage, RowLimit, Size
 from roiserve.core.instances import ExtraOutput, Instances
-from roiserve.engines.faults import translate_device_errors
+from roiserve.engines.device_errors import translate_device_errors
 from roiserve.engines.plan import Plan
-from roiserve.optimize.chunking import ROWS_FOR_EVERY_CHUNK
+from roiserve.optimize.roi_chunks import ROWS_FOR_EVERY_CHUNK
 from roiserve.spec import ModelSpec
 
 DTYPES = {
@@ -24,7 +24,7 @@ DTYPES = {
     "int8": torch.float32,  # between the quantised layers
 }
 _MAX_CANVASES_TO_PREPARE = 20
-# Photos, video frames and squares. Each is also prepared upright.
+# Images, video frames and squares. Each is also prepared upright.
 _COMMON_SHAPES = (Size(480, 640), Size(480, 720), Size(720, 1280), Size(640, 640))
 
 

@@ -19,7 +19,7 @@ from roiserve.engines.graph_cache import exported_graph
 from roiserve.engines.hardware import memory_cap
 from roiserve.engines.plan import Plan
 from roiserve.models.detector import BOX_OUTPUTS, Detections
-from roiserve.models.preprocessing.batching import Batching, with_row_limits
+from roiserve.models.preprocessing.collate import Collator, with_row_limits
 from roiserve.store.checksums import check_graph
 from roiserve.store.folder import SPEC_FILE, ModelFolder, read_with_digest
 
@@ -55,7 +55,7 @@ class OnnxRuntimeEngine(Engine):
         self._takes_wanted = bool(self._session.get_overridable_initializers())
         if not self._takes_wanted:
             _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
-        self._batching = Batching(self.spec.preprocessing, self.device)
+        self._batching = Collator(self.spec.preprocessing, self.device)
 
     def _canvases_to_prepare(self) -> Sequence[Size]:
         """Only the largest, since ONNX Runtime keeps nothing for each shape."""

@@ -15,10 +15,10 @@ from roiserve.core.errors import Refusal
 from roiserve.core.jobs import JobResult
 from roiserve.front_ends import messages
 from roiserve.front_ends.arena import create_arena
-from roiserve.front_ends.link import Link
+from roiserve.front_ends.channel import Channel
 from roiserve.scheduler.scheduler import DeviceScheduler
 from roiserve.scheduler.served_model import QueuedJob
-from roiserve.service.counters import SharedCounters
+from roiserve.service.shared_counters import SharedCounters
 
 _SPARE_ARENA_BYTES = 256 << 20
 _POLL_SECONDS = 0.01
@@ -42,7 +42,7 @@ class FrontEndHandle:
         self._jobs: dict[int, QueuedJob] = {}
         self._leases: dict[tuple[str, int], ExitStack] = {}
         self._is_lost = asyncio.Event()
-        self._link = Link(self._receive, on_lost=self._is_lost.set)
+        self._link = Channel(self._receive, on_lost=self._is_lost.set)
 
         # Admission bounds the images, and twice their bytes allows for gaps between them.
         queued_bytes = max(start.limits.bytes, start.limits.bytes_of_all_models or 0)

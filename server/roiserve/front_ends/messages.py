@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roiserve.api.ports import Listening
+from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens
 from roiserve.core.errors import DeviceFailure
 from roiserve.core.images import DecodedImage, RowLimit, Size
 from roiserve.core.instances import Instances
 from roiserve.core.jobs import Job, JobResult
-from roiserve.scheduler.contract import ModelVersion
+from roiserve.scheduler.interface import ModelVersion
 from roiserve.service.admission import Limits
 
 # From the scheduler's process.
@@ -23,7 +23,7 @@ class Start(NamedTuple):
     number: int
     front_ends: int
     limits: Limits
-    listening: Listening
+    listening: PortSettings
     counters: int
     arena: int
     """This and `counters` are file descriptors that the front end has inherited."""

@@ -13,10 +13,10 @@ from roiserve.api.transports import transports
 from roiserve.core.errors import RoiserveError
 from roiserve.front_ends import messages
 from roiserve.front_ends.arena import Arena
-from roiserve.front_ends.link import Link
-from roiserve.front_ends.remote import RemoteScheduler
-from roiserve.service.counters import SharedCounters
+from roiserve.front_ends.channel import Channel
+from roiserve.front_ends.remote_scheduler import RemoteScheduler
 from roiserve.service.service import Service
+from roiserve.service.shared_counters import SharedCounters
 
 ProcessHooks = Callable[[Service], AbstractContextManager[object]]
 """Adds to a service what belongs to its whole process, such as tracing."""
@@ -26,7 +26,7 @@ class FrontEndProcess:
     """Makes a service when the first message comes, and then does as the messages say."""
 
     def __init__(self) -> None:
-        self._link = Link(self._receive, on_lost=self._drain_now)
+        self._link = Channel(self._receive, on_lost=self._drain_now)
         self._started = asyncio.Event()
         self._told = asyncio.Event()  # to open, or to drain
         self._draining = asyncio.Event()

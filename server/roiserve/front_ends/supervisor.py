@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector
 
-from roiserve.api.ports import Listening, reserve
+from roiserve.api.ports import PortSettings, reserve
 from roiserve.api.security import Tokens
 from roiserve.api.transports import OpenPorts
 from roiserve.core.errors import RoiserveError
@@ -16,7 +16,7 @@ from roiserve.front_ends import messages, metrics
 from roiserve.front_ends.handle import FrontEndHandle
 from roiserve.scheduler.scheduler import DeviceScheduler
 from roiserve.service.admission import Limits
-from roiserve.service.counters import SharedCounters
+from roiserve.service.shared_counters import SharedCounters
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 1.0
@@ -58,7 +58,7 @@ class FrontEnds:
         return self._counters.total_requests()
 
     @asynccontextmanager
-    async def transports(self, settings: Listening) -> AsyncIterator[OpenPorts]:
+    async def transports(self, settings: PortSettings) -> AsyncIterator[OpenPorts]:
         """Starts the processes, and yields what opens their ports. Leaving drains them."""
         self._loop = asyncio.get_running_loop()
         with ExitStack() as reservations:

@@ -78,7 +78,7 @@ def _add_later_scans(
     data: bytes, segments: Iterator[tuple[int, int, int]], scans: list[bytes]
 ) -> None:
     for marker, start, end in segments:
-        if marker == _END_OF_IMAGE:  # a phone may append a clip, or more pictures
+        if marker == _END_OF_IMAGE:  # a phone may append a clip, or more images
             return
         if marker == _START_OF_SCAN:
             scans.append(data[start + 4 : end])
@@ -104,7 +104,7 @@ def _segments(data: bytes, limit: int) -> Iterator[tuple[int, int, int]]:
 def with_ending(data: bytes, jpeg: Jpeg, load: Callable[[bytes], Image.Image]) -> bytes:
     """A JPEG that lacks only its end marker, made loadable. Raises if it lacks pixels too.
 
-    If two different endings give the same picture, none of its pixels came from them.
+    If two different endings give the same image, none of its pixels came from them.
     """
     if jpeg.is_progressive:
         tails = [padding * _PROGRESSIVE_REPEATS + JPEG_END for padding in _PADDINGS]
@@ -127,8 +127,8 @@ def _has_every_scan(jpeg: Jpeg) -> bool:
     return set(finished.values()) == {64}
 
 
-def _digest(picture: Image.Image) -> bytes:
+def _digest(image: Image.Image) -> bytes:
     digest = hashlib.sha256()
-    for top in range(0, picture.height, 64):
-        digest.update(picture.crop((0, top, picture.width, top + 64)).tobytes())
+    for top in range(0, image.height, 64):
+        digest.update(image.crop((0, top, image.width, top + 64)).tobytes())
     return digest.digest()

@@ -6,7 +6,7 @@ from roiserve_client import Error, embedding
 
 MAX_PIXELS = 128_000_000
 BYTES_PER_PIXEL = 4
-"""What a decoded picture takes. Deeper samples count as that many more pixels."""
+"""What a decoded image takes. Deeper samples count as that many more pixels."""
 MAX_SAMPLE_BYTES = 1 << 30
 _MAX_SIDE = 1_000_000  # each row costs memory and time of its own
 

@@ -1,6 +1,6 @@
 """Reads an image's orientation from its EXIF or XMP, and nothing else from them.
 
-Pillow loads every EXIF tag to find it. One odd tag then fails a sound photo, and many tags that
+Pillow loads every EXIF tag to find it. One odd tag then fails a sound image, and many tags that
 share a long value take gigabytes.
 """
 

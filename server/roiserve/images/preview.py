@@ -1,4 +1,4 @@
-"""A picture for the page to draw boxes on.
+"""An image for the page to draw boxes on.
 
 Browsers cannot show every format that we read, and some ignore a file's orientation.
 """
@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from roiserve.core.images import DecodeOptions, Source
-from roiserve.images.opening import OpenedImage
-from roiserve.images.sizing import NativeSizing
+from roiserve.images.loader import OpenedImage
+from roiserve.images.size_policy import NativeSizePolicy
 
 _MAX_SIDE = 1600
 MAX_PREVIEW_BYTES = 3 * _MAX_SIDE**2
-_SIZING = NativeSizing(_MAX_SIDE, _MAX_SIDE, canvas_step=1, reduced_decoding=True)
+_SIZING = NativeSizePolicy(_MAX_SIDE, _MAX_SIDE, canvas_step=1, reduced_decoding=True)
 
 
 def preview_jpeg(
@@ -24,8 +24,8 @@ def preview_jpeg(
     """The upright image as the model gets it, shrunk if it is large. `room_for` is `decode`'s."""
     opened = OpenedImage(source, _SIZING, options)
     with room_for(opened.pixels_to_decode):
-        picture, _ = opened.upright()
-        picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
-    picture.info.clear()  # or an orientation could be applied twice
-    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+        image, _ = opened.upright()
+        image.thumbnail((_MAX_SIDE, _MAX_SIDE))
+    image.info.clear()  # or an orientation could be applied twice
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()

@@ -22,8 +22,8 @@ from roiserve.images import containers
 from roiserve.images.jpeg import JPEG_START, Jpeg, read_jpeg, with_ending
 from roiserve.images.limits import check_size, page_index
 from roiserve.images.orientation import Turn, turn_to_upright
-from roiserve.images.rendering import COLOURS_BY_COUNT, Renderer, SampleLayout, render_picture
-from roiserve.images.sizing import Sizing
+from roiserve.images.rgb_conversion import COLOURS_BY_COUNT, Renderer, SampleLayout, render_image
+from roiserve.images.size_policy import SizePolicy
 from roiserve_client.embedding import is_tiff
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
@@ -43,10 +43,10 @@ class Reader(Protocol):
     """Whether it is a baseline YCbCr JPEG that is being decoded whole, and as it is."""
 
     def load(self) -> Image.Image:
-        """The RGB picture, not yet turned."""
+        """The RGB image, not yet turned."""
 
 
-def reader_for(source: Source, shrink_for: Sizing | None, options: DecodeOptions) -> Reader:
+def reader_for(source: Source, shrink_for: SizePolicy | None, options: DecodeOptions) -> Reader:
     """Raises `ImageError`, or for a damaged file whatever its library does."""
     if isinstance(source, bytes) and is_tiff(source):
         from roiserve.images.tiff import TiffReader  # slow to import
@@ -77,11 +77,11 @@ class _PillowReader:
 
     def load(self) -> Image.Image:
         self._image.load()
-        return render_picture(self._image, self._options)
+        return render_image(self._image, self._options)
 
 
 class _JpegReader(_PillowReader):
-    def __init__(self, data: bytes, shrink_for: Sizing | None, options: DecodeOptions) -> None:
+    def __init__(self, data: bytes, shrink_for: SizePolicy | None, options: DecodeOptions) -> None:
         self._data = data
         self._jpeg = jpeg = read_jpeg(data)
         super().__init__(image := _open_jpeg(jpeg, data), options, jpeg.turn)
@@ -101,13 +101,13 @@ class _JpegReader(_PillowReader):
             self._image.load()
         except OSError:
             self._image.close()
-            # A shrunk picture would not show that a progressive file's last scans are missing.
+            # A shrunk image would not show that a progressive file's last scans are missing.
             size = None if self._jpeg.is_progressive else self._least_size
             mended = with_ending(
                 self._data, self._jpeg, partial(_load_jpeg, self._jpeg, least_size=size)
             )
             self._image = _load_jpeg(self._jpeg, mended, self._least_size)
-        return render_picture(self._image, self._options)
+        return render_image(self._image, self._options)
 
 
 class _DeepPngReader(_PillowReader):

@@ -15,7 +15,7 @@ from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, Size
 from roiserve.images.limits import check_size, page_index
 from roiserve.images.orientation import TURNS, Turn, turn_to_upright
-from roiserve.images.rendering import RGB, Renderer, SampleLayout, render_picture
+from roiserve.images.rgb_conversion import RGB, Renderer, SampleLayout, render_image
 from roiserve.images.tiff_segments import Segments
 from roiserve_client.embedding import ends_early, tiff_pages, to_eight_bits
 
@@ -55,7 +55,7 @@ class TiffReader:
         if self._is_rgb or self._page.photometric in _GREYS:
             renderer = Renderer(self._layout(), self._options)
             return renderer.render(self._segments.read(renderer.bands))
-        return render_picture(self._in_other_colours(), self._options)
+        return render_image(self._in_other_colours(), self._options)
 
     def _layout(self) -> SampleLayout:
         page, kind = self._page, self._segments.dtype.kind
@@ -80,7 +80,7 @@ class TiffReader:
         return [names.get(band, "") for band in range(page.samplesperpixel)]
 
     def _in_other_colours(self) -> Image.Image:
-        """A picture whose colours Pillow converts, such as a palette's or CMYK."""
+        """An image whose colours Pillow converts, such as a palette's or CMYK."""
         page, mode = self._page, _PILLOW_MODES[self._page.photometric]
         count, colours = Image.getmodebands(mode), self._colours()
         if self._segments.dtype.kind != "u" or page.bitspersample > 16 or len(colours) < count:
@@ -89,13 +89,13 @@ class TiffReader:
         samples = self._segments.read([*range(count), *alphas])
         whole_range = 0, (1 << page.bitspersample) - 1
         if mode == "P":
-            picture = Image.fromarray(_palette(page)[samples[..., 0]])
+            image = Image.fromarray(_palette(page)[samples[..., 0]])
         else:
             tones = to_eight_bits(samples[..., :count], whole_range)
-            picture = Image.frombytes(mode, self.size[::-1], tones.tobytes()).convert("RGB")
+            image = Image.frombytes(mode, self.size[::-1], tones.tobytes()).convert("RGB")
         if alphas:
-            picture.putalpha(Image.fromarray(to_eight_bits(samples[..., -1], whole_range)))
-        return picture
+            image.putalpha(Image.fromarray(to_eight_bits(samples[..., -1], whole_range)))
+        return image
 
 
 def _open_page(data: bytes, number: int | None) -> tifffile.TiffPage:

@@ -2,7 +2,7 @@
 
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Crop, Size
-from roiserve.images.sizing import Sizing
+from roiserve.images.size_policy import SizePolicy
 from roiserve_client.embedding import MIN_TILE as MIN_TILE
 from roiserve_client.embedding import tile_shape, tile_starts
 
@@ -10,7 +10,7 @@ MAX_TILE = 1_000_000
 MAX_TILES = 2000
 
 
-def tiles_of(image: Size, tile: int, sizing: Sizing) -> list[Crop]:
+def tiles_of(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
     """The tiles that cover an image, row by row, or raises `RequestError` if they are too many.
 
     They are evenly spaced, and have the shape of the model's input with a longer side of `tile`
@@ -26,13 +26,13 @@ def tiles_of(image: Size, tile: int, sizing: Sizing) -> list[Crop]:
     return [Crop(x, y, x + width, y + height) for y in tops for x in lefts]
 
 
-def pieces_of(image: Size, tile: int, sizing: Sizing) -> list[Crop]:
+def pieces_of(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
     """All that a model is shown of an image: the whole, for large objects, and then any tiles."""
     tiles = tiles_of(image, tile, sizing)
     return tiles if len(tiles) == 1 else [Crop.all_of(image), *tiles]
 
 
-def _tile_size(image: Size, tile: int, sizing: Sizing) -> Size:
+def _tile_size(image: Size, tile: int, sizing: SizePolicy) -> Size:
     shape = sizing.largest
     turned = Size(shape.width, shape.height)
     if image.height > image.width and sizing.resized(turned) == turned:

@@ -14,10 +14,10 @@ from roiserve.models.backbones.neck import MaskNeck, Neck
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.detector import Detector
 from roiserve.models.dpm.detector import PartDetector
+from roiserve.models.two_stage.box_heads.base import RefiningHead
 from roiserve.models.two_stage.box_heads.cascade import CascadeHead
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.models.two_stage.box_heads.light_head import LightHead
-from roiserve.models.two_stage.box_heads.refining import RefiningHead
 from roiserve.models.two_stage.box_heads.rfcn import DeformableHead, PositionSensitiveHead
 from roiserve.models.two_stage.conventions import CONVENTIONS
 from roiserve.models.two_stage.detector import Backbone, Suppression, TwoStageDetector

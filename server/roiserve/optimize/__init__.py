@@ -7,20 +7,20 @@ import torch
 from torch import nn
 
 from roiserve.models.backbones.resnet import StemPool
-from roiserve.models.dpm.scoring import Filters
+from roiserve.models.dpm.scores import Filters
 from roiserve.models.layers.conv import Conv
 from roiserve.models.two_stage.box_heads.rfcn import PositionSensitiveHead
 from roiserve.models.two_stage.instance_heads import RegionNetwork
 from roiserve.models.two_stage.instance_heads.peaks import ExactPeaks, PeakSearch
 from roiserve.optimize import nnpack
 from roiserve.optimize.calibration import Calibration
-from roiserve.optimize.chunking import Chunked
+from roiserve.optimize.fused_rfcn_head import VotingHead
 from roiserve.optimize.fusion import fold_shortcut_biases, fused
 from roiserve.optimize.int8 import Int8Conv, has_int8
 from roiserve.optimize.int8_pyramid import quantise_from_pyramid
 from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
+from roiserve.optimize.roi_chunks import Chunked
 from roiserve.optimize.stem import SeparableStemPool
-from roiserve.optimize.voting import VotingHead
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
 
 

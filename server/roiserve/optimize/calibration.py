@@ -1,4 +1,4 @@
-"""What a model's convolutions see on typical photos, from which int8 takes its scales."""
+"""What a model's convolutions see on typical images, from which int8 takes its scales."""
 
 import hashlib
 from collections import defaultdict
@@ -17,7 +17,7 @@ from roiserve.models.layers.conv import Conv, Int8
 class Statistics(NamedTuple):
     """The ranges of one convolution's input and output.
 
-    Each is a mean over the photos. Their extremes would spend most of int8's range on outliers.
+    Each is a mean over the images. Their extremes would spend most of int8's range on outliers.
     """
 
     input_limits: Tensor
@@ -40,8 +40,8 @@ def quantisable(detector: nn.Module) -> dict[str, Conv]:
     }
 
 
-def measure(detector: nn.Module, photos: Iterable[ImageBatch]) -> Calibration:
-    """Runs the plain detector on batches of one photo, and records its convolutions' ranges."""
+def measure(detector: nn.Module, images: Iterable[ImageBatch]) -> Calibration:
+    """Runs the plain detector on batches of one image, and records its convolutions' ranges."""
     calls: dict[str, list[Statistics]] = defaultdict(list)
 
     def record(name: str, _: Conv, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -49,17 +49,17 @@ def measure(detector: nn.Module, photos: Iterable[ImageBatch]) -> Calibration:
             Statistics(_limits(inputs[0]), _limits(output), inputs[0].mean((0, 2, 3)))
         )
 
-    by_photo: dict[str, list[Statistics]] = defaultdict(list)
+    by_image: dict[str, list[Statistics]] = defaultdict(list)
     with ExitStack() as hooks, torch.inference_mode():
         for name, conv in quantisable(detector).items():
             hooks.enter_context(conv.register_forward_hook(partial(record, name)))
-        for photo in photos:
-            detector(photo)
+        for image in images:
+            detector(image)
             for name in list(calls):
-                by_photo[name].append(_widest(calls.pop(name)))
+                by_image[name].append(_widest(calls.pop(name)))
     return {
         name: Statistics(*(torch.stack(field).mean(0) for field in zip(*rows, strict=True)))
-        for name, rows in by_photo.items()
+        for name, rows in by_image.items()
     }
 
 

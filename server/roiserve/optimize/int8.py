@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from roiserve.models.layers.conv import Conv, Int8
 from roiserve.optimize.calibration import Statistics
 from roiserve.optimize.onednn import has_onednn
-from roiserve.optimize.packing import Packings, shared
-from roiserve.optimize.probing import probe, require_close
+from roiserve.optimize.operator_check import probe, require_close
+from roiserve.optimize.packed_weights import Packings, shared
 from roiserve.optimize.winograd_int8 import WinogradInt8
 from roiserve_ops import _bytes
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.optimize.probing import probe, require_close
+from roiserve.optimize.operator_check import probe, require_close
 
 MAX_KERNEL_SIDE = 16
 _MAX_CELLS = 300_000

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv, activated
-from roiserve.optimize.packing import Packings, shared
-from roiserve.optimize.probing import probe, require_close
+from roiserve.optimize.operator_check import probe, require_close
+from roiserve.optimize.packed_weights import Packings, shared
 
 
 class OneDnnConv(nn.Module):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.onednn import OneDnnConv
-from roiserve.optimize.packing import shared
-from roiserve.optimize.probing import probe, require_close
+from roiserve.optimize.operator_check import probe, require_close
+from roiserve.optimize.packed_weights import shared
 from roiserve_ops import _winograd
 
 # A thread reads all of the filters, which takes longer than the products of fewer tiles would.

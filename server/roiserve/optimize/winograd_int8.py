@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from roiserve.models.layers.conv import Conv
-from roiserve.optimize.packing import shared
-from roiserve.optimize.probing import probe, require_close
+from roiserve.optimize.operator_check import probe, require_close
+from roiserve.optimize.packed_weights import shared
 from roiserve_ops import _bytes, _winograd, _winograd_bytes
 
 _MIN_TILES_PER_THREAD = 24

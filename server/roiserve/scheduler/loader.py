@@ -9,17 +9,17 @@ from roiserve.core.errors import DeviceMemoryError, ModelError
 from roiserve.engines.engine import Engine
 from roiserve.engines.hardware import release_memory
 from roiserve.scheduler.batcher import Batcher
-from roiserve.scheduler.contract import ModelVersion
+from roiserve.scheduler.interface import ModelVersion
 from roiserve.scheduler.served_model import ServedModel
 from roiserve.scheduler.worker import Worker
-from roiserve.system.threads import Threads
+from roiserve.system.threads import ThreadPool
 
 _log = logging.getLogger(__name__)
 _LABELS_TO_SHOW = 5
 
 
 class Loader:
-    """Does the work of a load. `LifeCycle` decides when."""
+    """Does the work of a load. `ModelManager` decides when."""
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
@@ -40,7 +40,7 @@ class Loader:
         # Each thread that runs PyTorch gets its own OpenMP workers. With more workers than cores,
         # OpenMP stops spinning between layers, which slows inference. So we load models on a
         # temporary thread, whose workers end with it.
-        with closing(Threads(1, "load")) as thread:
+        with closing(ThreadPool(1, "load")) as thread:
             devices = (worker.device for worker in workers)
             engines = {one: await thread.run(partial(source.open, one)) for one in devices}
         if await asyncio.to_thread(source.stamp) != stamp:

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
-from roiserve.system.turns import FromCaller, Turns
+from roiserve.system.round_robin import FromCaller, RoundRobinQueue
 
 _MARGIN = 1.25
 _DECAY = 0.8
@@ -52,7 +52,7 @@ class Queue(Generic[_Job]):
     """One model's waiting jobs, and the estimates of how long they will take."""
 
     def __init__(self) -> None:
-        self._waiting = Turns[_Job]()
+        self._waiting = RoundRobinQueue[_Job]()
         self._in_engine = _SecondsPerImage()
         self._in_backlog = _SecondsPerImage()  # counts every device, and other models' turns
         self._last_finish = -math.inf

@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry
 from roiserve.core.health import Health
 from roiserve.core.jobs import Job, JobResult
 from roiserve.scheduler.batcher import Batcher
-from roiserve.scheduler.contract import ModelVersion
-from roiserve.scheduler.life_cycle import LifeCycle
+from roiserve.scheduler.interface import ModelVersion
 from roiserve.scheduler.loader import Loader
 from roiserve.scheduler.metrics import SchedulerMetrics
-from roiserve.scheduler.roster import Roster
+from roiserve.scheduler.model_manager import ModelManager
+from roiserve.scheduler.registry import ModelRegistry
 from roiserve.scheduler.served_model import FindSources, ModelSource, QueuedJob
 from roiserve.scheduler.worker import Worker
 
@@ -38,10 +38,10 @@ class DeviceScheduler:
         self.health, metrics = Health(), SchedulerMetrics(registry)
         workers = [Worker(one, stuck_seconds, metrics.watch_device(one)) for one in devices]
         self._batcher = Batcher(workers, self.health)
-        self._roster = Roster(self._batcher, metrics, self.health)
+        self._roster = ModelRegistry(self._batcher, metrics, self.health)
         self.models = self._roster.models
         loader = Loader(self._batcher)
-        self.life_cycle = LifeCycle(sources, find_sources, self._roster, loader, self.health)
+        self.life_cycle = ModelManager(sources, find_sources, self._roster, loader, self.health)
 
     @property
     def model_names(self) -> Sequence[str]:

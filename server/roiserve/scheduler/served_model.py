@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from roiserve.core.images import DecodedImage
 from roiserve.core.jobs import JobResult
 from roiserve.engines.engine import Engine
-from roiserve.scheduler.contract import ModelVersion
+from roiserve.scheduler.interface import ModelVersion
 from roiserve.scheduler.metrics import ModelMetrics
 from roiserve.scheduler.queue import Queue
 

@@ -11,7 +11,7 @@ from roiserve.core.errors import DeviceFailure
 from roiserve.core.images import DecodedImage
 from roiserve.engines.engine import BatchResult, Engine, Launch
 from roiserve.scheduler.watchdog import Watchdog
-from roiserve.system.threads import Threads
+from roiserve.system.threads import ThreadPool
 
 _Result = TypeVar("_Result")
 _BATCHES_PER_WARM_UP = 15  # the first batch of a shape may tune, compile and capture
@@ -32,8 +32,8 @@ class Worker:
         # A batch's next round may have to wait for a warm-up, which is no fault of its own.
         self._batch_watchdog = Watchdog(stuck_seconds, lambda: self._is_between_batches)
         self._warm_up_watchdog = Watchdog(_BATCHES_PER_WARM_UP * stuck_seconds)
-        self._launcher = Threads(1, "engine")
-        self._collector = Threads(self.max_batches_in_flight, "results")
+        self._launcher = ThreadPool(1, "engine")
+        self._collector = ThreadPool(self.max_batches_in_flight, "results")
 
     @property
     def can_take_a_batch(self) -> bool:
@@ -70,7 +70,7 @@ class Worker:
             self._is_between_batches = False  # so that the batches behind it end too
             raise self._stuck("a warm-up", self._warm_up_watchdog) from None
 
-    async def _step(self, thread: Threads, work: Callable[[], _Result]) -> _Result:
+    async def _step(self, thread: ThreadPool, work: Callable[[], _Result]) -> _Result:
         try:
             return await self._batch_watchdog.watch(thread.run(work))
         except TimeoutError:

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from roiserve.core.errors import QueueFullError, Refusal, TooLargeError
-from roiserve.service.counters import Share, Usage
+from roiserve.service.shared_counters import Share, Usage
 from roiserve.system.interruption import Interruptible
 
 LARGE_BYTES = 2 << 20
@@ -35,7 +35,7 @@ class Limits(NamedTuple):
         return min(self.bytes, self.bytes_of_all_models // models)
 
 
-class Place(Interruptible):
+class Permit(Interruptible):
     """One admitted request's room. It is held for a `with` block, which a refusal may interrupt."""
 
     __slots__ = ("_admission", "bytes", "caller", "sent_bytes")
@@ -74,7 +74,7 @@ class Admission:
         self.max_requests, self.max_bytes = max_requests, max_bytes
         self._shared_usage = shared_usage
         self.requests = self.bytes = self._large_sent_bytes = 0
-        self._by_caller: dict[Hashable, dict[Place, None]] = {}  # oldest first
+        self._by_caller: dict[Hashable, dict[Permit, None]] = {}  # oldest first
         self._waiting_streams = deque[asyncio.Future[None]]()
 
     @property
@@ -126,13 +126,13 @@ class Admission:
                 Usage(self.requests, self.bytes, self._large_sent_bytes, callers)
             )
 
-    def admit(self, caller: Hashable, memory_bytes: int, sent_bytes: int) -> Place:
+    def admit(self, caller: Hashable, memory_bytes: int, sent_bytes: int) -> Permit:
         """Gives a request its place, or raises a `Refusal` at once."""
         may_evict = sent_bytes <= LARGE_BYTES and memory_bytes <= self.max_bytes
         while not self.has_room(memory_bytes, sent_bytes):
             if not (may_evict and self._evict_from_busiest_caller(caller)):
                 raise self._refusal(memory_bytes)
-        place = Place(self, caller, memory_bytes, sent_bytes)
+        place = Permit(self, caller, memory_bytes, sent_bytes)
         self._by_caller.setdefault(caller, {})[place] = None
         self.requests += 1
         self.bytes += memory_bytes
@@ -169,7 +169,7 @@ class Admission:
                 if turn in self._waiting_streams:
                     self._waiting_streams.remove(turn)
 
-    def resize(self, place: Place, memory_bytes: int) -> None:
+    def resize(self, place: Permit, memory_bytes: int) -> None:
         growth = memory_bytes - place.bytes
         if growth > 0 and self.bytes + self.elsewhere.bytes + growth > self.max_bytes:
             raise self._refusal(memory_bytes)
@@ -177,7 +177,7 @@ class Admission:
         place.bytes = memory_bytes
         self._publish()
 
-    def release(self, place: Place) -> None:
+    def release(self, place: Permit) -> None:
         places = self._by_caller.get(place.caller, {})
         if place in places:  # unless it was evicted
             del places[place]
@@ -190,7 +190,7 @@ class Admission:
             if self._waiting_streams:
                 self._wake_streams(place)
 
-    def _wake_streams(self, freed: Place) -> None:
+    def _wake_streams(self, freed: Permit) -> None:
         """One stream takes the place of the request that left, and more if there is room."""
         count = 2 if self.has_room(freed.bytes, freed.sent_bytes, fraction=0.5) else 1
         if not self.requests:  # no later release would wake them

@@ -10,17 +10,17 @@ from PIL import Image
 
 from roiserve.core.health import Health
 from roiserve.core.images import Crop, DecodedImage, DecodeOptions, RawImage, Size, Source
-from roiserve.images.decoding import decode, decode_crop, decode_whole
-from roiserve.images.opening import OpenedImage
+from roiserve.images.decoder import decode, decode_crop, decode_whole
+from roiserve.images.loader import OpenedImage
 from roiserve.images.preview import preview_jpeg
-from roiserve.images.sizing import Sizing
-from roiserve.service.counters import SharedCounters
+from roiserve.images.size_policy import SizePolicy
+from roiserve.service.shared_counters import SharedCounters
 from roiserve.system.resources import cores, share_of_memory
-from roiserve.system.threads import WatchedThreads
+from roiserve.system.threads import WatchedThreadPool
 
 _MAX_THREADS = 8
 _SPARE_THREADS, _MAX_SLOW_PER_CALLER = 12, 4
-_BYTES_PER_PIXEL = 10  # a picture, and a copy or two
+_BYTES_PER_PIXEL = 10  # an image, and a copy or two
 _MAX_BYTES = 40_000_000 * _BYTES_PER_PIXEL
 _MAX_LIGHT_PIXELS = 2_100_000  # just over a 1080p frame
 _MAX_LIGHT_FILE_BYTES = 8 << 20
@@ -70,12 +70,12 @@ class Decoders:
 
     def __init__(self, counters: SharedCounters | None, health: Health) -> None:
         count = min(cores(), _MAX_THREADS)
-        self._light = WatchedThreads(count, "decode", health.set_stuck, _SPARE_THREADS)
-        self._heavy = WatchedThreads(count, "decode large", health.set_stuck, gives_way=True)
+        self._light = WatchedThreadPool(count, "decode", health.set_stuck, _SPARE_THREADS)
+        self._heavy = WatchedThreadPool(count, "decode large", health.set_stuck, gives_way=True)
         self._budget = PixelBudget(share_of_memory(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, counters)
 
     async def decode(
-        self, image: Source, sizing: Sizing, options: DecodeOptions, caller: Hashable
+        self, image: Source, sizing: SizePolicy, options: DecodeOptions, caller: Hashable
     ) -> DecodedImage:
         return await self._run(partial(decode, image, sizing, options), image, caller)
 
@@ -91,10 +91,10 @@ class Decoders:
         return await self._run(partial(decode_whole, image, options), image, caller)
 
     async def decode_crop(
-        self, picture: Image.Image, crop: Crop, sizing: Sizing, caller: Hashable
+        self, image: Image.Image, crop: Crop, sizing: SizePolicy, caller: Hashable
     ) -> DecodedImage:
         threads = self._light if crop.size.area <= _MAX_LIGHT_PIXELS else self._heavy
-        return await threads.run(partial(decode_crop, picture, crop, sizing), caller)
+        return await threads.run(partial(decode_crop, image, crop, sizing), caller)
 
     async def preview(self, image: Source, options: DecodeOptions, caller: Hashable) -> bytes:
         return await self._run(partial(preview_jpeg, image, options), image, caller)

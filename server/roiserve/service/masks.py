@@ -8,8 +8,8 @@ from roiserve.core.errors import RequestError
 from roiserve.core.images import Size
 from roiserve.core.instances import MASKS, Instances
 from roiserve.core.masks import MAX_IMAGE_WIDTH, MaskRule, encode_masks
-from roiserve.service.admission import Place
-from roiserve.system.threads import Threads
+from roiserve.service.admission import Permit
+from roiserve.system.threads import ThreadPool
 from roiserve_client.embedding import Mask
 
 _THREADS = 2  # more would only wait for the interpreter's lock
@@ -27,12 +27,12 @@ class MaskEncoders:
     """
 
     def __init__(self) -> None:
-        self._threads = Threads(_THREADS, "masks")
+        self._threads = ThreadPool(_THREADS, "masks")
         # One mask of a very wide image is more than a step, and cannot be split.
-        self._for_wide_images = Threads(1, "wide masks", gives_way=True)
+        self._for_wide_images = ThreadPool(1, "wide masks", gives_way=True)
 
     async def encode(
-        self, instances: Instances, size: Size, rule: MaskRule, place: Place
+        self, instances: Instances, size: Size, rule: MaskRule, place: Permit
     ) -> list[str]:
         """Each mask's `counts`. Their bytes count towards the request's `place`."""
         if size.width > MAX_IMAGE_WIDTH:
@@ -47,7 +47,7 @@ class MaskEncoders:
         threads = self._for_wide_images if size.width > _COLUMNS_PER_STEP else self._threads
         return await _run(work, threads, place)
 
-    async def trace(self, masks: Sequence[str], size: Size, place: Place) -> list[str]:
+    async def trace(self, masks: Sequence[str], size: Size, place: Permit) -> list[str]:
         """Each mask's polygons, as JSON. Their bytes count towards the request's `place`."""
         lengths = list(map(len, masks))
         longest = max(lengths, default=0)
@@ -67,7 +67,7 @@ class MaskEncoders:
 
 
 async def _run(
-    steps: Iterable[Callable[[], list[str]]], threads: Threads, place: Place
+    steps: Iterable[Callable[[], list[str]]], threads: ThreadPool, place: Permit
 ) -> list[str]:
     texts: list[str] = []
     for step in steps:

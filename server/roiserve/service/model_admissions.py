@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from roiserve.core.errors import UnknownModelError, quoted
-from roiserve.scheduler.contract import Scheduler
+from roiserve.scheduler.interface import Scheduler
 from roiserve.service.admission import Admission, Limits
-from roiserve.service.counters import SharedCounters
 from roiserve.service.metrics import ServiceMetrics
+from roiserve.service.shared_counters import SharedCounters
 
 _NO_DEFAULT = "there is no default model, so name one"
 

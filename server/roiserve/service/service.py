@@ -14,20 +14,20 @@ from roiserve.core.errors import TooLargeError, UnknownModelError
 from roiserve.core.instances import MASKS
 from roiserve.core.requests import MAX_IMAGE_BYTES, Call, Request
 from roiserve.core.results import Failure, FrontEnd, Result
-from roiserve.images.decoding import max_decoded_bytes
+from roiserve.images.decoder import max_decoded_bytes
 from roiserve.images.preview import MAX_PREVIEW_BYTES
-from roiserve.scheduler.contract import ModelVersion, Scheduler
+from roiserve.scheduler.interface import ModelVersion, Scheduler
 from roiserve.service import uploads
 from roiserve.service.admission import Admission, Limits
-from roiserve.service.counters import SharedCounters
 from roiserve.service.deadlines import failure_of, job_deadline, until_deadline
 from roiserve.service.decoders import Decoders
 from roiserve.service.masks import MaskEncoders
 from roiserve.service.metrics import ServiceMetrics
 from roiserve.service.model_admissions import ModelAdmissions
-from roiserve.service.pieces import ImageRunner, Work
 from roiserve.service.request_log import log_request
-from roiserve.service.selection import Selection
+from roiserve.service.result_filter import Selection
+from roiserve.service.shared_counters import SharedCounters
+from roiserve.service.tiling import ImageRunner, Work
 from roiserve.system.logs import request_id
 from roiserve_client.embedding import CALLER_HEADER, REQUEST_ID_HEADER
 

@@ -12,7 +12,7 @@ from types import TracebackType
 
 from roiserve.core.errors import UploadError
 from roiserve.service.admission import LARGE_BYTES
-from roiserve.service.counters import Share, Usage
+from roiserve.service.shared_counters import Share, Usage
 from roiserve.system.interruption import Interruptible
 
 MIN_BYTES = 128 << 20

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from roiserve.core.images import Size
-from roiserve.images.sizing import FixedSizing
+from roiserve.images.size_policy import FixedSizePolicy
 from roiserve.spec.common import Count, Section, Side, Spec
 
 _Small = Annotated[int, Field(gt=0, le=64)]
@@ -27,9 +27,9 @@ class FixedCanvas(Section):
     fit: Literal["stretch", "letterbox"]
 
     @property
-    def sizing(self) -> FixedSizing:
+    def sizing(self) -> FixedSizePolicy:
         size, stretches = Size(self.height, self.width), self.fit == "stretch"
-        return FixedSizing(
+        return FixedSizePolicy(
             min(size), max(size), 1, False, "torchvision", size=size, stretches=stretches
         )
 

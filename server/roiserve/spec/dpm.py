@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from roiserve.images.sizing import NativeSizing
+from roiserve.images.size_policy import NativeSizePolicy
 from roiserve.spec.common import Section, Side, Spec
 
 _Cells = Annotated[int, Field(gt=0, le=64)]
@@ -19,8 +19,8 @@ class NativeSize(Section):
     long_side: Side
 
     @property
-    def sizing(self) -> NativeSizing:
-        return NativeSizing(self.short_side, self.long_side, 1, True, "detectron2")
+    def sizing(self) -> NativeSizePolicy:
+        return NativeSizePolicy(self.short_side, self.long_side, 1, True, "detectron2")
 
 
 class Component(Section):

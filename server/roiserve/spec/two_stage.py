@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, PositiveFloat
 
 from roiserve.core.masks import MaskRule
-from roiserve.images.sizing import Resizing, Sizing
+from roiserve.images.size_policy import Resizing, SizePolicy
 from roiserve.spec.common import Count, Fraction, Section, Side, Spec
 
 TrainedFamily = Literal["rfcn", "deformable-rfcn", "faster-rcnn"]
@@ -26,9 +26,9 @@ class Preprocessing(Section):
     resizing: Resizing = "roiserve"
 
     @property
-    def sizing(self) -> Sizing:
+    def sizing(self) -> SizePolicy:
         sides = (self.short_side, self.long_side, self.canvas_step)
-        return Sizing(*sides, self.reduced_decoding, self.resizing)
+        return SizePolicy(*sides, self.reduced_decoding, self.resizing)
 
 
 class BackboneSource(Section):

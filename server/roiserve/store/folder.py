@@ -20,8 +20,8 @@ from roiserve.store import calibration_file
 from roiserve.store.calibration_file import CalibrationFile
 from roiserve.store.checksums import load_tensors, save_tensors
 from roiserve.store.hub import load_backbone
-from roiserve.system.documents import parse_json, read_small
 from roiserve.system.files import write_whole
+from roiserve.system.parsers import parse_json, read_small
 
 _log = logging.getLogger(__name__)
 SPEC_FILE = "model.json"

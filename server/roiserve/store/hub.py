@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.resnet import ResNet
-from roiserve.models.layers.folding import folded
+from roiserve.models.layers.batch_norm import folded
 from roiserve.spec import BackboneSource
 
 _log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from roiserve.system.turns import Turns
+from roiserve.system.round_robin import RoundRobinQueue
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -38,13 +38,13 @@ class _Run:
     ticks: int = 0
 
 
-class Threads:
+class ThreadPool:
     """A pool of threads whose results a coroutine can await. Its callers take turns."""
 
     def __init__(self, count: int, name: str, gives_way: bool = False) -> None:
         """`gives_way` lowers the threads' priority, so that long work does not stall a model."""
         self._count, self._name, self._gives_way = count, name, gives_way
-        self._waiting, self._lock = Turns[_Task](), threading.Lock()
+        self._waiting, self._lock = RoundRobinQueue[_Task](), threading.Lock()
         self._wake_ups = SimpleQueue[bool]()  # one for each task; False ends a thread
         self._running: dict[int, _Run] = {}  # by thread
         for _ in range(count):
@@ -96,7 +96,7 @@ class Threads:
         return task.work, task.future
 
 
-class WatchedThreads(Threads):
+class WatchedThreadPool(ThreadPool):
     """A pool for work that cannot be interrupted, and whose cost is not known beforehand.
 
     A task that proves slow keeps its thread, and a spare one takes that thread's place. If every

@@ -1,4 +1,4 @@
-"""The trunk's features for a view of a photo: from a cache on disk, or live if the trunk learns."""
+"""The trunk's features for a view of an image: cached on disk, or live if the trunk learns."""
 
 import hashlib
 import shutil
@@ -15,9 +15,9 @@ from torch import Tensor
 from roiserve.core.errors import DataError
 from roiserve.core.images import AS_STORED
 from roiserve.models.backbones.resnet import ResNet
-from roiserve.models.preprocessing.batching import Batching
+from roiserve.models.preprocessing.collate import Collator
 from roiserve.system.files import write_whole
-from roiserve.training.views import View
+from roiserve.training.augmentation import View
 
 _LEVELS = ("c3", "c4", "c5")
 _BYTES_PER_PIXEL = 512 / 8**2 + 1024 / 16**2 + 2048 / 32**2
@@ -32,7 +32,7 @@ class Features(Protocol):
 
 @dataclass(frozen=True)
 class LiveFeatures:
-    batching: Batching
+    batching: Collator
     trunk: ResNet
 
     def load(self, view: View) -> list[Tensor]:
@@ -45,7 +45,7 @@ class FeatureCache:
     def __init__(self, folder: Path, backbone_digest: str) -> None:
         self._folder = folder
         self._backbone_digest = backbone_digest
-        self._photo_digests: dict[Path, hashlib._Hash] = {}
+        self._image_digests: dict[Path, hashlib._Hash] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
     def __contains__(self, view: View) -> bool:
@@ -90,14 +90,14 @@ class FeatureCache:
         ]
 
     def _path(self, view: View) -> Path:
-        photo = view.photo.path
-        if photo not in self._photo_digests:
-            self._photo_digests[photo] = hashlib.sha256(photo.read_bytes())
-        key = self._photo_digests[photo].copy()
+        image = view.image.path
+        if image not in self._image_digests:
+            self._image_digests[image] = hashlib.sha256(image.read_bytes())
+        key = self._image_digests[image].copy()
         sides = (view.sizing.short_side, view.sizing.long_side, view.sizing.canvas_step)
         key.update(repr((self._backbone_digest, sides, view.mirrored)).encode())
-        if view.photo.decode_options != AS_STORED:
-            key.update(repr(tuple(view.photo.decode_options)).encode())
+        if view.image.decode_options != AS_STORED:
+            key.update(repr(tuple(view.image.decode_options)).encode())
         if view.crop:
             key.update(repr(tuple(view.crop)).encode())
         return self._folder / f"{key.hexdigest()[:32]}.safetensors"

@@ -17,19 +17,19 @@ from roiserve.core.instances import Instances
 from roiserve.models.detector import Detections
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import TrainedSpec
+from roiserve.training.augmentation import View
 from roiserve.training.checkpoint import Checkpoint
 from roiserve.training.features import Features
-from roiserve.training.losses import Example, photo_loss
+from roiserve.training.losses import Example, image_loss
 from roiserve.training.mask_targets import mask_target
 from roiserve.training.optimiser import Optimiser
 from roiserve.training.recipe import output_layers
-from roiserve.training.views import View
-from roiserve.training.voc_rule import average_precisions
+from roiserve.training.voc_eval import average_precisions
 from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
 
-_PHOTOS_PER_STEP = 8
+_IMAGES_PER_STEP = 8
 _PEAK_RATE = 3e-3
 _WARM_UP_SHARE = 0.03
 _CHANNEL_DROPOUT = 0.1
@@ -71,9 +71,9 @@ class Trainer:
         seed: int,
         workers: Executor,
     ) -> None:
-        """`views` has a row for each photo or tile. Each epoch shows a row's next view."""
+        """`views` has a row for each image or tile. Each epoch shows a row's next view."""
         differentiate = partial(self._differentiate, features)
-        steps_per_epoch = math.ceil(len(views) / _PHOTOS_PER_STEP)
+        steps_per_epoch = math.ceil(len(views) / _IMAGES_PER_STEP)
         if self._steps_done:
             _log.info("Resuming after step %d of %d", self._steps_done, epochs * steps_per_epoch)
         saved_at = time.monotonic()
@@ -82,11 +82,11 @@ class Trainer:
             shown = [views[i][(i + epoch) % len(views[i])] for i in random.permutation(len(views))]
             seeds = random.integers(1 << 62, size=len(shown)).tolist()
             starts = range(
-                self._steps_done % steps_per_epoch * _PHOTOS_PER_STEP, len(shown), _PHOTOS_PER_STEP
+                self._steps_done % steps_per_epoch * _IMAGES_PER_STEP, len(shown), _IMAGES_PER_STEP
             )
             losses = []
             for start in with_progress(starts, len(starts), f"Epoch {epoch + 1} of {epochs}"):
-                batch = slice(start, start + _PHOTOS_PER_STEP)
+                batch = slice(start, start + _IMAGES_PER_STEP)
                 rate = _rate((self._steps_done + 0.5) / (epochs * steps_per_epoch))
                 results = workers.map(differentiate, shown[batch], seeds[batch])
                 losses.append(self._step(results, rate, workers) / len(shown[batch]))
@@ -115,9 +115,9 @@ class Trainer:
         for level in features.load(view):
             kept = torch.rand(level.shape[1], 1, 1, generator=random) >= _CHANNEL_DROPOUT
             levels.append(level * (kept / (1 - _CHANNEL_DROPOUT)).to(self._device))
-        loss = photo_loss(self._detector, self._example(view, levels), random)
+        loss = image_loss(self._detector, self._example(view, levels), random)
         weights = list(self._weights.values())
-        # The mask head is unused on a photo with no masks.
+        # The mask head is unused on an image with no masks.
         return loss.item(), torch.autograd.grad(loss, weights, materialize_grads=True)
 
     def _example(self, view: View, levels: list[Tensor]) -> Example:

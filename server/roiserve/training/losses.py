@@ -1,4 +1,4 @@
-"""What a detector should get right on one photo. Scores learn overlap, and boxes learn GIoU."""
+"""What a detector should get right on one image. Scores learn overlap, and boxes learn GIoU."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -11,7 +11,7 @@ from torch.nn import functional
 from roiserve.core.instances import MASKS
 from roiserve.models.backbones.neck import NeckMaps
 from roiserve.models.layers.boxes import apply_deltas, as_rows, clipped
-from roiserve.models.two_stage.box_heads.refining import RefiningHead
+from roiserve.models.two_stage.box_heads.base import RefiningHead
 from roiserve.models.two_stage.detector import TwoStageDetector, box_features
 from roiserve.models.two_stage.instance_heads.light_masks import LightMaskHead
 from roiserve.models.two_stage.rpn import AnchorScores, ProposalNetwork
@@ -27,7 +27,7 @@ _BACKGROUND_IOU, _OBJECT_IOU = 0.4, 0.7
 
 
 class Example(NamedTuple):
-    """One view of a photo. Boxes are in the view's pixels."""
+    """One view of an image. Boxes are in the view's pixels."""
 
     features: list[Tensor]
     size: Tensor
@@ -42,7 +42,7 @@ class Example(NamedTuple):
     """For each object whose mask is to be learnt, what gives its target inside a box [4]."""
 
 
-def photo_loss(detector: TwoStageDetector, example: Example, random: torch.Generator) -> Tensor:
+def image_loss(detector: TwoStageDetector, example: Example, random: torch.Generator) -> Tensor:
     """A sum over objects, not a mean, so that one among many counts as much as one alone."""
     maps = detector.backbone.neck(example.features)
     features = box_features(maps)
@@ -65,7 +65,7 @@ def photo_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
 
 
 def _best_match(boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    """Each box's greatest overlap, and with which object. Zeros where the photo has none."""
+    """Each box's greatest overlap, and with which object. Zeros where the image has none."""
     overlaps = functional.pad(iou(boxes[:, None], truth), (0, 1))
     return overlaps.max(1)
 

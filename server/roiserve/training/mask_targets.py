@@ -10,29 +10,29 @@ from torch import Tensor
 
 from roiserve.core.errors import DataError
 from roiserve.models.two_stage.instance_heads.light_masks import SIDE
-from roiserve.training.datasets import LabelledPhoto
-from roiserve.training.datasets.outlines import Outline
-from roiserve.training.views import View
+from roiserve.training.augmentation import View
+from roiserve.training.datasets import LabelledImage
+from roiserve.training.datasets.segmentations import Outline
 
 _log = logging.getLogger(__name__)
 _SAMPLES = 2  # along each side of a cell
 
 
-def with_usable_masks(photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
-    """The photos, less the outlines that cannot be read. Those objects still teach their boxes."""
+def with_usable_masks(images: Sequence[LabelledImage]) -> list[LabelledImage]:
+    """The images, less the outlines that cannot be read. Those objects still teach their boxes."""
     checked, faults = [], []
-    for photo in photos:
-        outlines = list(photo.outlines)
-        for index in np.flatnonzero(~photo.crowd):
+    for image in images:
+        outlines = list(image.outlines)
+        for index in np.flatnonzero(~image.crowd):
             try:
                 if (outline := outlines[index]) is None:
                     raise ValueError("it has none")
-                outline.rle(photo.size)
+                outline.rle(image.size)
             except ValueError as error:
-                faults.append(f"the {photo.labels[index]} in {photo.path}: {error}")
+                faults.append(f"the {image.labels[index]} in {image.path}: {error}")
                 outlines[index] = None
-        checked.append(replace(photo, outlines=tuple(outlines)))
-    if len(faults) == sum((~photo.crowd).sum() for photo in photos):
+        checked.append(replace(image, outlines=tuple(outlines)))
+    if len(faults) == sum((~image.crowd).sum() for image in images):
         raise DataError(
             f"masks are learnt from polygons or run lengths, but no object has a usable mask, "
             f"such as {faults[0]}. Train with --no-masks."
@@ -45,14 +45,14 @@ def with_usable_masks(photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
 def mask_target(view: View, outline: Outline, box: Tensor) -> Tensor:
     """The share of each cell [SIDE, SIDE] that the mask covers, for a box in the view's pixels.
 
-    It looks points up in the run lengths, so it makes no array of the photo's size.
+    It looks points up in the run lengths, so it makes no array of the image's size.
     """
     steps = (torch.arange(_SAMPLES * SIDE) + 0.5) / (_SAMPLES * SIDE)
     x1, y1, x2, y2 = box
-    x, y = view.in_photo(torch.lerp(x1, x2, steps), torch.lerp(y1, y2, steps))
-    height, width = view.photo.size
+    x, y = view.in_image(torch.lerp(x1, x2, steps), torch.lerp(y1, y2, steps))
+    height, width = view.image.size
     places = x.long().clamp(0, width - 1) * height + y.long().clamp(0, height - 1)[:, None]
 
-    run_ends = torch.tensor(outline.runs(view.photo.size)).cumsum(0)
+    run_ends = torch.tensor(outline.runs(view.image.size)).cumsum(0)
     is_object = torch.searchsorted(run_ends, places, right=True) % 2
     return is_object.float().view(SIDE, _SAMPLES, SIDE, _SAMPLES).mean((1, 3))

@@ -7,10 +7,10 @@ import numpy as np
 
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Size
-from roiserve.images.sizing import Sizing
+from roiserve.images.size_policy import SizePolicy
 from roiserve.images.tiles import MIN_TILE, pieces_of, tiles_of
 from roiserve.spec import TrainedSpec
-from roiserve.training.datasets import LabelledPhoto
+from roiserve.training.datasets import LabelledImage
 
 _log = logging.getLogger(__name__)
 # The side of a square with the box's area. A cell of the feature map is 16 pixels across.
@@ -19,14 +19,14 @@ _MAX_ENLARGEMENT = 2  # beyond this, tiles cost less, since most of the empty on
 _STEP = 32
 
 
-def report_object_sizes(photos: Sequence[LabelledPhoto], spec: TrainedSpec) -> None:
+def report_object_sizes(images: Sequence[LabelledImage], spec: TrainedSpec) -> None:
     """Logs the sizes at the model's input. If they are too small, it names a flag that helps."""
-    sizing, in_photos, at_input = spec.preprocessing.sizing, [], []
-    for photo in photos:
-        piece = tiles_of(photo.size, spec.tile, sizing)[0].size if spec.tile else photo.size
-        boxes = photo.boxes[~photo.crowd]
+    sizing, in_images, at_input = spec.preprocessing.sizing, [], []
+    for image in images:
+        piece = tiles_of(image.size, spec.tile, sizing)[0].size if spec.tile else image.size
+        boxes = image.boxes[~image.crowd]
         sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
-        in_photos.append(sides)
+        in_images.append(sides)
         at_input.append(sides * sizing.resized(piece).width / piece.width)
     tenth, median = np.quantile(np.concatenate(at_input), [0.1, 0.5])
     _log.info(
@@ -39,15 +39,15 @@ def report_object_sizes(photos: Sequence[LabelledPhoto], spec: TrainedSpec) -> N
     if not spec.tile and _GOOD_SIDE / median <= _MAX_ENLARGEMENT:
         flag = f"--size {_rounded(sizing.long_side * _GOOD_SIDE / median)}"
     else:
-        shrinking = min(1, np.median(np.concatenate(in_photos)) / _GOOD_SIDE)
+        shrinking = min(1, np.median(np.concatenate(in_images)) / _GOOD_SIDE)
         tile = max(MIN_TILE, _rounded(sizing.long_side * shrinking))
-        while not _can_tile({photo.size for photo in photos}, tile, sizing):
+        while not _can_tile({image.size for image in images}, tile, sizing):
             tile += _STEP
         flag = f"--tile {tile}"
     _log.warning("warning: objects under %d pixels are often missed. Try %s.", _MIN_SIDE, flag)
 
 
-def _can_tile(sizes: set[Size], tile: int, sizing: Sizing) -> bool:
+def _can_tile(sizes: set[Size], tile: int, sizing: SizePolicy) -> bool:
     try:
         for size in sizes:
             pieces_of(size, tile, sizing)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roiserve.training.voc_rule import Tally
+from roiserve.training.voc_eval import Tally
 
 
 class OperatingPoint(NamedTuple):

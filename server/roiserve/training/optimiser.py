@@ -37,7 +37,7 @@ class Optimiser:
 
     def step(self, grads: Sequence[Tensor], number: int, rate: float, workers: Executor) -> None:
         """`grads` are in the order of the weights, and the first step's `number` is 1."""
-        # One photo with dozens of objects must not drown out the steps around it.
+        # One image with dozens of objects must not drown out the steps around it.
         norm = float(torch.nn.utils.get_total_norm(grads))
         if not math.isfinite(norm):
             raise DataError(f"training diverged at step {number}. Try another --seed and --out.")

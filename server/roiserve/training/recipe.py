@@ -11,7 +11,7 @@ from torch import nn
 from roiserve.core.images import DecodeOptions
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.families import build_trained
-from roiserve.models.two_stage.box_heads.refining import RefiningHead
+from roiserve.models.two_stage.box_heads.base import RefiningHead
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import (
     FORMAT_VERSION,
@@ -24,12 +24,12 @@ from roiserve.spec import (
     TrainedSpec,
 )
 from roiserve.store.hub import DETR_RESNET_50
-from roiserve.training.datasets import Dataset, LabelledPhoto
+from roiserve.training.datasets import Dataset, LabelledImage
 
 DEFAULT_SIZE = 576
 _SHORT_SIDE_SHARE = 448 / 576
 MASK_LOGITS = "masks.predictor.logits"
-_PHOTOS_TO_SEE = 3200
+_IMAGES_TO_SEE = 3200
 MAX_HELD_OUT = 200
 
 
@@ -94,26 +94,26 @@ def with_decode_options(spec: TrainedSpec, options: DecodeOptions) -> TrainedSpe
     return spec.model_copy(update=fields)
 
 
-def default_epochs(photos: int) -> int:
+def default_epochs(images: int) -> int:
     """A small data set needs more passes to get through enough steps."""
-    return min(max(6, math.ceil(_PHOTOS_TO_SEE / photos)), 100)
+    return min(max(6, math.ceil(_IMAGES_TO_SEE / images)), 100)
 
 
-def hold_out(data: Dataset) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
-    """Photos to train and to validate on: the val split if it stands apart, or else a tenth."""
-    trained = {photo.path for photo in data.train}
-    if apart := [photo for photo in data.val if photo.path not in trained]:
+def hold_out(data: Dataset) -> tuple[list[LabelledImage], list[LabelledImage]]:
+    """Images to train and to validate on: the val split if it stands apart, or else a tenth."""
+    trained = {image.path for image in data.train}
+    if apart := [image for image in data.val if image.path not in trained]:
         return data.train, _some(apart, MAX_HELD_OUT)
     held = _some(data.train, min(len(data.train) // 10, MAX_HELD_OUT))
-    trained -= {photo.path for photo in held}
-    return [photo for photo in data.train if photo.path in trained], held
+    trained -= {image.path for image in held}
+    return [image for image in data.train if image.path in trained], held
 
 
-def _some(photos: Sequence[LabelledPhoto], count: int) -> list[LabelledPhoto]:
+def _some(images: Sequence[LabelledImage], count: int) -> list[LabelledImage]:
     """The same ones for any seed, so that runs can be compared."""
     return sorted(
-        photos,
-        key=lambda photo: hashlib.sha256(bytes(photo.path.name, "utf-8", "replace")).digest(),
+        images,
+        key=lambda image: hashlib.sha256(bytes(image.path.name, "utf-8", "replace")).digest(),
     )[:count]
 
 

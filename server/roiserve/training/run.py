@@ -17,16 +17,17 @@ from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.errors import DataError
 from roiserve.core.images import AS_STORED, DecodeOptions
 from roiserve.models.backbones.resnet import ResNet
-from roiserve.models.preprocessing.batching import Batching
+from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
 from roiserve.spec import TrainedFamily, TrainedSpec
 from roiserve.store.folder import SPEC_FILE, Model, save_model
 from roiserve.store.hub import load_backbone
 from roiserve.system.files import move_files
+from roiserve.training.augmentation import View, forget_images, tile_views, views_of
 from roiserve.training.checkpoint import Checkpoint
-from roiserve.training.datasets import LabelledPhoto, decoded_with, only_readable, read_dataset
+from roiserve.training.datasets import LabelledImage, decoded_with, only_readable, read_dataset
 from roiserve.training.features import FeatureCache, Features, LiveFeatures
-from roiserve.training.inheriting import inherit, load_start
+from roiserve.training.finetune import inherit, load_start
 from roiserve.training.loop import Trainer
 from roiserve.training.mask_targets import with_usable_masks
 from roiserve.training.object_sizes import report_object_sizes
@@ -39,8 +40,7 @@ from roiserve.training.recipe import (
     untrained_detector,
     with_decode_options,
 )
-from roiserve.training.views import View, forget_pictures, tile_views, views_of
-from roiserve.training.workers import photo_workers
+from roiserve.training.workers import image_workers
 from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
@@ -75,24 +75,24 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     # Decide what to learn, and from what.
     start, spec = load_start(settings.start, settings.family) if settings.start else (None, None)
     options = settings.decode_options.or_else(spec.decode_options if spec else AS_STORED)
-    photos, held_out = _photos(data, settings.validate, options)
-    labels = _labels(data, photos)
+    images, held_out = _images(data, settings.validate, options)
+    labels = _labels(data, images)
     if spec is None:
         spec = default_spec(labels, settings.family or "rfcn")
     spec = adjusted(spec, settings.size, settings.tile, settings.masks)
     spec = with_decode_options(spec, options).model_copy(update={"labels": labels})
     if spec.mask_head:
-        photos = with_usable_masks(photos)
-    views = _views(photos, spec, cached)
+        images = with_usable_masks(images)
+    views = _views(images, spec, cached)
     if not views:
-        report_object_sizes(photos, spec)
+        report_object_sizes(images, spec)
         raise DataError("every object is too small to learn at this --tile and --size")
     validation = [row[0] for row in _views(held_out, spec, cached)[:MAX_HELD_OUT]]
     epochs = settings.epochs or default_epochs(len(views))
-    amount = f"{len(views)} tiles of {len(photos)} photos" if spec.tile else f"{len(photos)} photos"
+    amount = f"{len(views)} tiles of {len(images)} photos" if spec.tile else f"{len(images)} photos"
     length = "1 epoch" if epochs == 1 else f"{epochs} epochs"
     _log.info("Training on %s for %s: %s", amount, length, ", ".join(labels))
-    report_object_sizes(photos, spec)
+    report_object_sizes(images, spec)
 
     # Build the model.
     trunk, trunk_digest = _trunk(spec, start)
@@ -115,27 +115,27 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
         "range": spec.range,
         "masks": spec.mask_head is not None,
         "start": start and start.digest[:12],
-        "data": _digest(photos),
+        "data": _digest(images),
         "epochs": epochs,
         "seed": settings.seed,
     }
     checkpoint = Checkpoint(unfinished / "checkpoint.safetensors", identity)
     trainer = Trainer(detector, spec, checkpoint, inherited)
-    live = LiveFeatures(Batching(spec.preprocessing, device), trunk)
-    with photo_workers(device) as workers:
+    live = LiveFeatures(Collator(spec.preprocessing, device), trunk)
+    with image_workers(device) as workers:
         features: Features = live
         if cached:
             features = FeatureCache(settings.cache or unfinished / "features", trunk_digest)
             _fill(features, [*(view for row in views for view in row), *validation], live, workers)
         trainer.train(features, views, validation, epochs, settings.seed, workers)
-    forget_pictures()
+    forget_images()
 
     # Save it.
     finished = unfinished / "model"
     shutil.rmtree(finished, ignore_errors=True)  # of a run that was stopped just here
     save_model(finished, spec, detector)
     try:
-        for line in calibrate_folder(finished, [photo.path for photo in photos]):
+        for line in calibrate_folder(finished, [image.path for image in images]):
             _log.info("%s", line)
     except Exception as error:  # the model is whole without it
         _log.warning("warning: the model is not calibrated: %s", error)
@@ -143,35 +143,35 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     shutil.rmtree(unfinished)
 
 
-def _photos(
+def _images(
     folder: Path, validate: bool, options: DecodeOptions
-) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
-    """The photos to train and to validate on. Those that cannot be decoded are left out."""
+) -> tuple[list[LabelledImage], list[LabelledImage]]:
+    """The images to train and to validate on. Those that cannot be decoded are left out."""
     data = read_dataset(folder)
     if not data.train:
         raise DataError(
             f"{folder} has no photos to train on; a test or val split is never used alone"
         )
     if validate:
-        photos, held_out = hold_out(data)
+        images, held_out = hold_out(data)
     else:
-        photos, held_out = list({one.path: one for one in (*data.train, *data.val)}.values()), []
-    photos, held_out = (only_readable(decoded_with(options, some)) for some in (photos, held_out))
-    return photos, held_out
+        images, held_out = list({one.path: one for one in (*data.train, *data.val)}.values()), []
+    images, held_out = (only_readable(decoded_with(options, some)) for some in (images, held_out))
+    return images, held_out
 
 
-def _labels(folder: Path, photos: Sequence[LabelledPhoto]) -> tuple[str, ...]:
-    labels = {label for photo in photos for label in compress(photo.labels, ~photo.crowd)}
+def _labels(folder: Path, images: Sequence[LabelledImage]) -> tuple[str, ...]:
+    labels = {label for image in images for label in compress(image.labels, ~image.crowd)}
     if not labels:
         raise DataError(f"no training photo in {folder} has a labelled object")
     return tuple(sorted(labels))
 
 
-def _views(photos: Sequence[LabelledPhoto], spec: TrainedSpec, cached: bool) -> list[list[View]]:
+def _views(images: Sequence[LabelledImage], spec: TrainedSpec, cached: bool) -> list[list[View]]:
     sizing = spec.preprocessing.sizing
     if spec.tile:
-        return tile_views(photos, sizing, spec.tile, cached=cached)
-    return [views_of(photo, sizing, cached=cached) for photo in photos]
+        return tile_views(images, sizing, spec.tile, cached=cached)
+    return [views_of(image, sizing, cached=cached) for image in images]
 
 
 def _trunk(spec: TrainedSpec, start: Model | None) -> tuple[ResNet, str]:
@@ -198,6 +198,6 @@ def _fill(
         pass
 
 
-def _digest(photos: Sequence[LabelledPhoto]) -> str:
-    listed = [(photo.path.name, photo.labels, photo.boxes.tolist()) for photo in photos]
+def _digest(images: Sequence[LabelledImage]) -> str:
+    listed = [(image.path.name, image.labels, image.boxes.tolist()) for image in images]
     return hashlib.sha256(repr(listed).encode()).hexdigest()[:12]

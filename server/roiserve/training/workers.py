@@ -1,4 +1,4 @@
-"""Parallelism over photos, which uses a CPU better than parallelism inside each small operator."""
+"""Parallelism over images, which uses a CPU better than parallelism inside each small operator."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-_MAX_ON_GPU = 4  # each holds a photo's activations
+_MAX_ON_GPU = 4  # each holds an image's activations
 
 
 @contextmanager
-def photo_workers(device: torch.device) -> Iterator[ThreadPoolExecutor]:
+def image_workers(device: torch.device) -> Iterator[ThreadPoolExecutor]:
     """A pool that takes over PyTorch's threads: one worker each, running operators serially."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

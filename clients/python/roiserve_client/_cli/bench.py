@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from roiserve_client import Error
 from roiserve_client._cli.options import between, connect_as_given
-from roiserve_client._folders import find_photos
+from roiserve_client._folders import find_images
 from roiserve_client._progress import with_progress
 
 EXAMPLES = ("bench photos/ --concurrency 16", "bench photos/ --rate 50 --requests 1000")
@@ -56,7 +56,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(given: Namespace) -> int:
     """Measure a running server's throughput, latency and batching."""
     requests, concurrency, rate = given.requests, given.concurrency, given.rate
-    images = [photo.read_bytes() for photo in find_photos(given.folder)[:requests]]
+    images = [image.read_bytes() for image in find_images(given.folder)[:requests]]
 
     def time_one(index: int, due: float | None) -> _Timing | Error:
         sent = due or time.perf_counter()  # a send that is late counts against the latency

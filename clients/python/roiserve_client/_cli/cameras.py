@@ -26,7 +26,7 @@ def follow_camera(job: Job, camera: video.Camera) -> None:
 def _detect(job: Job, frame: video.Frame) -> Result | Error:
     """One call at a time, so that no frame grows old in a queue, even while the server is away."""
     try:
-        return job.client.detect(frame.picture, **job.settings)
+        return job.client.detect(frame.image, **job.settings)
     except Error as error:
         if error.code is grpc.StatusCode.UNAUTHENTICATED:
             raise

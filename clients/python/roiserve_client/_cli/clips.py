@@ -43,25 +43,25 @@ def _record_frame(
     outcome = entry.outcome
     if isinstance(outcome, Error) and outcome.code.name == "INVALID_ARGUMENT":
         raise outcome  # every other frame would get it too
-    job.save_crops(entry, Pixels(frame.picture))
+    job.save_crops(entry, Pixels(frame.image))
     job.record(entry)
     if writer is not None:
         found = [] if isinstance(outcome, Error) else outcome.detections
-        writer.write(frame._replace(picture=draw(frame.picture, found)))
+        writer.write(frame._replace(image=draw(frame.image, found)))
 
 
 def _frame_outcomes(job: Job, clip: Path) -> Outcomes:
     unanswered = deque[video.Frame]()
 
-    def pictures() -> Iterator[Image.Image | bytes]:
+    def images() -> Iterator[Image.Image | bytes]:
         for frame in video.frames_of(clip):
             unanswered.append(frame)
-            yield frame.picture
+            yield frame.image
 
     outcomes: Iterator[Result | Error]
     if isinstance(job.client, Client):
-        outcomes = job.client.detect_stream(pictures(), **job.settings)
+        outcomes = job.client.detect_stream(images(), **job.settings)
     else:
-        outcomes = (job.client.detect(picture, **job.settings) for picture in pictures())
+        outcomes = (job.client.detect(image, **job.settings) for image in images())
     for outcome in outcomes:
         yield unanswered.popleft(), outcome

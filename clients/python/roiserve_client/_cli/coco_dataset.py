@@ -16,7 +16,7 @@ from roiserve_client._coco_annotations import annotation_fields
 from roiserve_client._earlier_files import has_content, path_beside, path_for_results
 from roiserve_client._errors import invalid
 from roiserve_client._files import atomic_write
-from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._images import IMAGE_SUFFIXES
 from roiserve_client._pages import Page, open_stored, stored
 from roiserve_client._results import Model, Result
 
@@ -28,7 +28,7 @@ _DIGEST_KEY = "labels_sha256"
 class CocoDataset:
     """A JSON file whose images all lie below one folder, so that the two can be moved together.
 
-    A photo that is there already stays where it is. Other photos are copied in, and pages saved.
+    An image that is there already stays where it is. Other images are copied in, and pages saved.
     """
 
     action = "add it to the data set"
@@ -53,7 +53,7 @@ class CocoDataset:
         image = Page(entry.source, entry.page)
         if (copy := self._copies.get(image)) is None:
             return
-        keeps_format = image.file.suffix.lower() in PHOTO_SUFFIXES
+        keeps_format = image.file.suffix.lower() in IMAGE_SUFFIXES
         with _as_file(pixels, keeps_format) as original:
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
@@ -83,8 +83,8 @@ class CocoDataset:
             yield f"Wrote {self._path}, with {count} {'image' if count == 1 else 'images'}"
 
     def _is_inside(self, image: Page) -> bool:
-        is_photo = image.number is None and image.file.suffix.lower() in PHOTO_SUFFIXES
-        if not (is_photo and image.file.is_file() and _real(image.file).is_relative_to(self._root)):
+        is_image = image.number is None and image.file.suffix.lower() in IMAGE_SUFFIXES
+        if not (is_image and image.file.is_file() and _real(image.file).is_relative_to(self._root)):
             return False
         parts = _real(image.file).relative_to(self._root).parts
         return not any(part.startswith(".") for part in parts)  # readers skip hidden files
@@ -139,21 +139,21 @@ def _category(number: int, label: str, points: int) -> dict[str, Any]:
     return category
 
 
-def _real(photo: Path) -> Path:
-    """Its path without links among the folders. The photo itself may be one."""
-    return photo.parent.resolve() / photo.name
+def _real(image: Path) -> Path:
+    """Its path without links among the folders. The image itself may be one."""
+    return image.parent.resolve() / image.name
 
 
 def _suffix_for(image: Page) -> str:
     suffix = image.as_file.suffix
-    return suffix if suffix.lower() in PHOTO_SUFFIXES else ".png"
+    return suffix if suffix.lower() in IMAGE_SUFFIXES else ".png"
 
 
 def _as_file(pixels: Pixels, keeps_format: bool) -> BinaryIO:
     """The very file that the model was sent, if its name can say what it is, or else a PNG."""
-    if keeps_format and (file := stored(pixels.image)) is not None:
+    if keeps_format and (file := stored(pixels.original)) is not None:
         return open_stored(file)
-    pixels.picture.save(buffer := io.BytesIO(), "PNG")
+    pixels.image.save(buffer := io.BytesIO(), "PNG")
     buffer.seek(0)
     return buffer
 

@@ -36,7 +36,7 @@ class Drawings:
 
     def save(self, entry: Entry, result: Result, pixels: Pixels) -> None:
         path = self.path_for(entry.source, entry.page)
-        save_marked(draw(pixels.picture, result), path, self._marks[Page(entry.source, entry.page)])
+        save_marked(draw(pixels.image, result), path, self._marks[Page(entry.source, entry.page)])
         self.drawn.append(path)
 
     def closing_lines(self) -> Iterator[str]:

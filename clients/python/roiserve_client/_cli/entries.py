@@ -10,13 +10,13 @@ from PIL import Image
 
 from roiserve_client._cli.video import Frame
 from roiserve_client._errors import Error
-from roiserve_client._images import ImageLike, as_picture
+from roiserve_client._images import ImageLike, as_image
 from roiserve_client._results import Box, Result
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The outcome for one photo, page, frame or map."""
+    """The outcome for one image, page, frame or map."""
 
     source: Path
     outcome: Result | Error
@@ -55,18 +55,18 @@ class Pixels:
     def __init__(
         self, image: ImageLike, bands: Sequence[int] = (), range: Sequence[float] = ()
     ) -> None:
-        self.image, self._bands, self._range = image, bands, range
-        self._picture: Image.Image | None = None
+        self.original, self._bands, self._range = image, bands, range
+        self._image: Image.Image | None = None
 
     @property
-    def picture(self) -> Image.Image:
+    def image(self) -> Image.Image:
         """Upright RGB, in the frame of the boxes."""
-        if self._picture is None:  # Python 3.11's `cached_property` lets one thread in at a time
-            self._picture = as_picture(self.image, False, bands=self._bands, range=self._range)
-        return self._picture
+        if self._image is None:  # Python 3.11's `cached_property` lets one thread in at a time
+            self._image = as_image(self.original, False, bands=self._bands, range=self._range)
+        return self._image
 
     def crop(self, box: Box) -> Image.Image:
-        return self.picture.crop(pixels_under(box, *self.picture.size))
+        return self.image.crop(pixels_under(box, *self.image.size))
 
 
 class ImageOutput(Protocol):

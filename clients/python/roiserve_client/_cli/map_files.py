@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from roiserve_client._errors import Error, invalid
-from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._images import IMAGE_SUFFIXES
 from roiserve_client._limits import MAX_BYTES, MAX_PIXELS
 from roiserve_client._pages import TIFF_SUFFIXES, start_of
 from roiserve_client._tiff import Tiff
@@ -23,7 +23,7 @@ def is_map(file: Path, given: Namespace) -> bool:
         if (tiff := _as_tiff(file)) and not tiff.is_one_image:
             raise invalid(f"--geojson needs files of one image each, but {file} has several")
         return True
-    if file.suffix.lower() in PHOTO_SUFFIXES:
+    if file.suffix.lower() in IMAGE_SUFFIXES:
         return file.suffix.lower() in TIFF_SUFFIXES and _needs_windows(file, bool(given.tile))
     return file.is_file() and start_of(file).startswith(_MAP_SIGNATURES)
 

@@ -45,7 +45,7 @@ class _RasterPixels(Pixels):
         self._raster = raster
 
     @property
-    def picture(self) -> Image.Image:
+    def image(self) -> Image.Image:
         return self.crop(Box(*self._raster.whole))
 
     def crop(self, box: Box) -> Image.Image:

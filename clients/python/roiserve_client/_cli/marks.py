@@ -1,4 +1,4 @@
-"""Saves pictures with a comment that marks them as ours, and says which source they are of."""
+"""Saves images with a comment that marks them as ours, and says which source they are of."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ _WITH_SOURCE = re.compile(r".*, from [0-9a-f]{16}")
 
 
 def marks_for(sources: Sources, folder: Path, phrase: str) -> dict[Page, str]:
-    """Each source's mark. It has a digest of its place, so a shared picture gives away no path."""
+    """Each source's mark. It has a digest of its place, so a shared image gives away no path."""
     root = folder.resolve()
 
     def place_of(file: Path) -> str:
@@ -37,13 +37,13 @@ def names_a_source(mark: str) -> bool:
     return bool(_WITH_SOURCE.fullmatch(mark))
 
 
-def save_marked(picture: Image.Image, path: Path, mark: str) -> None:
+def save_marked(image: Image.Image, path: Path, mark: str) -> None:
     text = PngImagePlugin.PngInfo()
     text.add_text("comment", mark)
-    picture.info.clear()  # a colour profile may be for other samples, such as CMYK
+    image.info.clear()  # a colour profile may be for other samples, such as CMYK
     kind = "PNG" if path.suffix.lower() == ".png" else "JPEG"
     with atomic_write(path) as file:
-        picture.save(file, kind, quality=92, comment=mark, pnginfo=text)
+        image.save(file, kind, quality=92, comment=mark, pnginfo=text)
 
 
 def mark_in(path: Path) -> str:

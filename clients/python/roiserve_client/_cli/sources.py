@@ -9,8 +9,8 @@ from pathlib import Path
 from roiserve_client._cli import video
 from roiserve_client._cli.map_files import is_map, require_geo
 from roiserve_client._errors import Error, invalid
-from roiserve_client._folders import find_photos
-from roiserve_client._images import MAP_SUFFIXES, PHOTO_SUFFIXES
+from roiserve_client._folders import find_images
+from roiserve_client._images import IMAGE_SUFFIXES, MAP_SUFFIXES
 from roiserve_client._pages import TIFF_SUFFIXES, Page, start_of, stored
 from roiserve_client._pdf import Pdf, is_pdf
 from roiserve_client._tiff import Tiff
@@ -19,7 +19,7 @@ from roiserve_client._tiff_pages import is_tiff
 STDIN = Path("-")
 CAMERA = Path("camera")
 """Stands for a camera among the clips, and so names its outputs."""
-_SUFFIXES = {*PHOTO_SUFFIXES, *MAP_SUFFIXES, ".pdf"}
+_SUFFIXES = {*IMAGE_SUFFIXES, *MAP_SUFFIXES, ".pdf"}
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Sources:
     """Those of every kind."""
     stdin: bytes = b""
     stills: list[Page] = field(default_factory=list)
-    """Photos and pages, which take one call each."""
+    """Images and pages, which take one call each."""
     documents: dict[Path, Pdf | Tiff] = field(default_factory=dict)
     """The files that those pages are in."""
     maps: list[Path] = field(default_factory=list)
@@ -50,7 +50,7 @@ def find_sources(given: Namespace) -> Sources:
         return Sources([], clips=[CAMERA], camera=video.Camera(given.paths[0]))
     paths = map(Path, given.paths)
     outputs = given.draw, given.crops, given.coco_dataset and dataset_images(given.coco_dataset)
-    found = ([one] if one == STDIN else find_photos(one, outputs, _SUFFIXES) for one in paths)
+    found = ([one] if one == STDIN else find_images(one, outputs, _SUFFIXES) for one in paths)
     sources = Sources(list(dict.fromkeys(file for some in found for file in some)))
     if STDIN in sources.files:
         sources.stdin = sys.stdin.buffer.read()
@@ -84,9 +84,9 @@ def dataset_images(dataset: Path) -> Path:
 
 
 def _as_document(source: Path | bytes) -> Pdf | Tiff | None:
-    """A PDF, or a TIFF of several pages. A photo's name is believed, to spare opening each one."""
-    is_photo = isinstance(source, Path) and source.suffix.lower() in PHOTO_SUFFIXES - TIFF_SUFFIXES
-    if is_photo or (file := stored(source)) is None:
+    """A PDF, or a TIFF of several pages. An image's name is believed, to spare opening each one."""
+    is_image = isinstance(source, Path) and source.suffix.lower() in IMAGE_SUFFIXES - TIFF_SUFFIXES
+    if is_image or (file := stored(source)) is None:
         return None
     with suppress(Error):  # its call meets the fault again, and gives it an entry
         if is_pdf(file):

@@ -1,4 +1,4 @@
-"""`detect` for photos and pages, several at a time."""
+"""`detect` for images and pages, several at a time."""
 
 import sys
 from contextlib import closing
@@ -15,13 +15,13 @@ from roiserve_client._pages import Page, Stored, stored
 from roiserve_client._pdf import Pdf, RenderedPage
 from roiserve_client._results import Box, Result
 
-_CONCURRENCY, _DRAWING_CONCURRENCY = 16, 6  # a caller that draws holds a whole picture
+_CONCURRENCY, _DRAWING_CONCURRENCY = 16, 6  # a caller that draws holds a whole image
 _CROP_POINTS_PER_PIXEL = 72 / 300  # the resolution that OCR engines ask for
 
 
 def detect_stills(job: Job, sources: Sources) -> None:
     def detect(still: Page) -> Result:
-        result, pixels = (_detect_page if still.number else _detect_photo)(job, sources, still)
+        result, pixels = (_detect_page if still.number else _detect_image)(job, sources, still)
         job.save_images(Entry(still.file, result, still.number), pixels)
         return result
 
@@ -32,7 +32,7 @@ def detect_stills(job: Job, sources: Sources) -> None:
             job.record(Entry(still.file, outcome, still.number))
 
 
-def _detect_photo(job: Job, sources: Sources, photo: Page) -> tuple[Result, Pixels]:
+def _detect_image(job: Job, sources: Sources, photo: Page) -> tuple[Result, Pixels]:
     image: Stored = photo.file
     if photo.file == STDIN:
         image = sources.stdin
@@ -49,7 +49,7 @@ def _detect_page(job: Job, sources: Sources, page: Page) -> tuple[Result, Pixels
     settings: dict[str, Any] = job.settings | {"page": None}
     if isinstance(document, Pdf):
         rendered = document.render_for(page.number, job.model, settings["tile"])
-        result = rendered.annotate(job.client.detect(rendered.picture, **settings))
+        result = rendered.annotate(job.client.detect(rendered.image, **settings))
         return result, _PdfPixels(document, rendered)
     image = document.page(page.number)
     return job.client.detect(image, **settings), _pixels_of(job, image)
@@ -64,14 +64,14 @@ class _PdfPixels(Pixels):
     """Crops come from a finer rendering than the model needed."""
 
     def __init__(self, pdf: Pdf, page: RenderedPage) -> None:
-        super().__init__(page.picture)
+        super().__init__(page.image)
         self._pdf, self._page = pdf, page
         self._finer: Image.Image | None = None
 
     def crop(self, box: Box) -> Image.Image:
         if self._finer is None:
-            self._finer = self._pdf.render(self._page.number, _CROP_POINTS_PER_PIXEL).picture
-        across = self._finer.width / self._page.picture.width
-        down = self._finer.height / self._page.picture.height
+            self._finer = self._pdf.render(self._page.number, _CROP_POINTS_PER_PIXEL).image
+        across = self._finer.width / self._page.image.width
+        down = self._finer.height / self._page.image.height
         scaled = Box(box.x1 * across, box.y1 * down, box.x2 * across, box.y2 * down)
         return self._finer.crop(pixels_under(scaled, *self._finer.size))

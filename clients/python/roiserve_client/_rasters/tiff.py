@@ -1,4 +1,4 @@
-"""A whole TIFF as a picture. Pillow misreads deep colour, extra bands and empty tiles."""
+"""A whole TIFF as an image. Pillow misreads deep colour, extra bands and empty tiles."""
 
 import threading
 from collections.abc import Sequence
@@ -14,15 +14,15 @@ from roiserve_client._tiff import Tiff
 _GDAL = threading.Lock()  # opening a raster changes the whole process's filters of warnings
 
 
-def tiff_picture(tiff: Tiff, bands: Sequence[int], range: Sequence[float]) -> Image.Image:
+def tiff_image(tiff: Tiff, bands: Sequence[int], range: Sequence[float]) -> Image.Image:
     """Its only page, as upright RGB."""
     tones = (range[0], range[1]) if range else None
     with TemporaryDirectory() as folder:
         (path := Path(folder, "page.tif")).write_bytes(tiff.page(None))
         with _GDAL, open_dataset(path) as dataset:
             raster = Raster(dataset, bands, tones, track=lambda windows, _: windows)
-            picture, _ = raster.read(raster.whole)
+            image, _ = raster.read(raster.whole)
     orientation = ExifTags.Base.Orientation
-    picture.getexif()[orientation] = tiff.whole_numbers().get(orientation, 1)
-    ImageOps.exif_transpose(picture, in_place=True)
-    return picture
+    image.getexif()[orientation] = tiff.whole_numbers().get(orientation, 1)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image

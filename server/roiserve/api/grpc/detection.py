@@ -7,12 +7,12 @@ from typing import TypeGuard
 import grpc
 
 from roiserve.api.grpc.handlers import Handlers, attempt
-from roiserve.api.grpc.parsing import parse
+from roiserve.api.grpc.protobuf_parser import parse
 from roiserve.api.messages import describe_models, read_request, with_status, write_response
 from roiserve.core.errors import Code, RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
-from roiserve.service.series import answer_batch
+from roiserve.service.streams import answer_batch
 from roiserve_client.embedding import SERVICE, messages
 
 _MAX_BATCH = 256

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from roiserve.api.grpc.metering import Context, Inbox, Meter
-from roiserve.api.grpc.parsing import parse
+from roiserve.api.grpc.protobuf_parser import parse
+from roiserve.api.grpc.upload_meter import Context, Inbox, Meter
 from roiserve.core.errors import Refusal, RequestError, UploadError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
-from roiserve.service.series import answer_stream
 from roiserve.service.service import Service
+from roiserve.service.streams import answer_stream
 from roiserve_client.embedding import REQUEST_ID_HEADER
 
 Handler = grpc.RpcMethodHandler  # of bytes, which are parsed here so that a fault gets its code

@@ -9,10 +9,14 @@ from roiserve.api import connections
 from roiserve.api.grpc import open_inference
 from roiserve.api.grpc.detection import detection_service
 from roiserve.api.grpc.handlers import Handlers, abort
-from roiserve.api.grpc.metering import Context
-from roiserve.api.grpc.pacing import WINDOW_BYTES
-from roiserve.api.grpc.standard import HEALTH_SERVICE, health_service, reflection_service
-from roiserve.api.ports import Listening, cannot_listen, host_and_port, listen
+from roiserve.api.grpc.health_and_reflection import (
+    HEALTH_SERVICE,
+    health_service,
+    reflection_service,
+)
+from roiserve.api.grpc.read_throttle import WINDOW_BYTES
+from roiserve.api.grpc.upload_meter import Context
+from roiserve.api.ports import PortSettings, cannot_listen, host_and_port, listen
 from roiserve.api.security import NO_TOKEN, Tls, Tokens
 from roiserve.core.requests import MAX_IMAGE_BYTES
 from roiserve.service.service import Service
@@ -46,7 +50,7 @@ _OPTIONS = (
 class GrpcPort:
     """The `Port` of gRPC."""
 
-    def __init__(self, service: Service, listening: Listening) -> None:
+    def __init__(self, service: Service, listening: PortSettings) -> None:
         """Raises if the port is in use, so that nobody waits for the models to find that out."""
         if not listening.is_shared:
             listen(listening.host, listening.port, "--port").close()

@@ -15,7 +15,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from roiserve.api import connections
-from roiserve.api.ports import Listening, listen
+from roiserve.api.ports import PortSettings, listen
 from roiserve.core.health import Health
 from roiserve.system.heartbeat import Heartbeat
 
@@ -64,7 +64,9 @@ class _Server(ThreadingMixIn, WSGIServer):
 
 
 @contextmanager
-def metrics_port(registry: CollectorRegistry, health: Health, settings: Listening) -> Iterator[int]:
+def metrics_port(
+    registry: CollectorRegistry, health: Health, settings: PortSettings
+) -> Iterator[int]:
     """Serves /metrics, /livez and /readyz, and yields the port's number. Call it on the loop."""
     metrics = make_wsgi_app(registry)
     probes = {"/livez": health.is_live, "/readyz": health.is_ready}

@@ -15,21 +15,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from roiserve.api.http.cross_origin import cross_origin_middleware
+from roiserve.api.http.cors import cross_origin_middleware
 from roiserve.api.http.detection import detection_routes
 from roiserve.api.http.endpoints import Endpoints, error_response
 from roiserve.api.http.listener import Listener
 from roiserve.api.http.open_inference import open_inference_routes
 from roiserve.api.http.protocol import HttpProtocol
 from roiserve.api.http.static import static_routes
-from roiserve.api.ports import Listening, host_and_port, listen
+from roiserve.api.ports import PortSettings, host_and_port, listen
 from roiserve.api.security import Tls
 from roiserve.core.errors import Code, RoiserveError, quoted
 from roiserve.core.results import Failure
 from roiserve.service.service import Service
 
 
-def http_application(service: Service, listening: Listening) -> Starlette:
+def http_application(service: Service, listening: PortSettings) -> Starlette:
     endpoints = Endpoints(service, listening.tokens)
     routes = [
         *detection_routes(endpoints),
@@ -64,7 +64,7 @@ class _Uvicorn(uvicorn.Server):
 class HttpPort:
     """The `Port` of HTTP."""
 
-    def __init__(self, service: Service, listening: Listening, port: int) -> None:
+    def __init__(self, service: Service, listening: PortSettings, port: int) -> None:
         """Raises if the port is in use, so that nobody waits for the models to find that out."""
         if not listening.is_shared:
             listen(listening.host, port, "--http-port").close()

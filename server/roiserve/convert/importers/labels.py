@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from roiserve.core.errors import ModelError
 from roiserve.spec.coco import COCO_IDS, COCO_NAMES, are_coco_names
-from roiserve.system.documents import MAX_TEXT_BYTES, read_small
+from roiserve.system.parsers import MAX_TEXT_BYTES, read_small
 
 _UNUSED = "N/A"  # torchvision keeps a class for each gap in COCO's category ids
 

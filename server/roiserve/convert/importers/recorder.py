@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 EXIF_ORIENTATION = 0x0112
 
 
@@ -249,11 +249,11 @@ def photos_in(path: Path) -> list[Path]:
     photos = [
         file
         for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in PHOTO_SUFFIXES
+        if file.suffix.lower() in IMAGE_SUFFIXES
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
     if not photos:
-        sys.exit(f"error: {path} is neither a photo nor a folder of {', '.join(PHOTO_SUFFIXES)}")
+        sys.exit(f"error: {path} is neither a photo nor a folder of {', '.join(IMAGE_SUFFIXES)}")
     return photos
 
 

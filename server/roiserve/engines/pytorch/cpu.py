@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from roiserve.core.images import DecodedImage
+from roiserve.engines.device_errors import translate_device_errors
 from roiserve.engines.engine import DTYPES, BatchResult, Engine, Wait
-from roiserve.engines.faults import translate_device_errors
 from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.stages import StageClock, marking_stages
-from roiserve.models.preprocessing.batching import Batching, with_row_limits
+from roiserve.engines.pytorch.stage_timer import StageTimer, marking_stages
+from roiserve.models.preprocessing.collate import Collator, with_row_limits
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import digest_of
 from roiserve.store.folder import Model
@@ -30,7 +30,7 @@ class CpuEngine(Engine):
         self._ranges_digest = digest_of(int8) if int8 else None
         with translate_device_errors(self.device):
             optimize_for_cpu(self._detector, dtype, int8)
-        self._batching = Batching(self.spec.preprocessing, self.device, dtype)
+        self._batching = Collator(self.spec.preprocessing, self.device, dtype)
         largest_area = self.sizing.short_side * self.sizing.long_side
         self._images_at_once = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // largest_area)
 
@@ -43,7 +43,7 @@ class CpuEngine(Engine):
         return range(min(self._images_at_once, self.plan.batch_size), 0, -1)
 
     def _start(self, images: Sequence[DecodedImage]) -> Wait:
-        clock, instances = StageClock(on_gpu=False), []
+        clock, instances = StageTimer(on_gpu=False), []
         for first in range(0, len(images), self._images_at_once):
             some = images[first : first + self._images_at_once]
             batch = self._batching(some)

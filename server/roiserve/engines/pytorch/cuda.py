@@ -15,15 +15,15 @@ from roiserve.core.images import DecodedImage
 from roiserve.engines.engine import DTYPES, BatchResult, Engine, Launch, Wait, blank_batch
 from roiserve.engines.hardware import free_memory, memory_cap, release_memory
 from roiserve.engines.plan import Plan
+from roiserve.engines.pytorch.batch_shapes import BatchShape, ShapeSchedule, padded_batch_sizes
 from roiserve.engines.pytorch.cuda_graphs import GraphPool
 from roiserve.engines.pytorch.cuda_passes import InstancePass, box_pass
 from roiserve.engines.pytorch.overflow import OverflowCheck, require_no_overflow
-from roiserve.engines.pytorch.shapes import BatchShape, ShapeSchedule, padded_batch_sizes
-from roiserve.engines.pytorch.stages import StageClock
+from roiserve.engines.pytorch.stage_timer import StageTimer
 from roiserve.engines.pytorch.tf32 import without_tf32
 from roiserve.engines.streams import DeviceStreams, streams_of
 from roiserve.models.detector import Detections
-from roiserve.models.preprocessing.batching import Batching, row_limits_of
+from roiserve.models.preprocessing.collate import Collator, row_limits_of
 from roiserve.models.preprocessing.nvjpeg import Pixels, can_decode_jpegs, pixels_of
 from roiserve.models.two_stage.instance_heads import rows_within
 from roiserve.optimize import optimize_for_cuda
@@ -59,7 +59,7 @@ class CudaEngine(Engine):
             self._all_classes = torch.ones(len(self.spec.labels), dtype=torch.bool, device=device)
             torch.cuda.current_stream(device).synchronize()  # other streams will read the weights
             self._streams = streams_of(device)
-            self._batching = Batching(self.spec.preprocessing, device, dtype)
+            self._batching = Collator(self.spec.preprocessing, device, dtype)
             self._overflow = OverflowCheck(self._detector, dtype)
             self._forget_shapes()
 
@@ -164,7 +164,7 @@ class CudaEngine(Engine):
             shape = self._shapes.choose(*shape)
         staged = self._upload(images, pixels, shape)
         with self._streams.boxes:
-            clock = StageClock(on_gpu=True)
+            clock = StageTimer(on_gpu=True)
             inputs = self._resize(staged, shape)
             clock.mark("resize")
             flagged, *regions = self._box_pass(inputs, clock.mark)
@@ -209,13 +209,13 @@ class CudaEngine(Engine):
         detections: Detections,
         regions: list[Tensor],
         rows: Tensor,
-        box_clock: StageClock,
+        box_clock: StageTimer,
     ) -> Wait:
         """These have a stream of their own, so that they need not wait for the next batch."""
         streams = self._streams
         try:
             with streams.instance_heads:
-                clock = StageClock(on_gpu=True)
+                clock = StageTimer(on_gpu=True)
                 download = _Download(self._instance_pass(regions, rows, clock.mark), streams)
         except BaseException:  # the other stream will now reuse the memory of `regions`
             streams.boxes.wait_stream(streams.instance_heads)
@@ -239,7 +239,7 @@ class CudaEngine(Engine):
         return detections._replace(extras=extras)
 
     def _result(
-        self, images: Sequence[DecodedImage], detections: Detections, *clocks: StageClock
+        self, images: Sequence[DecodedImage], detections: Detections, *clocks: StageTimer
     ) -> BatchResult:
         seconds: dict[str, float] = {}
         for clock in clocks:

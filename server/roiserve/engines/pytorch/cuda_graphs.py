@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from roiserve.engines.pytorch.stages import StageFinished
+from roiserve.engines.pytorch.stage_timer import StageFinished
 
 StagedFunction = Callable[[Sequence[Tensor], StageFinished], Sequence[Tensor]]
 """Maps tensors to tensors, and says when each of its stages has been queued."""

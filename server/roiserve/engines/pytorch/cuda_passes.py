@@ -13,11 +13,11 @@ from torch import Tensor
 
 from roiserve.engines.pytorch.cuda_graphs import GraphCache, GraphPool
 from roiserve.engines.pytorch.overflow import OverflowCheck
-from roiserve.engines.pytorch.stages import StageFinished, marking_stages
+from roiserve.engines.pytorch.stage_timer import StageFinished, marking_stages
 from roiserve.models.detector import Detector, ImageBatch
 from roiserve.models.layers.boxes import as_rows
 from roiserve.models.two_stage.instance_heads import InstanceHead
-from roiserve.optimize.chunking import chunk_sizes
+from roiserve.optimize.roi_chunks import chunk_sizes
 
 _MIN_CHUNK, _MAX_CHUNK = 8, 128
 

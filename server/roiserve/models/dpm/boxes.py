@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import roiserve_ops
 from roiserve.models.detector import Detections
-from roiserve.models.dpm.scoring import Windows
+from roiserve.models.dpm.scores import Windows
 from roiserve.models.layers.boxes import clipped, has_sides
 from roiserve.spec import DpmSpec
 

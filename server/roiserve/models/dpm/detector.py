@@ -10,7 +10,7 @@ from roiserve.models.detector import BOX_OUTPUTS, Detections, Detector, ImageBat
 from roiserve.models.dpm.boxes import WindowSelection
 from roiserve.models.dpm.features import FeaturePyramid
 from roiserve.models.dpm.layout import root_levels
-from roiserve.models.dpm.scoring import Filters, Placement
+from roiserve.models.dpm.scores import Filters, Placement
 from roiserve.spec import DpmSpec
 
 # An object has many good windows, so a larger image, with room for more objects, needs more.

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from roiserve.core.images import DecodedImage
-from roiserve.images.opening import OpenedImage
+from roiserve.images.loader import OpenedImage
 
 _log = logging.getLogger(__name__)
 Pixels = Tensor | NDArray[Any]

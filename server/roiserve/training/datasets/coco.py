@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from roiserve.core.images import Size
-from roiserve.system.documents import parse_json
-from roiserve.training.datasets.outlines import extent_of
-from roiserve.training.datasets.photos import LABEL_STUDIO, Annotation, Mark
+from roiserve.system.parsers import parse_json
+from roiserve.training.datasets.annotations import LABEL_STUDIO, Annotation, Mark
+from roiserve.training.datasets.file_index import Tree, split_named
+from roiserve.training.datasets.segmentations import extent_of
 from roiserve.training.datasets.text import Faults, mentions, number
-from roiserve.training.datasets.tree import Tree, split_named
 
 _OTHER_TASKS = ("captions", "panoptic", "stuff", "image_info")
 _KEYPOINTS = "person_keypoints"
@@ -47,7 +47,7 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> list[Annot
     items = document.get("annotations") or []
     if items and not any(
         "bbox" in item or item.get("segmentation") for item in items
-    ):  # tags of whole photos
+    ):  # tags of whole images
         return []
     names = {str(one["id"]): str(one["name"] or "").strip() for one in document["categories"]}
     info, split = document.get("info"), split_named(path.stem)

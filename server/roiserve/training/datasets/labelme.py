@@ -1,4 +1,4 @@
-"""labelme: a JSON file a photo, with its shapes in pixels of the upright photo."""
+"""labelme: a JSON file an image, with its shapes in pixels of the upright image."""
 
 import base64
 import math
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
-from roiserve.images.decoding import decode_whole
-from roiserve.system.documents import parse_json
-from roiserve.training.datasets.outlines import PolygonsWithHoles
-from roiserve.training.datasets.photos import Annotation, Mark
+from roiserve.images.decoder import decode_whole
+from roiserve.system.parsers import parse_json
+from roiserve.training.datasets.annotations import Annotation, Mark
+from roiserve.training.datasets.file_index import Tree
+from roiserve.training.datasets.segmentations import PolygonsWithHoles
 from roiserve.training.datasets.text import Faults, mentions, number
-from roiserve.training.datasets.tree import Tree
 
 IGNORED_REGION = "__ignore__"
 _BACKGROUND = "_background_"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from roiserve.core.errors import DataError
-from roiserve.system.documents import MAX_TEXT_BYTES, read_small
+from roiserve.system.parsers import MAX_TEXT_BYTES, read_small
 
 UNREADABLE = (
     OSError,

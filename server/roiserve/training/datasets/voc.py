@@ -1,14 +1,14 @@
-"""Pascal VOC: an XML file a photo."""
+"""Pascal VOC: an XML file an image."""
 
 import math
 from pathlib import Path
 from xml.etree import ElementTree
 
 from roiserve.core.images import Size
-from roiserve.system.documents import MAX_TEXT_BYTES, parse_xml, read_small
-from roiserve.training.datasets.photos import LABEL_STUDIO, Annotation, Mark
+from roiserve.system.parsers import MAX_TEXT_BYTES, parse_xml, read_small
+from roiserve.training.datasets.annotations import LABEL_STUDIO, Annotation, Mark
+from roiserve.training.datasets.file_index import Tree
 from roiserve.training.datasets.text import Faults, mentions, number
-from roiserve.training.datasets.tree import Tree
 
 
 def read_voc(tree: Tree, faults: Faults) -> list[Annotation]:

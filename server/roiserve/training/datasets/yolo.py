@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from roiserve.core.images import Size
-from roiserve.system.documents import MAX_SETTINGS_BYTES, parse_json, parse_yaml, read_small
-from roiserve.training.datasets.photos import Annotation, Mark
+from roiserve.system.parsers import MAX_SETTINGS_BYTES, parse_json, parse_yaml, read_small
+from roiserve.training.datasets.annotations import Annotation, Mark
+from roiserve.training.datasets.file_index import IMAGE_FOLDERS, Tree
 from roiserve.training.datasets.text import Faults, essential, number, read_lines
-from roiserve.training.datasets.tree import PHOTO_FOLDERS, Tree
 
 _NAMES_KEY = re.compile(rb"""\bnames["']?\s*:""")
 _MAX_QUAD_POINTS = 2  # an oriented box has four corners, and so two points after four numbers
@@ -26,7 +26,7 @@ class _Classes(NamedTuple):
 
 def read_yolo(tree: Tree, faults: Faults) -> list[Annotation]:
     texts = {path.with_suffix(""): path for path in tree.with_suffix(".txt")}
-    files = {photo: _labels_of(photo, texts) for photo in tree.photos}
+    files = {image: _labels_of(image, texts) for image in tree.images}
     paired = set(filter(None, files.values()))
     if not paired:
         return []
@@ -39,18 +39,18 @@ def read_yolo(tree: Tree, faults: Faults) -> list[Annotation]:
             faults.append(f"{path}: left out, since there is no photo of that name")
 
     annotations = []
-    labelled_folders = {photo.parent for photo, file in files.items() if file}
-    for photo, file in files.items():
+    labelled_folders = {image.parent for image, file in files.items() if file}
+    for image, file in files.items():
         if file:
             with faults.leaving_out(file):
                 # Each folder may number its classes its own way.
                 nearest = next(filter(None, map(classes_below.get, file.parents)), None)
                 marks = _marks(file, nearest, faults)
                 annotations.append(
-                    Annotation(file, photo.name, Size(1, 1), photo=photo, marks=marks)
+                    Annotation(file, image.name, Size(1, 1), image=image, marks=marks)
                 )
-        elif photo.parent in labelled_folders:  # by this layout's custom, it has no objects
-            annotations.append(Annotation(photo, photo.name, Size(1, 1), photo=photo))
+        elif image.parent in labelled_folders:  # by this layout's custom, it has no objects
+            annotations.append(Annotation(image, image.name, Size(1, 1), image=image))
     _settle_long_lines(annotations, faults)
     return annotations
 
@@ -102,12 +102,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return document if isinstance(document, dict) and "names" in document else {}
 
 
-def _labels_of(photo: Path, texts: Mapping[Path, Path]) -> Path | None:
+def _labels_of(image: Path, texts: Mapping[Path, Path]) -> Path | None:
     """Under `labels` in the place of `images`, or beside the photo."""
-    parts = list(photo.with_suffix("").parts)
-    for index in [index for index, part in enumerate(parts[:-1]) if part in PHOTO_FOLDERS][-1:]:
-        parts[index] = PHOTO_FOLDERS[parts[index]]
-    return texts.get(Path(*parts)) or texts.get(photo.with_suffix(""))
+    parts = list(image.with_suffix("").parts)
+    for index in [index for index, part in enumerate(parts[:-1]) if part in IMAGE_FOLDERS][-1:]:
+        parts[index] = IMAGE_FOLDERS[parts[index]]
+    return texts.get(Path(*parts)) or texts.get(image.with_suffix(""))
 
 
 def _classes_by_folder(tree: Tree) -> dict[Path, _Classes]:
@@ -159,7 +159,7 @@ def _marks(path: Path, classes: _Classes | None, faults: Faults) -> list[Mark]:
             marks.append(_mark(line, classes))
         except ValueError as error:
             causes.append(f"the line {line[:60]!r} is left out, since {error}")
-    if causes and not marks:  # or its photo would be taken to have no objects
+    if causes and not marks:  # or its image would be taken to have no objects
         raise ValueError(f"no line is a box; {causes[0]}")
     faults += (f"{path}: {cause}" for cause in causes)
     return marks

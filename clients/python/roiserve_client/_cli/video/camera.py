@@ -18,7 +18,7 @@ from roiserve_client._errors import Error, invalid
 from roiserve_client._text import printable, without_passwords
 
 _OPTIONS = {
-    "rtsp_flags": "prefer_tcp",  # a lost UDP packet smears the picture until the next keyframe
+    "rtsp_flags": "prefer_tcp",  # a lost UDP packet smears the image until the next keyframe
     "allowed_media_types": "video",
     "protocol_whitelist": "tcp,tls,rtp,udp",
 }

@@ -18,7 +18,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop th
 class Frame(NamedTuple):
     number: int
     seconds: float
-    picture: Image.Image | bytes
+    image: Image.Image | bytes
     """As it is shown. Colour of 16 bits, which Pillow cannot hold, is a PNG file."""
     rate: Fraction
     """The stream's usual frames per second."""

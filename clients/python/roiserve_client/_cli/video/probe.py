@@ -1,4 +1,4 @@
-"""Tells a clip from an image by its contents. PyAV is asked only about what is not a photo."""
+"""Tells a clip from an image by its contents. PyAV is asked only about what is not an image."""
 
 import mimetypes
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from roiserve_client._cli.video.pyav import open_file, video_stream
 from roiserve_client._errors import Error
-from roiserve_client._images import PHOTO_SUFFIXES
+from roiserve_client._images import IMAGE_SUFFIXES
 from roiserve_client._tiff_pages import is_tiff
 
 _HEAD_BYTES, _MAX_JPEG_FRAME_BYTES = 64, 32 << 20
@@ -17,13 +17,13 @@ _STILL = re.compile(rb"\x89PNG|GIF8|BM|%PDF|RIFF....WEBP|....ftyp.*(hei[cx]|m[is
 _PLAYLIST = re.compile(rb"#EXTM3U|ffconcat ")
 _JPEG_START = b"\xff\xd8\xff"
 _NEXT_JPEG = re.compile(rb"\xff\xd9[\0\r\n]*\xff\xd8\xff")
-_MULTI_PICTURE = re.compile(rb"\xff\xe2..MPF\0", re.S)  # a photo with its previews or gain map
+_MULTI_PICTURE = re.compile(rb"\xff\xe2..MPF\0", re.S)  # an image with its previews or gain map
 _TEXT_CODECS = ("ansi", "bintext", "idf", "xbin")  # FFmpeg plays a text file as a film
 
 
 def is_video(path: Path) -> bool:
     """Whether to read a file as a clip. Any other goes to the model as an image."""
-    if path.suffix.lower() in PHOTO_SUFFIXES:  # believed, to spare opening each of a million
+    if path.suffix.lower() in IMAGE_SUFFIXES:  # believed, to spare opening each of a million
         return False
     head = _start_of(path, _HEAD_BYTES)
     if not head or _STILL.match(head) or is_tiff(head):

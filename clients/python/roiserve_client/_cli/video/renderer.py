@@ -1,4 +1,4 @@
-"""Turns a decoded frame into the picture that a player shows, and loses nothing on the way."""
+"""Turns a decoded frame into the image that a player shows, and loses nothing on the way."""
 
 import math
 import struct
@@ -37,11 +37,11 @@ class Renderer:
             ) from None
         if matrix := _display_matrix(raw.pixels):
             layers = [_as_displayed(layer, *matrix) for layer in layers]
-        picture = layers[0] if len(layers) == 1 else _deep_png(layers)
-        return Frame(raw.number, raw.seconds, picture, raw.rate)
+        image = layers[0] if len(layers) == 1 else _deep_png(layers)
+        return Frame(raw.number, raw.seconds, image, raw.rate)
 
     def _layers(self, raw: RawFrame) -> list[Image.Image]:
-        """One picture, or one for each band of deep colour."""
+        """One image, or one for each band of deep colour."""
         stored = raw.pixels.format
         has_alpha = stored.has_palette or any(one.is_alpha for one in stored.components)
         is_grey = sum(not one.is_alpha for one in stored.components) == 1
@@ -51,9 +51,9 @@ class Renderer:
         if not is_deep or raw.pixels.color_trc in _HDR_TRANSFERS:
             if not has_alpha:
                 return self._planes(raw, "rgb24", "RGB")
-            (picture,) = self._planes(raw, "rgba", "RGBA")
-            is_opaque = picture.getchannel("A").getextrema() == (255, 255)
-            return [picture.convert("RGB") if is_opaque else picture]  # which is sent sooner
+            (image,) = self._planes(raw, "rgba", "RGBA")
+            is_opaque = image.getchannel("A").getextrema() == (255, 255)
+            return [image.convert("RGB") if is_opaque else image]  # which is sent sooner
         if is_grey and not has_alpha:
             return self._planes(raw, "gray16le", "I;16")
         green, blue, red, *alpha = self._planes(
@@ -67,10 +67,10 @@ class Renderer:
         converted = self._reformatter.reformat(
             raw.pixels, *size, pixel_format, interpolation=self._flags, **colours
         )
-        return [_picture_of(plane, mode) for plane in converted.planes]
+        return [_image_of(plane, mode) for plane in converted.planes]
 
 
-def _picture_of(plane: Any, mode: str) -> Image.Image:
+def _image_of(plane: Any, mode: str) -> Image.Image:
     size, row_order = (plane.width, plane.height), -1 if plane.line_size < 0 else 1
     return Image.frombytes(mode, size, plane, "raw", mode, abs(plane.line_size), row_order)
 
@@ -93,18 +93,18 @@ def _display_matrix(pixels: Any) -> tuple[int, int, int, int] | None:
     return a, b, c, d
 
 
-def _as_displayed(picture: Image.Image, a: int, b: int, c: int, d: int) -> Image.Image:
+def _as_displayed(image: Image.Image, a: int, b: int, c: int, d: int) -> Image.Image:
     clockwise = round(math.degrees(math.atan2(b, a)))
     if clockwise % 90:  # FFmpeg keeps the size, and fills the corners with black
-        resample = Image.Resampling.NEAREST if picture.mode == "I;16" else Image.Resampling.BILINEAR
-        return picture.rotate(-clockwise, resample)
+        resample = Image.Resampling.NEAREST if image.mode == "I;16" else Image.Resampling.BILINEAR
+        return image.rotate(-clockwise, resample)
     if clockwise % 180:
-        picture, a, d = picture.transpose(Image.Transpose.TRANSPOSE), c, b
+        image, a, d = image.transpose(Image.Transpose.TRANSPOSE), c, b
     if a < 0:
-        picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if d < 0:
-        picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-    return picture
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image
 
 
 def _deep_png(bands: Sequence[Image.Image]) -> bytes:

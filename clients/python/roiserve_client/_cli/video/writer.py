@@ -30,8 +30,8 @@ class ClipWriter(ExitStack):
         return self._stream is not None
 
     def write(self, drawn: Frame) -> None:
-        """Takes a frame whose picture is RGB."""
-        rgb = self._av.VideoFrame.from_image(drawn.picture)
+        """Takes a frame whose image is RGB."""
+        rgb = self._av.VideoFrame.from_image(drawn.image)
         if self._stream is None:
             self._open(rgb.width, rgb.height, drawn.rate)
         codec = self._stream.codec_context

@@ -9,7 +9,7 @@ import grpc
 from roiserve.api import open_inference as protocol
 from roiserve.api.grpc.handlers import Handlers, attempt
 from roiserve.api.grpc.open_inference import inference_pb2 as messages
-from roiserve.api.grpc.parsing import parse
+from roiserve.api.grpc.protobuf_parser import parse
 from roiserve.core.errors import RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, Result

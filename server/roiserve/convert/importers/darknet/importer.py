@@ -11,10 +11,10 @@ from torch import Tensor
 
 from roiserve.convert.importers.darknet.cfg import parse
 from roiserve.core.errors import ModelError
-from roiserve.models.layers.folding import folded
+from roiserve.models.layers.batch_norm import folded
 from roiserve.models.yolo.detector import Darknet, YoloDetector
 from roiserve.spec import FORMAT_VERSION, DarknetSpec, faults_of
-from roiserve.system.documents import read_small
+from roiserve.system.parsers import read_small
 
 _EPSILON = 1e-6
 _THRESHOLDS = {"min_score": 0.01, "iou_threshold": 0.45, "max_boxes": 100}

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from roiserve.convert.importers.dpm import opencv, voc_release5
-from roiserve.convert.importers.dpm.stars import assemble
+from roiserve.convert.importers.dpm.star_model import assemble
 from roiserve.core.errors import ModelError
 from roiserve.models.dpm.detector import PartDetector
 from roiserve.spec import DpmSpec, faults_of

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from roiserve.convert.importers.caps import CapError, Caps, run_capped
+from roiserve.convert.importers.resource_limits import CapError, Caps, run_capped
 from roiserve.core.errors import ModelError
 
 _CAPS = Caps(cpu_seconds=3, memory_bytes=256 << 20)

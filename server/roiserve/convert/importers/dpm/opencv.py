@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from roiserve.convert.importers.dpm.stars import Array, Mixture, Part, Star
+from roiserve.convert.importers.dpm.star_model import Array, Mixture, Part, Star
 from roiserve.core.errors import ModelError
-from roiserve.system.documents import parse_xml, read_small
+from roiserve.system.parsers import parse_xml, read_small
 
 _MAX_BYTES = 16 << 20
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from roiserve.convert.importers.dpm.matlab import load_variable
-from roiserve.convert.importers.dpm.stars import Array, Mixture, Part, Star
+from roiserve.convert.importers.dpm.star_model import Array, Mixture, Part, Star
 from roiserve.core.errors import ModelError
 
 # Where each feature goes in a mirror: directions, orientations, textures and the last.

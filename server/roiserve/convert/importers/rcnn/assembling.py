@@ -9,11 +9,11 @@ from pydantic import ValidationError
 from torch import nn
 
 from roiserve.convert.importers.labels import Labels
-from roiserve.convert.importers.rcnn.causes import other_layers
-from roiserve.convert.importers.rcnn.describing import STEM, class_count, describe
-from roiserve.convert.importers.rcnn.filling import fill
+from roiserve.convert.importers.rcnn.infer_spec import STEM, class_count, describe
 from roiserve.convert.importers.rcnn.layouts import Layout
+from roiserve.convert.importers.rcnn.load_weights import fill
 from roiserve.convert.importers.rcnn.settings import Settings
+from roiserve.convert.importers.rcnn.unsupported import other_layers
 from roiserve.core.errors import ModelError
 from roiserve.models.families import build_imported
 from roiserve.models.two_stage.detector import TwoStageDetector

@@ -16,9 +16,9 @@ from torchvision.models.detection import (
 )
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
-from roiserve.comparison.answers import UNUSED, Answer
+from roiserve.comparison.predictions import UNUSED, Answer
 from roiserve.comparison.recordings import CocoRow
-from roiserve.convert.importers.rcnn.describing import FIRST_STAGE, STEM, class_count, is_grey
+from roiserve.convert.importers.rcnn.infer_spec import FIRST_STAGE, STEM, class_count, is_grey
 from roiserve.convert.importers.rcnn.layouts import Layout
 from roiserve.convert.importers.recorder import run_torchvision
 from roiserve.core.errors import ModelError

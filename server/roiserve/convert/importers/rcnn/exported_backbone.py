@@ -10,7 +10,7 @@ from torchvision.models.detection import FasterRCNN
 
 import roiserve_ort
 from roiserve.convert.importers.rcnn.assembling import Imported
-from roiserve.convert.importers.rcnn.filling import LUMA
+from roiserve.convert.importers.rcnn.load_weights import LUMA
 from roiserve.core.errors import ModelError
 from roiserve.models.detector import ImageBatch
 from roiserve.store.folder import GRAPH_FILE, Model, save_spec

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roiserve.convert.importers.caps import CapError, Caps, run_capped
 from roiserve.convert.importers.labels import Labels, choose_labels
 from roiserve.convert.importers.rcnn import frozen_norms, stored
 from roiserve.convert.importers.rcnn.assembling import (
@@ -23,8 +22,9 @@ from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
 from roiserve.convert.importers.rcnn.layouts import Layout, NoWeightsError, recognise
 from roiserve.convert.importers.rcnn.settings import Choices, Settings
 from roiserve.convert.importers.rcnn.unpickling import read_checkpoint
+from roiserve.convert.importers.resource_limits import CapError, Caps, run_capped
 from roiserve.core.errors import ModelError, quoted
-from roiserve.system.documents import read_small
+from roiserve.system.parsers import read_small
 
 _TRAINERS_CONFIGS = ("config.yaml", "config.yml")  # beside Detectron2's checkpoints
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".pkl", ".ckpt", ".safetensors")

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from roiserve.convert.importers.labels import Labels
 from roiserve.convert.importers.rcnn.assembling import Imported, assemble
-from roiserve.convert.importers.rcnn.describing import STEM
+from roiserve.convert.importers.rcnn.infer_spec import STEM
 from roiserve.convert.importers.rcnn.layouts import Layout
 from roiserve.convert.importers.rcnn.settings import Settings
 from roiserve.models.backbones.resnet import BLOCKS
-from roiserve.models.layers.folding import DEFAULT_EPSILON
+from roiserve.models.layers.batch_norm import DEFAULT_EPSILON
 
 _PROBE_SIDE = 128
 _HARMLESS_CHANGE = 1e-4  # of the features; scores then stay well within 0.001

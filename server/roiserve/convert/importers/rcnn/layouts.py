@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roiserve.convert.importers.rcnn.causes import other_model
 from roiserve.convert.importers.rcnn.renaming import our_names
+from roiserve.convert.importers.rcnn.unsupported import other_model
 from roiserve.core.errors import ModelError, quoted
 from roiserve.spec import Origin
 

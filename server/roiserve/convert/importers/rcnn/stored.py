@@ -10,7 +10,7 @@ from torch import Tensor
 
 from roiserve.convert.importers.rcnn.configs.files import load_stored
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
-from roiserve.convert.importers.rcnn.describing import class_count
+from roiserve.convert.importers.rcnn.infer_spec import class_count
 from roiserve.convert.importers.rcnn.layouts import Layout, find_beside, mappings_in
 from roiserve.convert.importers.rcnn.settings import Settings
 from roiserve.core.errors import ModelError, quoted

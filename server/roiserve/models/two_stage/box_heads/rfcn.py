@@ -6,7 +6,7 @@ from torch import Tensor
 import roiserve_ops
 from roiserve.models.layers.boxes import as_rows
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.box_heads.refining import BINS, SAMPLES, RefiningHead
+from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefiningHead
 
 DEFORMABLE_SAMPLES = 4
 

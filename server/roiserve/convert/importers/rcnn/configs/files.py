@@ -12,7 +12,7 @@ import yaml
 from roiserve.convert.importers.rcnn.configs.python_values import PythonConfig
 from roiserve.convert.importers.rcnn.configs.tree import Code, merged
 from roiserve.core.errors import ModelError, quoted
-from roiserve.system.documents import parse_yaml, read_small
+from roiserve.system.parsers import parse_yaml, read_small
 
 SUFFIXES = (".yaml", ".yml", ".py")
 _MAX_FILES = 100

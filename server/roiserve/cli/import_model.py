@@ -1,0 +1,210 @@
+"""`roiserve import`"""
+
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from roiserve.cli.options import OutOption, announce_folder, tell
+from roiserve.cli.process_setup import tune_process
+from roiserve.core.errors import ModelError
+from roiserve.system.files import whole_folder
+from roiserve_client.embedding import find_images
+
+if TYPE_CHECKING:
+    from roiserve.cli.import_check import Check
+    from roiserve.convert.importers.rcnn.settings import Choices
+
+_MAX_IMAGES = 8
+_DARKNET_SUFFIXES = {
+    ".cfg": "cfg",
+    ".weights": "weights",
+    ".backup": "weights",
+    ".names": "names",
+    ".txt": "names",
+}
+
+
+def _hidden_setting(help: str, **options: Any) -> Any:
+    return Option(help=help, rich_help_panel="What an R-CNN's weights cannot reveal", **options)
+
+
+def import_model(
+    sources: Annotated[
+        list[str],
+        Argument(
+            metavar="SOURCE...",
+            help="A checkpoint or a trainer's folder, and perhaps its Detectron2 or MMDetection "
+            "configuration; a name such as maskrcnn_resnet50_fpn_v2; Darknet's .cfg, .weights and "
+            ".names; a DPM's .xml or .mat; or a model folder.",
+        ),
+    ],
+    out: OutOption,
+    labels: Annotated[
+        Path | None, Option(metavar="FILE", help="Class names in order, one a line; or coco.")
+    ] = None,
+    boxes_only: Annotated[
+        bool, Option("--boxes-only", help="Leave out an R-CNN's masks and keypoints.")
+    ] = False,
+    check: Annotated[
+        list[Path] | None,
+        Option(metavar="PHOTOS", help="A photo or a folder, to compare with the source on."),
+    ] = None,
+    source_python: Annotated[
+        Path | None,
+        Option(metavar="PYTHON", help="The source's interpreter, which --check runs the files in."),
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        Option(metavar="PHOTOS", help="Typical photos, on which to try the faster precisions."),
+    ] = None,
+    letterbox: Annotated[
+        bool | None, Option("--letterbox/--stretch", help="How a YOLO model takes an image.")
+    ] = None,
+    short_side: Annotated[
+        int | None, _hidden_setting("Of the input. By default 800.", min=1)
+    ] = None,
+    long_side: Annotated[
+        int | None, _hidden_setting("Of the input. By default 1333.", min=1)
+    ] = None,
+    anchor_sizes: Annotated[
+        str | None,
+        _hidden_setting("Finest level first. By default 32,64,128,256,512.", metavar="LIST"),
+    ] = None,
+    anchor_ratios: Annotated[
+        str | None, _hidden_setting("Height over width. By default 0.5,1,2.", metavar="LIST")
+    ] = None,
+    proposals: Annotated[
+        int | None, _hidden_setting("Before and after NMS. By default 1000.", min=1)
+    ] = None,
+    mean: Annotated[str | None, _hidden_setting("On the scale 0 to 255.", metavar="R,G,B")] = None,
+    std: Annotated[str | None, _hidden_setting("On the same scale.", metavar="R,G,B")] = None,
+    epsilon: Annotated[
+        float | None,
+        _hidden_setting("Of batch normalisation. By default 1e-5 or 0.", min=0, metavar="X"),
+    ] = None,
+    caffe_style: Annotated[
+        bool | None, _hidden_setting("BGR input, and strides in the 1x1 convolutions.")
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="NAME", help="Which copy to take, if a checkpoint has several.")
+    ] = None,
+) -> None:
+    """Turn an R-CNN, a YOLOv3 or a DPM into a model folder."""
+    from roiserve.cli.import_check import Check
+    from roiserve.convert.calibrate import calibrate_folder
+    from roiserve.convert.importers.labels import read_labels
+    from roiserve.convert.importers.rcnn.settings import Choices
+
+    tune_process()
+    choices = Choices(
+        labels=read_labels(labels) if labels else None,
+        short_side=short_side,
+        long_side=long_side,
+        proposals=proposals,
+        epsilon=epsilon,
+        caffe_style=caffe_style,
+        weights=weights,
+        boxes_only=boxes_only,
+        anchor_sizes=_numbers("--anchor-sizes", anchor_sizes),
+        anchor_ratios=_numbers("--anchor-ratios", anchor_ratios),
+        mean=_numbers("--mean", mean),
+        std=_numbers("--std", std),
+    )
+    if any(values and 0 < max(values) < 1 for values in (choices.mean, choices.std)):
+        raise BadParameter("--mean and --std are on the scale 0 to 255: multiply yours by 255")
+    if source_python and not check:
+        raise BadParameter("--source-python needs --check PHOTOS")
+    proof = Check(find_images(check)[:_MAX_IMAGES], source_python) if check else None
+    typical = find_images(calibrate or [])
+    with whole_folder(out) as staging:
+        _write(sources, choices, proof, letterbox, staging)
+        if typical:
+            tell(*calibrate_folder(staging, typical))
+    announce_folder(out)
+
+
+def print_recorder() -> None:
+    """Print a script that records the answers of torchvision, Detectron2 or MMDetection.
+
+    Run it where your model runs today, and give its output to `roiserve compare`.
+    """
+    print(resources.files("roiserve.convert.importers").joinpath("recorder.py").read_text(), end="")
+
+
+def _write(
+    sources: list[str], choices: "Choices", check: "Check | None", letterbox: bool | None, out: Path
+) -> None:
+    from roiserve.cli.import_rcnn import import_rcnn
+    from roiserve.convert.importers.dpm import importer as dpm
+    from roiserve.convert.importers.rcnn.configs.files import SUFFIXES
+    from roiserve.convert.importers.rcnn.settings import Choices
+    from roiserve.store.folder import SPEC_FILE, built_in_names, open_folder, save_model
+
+    configs = [Path(source) for source in sources if Path(source).suffix.lower() in SUFFIXES]
+    sources = [source for source in sources if Path(source) not in configs]
+    if configs and (len(configs), len(sources)) != (1, 1):
+        raise ModelError("give one checkpoint, and then its one configuration file")
+    first = Path(sources[0])
+    is_darknet = len(sources) > 1 or first.suffix.lower() in _DARKNET_SUFFIXES
+    is_dpm = first.suffix.lower() in dpm.READERS
+    is_folder = sources[0] in built_in_names() or (first / SPEC_FILE).is_file()
+    if letterbox is not None and not is_darknet:
+        raise ModelError("--letterbox and --stretch are for Darknet's models")
+    if not (is_darknet or is_dpm or is_folder):
+        import_rcnn(sources[0], configs[0] if configs else None, choices, check, out)
+    elif check or configs or choices != Choices(labels=choices.labels):
+        raise ModelError(
+            "--check, a configuration and the settings' flags are for an R-CNN's checkpoint"
+        )
+    elif is_darknet:
+        _import_darknet(list(map(Path, sources)), choices.labels, letterbox, out)
+    elif is_folder:
+        if choices.labels is not None:
+            raise ModelError(f"{first} is a model folder; its labels are in its {SPEC_FILE}")
+        open_folder(sources[0]).copy_to(out)
+    else:
+        spec, detector = dpm.from_dpm(_existing(first), choices.labels)
+        tell(f"This is a DPM. Its label is {spec.labels[0]}.")
+        save_model(out, spec, detector)
+
+
+def _import_darknet(
+    files: list[Path], labels: Sequence[str] | None, letterbox: bool | None, out: Path
+) -> None:
+    from roiserve.convert.importers.darknet.importer import from_darknet
+    from roiserve.convert.importers.labels import read_labels
+    from roiserve.store.folder import save_model
+
+    cfgs, weights, names = (
+        [_existing(file) for file in files if _DARKNET_SUFFIXES.get(file.suffix.lower()) == kind]
+        for kind in ("cfg", "weights", "names")
+    )
+    if (len(cfgs), len(weights), len(names)) != (1, 1, len(files) - 2) or len(names) > 1:
+        raise ModelError("give one source, or Darknet's .cfg and .weights and perhaps its .names")
+    if names and labels is not None:
+        raise ModelError(f"give {names[0]} or --labels, not both")
+    labels = read_labels(names[0]) if names else labels
+    spec, detector = from_darknet(cfgs[0], weights[0], labels, letterbox)
+    canvas = spec.preprocessing
+    tell(f"This is a YOLO model, for {canvas.width} by {canvas.height} pixels ({canvas.fit}).")
+    if labels is None:
+        tell("Its classes are numbered, since no .names file was given.")
+    save_model(out, spec, detector)
+
+
+def _existing(file: Path) -> Path:
+    if not file.is_file():
+        raise ModelError(f"{file} is not a file")
+    return file
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(word) for word in text.split(",")]
+    except ValueError:
+        raise BadParameter(
+            f"{text!r} is not numbers with commas between", param_hint=flag
+        ) from None

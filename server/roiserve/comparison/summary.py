@@ -1,0 +1,116 @@
+"""A comparison over many images: its totals, its worst images, and whether the sides agree."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from roiserve.comparison.differences import Differences
+from roiserve.comparison.matcher import Tolerance
+from roiserve.comparison.outcomes import DIFFERENCES, Kind, Outcome, outcomes_of
+from roiserve.comparison.predictions import Answer
+
+EXACT = Tolerance()
+LOOSE = Tolerance(score=0.02, pixels=1, share_of_side=0.02, mask_iou=0.9, share_of_objects=0.05)
+"""For a side that has run in fp16 or TF32, as on a GPU."""
+MAX_SHARE_OF_NEAR_TIES = 0.02
+_TIES_BY_CHANCE = 2  # one tie can leave an object alone on each side
+_MAX_WORST_IMAGES = 20
+
+
+@dataclass
+class LargestDifferences:
+    """Over the objects that both sides have. None means that there was nothing to compare."""
+
+    score: float | None = None
+    box_pixels: float | None = None
+    mask_iou: float | None = None
+    """The least."""
+    keypoint_pixels: float | None = None
+
+    def include(self, gaps: Differences) -> None:
+        self.score = max(self.score or 0, gaps.score)
+        self.box_pixels = max(self.box_pixels or 0, gaps.box)
+        if gaps.mask:
+            self.mask_iou = min(1.0 if self.mask_iou is None else self.mask_iou, gaps.mask.iou)
+        if gaps.keypoints is not None:
+            furthest = float(gaps.keypoints[:, :2].max())
+            self.keypoint_pixels = max(self.keypoint_pixels or 0, furthest)
+
+
+class ImageOutcomes(NamedTuple):
+    image: Path
+    outcomes: list[Outcome]
+    counts: Counter[Kind]
+
+    @property
+    def severity(self) -> tuple[int, int]:
+        return sum(self.counts[kind] for kind in DIFFERENCES), self.counts[Kind.NEAR_TIE]
+
+
+class Comparison:
+    """Adds up images as they come, and keeps the objects of only the worst ones."""
+
+    def __init__(self, tolerance: Tolerance = EXACT, may_lack_extras: bool = False) -> None:
+        """`may_lack_extras` excuses a found side without masks, as a recording may well be."""
+        self.tolerance, self._may_lack_extras = tolerance, may_lack_extras
+        self.only_expected, self.only_found = set[str](), set[str]()
+        """The extras that one side gives and the other does not."""
+        self.images = 0
+        self.by_class = defaultdict[str, Counter[Kind]](Counter)
+        self.largest = LargestDifferences()
+        self.worst: list[ImageOutcomes] = []
+        self.unanswered: list[Path] = []
+        """The images that only one side has an answer for."""
+
+    def add(self, image: Path, expected: Answer, found: Answer) -> None:
+        self.images += 1
+        if expected.detections and found.detections:
+            self.only_expected |= expected.extras - found.extras
+            self.only_found |= found.extras - expected.extras
+        outcomes = outcomes_of(expected, found, self.tolerance)
+        for outcome in outcomes:
+            self.by_class[outcome.label][outcome.kind] += 1
+            if outcome.gaps:
+                self.largest.include(outcome.gaps)
+        result = ImageOutcomes(image, outcomes, Counter(outcome.kind for outcome in outcomes))
+        if any(result.severity):
+            ranked = sorted([*self.worst, result], key=lambda one: one.severity, reverse=True)
+            self.worst = ranked[:_MAX_WORST_IMAGES]
+
+    @property
+    def counts(self) -> Counter[Kind]:
+        return sum(self.by_class.values(), Counter())
+
+    @property
+    def objects(self) -> int:
+        """Those that could be compared, which leaves out any at a threshold."""
+        return self.counts.total() - self.counts[Kind.AT_THRESHOLD]
+
+    @property
+    def has_too_many_ties(self) -> bool:
+        """One moved box looks like a near tie. Many mean that the sides place boxes differently."""
+        ties, matched = self.counts[Kind.NEAR_TIE], self.counts[Kind.MATCHED]
+        share = MAX_SHARE_OF_NEAR_TIES + self.tolerance.share_of_objects
+        if ties > min(matched / 2, max(_TIES_BY_CHANCE, share * self.objects)):
+            return True
+        # Each class has its own box regression, so a rare one can be wrong alone.
+        return any(
+            counts[Kind.NEAR_TIE] > max(_TIES_BY_CHANCE, counts[Kind.MATCHED] / 2)
+            for counts in self.by_class.values()
+        )
+
+    @property
+    def has_lost_extras(self) -> bool:
+        return bool(self.only_expected) and not self._may_lack_extras
+
+    @property
+    def differences(self) -> int:
+        ties = self.counts[Kind.NEAR_TIE] if self.has_too_many_ties else 0
+        return ties + sum(self.counts[kind] for kind in DIFFERENCES)
+
+    @property
+    def agrees(self) -> bool:
+        """Two empty answers prove nothing, so they do not agree."""
+        is_close = self.differences <= self.tolerance.share_of_objects * self.objects
+        return is_close and self.objects > 0 and not (self.unanswered or self.has_lost_extras)

@@ -1,0 +1,101 @@
+"""Runs one plan on the trial's images, and times it. This is the trial process's work."""
+
+import io
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from roiserve.core.images import DecodedImage, RowLimit
+from roiserve.core.instances import Instances
+from roiserve.engines.autotune.parity import MIN_SCORE, ROWS_WITH_EXTRAS
+from roiserve.engines.autotune.selection import Measurement
+from roiserve.engines.autotune.self_check import check_fusion, check_kernels, use_tuned_kernels
+from roiserve.engines.device_errors import translate_device_errors
+from roiserve.engines.engine import DTYPES, Engine
+from roiserve.engines.hardware import release_memory
+from roiserve.engines.plan import Plan
+from roiserve.engines.pytorch.cpu import CpuEngine
+from roiserve.engines.pytorch.cuda import CudaEngine
+from roiserve.images.decoder import decode
+from roiserve.images.size_policy import SizePolicy
+from roiserve.store.folder import Model, ModelFolder, open_folder
+
+_IMAGES = sorted((Path(__file__).parent / "sample_images").glob("*.jpg"))
+_UPRIGHT_CROP = (80, 0, 305, 300)
+_MAX_ROUNDS, _SECONDS_TO_TIME = 10, 2.0
+
+
+def answers_on_cpu(path: Path) -> list[Instances]:
+    """What the model finds in each image in float32: the answers that a GPU has to give."""
+    engine = CpuEngine(load_with_low_threshold(path), Plan())
+    return [engine.run([image]).instances[0] for image in decode_images(engine.sizing)]
+
+
+def measure(path: Path, device: torch.device, plan: Plan) -> Measurement:
+    """Raises if the kernels that the plan uses disagree with the CPU's."""
+    torch.cuda.set_device(device)
+    release_memory()
+    use_tuned_kernels(plan.tuned_kernels)
+    model = load_with_low_threshold(path)
+    with translate_device_errors(device):
+        check_kernels(device, model.spec.family)
+        if plan.fusion:
+            check_fusion(device, DTYPES[plan.precision])
+    return measure_engine(CudaEngine(model, device, plan))
+
+
+def load_with_low_threshold(path: Path) -> Model:
+    spec = open_folder(str(path)).spec
+    thresholds = spec.thresholds.model_copy(update={"min_score": MIN_SCORE})
+    return ModelFolder(path, spec.model_copy(update={"thresholds": thresholds})).load()
+
+
+def decode_images(sizing: SizePolicy) -> list[DecodedImage]:
+    """Images of one size, and last an upright crop, which most models put on another canvas."""
+    with Image.open(_IMAGES[0]) as first:
+        first.crop(_UPRIGHT_CROP).save(upright := io.BytesIO(), "BMP")
+    files = [*(path.read_bytes() for path in _IMAGES), upright.getvalue()]
+    row_limit = RowLimit(max_rows=ROWS_WITH_EXTRAS)
+    return [replace(decode(file, sizing), row_limit=row_limit) for file in files]
+
+
+def measure_engine(engine: Engine) -> Measurement:
+    """Runs the largest batch, in which the images repeat, and then the upright image alone."""
+    images = decode_images(engine.sizing)
+    *level, upright = range(len(images))
+    answers: list[tuple[int, Instances]] = []
+    seconds, planned_size = [], engine.plan.batch_size
+    for numbers in (list(islice(cycle(level), engine.plan.batch_size)), [upright]):
+        numbers = numbers[: _prepare_largest(engine, images[numbers[0]], len(numbers))]
+        batch = [images[number] for number in numbers]
+        seconds.append((len(batch), _least_seconds(engine, batch)))
+        answers += zip(numbers, engine.run(batch).instances, strict=True)
+    return Measurement(answers, seconds, engine.plan.batch_size < planned_size)
+
+
+def _prepare_largest(engine: Engine, image: DecodedImage, count: int) -> int:
+    """Prepares a batch of `count`, or the largest that fits, and returns its size.
+
+    Its pixels are blank, so a graph that remembered its input would be caught.
+    """
+    blank = replace(image, pixels=image.pixels * 0)
+    while True:
+        batch_size = engine.plan.batch_size
+        count = min(count, batch_size)
+        engine.prepare([blank] * count)
+        if engine.plan.batch_size == batch_size:
+            return count
+
+
+def _least_seconds(engine: Engine, batch: Sequence[DecodedImage]) -> float:
+    times: list[float] = []
+    while len(times) < _MAX_ROUNDS and sum(times[1:]) < _SECONDS_TO_TIME:
+        started = time.perf_counter()
+        engine.run(batch)
+        times.append(time.perf_counter() - started)
+    return min(times)

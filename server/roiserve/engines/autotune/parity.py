@@ -1,0 +1,63 @@
+"""Whether a GPU's answer for an image is the CPU's, as far as `fp16` lets one tell."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roiserve.comparison.matcher import Tolerance, pair_up
+from roiserve.core.instances import KEYPOINTS, Instances
+
+MIN_SCORE = 1e-9
+"""The threshold in a trial. A model may know nothing in its images, and score them very low."""
+_BOXES_TO_COMPARE = 20
+ROWS_WITH_EXTRAS = 10
+"""The objects whose masks and keypoints are compared. A CPU is slow at those."""
+_TOLERANCE = Tolerance(score=0, share_of_score=0.15, pixels=1, share_of_side=0.06)
+_MAX_RELATIVE_ERROR_OF_EXTRAS = 0.1
+# Rounding can decide a near tie either way, in NMS or between a heatmap's peaks.
+_MIN_AGREEING_SHARE = 0.75
+
+
+def disagreement(expected: Instances, found: Instances) -> str | None:
+    """How the best objects of the two answers differ, in words, or None if they agree."""
+    same = pair_up(expected, found, _TOLERANCE).same
+    for side, instances in enumerate((expected, found)):
+        paired_rows = {pair[side] for pair in same}
+        is_clear_of_threshold = instances.scores[:_BOXES_TO_COMPARE] > 2 * MIN_SCORE
+        best_rows = np.flatnonzero(is_clear_of_threshold).tolist()
+        if fault := _too_few("best boxes", [row in paired_rows for row in best_rows]):
+            return fault
+
+    described = [pair for pair in same if max(pair) < ROWS_WITH_EXTRAS]
+    if expected.extras and len(expected) and not described:
+        return f"none of its best {ROWS_WITH_EXTRAS} boxes is among the CPU's"
+    rows, partners = np.array(described, dtype=int).reshape(-1, 2).T
+    for name, values in expected.extras.items():
+        pair = values[rows], found.extras[name][partners]
+        agrees = _are_near(*pair, expected.boxes[rows]) if name == KEYPOINTS else _are_alike(*pair)
+        if fault := _too_few(name, agrees.ravel().tolist()):
+            return fault
+    return None
+
+
+def _too_few(what: str, agrees: Sequence[bool]) -> str | None:
+    if sum(agrees) >= _MIN_AGREEING_SHARE * len(agrees):
+        return None
+    return f"only {sum(agrees) / len(agrees):.0%} of its {what} match the CPU's"
+
+
+def _are_near(
+    expected: NDArray[np.float32], found: NDArray[np.float32], boxes: NDArray[np.float32]
+) -> NDArray[np.bool_]:
+    """For keypoints [M, J, 3] in boxes [M, 4], whether each is in its place: [M, J]."""
+    sides = boxes[:, None, 2:] - boxes[:, None, :2]
+    max_offsets = np.maximum(_TOLERANCE.pixels, _TOLERANCE.share_of_side * sides)
+    return np.asarray((np.abs(found - expected)[..., :2] <= max_offsets).all(-1))
+
+
+def _are_alike(expected: NDArray[np.float32], found: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Compares each object's values, and not masks made of them, since those may both be empty."""
+    axes = tuple(range(1, expected.ndim))
+    error, size = (np.sqrt(np.square(one).sum(axes)) for one in (found - expected, expected))
+    return np.asarray(error <= _MAX_RELATIVE_ERROR_OF_EXTRAS * size)

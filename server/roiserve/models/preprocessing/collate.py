@@ -1,0 +1,86 @@
+"""Turns decoded images into the padded batch that a detector takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from roiserve.core.images import DecodedImage, Size
+from roiserve.images.interpolation import taps_for
+from roiserve.models.detector import ImageBatch
+from roiserve.models.preprocessing.nvjpeg import Pixels, pixels_of
+from roiserve.spec import AnyPreprocessing
+from roiserve_ops._resizing import Arithmetic, Axis, Source, Staged, resize_batch_, stage
+
+_CPU = torch.device("cpu")
+_ARITHMETICS = {
+    "roiserve": Arithmetic.FLOAT,
+    "torchvision": Arithmetic.FLOAT,
+    "detectron2": Arithmetic.PILLOW,
+    "mmdetection": Arithmetic.OPENCV,
+}
+
+
+class Collator:
+    """Resizes, normalises and pads images of one canvas, with one upload and one kernel."""
+
+    def __init__(
+        self,
+        settings: AnyPreprocessing,
+        device: torch.device = _CPU,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._settings, self._device, self._dtype = settings, device, dtype
+        self._resizing = settings.sizing.resizing
+
+    def __call__(self, images: Sequence[DecodedImage]) -> ImageBatch:
+        return self.resize(self.upload(images, pixels_of(images, self._device)), images[0].canvas)
+
+    def upload(self, images: Sequence[DecodedImage], pixels: Sequence[Pixels]) -> Staged:
+        """Copies the images' pixels to the device. This may overlap with the batch before."""
+        sources = [self._source(image, own) for image, own in zip(images, pixels, strict=True)]
+        extras: list[NDArray[Any]] = [np.array([image.resized for image in images], np.float32)]
+        if (wanted := _wanted_classes(images)) is not None:
+            extras.append(wanted)
+        return stage(sources, _ARITHMETICS[self._resizing], extras, self._device)
+
+    def resize(self, staged: Staged, canvas: Size, out: Tensor | None = None) -> ImageBatch:
+        """Resizes uploaded images onto the canvas, which is `out` if that is given."""
+        if out is None:
+            shape = (staged.images, *canvas, 3)
+            out = torch.empty(shape, dtype=self._dtype, device=self._device).permute(0, 3, 1, 2)
+        settings = self._settings
+        resize_batch_(out, staged, settings.mean, settings.std, settings.border or 0.0)
+        return ImageBatch(out, *staged.extras)
+
+    def _source(self, image: DecodedImage, pixels: Pixels) -> Source:
+        is_centred = self._settings.border is not None
+        down, across = (
+            Axis(*taps_for(self._resizing, before, after), (room - after) // 2 if is_centred else 0)
+            for before, after, room in zip(
+                pixels.shape[:2], image.resized, image.canvas, strict=True
+            )
+        )
+        return Source(pixels, down, across)
+
+
+def _wanted_classes(images: Sequence[DecodedImage]) -> NDArray[np.bool_] | None:
+    """The images' class filters as bool [N, classes], or None if no image has one."""
+    filters = [image.wanted for image in images if image.wanted is not None]
+    if not filters:
+        return None
+    every_class = np.ones_like(filters[0])
+    return np.stack([every_class if image.wanted is None else image.wanted for image in images])
+
+
+def with_row_limits(batch: ImageBatch, images: Sequence[DecodedImage]) -> ImageBatch:
+    """Lets a detector skip the masks and keypoints that nobody has asked for."""
+    return batch._replace(row_limits=row_limits_of(images).to(batch.sizes.device))
+
+
+def row_limits_of(images: Sequence[DecodedImage]) -> Tensor:
+    """Each image's `RowLimit`, as float32 [N, 2] on the host."""
+    return torch.tensor([image.row_limit for image in images], dtype=torch.float32)

@@ -1,0 +1,89 @@
+"""Foreign pages and host names are refused, and allowed sites get CORS."""
+
+import pytest
+
+from roiserve.api.origins import origins_of, parse_origin
+from roiserve.app import listening_from
+from roiserve.core.errors import RoiserveError
+from roiserve.settings import Settings
+from testing.server_process import http_client
+from testing.server_thread import image, scene
+
+SITE, STRANGER = "https://app.example", "https://stranger.example"
+
+
+@pytest.fixture(scope="module", params=[0, 1], ids=["one process", "a front end"])
+def s(request):
+    settings = Settings(port=0, metrics_port=0, http_port=0, allow_origin=[f"{SITE}/"])
+    with (
+        scene(listening=listening_from(settings), front_ends=request.param, open_gate=True) as s,
+        http_client(s.server.http_url) as s.http,
+    ):
+        yield s
+
+
+def test_who_may_post(s):
+    refused = [
+        {"origin": STRANGER},
+        {"origin": "null"},
+        {"origin": "http://127.0.0.1:1", "sec-fetch-site": "same-site"},
+        {"origin": f"{SITE}.stranger.example"},
+        {"origin": SITE.replace("https", "http")},
+        {"host": "stranger.example:8051"},
+        {"host": "localhost.stranger.example"},
+        {"host": "a.example", "origin": "http://a.example", "sec-fetch-site": "same-origin"},
+    ]
+    admitted = [
+        {},
+        {"origin": s.server.http_url.rstrip("/")},
+        {"origin": "https://proxy.example", "sec-fetch-site": "same-origin"},
+        {"origin": SITE},
+        *({"host": host} for host in ("LocalHost:1", "[::1]:1", "a.localhost", "app.example")),
+    ]
+    for headers in [*refused, *admitted]:
+        response = s.http.post("v1/detect", content=image(130), headers=headers)
+        assert response.status_code == (403 if headers in refused else 200), headers
+        if headers in refused:
+            assert "--allow-origin" in response.json()["error"]
+            assert "access-control-allow-origin" not in response.headers
+    wanted = {"reason": "foreign_origin"}
+    assert s.server.metric("roiserve_refusals_total", **wanted) >= len(refused)
+
+
+def test_a_foreign_name_reads_nothing_but_the_probes(s):
+    with http_client(s.server.metrics_url.removesuffix("metrics")) as metrics:
+        asked = [(s.http, "v1/models"), (s.http, ""), (metrics, "metrics"), (metrics, "livez")]
+        replies = [http.get(path, headers={"host": "stranger.example"}) for http, path in asked]
+    assert [reply.status_code for reply in replies] == [403, 403, 403, 200]
+
+
+def test_an_allowed_site_gets_cors_on_preflights_results_and_errors(s):
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "authorization",
+    }
+    preflight = s.http.options("v1/detect", headers={"origin": SITE} | asking)
+    assert preflight.headers["access-control-allow-headers"] == "authorization"
+    posts = [s.http.post("v1/detect", content=x, headers={"origin": SITE}) for x in (image(9), b"")]
+    for response, status in zip([preflight, *posts], [200, 200, 400], strict=True):
+        assert response.status_code == status
+        assert response.headers["access-control-allow-origin"] == SITE
+    assert "x-request-id" in posts[0].headers["access-control-expose-headers"]
+    assert s.http.options("v1/detect", headers={"origin": STRANGER} | asking).status_code == 403
+
+
+def test_any_name_will_do_off_loopback_or_with_tokens_but_no_foreign_page():
+    for address, has_tokens in [("0.0.0.0", False), ("127.0.0.1", True)]:
+        origins = origins_of([], address, address, has_tokens)
+        assert origins.refusal("roiserve:8051", "http://roiserve:8051", "") is None
+        assert origins.refusal("roiserve:8051", STRANGER, "")
+    assert origins_of([], "MyBox", "127.0.1.1", False).refusal("mybox:8051", "", "") is None
+
+
+def test_a_site_is_spelt_as_browsers_do_or_refused():
+    assert parse_origin("HTTPS://App.Example:443/") == SITE
+    assert parse_origin("http://[::1]:3000") == "http://[::1]:3000"
+    assert parse_origin("https://bücher.example") == "https://xn--bcher-kva.example"
+    for url in ("*", "null", "app.example", "localhost:3000", f"{SITE}/page", "https://*.example"):
+        with pytest.raises(RoiserveError, match="--allow-origin takes one site"):
+            parse_origin(url)

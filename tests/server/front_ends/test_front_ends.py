@@ -1,0 +1,356 @@
+"""A server of several processes keeps the promises of one."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+
+from roiserve.api.ports import PortSettings
+from roiserve.api.security import Tokens
+from roiserve.app import default_front_ends
+from roiserve.core.errors import QueueFullError
+from roiserve.engines.model_sources import named_source
+from roiserve.engines.plan import PlanOptions
+from roiserve.front_ends.arena import Arena, create_arena
+from roiserve.service.admission import Admission
+from roiserve.service.shared_counters import SharedCounters
+from roiserve.system.shared_memory import create_shared_file
+from roiserve_client import Client
+from roiserve_client.embedding import SERVICE, messages
+from testing.fake_engine import BREAKS_THE_DEVICE, BREAKS_THE_MODEL, NEVER_FITS, StandIn
+from testing.seeded import encode, photo
+from testing.server_process import (
+    PATIENCE,
+    STAND_IN,
+    assert_same_detections,
+    http_client,
+    roiserve,
+    running_server,
+    wait_until,
+)
+from testing.server_thread import fails, health_of, image, in_loop, scene
+
+OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
+
+
+def call_on(channel, width=130, timeout=None):
+    method = channel.unary_unary(
+        f"/{SERVICE}/Detect",
+        messages.DetectRequest.SerializeToString,
+        messages.DetectResponse.FromString,
+    )
+    return method.future(messages.DetectRequest(image=image(width)), timeout)
+
+
+def channel_to_each(address, count=2):
+    channels = {}
+    while len(channels) < count:
+        channel = grpc.insecure_channel(address, OWN_CONNECTION)
+        channels.setdefault(call_on(channel).result().front_end, channel)
+    return [channels[number] for number in range(count)]
+
+
+def children_of(pid):
+    listings = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for listing in listings for child in listing.read_text().split()]
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+    except OSError:
+        return True
+
+
+@pytest.fixture(scope="module")
+def two():
+    with scene(StandIn(), open_gate=True, front_ends=2, requests=16) as s:
+        s.channels = channel_to_each(s.server.address)
+        yield s
+
+
+@pytest.fixture
+def s(two):
+    two.model.batches.clear()
+    yield two
+    two.model.gate.set()
+    wait_until(lambda: two.server.metric("roiserve_admitted_bytes") == 0)
+
+
+def test_answers_are_those_of_one_process_masks_and_tiles_included(folder_of):
+    source = named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))
+    asked = [
+        (encode(photo(260, 180)), {}),
+        (encode(photo(900, 700)), {"labels": ["red"], "max_boxes": 3}),
+        (encode(photo(260, 180)), {"tile": 200, "boxes_only": True, "max_boxes": 5}),
+    ]
+    answers = []
+    for front_ends in (0, 1):
+        with scene(source, front_ends=front_ends) as s, http_client(s.server.http_url) as http:
+            answers.append([s.client.detect(x, min_score=0.05, **more) for x, more in asked])
+            assert http.post("v1/detect?min_score=0.05", content=asked[0][0]).json()["detections"]
+    for alone, apart in zip(*answers, strict=True):
+        assert alone.detections
+        assert_same_detections(apart.detections, alone.detections)
+        assert apart.timings.keys() == alone.timings.keys()
+    assert answers[0][0] == answers[1][0]
+
+
+def test_front_ends_fill_one_batch_take_turns_and_share_one_set_of_metrics(s):
+    s.model.gate.clear()
+    answered = s.server.metric("roiserve_requests_total", code="OK")
+    calls = [call_on(s.channels[0], 130)]
+    wait_until(lambda: s.model.batches)
+    calls += [call_on(s.channels[0], 130) for _ in range(6)]
+    wait_until(lambda: len(s.scheduler.models["gated"].queue) == 6)
+    calls.append(call_on(s.channels[1], 131))
+    wait_until(lambda: len(s.scheduler.models["gated"].queue) == 7)
+    assert s.server.metric("roiserve_queue_depth") == 7
+    assert s.server.metric("roiserve_requests_in_flight") == 8
+    s.model.gate.set()
+    assert [call.result().width for call in calls] == [130] * 7 + [131]
+    assert sorted(s.model.batches[1]) == [130, 130, 131]
+    assert s.server.metric("roiserve_requests_total", code="OK") == answered + 8
+    assert s.server.scrape().count("\nprocess_start_time_seconds ") == 1
+
+
+def test_the_queues_limit_is_for_the_whole_server_and_no_front_end_takes_it_all(s):
+    s.model.gate.clear()
+    calls = []
+    for channel, refused in zip(s.channels, (6, 24), strict=True):
+        calls.extend(call_on(channel) for _ in range(20))
+        wait_until(lambda refused=refused: sum(call.done() for call in calls) == refused)
+    assert s.server.metric("roiserve_requests_in_flight") == 16
+    s.model.gate.set()
+    codes = Counter(call.code().name for call in calls)
+    assert codes == {"OK": 16, "RESOURCE_EXHAUSTED": 24}
+
+
+def test_failures_and_cancellations_cross_over(s):
+    with fails("INTERNAL", "the server's log has the cause"):
+        s.client.detect(image(BREAKS_THE_MODEL))
+    with fails("RESOURCE_EXHAUSTED", "even for this image alone"):
+        s.client.detect(image(NEVER_FITS))
+    s.model.gate.clear()
+    s.model.batches.clear()
+    running = call_on(s.channels[0], 130)
+    wait_until(lambda: s.model.batches)
+    waiting, queue = call_on(s.channels[1], 131), s.scheduler.models["gated"].queue
+    wait_until(lambda: len(queue) == 1)
+    assert call_on(s.channels[1], 132, timeout=0.2).code().name == "DEADLINE_EXCEEDED"
+    running.cancel()
+    waiting.cancel()
+    wait_until(lambda: len(queue) == 0)
+    s.model.gate.set()
+    assert s.client.detect(image(133)).width == 133
+    assert s.model.batches == [[130], [133]]
+
+
+def test_one_busy_client_reaches_every_front_end_as_one_caller(s, either_client):
+    with either_client(s.server.address) as client, ThreadPoolExecutor(8) as callers:
+        for _ in range(3):
+            client.detect(image(130))
+        pool = getattr(client, "_client", client)._pool
+        assert len(pool._channels) == 1
+        assert len(list(callers.map(client.detect, [image(130)] * 200))) == 200
+        assert {one.front_end for one in pool._channels} == {0, 1}
+
+        s.model.gate.clear()
+        calls = [callers.submit(client.detect, image(130)) for _ in range(8)]
+        queue = s.scheduler.models["gated"].queue
+        wait_until(lambda: len(queue) + s.scheduler.images_in_engine("gated") == 8)
+        assert len({job.caller for job in queue._waiting}) == 1
+        assert sorted(filter(None, pool._calls.values())) == [4, 4]
+        s.model.gate.set()
+        assert all(call.result() for call in calls)
+
+
+def test_a_reload_reaches_every_front_end_and_frees_the_old_version(s):
+    served = s.scheduler.models["gated"]
+    s.model.version += 1
+    in_loop(s.scheduler.life_cycle.reload()).result(PATIENCE)
+    assert [call_on(one).result().model_digest for one in s.channels] == [str(s.model.version)] * 2
+    assert list(served.versions) == [served.current.version.number]
+
+
+def test_a_front_end_that_dies_is_replaced_and_leaks_nothing(s):
+    def descriptors():
+        links = (Path("/proc/self/fd", name) for name in os.listdir("/proc/self/fd"))  # noqa: PTH208
+        return sum("roiserve-pixels" in str(link.resolve()) for link in links)
+
+    answered, held = s.server.metric("roiserve_requests_total", code="OK"), descriptors()
+    s.model.gate.clear()
+    lost, kept = [call_on(s.channels[0]) for _ in range(5)], call_on(s.channels[1], 131)
+    wait_until(lambda: s.server.metric("roiserve_requests_in_flight") == 6 and s.model.batches)
+    s.front_ends._handles[0].process.kill()
+    assert {call.code().name for call in lost} == {"UNAVAILABLE"}
+    wait_until(lambda: s.server.metric("roiserve_front_end_restarts_total") == 1)
+    assert s.front_ends.in_flight == 1
+    s.model.gate.set()
+    assert kept.result().width == 131
+    assert s.server.metric("roiserve_requests_total", code="OK") == answered + 1
+
+    wait_until(lambda: s.server.metric("roiserve_front_ends") == 2)
+    s.channels = channel_to_each(s.server.address)
+    assert descriptors() == held > 0
+    assert s.scheduler.models["gated"].holders == 2
+
+
+def test_models_come_and_go_and_tokens_change(tmp_path):
+    found, file = [StandIn("guest")], tmp_path / "tokens"
+    file.write_text("first")
+    listening = PortSettings(tokens=Tokens(file))
+    with scene(open_gate=True, front_ends=1, find_sources=lambda: found, listening=listening) as s:
+        with fails("UNAUTHENTICATED"):
+            s.client.list_models()
+        file.write_text("second")
+        listening.tokens.reload()
+
+        async def tell():
+            s.front_ends.use_tokens(listening.tokens)
+
+        in_loop(tell()).result()
+        found[0].gate.set()
+        with Client(s.server.address, token="second") as client:
+            s.server.scrape()  # which comes back only after the tokens have arrived
+            assert client.detect(image(130), "guest").model == "guest"
+            found.clear()
+            in_loop(s.scheduler.life_cycle.reload()).result(PATIENCE)
+            assert [model.name for model in client.list_models()] == ["gated"]
+            assert "guest" not in s.server.scrape()
+
+
+def test_the_command_drains_and_its_front_ends_have_no_pytorch(tmp_path):
+    gate, flags = tmp_path / "gate", ("x", "--front-ends=2", "--http-port=0")
+    with (
+        running_server(*flags, program=STAND_IN, GATE=str(gate)) as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        children = children_of(server.process.pid)
+        assert len(children) == 2
+        for child in children:
+            maps = Path(f"/proc/{child}/maps").read_text()
+            assert ("roiserve-pixels" in maps, "libtorch" in maps, "/dev/shm" in maps) == (1, 0, 0)
+        port = server.address.rpartition(":")[2]
+        for flag in ("--front-ends=0", "--front-ends=1"):
+            second = roiserve("serve", f"--port={port}", "--metrics-port=0", flag)
+            assert f"cannot listen on {server.address}" in second.stderr
+
+        assert health_of(channel) == "SERVING"
+        call = call_on(channel)
+        wait_until(lambda: server.metric("roiserve_requests_in_flight") == 1)
+        for pid in (server.process.pid, *children):  # as systemd does
+            os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: server.http_status("/readyz") == 503)
+        gate.touch()
+        assert call.result().width == 130
+        assert server.process.wait(PATIENCE) == 0
+    assert all(map(has_ended, children))
+
+
+@pytest.mark.parametrize(("ending", "status"), [("killed", -signal.SIGKILL), ("device", 1)])
+def test_a_dead_scheduler_ends_the_server(ending, status):
+    with running_server("x", "--front-ends=1", program=STAND_IN, status=status) as server:
+        (child,) = children_of(server.process.pid)
+        if ending == "killed":
+            server.process.kill()
+        else:
+            with Client(server.address, retry_for=0) as client, fails("UNAVAILABLE", "has failed"):
+                client.detect(image(BREAKS_THE_DEVICE))
+        server.process.wait(PATIENCE)
+        wait_until(lambda: has_ended(child))
+
+
+def test_a_front_end_that_hangs_is_replaced(monkeypatch):
+    with scene(open_gate=True, front_ends=1) as s:
+        member = s.front_ends._handles[0]
+        member.process.send_signal(signal.SIGSTOP)
+        with monkeypatch.context() as patch:
+            patch.setattr("roiserve.front_ends.supervisor._SILENT_TICKS", 1)
+            wait_until(lambda: member.process.returncode is not None)
+        with Client(s.server.address, retry_for=PATIENCE) as client:
+            assert client.detect(image(130)).width == 130
+
+
+def test_the_server_is_unready_until_a_replacement_can_open_its_ports():
+    with scene(open_gate=True, front_ends=1) as s, socket.create_server(("127.0.0.1", 0)) as taken:
+        settings, health = s.front_ends._settings, s.scheduler.health
+        s.front_ends._settings = replace(settings, port=taken.getsockname()[1])
+        s.front_ends._handles[0].process.kill()
+        wait_until(lambda: s.server.metric("roiserve_front_end_restarts_total") >= 2)
+        assert (health.is_ready(), s.server.metric("roiserve_front_ends")) == (False, 0)
+        s.front_ends._settings = settings
+        wait_until(health.is_ready)
+        with Client(s.server.address, retry_for=PATIENCE) as client:
+            assert client.detect(image(130)).width == 130
+
+
+def test_shared_memory_is_made_without_the_call_that_condas_python_lacks(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    for descriptor in (create_arena(1 << 20), SharedCounters.create(2).descriptor):
+        assert os.pread(descriptor, 4, 0) == bytes(4)
+        assert not os.get_inheritable(descriptor)
+        os.close(descriptor)
+
+
+def test_shared_memory_that_cannot_be_made_gives_the_systems_reason():
+    with pytest.raises(OSError, match="Invalid argument"):
+        create_shared_file("a label that is too long " * 20, 1)
+
+
+def test_an_arena_keeps_its_images_apart_and_gets_all_its_room_back():
+    descriptor, random = create_arena(1 << 20), np.random.default_rng(0)
+    arena, stored = Arena(descriptor), {}
+    for _ in range(500):
+        if stored and random.random() < 0.45:
+            offset = int(random.choice(list(stored)))
+            pixels = stored.pop(offset)
+            assert os.pread(descriptor, pixels.nbytes, offset) == pixels.tobytes()
+            arena.free(offset)
+        elif sum(one.nbytes for one in stored.values()) < 200_000:
+            pixels = random.integers(256, size=random.integers(1, 30_000), dtype=np.uint8)
+            stored[arena.store(pixels)] = pixels
+    with pytest.raises(QueueFullError):
+        arena.store(np.zeros(1 << 20, np.uint8))
+    for offset in stored:
+        arena.free(offset)
+    assert arena.store(np.zeros(1 << 20, np.uint8)) == 0
+
+
+def test_front_ends_never_admit_more_than_the_limits_together():
+    async def admit_at_random():
+        counters, random = SharedCounters.create(3), np.random.default_rng(0)
+        counters.give_slot("model")
+        lanes, places = [], []
+        for number in range(3):
+            own = SharedCounters(counters.descriptor, 3, number)
+            own.slots = counters.slots
+            lanes.append(Admission(24, 1000, own.share_of("model")))
+        fullest = 0
+        for caller in range(2000):
+            if places and random.random() < 0.3:
+                lane, place = places.pop(random.integers(len(places)))
+                lane.release(place)
+            lane = lanes[random.choice(3, p=[0.8, 0.15, 0.05])]
+            with suppress(QueueFullError):
+                places.append((lane, lane.admit(caller, int(random.integers(1, 80)), 1)))
+            assert counters.total_requests() == len(places) <= 24
+            assert sum(lane.bytes for lane in lanes) <= 1000
+            fullest = max(fullest, len(places))
+        return fullest
+
+    assert asyncio.run(admit_at_random()) == 24
+
+
+def test_the_default_follows_the_device_and_the_cores():
+    counts = [default_front_ends("cuda", cores) for cores in (2, 4, 9, 16, 96)]
+    assert (default_front_ends("cpu", 96), counts) == (0, [0, 2, 4, 8, 8])

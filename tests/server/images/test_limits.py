@@ -1,0 +1,219 @@
+"""Images that are cheap to send are refused by a limit, or else hold up no other."""
+
+import asyncio
+import io
+import math
+import threading
+import tracemalloc
+import zlib
+from contextlib import closing, suppress
+from types import SimpleNamespace
+
+import imagecodecs
+import numpy as np
+import pytest
+from PIL import Image
+from prometheus_client import Counter
+
+from roiserve.core.errors import DeviceFailure, ImageError
+from roiserve.images import decoder
+from roiserve.images.decoder import decode_whole
+from roiserve.images.loader import OpenedImage
+from roiserve.images.readers import FORMATS
+from roiserve.scheduler.worker import Worker
+from roiserve.service import decoders
+from roiserve.system import threads
+from testing import costly_images as costly
+from testing.seeded import encode, photo
+from testing.server_process import PATIENCE, wait_until
+from testing.server_thread import image, scene
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (costly.repeated_scans, "more than 100 scans"),
+        (costly.empty_segments, "more than 4,096 segments"),
+        (costly.empty_png_chunks, "more than 100,000 chunks"),
+        (costly.empty_webp_chunks, "more than 100,000 chunks"),
+        (costly.long_gif_comment, "more than 100,000 blocks"),
+        (costly.empty_bmp_rows, "more than 4,000,000 pixels"),
+        (costly.huge_tile, "3,600,000,000 bytes of samples"),
+        (costly.many_bands, "bytes of samples"),
+        (costly.many_strips, "more than 100,000 strips"),
+        (costly.strips_that_share_bytes, "more bytes than the file"),
+        (costly.many_pages, "more than 10,000 directories"),
+        (costly.shared_tiff_values, "twice the file's bytes"),
+    ],
+)
+def test_a_file_over_a_limit_is_refused_before_any_pixel_is_decoded(build, cause):
+    with pytest.raises(ImageError, match=cause):
+        OpenedImage(build())
+
+
+def test_scans_are_counted_as_a_decoder_meets_them():
+    jpeg = costly.repeated_scans(200, side=64)
+    second_scan = jpeg.index(b"\xff\xda", jpeg.index(b"\xff\xda") + 2)
+    for disguise in (b"\xff\xfe\x00\x04\xff\xd9", b"\xff\x02\xff\xff", b"\xff" * 600_000):
+        with pytest.raises(ImageError, match="more than 100 scans"):
+            OpenedImage(jpeg[:second_scan] + disguise + jpeg[second_scan:])
+    with_a_clip = costly.repeated_scans(0, side=64) + b"\xff\xda\x00\x02" * 500
+    assert decode_whole(with_a_clip).size == (64, 64)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF"])
+def test_exif_tags_are_never_loaded(format):
+    data = costly.shared_exif_values(format)
+    assert peak_bytes(lambda: decode_whole(data)) < 20 * len(data)
+
+
+def test_a_png_s_metadata_is_never_inflated(monkeypatch):
+    data = costly.inflating_png_profiles()
+    monkeypatch.delattr(zlib, "decompressobj")
+    assert decode_whole(data).getpixel((0, 0)) == (0, 128, 128)
+
+
+@pytest.mark.parametrize(
+    ("compression", "encoder"),
+    [
+        (7, imagecodecs.jpeg8_encode),
+        (50001, lambda grey: imagecodecs.webp_encode(np.dstack([grey] * 3), level=0)),
+        (50002, lambda grey: imagecodecs.jpegxl_encode(grey, effort=1)),
+        (34887, imagecodecs.lerc_encode),
+        (34887, zlib.compress),
+        (34887, imagecodecs.zstd_encode),
+        (8, zlib.compress),
+        (50000, imagecodecs.zstd_encode),
+    ],
+)
+def test_a_tile_cannot_decode_to_more_than_its_tags_say(compression, encoder):
+    def refused():
+        with pytest.raises(ImageError, match="damaged"):
+            decode_whole(data)
+
+    data = costly.one_tile(bytes(encoder(np.zeros((2000, 2000), np.uint8))), compression)
+    refused()  # for its imports
+    assert peak_bytes(refused) < 1_000_000
+
+
+def test_a_large_tile_counts_as_the_pixels_that_it_holds():
+    opened = OpenedImage(costly.one_tile(zlib.compress(bytes(16)), compression=8, side=8000))
+    assert opened.pixels_to_decode == 8000 * 8000 // 4
+
+
+def damaged_files():
+    yield costly.damaged_fax(rows=500)
+    random, picture = np.random.default_rng(0), photo(96, 64)
+    compressions = ("tiff_lzw", "jpeg", "tiff_adobe_deflate")
+    files = [encode(picture, format) for format in FORMATS]
+    files += [encode(picture, "TIFF", compression=one) for one in compressions]
+    files += [encode(picture.convert("1"), "TIFF", compression="group4")]
+    files += [imagecodecs.png_encode(np.asarray(picture) * np.uint16(257))]
+    for file in files:
+        for _ in range(15):
+            data = np.frombuffer(file, np.uint8).copy()
+            data[random.integers(20, len(data), size=4)] ^= 0x10
+            yield data.tobytes()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_decoder_writes_past_the_log(capfd):
+    files = list(damaged_files())
+    with Image.open(io.BytesIO(files[0])) as fax, suppress(OSError):
+        fax.load()
+    assert "Fax3" in capfd.readouterr().err  # so the file is one that makes libtiff print
+    for file in files:
+        with suppress(ImageError):
+            decode_whole(file)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.fixture
+def endless_decoding(monkeypatch):
+    """One thread in each pool. An image 130 pixels wide is decoded only once the gate opens."""
+
+    def shrunk(picture, *arguments):
+        if picture.width == 130:
+            started.append(threading.current_thread().name)
+            assert gate.wait(PATIENCE)
+        return real(picture, *arguments)
+
+    real, gate, started = decoder._shrunk, threading.Event(), []
+    monkeypatch.setattr(decoder, "_shrunk", shrunk)
+    monkeypatch.setattr(decoders, "cores", lambda: 1)
+    monkeypatch.setattr(threads, "_TICK_SECONDS", 0.005)
+    monkeypatch.setattr(threads, "_STUCK_TICKS", math.inf)
+    yield gate, started
+    gate.set()
+
+
+def test_a_decode_that_proves_slow_stops_holding_up_small_images(endless_decoding):
+    gate, started = endless_decoding
+    with scene(open_gate=True) as s:
+        slow = [s.send(130) for _ in range(3)]
+        wait_until(lambda: len(started) == 3)
+        assert s.client.detect(image(131)).width == 131
+        assert not any(call.done() for call in slow)
+        gate.set()
+        assert [call.result().width for call in slow] == [130] * 3
+        wait_until(lambda: not s.service._decoders._light._slow)
+
+
+def test_one_caller_cannot_take_every_spare_thread(endless_decoding):
+    gate, started = endless_decoding
+    with scene(open_gate=True) as s:
+        many = s.callers.submit(s.client.detect_batch, [image(130)] * 30)
+        wait_until(lambda: "decode large" in started)
+        assert s.client.detect(image(131)).width == 131
+        assert started.count("decode") == decoders._MAX_SLOW_PER_CALLER
+        gate.set()
+        assert len(many.result()) == 30
+
+
+def test_liveness_fails_while_the_decoders_are_stuck(endless_decoding, monkeypatch):
+    gate, started = endless_decoding
+    monkeypatch.setattr(decoders, "_SPARE_THREADS", 1)
+    with scene(open_gate=True) as s:
+        calls = [s.send(130)]
+        wait_until(lambda: started and s.service._decoders._light._slow)
+        monkeypatch.setattr(threads, "_STUCK_TICKS", 5)
+        assert s.server.http_status("/livez") == 200
+        calls.append(s.send(130))
+        wait_until(lambda: s.server.http_status("/livez") == 503)
+        gate.set()
+        wait_until(lambda: s.server.http_status("/livez") == 200)
+        assert [call.result().width for call in calls] == [130] * 2
+
+
+@pytest.mark.parametrize(("batch_limits", "is_stuck"), [(10, False), (20, True)])
+def test_a_warm_up_may_take_far_longer_than_a_batch(batch_limits, is_stuck):
+    async def warm_up_before_a_batch(worker):
+        loop, started, gate = asyncio.get_running_loop(), threading.Event(), threading.Event()
+        warm_up = asyncio.create_task(worker.call(lambda: started.set() or gate.wait(PATIENCE)))
+        await asyncio.to_thread(started.wait)
+        batch = asyncio.create_task(worker.run(SimpleNamespace(run=len), []))
+        real_time, skipped = loop.time, 0
+        loop.time = lambda: real_time() + skipped
+        while skipped < batch_limits * 10_000:
+            skipped += 500
+            for _ in range(3):
+                await asyncio.sleep(0)
+        gate.set()
+        return await asyncio.gather(warm_up, batch, return_exceptions=True)
+
+    with closing(Worker("cpu", 10_000, Counter("busy", "", registry=None))) as worker:
+        outcomes = asyncio.run(warm_up_before_a_batch(worker))
+    if is_stuck:
+        assert isinstance(outcomes[0], DeviceFailure)
+        assert "a warm-up has taken over 150000 seconds" in str(outcomes[0])
+    else:
+        assert outcomes == [True, 0]
