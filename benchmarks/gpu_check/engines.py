@@ -8,7 +8,6 @@ from functools import partial
 from benchmarks.gpu_check.results import DEVICE, IS_REHEARSAL, MODELS, PHOTOS, record
 from benchmarks.timing import median_milliseconds
 from roiserve.core.images import DecodedImage
-from roiserve.engines.autotune.self_check import use_tuned_kernels
 from roiserve.engines.engine import Engine
 from roiserve.engines.hardware import choose_device, release_memory
 from roiserve.engines.plan import Plan
@@ -16,6 +15,7 @@ from roiserve.engines.pytorch.cpu import CpuEngine
 from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode_file
 from roiserve.store.folder import Model, load_model
+from roiserve_ops.serving.build import use_tuned_kernels
 
 _BATCH_SIZES = (2, 1) if IS_REHEARSAL else (32, 16, 4, 1)
 _ROUNDS = 1 if IS_REHEARSAL else 5

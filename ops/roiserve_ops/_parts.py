@@ -12,7 +12,7 @@ from roiserve_ops import _native
 from roiserve_ops._checks import require_between, require_floats, require_one_device, require_shape
 from roiserve_ops._registration import define
 
-_DEPTH = 31
+HOG_FEATURES = 31
 _LEVEL_FIELDS = 6
 _MAX_PIXELS_PER_SIDE = 1 << 24
 
@@ -40,21 +40,6 @@ def hog(image: Tensor, cell_size: int) -> Tensor:
 def hog_cells(sides: Sequence[int], cell_size: int) -> list[int]:
     """The rows and columns of `hog`'s result, for an image's height and width."""
     return [max(0, (side + cell_size // 2) // cell_size - 2) for side in sides]
-
-
-def hog_into(mosaic: Tensor, top: int, left: int, image: Tensor, cell_size: int) -> None:
-    """Writes `hog` into a part of a mosaic [31 or more, H, W]. This is private to the server."""
-    _check_image(image)
-    require_between(1, 256, cell_size=cell_size)
-    rows, columns = hog_cells(image.shape[1:], cell_size)
-    part = mosaic[:_DEPTH, top : top + rows, left : left + columns]
-    if part.shape != (_DEPTH, rows, columns) or min(top, left) < 0:
-        raise ValueError("the features do not fit in the mosaic at that place")
-    if mosaic.is_cpu and image.is_cpu and not _native.uses_cuda_kernels(mosaic):
-        place = (top, left, rows, columns)
-        _native.kernels.hog_in_mosaic(image.float().contiguous(), cell_size, place, mosaic)
-    else:
-        part.copy_(hog(image, cell_size))
 
 
 def place_parts(
@@ -88,14 +73,14 @@ def place_parts(
     return sums
 
 
-def _check_image(image: Tensor) -> None:
+def check_image(image: Tensor) -> None:
     require_shape("image", image, 3, "H", "W")
     require_floats(image=image)
     require_between(1, _MAX_PIXELS_PER_SIDE, height=image.shape[1], width=image.shape[2])
 
 
 def _shrink_fake(image: Tensor, size: Sequence[int], by_area: bool) -> Tensor:
-    _check_image(image)
+    check_image(image)
     sides = list(image.shape[1:])
     if len(size) != 2 or not all(
         max(1, a // 2) <= b <= a for a, b in zip(sides, size, strict=True)
@@ -111,9 +96,11 @@ def _shrink_kernel(image: Tensor, size: Sequence[int], by_area: bool) -> Tensor:
 
 
 def _hog_fake(image: Tensor, cell_size: int) -> Tensor:
-    _check_image(image)
+    check_image(image)
     require_between(1, 256, cell_size=cell_size)
-    return image.new_empty((_DEPTH, *hog_cells(image.shape[1:], cell_size)), dtype=torch.float32)
+    return image.new_empty(
+        (HOG_FEATURES, *hog_cells(image.shape[1:], cell_size)), dtype=torch.float32
+    )
 
 
 def _hog_kernel(image: Tensor, cell_size: int) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import roiserve_ops
-from roiserve_ops import _bytes, _winograd_bytes
+from roiserve_ops.serving import quantised, winograd_int8
 from tests.ops.references import random_boxes
 
 
@@ -13,9 +13,9 @@ from tests.ops.references import random_boxes
 def test_quantising_rounds_and_clamps(shape, cpu_device):
     maps = 4 * torch.randn(shape)
     exact = (maps.double() / 0.05 + 100).clamp(0, 255)
-    assert (_bytes.quantise(maps, (0.05, 100)) - exact).abs().max() <= 0.5001
+    assert (quantised.quantise(maps, (0.05, 100)) - exact).abs().max() <= 0.5001
     odd = torch.tensor([torch.nan, torch.inf, -torch.inf]).view(1, 3, 1, 1)
-    assert _bytes.quantise(odd, (0.05, 100)).flatten().tolist() == [0, 255, 0]
+    assert quantised.quantise(odd, (0.05, 100)).flatten().tolist() == [0, 255, 0]
 
 
 @pytest.mark.parametrize("channels", [3, 64, 150])
@@ -27,7 +27,9 @@ def test_pooling_bytes_is_pooling_their_values(channels, sampling_ratio, aligned
     settings = (boxes, 7, [1 / 4, 1 / 8, 1 / 16], sampling_ratio, aligned, 56.0, 3)
     values = [(level.float() - 120) * 0.1 for level in levels]
     exact = (roiserve_ops.pyramid_roi_align(values, *settings) / 0.07 + 90).clamp(0, 255)
-    pooled = _bytes.pyramid_roi_align(levels, *settings, of_levels=(0.1, 120), of_result=(0.07, 90))
+    pooled = quantised.pyramid_roi_align(
+        levels, *settings, of_levels=(0.1, 120), of_result=(0.07, 90)
+    )
     assert (pooled - exact).abs().max() <= 0.501
     assert (pooled[:2] == 90).all()
 
@@ -36,8 +38,8 @@ def convolved(input, weight, bias, relu, of_input, of_result):
     values = (input.double() - of_input[1]) * of_input[0]
     sums = functional.conv2d(values, weight.double(), bias.double(), padding=1)
     exact = ((sums.relu() if relu else sums) / of_result[0] + of_result[1]).clamp(0, 255)
-    filters = _winograd_bytes.transform_filters(weight)
-    ours = _winograd_bytes.convolve(
+    filters = winograd_int8.transform_filters(weight)
+    ours = winograd_int8.convolve(
         input, filters, bias, relu, of_input=of_input, of_result=of_result
     )
     return ours, exact
@@ -55,7 +57,7 @@ def test_winograds_convolution_of_bytes_is_within_a_step(shape, relu, zero_point
 
 
 def test_the_worst_input_at_each_point_overflows_nothing(cpu_device):
-    one_axis = torch.tensor(_winograd_bytes._INPUT_TRANSFORM)
+    one_axis = torch.tensor(winograd_int8._INPUT_TRANSFORM)
     signs = torch.kron(one_axis, one_axis).view(36, 1, 6, 6)
     patches = torch.cat([signs > 0, signs < 0]).byte() * 255
     input = functional.pad(patches, (3, 0, 3, 0)).expand(-1, 256, -1, -1)  # on the second tile

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from roiserve.images.interpolation import taps_for
-from roiserve_ops._resizing import Arithmetic, Axis, Source, resize_batch_, stage
+from roiserve_ops.serving.resize import Arithmetic, Axis, Source, resize_batch_, stage
 
 MEAN, STD, BORDER = (10.0, 20.0, 30.0), (2.0, 4.0, 8.0), 0.5
 CANVAS = (24, 32)

@@ -8,7 +8,7 @@ import torchvision
 from torch.testing import assert_close
 
 from roiserve_ops import batched_nms, nms, propose, select_boxes
-from roiserve_ops._levels import propose_by_level
+from roiserve_ops.serving.proposals import propose_by_level
 from tests.ops import references
 from tests.ops.references import random_boxes
 

@@ -8,9 +8,9 @@ import torchvision
 from torch.nn import functional
 from torch.testing import assert_close
 
-from roiserve_ops import _winograd
-from roiserve_ops._epilogue import finish_convolution_
-from roiserve_ops._voting import pool_and_vote
+from roiserve_ops.serving import winograd
+from roiserve_ops.serving.epilogue import finish_convolution_
+from roiserve_ops.serving.voting import pool_and_vote
 from tests.ops import references
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -87,5 +87,5 @@ def test_winograd_gives_the_direct_convolution(
     maps, bias = torch.randn(images, inputs, height, width), torch.randn(outputs)
     weight = torch.randn(outputs, inputs, 3, 3) / math.sqrt(9 * inputs)
     exact = functional.conv2d(maps.double(), weight.double(), bias.double(), padding=1)
-    actual = _winograd.convolve(maps, _winograd.transform_filters(weight), bias, slope)
+    actual = winograd.convolve(maps, winograd.transform_filters(weight), bias, slope)
     assert_close(actual, functional.leaky_relu(exact, slope).float(), atol=2e-5, rtol=0)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from roiserve_ops._native import NO_CUDA, REBUILD, kernels
+from roiserve_ops.serving import build
 
 _MIN_CAPABILITY = 75
 
@@ -25,8 +25,8 @@ def diagnose_gpu(index: int) -> str | None:
     count = torch.cuda.device_count()
     if index >= count:
         return f"PyTorch finds {count} CUDA devices. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
-    if not kernels.HAS_CUDA:
-        return NO_CUDA
+    if not build.has_cuda():
+        return build.NO_CUDA
     return _architecture_mismatch(index) or _kernels_newer_than_driver()
 
 
@@ -64,7 +64,7 @@ def _architecture_mismatch(index: int) -> str | None:
     major, minor = torch.cuda.get_device_capability(index)
     capability = 10 * major + minor
     gpu = f"the {torch.cuda.get_device_name(index)} has compute capability {major}.{minor}"
-    ours = kernels.CUDA_ARCHITECTURES.split()
+    ours = build.cuda_architectures()
     pytorchs = [
         re.sub(r"sm_(\w+)", r"\1-real", name).removeprefix("compute_")
         for name in torch.cuda.get_arch_list()
@@ -78,7 +78,7 @@ def _architecture_mismatch(index: int) -> str | None:
             f"{gpu}, and PyTorch was compiled for {', '.join(torch.cuda.get_arch_list())}. "
             f"Install a build of PyTorch for this GPU."
         )
-    return f"{gpu}, and the kernels were compiled for {', '.join(ours)}. {REBUILD}"
+    return f"{gpu}, and the kernels were compiled for {', '.join(ours)}. {build.REBUILD}"
 
 
 def _runs_on(capability: int, architectures: Sequence[str]) -> bool:
@@ -95,7 +95,7 @@ def _runs_on(capability: int, architectures: Sequence[str]) -> bool:
 
 def _kernels_newer_than_driver() -> str | None:
     """The kernels have a CUDA runtime of their own, so a working PyTorch proves only so much."""
-    needed: int = kernels.CUDA_VERSION
+    needed = build.cuda_version()
     if needed <= _pytorch_cuda_version():
         return None
     driver = _driver_cuda_version(_nvidia_smi()[1])

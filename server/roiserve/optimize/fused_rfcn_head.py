@@ -15,7 +15,7 @@ from roiserve.models.two_stage.box_heads.rfcn import (
     DeformableHead,
     PositionSensitiveHead,
 )
-from roiserve_ops._voting import CHANNEL_MULTIPLE, pool_and_vote
+from roiserve_ops.serving.voting import CHANNEL_MULTIPLE, pool_and_vote
 
 
 class VotingHead(RefiningHead):

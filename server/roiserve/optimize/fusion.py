@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.layers.conv import Conv
-from roiserve_ops._epilogue import CHANNEL_MULTIPLE, finish_convolution_
+from roiserve_ops.serving.epilogue import CHANNEL_MULTIPLE, finish_convolution_
 
 
 def fold_shortcut_biases(module: nn.Module) -> None:

@@ -11,7 +11,7 @@ from roiserve.optimize.onednn import has_onednn
 from roiserve.optimize.operator_check import probe, require_close
 from roiserve.optimize.packed_weights import Packings, shared
 from roiserve.optimize.winograd_int8 import WinogradInt8
-from roiserve_ops import _bytes
+from roiserve_ops.serving import quantised
 
 _MAX_PAIR_SUM = 127
 _MIN_SCALE = 1e-12
@@ -31,7 +31,7 @@ class Quantiser(NamedTuple):
         return cls(scale, round(-min(low, 0) / scale))
 
     def quantise(self, values: Tensor) -> "Quantised":
-        return Quantised(_bytes.quantise(values, self), self)
+        return Quantised(quantised.quantise(values, self), self)
 
 
 class Quantised(NamedTuple):

@@ -21,7 +21,7 @@ from roiserve.models.two_stage.pooling import Pooler
 from roiserve.optimize.calibration import Calibration, Statistics, quantisable
 from roiserve.optimize.int8 import Int8Conv, Quantiser
 from roiserve.optimize.int8_linear import PooledInt8Linear, RowScaledInt8Linear
-from roiserve_ops import _bytes
+from roiserve_ops.serving import quantised
 
 
 class _BytePooler(Pooler):
@@ -30,7 +30,7 @@ class _BytePooler(Pooler):
         self._of_levels, self._of_result = map(Quantiser.spanning, (level_limits, result_limits))
 
     def __call__(self, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
-        return _bytes.pyramid_roi_align(
+        return quantised.pyramid_roi_align(
             levels[self.span],
             rois,
             *self.arguments,

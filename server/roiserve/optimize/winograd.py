@@ -10,7 +10,7 @@ from roiserve.models.layers.conv import Conv
 from roiserve.optimize.onednn import OneDnnConv
 from roiserve.optimize.operator_check import probe, require_close
 from roiserve.optimize.packed_weights import shared
-from roiserve_ops import _winograd
+from roiserve_ops.serving import winograd
 
 # A thread reads all of the filters, which takes longer than the products of fewer tiles would.
 _MIN_TILES_PER_THREAD = 16
@@ -30,13 +30,13 @@ class WinogradConv(nn.Module):
     @cached_property
     def _filters(self) -> Tensor:
         """Made at warm-up, and only if the maps are large enough to need them."""
-        return shared(_winograd.transform_filters, self._weight)
+        return shared(winograd.transform_filters, self._weight)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        is_small = _winograd.count_tiles(input) < _MIN_TILES_PER_THREAD * torch.get_num_threads()
+        is_small = winograd.count_tiles(input) < _MIN_TILES_PER_THREAD * torch.get_num_threads()
         if is_small or not (residual is None or self._sums_last):
             return self._direct(input, residual)
-        output = _winograd.convolve(input, self._filters, self._bias, self._slope)
+        output = winograd.convolve(input, self._filters, self._bias, self._slope)
         return output if residual is None else output.add_(residual)
 
 
@@ -45,7 +45,7 @@ def suits_winograd(conv: Conv) -> bool:
     return (
         (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
         and conv.weight.dtype == torch.float32
-        and not any(count % _winograd.CHANNEL_MULTIPLE for count in channels)
+        and not any(count % winograd.CHANNEL_MULTIPLE for count in channels)
         and conv.in_channels * conv.out_channels <= _MAX_FILTERS
         and has_winograd()
     )
@@ -54,7 +54,7 @@ def suits_winograd(conv: Conv) -> bool:
 @probe("Winograd's convolution")
 def has_winograd() -> bool:
     plain, input = Conv(32, 64, 3, relu=True), torch.randn(2, 32, 9, 14)
-    filters = _winograd.transform_filters(plain.weight)
-    actual = _winograd.convolve(input, filters, cast(Tensor, plain.bias), slope=0)
+    filters = winograd.transform_filters(plain.weight)
+    actual = winograd.convolve(input, filters, cast(Tensor, plain.bias), slope=0)
     require_close(actual, plain(input), tolerance=1e-4)
     return True

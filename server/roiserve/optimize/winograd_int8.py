@@ -9,7 +9,7 @@ from torch import Tensor
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.operator_check import probe, require_close
 from roiserve.optimize.packed_weights import shared
-from roiserve_ops import _bytes, _winograd, _winograd_bytes
+from roiserve_ops.serving import quantised, winograd, winograd_int8
 
 _MIN_TILES_PER_THREAD = 24
 _MAX_FILTERS = 256 * 256  # more would be read from beyond the cache faster than it can deliver
@@ -29,26 +29,26 @@ class WinogradInt8:
         suits = (
             (conv.kernel_size, conv.stride, conv.padding, conv.groups)
             == ((3, 3), (1, 1), (1, 1), 1)
-            and not any(count % _winograd_bytes.CHANNEL_MULTIPLE for count in channels)
+            and not any(count % winograd_int8.CHANNEL_MULTIPLE for count in channels)
             and conv.in_channels * conv.out_channels <= _MAX_FILTERS
         )
         return cls(conv) if suits and has_winograd_int8() else None
 
     def suits(self, input: Tensor) -> bool:
         """This looks at one image, since the two paths round differently, and batches vary."""
-        return _winograd.count_tiles(input[:1]) >= _MIN_TILES_PER_THREAD * torch.get_num_threads()
+        return winograd.count_tiles(input[:1]) >= _MIN_TILES_PER_THREAD * torch.get_num_threads()
 
     def __call__(
-        self, input: Tensor, of_input: _bytes.Quantiser, of_result: _bytes.Quantiser
+        self, input: Tensor, of_input: quantised.Quantiser, of_result: quantised.Quantiser
     ) -> Tensor:
-        return _winograd_bytes.convolve(
+        return winograd_int8.convolve(
             input, self._filters, self._bias, self._relu, of_input=of_input, of_result=of_result
         )
 
     @cached_property
-    def _filters(self) -> _winograd_bytes.Filters:
+    def _filters(self) -> winograd_int8.Filters:
         """Made at warm-up, and only if the maps are large enough to need them."""
-        filters = shared(_winograd_bytes.transform_filters, self._weight)
+        filters = shared(winograd_int8.transform_filters, self._weight)
         del self._weight
         return filters
 

@@ -22,11 +22,11 @@ from roiserve.engines.autotune.selection import (
     TrialError,
     run_trial,
 )
-from roiserve.engines.autotune.self_check import use_tuned_kernels
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.engines.planner import choose_plan
 from roiserve.store.folder import open_folder
+from roiserve_ops.serving.build import use_tuned_kernels
 from testing import cuda_on_cpu
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
@@ -262,7 +262,7 @@ def test_if_the_child_cannot_run_this_process_holds_the_trial(prove, caplog, in_
     here = [[FOUND], RIGHT, in_fp16, RIGHT]
     with (
         patch.object(cuda, "run_here", side_effect=here),
-        patch.object(cuda, "use_tuned_kernels") as choice,
+        patch.object(cuda.build, "use_tuned_kernels") as choice,
     ):
         plan = prove(beginning=TrialError("the GPU is in exclusive mode"), graphs=True)
     assert plan == Plan("torch", precision, 16, graphs=True)

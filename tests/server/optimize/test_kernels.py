@@ -19,7 +19,7 @@ from roiserve.optimize.int8 import Int8Conv, Quantised, Quantiser, has_int8, qua
 from roiserve.optimize.operator_check import require_close
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import has_winograd
-from roiserve_ops import _winograd
+from roiserve_ops.serving import winograd
 from testing import seeded, source_models
 from testing.environment import ON_X86
 
@@ -41,7 +41,7 @@ def test_float_kernels_give_the_plain_answer_on_large_maps_and_small(shape):
     plain = nn.Sequential(Conv(256, 256, 3), Conv(256, 8, 3, relu=True), Conv(8, 3, 1))
     frozen, input = copy.deepcopy(plain), maps(shape[0], 256, *shape[1:])
     optimize_for_cpu(frozen)
-    with patch.object(_winograd, "convolve", wraps=_winograd.convolve) as run:
+    with patch.object(winograd, "convolve", wraps=winograd.convolve) as run:
         assert_close(frozen(input), plain(input), atol=2e-5, rtol=0)
     assert run.called == (ON_X86 and shape[1] >= 50)
 
@@ -124,8 +124,8 @@ def test_a_probe_refuses_a_wrong_answer(answer):
 @pytest.mark.usefixtures("_probe_again")
 def test_a_fast_path_that_gives_wrong_answers_is_not_used(caplog):
     plain, input = nn.Sequential(Conv(32, 32, 3)), maps(1, 32, 100, 100)
-    expected, real = plain(input), _winograd.convolve
-    with patch.object(_winograd, "convolve", lambda *given, **more: real(*given, **more) + 1):
+    expected, real = plain(input), winograd.convolve
+    with patch.object(winograd, "convolve", lambda *given, **more: real(*given, **more) + 1):
         optimize_for_cpu(plain)
         assert_close(plain(input), expected, atol=2e-5, rtol=0)
     assert "not using Winograd" in caplog.text

@@ -25,13 +25,13 @@ from roiserve.engines.autotune.selection import (
     Verdict,
     run_trial,
 )
-from roiserve.engines.autotune.self_check import check_kernels, use_tuned_kernels
+from roiserve.engines.autotune.self_check import check_kernels
 from roiserve.engines.hardware import release_memory
 from roiserve.engines.memory import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.store.folder import ModelFolder
 from roiserve.system.files import cache_folder, source_digest, write_whole
-from roiserve_ops._native import kernels
+from roiserve_ops.serving import build
 
 _log = logging.getLogger(__name__)
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
@@ -61,7 +61,7 @@ def proven_plan(
     for line in verdict.warnings:
         _log.warning("warning: %s %s", name, line)
     if not verdict.plan.tuned_kernels:
-        use_tuned_kernels(False)
+        build.use_tuned_kernels(False)
     return verdict.plan
 
 
@@ -133,10 +133,9 @@ def require_tuned_kernels(device: torch.device, family: str) -> None:
 def _setup(device: torch.device) -> tuple[object, ...]:
     """The hardware and software that a trial's result holds for."""
     driver = _DRIVER_VERSION.read_text() if _DRIVER_VERSION.exists() else ""
-    build = hashlib.sha256(Path(kernels.__file__).read_bytes()).hexdigest()
     libraries = torch.__version__, torch.backends.cudnn.version()
     code = source_digest(engines, models, optimize, roiserve_ops)
-    return torch.cuda.get_device_name(device), driver, build, libraries, code
+    return torch.cuda.get_device_name(device), driver, build.digest(), libraries, code
 
 
 def _record_path(*key: object) -> Path:

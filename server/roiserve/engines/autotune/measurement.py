@@ -14,7 +14,7 @@ from roiserve.core.images import DecodedImage, RowLimit
 from roiserve.core.instances import Instances
 from roiserve.engines.autotune.parity import MIN_SCORE, ROWS_WITH_EXTRAS
 from roiserve.engines.autotune.selection import Measurement
-from roiserve.engines.autotune.self_check import check_fusion, check_kernels, use_tuned_kernels
+from roiserve.engines.autotune.self_check import check_fusion, check_kernels
 from roiserve.engines.device_errors import translate_device_errors
 from roiserve.engines.engine import DTYPES, Engine
 from roiserve.engines.hardware import release_memory
@@ -24,6 +24,7 @@ from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode
 from roiserve.images.size_policy import SizePolicy
 from roiserve.store.folder import Model, ModelFolder, open_folder
+from roiserve_ops.serving.build import use_tuned_kernels
 
 _IMAGES = sorted((Path(__file__).parent / "sample_images").glob("*.jpg"))
 _UPRIGHT_CROP = (80, 0, 305, 300)

@@ -13,18 +13,12 @@ from roiserve.core.errors import ModelError
 from roiserve.models.families import FAMILIES
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.fusion import CudnnConv
-from roiserve_ops._native import kernels
+from roiserve_ops.serving.build import use_tuned_kernels
 
 _log = logging.getLogger(__name__)
 _Random = Callable[..., Tensor]
 _Cases = dict[str, tuple[Callable[..., Any], list[Tensor]]]
 _LIMITS: dict[str, Any] = {"iou_threshold": 0.5, "pre_nms_top_n": 2000, "post_nms_top_n": 300}
-
-
-def use_tuned_kernels(tuned: bool) -> None:
-    """Chooses between the tuned CUDA kernels and the plain ones, for the whole process."""
-    for kernel, (default, *_) in kernels.variants().items():
-        kernels.use_variant(kernel, default if tuned else "plain")
 
 
 def use_checked_kernels(device: torch.device, family: str) -> None:

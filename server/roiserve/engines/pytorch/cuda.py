@@ -28,7 +28,7 @@ from roiserve.models.preprocessing.nvjpeg import Pixels, can_decode_jpegs, pixel
 from roiserve.models.two_stage.instance_heads import rows_within
 from roiserve.optimize import optimize_for_cuda
 from roiserve.store.folder import Model
-from roiserve_ops._resizing import Staged
+from roiserve_ops.serving.resize import Staged
 
 _log = logging.getLogger(__name__)
 # For the batches in flight, and for what the driver needs for each graph.

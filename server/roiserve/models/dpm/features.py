@@ -11,7 +11,7 @@ import roiserve_ops
 from roiserve.core.images import Size
 from roiserve.models.dpm.layout import Layout, lay_out, root_levels
 from roiserve.spec import DpmSpec
-from roiserve_ops import _parts
+from roiserve_ops.serving.mosaic import hog_cells, hog_into
 
 HOG_CHANNELS = 32
 """HOG's 31 features, and one that is 1 outside the image."""
@@ -31,7 +31,7 @@ class FeaturePyramid(nn.Module):
         roots = root_levels(Size(*image.shape[1:]), self.spec)
         numbers = range(roots.start - self.spec.levels_an_octave, roots.stop)
         levels = dict(self._levels(Size(*image.shape[1:]), numbers))
-        cells = {number: Size(*_parts.hog_cells(*level)) for number, level in levels.items()}
+        cells = {number: Size(*hog_cells(*level)) for number, level in levels.items()}
         layout = self._lay_out(tuple((number, cells[number]) for number in numbers))
 
         mosaic = image.new_zeros(HOG_CHANNELS, *layout.size, dtype=torch.float32)
@@ -44,7 +44,7 @@ class FeaturePyramid(nn.Module):
                 smaller = roiserve_ops.shrink(smaller, size, by_area=self.spec.origin != "opencv")
             top, left, height, width = layout.regions[number]
             first_row, first_column = top + self.gutter.height, left + self.gutter.width
-            _parts.hog_into(mosaic, first_row, first_column, smaller, cell_size)
+            hog_into(mosaic, first_row, first_column, smaller, cell_size)
             mosaic[-1, first_row : top + height - 1, first_column : left + width - 1] = 0
         return mosaic, layout
 

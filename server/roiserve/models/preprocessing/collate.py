@@ -13,7 +13,7 @@ from roiserve.images.interpolation import taps_for
 from roiserve.models.detector import ImageBatch
 from roiserve.models.preprocessing.nvjpeg import Pixels, pixels_of
 from roiserve.spec import AnyPreprocessing
-from roiserve_ops._resizing import Arithmetic, Axis, Source, Staged, resize_batch_, stage
+from roiserve_ops.serving.resize import Arithmetic, Axis, Source, Staged, resize_batch_, stage
 
 _CPU = torch.device("cpu")
 _ARITHMETICS = {

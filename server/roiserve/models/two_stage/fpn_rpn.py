@@ -11,7 +11,7 @@ from roiserve.models.layers.conv import Conv, convolution_stack
 from roiserve.models.two_stage.conventions import CONVENTIONS
 from roiserve.models.two_stage.rpn import AnchorScores, by_anchor, tiled
 from roiserve.spec import ImportedSpec
-from roiserve_ops._levels import propose_by_level
+from roiserve_ops.serving.proposals import propose_by_level
 
 
 class PyramidProposalNetwork(nn.Module):

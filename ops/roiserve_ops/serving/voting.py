@@ -1,4 +1,4 @@
-"""R-FCN's pooling and vote, in one CUDA kernel. This is private to the server."""
+"""R-FCN's pooling and vote, in one CUDA kernel."""
 
 import torch
 from torch import Tensor

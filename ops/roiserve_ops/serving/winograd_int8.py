@@ -1,4 +1,4 @@
-"""A 3x3 convolution of bytes on a CPU, by Winograd's F(4x4, 3x3). This is private to the server."""
+"""A 3x3 convolution of bytes on a CPU, by Winograd's F(4x4, 3x3)."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from roiserve_ops import _native
-from roiserve_ops._bytes import Quantiser
 from roiserve_ops._checks import dense, require_between, require_shape
+from roiserve_ops.serving.quantised import Quantiser
 
 CHANNEL_MULTIPLE = 32
 _POINTS = 36

@@ -1,4 +1,4 @@
-"""Resizes, normalises and pads a batch of images in one kernel. This is private to the server.
+"""Resizes, normalises and pads a batch of images in one kernel.
 
 `stage` packs all that the kernel reads into one buffer, and uploads it in one copy. The buffer
 starts with a header for each image, whose fields `geometry/resizing.h` declares.

@@ -1,4 +1,4 @@
-"""Quantising maps, and pooling from them, on a CPU. This is private to the server."""
+"""Quantising maps, and pooling from them, on a CPU."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What follows a convolution on CUDA, in one pass. This is private to the server."""
+"""What follows a convolution on CUDA, in one pass."""
 
 import torch
 from torch import Tensor

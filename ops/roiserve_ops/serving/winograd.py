@@ -1,4 +1,4 @@
-"""A 3x3 convolution on a CPU, by Winograd's F(4x4, 3x3). This is private to the server."""
+"""A 3x3 convolution on a CPU, by Winograd's F(4x4, 3x3)."""
 
 import math
 

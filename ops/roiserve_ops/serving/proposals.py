@@ -1,4 +1,4 @@
-"""Region proposals for all levels of a feature pyramid in one call. This is not public."""
+"""Region proposals for all levels of a feature pyramid in one call."""
 
 import math
 from collections.abc import Sequence

@@ -1,0 +1,1 @@
+"""Kernels that only the roiserve server uses. They are not public, and change with it."""
