@@ -40,7 +40,7 @@ class StandIn:
         self.urgent, self.due_when_idle = [], []
         """The widths of the batches that its engines ask to prepare while they serve."""
 
-    def stamp(self):
+    def fingerprint(self):
         return self.version
 
     def open(self, device):

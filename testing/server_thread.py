@@ -91,7 +91,7 @@ def scene(
 
     async def serve():
         async with app.listening(listening or PortSettings(http_port=0)) as open_ports:
-            await app.scheduler.life_cycle.load()
+            await app.scheduler.model_manager.load()
             started.set_result(await open_ports())
             await stop.wait()
 

@@ -186,12 +186,12 @@ class App:
     ) -> None:
         """Serves until SIGTERM or SIGINT. Raises if a model cannot be loaded, or a device fails."""
         stop, hang_up = _catch_signals()
-        health, life_cycle = self.scheduler.health, self.scheduler.life_cycle
+        health, model_manager = self.scheduler.health, self.scheduler.model_manager
 
         async def keep_loaded() -> None:
-            await life_cycle.load()
+            await model_manager.load()
             announce(await open_ports())
-            watching = [life_cycle.watch()] if settings.watch else []
+            watching = [model_manager.watch()] if settings.watch else []
             await asyncio.gather(self._reload_on(hang_up, listening.tokens), *watching)
 
         async with self.listening(listening) as open_ports:
@@ -220,7 +220,7 @@ class App:
                     self.front_ends.use_tokens(tokens)
             except Error as error:
                 _log.error("The tokens stay as they were: %s", error)
-            await self.scheduler.life_cycle.reload()
+            await self.scheduler.model_manager.reload()
 
 
 def _catch_signals() -> tuple[asyncio.Event, asyncio.Event]:

@@ -12,8 +12,10 @@ from roiserve.core.results import Failure
 from roiserve.settings import Precision, Settings
 from roiserve_client.embedding import LocalClient, messages
 
-_CLOSED = Failure.of(NotServingError("the model has been closed"))
-_FORKED = Failure.of(NotServingError("the model was loaded before a fork; load it in each process"))
+_CLOSED = Failure.from_error(NotServingError("the model has been closed"))
+_FORKED = Failure.from_error(
+    NotServingError("the model was loaded before a fork; load it in each process")
+)
 
 
 def load_local(model: str, device: str, precision: str) -> LocalClient:
@@ -32,7 +34,7 @@ class _Backend:
         self._is_closed = False
         self._submitting = threading.RLock()  # so that no call is queued behind the closing
         threading.Thread(target=self._run_loop, name="roiserve", daemon=True).start()
-        loading = asyncio.run_coroutine_threadsafe(app.scheduler.life_cycle.load(), self._loop)
+        loading = asyncio.run_coroutine_threadsafe(app.scheduler.model_manager.load(), self._loop)
         try:
             loading.result()
         except BaseException:

@@ -4,7 +4,7 @@ from typing import Any
 
 from roiserve.api.options import options_in
 from roiserve.core.errors import RequestError
-from roiserve.core.images import RawImage, Size, Source
+from roiserve.core.images import ImageSource, RawImage, Size
 from roiserve.core.instances import KEYPOINTS
 from roiserve.core.requests import Request
 from roiserve.core.results import Failure, Result
@@ -16,7 +16,7 @@ def read_request(message: messages.DetectRequest) -> Request:
     return Request(_read_image(message), message.model, options_in(message))
 
 
-def _read_image(message: messages.DetectRequest) -> Source:
+def _read_image(message: messages.DetectRequest) -> ImageSource:
     if not message.HasField("raw_image"):
         return message.image
     raw = message.raw_image
@@ -86,7 +86,7 @@ def describe_models(service: Service) -> list[dict[str, Any]]:
             "tile": version.spec.tile,
             "bands": list(version.spec.bands),
             "range": list(version.spec.range or ()),
-            "is_default": version.name == service.default_model,
+            "is_default": version.name == service.scheduler.default_model,
         }
-        for version in map(service.version, service.model_names)
+        for version in map(service.version, service.scheduler.model_names)
     ]

@@ -82,7 +82,7 @@ def server_metadata() -> dict[str, Any]:
 
 def is_model_ready(service: Service, model: str, version: str) -> bool:
     """Whether a model takes requests. As in Triton, an unknown one is simply not ready."""
-    is_known = model in service.model_names and version in ("", VERSION)
+    is_known = model in service.scheduler.model_names and version in ("", VERSION)
     return is_known and service.health.is_ready()
 
 
@@ -124,8 +124,10 @@ def model_index(service: Service, ready_only: bool) -> list[dict[str, str]]:
     ready = {"state": "READY"}
     stopping = {"state": "UNAVAILABLE", "reason": "the server is stopping"}
     broken = {"state": "UNAVAILABLE", "reason": "it cannot be loaded; the log has the cause"}
-    states = dict.fromkeys(service.model_names, ready if service.health.is_ready() else stopping)
-    states |= dict.fromkeys(service.broken_model_names, broken)
+    states = dict.fromkeys(
+        service.scheduler.model_names, ready if service.health.is_ready() else stopping
+    )
+    states |= dict.fromkeys(service.scheduler.broken_model_names, broken)
     return [
         {"name": name, "version": VERSION, **state}
         for name, state in states.items()

@@ -11,7 +11,7 @@ import roiserve
 from roiserve.comparison.predictions import Answer
 from roiserve.comparison.recordings import Recording, read_recording
 from roiserve.core.errors import Code, DataError
-from roiserve.core.images import AS_STORED, DecodeOptions
+from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
 from roiserve_client import Client, Error, Model
 from roiserve_client.embedding import LocalClient, model_named
 
@@ -93,7 +93,7 @@ def open_sides(
 def decode_options_of(sides: Sequence[Side]) -> DecodeOptions:
     """The bands and the range of the first side that is a model, to draw the images with."""
     model = next((side.model for side in sides if isinstance(side, _LiveSide)), None)
-    return DecodeOptions.of_model(model.bands, model.range) if model else AS_STORED
+    return DecodeOptions.from_model(model.bands, model.range) if model else DEFAULT_DECODE_OPTIONS
 
 
 def is_recording(name: str) -> bool:

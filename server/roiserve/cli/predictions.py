@@ -17,7 +17,7 @@ from roiserve.engines.engine import Engine
 from roiserve.images.decoder import decode, decode_crop, decode_whole
 from roiserve.images.size_policy import SizePolicy
 from roiserve.images.tiles import pieces_of
-from roiserve.service.result_filter import Selection
+from roiserve.service.result_filter import ResultFilter
 from roiserve.service.tile_merge import merge
 from roiserve.training.datasets import LabelledImage, decoded_with
 from roiserve.training.datasets.annotations import warn_of_unreadable
@@ -51,11 +51,11 @@ def run_engine(
 ) -> Results:
     """Runs the images on the engine itself, since a service would refuse a file of over 64 MiB."""
     spec = engine.spec
-    images = decoded_with(asked.or_else(spec.decode_options), images)
+    images = decoded_with(asked.fill_from(spec.decode_options), images)
     _check_labels(spec.labels, images)
     rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, images) else None
     lowest = spec.thresholds.min_score
-    selection = Selection(Options(lowest, tile=tile), spec)
+    selection = ResultFilter(Options(lowest, tile=tile), spec)
 
     def run(image: DecodedImage) -> Instances:
         row_limit = RowLimit() if rule else RowLimit(max_rows=0)
@@ -89,8 +89,8 @@ def ask_server(
     asked: DecodeOptions,
 ) -> Results:
     served = model_named(name, client.list_models())
-    own = DecodeOptions.of_model(served.bands, served.range)
-    images = decoded_with(asked.or_else(own), images)
+    own = DecodeOptions.from_model(served.bands, served.range)
+    images = decoded_with(asked.fill_from(own), images)
     _check_labels(served.labels, images)
     scores_masks = _scores_masks(MASKS in served.extra_outputs, images)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from roiserve.core.errors import RoiserveError
 from roiserve.system.allocator import HeapRelief
-from roiserve.system.logs import UnblockingHandler, set_up_logging
+from roiserve.system.logs import NonBlockingHandler, set_up_logging
 
 if TYPE_CHECKING:
     from roiserve.service.service import Service
@@ -24,7 +24,7 @@ _TRACING_VARIABLES = (
 
 
 def start_log(as_json: bool, logs_requests: bool) -> None:
-    set_up_logging(as_json, UnblockingHandler())
+    set_up_logging(as_json, NonBlockingHandler())
     logging.captureWarnings(True)
     if logs_requests:
         logging.getLogger("roiserve.requests").setLevel(logging.DEBUG)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw, ImageFont
 
 from roiserve.core.errors import DataError
-from roiserve.core.images import AS_STORED, DecodeOptions
+from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
 from roiserve.images.decoder import decode_whole
 from roiserve_client import Box
 from roiserve_client.embedding import Outlined, draw_boxes
@@ -23,7 +23,7 @@ class Sheet(NamedTuple):
     image: Path
     panels: Mapping[str, Sequence[Outlined]]
     """The boxes on the left and on the right, by title, in pixels of the upright image."""
-    decode_options: DecodeOptions = AS_STORED
+    decode_options: DecodeOptions = DEFAULT_DECODE_OPTIONS
 
 
 def prepare_folder(folder: Path) -> None:

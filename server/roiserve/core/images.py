@@ -19,7 +19,7 @@ class Size(NamedTuple):
     def area(self) -> int:
         return self.height * self.width
 
-    def has_shape_of(self, other: "Size") -> bool:
+    def has_same_aspect_ratio(self, other: "Size") -> bool:
         """Whether the two have the same proportions, to within 1%."""
         return math.isclose(self.width * other.height, self.height * other.width, rel_tol=0.01)
 
@@ -33,7 +33,7 @@ class Crop(NamedTuple):
     y2: int
 
     @classmethod
-    def all_of(cls, image: Size) -> "Crop":
+    def whole(cls, image: Size) -> "Crop":
         return cls(0, 0, image.width, image.height)
 
     @property
@@ -50,7 +50,7 @@ class RawImage(NamedTuple):
     bgr: bool = False
 
 
-Source = bytes | RawImage
+ImageSource = bytes | RawImage
 """An image file's bytes, or raw pixels."""
 
 
@@ -65,16 +65,16 @@ class DecodeOptions(NamedTuple):
     """The values of black and white. None means those that suit the image."""
 
     @classmethod
-    def of_model(cls, bands: Sequence[int], range: Sequence[float]) -> "DecodeOptions":
+    def from_model(cls, bands: Sequence[int], range: Sequence[float]) -> "DecodeOptions":
         """From a listed model's fields, either of which may be empty."""
         return cls(None, tuple(bands), (range[0], range[1]) if range else None)
 
-    def or_else(self, defaults: "DecodeOptions") -> "DecodeOptions":
+    def fill_from(self, defaults: "DecodeOptions") -> "DecodeOptions":
         """With a model's bands and range, where these have none."""
         return DecodeOptions(self.page, self.bands or defaults.bands, self.range or defaults.range)
 
 
-AS_STORED = DecodeOptions()
+DEFAULT_DECODE_OPTIONS = DecodeOptions()
 
 
 class RowLimit(NamedTuple):
@@ -100,7 +100,7 @@ class DecodedImage:
     """The size at which the model sees it."""
     canvas: Size
     """The size that it is padded to. A batch's images share one."""
-    wanted: NDArray[np.bool_] | None = None
+    class_mask: NDArray[np.bool_] | None = None
     """[classes]: which to look for. None means all."""
     row_limit: RowLimit = RowLimit()  # noqa: RUF009 - it is immutable
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
-from roiserve.core.images import RawImage, Size, Source
+from roiserve.core.images import ImageSource, RawImage, Size
 
 MAX_IMAGE_BYTES = 64 << 20
 MAX_FIELDS, MAX_BYTES_BESIDE_IMAGES = 30_000, 1 << 20
@@ -44,7 +44,7 @@ class Options(NamedTuple):
 class Request(NamedTuple):
     """One image, and what is wanted of it."""
 
-    image: Source
+    image: ImageSource
     model: str = ""
     """Empty means the server's first."""
     options: Options = Options()

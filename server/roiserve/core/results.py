@@ -54,7 +54,7 @@ class Failure(NamedTuple):
     """Its label in the metrics, if it is a refusal."""
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def from_error(cls, error: BaseException) -> "Failure":
         """Passes on a refusal's message. Any other error goes to the log, and not to the caller."""
         if isinstance(error, Refusal):
             return cls(error.code, str(error), error.reason)

@@ -11,7 +11,7 @@ import torch
 from roiserve.core.errors import ModelError
 from roiserve.engines.gpu_diagnosis import diagnose_gpu, host_has_gpu
 from roiserve.engines.streams import no_launches
-from roiserve.system.allocator import give_back_freed_memory
+from roiserve.system.allocator import trim_heap
 
 _log = logging.getLogger(__name__)
 
@@ -82,4 +82,4 @@ def release_memory() -> None:
     with no_launches():  # neither a graph nor its memory may be freed during a capture
         gc.collect()
         torch.cuda.empty_cache()
-    give_back_freed_memory()
+    trim_heap()

@@ -25,7 +25,7 @@ class FolderSource:
     published: str = ""
     """The name of the torchvision model that the folder caches. Opening it makes the folder."""
 
-    def stamp(self) -> Hashable:
+    def fingerprint(self) -> Hashable:
         """Changes with the files. It follows links, so pointing one elsewhere is a change."""
         if self.published:  # the cache is written during the first load, and never again
             return self.published

@@ -128,7 +128,7 @@ class Run(NamedTuple):
             shape=image.pixels.shape,
             dtype=image.pixels.dtype.char,
             sides=(*image.original, *image.resized, *image.canvas),
-            wanted=None if image.wanted is None else image.wanted.tobytes(),
+            wanted=None if image.class_mask is None else image.class_mask.tobytes(),
             row_limit=tuple(image.row_limit),
         )
 

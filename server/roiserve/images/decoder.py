@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from roiserve.core.errors import ImageError
-from roiserve.core.images import AS_STORED, Crop, DecodedImage, DecodeOptions, Size, Source
+from roiserve.core.images import (
+    DEFAULT_DECODE_OPTIONS,
+    Crop,
+    DecodedImage,
+    DecodeOptions,
+    ImageSource,
+    Size,
+)
 from roiserve.images.jpeg import JPEG_END
 from roiserve.images.loader import OpenedImage
 from roiserve.images.resize import resize_as_opencv, resize_as_pillow, resize_as_torch
@@ -24,9 +31,9 @@ def max_decoded_bytes(sizing: SizePolicy) -> int:
 
 
 def decode(
-    source: Source,
+    source: ImageSource,
     sizing: SizePolicy,
-    options: DecodeOptions = AS_STORED,
+    options: DecodeOptions = DEFAULT_DECODE_OPTIONS,
     room_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> DecodedImage:
     """Reads one image, or raises `ImageError` with the cause.
@@ -41,8 +48,8 @@ def decode(
 
 
 def decode_whole(
-    source: Source,
-    options: DecodeOptions = AS_STORED,
+    source: ImageSource,
+    options: DecodeOptions = DEFAULT_DECODE_OPTIONS,
     room_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> Image.Image:
     """The upright RGB image at its full size, to take crops from. `room_for` is `decode`'s."""
@@ -73,7 +80,9 @@ def decode_file(path: Path, sizing: SizePolicy) -> DecodedImage:
         raise ImageError(f"{path}: {error}") from error
 
 
-def _left_encoded(source: Source, opened: OpenedImage, sizing: SizePolicy) -> DecodedImage | None:
+def _left_encoded(
+    source: ImageSource, opened: OpenedImage, sizing: SizePolicy
+) -> DecodedImage | None:
     """The JPEG as it came, for nvJPEG, if it is plain and the engine would do all its resizing.
 
     The file must end properly, since nvJPEG would accept a truncated one.

@@ -8,7 +8,7 @@ import pillow_heif
 from PIL import AvifImagePlugin, Image
 
 from roiserve.core.errors import ImageError
-from roiserve.core.images import AS_STORED, DecodeOptions, Size, Source
+from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions, ImageSource, Size
 from roiserve.images.limits import MAX_PIXELS
 from roiserve.images.orientation import Turn, turned
 from roiserve.images.readers import reader_for
@@ -39,9 +39,9 @@ class OpenedImage:
 
     def __init__(
         self,
-        source: Source,
+        source: ImageSource,
         shrink_for: SizePolicy | None = None,
-        options: DecodeOptions = AS_STORED,
+        options: DecodeOptions = DEFAULT_DECODE_OPTIONS,
     ) -> None:
         """A JPEG will be decoded no larger than `shrink_for` needs."""
         try:

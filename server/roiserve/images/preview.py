@@ -7,7 +7,7 @@ import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from roiserve.core.images import DecodeOptions, Source
+from roiserve.core.images import DecodeOptions, ImageSource
 from roiserve.images.loader import OpenedImage
 from roiserve.images.size_policy import NativeSizePolicy
 
@@ -17,7 +17,7 @@ _SIZING = NativeSizePolicy(_MAX_SIDE, _MAX_SIDE, canvas_step=1, reduced_decoding
 
 
 def preview_jpeg(
-    source: Source,
+    source: ImageSource,
     options: DecodeOptions,
     room_for: Callable[[int], AbstractContextManager[object]],
 ) -> bytes:

@@ -17,7 +17,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from roiserve.core.errors import ImageError
-from roiserve.core.images import DecodeOptions, RawImage, Size, Source
+from roiserve.core.images import DecodeOptions, ImageSource, RawImage, Size
 from roiserve.images import containers
 from roiserve.images.jpeg import JPEG_START, Jpeg, read_jpeg, with_ending
 from roiserve.images.limits import check_size, page_index
@@ -46,7 +46,9 @@ class Reader(Protocol):
         """The RGB image, not yet turned."""
 
 
-def reader_for(source: Source, shrink_for: SizePolicy | None, options: DecodeOptions) -> Reader:
+def reader_for(
+    source: ImageSource, shrink_for: SizePolicy | None, options: DecodeOptions
+) -> Reader:
     """Raises `ImageError`, or for a damaged file whatever its library does."""
     if isinstance(source, bytes) and is_tiff(source):
         from roiserve.images.tiff import TiffReader  # slow to import

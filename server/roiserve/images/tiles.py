@@ -29,7 +29,7 @@ def tiles_of(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
 def pieces_of(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
     """All that a model is shown of an image: the whole, for large objects, and then any tiles."""
     tiles = tiles_of(image, tile, sizing)
-    return tiles if len(tiles) == 1 else [Crop.all_of(image), *tiles]
+    return tiles if len(tiles) == 1 else [Crop.whole(image), *tiles]
 
 
 def _tile_size(image: Size, tile: int, sizing: SizePolicy) -> Size:

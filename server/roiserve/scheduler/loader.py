@@ -35,7 +35,7 @@ class Loader:
 
     async def _load(self, model: ServedModel) -> None:
         source, workers = model.source, self._batcher.workers
-        stamp = model.tried_stamp = await asyncio.to_thread(source.stamp)
+        stamp = model.tried_fingerprint = await asyncio.to_thread(source.fingerprint)
         _log.info("Loading %s", model.name)
         # Each thread that runs PyTorch gets its own OpenMP workers. With more workers than cores,
         # OpenMP stops spinning between layers, which slows inference. So we load models on a
@@ -43,13 +43,13 @@ class Loader:
         with closing(ThreadPool(1, "load")) as thread:
             devices = (worker.device for worker in workers)
             engines = {one: await thread.run(partial(source.open, one)) for one in devices}
-        if await asyncio.to_thread(source.stamp) != stamp:
+        if await asyncio.to_thread(source.fingerprint) != stamp:
             raise ModelError(f"the files of {model.name} changed while they were being read")
         for worker in workers:
             await self._warm_up(worker, engines[worker.device])
         verb = "Reloaded" if model.is_loaded else "Loaded"
         model.switch_to(engines)
-        model.serving_stamp = stamp
+        model.serving_fingerprint = stamp
         _log.info("%s %s", verb, _describe(model.current.version))
 
     async def release_memory(self) -> None:

@@ -73,7 +73,7 @@ class ModelManager:
             for name, (source, stamp) in survey.items():
                 model = self._roster.models.get(name)
                 has_settled = name in before and stamp == before[name][1]
-                is_untried = model is None or stamp != model.tried_stamp
+                is_untried = model is None or stamp != model.tried_fingerprint
                 if has_settled and is_untried:
                     await self._update(source)
             before = survey
@@ -86,14 +86,14 @@ class ModelManager:
                 _log.error("The models stay as they were: %s", error)
             self._finding_fault = str(error)
         sources = {source.name: source for source in (*self._found, *self._named)}
-        return {name: (source, source.stamp()) for name, source in sources.items()}
+        return {name: (source, source.fingerprint()) for name, source in sources.items()}
 
     async def _update(self, source: ModelSource) -> None:
         """Loads a model that is new or has changed. If that fails, what was served stays."""
         async with self._one_at_a_time:
             model = self._roster.models.get(source.name) or self._roster.add(source)
-            model.tried_stamp = await asyncio.to_thread(source.stamp)
-            if model.tried_stamp == model.serving_stamp:
+            model.tried_fingerprint = await asyncio.to_thread(source.fingerprint)
+            if model.tried_fingerprint == model.serving_fingerprint:
                 model.metrics.stale.set(False)
                 _log.info("%s has not changed", model.name)
                 return

@@ -29,7 +29,7 @@ class DeviceScheduler:
         registry: CollectorRegistry,
         find_sources: FindSources,
     ) -> None:
-        """No model is loaded until `life_cycle.load` is called.
+        """No model is loaded until `model_manager.load` is called.
 
         The first of `sources` is the default. A model that is only found never is, since which
         ones are there is not a choice of who should answer.
@@ -41,7 +41,7 @@ class DeviceScheduler:
         self._roster = ModelRegistry(self._batcher, metrics, self.health)
         self.models = self._roster.models
         loader = Loader(self._batcher)
-        self.life_cycle = ModelManager(sources, find_sources, self._roster, loader, self.health)
+        self.model_manager = ModelManager(sources, find_sources, self._roster, loader, self.health)
 
     @property
     def model_names(self) -> Sequence[str]:

@@ -21,7 +21,7 @@ class ModelSource(Protocol):
     @property
     def name(self) -> str: ...
 
-    def stamp(self) -> Hashable:
+    def fingerprint(self) -> Hashable:
         """A value that changes whenever the model's files do."""
 
     def open(self, device: str) -> Engine: ...
@@ -69,8 +69,8 @@ class ServedModel:
         """By number: the current version, and older ones for as long as a request holds them."""
         self.holders = 0
         """The requests that hold any of its versions."""
-        self.serving_stamp: Hashable = None
-        self.tried_stamp: Hashable = None
+        self.serving_fingerprint: Hashable = None
+        self.tried_fingerprint: Hashable = None
         """The stamps of the files that are being served, and of those that were last tried."""
         self.has_only_failed = False
         """Whether a load has failed, and none has succeeded."""

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from roiserve.core.errors import QueueFullError, Refusal, TooLargeError
-from roiserve.service.shared_counters import Share, Usage
+from roiserve.service.shared_counters import SharedUsage, Usage
 from roiserve.system.interruption import Interruptible
 
 LARGE_BYTES = 2 << 20
@@ -68,7 +68,7 @@ class Admission:
     """Counts requests and their bytes from arrival to reply. Used from one thread."""
 
     def __init__(
-        self, max_requests: int, max_bytes: int, shared_usage: Share | None = None
+        self, max_requests: int, max_bytes: int, shared_usage: SharedUsage | None = None
     ) -> None:
         """With `shared_usage`, the limits are for all of the server's front ends together."""
         self.max_requests, self.max_bytes = max_requests, max_bytes

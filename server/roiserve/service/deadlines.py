@@ -11,7 +11,7 @@ from roiserve.core.results import Failure
 
 _CLOCK_SLACK = 0.02  # a caller's own timer cancels the call about when ours would
 _CANCELLED = Failure(Code.CANCELLED, "the caller left")
-_EXPIRED = Failure.of(DeadlineError("the deadline passes before the model can answer"))
+_EXPIRED = Failure.from_error(DeadlineError("the deadline passes before the model can answer"))
 
 
 def job_deadline(call: Call, queue_timeout: float, expected_seconds: float) -> float:
@@ -31,11 +31,11 @@ def until_deadline(call: Call) -> AbstractAsyncContextManager[object]:
     return asyncio.timeout(call.deadline - time.monotonic())
 
 
-def failure_of(call: Call, error: BaseException) -> Failure:
+def to_failure(call: Call, error: BaseException) -> Failure:
     """Why a request ended, given what was raised in its task."""
     if isinstance(error, TimeoutError):  # from `until_deadline`, or from the scheduler
         return _EXPIRED
     if isinstance(error, asyncio.CancelledError):
         has_expired = time.monotonic() > call.deadline - _CLOCK_SLACK
         return _EXPIRED if has_expired else _CANCELLED
-    return Failure.of(error)
+    return Failure.from_error(error)

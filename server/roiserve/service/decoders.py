@@ -9,13 +9,13 @@ from typing import TypeVar
 from PIL import Image
 
 from roiserve.core.health import Health
-from roiserve.core.images import Crop, DecodedImage, DecodeOptions, RawImage, Size, Source
+from roiserve.core.images import Crop, DecodedImage, DecodeOptions, ImageSource, RawImage, Size
 from roiserve.images.decoder import decode, decode_crop, decode_whole
 from roiserve.images.loader import OpenedImage
 from roiserve.images.preview import preview_jpeg
 from roiserve.images.size_policy import SizePolicy
 from roiserve.service.shared_counters import SharedCounters
-from roiserve.system.resources import cores, share_of_memory
+from roiserve.system.resources import cores, memory_budget
 from roiserve.system.threads import WatchedThreadPool
 
 _MAX_THREADS = 8
@@ -71,22 +71,22 @@ class Decoders:
     def __init__(self, counters: SharedCounters | None, health: Health) -> None:
         count = min(cores(), _MAX_THREADS)
         self._light = WatchedThreadPool(count, "decode", health.set_stuck, _SPARE_THREADS)
-        self._heavy = WatchedThreadPool(count, "decode large", health.set_stuck, gives_way=True)
-        self._budget = PixelBudget(share_of_memory(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, counters)
+        self._heavy = WatchedThreadPool(count, "decode large", health.set_stuck, low_priority=True)
+        self._budget = PixelBudget(memory_budget(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, counters)
 
     async def decode(
-        self, image: Source, sizing: SizePolicy, options: DecodeOptions, caller: Hashable
+        self, image: ImageSource, sizing: SizePolicy, options: DecodeOptions, caller: Hashable
     ) -> DecodedImage:
         return await self._run(partial(decode, image, sizing, options), image, caller)
 
-    async def size_of(self, image: Source, options: DecodeOptions, caller: Hashable) -> Size:
+    async def size_of(self, image: ImageSource, options: DecodeOptions, caller: Hashable) -> Size:
         """The size that an image's header gives. No pixel is decoded."""
         if isinstance(image, RawImage):
             return image.size
         return await self._light.run(lambda: OpenedImage(image, options=options).size, caller)
 
     async def decode_whole(
-        self, image: Source, options: DecodeOptions, caller: Hashable
+        self, image: ImageSource, options: DecodeOptions, caller: Hashable
     ) -> Image.Image:
         return await self._run(partial(decode_whole, image, options), image, caller)
 
@@ -96,7 +96,7 @@ class Decoders:
         threads = self._light if crop.size.area <= _MAX_LIGHT_PIXELS else self._heavy
         return await threads.run(partial(decode_crop, image, crop, sizing), caller)
 
-    async def preview(self, image: Source, options: DecodeOptions, caller: Hashable) -> bytes:
+    async def preview(self, image: ImageSource, options: DecodeOptions, caller: Hashable) -> bytes:
         return await self._run(partial(preview_jpeg, image, options), image, caller)
 
     def close(self) -> None:
@@ -104,7 +104,7 @@ class Decoders:
         self._heavy.close()
 
     async def _run(
-        self, work: Callable[[_RoomFor], _Decoded], image: Source, caller: Hashable
+        self, work: Callable[[_RoomFor], _Decoded], image: ImageSource, caller: Hashable
     ) -> _Decoded:
         is_large_file = isinstance(image, bytes) and len(image) > _MAX_LIGHT_FILE_BYTES
         if not is_large_file:

@@ -29,7 +29,7 @@ class MaskEncoders:
     def __init__(self) -> None:
         self._threads = ThreadPool(_THREADS, "masks")
         # One mask of a very wide image is more than a step, and cannot be split.
-        self._for_wide_images = ThreadPool(1, "wide masks", gives_way=True)
+        self._for_wide_images = ThreadPool(1, "wide masks", low_priority=True)
 
     async def encode(
         self, instances: Instances, size: Size, rule: MaskRule, place: Permit

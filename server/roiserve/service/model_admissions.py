@@ -52,7 +52,7 @@ class ModelAdmissions:
             self._by_model[name].max_bytes = self._limits.bytes_each(len(served))
 
     def _add(self, model: str) -> None:
-        share = self._counters.share_of(model) if self._counters else None
+        share = self._counters.model_usage(model) if self._counters else None
         admission = Admission(self._limits.requests, self._limits.bytes, share)
         self._by_model[model] = admission
 

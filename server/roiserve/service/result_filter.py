@@ -21,7 +21,7 @@ DEFAULT_MIN_SCORE = 0.5
 MAX_TILED_BOXES = 10_000
 
 
-class Selection:
+class ResultFilter:
     """A request's options, with the model's defaults filled in."""
 
     wanted_classes: NDArray[np.bool_] | None

@@ -5,7 +5,7 @@ import math
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from prometheus_client import CollectorRegistry
@@ -19,13 +19,13 @@ from roiserve.images.preview import MAX_PREVIEW_BYTES
 from roiserve.scheduler.interface import ModelVersion, Scheduler
 from roiserve.service import uploads
 from roiserve.service.admission import Admission, Limits
-from roiserve.service.deadlines import failure_of, job_deadline, until_deadline
+from roiserve.service.deadlines import job_deadline, to_failure, until_deadline
 from roiserve.service.decoders import Decoders
 from roiserve.service.masks import MaskEncoders
 from roiserve.service.metrics import ServiceMetrics
 from roiserve.service.model_admissions import ModelAdmissions
 from roiserve.service.request_log import log_request
-from roiserve.service.result_filter import Selection
+from roiserve.service.result_filter import ResultFilter
 from roiserve.service.shared_counters import SharedCounters
 from roiserve.service.tiling import ImageRunner, Work
 from roiserve.system.logs import request_id
@@ -63,11 +63,11 @@ class Service:
         counters: SharedCounters | None = None,
     ) -> None:
         """`counters` is given if this is one of several front ends, which share the limits."""
-        self.health, self.registry, self._scheduler = scheduler.health, registry, scheduler
+        self.health, self.registry, self.scheduler = scheduler.health, registry, scheduler
         self.closing = asyncio.Event()
         """Set when draining starts. A stream then ends, once the frames that it took are done."""
         self.uploads = uploads.Uploads(
-            self._max_upload_bytes, counters.share_of_uploads() if counters else None
+            self._max_upload_bytes, counters.upload_usage() if counters else None
         )
         self._front_end = FrontEnd(counters.own, counters.front_ends) if counters else None
         metrics = ServiceMetrics(registry, lambda: self.in_flight, lambda: self.uploads.bytes)
@@ -92,15 +92,15 @@ class Service:
             return self.refuse(call, request)
         try:
             model, admission = self._admissions.find(request.model)
-            with self._scheduler.hold(model) as version:
+            with self.scheduler.hold(model) as version:
                 call.model, call.model_version = model, version.model_version
                 call.image_bytes = sent_bytes = request.image_bytes
 
                 # Check.
-                selection = Selection(request.options, version.spec)
+                selection = ResultFilter(request.options, version.spec)
                 _require_within_byte_limit(request)
                 ahead = admission.requests_ahead_of(call.caller)
-                wait = self._scheduler.expected_seconds(model, ahead)
+                wait = self.scheduler.expected_seconds(model, ahead)
 
                 # Admit.
                 max_memory_bytes = _max_memory_bytes(request, version)
@@ -135,10 +135,10 @@ class Service:
                         )
                         reply = encode(result)
         except asyncio.CancelledError as cancellation:
-            self.refuse(call, failure_of(call, cancellation))
+            self.refuse(call, to_failure(call, cancellation))
             raise
         except Exception as error:
-            return self.refuse(call, failure_of(call, error))
+            return self.refuse(call, to_failure(call, error))
 
         # Observe.
         self._observe(call, result)
@@ -170,10 +170,10 @@ class Service:
         try:
             message = await reading
         except asyncio.CancelledError as cancellation:
-            self.refuse(call, failure_of(call, cancellation))
+            self.refuse(call, to_failure(call, cancellation))
             raise
         except Exception as error:
-            return self.refuse(call, failure_of(call, error))
+            return self.refuse(call, to_failure(call, error))
         call.arrived = time.monotonic()  # an upload's time is the network's, and not ours
         return message
 
@@ -185,28 +185,16 @@ class Service:
     async def preview(self, call: Call, request: Request) -> bytes:
         """The upright image as a small JPEG, within the same limits as its detection."""
         name, admission = self._admissions.find(request.model)
-        options = Selection(request.options, self._scheduler.version(name).spec).decode_options
+        options = ResultFilter(request.options, self.scheduler.version(name).spec).decode_options
         _require_within_byte_limit(request)
         sent_bytes = request.image_bytes
         with admission.admit(call.caller, sent_bytes + MAX_PREVIEW_BYTES, sent_bytes):
             return await self._decoders.preview(request.image, options, call.caller)
 
-    @property
-    def model_names(self) -> Sequence[str]:
-        return self._scheduler.model_names
-
-    @property
-    def default_model(self) -> str | None:
-        return self._scheduler.default_model
-
-    @property
-    def broken_model_names(self) -> Sequence[str]:
-        return self._scheduler.broken_model_names
-
     def version(self, model: str) -> ModelVersion:
         """What is being served under a name. An empty name means the default model."""
         name, _ = self._admissions.find(model)
-        return self._scheduler.version(name)
+        return self.scheduler.version(name)
 
     def demand_of(self, request: Request | Failure) -> Demand | None:
         """What a request would need of its queue, or None if it would never get that far."""
@@ -216,7 +204,7 @@ class Service:
             name, admission = self._admissions.find(request.model)
         except UnknownModelError:
             return None
-        size = _max_memory_bytes(request, self._scheduler.version(name))
+        size = _max_memory_bytes(request, self.scheduler.version(name))
         return Demand(admission, size, request.image_bytes)
 
     @property

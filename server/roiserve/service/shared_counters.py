@@ -28,7 +28,7 @@ _FIELDS = len(Usage._fields)
 _NUMBER_BYTES = 8
 
 
-class Share:
+class SharedUsage:
     """One front end's row of a slot, beside the others'."""
 
     def __init__(self, rows: memoryview, own: int) -> None:
@@ -72,11 +72,11 @@ class SharedCounters:
         """Past `MAX_SLOTS` names, models share slots, and their limits are no longer exact."""
         self.slots.setdefault(model, 1 + len(self.slots) % (MAX_SLOTS - 1))
 
-    def share_of(self, model: str) -> Share:
-        return Share(self._rows(self.slots[model]), self.own)
+    def model_usage(self, model: str) -> SharedUsage:
+        return SharedUsage(self._rows(self.slots[model]), self.own)
 
-    def share_of_uploads(self) -> Share:
-        return Share(self._rows(_UPLOADS), self.own)
+    def upload_usage(self) -> SharedUsage:
+        return SharedUsage(self._rows(_UPLOADS), self.own)
 
     def total_requests(self) -> int:
         return sum(sum(self._rows(slot)[::_FIELDS]) for slot in set(self.slots.values()))
@@ -84,7 +84,7 @@ class SharedCounters:
     def clear(self, front_end: int) -> None:
         """Frees all that a front end held, once it has died."""
         for slot in {_UPLOADS, *self.slots.values()}:
-            Share(self._rows(slot), front_end).publish(Usage())
+            SharedUsage(self._rows(slot), front_end).publish(Usage())
 
     def seconds_per_image(self, model: str) -> float:
         """How long each request ahead adds to the wait, or zero if that is unknown."""

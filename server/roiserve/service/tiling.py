@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from roiserve.core.images import Crop, DecodedImage, RowLimit, Size, Source
+from roiserve.core.images import Crop, DecodedImage, ImageSource, RowLimit, Size
 from roiserve.core.instances import Instances
 from roiserve.core.jobs import Job, JobResult
 from roiserve.core.requests import Call
@@ -23,7 +23,7 @@ from roiserve.images.tiles import pieces_of
 from roiserve.scheduler.interface import ModelVersion, Scheduler
 from roiserve.service.admission import Permit
 from roiserve.service.decoders import Decoders
-from roiserve.service.result_filter import Selection
+from roiserve.service.result_filter import ResultFilter
 from roiserve.service.tile_merge import merge
 from roiserve.system.fair_semaphore import FairSemaphore
 from roiserve.system.threads import ThreadPool
@@ -42,9 +42,9 @@ class Work:
     """An admitted request."""
 
     call: Call
-    image: Source
+    image: ImageSource
     version: ModelVersion
-    selection: Selection
+    selection: ResultFilter
     place: Permit
     deadline: float
     """For its first job. Once that has run, only the caller's own deadline holds."""
@@ -204,7 +204,7 @@ class ImageRunner:
     ) -> Awaitable[JobResult]:
         call, version, wanted = work.call, work.version, work.selection.wanted_classes
         if version.extra_outputs or wanted is not None:
-            image = replace(image, wanted=wanted, row_limit=row_limit)
+            image = replace(image, class_mask=wanted, row_limit=row_limit)
         call.span_starts.setdefault("queue", time.monotonic())
         job = Job(call.model, version.number, image, deadline, call.caller)
         if work.selection.class_min_scores is None:
@@ -215,9 +215,11 @@ class ImageRunner:
         """Runs the image again for any classes that the model's cap on boxes has crowded out."""
         result, parts = await self._scheduler.run(job), []
         found, seconds = result.instances, defaultdict(float, result.stage_seconds)
-        while (again := work.selection.crowded_out(found, job.image.wanted)) is not None:
+        while (again := work.selection.crowded_out(found, job.image.class_mask)) is not None:
             parts.append(found[~again[found.class_ids]])
-            job = job._replace(image=replace(job.image, wanted=again), deadline=work.call.deadline)
+            job = job._replace(
+                image=replace(job.image, class_mask=again), deadline=work.call.deadline
+            )
             rerun = await self._scheduler.run(job)
             found = rerun.instances[again[rerun.instances.class_ids]]
             for stage, spent in rerun.stage_seconds.items():

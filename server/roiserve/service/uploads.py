@@ -12,7 +12,7 @@ from types import TracebackType
 
 from roiserve.core.errors import UploadError
 from roiserve.service.admission import LARGE_BYTES
-from roiserve.service.shared_counters import Share, Usage
+from roiserve.service.shared_counters import SharedUsage, Usage
 from roiserve.system.interruption import Interruptible
 
 MIN_BYTES = 128 << 20
@@ -57,7 +57,7 @@ class Upload(Interruptible):
 class Uploads:
     """All the uploads of a server, on every protocol. Used from one event loop."""
 
-    def __init__(self, max_bytes: Callable[[], int], share: Share | None = None) -> None:
+    def __init__(self, max_bytes: Callable[[], int], share: SharedUsage | None = None) -> None:
         """With `share`, the limit is for all of the server's front ends together."""
         self.on_tick: list[Callable[[], None]] = []
         """Each is called before the bytes are judged, so that a protocol can measure them."""

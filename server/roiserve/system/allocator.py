@@ -4,7 +4,7 @@ import ctypes
 import platform
 import time
 
-from roiserve.system.resources import share_of_memory
+from roiserve.system.resources import memory_budget
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
     mallopt(_M_ARENA_MAX, 1)
 
 
-def give_back_freed_memory() -> None:
+def trim_heap() -> None:
     """Returns the heap's holes to the kernel, as after loading, whose temporaries are large."""
     if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)
@@ -52,7 +52,7 @@ class HeapRelief:
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _kept_bytes())
             self._ends_at = 0.0
         if self._ends_at and time.monotonic() > self._next_trim_at:
-            give_back_freed_memory()
+            trim_heap()
             self._next_trim_at = time.monotonic() + _TRIM_SECONDS
 
 
@@ -61,4 +61,4 @@ def _is_glibc() -> bool:
 
 
 def _kept_bytes() -> int:
-    return share_of_memory(0.125, _MAX_KEPT_BYTES)
+    return memory_budget(0.125, _MAX_KEPT_BYTES)

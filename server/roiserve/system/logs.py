@@ -55,7 +55,7 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     return {**about, **getattr(record, "fields", {})}
 
 
-class UnblockingHandler(logging.Handler):
+class NonBlockingHandler(logging.Handler):
     """Writes to standard error from its own thread. If the reader stalls, lines are dropped."""
 
     def __init__(self) -> None:

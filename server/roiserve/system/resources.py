@@ -50,7 +50,7 @@ def _kibibytes(file: Path, field: str) -> int:
     return int(file.read_text().partition(f"{field}:")[2].split()[0])
 
 
-def share_of_memory(share: float, max_bytes: int) -> int:
+def memory_budget(share: float, max_bytes: int) -> int:
     return min(max_bytes, math.floor(share * memory_bytes()))
 
 

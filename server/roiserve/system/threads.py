@@ -41,9 +41,9 @@ class _Run:
 class ThreadPool:
     """A pool of threads whose results a coroutine can await. Its callers take turns."""
 
-    def __init__(self, count: int, name: str, gives_way: bool = False) -> None:
-        """`gives_way` lowers the threads' priority, so that long work does not stall a model."""
-        self._count, self._name, self._gives_way = count, name, gives_way
+    def __init__(self, count: int, name: str, low_priority: bool = False) -> None:
+        """`low_priority` lowers the threads' priority, so that long work does not stall a model."""
+        self._count, self._name, self._low_priority = count, name, low_priority
         self._waiting, self._lock = RoundRobinQueue[_Task](), threading.Lock()
         self._wake_ups = SimpleQueue[bool]()  # one for each task; False ends a thread
         self._running: dict[int, _Run] = {}  # by thread
@@ -74,7 +74,7 @@ class ThreadPool:
 
     def _serve(self) -> None:
         thread = threading.get_ident()
-        if self._gives_way:
+        if self._low_priority:
             os.nice(_NICENESS)  # on Linux, that of this thread alone
         while self._wake_ups.get():
             with suppress(LookupError, RuntimeError):  # its caller has left, or the loop has closed
@@ -109,13 +109,13 @@ class WatchedThreadPool(ThreadPool):
         name: str,
         set_stuck: Callable[[str, bool], None],
         spares: int = 0,
-        gives_way: bool = False,
+        low_priority: bool = False,
     ) -> None:
         """`set_stuck` is given the pool's name and its new state, on the event loop."""
         self._set_stuck, self._spares = set_stuck, spares
         self._slow: dict[int, _Run] = {}  # by thread, of those that have been replaced
         self._is_ticking = self._is_stuck = self._is_closed = False
-        super().__init__(count, name, gives_way)
+        super().__init__(count, name, low_priority)
 
     async def run(self, work: Callable[[], _Result], caller: Hashable = None) -> _Result:
         if not self._is_ticking:

@@ -71,7 +71,7 @@ class View:
 
     def in_image(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Takes coordinates from this view's pixels to those of the whole upright image."""
-        crop = self.crop or Crop.all_of(self.image.size)
+        crop = self.crop or Crop.whole(self.image.size)
         across, down = x / self.resized.width, y / self.resized.height
         if self.mirrored:
             across = 1 - across
@@ -132,7 +132,7 @@ def _zoomed(view: View, index: int) -> View:
     sides = np.ceil(np.array(view.original[::-1]) / zoom).clip(max=limits)
 
     objects = view.shown.boxes[~view.shown.crowd]
-    target = random.choice(objects) if len(objects) else np.array(Crop.all_of(view.original))
+    target = random.choice(objects) if len(objects) else np.array(Crop.whole(view.original))
     centre = view.crop[:2] + (target[:2] + target[2:]) / 2
     start = (centre - sides * random.uniform(0.2, 0.8, 2)).round().clip(0, limits - sides)
     crop = Crop(*map(int, (*start, *(start + sides))))

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from roiserve.core.errors import DataError
-from roiserve.core.images import AS_STORED
+from roiserve.core.images import DEFAULT_DECODE_OPTIONS
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.system.files import write_whole
@@ -96,7 +96,7 @@ class FeatureCache:
         key = self._image_digests[image].copy()
         sides = (view.sizing.short_side, view.sizing.long_side, view.sizing.canvas_step)
         key.update(repr((self._backbone_digest, sides, view.mirrored)).encode())
-        if view.image.decode_options != AS_STORED:
+        if view.image.decode_options != DEFAULT_DECODE_OPTIONS:
             key.update(repr(tuple(view.image.decode_options)).encode())
         if view.crop:
             key.update(repr(tuple(view.crop)).encode())

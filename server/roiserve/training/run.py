@@ -15,7 +15,7 @@ import torch
 
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.errors import DataError
-from roiserve.core.images import AS_STORED, DecodeOptions
+from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
@@ -59,7 +59,7 @@ class Settings:
     cache: Path | None = None
     size: int | None = None
     tile: int | None = None
-    decode_options: DecodeOptions = AS_STORED
+    decode_options: DecodeOptions = DEFAULT_DECODE_OPTIONS
     masks: bool | None = None
     start: str | None = None
     """The built-in name or the folder of a model to start from."""
@@ -74,7 +74,9 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
 
     # Decide what to learn, and from what.
     start, spec = load_start(settings.start, settings.family) if settings.start else (None, None)
-    options = settings.decode_options.or_else(spec.decode_options if spec else AS_STORED)
+    options = settings.decode_options.fill_from(
+        spec.decode_options if spec else DEFAULT_DECODE_OPTIONS
+    )
     images, held_out = _images(data, settings.validate, options)
     labels = _labels(data, images)
     if spec is None:

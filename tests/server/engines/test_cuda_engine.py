@@ -78,7 +78,7 @@ def test_overlapping_replays_of_mixed_batches_give_the_plain_answers(gpu, model,
         sizes = [(random.randint(50, 300), 100) for _ in range(random.randint(1, 6))]
         images = [decode(encode(photo(*size, size[0])), engine.sizing) for size in sizes]
         filters = random.choices([None, None, np.array([True, False])], k=len(images))
-        batches.append([replace(a, wanted=b) for a, b in zip(images, filters, strict=True)])
+        batches.append([replace(a, class_mask=b) for a, b in zip(images, filters, strict=True)])
     under_way = [engine.start(batch) for batch in batches]
     plain = model("yolo")
     for batch, finish in zip(batches, under_way, strict=True):

@@ -79,7 +79,7 @@ def test_a_class_filter_applies_before_the_cap_and_to_its_own_image(spec, tmp_pa
     engine = CpuEngine(load_model(str(seeded.write_model(tmp_path, capped))), Plan())
     (every,) = engine.run(images[:1]).instances
     rare = min(spec.labels, key=[one.label for one in every].count)
-    filtered = replace(images[0], wanted=np.array([name == rare for name in spec.labels]))
+    filtered = replace(images[0], class_mask=np.array([name == rare for name in spec.labels]))
     only, unfiltered = engine.run([filtered, images[0]]).instances
     assert [one.label for one in only] == [rare] * 5
     assert_same_detections(unfiltered, every, score=1e-3, pixels=0.1)

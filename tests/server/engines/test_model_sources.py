@@ -70,7 +70,7 @@ def test_a_removed_model_answers_what_it_has_admitted_and_then_leaves_no_trace()
         leaving.batches, leaving.gate = s.model.batches, s.model.gate
         calls = s.queue(130, 131, 132, model="leaving")
         found.clear()
-        removing = in_loop(s.scheduler.life_cycle.reload())
+        removing = in_loop(s.scheduler.model_manager.reload())
         wait_until(lambda: names(s.client) == ["gated"])
         assert s.send(133, "leaving").code() is grpc.StatusCode.NOT_FOUND
         s.model.gate.set()
@@ -81,7 +81,7 @@ def test_a_removed_model_answers_what_it_has_admitted_and_then_leaves_no_trace()
             health_of(s.channel, "leaving")
 
         found.append(leaving)
-        in_loop(s.scheduler.life_cycle.reload()).result()
+        in_loop(s.scheduler.model_manager.reload()).result()
         assert s.client.detect(image(134), "leaving").width == 134
         assert health_of(s.channel, "leaving") == "SERVING"
         assert s.value("roiserve_requests_total", model="leaving", code="OK") == 1
@@ -96,7 +96,7 @@ def test_a_directory_that_cannot_be_read_for_a_while_unloads_nothing(caplog):
     is_away, other = False, StandIn("other")
     with scene(find_sources=find) as s:
         is_away = True
-        in_loop(s.scheduler.life_cycle.reload()).result()
+        in_loop(s.scheduler.model_manager.reload()).result()
         assert names(s.client) == ["gated", "other"]
     assert "The models stay as they were" in caplog.text
 
@@ -147,7 +147,7 @@ def test_a_model_dir_under_load(seeded_hub, model_folder, tmp_path):
 def serve_only(s, found, *models):
     """Changes what the directory holds, and waits until callers can see that."""
     found[:] = models
-    in_loop(s.scheduler.life_cycle.reload()).result()
+    in_loop(s.scheduler.model_manager.reload()).result()
     wait_until(lambda: names(s.client) == [model.name for model in models])
 
 
@@ -197,7 +197,7 @@ def test_the_named_model_stays_the_default_whatever_the_directory_holds():
         defaults = {model.name: model.is_default for model in s.client.list_models()}
         assert defaults == {"people": True, "cars": False}
         found.remove(people)
-        in_loop(s.scheduler.life_cycle.reload()).result()
+        in_loop(s.scheduler.model_manager.reload()).result()
         assert s.client.detect(image(130)).model == "people"
 
 

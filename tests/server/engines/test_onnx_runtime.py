@@ -66,7 +66,7 @@ def test_rfcn(exported):
 
 def test_the_graph_filters_by_class_as_pytorch_does(exported, spec):
     image = decode(seeded.encode(seeded.photo(128, 96)), spec.preprocessing.sizing)
-    batch = [replace(image, wanted=np.array([False, True, False])), image]
+    batch = [replace(image, class_mask=np.array([False, True, False])), image]
     by_onnx, by_torch = (
         open_engine(str(exported), "cpu", PlanOptions(engine, "fp32")).run(batch).instances
         for engine in ("onnxruntime", "torch")

@@ -177,7 +177,7 @@ def test_one_busy_client_reaches_every_front_end_as_one_caller(s, either_client)
 def test_a_reload_reaches_every_front_end_and_frees_the_old_version(s):
     served = s.scheduler.models["gated"]
     s.model.version += 1
-    in_loop(s.scheduler.life_cycle.reload()).result(PATIENCE)
+    in_loop(s.scheduler.model_manager.reload()).result(PATIENCE)
     assert [call_on(one).result().model_digest for one in s.channels] == [str(s.model.version)] * 2
     assert list(served.versions) == [served.current.version.number]
 
@@ -224,7 +224,7 @@ def test_models_come_and_go_and_tokens_change(tmp_path):
             s.server.scrape()  # which comes back only after the tokens have arrived
             assert client.detect(image(130), "guest").model == "guest"
             found.clear()
-            in_loop(s.scheduler.life_cycle.reload()).result(PATIENCE)
+            in_loop(s.scheduler.model_manager.reload()).result(PATIENCE)
             assert [model.name for model in client.list_models()] == ["gated"]
             assert "guest" not in s.server.scrape()
 
@@ -334,7 +334,7 @@ def test_front_ends_never_admit_more_than_the_limits_together():
         for number in range(3):
             own = SharedCounters(counters.descriptor, 3, number)
             own.slots = counters.slots
-            lanes.append(Admission(24, 1000, own.share_of("model")))
+            lanes.append(Admission(24, 1000, own.model_usage("model")))
         fullest = 0
         for caller in range(2000):
             if places and random.random() < 0.3:

@@ -61,7 +61,7 @@ def test_a_request_keeps_the_version_that_admitted_it():
     with scene() as s:
         old = s.queue(130, 131, 132)
         s.model.version = 2
-        reloading = in_loop(s.scheduler.life_cycle.reload())
+        reloading = in_loop(s.scheduler.model_manager.reload())
         s.model.gate.set()
         reloading.result()
         for call, version in [*((call, 1) for call in old), (s.send(133), 2)]:

@@ -25,7 +25,7 @@ def attempt(read: Callable[..., _Parsed], *arguments: Any) -> _Parsed | Failure:
     try:
         return read(*arguments)
     except Exception as error:
-        return Failure.of(error)
+        return Failure.from_error(error)
 
 
 async def abort(context: Context, failure: Failure) -> None:
@@ -81,7 +81,7 @@ class Handlers:
             try:
                 return answer(parse(kind, await self._only_message(context)))
             except Exception as error:
-                return Failure.of(error)
+                return Failure.from_error(error)
 
         return _handler_of(reply_to)
 
@@ -103,7 +103,7 @@ class Handlers:
                         await context.write(reply.SerializeToString())
                 return
             except Refusal as refusal:
-                failure = Failure.of(refusal)
+                failure = Failure.from_error(refusal)
             await abort(context, failure)
 
         return grpc.stream_stream_rpc_method_handler(handle)
@@ -138,7 +138,7 @@ class Handlers:
                         write=write,
                     )
             except UploadError as error:
-                return self.service.refuse(call, Failure.of(error))
+                return self.service.refuse(call, Failure.from_error(error))
 
         async def handle(_: Any, context: Context) -> None:
             try:

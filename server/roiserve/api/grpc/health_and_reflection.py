@@ -29,7 +29,7 @@ def health_service(handlers: Handlers, apis: Sequence[str]) -> grpc.GenericRpcHa
         changed.clear()
 
     def status_of(name: str) -> _Answer:
-        if name not in ("", *apis, *service.model_names):
+        if name not in ("", *apis, *service.scheduler.model_names):
             return _Answer(status=_Answer.SERVICE_UNKNOWN)
         return _Answer(status=_Answer.SERVING if service.health.is_ready() else _Answer.NOT_SERVING)
 

@@ -11,7 +11,7 @@ from roiserve.api.security import NO_TOKEN, Tokens
 from roiserve.core.errors import Code, DeviceMemoryError, TooLargeError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, Result
-from roiserve.service.deadlines import failure_of
+from roiserve.service.deadlines import to_failure
 from roiserve.service.service import Service
 from roiserve.service.uploads import Upload
 from roiserve_client.embedding import REQUEST_ID_HEADER
@@ -70,7 +70,7 @@ class Endpoints:
             try:
                 return await handler(http, call)
             except Exception as error:
-                return failure_of(call, error)
+                return to_failure(call, error)
 
         async def endpoint(http: HttpRequest) -> Response:
             call = self.service.open_call(http.client, http.headers)

@@ -69,11 +69,13 @@ class Collator:
 
 def _wanted_classes(images: Sequence[DecodedImage]) -> NDArray[np.bool_] | None:
     """The images' class filters as bool [N, classes], or None if no image has one."""
-    filters = [image.wanted for image in images if image.wanted is not None]
+    filters = [image.class_mask for image in images if image.class_mask is not None]
     if not filters:
         return None
     every_class = np.ones_like(filters[0])
-    return np.stack([every_class if image.wanted is None else image.wanted for image in images])
+    return np.stack(
+        [every_class if image.class_mask is None else image.class_mask for image in images]
+    )
 
 
 def with_row_limits(batch: ImageBatch, images: Sequence[DecodedImage]) -> ImageBatch:

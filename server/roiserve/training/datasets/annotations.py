@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from roiserve.core.errors import DataError, ImageError
-from roiserve.core.images import AS_STORED, DecodedImage, DecodeOptions, Size
+from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodedImage, DecodeOptions, Size
 from roiserve.images.decoder import decode
 from roiserve.images.limits import MAX_PIXELS
 from roiserve.images.loader import read_header
@@ -78,7 +78,7 @@ class LabelledImage:
     """[K]: regions of unlabelled objects, where nothing is learnt or counted."""
     outlines: tuple[Outline | None, ...] = ()
     """[K]: each object's mask, if it has one."""
-    decode_options: DecodeOptions = AS_STORED
+    decode_options: DecodeOptions = DEFAULT_DECODE_OPTIONS
 
     def decode(self, sizing: SizePolicy) -> DecodedImage:
         try:
@@ -133,9 +133,9 @@ def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledI
         return None
     if frame not in (size, (1, 1)):
         sizes = f"{size.width}x{size.height}, but labelled as {frame.width}x{frame.height}"
-        if frame.has_shape_of(size):
+        if frame.has_same_aspect_ratio(size):
             faults.append(f"{where} is {sizes}, so its boxes are scaled")
-        elif turn in _REVERSALS and frame.has_shape_of(Size(*size[::-1])):
+        elif turn in _REVERSALS and frame.has_same_aspect_ratio(Size(*size[::-1])):
             if _are_upright(boxes, frame, annotation.has_upright_boxes):
                 labelled_frame = Size(*frame[::-1])
                 if not annotation.has_upright_boxes:

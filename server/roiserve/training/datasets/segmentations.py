@@ -81,7 +81,7 @@ def _without(mask: dict[str, Any], holes: dict[str, Any]) -> dict[str, Any]:
 def _checked(rle: dict[str, Any], image: Size) -> dict[str, Any]:
     """COCO's library trusts run lengths, and would write past its arrays for wrong ones."""
     size, counts = Size(*map(int, rle["size"])), rle["counts"]
-    if not (size.has_shape_of(image) and min(size) > 0 and size.area <= MAX_PIXELS):
+    if not (size.has_same_aspect_ratio(image) and min(size) > 0 and size.area <= MAX_PIXELS):
         raise ValueError(f"it is {size.width}x{size.height}, which is not the photo's shape")
     runs = run_lengths(Mask(size, counts)) if isinstance(counts, str) else list(map(int, counts))
     if sum(runs) != size.area or min(runs) < 0:

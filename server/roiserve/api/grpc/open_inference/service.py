@@ -93,7 +93,7 @@ def _read(service: Service, data: bytes) -> _Inference:
         options = protocol.read_options(partial(_parameter, message), outputs)
         request = Request(_image(message), message.model_name, options)
     except Exception as error:
-        return _Inference(Failure.of(error), message.id[: protocol.MAX_ID_LENGTH])
+        return _Inference(Failure.from_error(error), message.id[: protocol.MAX_ID_LENGTH])
     return _Inference(request, message.id, outputs)
 
 
