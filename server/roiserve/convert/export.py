@@ -24,6 +24,8 @@ from roiserve.system.files import whole_folder
 from roiserve.system.subprocesses import child_command
 
 SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
+INPUT_NAMES = ("pixels", "sizes", "wanted", "row_limits")
+"""The graph's names for `ImageBatch`'s fields."""
 _CELL = 32  # every canvas is a multiple of this
 
 
@@ -33,9 +35,9 @@ class _Graph(nn.Module):
         self.detector = detector
 
     def forward(
-        self, pixels: Tensor, sizes: Tensor, wanted: Tensor, row_limits: Tensor | None = None
+        self, pixels: Tensor, sizes: Tensor, class_mask: Tensor, row_limits: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        batch = ImageBatch(pixels, sizes, wanted, row_limits)
+        batch = ImageBatch(pixels, sizes, class_mask, row_limits)
         return tuple(self.detector(batch).by_name().values())
 
 
@@ -82,7 +84,7 @@ def export_graph(model: Model) -> bytes:
             example,
             dynamo=True,
             dynamic_shapes=(images | canvas, *[images] * (len(example) - 1)),
-            input_names=ImageBatch._fields[: len(example)],
+            input_names=INPUT_NAMES[: len(example)],
             output_names=[*BOX_OUTPUTS, *(extra.name for extra in model.detector.extra_outputs)],
             verbose=False,
         )

@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 
 import roiserve_ort
-from roiserve.convert.export import SETTINGS_KEY, WEIGHTS_KEY, settings_digest
+from roiserve.convert.export import INPUT_NAMES, SETTINGS_KEY, WEIGHTS_KEY, settings_digest
 from roiserve.core.errors import ModelError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.core.instances import ExtraOutput
@@ -52,8 +52,8 @@ class OnnxRuntimeEngine(Engine):
             for port in self._session.get_outputs()
             if port.name not in BOX_OUTPUTS
         )
-        self._takes_wanted = bool(self._session.get_overridable_initializers())
-        if not self._takes_wanted:
+        self._takes_class_mask = bool(self._session.get_overridable_initializers())
+        if not self._takes_class_mask:
             _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
         self._batching = Collator(self.spec.preprocessing, self.device)
 
@@ -77,8 +77,10 @@ class OnnxRuntimeEngine(Engine):
             batch = self._batching(images)
             if self.extra_outputs:
                 batch = with_row_limits(batch, images)
-            given = (batch if self._takes_wanted else batch._replace(wanted=None))._asdict()
-            inputs = {name: t.contiguous() for name, t in given.items() if t is not None}
+            if not self._takes_class_mask:
+                batch = batch._replace(class_mask=None)
+            named = zip(INPUT_NAMES, batch, strict=True)
+            inputs = {name: tensor.contiguous() for name, tensor in named if tensor is not None}
             rows = self.spec.thresholds.max_boxes
             outputs = Detections.zeros(len(images), rows, self.device, self.extra_outputs)
             binding = self._session.io_binding()

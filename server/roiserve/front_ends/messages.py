@@ -112,7 +112,7 @@ class Run(NamedTuple):
     dtype: str
     sides: tuple[int, ...]
     """The heights and widths of the original, the resized image and the canvas."""
-    wanted: bytes | None
+    class_mask: bytes | None
     row_limit: tuple[float, ...]
 
     @classmethod
@@ -128,7 +128,7 @@ class Run(NamedTuple):
             shape=image.pixels.shape,
             dtype=image.pixels.dtype.char,
             sides=(*image.original, *image.resized, *image.canvas),
-            wanted=None if image.class_mask is None else image.class_mask.tobytes(),
+            class_mask=None if image.class_mask is None else image.class_mask.tobytes(),
             row_limit=tuple(image.row_limit),
         )
 
@@ -139,7 +139,9 @@ class Run(NamedTuple):
             Size(*sides[0:2]),
             Size(*sides[2:4]),
             Size(*sides[4:6]),
-            None if self.wanted is None else np.frombuffer(bytearray(self.wanted), np.bool_),
+            None
+            if self.class_mask is None
+            else np.frombuffer(bytearray(self.class_mask), np.bool_),
             RowLimit(*self.row_limit),
         )
         return Job(self.model, self.version, image, self.deadline, self.caller)

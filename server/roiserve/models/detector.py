@@ -24,7 +24,7 @@ class ImageBatch(NamedTuple):
     """[N, 3, canvas height, canvas width], normalised, and padded as the model asks."""
     sizes: Tensor
     """float32 [N, 2]: each image's height and width without the padding."""
-    wanted: Tensor | None = None
+    class_mask: Tensor | None = None
     """bool [N, classes]: which to look for in each image. None means all."""
     row_limits: Tensor | None = None
     """float32 [N, 2]: each image's `RowLimit`. With None, no shape inside depends on the data."""

@@ -24,7 +24,7 @@ MAX_TILED_BOXES = 10_000
 class ResultFilter:
     """A request's options, with the model's defaults filled in."""
 
-    wanted_classes: NDArray[np.bool_] | None
+    class_mask: NDArray[np.bool_] | None
     """[classes]: which to look for. None means all."""
     class_min_scores: NDArray[np.float64] | None
     """[classes]: each one's threshold. None means that one holds for all."""
@@ -39,7 +39,7 @@ class ResultFilter:
         self.tile = _checked_tile(options.tile, spec.tile)
         most = max(spec.thresholds.max_boxes, MAX_TILED_BOXES if self.tile else 0)
         self._max_boxes = _checked_max_boxes(options.max_boxes, most)
-        self.wanted_classes = _wanted_classes(options.labels, spec.labels)
+        self.class_mask = _class_mask(options.labels, spec.labels)
         self._boxes_only = options.boxes_only
         self.decode_options = _decode_options(options, spec)
 
@@ -58,8 +58,8 @@ class ResultFilter:
     def apply(self, instances: Instances) -> Instances:
         if self._boxes_only:
             instances = replace(instances, extras={})
-        if self.wanted_classes is not None:  # an older exported graph takes no class filter
-            instances = instances[self.wanted_classes[instances.class_ids]]
+        if self.class_mask is not None:  # an older exported graph takes no class filter
+            instances = instances[self.class_mask[instances.class_ids]]
         if self.class_min_scores is not None:
             instances = instances[instances.scores >= self.class_min_scores[instances.class_ids]]
         # The best come first, so a slice will do, and that copies nothing.
@@ -132,7 +132,7 @@ def _class_min_scores(
     return np.array([checked.get(name, otherwise) for name in spec.labels])
 
 
-def _wanted_classes(asked: frozenset[str], known: tuple[str, ...]) -> NDArray[np.bool_] | None:
+def _class_mask(asked: frozenset[str], known: tuple[str, ...]) -> NDArray[np.bool_] | None:
     if not asked:
         return None
     _require_known(asked, known)

@@ -202,9 +202,9 @@ class ImageRunner:
     def _run_job(
         self, work: Work, image: DecodedImage, row_limit: RowLimit, deadline: float
     ) -> Awaitable[JobResult]:
-        call, version, wanted = work.call, work.version, work.selection.wanted_classes
-        if version.extra_outputs or wanted is not None:
-            image = replace(image, class_mask=wanted, row_limit=row_limit)
+        call, version, class_mask = work.call, work.version, work.selection.class_mask
+        if version.extra_outputs or class_mask is not None:
+            image = replace(image, class_mask=class_mask, row_limit=row_limit)
         call.span_starts.setdefault("queue", time.monotonic())
         job = Job(call.model, version.number, image, deadline, call.caller)
         if work.selection.class_min_scores is None:

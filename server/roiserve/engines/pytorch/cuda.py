@@ -201,7 +201,11 @@ class CudaEngine(Engine):
         canvases = self._box_pass.first_input((shape.images, 3, *shape.canvas))
         batch = self._batching.resize(staged, shape.canvas, out=canvases)
         all_classes = self._all_classes.expand(shape.images, -1)
-        return [batch.pixels, batch.sizes, all_classes if batch.wanted is None else batch.wanted]
+        return [
+            batch.pixels,
+            batch.sizes,
+            all_classes if batch.class_mask is None else batch.class_mask,
+        ]
 
     def _start_instance_heads(
         self,

@@ -43,8 +43,8 @@ class Collator:
         """Copies the images' pixels to the device. This may overlap with the batch before."""
         sources = [self._source(image, own) for image, own in zip(images, pixels, strict=True)]
         extras: list[NDArray[Any]] = [np.array([image.resized for image in images], np.float32)]
-        if (wanted := _wanted_classes(images)) is not None:
-            extras.append(wanted)
+        if (class_mask := _class_mask(images)) is not None:
+            extras.append(class_mask)
         return stage(sources, _ARITHMETICS[self._resizing], extras, self._device)
 
     def resize(self, staged: Staged, canvas: Size, out: Tensor | None = None) -> ImageBatch:
@@ -67,7 +67,7 @@ class Collator:
         return Source(pixels, down, across)
 
 
-def _wanted_classes(images: Sequence[DecodedImage]) -> NDArray[np.bool_] | None:
+def _class_mask(images: Sequence[DecodedImage]) -> NDArray[np.bool_] | None:
     """The images' class filters as bool [N, classes], or None if no image has one."""
     filters = [image.class_mask for image in images if image.class_mask is not None]
     if not filters:

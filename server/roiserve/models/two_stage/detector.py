@@ -49,11 +49,11 @@ class Suppression(nn.Module):
         super().__init__()
         self.thresholds, self.candidates, self.min_side = thresholds, candidates, min_side
 
-    def forward(self, regions: Regions, wanted: Tensor | None = None) -> Detections:
+    def forward(self, regions: Regions, class_mask: Tensor | None = None) -> Detections:
         images, count, classes = regions.scores.shape
         boxes = regions.boxes.expand(-1, -1, classes, -1).flatten(1, 2)
         labels = torch.arange(classes, device=boxes.device).repeat(images, count)
-        scores = regions.scores if wanted is None else regions.scores * wanted.unsqueeze(1)
+        scores = regions.scores if class_mask is None else regions.scores * class_mask.unsqueeze(1)
         kept = self._select(boxes, scores.flatten(1), labels)
         if self.min_side:
             scores = kept.scores * has_sides(kept.boxes, self.min_side)
@@ -105,13 +105,19 @@ class TwoStageDetector(Detector):
 
     def find_boxes(self, batch: ImageBatch) -> tuple[Detections, Any]:
         features = self.backbone(batch.pixels)
-        return self.detect(features, batch.sizes, batch.pixels.shape[2:], batch.wanted), features
+        return self.detect(
+            features, batch.sizes, batch.pixels.shape[2:], batch.class_mask
+        ), features
 
     def detect(
-        self, features: Any, sizes: Tensor, canvas: Sequence[int] = (), wanted: Tensor | None = None
+        self,
+        features: Any,
+        sizes: Tensor,
+        canvas: Sequence[int] = (),
+        class_mask: Tensor | None = None,
     ) -> Detections:
         """Finds the boxes in the backbone's features. Only a pyramid's anchors need `canvas`."""
         features = box_features(features)
         regions = self.roi_head(features, self.proposals(features, sizes, canvas), sizes)
-        kept: Detections = self.suppression(regions, wanted)
+        kept: Detections = self.suppression(regions, class_mask)
         return kept

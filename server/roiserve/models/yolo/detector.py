@@ -118,7 +118,7 @@ class GridSelection(nn.Module):
             pre_nms_top_n=max(_CANDIDATES, self.thresholds.max_boxes),
             post_nms_top_n=self.thresholds.max_boxes,
             centre_scales=self.centre_scales,
-            wanted=batch.wanted,
+            wanted=batch.class_mask,
         )
         # A letterboxed image lies in the middle of its canvas.
         margins = torch.stack([width - batch.sizes[:, 1], height - batch.sizes[:, 0]], 1) / 2
