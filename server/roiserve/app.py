@@ -11,17 +11,17 @@ from typing import NamedTuple, Self
 
 from prometheus_client import CollectorRegistry
 
-from roiserve.api.http.probes import metrics_port
-from roiserve.api.origins import origins_of
+from roiserve.api.http.metrics_server import metrics_port
+from roiserve.api.origins import origin_policy
 from roiserve.api.ports import PortSettings, host_and_port, resolve_host
-from roiserve.api.security import Tokens, checked_tls
-from roiserve.api.transports import transports
+from roiserve.api.security import Tokens, load_tls
+from roiserve.api.server import transports
 from roiserve.api.watchdog import watch_port
 from roiserve.core.errors import RoiserveError
 from roiserve.engines.hardware import cap_memory, choose_devices
 from roiserve.engines.model_sources import named_source, sources_in
 from roiserve.engines.plan import PlanOptions
-from roiserve.front_ends.supervisor import FrontEnds
+from roiserve.front_ends.supervisor import Supervisor
 from roiserve.scheduler.scheduler import DeviceScheduler
 from roiserve.scheduler.served_model import FindSources, ModelSource
 from roiserve.service.admission import Limits
@@ -45,9 +45,9 @@ class Addresses(NamedTuple):
     http: str | None
 
 
-def listening_from(settings: Settings) -> PortSettings:
+def load_port_settings(settings: Settings) -> PortSettings:
     """The ports' settings, with their files read and checked."""
-    tls = checked_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     tokens = Tokens(settings.token_file) if settings.token_file else None
     if tokens and not tls and settings.host not in _LOOPBACK:
         _log.warning("warning: without --tls-cert, tokens cross the network in the clear")
@@ -61,7 +61,7 @@ def listening_from(settings: Settings) -> PortSettings:
         http_port=settings.http_port,
         tls=tls,
         tokens=tokens,
-        origins=origins_of(settings.allow_origin or (), settings.host, address, bool(tokens)),
+        origins=origin_policy(settings.allow_origin or (), settings.host, address, bool(tokens)),
         connection_seconds=settings.max_connection_age,
     )
 
@@ -89,9 +89,9 @@ class App:
         """With `front_ends`, the services are in that many processes of the command."""
         registry = CollectorRegistry()
         self.scheduler = DeviceScheduler(sources, devices, stuck_seconds, registry, find_sources)
-        self.front_ends: FrontEnds | None = None
+        self.front_ends: Supervisor | None = None
         if front_ends:
-            self.front_ends = FrontEnds(
+            self.front_ends = Supervisor(
                 front_ends, front_end_command, self.scheduler, limits, registry
             )
         else:

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Mapping
 
-from roiserve.api.messages import describe_models, read_request, with_status, write_response
+from roiserve.api.messages import describe_models, read_request, write_response, write_result
 from roiserve.app import App
 from roiserve.core.errors import ModelError, NotServingError
 from roiserve.core.results import Failure
@@ -47,10 +47,10 @@ class _Backend:
         self, request: messages.DetectRequest, timeout: float | None, headers: Mapping[str, str]
     ) -> messages.DetectResult:
         if os.getpid() != self._process:  # its threads stayed behind, so it would wait for ever
-            return with_status(_FORKED)
+            return write_result(_FORKED)
         with self._submitting:
             if self._is_closed:
-                return with_status(_CLOSED)
+                return write_result(_CLOSED)
             detecting = self._detect(request, timeout, headers)
             future = asyncio.run_coroutine_threadsafe(detecting, self._loop)
         try:
@@ -73,7 +73,7 @@ class _Backend:
     ) -> messages.DetectResult:
         service = self._app.service
         call = service.open_call(None, headers, timeout)
-        return with_status(await service.detect(call, read_request(request), write_response))
+        return write_result(await service.detect(call, read_request(request), write_response))
 
     async def _stop(self) -> None:
         self._app.scheduler.stop_warming_up()

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 
 from roiserve.api.ports import PortSettings
-from roiserve.api.security import Tokens, checked_tls
+from roiserve.api.security import Tokens, load_tls
 from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
 from roiserve_client import Client
@@ -22,7 +22,7 @@ def test_node(server, client, pem, folder_of, tmp_path):
     result = client.detect(picture, min_score=0.1, max_boxes=5, labels=["red"])
     assert len(result.detections) == 5
     (tmp_path / "tokens").write_text("ours")
-    tls = checked_tls(pem.server, pem.server_key, pem.ca)
+    tls = load_tls(pem.server, pem.server_key, pem.ca)
     with (
         scene(
             listening=PortSettings(tls=tls, tokens=Tokens(tmp_path / "tokens")), open_gate=True

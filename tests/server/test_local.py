@@ -131,6 +131,6 @@ def test_running_a_model_imports_no_compiler(folder_of):
 
 
 def test_the_front_end_imports_no_torch():
-    modules = "roiserve.api.grpc.server, roiserve.api.http.server, roiserve.api.http.probes"
+    modules = "roiserve.api.grpc.server, roiserve.api.http.server, roiserve.api.http.metrics_server"
     script = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -26,7 +26,7 @@ def max_connections() -> int:
     return min(for_callers // 2, _MAX_CONNECTIONS)
 
 
-class WaitingConnections:
+class IdleConnections:
     """The connections of one port on which the next move is the caller's. Any thread may use it.
 
     A connection is cut by shutting its socket down. Its owner sees that the caller has gone, in

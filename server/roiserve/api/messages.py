@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roiserve.api.options import options_in
+from roiserve.api.options import read_message_options
 from roiserve.core.errors import RequestError
 from roiserve.core.images import ImageSource, RawImage, Size
 from roiserve.core.instances import KEYPOINTS
@@ -13,7 +13,7 @@ from roiserve_client.embedding import messages
 
 
 def read_request(message: messages.DetectRequest) -> Request:
-    return Request(_read_image(message), message.model, options_in(message))
+    return Request(_read_image(message), message.model, read_message_options(message))
 
 
 def _read_image(message: messages.DetectRequest) -> ImageSource:
@@ -60,7 +60,7 @@ def write_response(result: Result) -> messages.DetectResponse:
     return response
 
 
-def with_status(reply: messages.DetectResponse | Failure) -> messages.DetectResult:
+def write_result(reply: messages.DetectResponse | Failure) -> messages.DetectResult:
     """One image's entry in a batch or a stream, where it can fail alone."""
     if isinstance(reply, Failure):
         return messages.DetectResult(error=messages.Status(code=reply.code, message=reply.cause))

@@ -31,7 +31,7 @@ _MESSAGE_FIELDS = [
 ]
 
 
-def options_in(message: Message) -> Options:
+def read_message_options(message: Message) -> Options:
     """The options that a `DetectRequest` sets."""
     fields = {}
     for name, has_presence in _MESSAGE_FIELDS:  # `ListFields` would copy the image

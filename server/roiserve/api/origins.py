@@ -16,7 +16,7 @@ from roiserve.core.results import Failure
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class Origins(NamedTuple):
+class OriginPolicy(NamedTuple):
     """The sites whose pages may call, beside the server's own."""
 
     allowed: tuple[str, ...] = ()
@@ -57,14 +57,16 @@ def parse_origin(url: str) -> str:
     )
 
 
-def origins_of(urls: Sequence[str], host: str, address: str, has_tokens: bool) -> Origins:
+def origin_policy(urls: Sequence[str], host: str, address: str, has_tokens: bool) -> OriginPolicy:
     """The rule for a server that was told to listen on `host`, which resolves to `address`."""
     is_loopback = ipaddress.ip_address(address).is_loopback
-    return Origins(tuple(map(parse_origin, urls)), host.lower(), is_loopback and not has_tokens)
+    return OriginPolicy(
+        tuple(map(parse_origin, urls)), host.lower(), is_loopback and not has_tokens
+    )
 
 
 @lru_cache(maxsize=64)
-def _is_known_host(origins: Origins, host: str) -> bool:
+def _is_known_host(origins: OriginPolicy, host: str) -> bool:
     """Whether a `Host` is one that no stranger's DNS can point here."""
     try:
         name = (urlsplit(f"//{host}").hostname or "localhost").removesuffix(".")

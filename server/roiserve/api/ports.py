@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from roiserve.api.origins import Origins
+from roiserve.api.origins import OriginPolicy
 from roiserve.api.security import Tls, Tokens
 from roiserve.core.errors import RoiserveError
 
@@ -23,7 +23,7 @@ class PortSettings:
     """None means that there is no HTTP API."""
     tls: Tls | None = None
     tokens: Tokens | None = None
-    origins: Origins = field(default_factory=Origins)
+    origins: OriginPolicy = field(default_factory=OriginPolicy)
     connection_seconds: float = 0
     """A gRPC connection this old takes no new calls, and its caller makes another. 0 is never."""
     is_shared: bool = False

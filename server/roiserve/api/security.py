@@ -25,7 +25,7 @@ class Tls(NamedTuple):
     """If given, every caller must show a certificate that it signed."""
 
 
-def checked_tls(certificate: Path | None, key: Path | None, client_ca: Path | None) -> Tls | None:
+def load_tls(certificate: Path | None, key: Path | None, client_ca: Path | None) -> Tls | None:
     """The files, or None if there are none. Raises if they cannot be used."""
     if not (certificate or key or client_ca):
         return None

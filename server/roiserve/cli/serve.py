@@ -46,12 +46,12 @@ def serve(**flags: Any) -> None:
     from prometheus_client import disable_created_metrics
 
     from roiserve.api.connections import raise_file_limit
-    from roiserve.app import App, listening_from
+    from roiserve.app import App, load_port_settings
 
     raise_file_limit()
     tune_process()
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    listening = listening_from(settings)
+    listening = load_port_settings(settings)
     front_end = child_command("roiserve.cli.front_end", str(int(as_json)), str(int(logs_requests)))
     app = App.from_settings(settings, front_end)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from roiserve.api.transports import transports
+from roiserve.api.server import transports
 from roiserve.core.errors import RoiserveError
 from roiserve.front_ends import messages
 from roiserve.front_ends.arena import Arena

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, Process
 
 from roiserve.api.ports import PortSettings, reserve
 from roiserve.api.security import Tokens
-from roiserve.api.transports import OpenPorts
+from roiserve.api.server import OpenPorts
 from roiserve.core.errors import RoiserveError
 from roiserve.front_ends import messages, metrics
 from roiserve.front_ends.handle import FrontEndHandle
@@ -25,7 +25,7 @@ _RESTART_SECONDS = 0.5
 _SCRAPE_SECONDS = 1.0
 
 
-class FrontEnds:
+class Supervisor:
     """The front ends of one scheduler. They share its ports, and the kernel deals connections."""
 
     def __init__(

@@ -66,7 +66,7 @@ class Service:
         self.health, self.registry, self.scheduler = scheduler.health, registry, scheduler
         self.closing = asyncio.Event()
         """Set when draining starts. A stream then ends, once the frames that it took are done."""
-        self.uploads = uploads.Uploads(
+        self.uploads = uploads.UploadBudget(
             self._max_upload_bytes, counters.upload_usage() if counters else None
         )
         self._front_end = FrontEnd(counters.own, counters.front_ends) if counters else None

@@ -32,7 +32,7 @@ class Upload(Interruptible):
 
     __slots__ = ("_uploads", "bytes", "is_awaited", "is_stream", "quiet_ticks")
 
-    def __init__(self, uploads: "Uploads", is_stream: bool) -> None:
+    def __init__(self, uploads: "UploadBudget", is_stream: bool) -> None:
         self._uploads, self.is_stream = uploads, is_stream
         self.bytes = 0
         self.quiet_ticks = 0
@@ -54,7 +54,7 @@ class Upload(Interruptible):
         super().__exit__(kind, error, traceback)
 
 
-class Uploads:
+class UploadBudget:
     """All the uploads of a server, on every protocol. Used from one event loop."""
 
     def __init__(self, max_bytes: Callable[[], int], share: SharedUsage | None = None) -> None:

@@ -15,7 +15,7 @@ import pytest
 from roiserve.api import connections, watchdog
 from roiserve.api.http import protocol
 from roiserve.api.ports import PortSettings
-from roiserve.api.security import checked_tls
+from roiserve.api.security import load_tls
 from roiserve.core.health import Health
 from roiserve.service import uploads
 from roiserve_client import Client
@@ -68,7 +68,7 @@ def send_until_blocked(connection, requests):
 
 @pytest.fixture(params=["plain", "tls"])
 def listening(request, pem):
-    tls = checked_tls(pem.server, pem.server_key, None) if request.param == "tls" else None
+    tls = load_tls(pem.server, pem.server_key, None) if request.param == "tls" else None
     return PortSettings(http_port=0, tls=tls)
 
 

@@ -13,7 +13,7 @@ import pytest
 from roiserve.api.http.bodies import MAX_BODY_BYTES
 from roiserve.api.http.server import http_application
 from roiserve.api.ports import PortSettings
-from roiserve.api.security import Tokens, checked_tls
+from roiserve.api.security import Tokens, load_tls
 from roiserve_client import Detection
 from testing.fake_engine import BREAKS_THE_MODEL, NEVER_FITS
 from testing.seeded import encode, photo
@@ -247,7 +247,7 @@ def test_tls(pem, is_mutual):
         except httpx.TransportError:
             return False
 
-    tls = checked_tls(pem.server, pem.server_key, pem.ca if is_mutual else None)
+    tls = load_tls(pem.server, pem.server_key, pem.ca if is_mutual else None)
     with scene(listening=PortSettings(http_port=0, tls=tls), open_gate=True) as s:
         url = s.server.http_url
         assert reaches(url, (pem.client, pem.client_key))

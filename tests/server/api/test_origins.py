@@ -2,8 +2,8 @@
 
 import pytest
 
-from roiserve.api.origins import origins_of, parse_origin
-from roiserve.app import listening_from
+from roiserve.api.origins import origin_policy, parse_origin
+from roiserve.app import load_port_settings
 from roiserve.core.errors import RoiserveError
 from roiserve.settings import Settings
 from testing.server_process import http_client
@@ -16,7 +16,9 @@ SITE, STRANGER = "https://app.example", "https://stranger.example"
 def s(request):
     settings = Settings(port=0, metrics_port=0, http_port=0, allow_origin=[f"{SITE}/"])
     with (
-        scene(listening=listening_from(settings), front_ends=request.param, open_gate=True) as s,
+        scene(
+            listening=load_port_settings(settings), front_ends=request.param, open_gate=True
+        ) as s,
         http_client(s.server.http_url) as s.http,
     ):
         yield s
@@ -74,10 +76,10 @@ def test_an_allowed_site_gets_cors_on_preflights_results_and_errors(s):
 
 def test_any_name_will_do_off_loopback_or_with_tokens_but_no_foreign_page():
     for address, has_tokens in [("0.0.0.0", False), ("127.0.0.1", True)]:
-        origins = origins_of([], address, address, has_tokens)
+        origins = origin_policy([], address, address, has_tokens)
         assert origins.refusal("roiserve:8051", "http://roiserve:8051", "") is None
         assert origins.refusal("roiserve:8051", STRANGER, "")
-    assert origins_of([], "MyBox", "127.0.1.1", False).refusal("mybox:8051", "", "") is None
+    assert origin_policy([], "MyBox", "127.0.1.1", False).refusal("mybox:8051", "", "") is None
 
 
 def test_a_site_is_spelt_as_browsers_do_or_refused():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from roiserve.api.origins import Origins
+from roiserve.api.origins import OriginPolicy
 from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens
 from roiserve.engines.model_sources import named_source
@@ -185,7 +185,7 @@ def test_another_sites_page_can_call_only_if_it_is_allowed(browser):
         page.goto(f"{site}/livez")
         assert page.evaluate(call, strict.server.http_url) == "blocked"
         assert strict.value("roiserve_refusals_total", model="", reason="foreign_origin") == 1
-        with scene(listening=PortSettings(http_port=0, origins=Origins((site,)))) as allowing:
+        with scene(listening=PortSettings(http_port=0, origins=OriginPolicy((site,)))) as allowing:
             assert page.evaluate(call, allowing.server.http_url) == "a"
 
 

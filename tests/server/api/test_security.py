@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from roiserve.api.grpc.open_inference import inference_pb2
 from roiserve.api.ports import PortSettings
-from roiserve.api.security import Tokens, checked_tls
+from roiserve.api.security import Tokens, load_tls
 from roiserve.core.errors import RoiserveError
 from roiserve_client import Client, Error
 from roiserve_client._proto import messages
@@ -33,7 +33,7 @@ def reaches(address, kind=Client, **settings):
 
 
 def test_tls_is_checked_by_the_client(either_client, pem):
-    tls = checked_tls(pem.server, pem.server_key, None)
+    tls = load_tls(pem.server, pem.server_key, None)
     with scene(listening=PortSettings(tls=tls), open_gate=True) as s:
         at = s.server.address
         assert reaches(at, either_client, ca_file=pem.ca) is True
@@ -136,7 +136,7 @@ def test_tls_files_that_cannot_be_used_are_named(pem, dead_address):
         ((pem.server, pem.server_key, pem.client_key), "holds no PEM certificate"),
     ]:
         with pytest.raises((RoiserveError, Error), match=cause):
-            checked_tls(*files)
+            load_tls(*files)
     for certificate, key in [(os.devnull, pem.client_key), (pem.client_key, pem.client)]:
         with fails("INVALID_ARGUMENT", "not a PEM certificate and its"):
             Client(dead_address, cert_file=certificate, key_file=key)

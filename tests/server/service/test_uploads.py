@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from roiserve.api.ports import PortSettings
-from roiserve.api.security import checked_tls
+from roiserve.api.security import load_tls
 from roiserve.service import uploads
 from roiserve_client import Client, Error
 from roiserve_client._proto import SERVICE, messages
@@ -104,7 +104,7 @@ def test_uploads_that_share_a_connection_are_counted_together(s):
 
 
 def test_bytes_are_counted_behind_tls_and_ipv6(pem):
-    tls = checked_tls(pem.server, pem.server_key, None)
+    tls = load_tls(pem.server, pem.server_key, None)
     credentials = grpc.ssl_channel_credentials(pem.ca.read_bytes())
     host = "::1" if socket.has_dualstack_ipv6() else "127.0.0.1"
     with (

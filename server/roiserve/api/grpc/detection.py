@@ -8,7 +8,7 @@ import grpc
 
 from roiserve.api.grpc.handlers import Handlers, attempt
 from roiserve.api.grpc.protobuf_parser import parse
-from roiserve.api.messages import describe_models, read_request, with_status, write_response
+from roiserve.api.messages import describe_models, read_request, write_response, write_result
 from roiserve.core.errors import Code, RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
@@ -29,7 +29,7 @@ def detection_service(handlers: Handlers) -> grpc.GenericRpcHandler:
         for reply in replies:
             if _ends_the_call(reply):
                 return reply
-        return messages.BatchDetectResponse(results=map(with_status, replies))
+        return messages.BatchDetectResponse(results=map(write_result, replies))
 
     async def detect_frame(
         call: Call, request: Request | Failure
@@ -37,7 +37,7 @@ def detection_service(handlers: Handlers) -> grpc.GenericRpcHandler:
         reply = await detect(call, request)
         if _ends_the_call(reply):
             return reply
-        return messages.StreamDetectResponse(result=with_status(reply))
+        return messages.StreamDetectResponse(result=write_result(reply))
 
     def list_models(_: messages.ListModelsRequest) -> messages.ListModelsResponse:
         return messages.ListModelsResponse(models=describe_models(service))

@@ -14,7 +14,7 @@ _PLACES = 4
 _FAST_BYTES_PER_TICK = 4 << 20
 
 
-class Pacer:
+class ReadThrottle:
     """The places of the reads that may be large. A slow or stalled read does not keep its place."""
 
     def __init__(self) -> None:

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 
 import grpc
 
-from roiserve.api.grpc.read_throttle import WINDOW_BYTES, Pacer
+from roiserve.api.grpc.read_throttle import WINDOW_BYTES, ReadThrottle
 from roiserve.core.requests import MAX_IMAGE_BYTES
-from roiserve.service.uploads import PROGRESS_BYTES, Upload, Uploads
+from roiserve.service.uploads import PROGRESS_BYTES, Upload, UploadBudget
 from roiserve.system.sockets import Peer, bytes_received, find_connections
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -78,14 +78,14 @@ class Inbox:
         upload.is_awaited = False
         try:
             if not is_likely_small:
-                await self._meter.pacer.enter(upload)
+                await self._meter.throttle.enter(upload)
             upload.is_awaited = True
             # grpc.aio leaks the message of a read that is cancelled. This one ends with its call.
             data = await asyncio.shield(self._context.read())
         finally:
             upload.is_awaited = False
             if not is_likely_small:
-                self._meter.pacer.leave(upload)
+                self._meter.throttle.leave(upload)
         if not isinstance(data, bytes):
             return None
         connection.last_message_bytes = len(data)
@@ -114,10 +114,10 @@ class Inbox:
 class Meter:
     """Measures the uploads of one gRPC port."""
 
-    def __init__(self, uploads: Uploads) -> None:
+    def __init__(self, uploads: UploadBudget) -> None:
         self.busy: set[_Connection] = set()
         """The connections that have an open upload."""
-        self.pacer = Pacer()
+        self.throttle = ReadThrottle()
         self._uploads = uploads
         self._by_peer: dict[str, _Connection] = {}
         self._prune_at = _MIN_CONNECTIONS_TO_KEEP
@@ -144,7 +144,7 @@ class Meter:
             found = find_connections(skip=known)
             for connection in unplaced:
                 connection.descriptor = found.get(connection.peer)
-        self.pacer.tick(sum(connection.measure() for connection in self.busy))
+        self.throttle.tick(sum(connection.measure() for connection in self.busy))
 
 
 def _parse_peer(peer: str) -> Peer:

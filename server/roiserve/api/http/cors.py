@@ -7,14 +7,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roiserve.api.http.endpoints import error_response
 from roiserve.api.http.open_inference import JSON_LENGTH_HEADER
-from roiserve.api.origins import Origins
+from roiserve.api.origins import OriginPolicy
 from roiserve.service.service import Service
 from roiserve_client.embedding import REQUEST_ID_HEADER
 
 _REPLY_HEADERS = (REQUEST_ID_HEADER, JSON_LENGTH_HEADER, "retry-after", "server-timing")
 
 
-def cross_origin_middleware(service: Service, origins: Origins) -> list[Middleware]:
+def cross_origin_middleware(service: Service, origins: OriginPolicy) -> list[Middleware]:
     check = Middleware(_OriginCheck, service, origins)
     cors = Middleware(
         CORSMiddleware,
@@ -29,7 +29,7 @@ def cross_origin_middleware(service: Service, origins: Origins) -> list[Middlewa
 class _OriginCheck:
     """Refuses and counts a foreign request, on any route, before its body is read."""
 
-    def __init__(self, app: ASGIApp, service: Service, origins: Origins) -> None:
+    def __init__(self, app: ASGIApp, service: Service, origins: OriginPolicy) -> None:
         self._app, self._service, self._origins = app, service, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

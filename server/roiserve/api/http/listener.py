@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from roiserve.api import connections
-from roiserve.api.connections import WaitingConnections, max_connections
+from roiserve.api.connections import IdleConnections, max_connections
 from roiserve.api.http.protocol import HttpProtocol
 
 _RETRY_SECONDS = 0.1
@@ -23,11 +23,11 @@ class Listener:
         self,
         listening: socket.socket,
         tls: ssl.SSLContext | None,
-        new_protocol: Callable[[socket.socket, WaitingConnections], HttpProtocol],
+        new_protocol: Callable[[socket.socket, IdleConnections], HttpProtocol],
     ) -> None:
         self._socket, self._tls, self._new_protocol = listening, tls, new_protocol
         self._loop = asyncio.get_running_loop()
-        self._waiting, self._places = WaitingConnections(), asyncio.Semaphore(max_connections())
+        self._waiting, self._places = IdleConnections(), asyncio.Semaphore(max_connections())
         self._serving: set[asyncio.Task[None]] = set()
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
         listening.setblocking(False)

@@ -15,8 +15,8 @@ import uvicorn
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from roiserve.api.connections import WaitingConnections
-from roiserve.service.uploads import NEGLIGIBLE_BYTES, Upload, Uploads
+from roiserve.api.connections import IdleConnections
+from roiserve.service.uploads import NEGLIGIBLE_BYTES, Upload, UploadBudget
 
 _IDLE_TICKS = 75  # longer than a proxy keeps an idle connection, so that it closes first
 _MAX_HEADER_BYTES, _MAX_HEADERS = 1 << 16, 256
@@ -48,7 +48,7 @@ class _Backlog(Upload):
 
     __slots__ = ("_transport",)
 
-    def __init__(self, uploads: Uploads, transport: asyncio.Transport) -> None:
+    def __init__(self, uploads: UploadBudget, transport: asyncio.Transport) -> None:
         super().__init__(uploads, is_stream=False)
         self._transport = transport
 
@@ -71,9 +71,9 @@ class HttpProtocol(HttpToolsProtocol):
     def __init__(
         self,
         server: uvicorn.Server,
-        uploads: Uploads,
+        uploads: UploadBudget,
         connection: socket.socket,
-        waiting: WaitingConnections,
+        waiting: IdleConnections,
     ) -> None:
         super().__init__(server.config, server.server_state, app_state={})
         self.closed = asyncio.Event()

@@ -39,7 +39,7 @@ class _Server(ThreadingMixIn, WSGIServer):
         self.socket.close()
         self.socket = listener
         self.setup_environ()
-        self._waiting, self._ticked_at = connections.WaitingConnections(), time.monotonic()
+        self._waiting, self._ticked_at = connections.IdleConnections(), time.monotonic()
         self._places = threading.Semaphore(connections.MAX_METRICS_CONNECTIONS)
 
     def process_request(self, request: Any, client_address: Any) -> None:
