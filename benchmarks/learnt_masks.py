@@ -25,7 +25,7 @@ from roiserve.engines.plan import PlanOptions
 from roiserve.spec import ImportedSpec
 from roiserve.store.folder import load_model, open_folder
 from roiserve.system.allocator import keep_freed_memory
-from roiserve.training.coco_eval import coco_precisions, mask_precisions
+from roiserve.training.coco_eval import coco_box_ap, coco_mask_ap
 from roiserve.training.datasets import LabelledImage, read_dataset
 
 
@@ -52,7 +52,7 @@ def _print_row(
     answers = list(map(answer, photos))
     boxes = [[Detection(x.label, x.score, x.box) for x in one.detections] for one in answers]
     masks = [[x.mask.counts for x in one.detections if x.mask] for one in answers]
-    scores = (coco_precisions(photos, boxes), mask_precisions(photos, boxes, masks))
+    scores = (coco_box_ap(photos, boxes), coco_mask_ap(photos, boxes, masks))
     print(f"| {name} | {scores[0]['person'].ap:.2f} | {scores[1]['person'].ap:.2f} |", flush=True)
 
 

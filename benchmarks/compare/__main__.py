@@ -24,7 +24,7 @@ from benchmarks.timing import describe
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.images import Size
 from roiserve.core.instances import Detection
-from roiserve.training.coco_eval import coco_precisions, mask_precisions
+from roiserve.training.coco_eval import coco_box_ap, coco_mask_ap
 from roiserve.training.datasets import read_dataset
 from roiserve_client import Result
 from roiserve_client._folders import find_images
@@ -112,7 +112,7 @@ def trained(
     def judge(answers: Sequence[Any]) -> str:
         boxes = [_detections(answer, ["person"]) for answer in answers]
         masks = [_masks(one, photo.size) for one, photo in zip(answers, data.test, strict=True)]
-        scores = (coco_precisions(data.test, boxes), mask_precisions(data.test, boxes, masks))
+        scores = (coco_box_ap(data.test, boxes), coco_mask_ap(data.test, boxes, masks))
         return " | ".join(f"{one['person'].ap:.1f}" for one in scores)
 
     data = read_dataset(penn_fudan_out / penn_fudan.DATA_FOLDER)

@@ -124,7 +124,9 @@ def test_training_and_cocos_tools_read_the_data_set_back(inputs, tmp_path, capsy
         assert photo.labels == ("../ink",) * len(found)
         ink = np.asarray(Image.open(photo.path).convert("L")) < 128
         assert ink.any() == bool(found)
-        for annotation, outline in zip(coco.imgToAnns[image["id"]], photo.outlines, strict=True):
+        for annotation, outline in zip(
+            coco.imgToAnns[image["id"]], photo.segmentations, strict=True
+        ):
             assert np.array_equal(coco.annToMask(annotation), ink)
             assert np.array_equal(coco_masks.decode(outline.rle(photo.size)), ink)
             assert annotation["area"] == ink.sum()

@@ -7,7 +7,7 @@ from PIL import Image
 from torch.nn import functional
 from torch.testing import assert_close
 
-from roiserve.images.interpolation import taps_for
+from roiserve.images.interpolation import resize_taps
 from roiserve_ops.serving.resize import Arithmetic, Axis, Source, resize_batch_, stage
 
 MEAN, STD, BORDER = (10.0, 20.0, 30.0), (2.0, 4.0, 8.0), 0.5
@@ -46,7 +46,9 @@ WAYS = {  # the library, the kernel's arithmetic, and how many grey levels they 
 
 def source(way, pixels, size, margins=(0, 0)):
     sides = zip(pixels.shape, size, margins, strict=False)
-    return Source(pixels, *(Axis(*taps_for(way, old, new), margin) for old, new, margin in sides))
+    return Source(
+        pixels, *(Axis(*resize_taps(way, old, new), margin) for old, new, margin in sides)
+    )
 
 
 def resized(sources, way, device, dtype=torch.float32):

@@ -111,7 +111,7 @@ def compare(
     else:
         _print(run)
     if draw:
-        report.draw_worst(run.comparison, draw, run.decode_options)
+        report.draw_worst_images(run.comparison, draw, run.decode_options)
     raise Exit(0 if run.comparison.agrees else 1)
 
 

@@ -100,7 +100,7 @@ def evaluate(
     from roiserve.comparison.side_by_side import prepare_folder
     from roiserve.engines.factory import open_engine
     from roiserve.engines.plan import PlanOptions
-    from roiserve.training.worst_images import draw_worst
+    from roiserve.training.worst_images import draw_worst_images
 
     tune_process()
     asked = decode_options(bands, sample_range)
@@ -122,7 +122,7 @@ def evaluate(
     if draw:
         thresholds: dict[str, float] = defaultdict(lambda: report.default_threshold)
         thresholds.update({name: one.threshold for name, one in report.at_best.items() if one})
-        draw_worst(results.images, results.detections, thresholds, draw)
+        draw_worst_images(results.images, results.detections, thresholds, draw)
 
 
 def _images_to_score(folder: Path) -> list["LabelledImage"]:
@@ -145,29 +145,27 @@ def _images_to_score(folder: Path) -> list["LabelledImage"]:
 def _score(results: "Results") -> _Report:
     from roiserve.service.result_filter import DEFAULT_MIN_SCORE, MAX_TILED_BOXES
     from roiserve.training import coco_eval, voc_eval
-    from roiserve.training.operating_points import at_threshold, with_best_f1
+    from roiserve.training.operating_points import best_f1_point, operating_point
 
     images, boxes = results.images, results.detections
-    tallies = voc_eval.tally(images, boxes)
+    tallies = voc_eval.match_by_class(images, boxes)
     max_boxes = MAX_TILED_BOXES if results.is_tiled else coco_eval.MAX_BOXES
-    coco = coco_eval.coco_precisions(images, boxes, max_boxes)
+    coco = coco_eval.coco_box_ap(images, boxes, max_boxes)
     columns = {
         "voc": {name: tally.average_precision() for name, tally in tallies.items()},
         "coco": {name: coco[name].ap for name in tallies},
         "coco50": {name: coco[name].ap50 for name in tallies},
         "coco75": {name: coco[name].ap75 for name in tallies},
     }
-    if results.masks and (
-        masks := coco_eval.mask_precisions(images, boxes, results.masks, max_boxes)
-    ):
+    if results.masks and (masks := coco_eval.coco_mask_ap(images, boxes, results.masks, max_boxes)):
         columns["mask"] = {name: one.ap for name, one in masks.items()}
     threshold = max(DEFAULT_MIN_SCORE, results.lowest_score)
     return _Report(
         len(images),
         columns,
         threshold,
-        {name: at_threshold(tally, threshold) for name, tally in tallies.items()},
-        {name: with_best_f1(tally, results.lowest_score) for name, tally in tallies.items()},
+        {name: operating_point(tally, threshold) for name, tally in tallies.items()},
+        {name: best_f1_point(tally, results.lowest_score) for name, tally in tallies.items()},
     )
 
 

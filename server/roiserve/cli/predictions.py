@@ -16,11 +16,11 @@ from roiserve.core.requests import Options
 from roiserve.engines.engine import Engine
 from roiserve.images.decoder import decode, decode_crop, decode_whole
 from roiserve.images.size_policy import SizePolicy
-from roiserve.images.tiles import pieces_of
+from roiserve.images.tiles import inference_crops
 from roiserve.service.result_filter import ResultFilter
 from roiserve.service.tile_merge import merge
-from roiserve.training.datasets import LabelledImage, decoded_with
-from roiserve.training.datasets.annotations import warn_of_unreadable
+from roiserve.training.datasets import LabelledImage, set_decode_options
+from roiserve.training.datasets.annotations import warn_unreadable
 from roiserve_client import Client, Error
 from roiserve_client.embedding import model_named, with_progress
 
@@ -51,7 +51,7 @@ def run_engine(
 ) -> Results:
     """Runs the images on the engine itself, since a service would refuse a file of over 64 MiB."""
     spec = engine.spec
-    images = decoded_with(asked.fill_from(spec.decode_options), images)
+    images = set_decode_options(asked.fill_from(spec.decode_options), images)
     _check_labels(spec.labels, images)
     rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, images) else None
     lowest = spec.thresholds.min_score
@@ -74,7 +74,7 @@ def run_engine(
 def _detect(
     photo: LabelledImage, tile: int, sizing: SizePolicy, run: Callable[[DecodedImage], Instances]
 ) -> Instances:
-    crops = pieces_of(photo.size, tile, sizing) if tile else []
+    crops = inference_crops(photo.size, tile, sizing) if tile else []
     if len(crops) < 2:
         return run(decode(photo.path.read_bytes(), sizing, photo.decode_options))
     picture = decode_whole(photo.path.read_bytes(), photo.decode_options)
@@ -90,7 +90,7 @@ def ask_server(
 ) -> Results:
     served = model_named(name, client.list_models())
     own = DecodeOptions.from_model(served.bands, served.range)
-    images = decoded_with(asked.fill_from(own), images)
+    images = set_decode_options(asked.fill_from(own), images)
     _check_labels(served.labels, images)
     scores_masks = _scores_masks(MASKS in served.extra_outputs, images)
 
@@ -128,7 +128,7 @@ def _or_nothing(
         try:
             return answer(image)
         except (ImageError, OSError) as error:
-            warn_of_unreadable(image, error)
+            warn_unreadable(image, error)
             return None
         except RequestError as error:
             raise DataError(f"{image.path}: {error}") from error
@@ -170,7 +170,7 @@ def _listed(labels: Iterable[str]) -> str:
 
 
 def _scores_masks(has_masks: bool, images: Sequence[LabelledImage]) -> bool:
-    are_labelled = any(any(image.outlines) for image in images)
+    are_labelled = any(any(image.segmentations) for image in images)
     if has_masks and not are_labelled:
         _log.warning("warning: the model gives masks, but the labels have none to score them by")
     return has_masks and are_labelled

@@ -107,7 +107,7 @@ def _conclusion(comparison: Comparison) -> str:
     return f"They differ: {comparison.differences:,} are not the same, of {objects}."
 
 
-def draw_worst(comparison: Comparison, folder: Path, decode_options: DecodeOptions) -> None:
+def draw_worst_images(comparison: Comparison, folder: Path, decode_options: DecodeOptions) -> None:
     """Draws the images that differ, with A on the left and B on the right."""
     side_by_side.save_ranked((_sheet(one, decode_options) for one in comparison.worst), folder)
 

@@ -10,7 +10,7 @@ from roiserve.convert.precision_check import BEST_ROWS, answers_in, drift_betwee
 from roiserve.core.errors import DataError, ImageError, ModelError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.images.decoder import decode, decode_crop, decode_whole
-from roiserve.images.tiles import tiles_of
+from roiserve.images.tiles import tile_grid
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import runs_on_this_cpu
 from roiserve.optimize.calibration import Calibration, measure, quantisable
@@ -83,5 +83,5 @@ def _decode(file: bytes, spec: ModelSpec, share: float) -> DecodedImage:
     if not spec.tile:
         return decode(file, sizing, spec.decode_options)
     image = decode_whole(file, spec.decode_options)
-    tiles = tiles_of(Size(image.height, image.width), spec.tile, sizing)
+    tiles = tile_grid(Size(image.height, image.width), spec.tile, sizing)
     return decode_crop(image, tiles[int(share * len(tiles))], sizing)

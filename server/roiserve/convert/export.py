@@ -18,7 +18,7 @@ from roiserve.core.images import RowLimit, Size
 from roiserve.images.size_policy import FixedSizePolicy
 from roiserve.models.detector import BOX_OUTPUTS, Detector, ImageBatch
 from roiserve.spec import ModelSpec
-from roiserve.store.checksums import with_checksum
+from roiserve.store.checksums import append_graph_checksum
 from roiserve.store.folder import GRAPH_FILE, Model, ModelFolder, load_model
 from roiserve.system.files import whole_folder
 from roiserve.system.subprocesses import child_command
@@ -95,7 +95,7 @@ def export_graph(model: Model) -> bytes:
         _give_default(program.model.graph, port, rows[:1])
     program.model.metadata_props[SETTINGS_KEY] = settings_digest(model.spec)
     program.model.metadata_props[WEIGHTS_KEY] = model.digest
-    return with_checksum(program.model_proto.SerializeToString())
+    return append_graph_checksum(program.model_proto.SerializeToString())
 
 
 def _fixed_canvas(spec: ModelSpec) -> Size | None:

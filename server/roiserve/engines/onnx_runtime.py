@@ -20,7 +20,7 @@ from roiserve.engines.hardware import memory_cap
 from roiserve.engines.plan import Plan
 from roiserve.models.detector import BOX_OUTPUTS, Detections
 from roiserve.models.preprocessing.collate import Collator, with_row_limits
-from roiserve.store.checksums import check_graph
+from roiserve.store.checksums import verify_graph_checksum
 from roiserve.store.folder import SPEC_FILE, ModelFolder, read_with_digest
 
 _log = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def _open_session(folder: ModelFolder, graph: bytes, provider: tuple[str, dict[s
     options.enable_mem_pattern = False  # it would keep a plan for every canvas and batch size
     options.log_severity_level = 3
     try:
-        check_graph(graph)
+        verify_graph_checksum(graph)
         session = onnxruntime.InferenceSession(graph, options, [provider], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's error types share no base
         raise ModelError(f"ONNX Runtime cannot load {folder.graph}: {error}") from error

@@ -27,7 +27,7 @@ _MIN_FORCED_FACTOR = 3
 
 def max_decoded_bytes(sizing: SizePolicy) -> int:
     """The most memory that a decoded image can take, unless `reduced_decoding` was turned off."""
-    return 3 * sizing.max_surplus * sizing.short_side * sizing.long_side
+    return 3 * sizing.max_area_ratio * sizing.short_side * sizing.long_side
 
 
 def decode(
@@ -91,7 +91,7 @@ def _left_encoded(
     if not (size and isinstance(source, bytes) and source.endswith(JPEG_END)):
         return None
     resized = sizing.resized(size)
-    if _surplus(size, resized) != (1, 1) or size.area > sizing.max_surplus * resized.area:
+    if _surplus(size, resized) != (1, 1) or size.area > sizing.max_area_ratio * resized.area:
         return None
     file = np.frombuffer(bytearray(source), np.uint8)
     return DecodedImage(file, size, resized, sizing.canvas(resized))
@@ -114,7 +114,7 @@ def _pixels(
     image: Image.Image, resized: Size, sizing: SizePolicy
 ) -> NDArray[np.uint8] | NDArray[np.float32]:
     """The pixels to queue. They are resized here only if they are too large to wait as they are."""
-    if image.width * image.height > sizing.max_surplus * resized.area:
+    if image.width * image.height > sizing.max_area_ratio * resized.area:
         match sizing.resizing:
             case "detectron2":
                 return resize_as_pillow(image, resized)

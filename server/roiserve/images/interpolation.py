@@ -25,7 +25,7 @@ class Taps(NamedTuple):
         return unclipped.clip(0, source_size - 1)
 
 
-def taps_for(resizing: Resizing, source_size: int, new_size: int) -> Taps:
+def resize_taps(resizing: Resizing, source_size: int, new_size: int) -> Taps:
     """The taps of a way of resizing. They are shared, so the caller must not change them."""
     make = _cached_taps if source_size <= _MAX_CACHED_SIDE else _make_taps
     return make(resizing, source_size, new_size)

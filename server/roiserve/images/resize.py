@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from roiserve.core.images import Size
-from roiserve.images.interpolation import taps_for
+from roiserve.images.interpolation import resize_taps
 from roiserve.images.size_policy import Resizing
 
 
@@ -50,8 +50,8 @@ def _resized_across(
     Rows are [height, 3 * width], since NumPy is slow along an axis of three.
     """
     source_width, source_height = image.size
-    down = taps_for(resizing, source_height, size.height)
-    across = taps_for(resizing, source_width, size.width)
+    down = resize_taps(resizing, source_height, size.height)
+    across = resize_taps(resizing, source_width, size.width)
     left, right = across.sources(source_width).T
     left_weight, right_weight = across.weights.repeat(3, axis=0).T.copy()
     neighbours = []

@@ -13,7 +13,7 @@ Resizing = Literal["roiserve", "torchvision", "detectron2", "mmdetection"]
 class SizePolicy:
     """A model's rule for resizing and padding. It looks at one image alone, never at a batch."""
 
-    max_surplus: ClassVar[int] = 4
+    max_area_ratio: ClassVar[int] = 4
     """An image may wait for the engine with up to this many times the pixels of its resized form.
 
     At 4, its bytes take as much memory as the resized floats would.
@@ -92,7 +92,7 @@ class FixedSizePolicy(SizePolicy):
 class NativeSizePolicy(SizePolicy):
     """An image keeps its size, unless that is more than the sides allow."""
 
-    max_surplus = 1  # the sides are large, so a surplus would fill the queue
+    max_area_ratio = 1  # the sides are large, so a surplus would fill the queue
 
     def resized(self, original: Size) -> Size:
         return min(original, super().resized(original), key=lambda size: size.area)

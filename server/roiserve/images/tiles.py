@@ -10,7 +10,7 @@ MAX_TILE = 1_000_000
 MAX_TILES = 2000
 
 
-def tiles_of(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
+def tile_grid(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
     """The tiles that cover an image, row by row, or raises `RequestError` if they are too many.
 
     They are evenly spaced, and have the shape of the model's input with a longer side of `tile`
@@ -26,9 +26,9 @@ def tiles_of(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
     return [Crop(x, y, x + width, y + height) for y in tops for x in lefts]
 
 
-def pieces_of(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
+def inference_crops(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
     """All that a model is shown of an image: the whole, for large objects, and then any tiles."""
-    tiles = tiles_of(image, tile, sizing)
+    tiles = tile_grid(image, tile, sizing)
     return tiles if len(tiles) == 1 else [Crop.whole(image), *tiles]
 
 

@@ -19,7 +19,7 @@ from roiserve.core.jobs import Job, JobResult
 from roiserve.core.requests import Call
 from roiserve.images.decoder import max_decoded_bytes
 from roiserve.images.limits import BYTES_PER_PIXEL
-from roiserve.images.tiles import pieces_of
+from roiserve.images.tiles import inference_crops
 from roiserve.scheduler.interface import ModelVersion, Scheduler
 from roiserve.service.admission import Permit
 from roiserve.service.decoders import Decoders
@@ -76,7 +76,7 @@ class ImageRunner:
             size = await self._decoders.size_of(
                 work.image, work.selection.decode_options, work.call.caller
             )
-        if len(pieces_of(size, work.selection.tile, work.version.sizing)) == 1:
+        if len(inference_crops(size, work.selection.tile, work.version.sizing)) == 1:
             return await self._run_whole(work)
         return await self._run_tiled(work, size)
 
@@ -114,7 +114,7 @@ class ImageRunner:
 
         assert call.image_size
         with call.span("reply"):
-            crops = pieces_of(call.image_size, work.selection.tile, work.version.sizing)
+            crops = inference_crops(call.image_size, work.selection.tile, work.version.sizing)
             by_crop = {crop: results[crop].instances for crop in crops}
             merging = partial(merge, by_crop)
             instances = await self._merging.run(merging, call.caller)
@@ -156,7 +156,7 @@ class ImageRunner:
 
         with closing(image):  # or an error's traceback would keep the pixels
             size = call.image_size = Size(image.height, image.width)
-            crops = pieces_of(size, work.selection.tile, work.version.sizing)
+            crops = inference_crops(size, work.selection.tile, work.version.sizing)
             waiting = takewhile(may_go_on, [crop for crop in crops if crop not in results])
             await self._run_crops(work, image, waiting, results)
         return all(crop in results for crop in crops)

@@ -41,12 +41,12 @@ def load_tensors(file: bytes) -> dict[str, Tensor]:
     return tensors
 
 
-def with_checksum(graph: bytes) -> bytes:
+def append_graph_checksum(graph: bytes) -> bytes:
     """An ONNX file, whose last entry of metadata holds the SHA-256 of all that comes before."""
     return graph + _GRAPH_ENTRY + _checksum(graph).encode()
 
 
-def check_graph(file: bytes) -> None:
+def verify_graph_checksum(file: bytes) -> None:
     """Raises `ModelError` if the file's checksum is wrong."""
     end = len(file) - len(_GRAPH_ENTRY) - _HEX_DIGITS
     has_checksum = file.startswith(_GRAPH_ENTRY, end)

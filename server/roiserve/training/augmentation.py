@@ -16,7 +16,7 @@ from roiserve.core.errors import DataError, ImageError, RequestError
 from roiserve.core.images import Crop, DecodedImage, DecodeOptions, Size
 from roiserve.images.decoder import decode_crop, decode_whole
 from roiserve.images.size_policy import SizePolicy
-from roiserve.images.tiles import pieces_of
+from roiserve.images.tiles import inference_crops
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.detector import ImageBatch
 from roiserve.models.preprocessing.collate import Collator
@@ -84,7 +84,7 @@ class View:
         return decode_crop(image, self.crop, self.sizing)
 
 
-def views_of(image: LabelledImage, sizing: SizePolicy, *, cached: bool = True) -> list[View]:
+def image_views(image: LabelledImage, sizing: SizePolicy, *, cached: bool = True) -> list[View]:
     """The first is as it is served. Each cached view costs disk, so one has two augmentations."""
     scales = (1, _MIRRORED_SCALE) if cached else _LIVE_SCALES * 2
     return [
@@ -118,7 +118,7 @@ def tile_views(
 
 def _pieces(image: LabelledImage, tile: int, sizing: SizePolicy) -> list[Crop]:
     try:
-        return pieces_of(image.size, tile, sizing)
+        return inference_crops(image.size, tile, sizing)
     except RequestError as error:
         raise DataError(f"{image.path}: {error}") from error
 
@@ -163,7 +163,7 @@ def _cropped(image: LabelledImage, crop: Crop, scale: float) -> LabelledImage:
         tuple(compress(image.labels, is_inside)),
         image.difficult[is_inside],
         (image.crowd | ~is_clear)[is_inside],
-        tuple(compress(image.outlines, is_inside)),
+        tuple(compress(image.segmentations, is_inside)),
         image.decode_options,
     )
 

@@ -38,7 +38,7 @@ class _Row(NamedTuple):
     """The rest of its entry, by COCO's names."""
 
 
-def coco_precisions(
+def coco_box_ap(
     images: Sequence[LabelledImage],
     answers: Sequence[Sequence[Detection]],
     max_boxes: int = MAX_BOXES,
@@ -47,7 +47,7 @@ def coco_precisions(
     return _evaluate(images, _truths(images), _guesses(answers), "bbox", max_boxes)
 
 
-def mask_precisions(
+def coco_mask_ap(
     images: Sequence[LabelledImage],
     answers: Sequence[Sequence[Detection]],
     masks: Sequence[Sequence[str]],
@@ -58,8 +58,8 @@ def mask_precisions(
     An object with no usable mask is ignored, with a warning, as is what is detected in its box.
     """
     truths, guesses, faults = _truths(images), _guesses(answers), []
-    outlines = chain.from_iterable(image.outlines for image in images)
-    for truth, outline in zip(truths, outlines, strict=True):
+    segmentations = chain.from_iterable(image.segmentations for image in images)
+    for truth, outline in zip(truths, segmentations, strict=True):
         image = images[truth.image]
         try:
             if outline is None:

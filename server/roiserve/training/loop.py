@@ -126,10 +126,10 @@ class Trainer:
         classes = [self._labels.index(name) for name in compress(shown.labels, ~shown.crowd)]
         truth = (_size(view), boxes[~crowd], torch.tensor(classes, dtype=torch.long), boxes[crowd])
         size, objects, class_ids, crowds = (tensor.to(self._device) for tensor in truth)
-        outlines = compress(shown.outlines, ~shown.crowd) if self._learns_masks else ()
+        segmentations = compress(shown.segmentations, ~shown.crowd) if self._learns_masks else ()
         masks = {
             index: partial(mask_target, view, outline)
-            for index, outline in enumerate(outlines)
+            for index, outline in enumerate(segmentations)
             if outline
         }
         return Example(levels, size, objects, class_ids, crowds, masks)

@@ -12,7 +12,7 @@ from roiserve.core.errors import DataError
 from roiserve.models.two_stage.instance_heads.light_masks import SIDE
 from roiserve.training.augmentation import View
 from roiserve.training.datasets import LabelledImage
-from roiserve.training.datasets.segmentations import Outline
+from roiserve.training.datasets.segmentations import Segmentation
 
 _log = logging.getLogger(__name__)
 _SAMPLES = 2  # along each side of a cell
@@ -22,16 +22,16 @@ def with_usable_masks(images: Sequence[LabelledImage]) -> list[LabelledImage]:
     """The images, less the outlines that cannot be read. Those objects still teach their boxes."""
     checked, faults = [], []
     for image in images:
-        outlines = list(image.outlines)
+        segmentations = list(image.segmentations)
         for index in np.flatnonzero(~image.crowd):
             try:
-                if (outline := outlines[index]) is None:
+                if (outline := segmentations[index]) is None:
                     raise ValueError("it has none")
                 outline.rle(image.size)
             except ValueError as error:
                 faults.append(f"the {image.labels[index]} in {image.path}: {error}")
-                outlines[index] = None
-        checked.append(replace(image, outlines=tuple(outlines)))
+                segmentations[index] = None
+        checked.append(replace(image, segmentations=tuple(segmentations)))
     if len(faults) == sum((~image.crowd).sum() for image in images):
         raise DataError(
             f"masks are learnt from polygons or run lengths, but no object has a usable mask, "
@@ -42,7 +42,7 @@ def with_usable_masks(images: Sequence[LabelledImage]) -> list[LabelledImage]:
     return checked
 
 
-def mask_target(view: View, outline: Outline, box: Tensor) -> Tensor:
+def mask_target(view: View, outline: Segmentation, box: Tensor) -> Tensor:
     """The share of each cell [SIDE, SIDE] that the mask covers, for a box in the view's pixels.
 
     It looks points up in the run lengths, so it makes no array of the image's size.

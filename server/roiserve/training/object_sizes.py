@@ -8,7 +8,7 @@ import numpy as np
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Size
 from roiserve.images.size_policy import SizePolicy
-from roiserve.images.tiles import MIN_TILE, pieces_of, tiles_of
+from roiserve.images.tiles import MIN_TILE, inference_crops, tile_grid
 from roiserve.spec import TrainedSpec
 from roiserve.training.datasets import LabelledImage
 
@@ -23,7 +23,7 @@ def report_object_sizes(images: Sequence[LabelledImage], spec: TrainedSpec) -> N
     """Logs the sizes at the model's input. If they are too small, it names a flag that helps."""
     sizing, in_images, at_input = spec.preprocessing.sizing, [], []
     for image in images:
-        piece = tiles_of(image.size, spec.tile, sizing)[0].size if spec.tile else image.size
+        piece = tile_grid(image.size, spec.tile, sizing)[0].size if spec.tile else image.size
         boxes = image.boxes[~image.crowd]
         sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
         in_images.append(sides)
@@ -50,7 +50,7 @@ def report_object_sizes(images: Sequence[LabelledImage], spec: TrainedSpec) -> N
 def _can_tile(sizes: set[Size], tile: int, sizing: SizePolicy) -> bool:
     try:
         for size in sizes:
-            pieces_of(size, tile, sizing)
+            inference_crops(size, tile, sizing)
     except RequestError:  # too many tiles
         return False
     return True

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roiserve.training.voc_eval import Tally
+from roiserve.training.voc_eval import ClassMatches
 
 
 class OperatingPoint(NamedTuple):
@@ -17,7 +17,7 @@ class OperatingPoint(NamedTuple):
     f1: float
 
 
-def at_threshold(tally: Tally, threshold: float) -> OperatingPoint:
+def operating_point(tally: ClassMatches, threshold: float) -> OperatingPoint:
     scores, hits_so_far = tally.ranked()
     kept = int((scores >= threshold).sum())
     hits = int(hits_so_far[kept - 1]) if kept else 0
@@ -27,7 +27,7 @@ def at_threshold(tally: Tally, threshold: float) -> OperatingPoint:
     )
 
 
-def with_best_f1(tally: Tally, lowest: float) -> OperatingPoint | None:
+def best_f1_point(tally: ClassMatches, lowest: float) -> OperatingPoint | None:
     """The best threshold from `lowest` up, or None if the model finds none of the objects."""
     scores, hits = tally.ranked()
     if not hits.any():
@@ -36,7 +36,7 @@ def with_best_f1(tally: Tally, lowest: float) -> OperatingPoint | None:
     next_scores = np.append(scores[1:], min(lowest, scores[-1]))
     f1[:-1][scores[:-1] == scores[1:]] = 0  # no threshold can part equal scores
     last_kept = int(f1.argmax())
-    return at_threshold(
+    return operating_point(
         tally, _short_number(float(next_scores[last_kept]), float(scores[last_kept]))
     )
 

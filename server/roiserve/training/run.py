@@ -23,9 +23,14 @@ from roiserve.spec import TrainedFamily, TrainedSpec
 from roiserve.store.folder import SPEC_FILE, Model, save_model
 from roiserve.store.hub import load_backbone
 from roiserve.system.files import move_files
-from roiserve.training.augmentation import View, forget_images, tile_views, views_of
+from roiserve.training.augmentation import View, forget_images, image_views, tile_views
 from roiserve.training.checkpoint import Checkpoint
-from roiserve.training.datasets import LabelledImage, decoded_with, only_readable, read_dataset
+from roiserve.training.datasets import (
+    LabelledImage,
+    drop_unreadable,
+    read_dataset,
+    set_decode_options,
+)
 from roiserve.training.features import FeatureCache, Features, LiveFeatures
 from roiserve.training.finetune import inherit, load_start
 from roiserve.training.loop import Trainer
@@ -158,7 +163,9 @@ def _images(
         images, held_out = hold_out(data)
     else:
         images, held_out = list({one.path: one for one in (*data.train, *data.val)}.values()), []
-    images, held_out = (only_readable(decoded_with(options, some)) for some in (images, held_out))
+    images, held_out = (
+        drop_unreadable(set_decode_options(options, some)) for some in (images, held_out)
+    )
     return images, held_out
 
 
@@ -173,7 +180,7 @@ def _views(images: Sequence[LabelledImage], spec: TrainedSpec, cached: bool) -> 
     sizing = spec.preprocessing.sizing
     if spec.tile:
         return tile_views(images, sizing, spec.tile, cached=cached)
-    return [views_of(image, sizing, cached=cached) for image in images]
+    return [image_views(image, sizing, cached=cached) for image in images]
 
 
 def _trunk(spec: TrainedSpec, start: Model | None) -> tuple[ResNet, str]:

@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass
-class Tally:
+class ClassMatches:
     """One class's objects, and the verdicts on its detections, over all images."""
 
     objects: int = 0
@@ -50,14 +50,16 @@ def average_precisions(
     images: Sequence[LabelledImage], answers: Iterable[Sequence[Detection]]
 ) -> dict[str, float]:
     """The 11-point AP, from 0 to 100, of each class that the images hold."""
-    return {label: one.average_precision() for label, one in tally(images, answers).items()}
+    return {
+        label: one.average_precision() for label, one in match_by_class(images, answers).items()
+    }
 
 
-def tally(
+def match_by_class(
     images: Sequence[LabelledImage], answers: Iterable[Sequence[Detection]]
-) -> dict[str, Tally]:
+) -> dict[str, ClassMatches]:
     """Judges every detection of each class that the images hold."""
-    tallies: dict[str, Tally] = defaultdict(Tally)
+    tallies: dict[str, ClassMatches] = defaultdict(ClassMatches)
     for image, answer in zip(images, answers, strict=True):
         for label, ignored in zip(image.labels, image.difficult | image.crowd, strict=True):
             tallies[label].objects += not ignored

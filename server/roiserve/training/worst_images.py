@@ -33,7 +33,7 @@ class _Review(NamedTuple):
         return len(self.missed) + self.false_positives
 
 
-def draw_worst(
+def draw_worst_images(
     images: Sequence[LabelledImage],
     answers: Sequence[Sequence[Detection]],
     thresholds: Mapping[str, float],

@@ -8,12 +8,12 @@ from roiserve.core.errors import RequestError
 from roiserve.core.images import Crop, Size
 from roiserve.core.instances import KEYPOINTS, MASKS, Instances
 from roiserve.images.size_policy import FixedSizePolicy, SizePolicy
-from roiserve.images.tiles import pieces_of, tiles_of
+from roiserve.images.tiles import inference_crops, tile_grid
 from roiserve.service.tile_merge import merge
 from roiserve_client._merge.boxes import area, clipped, shared_area
 
 SIZING, IMAGE = SizePolicy(300, 400, 32, True), Size(800, 1000)
-PIECES = pieces_of(IMAGE, 400, SIZING)  # columns start at 0, 300 and 600
+PIECES = inference_crops(IMAGE, 400, SIZING)  # columns start at 0, 300 and 600
 WHOLE = PIECES[0]
 
 
@@ -54,7 +54,7 @@ def assert_finds(by_piece, objects):
 def test_tiles_cover_any_image_with_an_overlap():
     random = np.random.default_rng(0)
     for height, width, tile in random.integers((1, 1, 100), (3000, 3000, 900), (50, 3)).tolist():
-        tiles = tiles_of(Size(height, width), tile, SIZING)
+        tiles = tile_grid(Size(height, width), tile, SIZING)
         assert len({one.size for one in tiles}) == 1
         assert max(tiles[0].size) <= tile
         for axis, side in ((0, width), (1, height)):
@@ -65,12 +65,12 @@ def test_tiles_cover_any_image_with_an_overlap():
 
 def test_a_tile_has_the_shape_of_the_models_input():
     fixed = FixedSizePolicy(100, 200, 1, False, size=Size(100, 200), stretches=True)
-    assert tiles_of(Size(2000, 3000), 800, SIZING)[0].size == (600, 800)
-    assert tiles_of(Size(3000, 2000), 800, SIZING)[0].size == (800, 600)
-    assert tiles_of(Size(3000, 2000), 800, fixed)[0].size == (400, 800)
-    assert pieces_of(Size(500, 700), 800, SIZING) == [Crop(0, 0, 700, 500)]
+    assert tile_grid(Size(2000, 3000), 800, SIZING)[0].size == (600, 800)
+    assert tile_grid(Size(3000, 2000), 800, SIZING)[0].size == (800, 600)
+    assert tile_grid(Size(3000, 2000), 800, fixed)[0].size == (400, 800)
+    assert inference_crops(Size(500, 700), 800, SIZING) == [Crop(0, 0, 700, 500)]
     with pytest.raises(RequestError, match="tiles, and the limit is 2,000"):
-        tiles_of(Size(10**6, 10**6), 32, SIZING)
+        tile_grid(Size(10**6, 10**6), 32, SIZING)
 
 
 @pytest.mark.parametrize("left", [150, 290, 330, 385])
@@ -132,7 +132,7 @@ def test_scattered_objects_come_back_once_each(seed):
         tuple((np.tile(cell, 2) + random.integers((0, 0, 80, 80), (60, 60, 150, 150))).tolist())
         for cell in cells
     ]
-    pieces = pieces_of(size, int(random.integers(200, 600)), SIZING)
+    pieces = inference_crops(size, int(random.integers(200, 600)), SIZING)
     assert_finds(found_by(lambda crop, share: 0.9, objects, pieces), objects)
 
 
@@ -149,7 +149,7 @@ def test_a_fragment_that_stops_short_of_its_edge_does_not_remove_a_long_object()
 
 def test_a_long_object_that_only_the_whole_image_shows_keeps_its_score():
     size, long = Size(3000, 4000), [1000, 1000, 1900, 1400]
-    pieces = pieces_of(size, 768, SIZING)
+    pieces = inference_crops(size, 768, SIZING)
     assert_finds(found_by(lambda crop, _: 0.9 * (crop == pieces[0]), [long], pieces), [long])
 
 
@@ -162,7 +162,7 @@ def lines_found(lines, whole_sees_them):
         return [(*part.min(0), *part.max(0) + 1) for part in parts if len(part)]
 
     by_piece = {}
-    for crop in pieces_of(IMAGE, 200, SIZING):
+    for crop in inference_crops(IMAGE, 200, SIZING):
         boxes = np.float32(boxes_in(crop) if whole_sees_them or crop != WHOLE else [])
         scores, classes = np.full(len(boxes), 0.9, np.float32), np.zeros(len(boxes), np.int64)
         by_piece[crop] = Instances(boxes.reshape(-1, 4), scores, classes, ["cable"])

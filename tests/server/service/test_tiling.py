@@ -12,7 +12,7 @@ import roiserve
 from roiserve.core.images import Size
 from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
-from roiserve.images.tiles import pieces_of
+from roiserve.images.tiles import inference_crops
 from roiserve.service import tiling
 from roiserve_client import Client
 from roiserve_client.embedding import SERVICE, messages
@@ -24,7 +24,7 @@ from testing.squares import OBJECT
 
 PICTURE = photo(420, 300)
 PHOTO, LARGE = encode(PICTURE), encode(Image.new("RGB", (1500, 1000)))
-PIECES = len(pieces_of(Size(1000, 1500), 128, small_spec(None).preprocessing.sizing))
+PIECES = len(inference_crops(Size(1000, 1500), 128, small_spec(None).preprocessing.sizing))
 
 
 def send_tiled(s, timeout=None):

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from roiserve.core.errors import ModelError
-from roiserve.store.checksums import check_graph, with_checksum
+from roiserve.store.checksums import append_graph_checksum, verify_graph_checksum
 from roiserve.store.folder import load_model, open_folder
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
@@ -37,11 +37,11 @@ def test_weights_that_another_program_saved_still_load(weights):
 
 def test_a_graphs_checksum_is_ordinary_metadata():
     model = onnx.helper.make_model(onnx.helper.make_graph([], "a graph with a long name", [], []))
-    file = with_checksum(model.SerializeToString())
+    file = append_graph_checksum(model.SerializeToString())
     assert [entry.key for entry in onnx.load_from_string(file).metadata_props] == [
         "roiserve.sha256"
     ]
-    check_graph(file)
-    check_graph(model.SerializeToString())
+    verify_graph_checksum(file)
+    verify_graph_checksum(model.SerializeToString())
     with pytest.raises(ModelError, match="checksum"):
-        check_graph(file.replace(b"long", bytes(4)))
+        verify_graph_checksum(file.replace(b"long", bytes(4)))

@@ -18,8 +18,8 @@ from roiserve.core.errors import DataError, ModelError
 from roiserve.store.folder import load_model, open_folder
 from roiserve.training.datasets import read_dataset
 from testing.darknet import SHORTCUTS_CFG, write_weights
+from testing.label_files import PHOTO, YOLO, write
 from testing.mutations import mutations
-from tests.server.training.test_datasets import PHOTO, YOLO, write
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 

@@ -19,8 +19,8 @@ from roiserve.training.datasets import read_dataset
 from roiserve_client import Mask
 from testing import source_models
 from testing.darknet import SHORTCUTS_CFG, write_weights
+from testing.label_files import BOX, PHOTO, YOLO, coco, voc, write
 from testing.mutations import amplifications
-from tests.server.training.test_datasets import BOX, PHOTO, YOLO, coco, voc, write
 
 ENCODE, HEX = b"c_codecs\nencode\n", b"X\x03\0\0\0hex"
 PAST_A_CAP = "asks for more than|takes more than"
@@ -76,7 +76,7 @@ def test_a_capped_call_gives_its_result_or_its_error():
 
 def read_labels_and_masks(path):
     for photo in read_dataset(path.parent).train:
-        for outline in filter(None, photo.outlines[:20]):
+        for outline in filter(None, photo.segmentations[:20]):
             with suppress(ValueError):
                 outline.rle(photo.size)
 

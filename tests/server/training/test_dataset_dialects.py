@@ -8,8 +8,8 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from roiserve.training.datasets import read_dataset
+from testing.label_files import PHOTO, coco, voc, write
 from testing.seeded import encode
-from tests.server.training.test_datasets import PHOTO, coco, voc, write
 
 SQUARE = [20, 10, 40, 10, 40, 30, 20, 30]
 
@@ -20,7 +20,7 @@ def only_photo(root, files):
 
 
 def masks_of(photo):
-    return [coco_masks.decode(one.rle(photo.size)).astype(bool) for one in photo.outlines]
+    return [coco_masks.decode(one.rle(photo.size)).astype(bool) for one in photo.segmentations]
 
 
 def rle_of(pixels):
@@ -84,7 +84,7 @@ def test_a_pose_line_gives_its_box(tmp_path, points):
     lines = f"0 0.3 0.4 0.2 0.4 {points}\n0 0.3 0.4 0.2 0.4 0.3 0.3 1 0.3 0.4 1\n"
     photo = only_photo(tmp_path, {"a.txt": lines, "classes.txt": "cat"})
     np.testing.assert_allclose(photo.boxes, [[20, 10, 40, 30]] * 2, atol=1e-4)
-    assert photo.outlines == (None, None)
+    assert photo.segmentations == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_pose_line_gives_its_box(tmp_path, points):
     ],
 )
 def test_a_line_that_could_be_either_is_named(tmp_path, caplog, line, is_unclear):
-    assert all(only_photo(tmp_path, {"a.txt": line, "classes.txt": "cat"}).outlines)
+    assert all(only_photo(tmp_path, {"a.txt": line, "classes.txt": "cat"}).segmentations)
     assert ("kpt_shape" in caplog.text) == is_unclear
 
 

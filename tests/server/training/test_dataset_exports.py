@@ -12,10 +12,10 @@ from pycocotools import mask as coco_masks
 
 from roiserve.core.errors import DataError
 from roiserve.training.datasets import file_index, read_dataset
+from testing.label_files import BOM, BOX, NAMES, PHOTO, YOLO, coco, voc, write
 from testing.mutations import mutations
 from testing.seeded import encode
 from testing.server_process import roiserve_here
-from tests.server.training.test_datasets import BOM, BOX, NAMES, PHOTO, YOLO, coco, voc, write
 
 
 def labelme(*shapes, **changes):
@@ -52,8 +52,10 @@ def test_labelme_shapes_become_boxes_and_masks(tmp_path, caplog):
     boxes = [[10, 20, 60, 40], [0, 0, 30, 10], [40, 15, 60, 35], [70, 30, 82, 39], [0, 30, 9, 40]]
     np.testing.assert_allclose(photo.boxes, boxes, atol=1e-4)
     assert photo.crowd.tolist() == [False] * 4 + [True]
-    assert photo.outlines[0] is None
-    parts, ball, painted = (coco_masks.decode(one.rle(photo.size)) for one in photo.outlines[1:4])
+    assert photo.segmentations[0] is None
+    parts, ball, painted = (
+        coco_masks.decode(one.rle(photo.size)) for one in photo.segmentations[1:4]
+    )
     assert (parts.sum(), ball.sum()) == (200, pytest.approx(314, abs=8))
     assert painted.sum() == bitmap.sum()
     assert (painted[30:39, 70:82] == bitmap).all()
@@ -209,7 +211,7 @@ def test_a_mutated_file_is_read_or_explained(tmp_path, name):
             continue
         for photo in data.train:
             assert ((photo.boxes >= 0) & (photo.boxes <= (100, 50, 100, 50))).all()
-            for outline in filter(None, photo.outlines):
+            for outline in filter(None, photo.segmentations):
                 with suppress(ValueError):
                     assert sum(outline.runs(photo.size)) == photo.size.area
         outcomes.add("read")

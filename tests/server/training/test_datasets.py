@@ -1,6 +1,5 @@
 """Labelled folders as CVAT, Label Studio and Roboflow export them."""
 
-import json
 import re
 
 import numpy as np
@@ -11,39 +10,9 @@ from roiserve.core.errors import DataError
 from roiserve.core.images import Size
 from roiserve.images.size_policy import SizePolicy
 from roiserve.training.datasets import read_dataset
-from roiserve.training.datasets.segmentations import Outline
+from roiserve.training.datasets.segmentations import Segmentation
+from testing.label_files import BOM, BOX, NAMES, PHOTO, YOLO, coco, voc, write
 from testing.seeded import encode
-from testing.squares import OBJECT
-
-BOX = [10.5, 20, 60, 45.25]
-PHOTO = encode(Image.new("RGB", (100, 50)), "JPEG")
-BOM = "\ufeff"
-YOLO = f"{BOM}1 0.3525 0.6525 0.495 0.505\r\n"
-NAMES = "no\r\ncafé cat\r\n"
-
-
-def voc(*boxes, size=(100, 50), more=""):
-    objects = "".join(OBJECT.format("café cat", *box) for box in boxes)
-    sides = "<size><width>{}</width><height>{}</height></size>".format(*size)
-    return f'{BOM}<?xml version="1.0"?><annotation>{more}{sides}{objects}</annotation>'
-
-
-def coco(*names, **changes):
-    """The first photo has a box."""
-    images = [
-        {"id": 5 * i, "file_name": n, "width": 100, "height": 50} for i, n in enumerate(names)
-    ]
-    box = {"id": 1, "image_id": 0, "category_id": 17, "bbox": [10.5, 20, 49.5, 25.25]} | changes
-    categories = [{"id": 0, "name": "animals"}, {"id": 17, "name": "café cat"}]
-    return BOM + json.dumps({"images": images, "annotations": [box], "categories": categories})
-
-
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return root
-
 
 # Each has `a`, with the box, and `b`, with none. Some have a test photo too, which is named `a`
 # where the layout allows.
@@ -268,4 +237,4 @@ def test_entities_absurd_sizes_and_looping_links_cost_only_their_photos(tmp_path
 def test_an_absurdly_long_outline_is_refused():
     size, zigzag = Size(3000, 4000), [v for x in range(3000) for v in (x, 3000 * (x % 2))]
     with pytest.raises(ValueError, match="pixels long"):
-        Outline([zigzag], size, None).rle(size)
+        Segmentation([zigzag], size, None).rle(size)

@@ -11,10 +11,10 @@ from pycocotools.cocoeval import COCOeval
 from roiserve.core.errors import DataError
 from roiserve.core.images import Size
 from roiserve.core.instances import Detection
-from roiserve.training.coco_eval import coco_precisions
+from roiserve.training.coco_eval import coco_box_ap
 from roiserve.training.datasets import LabelledImage
-from roiserve.training.operating_points import at_threshold, with_best_f1
-from roiserve.training.voc_eval import Tally, average_precisions
+from roiserve.training.operating_points import best_f1_point, operating_point
+from roiserve.training.voc_eval import ClassMatches, average_precisions
 from testing.seeded import LABELS
 from testing.server_process import roiserve, roiserve_here
 from testing.squares import OBJECT, write_squares
@@ -47,9 +47,9 @@ def test_both_rules_ignore_boxes_in_a_crowd():
     photo = photo_of(boxes, ("cat", "cat", "dog"), crowd=[1])
     answer = [Detection("cat", 0.9, (60, 60, 70, 70)), Detection("cat", 0.8, (10, 10, 20, 17.2))]
     assert average_precisions([photo], [answer]) == {"cat": 100, "dog": 0}
-    by_coco = coco_precisions([photo], [answer])  # an IoU of 0.72 passes 5 of the 10 thresholds
+    by_coco = coco_box_ap([photo], [answer])  # an IoU of 0.72 passes 5 of the 10 thresholds
     assert by_coco == {"cat": pytest.approx((50, 100, 0)), "dog": (0, 0, 0)}
-    assert coco_precisions([photo], [[]])["cat"] == (0, 0, 0)
+    assert coco_box_ap([photo], [[]])["cat"] == (0, 0, 0)
 
 
 def test_a_server_scores_as_the_model_does_in_process(model_folder, server, client, tmp_path):
@@ -97,15 +97,15 @@ def test_operating_points_match_a_search_over_every_threshold():
     for _ in range(30):
         scores = random.integers(1, 40, 30) / 40
         hits = random.random(30) < scores
-        tally = Tally(int(hits.sum()) + 2, scores.tolist(), hits.tolist())
+        tally = ClassMatches(int(hits.sum()) + 2, scores.tolist(), hits.tolist())
         f1s = [
             200 * hits[scores >= at].sum() / ((scores >= at).sum() + tally.objects) for at in scores
         ]
-        assert with_best_f1(tally, 0.01).f1 == pytest.approx(max(f1s))
-    tally = Tally(4, [0.9, 0.41, 0.3, 0.2], [False, True, True, False])
-    assert with_best_f1(tally, 0.01) == pytest.approx((0.25, 200 / 3, 50, 400 / 7))
-    assert at_threshold(tally, 0.95) == (0.95, None, 0, 0)
-    assert with_best_f1(Tally(1, [0.9], [False]), 0.01) is None
+        assert best_f1_point(tally, 0.01).f1 == pytest.approx(max(f1s))
+    tally = ClassMatches(4, [0.9, 0.41, 0.3, 0.2], [False, True, True, False])
+    assert best_f1_point(tally, 0.01) == pytest.approx((0.25, 200 / 3, 50, 400 / 7))
+    assert operating_point(tally, 0.95) == (0.95, None, 0, 0)
+    assert best_f1_point(ClassMatches(1, [0.9], [False]), 0.01) is None
 
 
 def test_coco_precisions_match_one_run_of_the_library_on_all_classes():
@@ -131,7 +131,7 @@ def test_coco_precisions_match_one_run_of_the_library_on_all_classes():
     library = COCOeval(index, index.loadRes(guesses), "bbox")
     for step in (library.evaluate, library.accumulate, library.summarize):
         step()
-    ours = coco_precisions(photos, answers).values()
+    ours = coco_box_ap(photos, answers).values()
     assert np.mean(list(ours), axis=0) == pytest.approx(100 * library.stats[:3])
 
 

@@ -14,7 +14,7 @@ from roiserve.models.preprocessing.collate import Collator
 from roiserve.store.folder import load_model
 from roiserve.store.hub import load_backbone
 from roiserve.training import checkpoint, overlap, run
-from roiserve.training.augmentation import views_of
+from roiserve.training.augmentation import image_views
 from roiserve.training.datasets import read_dataset
 from roiserve.training.features import FeatureCache, LiveFeatures
 from roiserve.training.losses import Example, image_loss
@@ -135,7 +135,7 @@ def test_cached_views_keep_their_features_and_move_their_boxes(spec, tmp_path):
     photo = read_dataset(write_squares(tmp_path / "data", train=2)).train[1]
     cache = FeatureCache(tmp_path / "cache", "digest")
     live = LiveFeatures(Collator(spec.preprocessing), load_backbone(spec.backbone))
-    plain, mirrored = views_of(photo, spec.preprocessing.sizing)
+    plain, mirrored = image_views(photo, spec.preprocessing.sizing)
     assert plain not in cache
     cache.add(plain, live)
     assert mirrored not in cache

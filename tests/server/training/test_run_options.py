@@ -123,7 +123,7 @@ def test_a_views_boxes_and_masks_lie_on_its_pixels(spec, tmp_path):
         for index in np.flatnonzero(~view.shown.crowd):
             box = view.boxes()[index]
             x, y = (torch.linspace(*box[axis::2], 57)[1::2].long() for axis in (0, 1))
-            target = mask_target(view, view.shown.outlines[index], box)
+            target = mask_target(view, view.shown.segmentations[index], box)
             assert ((red - green > 2)[y[:, None], x] == (target > 0.5)).float().mean() > 0.85
             checked += 1
     assert checked > 50

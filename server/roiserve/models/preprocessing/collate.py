@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from roiserve.core.images import DecodedImage, Size
-from roiserve.images.interpolation import taps_for
+from roiserve.images.interpolation import resize_taps
 from roiserve.models.detector import ImageBatch
 from roiserve.models.preprocessing.nvjpeg import Pixels, pixels_of
 from roiserve.spec import AnyPreprocessing
@@ -59,7 +59,10 @@ class Collator:
     def _source(self, image: DecodedImage, pixels: Pixels) -> Source:
         is_centred = self._settings.border is not None
         down, across = (
-            Axis(*taps_for(self._resizing, before, after), (room - after) // 2 if is_centred else 0)
+            Axis(
+                *resize_taps(self._resizing, before, after),
+                (room - after) // 2 if is_centred else 0,
+            )
             for before, after, room in zip(
                 pixels.shape[:2], image.resized, image.canvas, strict=True
             )

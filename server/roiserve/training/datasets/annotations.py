@@ -20,7 +20,7 @@ from roiserve.images.limits import MAX_PIXELS
 from roiserve.images.loader import read_header
 from roiserve.images.size_policy import SizePolicy
 from roiserve.system.resources import cores
-from roiserve.training.datasets.segmentations import Outline
+from roiserve.training.datasets.segmentations import Segmentation
 from roiserve_client.embedding import with_progress
 
 _log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class LabelledImage:
     """[K]: objects that are trained on, but count neither as hits nor as misses."""
     crowd: NDArray[np.bool_]
     """[K]: regions of unlabelled objects, where nothing is learnt or counted."""
-    outlines: tuple[Outline | None, ...] = ()
+    segmentations: tuple[Segmentation | None, ...] = ()
     """[K]: each object's mask, if it has one."""
     decode_options: DecodeOptions = DEFAULT_DECODE_OPTIONS
 
@@ -91,23 +91,25 @@ class LabelledImage:
         decode(self.path.read_bytes(), _THUMBNAIL, self.decode_options)
 
 
-def decoded_with(options: DecodeOptions, images: Sequence[LabelledImage]) -> list[LabelledImage]:
+def set_decode_options(
+    options: DecodeOptions, images: Sequence[LabelledImage]
+) -> list[LabelledImage]:
     """The same images, to be read with these bands and this range."""
     return [replace(image, decode_options=options) for image in images]
 
 
-def warn_of_unreadable(image: LabelledImage, error: Exception) -> None:
+def warn_unreadable(image: LabelledImage, error: Exception) -> None:
     _log.warning("warning: %s: left out, since %s", image.path, error)
 
 
-def only_readable(images: Sequence[LabelledImage]) -> list[LabelledImage]:
+def drop_unreadable(images: Sequence[LabelledImage]) -> list[LabelledImage]:
     """Decodes each image once, and leaves out with a warning those that fail."""
 
     def is_readable(image: LabelledImage) -> bool:
         try:
             image.require_readable()
         except (ImageError, OSError) as error:
-            warn_of_unreadable(image, error)
+            warn_unreadable(image, error)
             return False
         return True
 
@@ -166,7 +168,9 @@ def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledI
         np.array([mark.difficult for mark in marks], np.bool_),
         np.array([mark.crowd for mark in marks], np.bool_),
         tuple(
-            Outline(mark.segmentation, labelled_frame, labelled_turn) if mark.segmentation else None
+            Segmentation(mark.segmentation, labelled_frame, labelled_turn)
+            if mark.segmentation
+            else None
             for mark in marks
         ),
     )

@@ -23,7 +23,7 @@ class PolygonsWithHoles(NamedTuple):
     holes: list[Any]
 
 
-class Outline(NamedTuple):
+class Segmentation(NamedTuple):
     """A mask that has not been read yet, since only a model with masks needs it."""
 
     segmentation: Any
