@@ -9,7 +9,7 @@ from statistics import mean
 
 import torch
 import typer
-from torch import Tensor, nn
+from torch import nn
 
 from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.cpu import CpuEngine
@@ -17,33 +17,7 @@ from roiserve.store.folder import Model, load_model
 from roiserve.system.allocator import keep_freed_memory
 from roiserve.training.datasets import read_dataset
 from roiserve.training.voc_eval import average_precisions
-
-
-class RoundingEngine(CpuEngine):
-    """Sums in float32, as a GPU does, and rounds each layer's weights, input and output to fp16."""
-
-    largest_activation = 0.0
-
-    def __init__(self, model: Model) -> None:
-        for parameter in model.detector.parameters():
-            parameter.data = parameter.data.half().float()
-        super().__init__(model, Plan())
-        for layer in _layers(model.detector):
-            layer.register_forward_pre_hook(lambda _, inputs: tuple(map(self._round, inputs)))
-            layer.register_forward_hook(lambda _, inputs, output: self._round(output))
-
-    def _round(self, values: Tensor | None) -> Tensor | None:
-        if values is None:
-            return None
-        least, greatest = torch.aminmax(values.permute(0, 2, 3, 1) if values.ndim == 4 else values)
-        self.largest_activation = max(self.largest_activation, -float(least), float(greatest))
-        return values.half().float()
-
-
-def _layers(detector: nn.Module) -> list[nn.Module]:
-    """Those that compute in the model's precision. Suppression is float32 at every precision."""
-    leaves = (name for name, layer in detector.named_modules() if not any(layer.children()))
-    return [detector.get_submodule(name) for name in leaves if name != "suppression"]
+from testing.rounding_engine import RoundingEngine
 
 
 def with_unit_std(model: Model) -> Model:

@@ -13,7 +13,6 @@ import torch
 import typer
 from PIL import Image
 
-from benchmarks.half_precision import RoundingEngine
 from benchmarks.penn_fudan import DATA_FOLDER, WEIGHTS_FILE, mask_rcnn
 from roiserve.cli.main import app
 from roiserve.comparison.predictions import Answer
@@ -27,6 +26,7 @@ from roiserve.store.folder import load_model, open_folder
 from roiserve.system.allocator import keep_freed_memory
 from roiserve.training.coco_eval import coco_box_ap, coco_mask_ap
 from roiserve.training.datasets import LabelledImage, read_dataset
+from testing.rounding_engine import RoundingEngine
 
 
 def _import(out: Path) -> str:

@@ -1,5 +1,6 @@
-"""The GPU check's driver, on steps that pass, fail, hang and cannot run."""
+"""The GPU check's driver, on steps that pass, fail, hang and cannot run, and its counts."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 
 from benchmarks.gpu_check.driver import Driver, Step
 from benchmarks.gpu_check.results import read_tables
+from testing.environment import ROOT
+from testing.mock_cuda.plugin import environment_or_skip
 from testing.server_process import PATIENCE, wait_until
 
 RECORD = "from benchmarks.gpu_check.results import *; record('Figures', speed=2.0)"
@@ -68,3 +71,11 @@ def test_what_a_step_leaves_running_is_ended(out):
             return True
 
     wait_until(has_ended)
+
+
+def test_the_counts_of_full_size_models_stay_within_their_limits(out, monkeypatch):
+    environment_or_skip()
+    monkeypatch.setenv("DEVICE", "mock")
+    check = subprocess.run([sys.executable, "-m", "benchmarks.gpu_check"], cwd=ROOT)
+    assert check.returncode == 0, (out / "steps.log").read_text()
+    assert len(read_tables()["Counts on the mock"]) == 9

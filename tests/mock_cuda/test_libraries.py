@@ -17,7 +17,7 @@ import roiserve_ops
 import roiserve_ort
 from testing.mock_cuda.counters import counting, snapshot
 from testing.mock_cuda.plugin import environment_or_skip
-from tests.ops.ort_sessions import CUDA, needs_cuda_provider, open_session
+from testing.ops.ort_sessions import CUDA, needs_cuda_provider, open_session
 
 over_mock = pytest.mark.mock_cuda(gpus=2, mebibytes=1000)
 breaks_rules = pytest.mark.mock_cuda(gpus=2, mebibytes=1000, allow_violations=True)

@@ -1,5 +1,4 @@
 import importlib.util
-import os
 from functools import cache
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import torch
 
 import roiserve_ort
 from roiserve_ops import _native
+from testing.environment import SANITIZED
 
-SANITIZED = os.environ.get("SANITIZED_KERNELS")  # set by test_emulated.py
 SIMD = ["baseline", "avx2", "avx512"][: _native.kernels.BEST_SIMD + 1]
 CUDA = "emulated" if SANITIZED else "cuda"
 CUDA_MARKS = () if SANITIZED else pytest.mark.gpu

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import roiserve_ops as ops
 from roiserve_ops import _native
-from tests.ops.references import random_boxes
+from testing.ops.references import random_boxes
 
 built_for_sm_90 = pytest.mark.skipif(
     not {"90", "90-real"} & set(_native.kernels.CUDA_ARCHITECTURES.split()),

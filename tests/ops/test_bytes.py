@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import roiserve_ops
 from roiserve_ops.serving import quantised, winograd_int8
-from tests.ops.references import random_boxes
+from testing.ops.references import random_boxes
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 5, 7, 3), (1, 64, 30, 41)])

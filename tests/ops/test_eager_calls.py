@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import roiserve_ops as ops
 from roiserve_ops._eager import choose_eager_test
-from tests.ops.calls import tensors_of
-from tests.ops.poolers import every_pooler
+from testing.ops.calls import tensors_of
+from testing.ops.poolers import every_pooler
 
 
 @pytest.fixture

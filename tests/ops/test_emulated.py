@@ -9,8 +9,10 @@ from pathlib import Path
 import nanobind
 import pytest
 
+from testing.environment import ROOT
+
 HERE = Path(__file__).parent
-BUILD = HERE.parents[1] / "build" / "emulator"
+BUILD = ROOT / "build" / "emulator"
 KERNEL_TESTS = (
     *("pooling", "odd_boxes", "selection", "grids", "parts", "shared_cases", "onnx_nodes"),
     *("resizing", "serving_kernels", "tiny_cases", "budgets"),
@@ -32,7 +34,7 @@ def succeed(*command, **variables):
 @pytest.fixture(scope="module")
 def build():
     found = (f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}")
-    succeed("cmake", "-GNinja", "-S", HERE / "emulator", "-B", BUILD, *found)
+    succeed("cmake", "-GNinja", "-S", ROOT / "testing/emulator", "-B", BUILD, *found)
     succeed("cmake", "--build", BUILD)
     return BUILD
 

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from roiserve_ops import select_from_grids
-from tests.ops import references
+from testing.ops import references
 
 CANVAS, CLASSES, SCALES = (96, 160), 4, [1.0, 1.2]
 LIMITS = {"min_score": 0.1, "iou_threshold": 0.45, "pre_nms_top_n": 500, "post_nms_top_n": 60}

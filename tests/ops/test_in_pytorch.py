@@ -7,9 +7,9 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import roiserve_ops as ops
-from tests.ops.calls import EVERY, operator, tensors_of
-from tests.ops.poolers import POOLERS, every_pooler
-from tests.ops.references import random_boxes
+from testing.ops.calls import EVERY, operator, tensors_of
+from testing.ops.poolers import POOLERS, every_pooler
+from testing.ops.references import random_boxes
 
 everywhere = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

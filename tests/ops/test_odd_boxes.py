@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import roiserve_ops as ops
 from roiserve_ops import _native
-from tests.ops.poolers import every_pooler
+from testing.ops.poolers import every_pooler
 
 EXTREMES = [-3e38, -1e20, -3e9, -1.0, -0.0, 1e-40, 2.0, 5.5, 3e9, 1e20, 3e38]
 

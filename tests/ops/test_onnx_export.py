@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import roiserve_ops as ops
 import roiserve_ort
-from tests.ops.poolers import POOLERS
-from tests.ops.references import random_boxes
+from testing.ops.poolers import POOLERS
+from testing.ops.references import random_boxes
 
 LIMITS = {"iou_threshold": 0.6, "pre_nms_top_n": 40, "post_nms_top_n": 12}
 WITHOUT_TORCH = """

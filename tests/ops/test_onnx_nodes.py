@@ -10,9 +10,9 @@ import torch
 from onnx import helper
 from torch.testing import assert_close
 
-from tests.ops.calls import SETTINGS, operator, tensors_of
-from tests.ops.conftest import SANITIZED
-from tests.ops.ort_sessions import CPU, CUDA, needs_cuda_provider, nodes_by_provider, open_session
+from testing.environment import SANITIZED
+from testing.ops.calls import SETTINGS, operator, tensors_of
+from testing.ops.ort_sessions import CPU, CUDA, needs_cuda_provider, nodes_by_provider, open_session
 
 if not SANITIZED:
     CUDA_HOSTS = [pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from roiserve_ops import hog, place_parts, select_boxes, shrink
-from tests.ops import references
+from testing.ops import references
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import torchvision
 from torch.testing import assert_close
 
 import roiserve_ops as ops
-from tests.ops import references
-from tests.ops.poolers import POOLERS, every_pooler
+from testing.ops import references
+from testing.ops.poolers import POOLERS, every_pooler
 
 LAYOUTS = {
     "nchw": lambda maps: maps,

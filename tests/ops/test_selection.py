@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from roiserve_ops import batched_nms, nms, propose, select_boxes
 from roiserve_ops.serving.proposals import propose_by_level
-from tests.ops import references
-from tests.ops.references import random_boxes
+from testing.ops import references
+from testing.ops.references import random_boxes
 
 
 def tied_scores(*shape):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from roiserve_ops.serving import winograd
 from roiserve_ops.serving.epilogue import finish_convolution_
 from roiserve_ops.serving.voting import pool_and_vote
-from tests.ops import references
+from testing.ops import references
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 

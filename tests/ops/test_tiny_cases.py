@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 from roiserve_ops import _native
-from tests.ops import calls
+from testing.ops import calls
 
 
 def results_and_gradient(name, tensors):

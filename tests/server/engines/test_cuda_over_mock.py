@@ -5,8 +5,6 @@ Any broken rule of CUDA fails the test in which it happens.
 
 import platform
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,7 +14,6 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks.gpu_check.results import read_tables
 from roiserve.core.errors import DeviceMemoryError
 from roiserve.core.images import RowLimit, Size
 from roiserve.engines.engine import BatchResult, blank_batch
@@ -32,7 +29,7 @@ from testing.mock_cuda.counters import counting, snapshot, violations_in
 from testing.mock_cuda.plugin import environment_or_skip
 from testing.mock_cuda.pretending import OBJECTS_PER_IMAGE
 from testing.seeded import encode, photo
-from testing.server_process import PATIENCE, ROOT, running_server, wait_until
+from testing.server_process import PATIENCE, running_server, wait_until
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 over_mock = pytest.mark.mock_cuda(gpus=2)
@@ -269,12 +266,3 @@ def test_a_whole_server_with_front_ends_and_two_gpus_reloads_under_load(spec, tm
     assert violations_in(text) == []
     assert "warning" not in text
     assert text.count("in PyTorch in fp16, with CUDA graphs, tuned kernels, fusion\n") == 4
-
-
-def test_the_counts_of_full_size_models_stay_within_their_limits(tmp_path, monkeypatch):
-    environment_or_skip()
-    monkeypatch.setenv("OUT", str(tmp_path))
-    monkeypatch.setenv("DEVICE", "mock")
-    check = subprocess.run([sys.executable, "-m", "benchmarks.gpu_check"], cwd=ROOT)
-    assert check.returncode == 0, (tmp_path / "steps.log").read_text()
-    assert len(read_tables()["Counts on the mock"]) == 9

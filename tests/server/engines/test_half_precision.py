@@ -6,7 +6,6 @@ import pytest
 import torch
 from torchvision.ops import box_iou
 
-from benchmarks.half_precision import RoundingEngine
 from roiserve.core.instances import Detection
 from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.cpu import CpuEngine
@@ -15,6 +14,7 @@ from roiserve.images.decoder import decode, decode_file
 from roiserve.store.folder import load_model
 from roiserve.training.datasets import read_dataset
 from testing import source_models
+from testing.rounding_engine import RoundingEngine
 from testing.seeded import encode, photo
 from testing.server_process import roiserve_here
 

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import roiserve_ort
+from testing.ops.ort_sessions import CPU, CUDA, needs_cuda_provider, nodes_by_provider, open_session
 from testing.server_process import roiserve_here
-from tests.ops.ort_sessions import CPU, CUDA, needs_cuda_provider, nodes_by_provider, open_session
 
 
 def nodes_that_read_values(graph):

@@ -16,8 +16,8 @@ from roiserve.training.voc_eval import average_precisions
 from roiserve_client import Client
 from roiserve_ops import hog
 from testing import seeded, source_models
+from testing.ops import references
 from testing.server_process import roiserve_here, running_server
-from tests.ops import references
 
 ANCHORS = [(0, 0), (2, 5)]  # x and y, in a window of 6 rows and 4 columns
 

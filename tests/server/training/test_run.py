@@ -19,10 +19,10 @@ from roiserve.training.datasets import read_dataset
 from roiserve.training.features import FeatureCache, LiveFeatures
 from roiserve.training.losses import Example, image_loss
 from roiserve.training.recipe import hold_out, untrained_detector
+from testing.ops.references import random_boxes
 from testing.seeded import small_spec
 from testing.server_process import roiserve_here
 from testing.squares import write_squares
-from tests.ops.references import random_boxes
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 

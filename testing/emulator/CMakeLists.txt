@@ -4,7 +4,7 @@ project(roiserve_emulated LANGUAGES CXX)
 
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 add_link_options(${sanitizers})
-include(../../../ops/kernels.cmake)
+include(../../ops/kernels.cmake)
 include_directories(.)
 
 roiserve_add_kernels(NB_DOMAIN emulated NOSTRIP NOMINSIZE)

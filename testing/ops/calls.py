@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.ops.references import random_boxes
+from testing.ops.references import random_boxes
 
 _GRID = {"output_size": [2, 3], "spatial_scale": 0.05}
 _LIMITS = {"iou_threshold": 0.5, "pre_nms_top_n": 30, "post_nms_top_n": 10}
