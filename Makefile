@@ -82,7 +82,7 @@ proto: clients/node/node_modules
 	test -d build/protoc || $(BIN)/pip install --quiet --no-deps --target build/protoc grpcio-tools==1.66.2
 	PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc -I proto \
 		--python_out=build --pyi_out=build roiserve/v1/detection.proto inference/inference.proto
-	mv build/roiserve/v1/detection_pb2.py* clients/python/roiserve_client/_proto/
+	mv build/roiserve/v1/detection_pb2.py* clients/python/roiserve_common/proto/
 	@# A pool of its own, or tritonclient could not be imported beside it.
 	sed -i 's/_descriptor_pool.Default()/_descriptor_pool.DescriptorPool()/' build/inference/inference_pb2.py
 	mv build/inference/inference_pb2.py* server/roiserve/api/grpc/open_inference/

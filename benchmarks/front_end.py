@@ -27,7 +27,7 @@ from roiserve.engines.engine import BatchResult, Engine, Wait
 from roiserve.engines.plan import Plan
 from roiserve.store.folder import open_folder
 from roiserve_client import AsyncClient
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing import http_client
 
 

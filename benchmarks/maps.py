@@ -16,7 +16,7 @@ from rasterio.transform import from_origin
 from benchmarks.server import Server
 
 _SPACING, _OBJECT_SIDE = 500, 40
-_PROGRAM = "from roiserve_client._cli import main; main()"
+_PROGRAM = "from roiserve_client.cli import main; main()"
 
 
 def _write_scene(path: Path, side: int, is_tiled: bool) -> None:

@@ -22,7 +22,7 @@ import roiserve
 from benchmarks.server import Server
 from roiserve.system.allocator import keep_freed_memory
 from roiserve_client import Client
-from roiserve_client.embedding import find_images
+from roiserve_common.image_files import find_images
 from testing.source_models import torchvision_model
 
 _LOWEST_SCORE, _CALLERS = 0.05, 4

@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
-from roiserve_client._merge import Pieces, merge_pieces
-from roiserve_client._merge.boxes import clipped, shared_area
-from roiserve_client._tiles import tile_starts
+from roiserve_common.boxes import clipped, intersection_area
+from roiserve_common.merge import Pieces, merge_pieces
+from roiserve_common.tiles import tile_starts
 
 _TILE, _SPACING, _OBJECT_SIDE = 512, 80, 40
 
@@ -19,7 +19,7 @@ def _pieces(side: int) -> Pieces:
         nearby = np.mgrid[0 : _TILE + _SPACING : _SPACING, 0 : _TILE + _SPACING : _SPACING]
         corners = nearby.reshape(2, -1).T + tile[:2] // _SPACING * _SPACING
         boxes = np.concatenate([corners, corners + _OBJECT_SIDE], axis=1)
-        parts.append(clipped(boxes[shared_area(boxes, tile) > 0], tile))
+        parts.append(clipped(boxes[intersection_area(boxes, tile) > 0], tile))
     boxes, counts = np.concatenate(parts), list(map(len, parts))
     scores, class_ids = np.full(len(boxes), 0.9), np.zeros(len(boxes), np.int64)
     return Pieces([(0, 0, side, side), *tiles], counts, boxes, scores, class_ids)

@@ -16,7 +16,7 @@ from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoder import decode_file
 from roiserve.system.allocator import keep_freed_memory
 from roiserve_client import Client
-from roiserve_client._folders import find_images
+from roiserve_common.image_files import find_images
 
 _CALLERS = 8
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchmarks.server import Server
 from roiserve_client import AsyncClient, Client, Error
-from roiserve_client._folders import find_images
+from roiserve_common.image_files import find_images
 from testing import http_client
 
 app = typer.Typer(add_completion=False)

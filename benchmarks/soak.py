@@ -27,7 +27,7 @@ from roiserve.comparison.predictions import Answer
 from roiserve.comparison.summary import EXACT, MAX_SHARE_OF_NEAR_TIES
 from roiserve.store.folder import CALIBRATION_FILE, SPEC_FILE, open_folder
 from roiserve_client import AsyncClient, Error, Result
-from roiserve_client._folders import find_images
+from roiserve_common.image_files import find_images
 from testing import http_client
 from testing.relay import Link, relay
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.server import Server
 from roiserve_client import AsyncClient, Error, Result
-from roiserve_client._proto import messages
+from roiserve_common.proto import messages
 from testing.relay import Link, relay
 
 _Load = Callable[[AsyncClient], Awaitable[int]]

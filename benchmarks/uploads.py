@@ -24,7 +24,7 @@ from PIL import Image
 
 from benchmarks.server import Server
 from roiserve_client import Client, Error
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing import http_client
 from testing.relay import Link, relay
 

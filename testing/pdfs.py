@@ -6,8 +6,9 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_masks
 
-from roiserve_client._proto import messages
-from roiserve_client.embedding import LocalClient, run_command
+from roiserve_client.cli import run_command
+from roiserve_client.local import LocalClient
+from roiserve_common.proto import messages
 
 LOCKED = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{'1' * 64}> /U <{'2' * 64}> >>"
 

@@ -15,7 +15,7 @@ from roiserve.app import App
 from roiserve.service.admission import Limits
 from roiserve.system.subprocesses import child_command
 from roiserve_client import Client, Error
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import StandIn
 from testing.seeded import encode
 from testing.server_process import PATIENCE, Server, wait_until

@@ -27,7 +27,7 @@ from roiserve.core.instances import Detection
 from roiserve.training.coco_eval import coco_box_ap, coco_mask_ap
 from roiserve.training.datasets import read_dataset
 from roiserve_client import Result
-from roiserve_client._folders import find_images
+from roiserve_common.image_files import find_images
 from testing.source_models import torchvision_model
 
 _CALLERS = 4

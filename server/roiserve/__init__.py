@@ -11,7 +11,7 @@ from roiserve.system.telemetry import turn_off_telemetry
 if TYPE_CHECKING:
     from torchvision.models.detection import FasterRCNN
 
-    from roiserve_client.embedding import LocalClient
+    from roiserve_client.local import LocalClient
 
 __all__ = ["import_torchvision", "load"]
 

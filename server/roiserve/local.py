@@ -10,7 +10,8 @@ from roiserve.app import App
 from roiserve.core.errors import ModelError, NotServingError
 from roiserve.core.results import Failure
 from roiserve.settings import Precision, Settings
-from roiserve_client.embedding import LocalClient, messages
+from roiserve_client.local import LocalClient
+from roiserve_common.proto import messages
 
 _CLOSED = Failure.from_error(NotServingError("the model has been closed"))
 _FORKED = Failure.from_error(

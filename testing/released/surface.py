@@ -14,7 +14,7 @@ import roiserve_client
 import roiserve_ops
 import roiserve_ort
 from roiserve.cli.main import app
-from roiserve_client import _cli
+from roiserve_client import cli
 
 
 def public_surface(root, metrics):
@@ -66,10 +66,10 @@ def _flags():
             yield from (f"flag {name} {flag}" for flag in flags if flag.startswith("--"))
             if parameter.envvar:
                 yield f"variable {name} {parameter.envvar}"
-    for name, command in _cli.COMMANDS.items():
+    for name, command in cli.COMMANDS.items():
         parser = ArgumentParser()
         command.add_options(parser)
-        _cli.add_shared_options(parser)
+        cli.add_shared_options(parser)
         yield from (
             f"flag {name} {flag}" for flag in re.findall(r"--[\w-]+", parser.format_usage())
         )

@@ -14,13 +14,13 @@ import pytest
 from PIL import Image
 
 from roiserve_client import Error
-from roiserve_client._cli import run_command, video
-from roiserve_client._text import without_passwords
+from roiserve_client.cli import run_command, video
+from roiserve_common.terminal import without_passwords
 from testing.server_process import PATIENCE, find_program, free_port, running, wait_until
 from testing.server_thread import scene
 
 PASSWORD = "hunter2"
-DETECT = [sys.executable, "-c", "from roiserve_client._cli import main; main()", "detect"]
+DETECT = [sys.executable, "-c", "from roiserve_client.cli import main; main()", "detect"]
 
 
 class Station:

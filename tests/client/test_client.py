@@ -17,7 +17,7 @@ from pycocotools.cocoeval import COCOeval
 
 from roiserve_client import Client, _async_client, _client, _errors
 from roiserve_client._pool import Pool
-from roiserve_client._proto import messages
+from roiserve_common.proto import messages
 from testing.fake_engine import BREAKS_THE_DEVICE
 from testing.server_process import wait_until
 from testing.server_thread import fails, image, scene, scripted

@@ -16,10 +16,10 @@ from pycocotools.coco import COCO
 
 from roiserve.training.datasets.loader import read_dataset
 from roiserve_client import Box, Detection, Keypoint, Mask
-from roiserve_client._cli.coco_dataset import CocoDataset
-from roiserve_client._cli.marks import save_marked
 from roiserve_client._coco_annotations import annotation_fields
-from roiserve_client._files import atomic_write
+from roiserve_client.cli.coco_dataset import CocoDataset
+from roiserve_client.cli.marks import save_marked
+from roiserve_common.files import atomic_write
 from testing.pdfs import detect_ink, pdf, pdf_page, save_scan, sheet
 from testing.server_process import PATIENCE, ROOT
 from testing.server_thread import fails

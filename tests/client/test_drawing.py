@@ -41,14 +41,14 @@ def test_no_letter_is_a_crossed_box(monkeypatch):
     monkeypatch.setattr(_fonts, "_system_font", lambda letters: None)
     pictures = {draw(GREY, [Detection(x, 1, Box(9, 40, 99, 99), 0)]).tobytes() for x in "eéñжλ猫犬"}
     assert len(pictures) == 7
-    assert _fonts.runs_of("café жук 猫", 12)[0][0] == r"café жук \u732b"
+    assert _fonts.font_runs("café жук 猫", 12)[0][0] == r"café жук \u732b"
 
 
 def test_a_system_font_is_used_only_for_the_letters_that_need_it(monkeypatch):
     other = str(files("font_roboto") / "files" / "Roboto-Black.ttf")
     monkeypatch.setattr(_fonts, "_system_font", lambda letters: other)
     monkeypatch.setattr(_fonts, "_has", lambda path, letter: letter.isascii() != (path == other))
-    runs = [(text, font.path == other) for text, font in _fonts.runs_of("a 猫犬 0.93", 12)]
+    runs = [(text, font.path == other) for text, font in _fonts.font_runs("a 猫犬 0.93", 12)]
     assert runs == [("a ", False), ("猫犬", True), (" 0.93", False)]
 
 

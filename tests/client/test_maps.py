@@ -22,12 +22,12 @@ from scipy import ndimage
 from roiserve.core.images import DecodeOptions
 from roiserve.images.decoder import decode_whole
 from roiserve_client import Mask
-from roiserve_client._cli import map_files
 from roiserve_client._maps.masks import union
-from roiserve_client._proto import messages
 from roiserve_client._rasters.gdal import open_dataset
 from roiserve_client._rasters.raster import Raster, Window
-from roiserve_client.embedding import LocalClient, run_command
+from roiserve_client.cli import map_files, run_command
+from roiserve_client.local import LocalClient
+from roiserve_common.proto import messages
 from testing.pdfs import detect_ink
 from testing.seeded import photo
 from testing.server_process import PATIENCE, assert_same_detections
@@ -399,7 +399,7 @@ def test_gdal_and_proj_never_reach_the_network(server, tmp_path, out):
             (tmp_path / name).write_text(vrt)
 
         def run(*names):
-            program = [sys.executable, "-c", "from roiserve_client._cli import main; main()"]
+            program = [sys.executable, "-c", "from roiserve_client.cli import main; main()"]
             flags = [f"--server={server.address}", "--min-score=0.01", f"--geojson={out}"]
             online = {"PROJ_NETWORK": "ON", "PROJ_NETWORK_ENDPOINT": url, "no_proxy": "*"}
             return subprocess.run(

@@ -15,9 +15,9 @@ import pytest
 from PIL import Image
 
 from roiserve_client import Error, draw
-from roiserve_client._cli import video
-from roiserve_client._cli.video.timeline import Stamped, with_seconds, with_sorted_timestamps
-from roiserve_client._errors import invalid
+from roiserve_client.cli import video
+from roiserve_client.cli.video.timeline import Stamped, with_seconds, with_sorted_timestamps
+from roiserve_common.errors import invalid
 from testing.seeded import encode, photo
 from testing.server_process import PATIENCE, roiserve, roiserve_here
 from testing.server_thread import scene
@@ -237,7 +237,7 @@ def test_photos_need_no_pyav_and_a_clip_says_that_it_does(tmp_path):
     (clip := tmp_path / "a.mjpeg").write_bytes(bare.read_bytes() * 2)
     program = (
         "import sys; sys.modules.update(av=None, torch=None)\n"
-        "from roiserve_client._cli import main; main()"
+        "from roiserve_client.cli import main; main()"
     )
     with scene(open_gate=True) as s:
         arguments = "detect", named, bare, clip, "--json", "--server", s.server.address

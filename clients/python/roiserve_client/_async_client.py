@@ -10,17 +10,18 @@ from typing import Any, Self, Unpack
 import grpc
 
 from roiserve_client._connection import Connection
-from roiserve_client._credentials import File
-from roiserve_client._errors import Error
-from roiserve_client._folders import FolderRun, find_images
+from roiserve_client._folders import FolderRun
 from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
 from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
 from roiserve_client._pdf import is_pdf
-from roiserve_client._proto import messages
 from roiserve_client._requests import Query, batches, require_several
-from roiserve_client._results import Model, Result, model_named, read_models, read_result
-from roiserve_client._tiff_pages import is_tiff
+from roiserve_client.results import Model, Result, find_model, read_models, read_result
+from roiserve_common.credentials import File
+from roiserve_common.errors import Error
+from roiserve_common.image_files import find_images
+from roiserve_common.proto import messages
+from roiserve_common.tiff_pages import is_tiff
 
 _END: Any = object()
 _PROBE_SECONDS = 5
@@ -43,7 +44,7 @@ class AsyncClient(Connection):
         query = Query(model, min_score, options)
         is_image = isinstance(image, bytes) and not is_pdf(image)  # which needs no thread to tell
         if not is_image and (pdf := await asyncio.to_thread(as_pdf, image)):
-            served = model_named(model, await self.list_models(timeout))
+            served = find_model(model, await self.list_models(timeout))
             page = await asyncio.to_thread(pdf.render_for, query.page, served, options.get("tile"))
             return page.annotate(await self._ask(query.without_page(), page.image, timeout))
         return await self._ask(query, image, timeout)
@@ -118,7 +119,7 @@ class AsyncClient(Connection):
         """As `Client.detect_folder`."""
         query = Query(model, min_score, options)
         images = await asyncio.to_thread(find_images, folder)
-        served = model_named(model, await self.list_models(timeout))
+        served = find_model(model, await self.list_models(timeout))
         run = await asyncio.to_thread(FolderRun, images, served, progress, coco, annotations)
         waiting = iter(images)
 

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
-from roiserve_client._credentials import File
-from roiserve_client._errors import Error
-from roiserve_client._folders import FolderRun, find_images, outcomes_in_order
+from roiserve_client._folders import FolderRun, outcomes_in_order
 from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
 from roiserve_client._requests import Query
-from roiserve_client._results import Model, Result, model_named
+from roiserve_client.results import Model, Result, find_model
+from roiserve_common.credentials import File
+from roiserve_common.errors import Error
+from roiserve_common.image_files import find_images
 
 
 class BlockingCalls(ABC):
@@ -39,7 +40,7 @@ class BlockingCalls(ABC):
         """
         query = Query(model, min_score, options)
         if pdf := as_pdf(image):
-            served = model_named(model, self.list_models(timeout))
+            served = find_model(model, self.list_models(timeout))
             page = pdf.render_for(query.page, served, options.get("tile"))
             return page.annotate(self._ask(query.without_page(), page.image, timeout))
         return self._ask(query, image, timeout)
@@ -67,7 +68,7 @@ class BlockingCalls(ABC):
         """
         images = find_images(folder)
         query = Query(model, min_score, options)
-        served = model_named(model, self.list_models(timeout))
+        served = find_model(model, self.list_models(timeout))
         run = FolderRun(images, served, progress, coco, annotations)
         for _ in outcomes_in_order(
             run, lambda image: self._ask(query, image, timeout), concurrency

@@ -12,13 +12,13 @@ import grpc
 
 from roiserve_client._blocking import BlockingCalls
 from roiserve_client._connection import Connection
-from roiserve_client._errors import Error
 from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
 from roiserve_client._images import ImageLike
 from roiserve_client._options import MinScore, Options
-from roiserve_client._proto import messages
 from roiserve_client._requests import Query, batches, require_several
-from roiserve_client._results import Model, Result, read_models, read_result
+from roiserve_client.results import Model, Result, read_models, read_result
+from roiserve_common.errors import Error
+from roiserve_common.proto import messages
 
 
 class Client(Connection, BlockingCalls):

@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from roiserve_client._credentials import File
 from roiserve_client._earlier_files import path_for_results
-from roiserve_client._errors import Error, invalid
-from roiserve_client._files import atomic_write, require_writable
-from roiserve_client._image_ids import ids_by_file_name, ids_from_names
-from roiserve_client._images import IMAGE_SUFFIXES, MAP_SUFFIXES
+from roiserve_client._images import MAP_SUFFIXES
 from roiserve_client._pages import Page
-from roiserve_client._results import Detection, Model, Result
-from roiserve_client._text import printable
+from roiserve_client.results import Detection, Model, Result
+from roiserve_common.credentials import File
+from roiserve_common.errors import Error, invalid
+from roiserve_common.files import atomic_write, require_writable
+from roiserve_common.image_files import IMAGE_SUFFIXES
+from roiserve_common.image_ids import ids_by_file_name, ids_from_names
+from roiserve_common.terminal import printable
 
 
 class CocoResults:

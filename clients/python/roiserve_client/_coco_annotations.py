@@ -3,9 +3,9 @@
 from itertools import pairwise
 from typing import Any
 
-from roiserve_client._masks import run_lengths
-from roiserve_client._polygons import Polygon, Ring
-from roiserve_client._results import Detection
+from roiserve_client.results import Detection
+from roiserve_common.masks import run_lengths
+from roiserve_common.polygons import Polygon, Ring
 
 _VISIBLE = 2
 

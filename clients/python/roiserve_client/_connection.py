@@ -6,10 +6,12 @@ from typing import Any
 
 import grpc
 
-from roiserve_client._credentials import TOKEN, File, read_authorities, read_identity
-from roiserve_client._errors import Attempts, invalid
 from roiserve_client._pool import Pool
 from roiserve_client._requests import Query
+from roiserve_client._retries import Attempts
+from roiserve_common.credentials import TOKEN, File, read_authorities, read_identity
+from roiserve_common.errors import invalid
+from roiserve_common.protocol import DEFAULT_SERVER
 
 _OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.max_receive_message_length", -1),
@@ -22,7 +24,6 @@ _OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
-DEFAULT_SERVER = "localhost:50051"
 _OWN_CONNECTION = (("grpc.use_local_subchannel_pool", 1),)
 
 

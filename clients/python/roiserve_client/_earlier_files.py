@@ -4,10 +4,9 @@ import logging
 from itertools import count
 from pathlib import Path
 
-from roiserve_client._text import printable
+from roiserve_common.image_files import SPARE_SUFFIX
+from roiserve_common.terminal import printable
 
-SPARE_SUFFIX = ".new"
-"""It comes last, so that a reader of data sets does not take both files for labels."""
 _log = logging.getLogger("roiserve_client")
 
 

@@ -4,9 +4,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from roiserve_client._errors import Error, invalid
-from roiserve_client._proto import messages
-from roiserve_client._results import Result, read_outcome
+from roiserve_client.results import Result, read_outcome
+from roiserve_common.errors import Error, invalid
+from roiserve_common.proto import messages
 
 READ_AHEAD = 16
 Send = Callable[[messages.StreamDetectRequest | None], None]

@@ -11,19 +11,15 @@ from typing import Any, Protocol, cast
 import grpc
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from roiserve_client._errors import Error, invalid
-from roiserve_client._limits import MAX_BYTES
 from roiserve_client._pages import start_of, stored
 from roiserve_client._pdf import Pdf, is_pdf
-from roiserve_client._proto import messages
-from roiserve_client._results import Result
 from roiserve_client._tiff import Tiff
-from roiserve_client._tiff_pages import is_tiff
+from roiserve_client.results import Result
+from roiserve_common.errors import Error, invalid
+from roiserve_common.limits import MAX_IMAGE_BYTES
+from roiserve_common.proto import messages
+from roiserve_common.tiff_pages import is_tiff
 
-IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".avif", ".heic", ".heif"),
-}
 MAP_SUFFIXES = {".jp2", ".img"}
 """Those of JPEG 2000 and Erdas Imagine, which GDAL reads and the server does not."""
 _TAGS = ExifTags.Base
@@ -58,10 +54,10 @@ def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None
         raise invalid(f"cannot read the image: {error}") from error
     if is_pdf(data):
         raise invalid("a PDF is read a page at a time: pass its path to `detect`, with `page`")
-    if len(data) > MAX_BYTES:  # gRPC would end the whole stream or batch over it
+    if len(data) > MAX_IMAGE_BYTES:  # gRPC would end the whole stream or batch over it
         raise Error(
             grpc.StatusCode.RESOURCE_EXHAUSTED,
-            f"the image has {len(data):,} bytes; the limit is {MAX_BYTES:,}",
+            f"the image has {len(data):,} bytes; the limit is {MAX_IMAGE_BYTES:,}",
         )
     request.image = data
 
@@ -97,7 +93,7 @@ def _from_array(array: Any, bgr: bool) -> Image.Image:
 def _is_plain(image: Image.Image) -> bool:
     """Whether its pixels, as they are, are what the server would make of it."""
     image.load()
-    fits = 3 * image.width * image.height <= MAX_BYTES
+    fits = 3 * image.width * image.height <= MAX_IMAGE_BYTES
     is_rgb = image.mode == "RGB" and not image.has_transparency_data
     return fits and is_rgb and _orientation(image) == 1
 

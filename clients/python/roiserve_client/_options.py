@@ -1,16 +1,16 @@
 """What a call may ask for beside its image, and how that goes into a request."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
-from roiserve_client._bands import checked_bands, checked_range
-from roiserve_client._errors import invalid
+from roiserve_common.bands import parse_bands, parse_range
+from roiserve_common.errors import invalid
+from roiserve_common.thresholds import split_min_scores
 
 MinScore = float | Mapping[str, float]
 """One threshold, or one for each label, where "*" stands for the other classes."""
-OTHER_CLASSES = "*"
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
@@ -59,7 +59,7 @@ def request_fields(min_score: MinScore | None, options: Options) -> dict[str, An
         fields["labels"] = [labels] if isinstance(labels, str) else list(labels)
         if not fields["labels"]:
             raise invalid("labels is empty; to look for every class, pass None")
-    for name, checked in (("bands", checked_bands), ("range", checked_range)):
+    for name, checked in (("bands", parse_bands), ("range", parse_range)):
         try:
             if name in fields:
                 fields[name] = checked(fields[name])
@@ -76,20 +76,5 @@ def threshold_fields(min_score: MinScore | None) -> dict[str, Any]:
         return {"min_score": min_score}
     if not all(isinstance(k, str) and isinstance(v, Real) for k, v in min_score.items()):
         raise invalid("min_score must be a number, or a mapping from labels to numbers")
-    by_class = dict(min_score)
-    return {"min_score": by_class.pop(OTHER_CLASSES, None), "class_min_scores": by_class}
-
-
-def parse_min_scores(texts: Iterable[str]) -> dict[str, float]:
-    """Reads thresholds such as "cat:0.3", and "0.5" for the other classes. Raises `ValueError`."""
-    thresholds: dict[str, float] = {}
-    for text in texts:
-        label, _, number = text.rpartition(":")
-        label = label or OTHER_CLASSES
-        if label in thresholds:
-            raise ValueError(f"it is given more than once for {label[:60]!r}")
-        try:
-            thresholds[label] = float(number)
-        except ValueError:
-            raise ValueError(f"{text[:60]!r} is neither a number nor LABEL:NUMBER") from None
-    return thresholds
+    default, by_class = split_min_scores(min_score)
+    return {"min_score": default, "class_min_scores": by_class}

@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from roiserve_client._errors import invalid
-
 Stored = Path | bytes
 """A file that can be read more than once: on a disk, or in memory."""
 TIFF_SUFFIXES = {".tif", ".tiff"}
@@ -28,16 +26,6 @@ class Page(NamedTuple):
         stem = "stdin" if str(self.file) == "-" else self.file.stem
         suffix = ".tif" if self.file.suffix.lower() in TIFF_SUFFIXES else ".png"
         return self.file.with_name(f"{stem}-page-{self.number:03}{suffix}")
-
-
-def page_index(number: int | None, count: int) -> int:
-    """The place, from 0, of the page that was asked for. With no number, there must be only one."""
-    if number is None and count > 1:
-        raise invalid(f"the file has {count} pages; set `page` to one from 1 to {count}")
-    if number is not None and not 1 <= number <= count:
-        pages = "1 page" if count == 1 else f"{count} pages"
-        raise invalid(f"the file has {pages}, and so no page {number}")
-    return (number or 1) - 1
 
 
 def stored(image: object) -> Stored | None:

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from roiserve_client._errors import invalid
-from roiserve_client._pages import Stored, open_stored, page_index, start_of
-from roiserve_client._results import Model, Result
-from roiserve_client._text import printable
+from roiserve_client._pages import Stored, open_stored, start_of
+from roiserve_client.results import Model, Result
+from roiserve_common.errors import invalid
+from roiserve_common.pages import page_index
+from roiserve_common.terminal import printable
 
 _SIGNATURE, _END_MARK, _END_BYTES = b"%PDF-", b"%%EOF", 1024
 _POINTS_PER_INCH = 72

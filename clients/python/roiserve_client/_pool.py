@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
+from roiserve_common.protocol import CALLER_HEADER
 
-CALLER_HEADER = "x-roiserve-caller"
 _MAX_CHANNELS_PER_FRONT_END = 8  # the kernel deals connections at random
 
 

@@ -4,12 +4,13 @@ import copy
 import os
 from collections.abc import Iterable, Iterator
 
-from roiserve_client._errors import REQUEST_ID_HEADER, Error, invalid
 from roiserve_client._images import ImageLike, attach
-from roiserve_client._limits import MAX_BYTES
 from roiserve_client._options import MinScore, Options, request_fields
-from roiserve_client._proto import messages
-from roiserve_client._results import Result, read_outcome
+from roiserve_client.results import Result, read_outcome
+from roiserve_common.errors import Error, invalid
+from roiserve_common.limits import MAX_IMAGE_BYTES
+from roiserve_common.proto import messages
+from roiserve_common.protocol import REQUEST_ID_HEADER
 
 _IMAGES_PER_CALL = 64
 
@@ -70,7 +71,7 @@ def batches(query: Query, images: Iterable[ImageLike]) -> Iterator[Batch]:
     batch, total = Batch(), 0
     for request in map(query.request_or_error, images):
         size = 0 if isinstance(request, Error) else request.ByteSize()
-        if batch and (len(batch) == _IMAGES_PER_CALL or total + size > MAX_BYTES):
+        if batch and (len(batch) == _IMAGES_PER_CALL or total + size > MAX_IMAGE_BYTES):
             yield batch
             batch, total = Batch(), 0
         batch.append(request)

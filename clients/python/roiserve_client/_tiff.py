@@ -12,10 +12,11 @@ from typing import BinaryIO, NamedTuple
 
 import grpc
 
-from roiserve_client._errors import Error, invalid
-from roiserve_client._limits import MAX_BYTES
-from roiserve_client._pages import Stored, open_stored, page_index
-from roiserve_client._tiff_pages import TYPE_BYTES, WHOLE_NUMBER_FORMATS, Layout, page_offsets
+from roiserve_client._pages import Stored, open_stored
+from roiserve_common.errors import Error, invalid
+from roiserve_common.limits import MAX_IMAGE_BYTES
+from roiserve_common.pages import page_index
+from roiserve_common.tiff_pages import TYPE_BYTES, WHOLE_NUMBER_FORMATS, Layout, page_offsets
 
 _COMPRESSION, _FILL_ORDER, _PREDICTOR = 259, 266, 317
 _BITS, _PHOTOMETRIC, _SAMPLES, _PLANES, _SAMPLE_FORMAT = 258, 262, 277, 284, 339
@@ -56,7 +57,7 @@ class Tiff:
         """A TIFF that has only this page, and fits in a request."""
         offset = self._offsets[page_index(number, self.page_count)]
         with self._opened() as file:
-            if self.is_one_image and self._size <= MAX_BYTES:
+            if self.is_one_image and self._size <= MAX_IMAGE_BYTES:
                 return self._read(file, 0, self._size)
             tags = self._read_tags(file, offset)
             if self._numbers(tags, _COMPRESSION) == (_OLD_JPEG,):
@@ -145,7 +146,7 @@ class Tiff:
         if not offsets or len(offsets) != len(lengths):
             raise invalid("the TIFF is damaged: it does not say where this page's pixels are")
         segments = list(zip(offsets, lengths, strict=True))
-        compresses = sum(lengths) > MAX_BYTES // 2 and self._is_raw(tags)
+        compresses = sum(lengths) > MAX_IMAGE_BYTES // 2 and self._is_raw(tags)
         read = self._deflated if compresses else self._read
 
         out = bytearray(self._read(file, 0, _HEADER_BYTES))
@@ -202,9 +203,9 @@ def _append(out: bytearray, data: bytes | bytearray) -> int:
 
 
 def _check_size(length: int) -> None:
-    if length > MAX_BYTES:
+    if length > MAX_IMAGE_BYTES:
         raise Error(
             grpc.StatusCode.RESOURCE_EXHAUSTED,
-            f"the page needs more than {MAX_BYTES:,} bytes, which is the limit for one image; "
-            f"save the TIFF with JPEG compression, or at a lower resolution",
+            f"the page needs more than {MAX_IMAGE_BYTES:,} bytes, which is the limit for one "
+            f"image; save the TIFF with JPEG compression, or at a lower resolution",
         )

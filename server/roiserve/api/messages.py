@@ -9,7 +9,7 @@ from roiserve.core.instances import KEYPOINTS
 from roiserve.core.requests import Request
 from roiserve.core.results import Failure, Result
 from roiserve.service.service import Service
-from roiserve_client.embedding import messages
+from roiserve_common.proto import messages
 
 
 def read_request(message: messages.DetectRequest) -> Request:

@@ -9,7 +9,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from roiserve.core.errors import RequestError
 from roiserve.core.requests import Options
 from roiserve.spec import faults_of
-from roiserve_client.embedding import OTHER_CLASSES, messages, parse_min_scores
+from roiserve_common.proto import messages
+from roiserve_common.thresholds import OTHER_CLASSES, parse_min_scores
 
 _UNNAMED = ("class_min_scores", "queue_timeout", "polygons")
 NAMES = tuple(one for one in Options._fields if one not in _UNNAMED)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from roiserve.core.errors import Code, RoiserveError
 from roiserve.core.results import Failure
-from roiserve_client.embedding import read_authorities, read_identity, read_tokens
+from roiserve_common.credentials import read_authorities, read_identity, read_tokens
 
 NO_TOKEN = Failure(
     Code.UNAUTHENTICATED,

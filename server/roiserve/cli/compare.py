@@ -20,7 +20,9 @@ from roiserve.cli.options import (
     tell,
 )
 from roiserve.cli.process_setup import tune_process
-from roiserve_client.embedding import connect, find_images, with_progress
+from roiserve_client.cli.options import connect
+from roiserve_common.image_files import find_images
+from roiserve_common.progress import track_progress
 
 if TYPE_CHECKING:
     from roiserve.cli.compare_sources import SideOptions
@@ -139,7 +141,7 @@ def _run(
 
         callers = ThreadPoolExecutor(_CALLERS)
         stack.callback(callers.shutdown, cancel_futures=True)
-        answered = with_progress(callers.map(ask_both, images), len(images), "Comparing")
+        answered = track_progress(callers.map(ask_both, images), len(images), "Comparing")
         for image, (expected, found) in answered:
             if expected and found:
                 if options.boxes_only:

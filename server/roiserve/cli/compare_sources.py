@@ -13,7 +13,8 @@ from roiserve.comparison.recordings import Recording, read_recording
 from roiserve.core.errors import Code, DataError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
 from roiserve_client import Client, Error, Model
-from roiserve_client.embedding import LocalClient, model_named
+from roiserve_client.local import LocalClient
+from roiserve_client.results import find_model
 
 _log = logging.getLogger(__name__)
 _ADDRESS = re.compile(r"(?P<server>(grpcs?://[^/]+|[^/]+:\d+))(/(?P<model>.*))?")
@@ -108,4 +109,4 @@ def _open(name: str, options: SideOptions, stack: ExitStack) -> _LiveSide:
     else:
         client = stack.enter_context(roiserve.load(name, options.device, options.precision))
     served = address["model"] if address else None
-    return _LiveSide(name, client, model_named(served, client.list_models()))
+    return _LiveSide(name, client, find_model(served, client.list_models()))

@@ -29,7 +29,8 @@ from roiserve.cli.options import (
 from roiserve.cli.process_setup import tune_process
 from roiserve.core.errors import DataError
 from roiserve.settings import COMPUTING, EngineName, EngineOption, Precision, PrecisionOption
-from roiserve_client.embedding import connect, printable
+from roiserve_client.cli.options import connect
+from roiserve_common.terminal import printable
 
 if TYPE_CHECKING:
     from roiserve.cli.predictions import Results

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 from typer.core import TyperCommand, TyperGroup
 
-from roiserve_client.embedding import new_parser, overview
+from roiserve_client.cli.help import new_parser, overview
 
 _PROGRAM = "roiserve"
 _METAVARS = {int: "N", float: "SECONDS", Path: "FILE"}

@@ -20,7 +20,7 @@ from roiserve.convert.importers.rcnn import checking
 from roiserve.convert.importers.rcnn.files import ImportedFile
 from roiserve.core.errors import ImageError, ModelError
 from roiserve.images.decoder import decode_whole
-from roiserve_client.embedding import printable
+from roiserve_common.terminal import printable
 
 _log = logging.getLogger(__name__)
 _LINES_OF_A_FAILURE = 20

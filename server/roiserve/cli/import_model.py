@@ -11,7 +11,7 @@ from roiserve.cli.options import OutOption, announce_folder, tell
 from roiserve.cli.process_setup import tune_process
 from roiserve.core.errors import ModelError
 from roiserve.system.files import whole_folder
-from roiserve_client.embedding import find_images
+from roiserve_common.image_files import find_images
 
 if TYPE_CHECKING:
     from roiserve.cli.import_check import Check

@@ -21,11 +21,12 @@ from roiserve.cli.train import train
 from roiserve.core.errors import RoiserveError
 from roiserve.system.logs import set_up_logging
 from roiserve.system.resources import limit_threads
-from roiserve_client.embedding import COMMANDS, LocalClient, as_a_program, run_command
+from roiserve_client.cli import COMMANDS, exit_on_errors, run_command
+from roiserve_client.local import LocalClient
 
 
 def _leave_to_the_client(context: typer.Context) -> None:
-    with as_a_program():  # here too, or Typer would take a closed pipe for a failure
+    with exit_on_errors():  # here too, or Typer would take a closed pipe for a failure
         raise typer.Exit(run_command("roiserve", context.info_name or "", context.args, _load))
 
 
@@ -109,5 +110,5 @@ def main() -> None:
     _drop_service_links()
     # As an exception, so that partial files are removed and child processes ended.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with as_a_program(RoiserveError):
+    with exit_on_errors(RoiserveError):
         app()

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from roiserve.settings import COMPUTING
-from roiserve_client.embedding import checked_bands, checked_range, discard_output, printable
+from roiserve_common.bands import parse_bands, parse_range
+from roiserve_common.terminal import discard_output, printable
 
 if TYPE_CHECKING:
     from roiserve.core.images import DecodeOptions
@@ -82,8 +83,8 @@ def decode_options(bands: str | None, sample_range: str | None) -> "DecodeOption
 
     try:
         return DecodeOptions(
-            bands=() if bands is None else checked_bands(bands),
-            range=None if sample_range is None else checked_range(sample_range),
+            bands=() if bands is None else parse_bands(bands),
+            range=None if sample_range is None else parse_range(sample_range),
         )
     except ValueError as error:
         raise BadParameter(f"--{error}") from None

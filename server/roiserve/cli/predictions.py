@@ -22,7 +22,8 @@ from roiserve.service.tile_merge import merge
 from roiserve.training.datasets import LabelledImage, set_decode_options
 from roiserve.training.datasets.annotations import warn_unreadable
 from roiserve_client import Client, Error
-from roiserve_client.embedding import model_named, with_progress
+from roiserve_client.results import find_model
+from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 _CALLERS = 8
@@ -88,7 +89,7 @@ def ask_server(
     tile: int | None,
     asked: DecodeOptions,
 ) -> Results:
-    served = model_named(name, client.list_models())
+    served = find_model(name, client.list_models())
     own = DecodeOptions.from_model(served.bands, served.range)
     images = set_decode_options(asked.fill_from(own), images)
     _check_labels(served.labels, images)
@@ -139,7 +140,7 @@ def _or_nothing(
 def _collect(
     results: Iterable[_ImageResult | None], count: int, lowest_score: float, is_tiled: bool
 ) -> Results:
-    given = [one for one in with_progress(results, count, "Evaluating") if one]
+    given = [one for one in track_progress(results, count, "Evaluating") if one]
     if not given:
         raise DataError("none of the photos can be read")
     return Results(

@@ -20,7 +20,7 @@ from roiserve.cli.server_setup import run_and_exit, start_log, with_process_hook
 from roiserve.settings import LogFormat, Settings
 from roiserve.system.logs import json_line
 from roiserve.system.subprocesses import child_command
-from roiserve_client.embedding import DEFAULT_SERVER
+from roiserve_common.protocol import DEFAULT_SERVER
 
 if TYPE_CHECKING:
     from roiserve.app import Addresses

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from roiserve.core.errors import DataError
 from roiserve_client import Detection, Keypoint, Mask
-from roiserve_client.embedding import run_lengths
+from roiserve_common.masks import run_lengths
 
 
 class MaskDifference(NamedTuple):

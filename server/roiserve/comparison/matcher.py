@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from roiserve_client.embedding import iou
+from roiserve_common.boxes import iou
 
 _MIN_IOU_OF_ONE_OBJECT = 0.5
 

@@ -18,7 +18,8 @@ from roiserve.core.masks import compress_runs
 from roiserve.spec import faults_of
 from roiserve.system.parsers import parse_json
 from roiserve_client import Box, Detection, Keypoint, Mask, Model
-from roiserve_client.embedding import ids_by_file_name, ids_from_names, run_lengths
+from roiserve_common.image_ids import ids_by_file_name, ids_from_names
+from roiserve_common.masks import run_lengths
 
 _USUAL_MIN_SCORES = (0.5, 0.3, 0.05, 0.0)
 _USUAL_MAX_BOXES = 100

@@ -14,7 +14,8 @@ from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, Sheet
 from roiserve.comparison.summary import Comparison, ImageOutcomes, LargestDifferences
 from roiserve.core.images import DecodeOptions
 from roiserve_client import Detection
-from roiserve_client.embedding import Outlined, printable
+from roiserve_common.drawing import CaptionedBox
+from roiserve_common.terminal import printable
 
 _COLUMNS = (Kind.MATCHED, *DIFFERENCES, Kind.NEAR_TIE)
 _MAX_CLASSES_TO_LIST, _MAX_IMAGES_TO_LIST = 30, 5
@@ -113,9 +114,9 @@ def draw_worst_images(comparison: Comparison, folder: Path, decode_options: Deco
 
 
 def _sheet(worst: ImageOutcomes, decode_options: DecodeOptions) -> Sheet:
-    def outlined(one: Detection, kind: Kind) -> Outlined:
+    def outlined(one: Detection, kind: Kind) -> CaptionedBox:
         colour = WRONG if kind in DIFFERENCES else RIGHT if kind is Kind.MATCHED else IGNORED
-        return Outlined(one.box, f"{one.label} {one.score:.3f}", colour)
+        return CaptionedBox(one.box, f"{one.label} {one.score:.3f}", colour)
 
     in_a = [outlined(one.expected, one.kind) for one in worst.outcomes if one.expected]
     in_b = [outlined(one.found, one.kind) for one in worst.outcomes if one.found]

@@ -10,7 +10,7 @@ from roiserve.core.errors import DataError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
 from roiserve.images.decoder import decode_whole
 from roiserve_client import Box
-from roiserve_client.embedding import Outlined, draw_boxes
+from roiserve_common.drawing import CaptionedBox, draw_boxes
 
 RIGHT, WRONG, IGNORED = "#2ecc71", "#ff3b30", "#b0b0b0"
 _MIN_SIDE, _MAX_SIDE = 640, 2400
@@ -21,7 +21,7 @@ _NAMES = "[0-9][0-9]-*.jpg"
 
 class Sheet(NamedTuple):
     image: Path
-    panels: Mapping[str, Sequence[Outlined]]
+    panels: Mapping[str, Sequence[CaptionedBox]]
     """The boxes on the left and on the right, by title, in pixels of the upright image."""
     decode_options: DecodeOptions = DEFAULT_DECODE_OPTIONS
 

@@ -18,7 +18,7 @@ from roiserve.spec import ModelSpec
 from roiserve.store.calibration_file import LOWER_PRECISIONS, CalibrationFile, serialise
 from roiserve.store.folder import CALIBRATION_FILE, Model, load_model
 from roiserve.system.files import write_whole
-from roiserve_client.embedding import with_progress
+from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 _MAX_IMAGES = 32
@@ -57,7 +57,7 @@ def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration
     batching, row_limits = Collator(model.spec.preprocessing), torch.tensor([BEST_ROWS])
     batches = (
         batching([image])._replace(row_limits=row_limits)
-        for image in with_progress(images, len(images), "Measuring ranges")
+        for image in track_progress(images, len(images), "Measuring ranges")
     )
     model.detector.eval().to(memory_format=torch.channels_last)
     return measure(model.detector, batches)

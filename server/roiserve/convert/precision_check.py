@@ -18,7 +18,7 @@ from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import Calibration
 from roiserve.store.folder import Model
-from roiserve_client.embedding import with_progress
+from roiserve_common.progress import track_progress
 
 _ROWS_WITH_MASKS = 8
 BEST_ROWS = RowLimit(min_score=0.0, max_rows=_ROWS_WITH_MASKS)
@@ -65,7 +65,7 @@ def answers_in(
     optimize_for_cpu(detector, dtype, ranges if precision == "int8" else None)
     batching = Collator(model.spec.preprocessing, torch.device("cpu"), dtype)
     answers = []
-    for image in with_progress(images, len(images), f"Running in {precision}"):
+    for image in track_progress(images, len(images), f"Running in {precision}"):
         batch = batching([image])._replace(row_limits=torch.tensor([BEST_ROWS]))
         (found,) = detector(batch).instances([image], model.spec.labels)
         best = Answer.of(found[:_ROWS_WITH_MASKS], image.original, model.spec)

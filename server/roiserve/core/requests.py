@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from roiserve.core.images import ImageSource, RawImage, Size
 
-MAX_IMAGE_BYTES = 64 << 20
 MAX_FIELDS, MAX_BYTES_BESIDE_IMAGES = 30_000, 1 << 20
 """For a message or a JSON body. Two bytes make a field, which takes a hundred once it is parsed."""
 

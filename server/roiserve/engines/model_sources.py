@@ -12,7 +12,7 @@ from roiserve.engines import factory
 from roiserve.engines.engine import Engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.store.folder import MODEL_FILES, find_folder
-from roiserve_client.embedding import printable
+from roiserve_common.terminal import printable
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
-from roiserve_client import Error, embedding
+from roiserve_common import pages
+from roiserve_common.errors import Error
+from roiserve_common.limits import MAX_PIXELS
 
-MAX_PIXELS = 128_000_000
 BYTES_PER_PIXEL = 4
 """What a decoded image takes. Deeper samples count as that many more pixels."""
 MAX_SAMPLE_BYTES = 1 << 30
@@ -24,6 +25,6 @@ def check_size(size: Size) -> Size:
 def page_index(number: int | None, count: int) -> int:
     """The place, from 0, of the page that was asked for. With no number, there must be only one."""
     try:
-        return embedding.page_index(number, count)
+        return pages.page_index(number, count)
     except Error as error:
         raise ImageError(str(error)) from None

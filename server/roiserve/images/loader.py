@@ -9,11 +9,11 @@ from PIL import AvifImagePlugin, Image
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions, ImageSource, Size
-from roiserve.images.limits import MAX_PIXELS
 from roiserve.images.orientation import Turn, turned
 from roiserve.images.readers import reader_for
 from roiserve.images.size_policy import SizePolicy
 from roiserve.system.resources import cores
+from roiserve_common.limits import MAX_PIXELS
 
 
 def configure_codecs() -> None:

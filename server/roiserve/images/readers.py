@@ -24,7 +24,7 @@ from roiserve.images.limits import check_size, page_index
 from roiserve.images.orientation import Turn, turn_to_upright
 from roiserve.images.rgb_conversion import COLOURS_BY_COUNT, Renderer, SampleLayout, render_image
 from roiserve.images.size_policy import SizePolicy
-from roiserve_client.embedding import is_tiff
+from roiserve_common.tiff_pages import is_tiff
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
 _PNG_DEPTH = slice(24, 25)

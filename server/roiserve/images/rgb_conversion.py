@@ -9,7 +9,7 @@ from PIL import Image
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions
-from roiserve_client.embedding import (
+from roiserve_common.bands import (
     automatic_range,
     check_sample_type,
     is_transparency,

@@ -17,7 +17,8 @@ from roiserve.images.limits import check_size, page_index
 from roiserve.images.orientation import TURNS, Turn, turn_to_upright
 from roiserve.images.rgb_conversion import RGB, Renderer, SampleLayout, render_image
 from roiserve.images.tiff_segments import Segments
-from roiserve_client.embedding import ends_early, tiff_pages, to_eight_bits
+from roiserve_common.bands import to_eight_bits
+from roiserve_common.tiff_pages import ends_early, tiff_pages
 
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)

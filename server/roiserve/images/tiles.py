@@ -3,8 +3,8 @@
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Crop, Size
 from roiserve.images.size_policy import SizePolicy
-from roiserve_client.embedding import MIN_TILE as MIN_TILE
-from roiserve_client.embedding import tile_shape, tile_starts
+from roiserve_common.tiles import MIN_TILE as MIN_TILE
+from roiserve_common.tiles import tile_shape, tile_starts
 
 MAX_TILE = 1_000_000
 MAX_TILES = 2000

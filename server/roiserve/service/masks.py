@@ -10,7 +10,7 @@ from roiserve.core.instances import MASKS, Instances
 from roiserve.core.masks import MAX_IMAGE_WIDTH, MaskRule, encode_masks
 from roiserve.service.admission import Permit
 from roiserve.system.threads import ThreadPool
-from roiserve_client.embedding import Mask
+from roiserve_common.masks import Mask
 
 _THREADS = 2  # more would only wait for the interpreter's lock
 _COLUMNS_PER_STEP = 16_000  # a mask's work grows with its box's width

@@ -18,7 +18,7 @@ from roiserve.core.errors import Code, Refusal, UploadError
 from roiserve.core.requests import Call
 from roiserve.core.results import Failure, Result
 from roiserve.service.score_histogram import ScoreHistogram
-from roiserve_client.embedding import printable
+from roiserve_common.terminal import printable
 
 # From a stage on a GPU to a full queue on a CPU.
 _SECONDS = (

@@ -15,7 +15,7 @@ from roiserve.core.instances import Instances
 from roiserve.core.requests import Options
 from roiserve.images.tiles import MAX_TILE, MIN_TILE
 from roiserve.spec import ModelSpec
-from roiserve_client.embedding import checked_bands, checked_range
+from roiserve_common.bands import parse_bands, parse_range
 
 DEFAULT_MIN_SCORE = 0.5
 MAX_TILED_BOXES = 10_000
@@ -115,8 +115,8 @@ def _decode_options(options: Options, spec: ModelSpec) -> DecodeOptions:
     try:
         return DecodeOptions(
             options.page,
-            checked_bands(options.bands) if options.bands else spec.bands,
-            checked_range(options.range) if options.range else spec.range,
+            parse_bands(options.bands) if options.bands else spec.bands,
+            parse_range(options.range) if options.range else spec.range,
         )
     except ValueError as error:
         raise RequestError(str(error)) from None

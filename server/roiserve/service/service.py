@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from roiserve.core.errors import TooLargeError, UnknownModelError
 from roiserve.core.instances import MASKS
-from roiserve.core.requests import MAX_IMAGE_BYTES, Call, Request
+from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, FrontEnd, Result
 from roiserve.images.decoder import max_decoded_bytes
 from roiserve.images.preview import MAX_PREVIEW_BYTES
@@ -29,7 +29,8 @@ from roiserve.service.result_filter import ResultFilter
 from roiserve.service.shared_counters import SharedCounters
 from roiserve.service.tiling import ImageRunner, Work
 from roiserve.system.logs import request_id
-from roiserve_client.embedding import CALLER_HEADER, REQUEST_ID_HEADER
+from roiserve_common.limits import MAX_IMAGE_BYTES
+from roiserve_common.protocol import CALLER_HEADER, REQUEST_ID_HEADER
 
 _Message = TypeVar("_Message")
 _Reply = TypeVar("_Reply")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from roiserve.core.images import Crop
 from roiserve.core.instances import KEYPOINTS, MASKS, Instances
-from roiserve_client.embedding import Pieces, merge_pieces, surest_keypoints
+from roiserve_common.merge import Pieces, merge_pieces, surest_keypoints
 
 _Array = NDArray[Any]
 

@@ -16,7 +16,7 @@ from roiserve.core.images import DecodeOptions
 from roiserve.core.masks import MaskRule
 from roiserve.images.tiles import MAX_TILE, MIN_TILE
 from roiserve.spec.coco import COCO_IDS, are_coco_names
-from roiserve_client.embedding import checked_bands, checked_range
+from roiserve_common.bands import parse_bands, parse_range
 
 FORMAT_VERSION = 1
 NEWEST_FORMAT_VERSION = 2
@@ -56,8 +56,8 @@ class Spec(Section):
     thresholds: Thresholds
     tile: Literal[0] | Annotated[int, Field(ge=MIN_TILE, le=MAX_TILE)] = 0
     """The default for a request's `tile`."""
-    bands: Annotated[tuple[int, ...], AfterValidator(lambda x: x and checked_bands(x))] = ()
-    range: Annotated[tuple[float, float], AfterValidator(checked_range)] | None = None
+    bands: Annotated[tuple[int, ...], AfterValidator(lambda x: x and parse_bands(x))] = ()
+    range: Annotated[tuple[float, float], AfterValidator(parse_range)] | None = None
     """The defaults for a request's `bands` and `range`: what the model was trained on."""
 
     def to_json(self) -> str:

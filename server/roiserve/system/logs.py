@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from queue import Full, Queue
 from typing import Any
 
-from roiserve_client.embedding import printable
+from roiserve_common.terminal import printable
 
 request_id = ContextVar("request_id", default="")
 _STDERR = 2

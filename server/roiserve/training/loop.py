@@ -25,7 +25,7 @@ from roiserve.training.mask_targets import mask_target
 from roiserve.training.optimiser import Optimiser
 from roiserve.training.recipe import output_layers
 from roiserve.training.voc_eval import average_precisions
-from roiserve_client.embedding import with_progress
+from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Trainer:
                 self._steps_done % steps_per_epoch * _IMAGES_PER_STEP, len(shown), _IMAGES_PER_STEP
             )
             losses = []
-            for start in with_progress(starts, len(starts), f"Epoch {epoch + 1} of {epochs}"):
+            for start in track_progress(starts, len(starts), f"Epoch {epoch + 1} of {epochs}"):
                 batch = slice(start, start + _IMAGES_PER_STEP)
                 rate = _rate((self._steps_done + 0.5) / (epochs * steps_per_epoch))
                 results = workers.map(differentiate, shown[batch], seeds[batch])

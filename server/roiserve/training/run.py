@@ -46,7 +46,7 @@ from roiserve.training.recipe import (
     with_decode_options,
 )
 from roiserve.training.workers import image_workers
-from roiserve_client.embedding import with_progress
+from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 
@@ -203,7 +203,7 @@ def _fill(
     live = replace(live, trunk=copy.deepcopy(live.trunk))  # the model's own may have to be saved
     optimize_for_cpu(live.trunk)
     added = workers.map(lambda view: cache.add(view, live), missing)
-    for _ in with_progress(added, len(missing), "Features"):
+    for _ in track_progress(added, len(missing), "Features"):
         pass
 
 

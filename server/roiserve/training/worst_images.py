@@ -12,7 +12,7 @@ from roiserve.core.instances import Detection
 from roiserve.training.datasets import LabelledImage
 from roiserve.training.voc_eval import Verdict, judge
 from roiserve_client import Box
-from roiserve_client.embedding import Outlined
+from roiserve_common.drawing import CaptionedBox
 
 _log = logging.getLogger(__name__)
 _MAX_IMAGES = 20
@@ -61,9 +61,11 @@ def _sheet(review: _Review) -> Sheet:
     colours = np.where(image.difficult | image.crowd, IGNORED, RIGHT)
     colours[list(review.missed)] = WRONG
     boxes = map(Box._make, image.boxes.tolist())
-    labels = list(map(Outlined, boxes, image.labels, colours.tolist()))
+    labels = list(map(CaptionedBox, boxes, image.labels, colours.tolist()))
     predictions = [
-        Outlined(Box(*one.box), f"{one.label} {one.score:.2f}", WRONG if match is None else RIGHT)
+        CaptionedBox(
+            Box(*one.box), f"{one.label} {one.score:.2f}", WRONG if match is None else RIGHT
+        )
         for one, match in review.verdicts
     ]
     panels = {

@@ -13,7 +13,7 @@ from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens, load_tls
 from roiserve.core.errors import RoiserveError
 from roiserve_client import Client, Error
-from roiserve_client._proto import messages
+from roiserve_common.proto import messages
 from testing.server_process import STAND_IN, roiserve, running_server, wait_until
 from testing.server_thread import fails, health_of, image, scene
 

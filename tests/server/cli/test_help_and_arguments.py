@@ -158,7 +158,7 @@ def test_results_are_written_though_nobody_reads_the_rows(tmp_path):
         [*ROISERVE, "--version"],
         [*ROISERVE, "models"],
         [*ROISERVE, "models", "--json"],
-        [sys.executable, "-c", "from roiserve_client._cli import main; main()", "--help"],
+        [sys.executable, "-c", "from roiserve_client.cli import main; main()", "--help"],
     ],
 )
 def test_buffered_output_that_cannot_be_written_ends_cleanly(command, server):

@@ -13,8 +13,8 @@ from roiserve.engines.factory import open_engine
 from roiserve.engines.model_sources import named_source, sources_in
 from roiserve.engines.plan import PlanOptions
 from roiserve_client import Client
-from roiserve_client._proto import messages
-from roiserve_client._results import read_models
+from roiserve_client.results import read_models
+from roiserve_common.proto import messages
 from testing.fake_engine import StandIn
 from testing.seeded import encode, photo
 from testing.server_process import http_client, roiserve, running_server, wait_until

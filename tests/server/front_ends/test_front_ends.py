@@ -25,7 +25,7 @@ from roiserve.service.admission import Admission
 from roiserve.service.shared_counters import SharedCounters
 from roiserve.system.shared_memory import create_shared_file
 from roiserve_client import Client
-from roiserve_client.embedding import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_DEVICE, BREAKS_THE_MODEL, NEVER_FITS, StandIn
 from testing.seeded import encode, photo
 from testing.server_process import (

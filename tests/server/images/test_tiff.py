@@ -13,7 +13,7 @@ from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, RawImage, Size
 from roiserve.images.decoder import decode_whole
 from roiserve_client import Error
-from roiserve_client.embedding import tiff_pages
+from roiserve_common.tiff_pages import tiff_pages
 from testing.peers import seeding
 from testing.seeded import encode
 from testing.server_process import http_client

@@ -17,7 +17,7 @@ from roiserve.api.ports import PortSettings
 from roiserve.core.errors import ModelError, RoiserveError
 from roiserve.engines.hardware import choose_devices
 from roiserve_client import Client
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_DEVICE, HANGS, StandIn
 from testing.seeded import encode, photo
 from testing.server_process import (

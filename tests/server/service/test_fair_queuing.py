@@ -12,7 +12,7 @@ from PIL import Image
 from roiserve.images import decoder
 from roiserve.service import decoders
 from roiserve.system.round_robin import RoundRobinQueue
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.seeded import encode
 from testing.server_process import PATIENCE, http_client, wait_until
 from testing.server_thread import image, scene

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from roiserve.system import resources
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_MODEL
 from testing.server_process import STAND_IN, running_server
 from testing.server_thread import image, scene

@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from roiserve_client import Client, Error
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.seeded import encode, photo
 from testing.server_process import STAND_IN, http_client, running_server, wait_until
 from testing.server_thread import fails, image, scene

@@ -16,8 +16,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from PIL import Image
 
 from roiserve_client import AsyncClient, Client, Error
-from roiserve_client._proto import messages
-from roiserve_client._results import read_result
+from roiserve_client.results import read_result
+from roiserve_common.proto import messages
 from testing.seeded import LABELS, encode, photo
 from testing.server_process import assert_same_detections, wait_until
 from testing.server_thread import in_loop

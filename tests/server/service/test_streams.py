@@ -16,7 +16,7 @@ from roiserve.api.ports import PortSettings
 from roiserve.core.errors import NotServingError
 from roiserve.service.streams import STREAM_WINDOW as WINDOW
 from roiserve_client import AsyncClient, Error
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.seeded import encode, photo
 from testing.server_process import PATIENCE, assert_same_detections, wait_until
 from testing.server_thread import fails, image, in_loop, scene

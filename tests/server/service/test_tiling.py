@@ -15,7 +15,7 @@ from roiserve.engines.plan import PlanOptions
 from roiserve.images.tiles import inference_crops
 from roiserve.service import tiling
 from roiserve_client import Client
-from roiserve_client.embedding import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_MODEL, StandIn
 from testing.seeded import encode, photo, small_spec
 from testing.server_process import assert_same_detections, http_client, roiserve_here, wait_until

@@ -14,7 +14,7 @@ from roiserve.api.ports import PortSettings
 from roiserve.api.security import load_tls
 from roiserve.service import uploads
 from roiserve_client import Client, Error
-from roiserve_client._proto import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 from testing import http_client
 from testing.relay import Link, relay
 from testing.seeded import encode

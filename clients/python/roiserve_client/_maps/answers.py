@@ -6,10 +6,11 @@ from itertools import chain
 import numpy as np
 
 from roiserve_client._maps.masks import union
-from roiserve_client._merge import Pieces, merge_pieces, surest_keypoints
-from roiserve_client._merge.boxes import Array
 from roiserve_client._rasters.raster import Window
-from roiserve_client._results import Box, Detection, Keypoint
+from roiserve_client.results import Detection, Keypoint
+from roiserve_common.boxes import Array
+from roiserve_common.geometry import Box
+from roiserve_common.merge import Pieces, merge_pieces, surest_keypoints
 
 
 class Answer:

@@ -9,13 +9,13 @@ from typing import Any
 from PIL import Image
 
 from roiserve_client._blocking import BlockingCalls
-from roiserve_client._errors import invalid
 from roiserve_client._maps.answers import Answer, merged_objects
 from roiserve_client._maps.overview import Overview, fitted
-from roiserve_client._options import OTHER_CLASSES
 from roiserve_client._rasters.raster import Raster, Track, Window
-from roiserve_client._results import Model, Result
-from roiserve_client._tiles import MIN_TILE, tile_shape, tile_starts
+from roiserve_client.results import Model, Result
+from roiserve_common.errors import invalid
+from roiserve_common.thresholds import OTHER_CLASSES
+from roiserve_common.tiles import MIN_TILE, tile_shape, tile_starts
 
 _MAX_TILE = 4096
 _MIN_SENT_SIDE = 2048  # a larger image is shrunk to this, or to the model's input if that is more

@@ -11,8 +11,8 @@ from rasterio.errors import CRSError, RasterioError
 from rasterio.io import DatasetReader
 from rasterio.warp import transform, transform_geom
 
-from roiserve_client._errors import invalid
 from roiserve_client._rasters.gdal import offline
+from roiserve_common.errors import invalid
 
 Point = tuple[float, float]
 Polygon = Sequence[Sequence[Point]]

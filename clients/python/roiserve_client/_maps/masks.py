@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from roiserve_client._masks import Mask, mask_of_runs, run_lengths
-from roiserve_client._merge.boxes import Array, ragged_range
 from roiserve_client._rasters.raster import Window
+from roiserve_common.boxes import Array, ragged_range
+from roiserve_common.masks import Mask, encode_mask, run_lengths
 
 
 def union(parts: Iterable[tuple[Mask, Window]], size: tuple[int, int]) -> Mask:
@@ -21,7 +21,7 @@ def union(parts: Iterable[tuple[Mask, Window]], size: tuple[int, int]) -> Mask:
     )
     changes = np.stack([starts, ends], axis=1).ravel()
     runs = np.diff(changes[changes < height * width], prepend=0, append=height * width)
-    return mask_of_runs(size, runs.tolist())
+    return encode_mask(size, runs.tolist())
 
 
 def _placed(mask: Mask, window: Window, height: int) -> Array:

@@ -15,7 +15,7 @@ import rasterio
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
-from roiserve_client._errors import invalid
+from roiserve_common.errors import invalid
 
 _DRIVERS = ["GTiff", "JP2OpenJPEG", "HFA", "PNG", "JPEG"]
 _NO_REMOTE_FILES = {"CPL_VSIL_CURL_ALLOWED_FILENAME": "none"}

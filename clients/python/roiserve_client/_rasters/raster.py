@@ -11,7 +11,7 @@ from PIL import Image
 from rasterio.errors import RasterioError
 from rasterio.io import DatasetReader
 
-from roiserve_client._bands import (
+from roiserve_common.bands import (
     Range,
     Samples,
     check_sample_type,
@@ -20,7 +20,7 @@ from roiserve_client._bands import (
     scene_range,
     to_eight_bits,
 )
-from roiserve_client._errors import invalid
+from roiserve_common.errors import invalid
 
 _MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 64 << 20, 640 << 20
 _SURVEY_SIDE = 1024

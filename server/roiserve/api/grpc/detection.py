@@ -13,7 +13,7 @@ from roiserve.core.errors import Code, RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
 from roiserve.service.streams import answer_batch
-from roiserve_client.embedding import SERVICE, messages
+from roiserve_common.proto import SERVICE, messages
 
 _MAX_BATCH = 256
 

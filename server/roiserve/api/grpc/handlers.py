@@ -13,7 +13,7 @@ from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
 from roiserve.service.service import Service
 from roiserve.service.streams import answer_stream
-from roiserve_client.embedding import REQUEST_ID_HEADER
+from roiserve_common.protocol import REQUEST_ID_HEADER
 
 Handler = grpc.RpcMethodHandler  # of bytes, which are parsed here so that a fault gets its code
 _Message = TypeVar("_Message", bound=Message)

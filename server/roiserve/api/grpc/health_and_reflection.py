@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from roiserve.api.grpc.handlers import Handlers
 from roiserve.api.grpc.open_inference import inference_pb2
 from roiserve.core.errors import UnknownModelError, quoted
-from roiserve_client.embedding import messages
+from roiserve_common.proto import messages
 
 HEALTH_SERVICE = health.SERVICE_NAME
 _MAX_NAME_LENGTH = 1024  # a watch holds its name for as long as it lasts

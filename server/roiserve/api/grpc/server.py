@@ -18,9 +18,9 @@ from roiserve.api.grpc.read_throttle import WINDOW_BYTES
 from roiserve.api.grpc.upload_meter import Context
 from roiserve.api.ports import PortSettings, cannot_listen, host_and_port, listen
 from roiserve.api.security import NO_TOKEN, Tls, Tokens
-from roiserve.core.requests import MAX_IMAGE_BYTES
 from roiserve.service.service import Service
-from roiserve_client.embedding import SERVICE
+from roiserve_common.limits import MAX_IMAGE_BYTES
+from roiserve_common.proto import SERVICE
 
 _APIS = (SERVICE, open_inference.SERVICE)
 _FOREVER_SECONDS = 1e6

@@ -15,9 +15,9 @@ from urllib.parse import unquote
 import grpc
 
 from roiserve.api.grpc.read_throttle import WINDOW_BYTES, ReadThrottle
-from roiserve.core.requests import MAX_IMAGE_BYTES
 from roiserve.service.uploads import PROGRESS_BYTES, Upload, UploadBudget
 from roiserve.system.sockets import Peer, bytes_received, find_connections
+from roiserve_common.limits import MAX_IMAGE_BYTES
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # A little more than what headers, HTTP/2's frames and TLS's records add to a message.

@@ -5,8 +5,8 @@ from python_multipart.multipart import Field, File
 from starlette.requests import Request as HttpRequest
 
 from roiserve.core.errors import RequestError, TooLargeError
-from roiserve.core.requests import MAX_IMAGE_BYTES
 from roiserve.service.uploads import PROGRESS_BYTES, Upload
+from roiserve_common.limits import MAX_IMAGE_BYTES
 
 MAX_BODY_BYTES = MAX_IMAGE_BYTES + (1 << 16)  # an image, and what its form or protocol adds
 _MAX_FORM_FIELDS = 2000

@@ -9,7 +9,7 @@ from roiserve.api.http.endpoints import error_response
 from roiserve.api.http.open_inference import JSON_LENGTH_HEADER
 from roiserve.api.origins import OriginPolicy
 from roiserve.service.service import Service
-from roiserve_client.embedding import REQUEST_ID_HEADER
+from roiserve_common.protocol import REQUEST_ID_HEADER
 
 _REPLY_HEADERS = (REQUEST_ID_HEADER, JSON_LENGTH_HEADER, "retry-after", "server-timing")
 

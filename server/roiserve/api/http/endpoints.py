@@ -14,7 +14,7 @@ from roiserve.core.results import Failure, Result
 from roiserve.service.deadlines import to_failure
 from roiserve.service.service import Service
 from roiserve.service.uploads import Upload
-from roiserve_client.embedding import REQUEST_ID_HEADER
+from roiserve_common.protocol import REQUEST_ID_HEADER
 
 Handler = Callable[[HttpRequest, Call], Awaitable[Response | Failure]]
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]

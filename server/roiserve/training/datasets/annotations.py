@@ -16,12 +16,12 @@ from PIL import Image
 from roiserve.core.errors import DataError, ImageError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodedImage, DecodeOptions, Size
 from roiserve.images.decoder import decode
-from roiserve.images.limits import MAX_PIXELS
 from roiserve.images.loader import read_header
 from roiserve.images.size_policy import SizePolicy
 from roiserve.system.resources import cores
 from roiserve.training.datasets.segmentations import Segmentation
-from roiserve_client.embedding import with_progress
+from roiserve_common.limits import MAX_PIXELS
+from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 _THUMBNAIL = SizePolicy(32, 32, canvas_step=32, reduced_decoding=True)
@@ -114,7 +114,7 @@ def drop_unreadable(images: Sequence[LabelledImage]) -> list[LabelledImage]:
         return True
 
     with ThreadPoolExecutor(min(cores(), _MAX_DECODERS)) as decoders:
-        verdicts = with_progress(decoders.map(is_readable, images), len(images), "Checking photos")
+        verdicts = track_progress(decoders.map(is_readable, images), len(images), "Checking photos")
         return list(compress(images, list(verdicts)))
 
 

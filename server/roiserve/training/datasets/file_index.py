@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
 from roiserve.core.errors import DataError
-from roiserve_client.embedding import IMAGE_SUFFIXES
+from roiserve_common.image_files import IMAGE_SUFFIXES
 
 IMAGE_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 """The usual names, each with that of the folder where YOLO's labels then lie."""

@@ -13,12 +13,12 @@ from PIL import Image
 from scipy import ndimage
 
 from roiserve.core.images import Size
-from roiserve.images.limits import MAX_PIXELS
 from roiserve.training.datasets.annotations import Annotation, Mark
 from roiserve.training.datasets.file_index import CLASS_MASKS, OBJECT_MASKS, Tree
 from roiserve.training.datasets.segmentations import extent_of
 from roiserve.training.datasets.text import UNREADABLE, Faults, essential, read_lines
-from roiserve_client.embedding import iou
+from roiserve_common.boxes import iou
+from roiserve_common.limits import MAX_PIXELS
 
 _WHITE = 255
 _MAX_SHARE_OF_SOFT_EDGES = 0.5

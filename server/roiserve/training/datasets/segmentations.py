@@ -8,9 +8,9 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from roiserve.core.images import Size
-from roiserve.images.limits import MAX_PIXELS
 from roiserve_client import Mask
-from roiserve_client.embedding import run_lengths
+from roiserve_common.limits import MAX_PIXELS
+from roiserve_common.masks import run_lengths
 
 _MAX_OUTLINE_PIXELS = 2_000_000
 _MIN_CORNERS = 3

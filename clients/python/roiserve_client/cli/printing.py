@@ -1,0 +1,106 @@
+"""Prints `detect`'s results as they arrive: as a table, or as one JSON list."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from rich.cells import cell_len, set_cell_size
+
+from roiserve_client.cli.entries import Entry
+from roiserve_client.cli.sources import Sources
+from roiserve_common.errors import Error
+from roiserve_common.terminal import printable
+
+_NOTHING = "(nothing)"
+_MAX_LABEL_WIDTH = 24
+
+
+class Table:
+    """A row for each object. The columns' widths are known before any result."""
+
+    def __init__(self, sources: Sources, labels: Sequence[str]) -> None:
+        self._has_pages = any(still.number for still in sources.stills)
+        self._has_frames = bool(sources.clips)
+        names = [sources.camera.name] if sources.camera else sources.files
+        self._file_width = max(cell_len(printable(name)) for name in ("file", *names))
+        longest_label = max(cell_len(printable(name)) for name in (_NOTHING, *labels))
+        self._label_width = min(longest_label, _MAX_LABEL_WIDTH)
+        heading = self._place("file", "page", "frame")
+        self._rows = [self._row(heading, "label", "score", "x1", "y1", "x2", "y2")]
+
+    def begin(self) -> None:
+        """The heading waits for the first row."""
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry.outcome, Error):
+            return
+        frame = entry.frame.number if entry.frame else ""
+        place = self._place(entry.source_name, entry.page or "", frame)
+        for one in entry.outcome.detections:
+            edges = (f"{edge:.0f}" for edge in one.box)
+            self._rows.append(self._row(place, one.label, f"{one.score:.2f}", *edges))
+        if not entry.outcome.detections:
+            self._rows.append(self._row(place, _NOTHING))
+        print(*self._rows, sep="\n", flush=True)
+        self._rows = []
+
+    def close(self) -> None:
+        """A table has no ending."""
+
+    def _place(self, source: object, page: int | str, frame: int | str) -> str:
+        cells = [_padded(source, self._file_width)]
+        if self._has_pages:
+            cells.append(f"{page:>4}")
+        if self._has_frames:
+            cells.append(f"{frame:>5}")
+        return "  ".join(cells)
+
+    def _row(self, place: str, label: str, *numbers: str) -> str:
+        cells = [place, _padded(label, self._label_width), *(f"{one:>5}" for one in numbers)]
+        return "  ".join(cells).rstrip()
+
+
+def _padded(text: object, width: int) -> str:
+    safe = printable(text)
+    return set_cell_size(safe, max(width, cell_len(safe)))
+
+
+class JsonList:
+    """An entry for each image, page or frame."""
+
+    def __init__(self) -> None:
+        self._has_begun, self._separator = False, "\n"
+
+    def begin(self) -> None:
+        """Opens the list, so that there is one even if no entry comes."""
+        if not self._has_begun:
+            self._has_begun = True
+            sys.stdout.write("[")
+
+    def add(self, entry: Entry) -> None:
+        text = json.dumps(_fields(entry), indent=2)
+        self.begin()
+        sys.stdout.write(self._separator + textwrap.indent(text, "  "))
+        sys.stdout.flush()
+        self._separator = ",\n"
+
+    def close(self) -> None:
+        if self._has_begun:
+            print("\n]")
+
+
+def _fields(entry: Entry) -> dict[str, object]:
+    fields: dict[str, object] = {"file": entry.source_name}
+    if entry.page:
+        fields["page"] = entry.page
+    if frame := entry.frame:
+        fields |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
+    if isinstance(entry.outcome, Error):
+        return fields | {"error": str(entry.outcome), "code": entry.outcome.code.name}
+    result = asdict(entry.outcome)
+    del result["page"]
+    if result["points_per_pixel"] is None:
+        del result["points_per_pixel"]
+    return fields | result

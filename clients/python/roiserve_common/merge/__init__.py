@@ -1,0 +1,49 @@
+"""Merges what a model found in overlapping tiles, and in the whole image, into one result.
+
+The server merges an image's tiles with it, and `detect` merges a map's windows. It needs NumPy.
+
+Suppression across all the boxes cannot do this. A tile's edge cuts objects, and a fragment neither
+overlaps its object enough to be removed, nor can be told from a small object in front of a large
+one. So the merge has three steps, whose time grows with the number of boxes:
+
+1. `matches` groups the boxes that show one object.
+2. `extents` chooses each object's box: one that no edge has cut, or its fragments stitched.
+3. `votes` scores it by a vote of the pieces, each by how good a view of it it had.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from roiserve_common.boxes import Array
+from roiserve_common.merge.extents import choose_boxes
+from roiserve_common.merge.matches import group_rows
+from roiserve_common.merge.pieces import Pieces
+from roiserve_common.merge.votes import vote
+
+__all__ = ["Merged", "Pieces", "merge_pieces", "surest_keypoints"]
+
+
+class Merged(NamedTuple):
+    """M objects, best score first."""
+
+    boxes: Array
+    scores: Array
+    sources: list[list[int]]
+    """The one row that each box is from, or the fragments that it goes around."""
+
+
+def merge_pieces(pieces: Pieces) -> Merged:
+    groups = group_rows(pieces)
+    if not groups:
+        return Merged(pieces.boxes, pieces.scores, [])
+    boxes, sources = choose_boxes(pieces, groups)
+    scores = vote(pieces, groups, boxes)
+    order = np.argsort(-scores, kind="stable")
+    return Merged(boxes[order], scores[order], [sources[index] for index in order.tolist()])
+
+
+def surest_keypoints(of_fragments: Array) -> Array:
+    """[points, 3], each point from the fragment that scores it best, of [fragments, points, 3]."""
+    surest = of_fragments[..., 2].argmax(0)
+    return np.asarray(of_fragments[surest, np.arange(len(surest))])
