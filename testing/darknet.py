@@ -83,7 +83,7 @@ def write_weights(cfg, path):
                 layer["filters"],
             )
             channels[index], parts = outputs, [random.normal(0, 0.1, outputs)]
-            if index in network.normalised:
+            if index in network.batch_norm_layers:
                 gain = 0.3 if network.layers[index + 1]["kind"] == "shortcut" else 1.3
                 means, variances = random.normal(0, 0.1, outputs), random.uniform(0.8, 1.2, outputs)
                 parts += [np.full(outputs, gain), means, variances]

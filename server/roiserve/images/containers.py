@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from roiserve.core.errors import ImageError
-from roiserve.images.orientation import Turn, turn_to_upright
+from roiserve.images.orientation import Orientation, read_orientation
 
 MAX_PARTS = 100_000
 
@@ -24,16 +24,16 @@ _RIFF_HEADER_BYTES = 12
 _EXIF_ITEM = re.compile(rb"(infe.{8}(?:..)?)Exif", re.DOTALL)
 
 
-def bare_png(data: bytes) -> tuple[bytes, Turn]:
-    """The PNG with no metadata, and the turn that its metadata asked for."""
-    whole, start = memoryview(data), len(PNG_START)
-    kept, metadata = [whole[:start]], dict[bytes, memoryview]()
-    for _ in _within_limit("PNG", "chunks"):
+def strip_png(data: bytes) -> tuple[bytes, Orientation]:
+    """The PNG with no metadata, and the orientation that its metadata asked for."""
+    view, start = memoryview(data), len(PNG_START)
+    kept, metadata = [view[:start]], dict[bytes, memoryview]()
+    for _ in _bounded_steps("PNG", "chunks"):
         end = start + 12 + int.from_bytes(data[start : start + 4])
-        chunk, kind = whole[start:end], data[start + 4 : start + 8]
-        if kind in _PNG_PIXEL_CHUNKS or (kind == b"tRNS" and _is_intact(chunk)):
+        chunk, kind = view[start:end], data[start + 4 : start + 8]
+        if kind in _PNG_PIXEL_CHUNKS or (kind == b"tRNS" and _has_valid_crc(chunk)):
             kept.append(chunk)
-        elif kind == b"eXIf" and _is_intact(chunk):
+        elif kind == b"eXIf" and _has_valid_crc(chunk):
             metadata[kind] = chunk
         elif kind in _PNG_TEXT_CHUNKS:
             metadata |= {
@@ -43,14 +43,14 @@ def bare_png(data: bytes) -> tuple[bytes, Turn]:
             break
     if sum(map(len, kept)) != len(data):
         data = b"".join(kept)
-    return data, _png_turn(metadata) if metadata else None
+    return data, _png_orientation(metadata) if metadata else None
 
 
-def _is_intact(chunk: memoryview) -> bool:
+def _has_valid_crc(chunk: memoryview) -> bool:
     return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
 
 
-def _png_turn(chunks: dict[bytes, memoryview]) -> Turn:
+def _png_orientation(chunks: dict[bytes, memoryview]) -> Orientation:
     exif = xmp = b""
     with suppress(ValueError, IndexError, zlib.error):
         if b"eXIf" in chunks:
@@ -59,7 +59,7 @@ def _png_turn(chunks: dict[bytes, memoryview]) -> Turn:
             exif = bytes.fromhex(_png_text(chunks[_HEX_EXIF_KEY]).split(b"\n", 3)[3].decode())
         if _XMP_KEY in chunks:
             xmp = _png_text(chunks[_XMP_KEY])
-    return turn_to_upright(exif, xmp)
+    return read_orientation(exif, xmp)
 
 
 def _png_text(chunk: memoryview) -> bytes:
@@ -71,27 +71,29 @@ def _png_text(chunk: memoryview) -> bytes:
     return zlib.decompressobj().decompress(text, _MAX_TEXT_BYTES) if is_compressed else text
 
 
-def bare_gif(data: bytes) -> bytes:
+def strip_gif(data: bytes) -> bytes:
     """The GIF with no extension before its first frame, but the one that gives its transparency."""
     flags = int.from_bytes(data[10:11])
-    at = screen_end = _GIF_SCREEN_BYTES + (6 << (flags & 7) if flags & 0x80 else 0)
+    offset = screen_end = _GIF_SCREEN_BYTES + (6 << (flags & 7) if flags & 0x80 else 0)
     control, is_in_extension = b"", False
-    for _ in _within_limit("GIF", "blocks"):
-        if at >= len(data) or (not is_in_extension and data[at] in b",;"):  # a frame, or the end
+    for _ in _bounded_steps("GIF", "blocks"):
+        if offset >= len(data) or (
+            not is_in_extension and data[offset] in b",;"
+        ):  # a frame, or the end
             break
         if is_in_extension:
-            is_in_extension, at = data[at] > 0, at + 1 + data[at]
-        elif data.startswith(b"!", at):
-            if data.startswith(_GIF_CONTROL, at):
-                control = data[at : at + _GIF_CONTROL_BYTES - 1] + b"\0"
-            is_in_extension, at = True, at + 2
+            is_in_extension, offset = data[offset] > 0, offset + 1 + data[offset]
+        elif data.startswith(b"!", offset):
+            if data.startswith(_GIF_CONTROL, offset):
+                control = data[offset : offset + _GIF_CONTROL_BYTES - 1] + b"\0"
+            is_in_extension, offset = True, offset + 2
         else:
-            at += 1
-    return b"".join([data[:screen_end], control, memoryview(data)[at:]])
+            offset += 1
+    return b"".join([data[:screen_end], control, memoryview(data)[offset:]])
 
 
-def bare_avif(data: bytes) -> bytes:
-    """The AVIF with its EXIF renamed, so that it is not loaded. Its boxes give its turn."""
+def strip_avif(data: bytes) -> bytes:
+    """The AVIF with its EXIF renamed, so that it is not loaded. Its boxes give its orientation."""
     check_items(data)
     return _EXIF_ITEM.sub(rb"\1skip", data)
 
@@ -103,16 +105,16 @@ def check_items(data: bytes) -> None:
 
 
 def check_webp(data: bytes) -> None:
-    at = _RIFF_HEADER_BYTES
-    for _ in _within_limit("WebP", "chunks"):
-        length = int.from_bytes(data[at + 4 : at + 8], "little")
+    offset = _RIFF_HEADER_BYTES
+    for _ in _bounded_steps("WebP", "chunks"):
+        length = int.from_bytes(data[offset + 4 : offset + 8], "little")
         # An animation's frame has 16 bytes of its own, and then chunks.
-        at += 8 + (16 if data.startswith(b"ANMF", at) else length + length % 2)
-        if at >= min(len(data), 8 + int.from_bytes(data[4:8], "little")):
+        offset += 8 + (16 if data.startswith(b"ANMF", offset) else length + length % 2)
+        if offset >= min(len(data), 8 + int.from_bytes(data[4:8], "little")):
             return
 
 
-def _within_limit(format_name: str, parts: str) -> Iterator[int]:
+def _bounded_steps(format_name: str, parts: str) -> Iterator[int]:
     """Counts a loop's steps, and refuses the file if the loop has not ended by the limit."""
     yield from range(MAX_PARTS)
     raise ImageError(f"the {format_name} has more than {MAX_PARTS:,} {parts}; save it again")

@@ -22,7 +22,9 @@ from roiserve.images.loader import OpenedImage
 from roiserve.images.resize import resize_as_opencv, resize_as_pillow, resize_as_torch
 from roiserve.images.size_policy import SizePolicy
 
-_MIN_FORCED_FACTOR = 3
+_ALWAYS_REDUCE_FACTOR = 3
+PixelReserver = Callable[[int], AbstractContextManager[object]]
+"""Is given the number of pixels to decode, and is held for as long as they exist."""
 
 
 def max_decoded_bytes(sizing: SizePolicy) -> int:
@@ -34,29 +36,25 @@ def decode(
     source: ImageSource,
     sizing: SizePolicy,
     options: DecodeOptions = DEFAULT_DECODE_OPTIONS,
-    room_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
+    reserve_pixels: PixelReserver = nullcontext,
 ) -> DecodedImage:
-    """Reads one image, or raises `ImageError` with the cause.
-
-    `room_for` is given the number of pixels to decode, and held for as long as they exist.
-    """
+    """Reads one image, or raises `ImageError` with the cause."""
     opened = OpenedImage(source, sizing if sizing.reduced_decoding else None, options)
-    if sizing.keeps_jpegs and (encoded := _left_encoded(source, opened, sizing)):
+    if sizing.keeps_jpegs and (encoded := _keep_encoded(source, opened, sizing)):
         return encoded
-    with room_for(opened.pixels_to_decode):
-        return _shrunk(*opened.upright(), sizing)
+    with reserve_pixels(opened.pixels_to_decode):
+        return _downscale(opened.load(), opened.size, sizing)
 
 
 def decode_whole(
     source: ImageSource,
     options: DecodeOptions = DEFAULT_DECODE_OPTIONS,
-    room_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
+    reserve_pixels: PixelReserver = nullcontext,
 ) -> Image.Image:
-    """The upright RGB image at its full size, to take crops from. `room_for` is `decode`'s."""
+    """The upright RGB image at its full size, to take crops from."""
     opened = OpenedImage(source, options=options)
-    with room_for(opened.pixels_to_decode):
-        image, _ = opened.upright()
-    return image
+    with reserve_pixels(opened.pixels_to_decode):
+        return opened.load()
 
 
 def decode_crop(image: Image.Image, crop: Crop, sizing: SizePolicy) -> DecodedImage:
@@ -65,52 +63,58 @@ def decode_crop(image: Image.Image, crop: Crop, sizing: SizePolicy) -> DecodedIm
     A part that is far larger than the model's input is always shrunk by a whole factor first. The
     exact resizing of an imported model would copy all of it.
     """
-    factors = _surplus(crop.size, resized := sizing.resized(crop.size))
-    if factors == (1, 1) or (not sizing.reduced_decoding and max(factors) < _MIN_FORCED_FACTOR):
-        return _shrunk(image.crop(crop), crop.size, sizing)
-    pixels = _pixels(image.reduce(factors, crop), resized, sizing)
+    factors = _reduction_factors(crop.size, resized := sizing.resized(crop.size))
+    if factors == (1, 1) or (not sizing.reduced_decoding and max(factors) < _ALWAYS_REDUCE_FACTOR):
+        return _downscale(image.crop(crop), crop.size, sizing)
+    pixels = _queued_pixels(image.reduce(factors, crop), resized, sizing)
     return DecodedImage(pixels, crop.size, resized, sizing.canvas(resized))
 
 
-def decode_file(path: Path, sizing: SizePolicy) -> DecodedImage:
+def decode_file(
+    path: Path, sizing: SizePolicy, options: DecodeOptions = DEFAULT_DECODE_OPTIONS
+) -> DecodedImage:
     """Decodes a file. An `ImageError` names it."""
     try:
-        return decode(path.read_bytes(), sizing)
+        return decode(path.read_bytes(), sizing, options)
     except ImageError as error:
         raise ImageError(f"{path}: {error}") from error
 
 
-def _left_encoded(
+def _keep_encoded(
     source: ImageSource, opened: OpenedImage, sizing: SizePolicy
 ) -> DecodedImage | None:
     """The JPEG as it came, for nvJPEG, if it is plain and the engine would do all its resizing.
 
     The file must end properly, since nvJPEG would accept a truncated one.
     """
-    size = opened.plain_jpeg_size
-    if not (size and isinstance(source, bytes) and source.endswith(JPEG_END)):
+    if not (opened.is_plain_jpeg and isinstance(source, bytes) and source.endswith(JPEG_END)):
         return None
-    resized = sizing.resized(size)
-    if _surplus(size, resized) != (1, 1) or size.area > sizing.max_area_ratio * resized.area:
+    size, resized = opened.size, sizing.resized(opened.size)
+    if (
+        _reduction_factors(size, resized) != (1, 1)
+        or size.area > sizing.max_area_ratio * resized.area
+    ):
         return None
     file = np.frombuffer(bytearray(source), np.uint8)
     return DecodedImage(file, size, resized, sizing.canvas(resized))
 
 
-def _surplus(size: Size, resized: Size) -> tuple[int, int]:
+def _reduction_factors(size: Size, resized: Size) -> tuple[int, int]:
     """The whole factors by which the width and the height could be shrunk."""
     return max(1, size.width // resized.width), max(1, size.height // resized.height)
 
 
-def _shrunk(image: Image.Image, original: Size, sizing: SizePolicy) -> DecodedImage:
+def _downscale(image: Image.Image, original: Size, sizing: SizePolicy) -> DecodedImage:
     resized = sizing.resized(original)
-    surplus = _surplus(Size(image.height, image.width), resized)
-    if sizing.reduced_decoding and surplus != (1, 1):
-        image = image.reduce(surplus)
-    return DecodedImage(_pixels(image, resized, sizing), original, resized, sizing.canvas(resized))
+    factors = _reduction_factors(Size(image.height, image.width), resized)
+    if sizing.reduced_decoding and factors != (1, 1):
+        image = image.reduce(factors)
+    return DecodedImage(
+        _queued_pixels(image, resized, sizing), original, resized, sizing.canvas(resized)
+    )
 
 
-def _pixels(
+def _queued_pixels(
     image: Image.Image, resized: Size, sizing: SizePolicy
 ) -> NDArray[np.uint8] | NDArray[np.float32]:
     """The pixels to queue. They are resized here only if they are too large to wait as they are."""

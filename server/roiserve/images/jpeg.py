@@ -10,7 +10,7 @@ from PIL import Image
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
-from roiserve.images.orientation import EXIF_START, Turn, turn_to_upright
+from roiserve.images.orientation import EXIF_START, Orientation, read_orientation
 
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 MAX_SEGMENTS = 4096
@@ -31,19 +31,19 @@ _PADDINGS = (bytes(16), bytes(range(101, 245, 9)))
 _PROGRESSIVE_REPEATS = 1000  # a last scan changes pixels so little that it takes much to show
 
 
-class Jpeg(NamedTuple):
-    """A JPEG that is within the limits."""
+class JpegHeader(NamedTuple):
+    """What the segments of a JPEG that is within the limits say."""
 
-    header: bytes
+    stub: bytes
     """Just enough for Pillow to open. It would parse all the rest, which libjpeg reads itself."""
     size: Size
-    turn: Turn
+    orientation: Orientation
     scans: list[bytes]
     """The header of each scan."""
     is_progressive: bool
 
 
-def read_jpeg(data: bytes, max_segments: int = MAX_SEGMENTS) -> Jpeg:
+def parse_jpeg(data: bytes, max_segments: int = MAX_SEGMENTS) -> JpegHeader:
     """Raises `ImageError` for a file over a limit. Most damage is left for a decoder to find."""
     frame = first_scan = adobe = exif = xmp = b""
     segments, is_progressive = _segments(data, max_segments), False
@@ -69,9 +69,9 @@ def read_jpeg(data: bytes, max_segments: int = MAX_SEGMENTS) -> Jpeg:
     scans = [first_scan[4:]]
     if is_progressive or first_scan[4:5] != frame[9:10]:
         _add_later_scans(data, segments, scans)
-    header = b"".join([JPEG_START, adobe, frame, first_scan])
+    stub = b"".join([JPEG_START, adobe, frame, first_scan])
     size = Size(int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9]))
-    return Jpeg(header, size, turn_to_upright(exif, xmp), scans, is_progressive)
+    return JpegHeader(stub, size, read_orientation(exif, xmp), scans, is_progressive)
 
 
 def _add_later_scans(
@@ -88,20 +88,20 @@ def _add_later_scans(
 
 def _segments(data: bytes, limit: int) -> Iterator[tuple[int, int, int]]:
     """Each segment's marker, start and end. A scan's compressed pixels follow its end."""
-    at = len(JPEG_START)
+    offset = len(JPEG_START)
     for _ in range(limit):
-        while not (found := _MARKER.search(data, at, at + _SEARCH_BYTES + 1)):
-            if (at := at + _SEARCH_BYTES) >= len(data):
+        while not (match := _MARKER.search(data, offset, offset + _SEARCH_BYTES + 1)):
+            if (offset := offset + _SEARCH_BYTES) >= len(data):
                 return
-        start, at = found.span()
+        start, offset = match.span()
         marker = data[start + 1]
         if marker not in (_START_OF_IMAGE, _END_OF_IMAGE):
-            at += int.from_bytes(data[at : at + 2])
-        yield marker, start, at
+            offset += int.from_bytes(data[offset : offset + 2])
+        yield marker, start, offset
     raise ImageError(f"the JPEG has more than {limit:,} segments; save it again")
 
 
-def with_ending(data: bytes, jpeg: Jpeg, load: Callable[[bytes], Image.Image]) -> bytes:
+def repair_ending(data: bytes, jpeg: JpegHeader, load: Callable[[bytes], Image.Image]) -> bytes:
     """A JPEG that lacks only its end marker, made loadable. Raises if it lacks pixels too.
 
     If two different endings give the same image, none of its pixels came from them.
@@ -117,7 +117,7 @@ def with_ending(data: bytes, jpeg: Jpeg, load: Callable[[bytes], Image.Image]) -
     return endings[0]
 
 
-def _has_every_scan(jpeg: Jpeg) -> bool:
+def _has_every_scan(jpeg: JpegHeader) -> bool:
     """Whether a progressive JPEG has begun the last scan of each component's 64 coefficients."""
     finished = Counter[int]()
     for scan in jpeg.scans:

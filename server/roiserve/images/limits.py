@@ -23,7 +23,7 @@ def check_size(size: Size) -> Size:
 
 
 def page_index(number: int | None, count: int) -> int:
-    """The place, from 0, of the page that was asked for. With no number, there must be only one."""
+    """The index, from 0, of the page that was asked for. With no number, there must be only one."""
     try:
         return pages.page_index(number, count)
     except Error as error:

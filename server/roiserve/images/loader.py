@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import pillow_heif
@@ -9,11 +10,14 @@ from PIL import AvifImagePlugin, Image
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions, ImageSource, Size
-from roiserve.images.orientation import Turn, turned
-from roiserve.images.readers import reader_for
+from roiserve.images.jpeg import JPEG_START
+from roiserve.images.orientation import Orientation, upright_size
+from roiserve.images.readers import open_reader
 from roiserve.images.size_policy import SizePolicy
 from roiserve.system.resources import cores
 from roiserve_common.limits import MAX_PIXELS
+
+_JPEG_HEADER_BYTES = 128 << 10  # room for EXIF, whose thumbnail takes up to 64 KiB
 
 
 def configure_codecs() -> None:
@@ -29,13 +33,7 @@ def configure_codecs() -> None:
 
 
 class OpenedImage:
-    """An image whose header has been read, and is within the limits. Faults raise `ImageError`."""
-
-    size: Size
-    """Upright, and unshrunk."""
-    pixels_to_decode: int
-    plain_jpeg_size: Size | None
-    """Its size, if it is an upright, baseline YCbCr JPEG that is being decoded whole."""
+    """An image whose header is read and within the limits. A bad file raises `ImageError`."""
 
     def __init__(
         self,
@@ -45,38 +43,49 @@ class OpenedImage:
     ) -> None:
         """A JPEG will be decoded no larger than `shrink_for` needs."""
         try:
-            self._reader = reader = reader_for(source, shrink_for, options)
+            self._reader = reader = open_reader(source, shrink_for, options)
         except (ImageError, MemoryError):
             raise
         except Exception as error:
-            raise _damaged(error) from None
-        self.turn, self.pixels_to_decode = reader.turn, reader.pixels_to_decode
-        self.size = turned(reader.size, reader.turn)
-        self.plain_jpeg_size = self.size if reader.plain_jpeg and reader.turn is None else None
+            raise _damage_error(error) from None
+        self.orientation, self.pixels_to_decode = reader.orientation, reader.pixels_to_decode
+        self.size = upright_size(reader.size, reader.orientation)
+        """Upright, and unshrunk."""
+        self.is_plain_jpeg = reader.is_plain_jpeg and reader.orientation is None
+        """Whether it is an upright, baseline YCbCr JPEG that is being decoded whole."""
 
-    def upright(self) -> tuple[Image.Image, Size]:
-        """The RGB image, and the size that it has unshrunk. Can be called once."""
+    def load(self) -> Image.Image:
+        """The upright RGB image. Can be called once."""
         try:
             image = self._reader.load()
         except (ImageError, MemoryError):
             raise
         except Exception as error:
-            raise _damaged(error) from None
+            raise _damage_error(error) from None
         finally:
             del self._reader  # which may hold the pixels in another form
-        return image if self.turn is None else image.transpose(self.turn), self.size
+        return image if self.orientation is None else image.transpose(self.orientation)
 
 
-def read_header(path: Path) -> tuple[Size, Turn]:
-    """An image's upright size, and the turn that makes it so."""
+def read_header(path: Path) -> tuple[Size, Orientation]:
+    """An image's upright size and its orientation.
+
+    The start of a JPEG is enough. Other formats may keep either one after their pixels.
+    """
+    opened = None
     try:
-        opened = OpenedImage(path.read_bytes())
+        with path.open("rb") as file:
+            start = file.read(_JPEG_HEADER_BYTES)
+            if start.startswith(JPEG_START):
+                with suppress(ImageError):  # its metadata may be longer
+                    opened = OpenedImage(start)
+            opened = opened or OpenedImage(start + file.read())
     except OSError as error:
         raise ImageError(f"it cannot be opened: {error.strerror}") from error
-    return opened.size, opened.turn
+    return opened.size, opened.orientation
 
 
-def _damaged(cause: Exception) -> ImageError:
+def _damage_error(cause: Exception) -> ImageError:
     """The error for a damaged file. Libraries raise many types, and may quote from the file."""
     if isinstance(cause, Image.DecompressionBombError):  # by default, its limit is above ours
         limit = min(MAX_PIXELS, 2 * int(Image.MAX_IMAGE_PIXELS or MAX_PIXELS))

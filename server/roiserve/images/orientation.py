@@ -11,10 +11,10 @@ from PIL import Image
 
 from roiserve.core.images import Size
 
-Turn = Image.Transpose | None
-"""The turn or flip that makes an image upright."""
+Orientation = Image.Transpose | None
+"""The rotation or flip that makes an image upright."""
 
-TURNS = {
+EXIF_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -24,22 +24,22 @@ TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 EXIF_START = b"Exif\0\0"
-_QUARTER_TURNS = {TURNS[orientation] for orientation in (5, 6, 7, 8)}
+_QUARTER_TURNS = {EXIF_ORIENTATIONS[orientation] for orientation in (5, 6, 7, 8)}
 _ORIENTATION_TAG, _ENTRY_BYTES = 0x0112, 12
 _NUMBER_FORMATS = {3: "H", 4: "I", 8: "h", 9: "i"}
 _XMP_ORIENTATION = re.compile(rb"tiff:Orientation(?:=[\"']|>)([0-9])")
 
 
-def turn_to_upright(exif: bytes, xmp: bytes) -> Turn:
+def read_orientation(exif: bytes, xmp: bytes) -> Orientation:
     """EXIF wins over XMP. If neither can be read, the image is shown as stored, as viewers do."""
     orientation = _exif_orientation(exif) if exif else None
-    if orientation is None and (found := _XMP_ORIENTATION.search(xmp)):
-        orientation = int(found[1])
-    return TURNS.get(orientation or 1)
+    if orientation is None and (match := _XMP_ORIENTATION.search(xmp)):
+        orientation = int(match[1])
+    return EXIF_ORIENTATIONS.get(orientation or 1)
 
 
-def turned(size: Size, turn: Turn) -> Size:
-    return Size(size.width, size.height) if turn in _QUARTER_TURNS else size
+def upright_size(size: Size, orientation: Orientation) -> Size:
+    return Size(size.width, size.height) if orientation in _QUARTER_TURNS else size
 
 
 def _exif_orientation(exif: bytes) -> int | None:

@@ -4,10 +4,9 @@ Browsers cannot show every format that we read, and some ignore a file's orienta
 """
 
 import io
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 from roiserve.core.images import DecodeOptions, ImageSource
+from roiserve.images.decoder import PixelReserver
 from roiserve.images.loader import OpenedImage
 from roiserve.images.size_policy import NativeSizePolicy
 
@@ -17,14 +16,12 @@ _SIZING = NativeSizePolicy(_MAX_SIDE, _MAX_SIDE, canvas_step=1, reduced_decoding
 
 
 def preview_jpeg(
-    source: ImageSource,
-    options: DecodeOptions,
-    room_for: Callable[[int], AbstractContextManager[object]],
+    source: ImageSource, options: DecodeOptions, reserve_pixels: PixelReserver
 ) -> bytes:
-    """The upright image as the model gets it, shrunk if it is large. `room_for` is `decode`'s."""
+    """The upright image as the model gets it, shrunk if it is large."""
     opened = OpenedImage(source, _SIZING, options)
-    with room_for(opened.pixels_to_decode):
-        image, _ = opened.upright()
+    with reserve_pixels(opened.pixels_to_decode):
+        image = opened.load()
         image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     image.info.clear()  # or an orientation could be applied twice
     image.save(file := io.BytesIO(), "JPEG", quality=90)

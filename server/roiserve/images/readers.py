@@ -19,10 +19,10 @@ from PIL.WebPImagePlugin import WebPImageFile
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, ImageSource, RawImage, Size
 from roiserve.images import containers
-from roiserve.images.jpeg import JPEG_START, Jpeg, read_jpeg, with_ending
+from roiserve.images.jpeg import JPEG_START, JpegHeader, parse_jpeg, repair_ending
 from roiserve.images.limits import check_size, page_index
-from roiserve.images.orientation import Turn, turn_to_upright
-from roiserve.images.rgb_conversion import COLOURS_BY_COUNT, Renderer, SampleLayout, render_image
+from roiserve.images.orientation import Orientation, read_orientation
+from roiserve.images.rgb_conversion import COLOURS_BY_COUNT, RgbConverter, SampleLayout, to_rgb
 from roiserve.images.size_policy import SizePolicy
 from roiserve_common.tiff_pages import is_tiff
 
@@ -36,17 +36,17 @@ _MAX_RUN_LENGTH_PIXELS, _MAX_RUN_LENGTH_BYTES = 4_000_000, 2 << 20  # Pillow loo
 class Reader(Protocol):
     size: Size
     """As it is stored."""
-    turn: Turn
+    orientation: Orientation
     pixels_to_decode: int
     """The pixels that decoding will hold, or as many ordinary ones as would cost the same."""
-    plain_jpeg: bool
+    is_plain_jpeg: bool
     """Whether it is a baseline YCbCr JPEG that is being decoded whole, and as it is."""
 
     def load(self) -> Image.Image:
-        """The RGB image, not yet turned."""
+        """The RGB image, not yet upright."""
 
 
-def reader_for(
+def open_reader(
     source: ImageSource, shrink_for: SizePolicy | None, options: DecodeOptions
 ) -> Reader:
     """Raises `ImageError`, or for a damaged file whatever its library does."""
@@ -60,39 +60,41 @@ def reader_for(
     if source.startswith(JPEG_START):
         return _JpegReader(source, shrink_for, options)
     if source.startswith(containers.PNG_START):
-        bare, turn = containers.bare_png(source)
-        if bare[_PNG_DEPTH] == b"\x10":
-            return _DeepPngReader(bare, options, turn)
-        return _PillowReader(PngImageFile(io.BytesIO(bare)), options, turn)
+        stripped, orientation = containers.strip_png(source)
+        if stripped[_PNG_DEPTH] == b"\x10":
+            return _DeepPngReader(stripped, options, orientation)
+        return _PillowReader(PngImageFile(io.BytesIO(stripped)), options, orientation)
     image = _open_other(source)
-    turn = turn_to_upright(image.info.get("exif") or b"", image.info.get("xmp") or b"")
-    return _PillowReader(image, options, turn)
+    orientation = read_orientation(image.info.get("exif") or b"", image.info.get("xmp") or b"")
+    return _PillowReader(image, options, orientation)
 
 
 class _PillowReader:
-    plain_jpeg = False
+    is_plain_jpeg = False
 
-    def __init__(self, image: Image.Image, options: DecodeOptions, turn: Turn = None) -> None:
-        self._image, self._options, self.turn = image, options, turn
+    def __init__(
+        self, image: Image.Image, options: DecodeOptions, orientation: Orientation = None
+    ) -> None:
+        self._image, self._options, self.orientation = image, options, orientation
         self.size = check_size(Size(image.height, image.width))
         self.pixels_to_decode = self.size.area
 
     def load(self) -> Image.Image:
         self._image.load()
-        return render_image(self._image, self._options)
+        return to_rgb(self._image, self._options)
 
 
 class _JpegReader(_PillowReader):
     def __init__(self, data: bytes, shrink_for: SizePolicy | None, options: DecodeOptions) -> None:
         self._data = data
-        self._jpeg = jpeg = read_jpeg(data)
-        super().__init__(image := _open_jpeg(jpeg, data), options, jpeg.turn)
-        self._least_size = shrink_for.resized(self.size) if shrink_for else None
-        if self._least_size:
-            image.draft(None, self._least_size[::-1])
+        self._jpeg = jpeg = parse_jpeg(data)
+        super().__init__(image := _open_jpeg(jpeg, data), options, jpeg.orientation)
+        self._draft_size = shrink_for.resized(self.size) if shrink_for else None
+        if self._draft_size:
+            image.draft(None, self._draft_size[::-1])
         if len(jpeg.scans) == 1 and not jpeg.is_progressive:  # others hold all, even when shrunk
             self.pixels_to_decode = image.width * image.height
-            self.plain_jpeg = (
+            self.is_plain_jpeg = (
                 (image.mode, self.pixels_to_decode) == ("RGB", self.size.area)
                 and image.info.get("adobe_transform", 1) == 1
                 and not (options.bands or options.range)
@@ -104,34 +106,33 @@ class _JpegReader(_PillowReader):
         except OSError:
             self._image.close()
             # A shrunk image would not show that a progressive file's last scans are missing.
-            size = None if self._jpeg.is_progressive else self._least_size
-            mended = with_ending(
-                self._data, self._jpeg, partial(_load_jpeg, self._jpeg, least_size=size)
-            )
-            self._image = _load_jpeg(self._jpeg, mended, self._least_size)
-        return render_image(self._image, self._options)
+            size = None if self._jpeg.is_progressive else self._draft_size
+            load = partial(_load_jpeg, self._jpeg, draft_size=size)
+            repaired = repair_ending(self._data, self._jpeg, load)
+            self._image = _load_jpeg(self._jpeg, repaired, self._draft_size)
+        return super().load()
 
 
 class _DeepPngReader(_PillowReader):
     """A PNG of 16 bits, whose colours Pillow would cut to 8."""
 
-    def __init__(self, data: bytes, options: DecodeOptions, turn: Turn) -> None:
-        super().__init__(PngImageFile(io.BytesIO(data)), options, turn)
+    def __init__(self, data: bytes, options: DecodeOptions, orientation: Orientation) -> None:
+        super().__init__(PngImageFile(io.BytesIO(data)), options, orientation)
         self._data = data
         self.pixels_to_decode *= 1 if self._image.mode.startswith("I") else 2
 
     def load(self) -> Image.Image:
         samples = np.atleast_3d(imagecodecs.png_decode(self._data))
         layout = SampleLayout(COLOURS_BY_COUNT[samples.shape[2]], bits=16)
-        renderer = Renderer(layout, self._options)
-        if renderer.bands != list(range(samples.shape[2])):
-            samples = samples[..., renderer.bands]
-        return renderer.render(samples)
+        converter = RgbConverter(layout, self._options)
+        if converter.bands != list(range(samples.shape[2])):
+            samples = samples[..., converter.bands]
+        return converter.convert(samples)
 
 
-def _open_jpeg(jpeg: Jpeg, data: bytes) -> JpegImageFile:
+def _open_jpeg(jpeg: JpegHeader, data: bytes) -> JpegImageFile:
     try:
-        image = JpegImageFile(io.BytesIO(jpeg.header))
+        image = JpegImageFile(io.BytesIO(jpeg.stub))
     except SyntaxError as error:
         if str(error).startswith("cannot handle"):  # such as 12-bit samples, which are no damage
             raise ImageError(f"this kind of JPEG is not supported: we {error}") from None
@@ -142,10 +143,10 @@ def _open_jpeg(jpeg: Jpeg, data: bytes) -> JpegImageFile:
     return image
 
 
-def _load_jpeg(jpeg: Jpeg, data: bytes, least_size: Size | None) -> Image.Image:
+def _load_jpeg(jpeg: JpegHeader, data: bytes, draft_size: Size | None) -> Image.Image:
     image = _open_jpeg(jpeg, data)
-    if least_size:
-        image.draft(None, least_size[::-1])
+    if draft_size:
+        image.draft(None, draft_size[::-1])
     image.load()
     return image
 
@@ -154,7 +155,7 @@ def _open_other(data: bytes) -> Image.Image:
     if not data:
         raise ImageError("the image is empty")
     if data.startswith((b"GIF87a", b"GIF89a")):
-        return GifImageFile(io.BytesIO(containers.bare_gif(data)))
+        return GifImageFile(io.BytesIO(containers.strip_gif(data)))
     if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
         containers.check_webp(data)
         return WebPImageFile(io.BytesIO(data))
@@ -163,7 +164,7 @@ def _open_other(data: bytes) -> Image.Image:
     if data.startswith(b"ftyp", 4):
         brands = data[8 : min(int.from_bytes(data[:4]), 256)]
         if any(brand in brands for brand in _AVIF_BRANDS):
-            return AvifImageFile(io.BytesIO(containers.bare_avif(data)))
+            return AvifImageFile(io.BytesIO(containers.strip_avif(data)))
         if pillow_heif.is_supported(data[:256]):
             containers.check_items(data)
             open_heif: Callable[[io.BytesIO], Image.Image] = pillow_heif.HeifImageFile

@@ -23,7 +23,7 @@ def resize_as_pillow(image: Image.Image, size: Size) -> NDArray[np.uint8]:
 
 def resize_as_torch(image: Image.Image, size: Size) -> NDArray[np.float32]:
     """Only the pixels that it reads become floats, where `interpolate` would need them all."""
-    (upper, upper_weight), (lower, lower_weight) = _resized_across(image, size, "torchvision")
+    (upper, upper_weight), (lower, lower_weight) = _resize_rows(image, size, "torchvision")
     upper *= upper_weight
     lower *= lower_weight
     upper += lower
@@ -36,13 +36,13 @@ def resize_as_opencv(image: Image.Image, size: Size) -> NDArray[np.uint8]:
     That is too little to depend on OpenCV for, and too much to ignore.
     """
     upper, lower = (
-        (rows >> 4) * weights >> 16 for rows, weights in _resized_across(image, size, "mmdetection")
+        (rows >> 4) * weights >> 16 for rows, weights in _resize_rows(image, size, "mmdetection")
     )
     resized: NDArray[np.uint8] = ((upper + lower + 2) >> 2).astype(np.uint8)
     return resized.reshape(*size, 3)
 
 
-def _resized_across(
+def _resize_rows(
     image: Image.Image, size: Size, resizing: Resizing
 ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
     """The source rows above and below each new row, resized across, and their weights.
@@ -56,14 +56,14 @@ def _resized_across(
     left_weight, right_weight = across.weights.repeat(3, axis=0).T.copy()
     neighbours = []
     for rows, row_weights in zip(down.sources(source_height).T, down.weights.T, strict=True):
-        on_left, on_right = np.split(_pick(image, rows, np.concatenate([left, right])), 2, axis=1)
+        on_left, on_right = np.split(_gather(image, rows, np.concatenate([left, right])), 2, axis=1)
         blended = on_left * left_weight
         blended += on_right * right_weight
         neighbours.append((blended, row_weights[:, None]))
     return neighbours
 
 
-def _pick(
+def _gather(
     image: Image.Image, rows: NDArray[np.intp], columns: NDArray[np.intp]
 ) -> NDArray[np.uint8]:
     """[rows, 3 * columns], read row by row. An array of the whole image would double its memory."""
@@ -73,5 +73,5 @@ def _pick(
         line = image.crop((0, row, image.width, row + 1))
         return np.frombuffer(line.tobytes(), np.uint8).take(values)
 
-    needed, places = np.unique(rows, return_inverse=True)
-    return np.stack([read(row) for row in needed.tolist()])[places]
+    needed, inverse = np.unique(rows, return_inverse=True)
+    return np.stack([read(row) for row in needed.tolist()])[inverse]

@@ -36,7 +36,7 @@ class SampleLayout(NamedTuple):
     is_georeferenced: bool = False
 
 
-class Renderer:
+class RgbConverter:
     """Makes an image of samples. A layout that the options do not suit is refused at the start."""
 
     def __init__(self, layout: SampleLayout, options: DecodeOptions) -> None:
@@ -49,9 +49,9 @@ class Renderer:
         alphas = [i for i, name in enumerate(layout.colours) if name == "alpha" and i not in shown]
         self._shown = len(shown)
         self.bands = [*shown, *alphas[:1]]
-        """The bands that `render` takes, from 0: those to show, and then any alpha."""
+        """The bands that `convert` takes, from 0: those to show, and then any alpha."""
 
-    def render(self, samples: NDArray[Any]) -> Image.Image:
+    def convert(self, samples: NDArray[Any]) -> Image.Image:
         """The RGB image of samples [height, width, `bands`]."""
         layout, shown, alpha = self._layout, samples[..., : self._shown], samples[..., -1]
         has_alpha = len(self.bands) > self._shown and is_transparency(
@@ -60,9 +60,9 @@ class Renderer:
         black_and_white = self._range or automatic_range(shown, layout.bits, layout.no_data)
         image = Image.new("RGB", samples.shape[1::-1], "white")
         for rows in strips(samples):
-            tones = to_eight_bits(shown[rows], black_and_white, layout.no_data)
-            tones = ~tones if layout.is_inverted else tones
-            strip, mask = Image.fromarray(tones if self._shown > 1 else tones[..., 0]), None
+            levels = to_eight_bits(shown[rows], black_and_white, layout.no_data)
+            levels = ~levels if layout.is_inverted else levels
+            strip, mask = Image.fromarray(levels if self._shown > 1 else levels[..., 0]), None
             if has_alpha:
                 mask = Image.fromarray(to_eight_bits(alpha[rows], (0, (1 << layout.bits) - 1)))
             if mask and layout.is_premultiplied:
@@ -71,17 +71,17 @@ class Renderer:
         return image
 
 
-def render_image(image: Image.Image, options: DecodeOptions) -> Image.Image:
+def to_rgb(image: Image.Image, options: DecodeOptions) -> Image.Image:
     """An 8-bit image of any mode as RGB, laid on white, since alpha may hide any colours."""
     has_alpha = image.has_transparency_data
     if options.bands or options.range:
         mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
         samples = np.atleast_3d(np.asarray(image.convert(f"{mode}A" if has_alpha else mode)))
-        renderer = Renderer(SampleLayout(COLOURS_BY_COUNT[samples.shape[2]], bits=8), options)
-        return renderer.render(samples[..., renderer.bands])
+        converter = RgbConverter(SampleLayout(COLOURS_BY_COUNT[samples.shape[2]], bits=8), options)
+        return converter.convert(samples[..., converter.bands])
     if not has_alpha:
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image if image.mode == "RGBA" else image.convert("RGBA")
-    page = Image.new("RGB", image.size, "white")
-    page.paste(image, mask=image)
-    return page
+    background = Image.new("RGB", image.size, "white")
+    background.paste(image, mask=image)
+    return background

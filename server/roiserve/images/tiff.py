@@ -14,8 +14,8 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, Size
 from roiserve.images.limits import check_size, page_index
-from roiserve.images.orientation import TURNS, Turn, turn_to_upright
-from roiserve.images.rgb_conversion import RGB, Renderer, SampleLayout, render_image
+from roiserve.images.orientation import EXIF_ORIENTATIONS, Orientation, read_orientation
+from roiserve.images.rgb_conversion import RGB, RgbConverter, SampleLayout, to_rgb
 from roiserve.images.tiff_segments import Segments
 from roiserve_common.bands import to_eight_bits
 from roiserve_common.tiff_pages import ends_early, tiff_pages
@@ -36,13 +36,13 @@ _MAX_METADATA = 1 << 20
 class TiffReader:
     """A page whose tags have been read, and are within the limits."""
 
-    plain_jpeg = False
+    is_plain_jpeg = False
 
     def __init__(self, data: bytes, options: DecodeOptions) -> None:
         self._page = page = _open_page(data, options.page)
         self._options = options
         self.size = check_size(Size(int(page.imagelength), int(page.imagewidth)))
-        self.turn = _turn(page)
+        self.orientation = _orientation(page)
         self._segments = Segments(page, data)
         self.pixels_to_decode = max(self.size.area, self._segments.cost_in_pixels)
         self._is_rgb = page.photometric == PHOTOMETRIC.RGB or self._segments.converts_to_rgb
@@ -54,9 +54,9 @@ class TiffReader:
 
     def load(self) -> Image.Image:
         if self._is_rgb or self._page.photometric in _GREYS:
-            renderer = Renderer(self._layout(), self._options)
-            return renderer.render(self._segments.read(renderer.bands))
-        return render_image(self._in_other_colours(), self._options)
+            converter = RgbConverter(self._layout(), self._options)
+            return converter.convert(self._segments.read(converter.bands))
+        return to_rgb(self._load_other_colour_space(), self._options)
 
     def _layout(self) -> SampleLayout:
         page, kind = self._page, self._segments.dtype.kind
@@ -80,7 +80,7 @@ class TiffReader:
         names |= {int(band): name.lower() for band, name in _GDAL_COLOUR.findall(metadata)}
         return [names.get(band, "") for band in range(page.samplesperpixel)]
 
-    def _in_other_colours(self) -> Image.Image:
+    def _load_other_colour_space(self) -> Image.Image:
         """An image whose colours Pillow converts, such as a palette's or CMYK."""
         page, mode = self._page, _PILLOW_MODES[self._page.photometric]
         count, colours = Image.getmodebands(mode), self._colours()
@@ -92,8 +92,8 @@ class TiffReader:
         if mode == "P":
             image = Image.fromarray(_palette(page)[samples[..., 0]])
         else:
-            tones = to_eight_bits(samples[..., :count], whole_range)
-            image = Image.frombytes(mode, self.size[::-1], tones.tobytes()).convert("RGB")
+            levels = to_eight_bits(samples[..., :count], whole_range)
+            image = Image.frombytes(mode, self.size[::-1], levels.tobytes()).convert("RGB")
         if alphas:
             image.putalpha(Image.fromarray(to_eight_bits(samples[..., -1], whole_range)))
         return image
@@ -116,11 +116,11 @@ def _open_page(data: bytes, number: int | None) -> tifffile.TiffPage:
     raise ValueError("its TIFF directory is missing")
 
 
-def _turn(page: tifffile.TiffPage) -> Turn:
+def _orientation(page: tifffile.TiffPage) -> Orientation:
     if orientation := page.tags.valueof("Orientation"):
-        return TURNS.get(orientation)
+        return EXIF_ORIENTATIONS.get(orientation)
     xmp = page.tags.valueof("XMP", b"")
-    return turn_to_upright(b"", xmp.encode() if isinstance(xmp, str) else bytes(xmp))
+    return read_orientation(b"", xmp.encode() if isinstance(xmp, str) else bytes(xmp))
 
 
 def _palette(page: tifffile.TiffPage) -> NDArray[Any]:

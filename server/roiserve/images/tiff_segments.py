@@ -12,7 +12,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TiffPage
 
 from roiserve.core.errors import ImageError
 from roiserve.images.containers import MAX_PARTS
-from roiserve.images.jpeg import MAX_SEGMENTS, read_jpeg
+from roiserve.images.jpeg import MAX_SEGMENTS, parse_jpeg
 from roiserve.images.limits import BYTES_PER_PIXEL, MAX_SAMPLE_BYTES
 
 _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
@@ -52,10 +52,10 @@ class Segments:
         is_whole_jpeg = page.compression in _JPEGS and page.planarconfig == 1
         self.converts_to_rgb = is_whole_jpeg and page.photometric == PHOTOMETRIC.YCBCR
         self._count = math.prod(page.chunked)
-        self.cost_in_pixels = self._checked_cost()
+        self.cost_in_pixels = self._check_cost()
         """The count of ordinary pixels that would take as much time and memory."""
 
-    def _checked_cost(self) -> int:
+    def _check_cost(self) -> int:
         page = self._page
         # A tile is decoded whole, however little of it the image covers.
         decoded_bytes = self._count * math.prod(map(int, page.chunks)) * self.dtype.itemsize
@@ -87,17 +87,19 @@ class Segments:
         for index in range(self._count):
             _, (plane, _, top, left, _), (_, *shape) = page.decode(None, index)
             # Where each band goes, and where it is in a segment, which has one plane or every band.
-            moves = [
-                (to, band - plane) for to, band in enumerate(bands) if 0 <= band - plane < shape[2]
+            copies = [
+                (destination, band - plane)
+                for destination, band in enumerate(bands)
+                if 0 <= band - plane < shape[2]
             ]
-            if moves:
+            if copies:
                 target = samples[top : top + shape[0], left : left + shape[1]]
                 segment = self._decode(index, shape)[: target.shape[0], : target.shape[1]]
                 expected = (*target.shape[:2], shape[2]), self.dtype.itemsize
                 if (segment.shape, segment.itemsize) != expected:
                     raise ValueError("a strip or tile does not hold what its tags say")
-                for to, source in moves:
-                    target[..., to] = segment[..., source]
+                for destination, source in copies:
+                    target[..., destination] = segment[..., source]
         return samples
 
     def _decode(self, index: int, shape: Sequence[int]) -> NDArray[Any]:
@@ -130,19 +132,19 @@ class Segments:
         """The TIFF's tags say what the components are. The decoder would guess YCbCr for three."""
         # A page has one JPEG's limit to share, however many it is cut into.
         page, max_segments = self._page, max(_MIN_JPEG_SEGMENTS, MAX_SEGMENTS // self._count)
-        jpeg = read_jpeg(data, max_segments)
+        jpeg = parse_jpeg(data, max_segments)
         largest = page.tilelength or page.rowsperstrip, shape[1]
         if any(
-            side > most + _JPEG_BLOCK_SIDE for side, most in zip(jpeg.size, largest, strict=True)
+            side > limit + _JPEG_BLOCK_SIDE for side, limit in zip(jpeg.size, largest, strict=True)
         ):
             raise ValueError("a JPEG in it is larger than its strip or tile")
-        wanted = _JPEG_COLOURS.get(shape[2])
-        is_ycbcr = self.converts_to_rgb or (wanted == "RGB" and page.is_jfif)
+        colour_space = _JPEG_COLOURS.get(shape[2])
+        is_ycbcr = self.converts_to_rgb or (colour_space == "RGB" and page.is_jfif)
         decoded = imagecodecs.jpeg8_decode(
             data,
             tables=page.jpegtables,
-            colorspace=None if is_ycbcr else wanted,
-            outcolorspace=wanted,
+            colorspace=None if is_ycbcr else colour_space,
+            outcolorspace=colour_space,
         )
         return np.atleast_3d(decoded)
 
@@ -172,9 +174,9 @@ def _byte_counts(page: TiffPage, file_bytes: int) -> list[int]:
     """Some writers give a segment its offset and a count of 0. It then runs up to the next one."""
     starts = list(map(int, page.dataoffsets))
     in_order = sorted({*starts, file_bytes})
-    room = {start: end - start for start, end in pairwise(in_order) if start}
+    gaps = {start: end - start for start, end in pairwise(in_order) if start}
     pairs = zip(starts, page.databytecounts, strict=False)
-    return [int(count) or room.get(start, 0) for start, count in pairs]
+    return [int(count) or gaps.get(start, 0) for start, count in pairs]
 
 
 def _sample_type(page: TiffPage) -> np.dtype[Any]:

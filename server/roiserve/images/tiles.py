@@ -34,7 +34,7 @@ def inference_crops(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
 
 def _tile_size(image: Size, tile: int, sizing: SizePolicy) -> Size:
     shape = sizing.largest
-    turned = Size(shape.width, shape.height)
-    if image.height > image.width and sizing.resized(turned) == turned:
-        shape = turned
+    portrait = Size(shape.width, shape.height)
+    if image.height > image.width and sizing.resized(portrait) == portrait:
+        shape = portrait
     return Size(*tile_shape(tile, shape, image))

@@ -31,8 +31,8 @@ def serialise(calibration: CalibrationFile, spec: ModelSpec, weights_digest: str
     }
     for precision in LOWER_PRECISIONS:
         tensors[f"allows_{precision}"] = torch.tensor(precision in calibration.precisions)
-    tensors[_WEIGHTS] = _as_tensor(weights_digest)
-    tensors[_PREPROCESSING] = _as_tensor(_preprocessing_digest(spec))
+    tensors[_WEIGHTS] = _digest_tensor(weights_digest)
+    tensors[_PREPROCESSING] = _digest_tensor(_preprocessing_digest(spec))
     return save_tensors(tensors)
 
 
@@ -42,27 +42,34 @@ def parse(
     """Raises `ModelError` unless the file was measured on these weights and this preprocessing."""
     stored = load_tensors(data)
     try:
-        if stored[_WEIGHTS].tolist() != _as_tensor(weights_digest).tolist():
+        if stored[_WEIGHTS].tolist() != _digest_tensor(weights_digest).tolist():
             raise ModelError("it was measured on other weights")
-        ranges = _ranges(stored, detector)
+        ranges = _parse_ranges(stored, detector)
         if _PREPROCESSING not in stored:  # version 1, which was written only if int8 passed
             return CalibrationFile(ranges, ("int8",))
-        if stored[_PREPROCESSING].tolist() != _as_tensor(_preprocessing_digest(spec)).tolist():
+        if stored[_PREPROCESSING].tolist() != _digest_tensor(_preprocessing_digest(spec)).tolist():
             raise ModelError("the preprocessing has changed since it was measured")
-        allowed = tuple(one for one in LOWER_PRECISIONS if stored[f"allows_{one}"].any())
+        allowed = tuple(
+            precision for precision in LOWER_PRECISIONS if stored[f"allows_{precision}"].any()
+        )
     except KeyError as key:
         raise ModelError(f"it has no {key}") from None
     return CalibrationFile(ranges, allowed)
 
 
-def _ranges(stored: Mapping[str, Tensor], detector: nn.Module) -> Calibration:
+def _parse_ranges(stored: Mapping[str, Tensor], detector: nn.Module) -> Calibration:
     ranges = {}
     for name, conv in quantisable(detector).items():
-        seen = Statistics(*(stored[f"{name}.{field}"].float() for field in Statistics._fields))
-        shapes = [one.shape for one in seen]
-        if shapes != [(2,), (2,), (conv.in_channels,)] or not torch.cat(seen).isfinite().all():
+        statistics = Statistics(
+            *(stored[f"{name}.{field}"].float() for field in Statistics._fields)
+        )
+        shapes = [values.shape for values in statistics]
+        if (
+            shapes != [(2,), (2,), (conv.in_channels,)]
+            or not torch.cat(statistics).isfinite().all()
+        ):
             raise ModelError(f"its numbers for {name} are damaged")
-        ranges[name] = seen
+        ranges[name] = statistics
     return ranges
 
 
@@ -74,5 +81,5 @@ def _preprocessing_digest(spec: ModelSpec) -> str:
     return hashlib.sha256(settings.encode()).hexdigest()
 
 
-def _as_tensor(digest: str) -> Tensor:
+def _digest_tensor(digest: str) -> Tensor:
     return torch.tensor(list(bytes.fromhex(digest)), dtype=torch.uint8)

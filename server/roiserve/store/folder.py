@@ -71,27 +71,27 @@ class ModelFolder:
     def load(self) -> Model:
         spec, build = self.spec, FAMILIES[self.spec.family].build
         with torch.device("meta"):  # a mistyped size must not take the memory that it asks for
-            needed = own_weights(spec, build(spec))
+            expected = _stored_weights(spec, build(spec))
         data, digest = read_with_digest(self.weights)
         try:
             stored = load_tensors(data)
         except ModelError as error:
             raise ModelError(f"cannot read {self.weights}: {error}") from error
-        if misfit := first_misfit(stored, needed):
+        if mismatch := _shape_mismatch(stored, expected):
             raise ModelError(
-                f"{self.weights} does not fit the labels and layers of {SPEC_FILE}: {misfit}"
+                f"{self.weights} does not fit the labels and layers of {SPEC_FILE}: {mismatch}"
             )
-        if broken := next((name for name, t in stored.items() if not t.isfinite().all()), None):
-            raise ModelError(f"{self.weights} is damaged: {broken} holds NaN or infinity")
+        if damaged := next((name for name, t in stored.items() if not t.isfinite().all()), None):
+            raise ModelError(f"{self.weights} is damaged: {damaged} holds NaN or infinity")
         with torch.random.fork_rng(devices=[]):  # building draws weights, which are then replaced
             detector = build(spec)
         if source := _hub_trunk(spec):
             detector.set_submodule("backbone.trunk", load_backbone(source))
         detector.load_state_dict(stored, strict=False)
-        ranges, precisions = self._calibration(detector, digest) or (None, ())
+        ranges, precisions = self._read_calibration(detector, digest) or (None, ())
         return Model(self.name, spec, detector, digest, ranges, precisions)
 
-    def _calibration(self, detector: Detector, digest: str) -> CalibrationFile | None:
+    def _read_calibration(self, detector: Detector, digest: str) -> CalibrationFile | None:
         """Reads the folder's calibration. A bad one gets a warning, since it is optional."""
         path = self.path / CALIBRATION_FILE
         try:
@@ -132,7 +132,7 @@ def save_model(path: Path, spec: ModelSpec, detector: Detector) -> None:
     path.mkdir(parents=True, exist_ok=True)
     weights = {
         name: (value.half() if _hub_trunk(spec) else value).cpu().contiguous()
-        for name, value in own_weights(spec, detector).items()
+        for name, value in _stored_weights(spec, detector).items()
     }
     write_whole(ModelFolder(path, spec).weights, save_tensors(weights))
     save_spec(path, spec)
@@ -142,7 +142,7 @@ def save_spec(path: Path, spec: ModelSpec) -> None:
     write_whole(path / SPEC_FILE, f"{spec.to_json()}\n".encode())
 
 
-def own_weights(spec: ModelSpec, detector: Detector) -> dict[str, Tensor]:
+def _stored_weights(spec: ModelSpec, detector: Detector) -> dict[str, Tensor]:
     """The weights that the folder stores: all but those of a trunk from the hub."""
     return {
         name: value
@@ -151,11 +151,13 @@ def own_weights(spec: ModelSpec, detector: Detector) -> dict[str, Tensor]:
     }
 
 
-def first_misfit(found: dict[str, Tensor], needed: dict[str, Tensor]) -> str | None:
-    for name in sorted(needed.keys() | found.keys()):
-        wanted, shape = (list(t[name].shape) if name in t else "absent" for t in (needed, found))
-        if shape != wanted:
-            return f"{name} is {shape}, but should be {wanted}"
+def _shape_mismatch(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    for name in sorted(expected.keys() | stored.keys()):
+        expected_shape, shape = (
+            list(t[name].shape) if name in t else "absent" for t in (expected, stored)
+        )
+        if shape != expected_shape:
+            return f"{name} is {shape}, but should be {expected_shape}"
     return None
 
 

@@ -15,7 +15,7 @@ from roiserve.models.layers.batch_norm import folded
 from roiserve.spec import BackboneSource
 
 _log = logging.getLogger(__name__)
-_DISK_FAULTS = {
+_DISK_ERRNOS = {
     *(errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT),
     *(errno.ENOENT, errno.ENOTDIR, errno.EEXIST),
 }
@@ -39,17 +39,13 @@ def load_backbone(source: BackboneSource) -> ResNet:
             f"is {digest}, not {source.sha256}. Delete it, and it will be fetched again."
         )
     weights = {key.removeprefix(source.prefix): value for key, value in load_file(path).items()}
-    try:
-        return _folded_resnet(weights)
-    except KeyError as key:
-        raise ModelError(f"{path} has no ResNet-50 under {source.prefix!r}: no {key}") from None
-
-
-def _folded_resnet(weights: dict[str, torch.Tensor]) -> ResNet:
     with torch.device("meta"):
         resnet = ResNet()
-    for name, conv, norm in resnet.torchvision_names():
-        resnet.get_submodule(name).load_state_dict(folded(weights, conv, norm), assign=True)
+    try:
+        for name, conv, norm in resnet.torchvision_names():
+            resnet.get_submodule(name).load_state_dict(folded(weights, conv, norm), assign=True)
+    except KeyError as key:
+        raise ModelError(f"{path} has no ResNet-50 under {source.prefix!r}: no {key}") from None
     return resnet
 
 
@@ -61,7 +57,7 @@ def _fetch(source: BackboneSource) -> Path:
     try:
         return Path(hf_hub_download(source.repository, source.file, revision=source.revision))
     except Exception as error:  # the hub's client passes on its HTTP library's own types
-        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        if isinstance(error, OSError) and error.errno in _DISK_ERRNOS:
             raise ModelError(
                 f"cannot store the backbone in {constants.HF_HUB_CACHE}: {error.strerror}. "
                 f"Set HF_HUB_CACHE to a folder that can be written, and has 200 MB free."

@@ -147,8 +147,8 @@ def endless_decoding(monkeypatch):
             assert gate.wait(PATIENCE)
         return real(picture, *arguments)
 
-    real, gate, started = decoder._shrunk, threading.Event(), []
-    monkeypatch.setattr(decoder, "_shrunk", shrunk)
+    real, gate, started = decoder._downscale, threading.Event(), []
+    monkeypatch.setattr(decoder, "_downscale", shrunk)
     monkeypatch.setattr(decoders, "cores", lambda: 1)
     monkeypatch.setattr(threads, "_TICK_SECONDS", 0.005)
     monkeypatch.setattr(threads, "_STUCK_TICKS", math.inf)

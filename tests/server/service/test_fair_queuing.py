@@ -130,8 +130,8 @@ def slow_decoding(monkeypatch):
             assert gate.wait(PATIENCE)
         return decoded
 
-    real, gate, order = decoder._shrunk, threading.Event(), []
-    monkeypatch.setattr(decoder, "_shrunk", shrunk)
+    real, gate, order = decoder._downscale, threading.Event(), []
+    monkeypatch.setattr(decoder, "_downscale", shrunk)
     monkeypatch.setattr(decoders, "cores", lambda: 1)
     monkeypatch.setattr(decoders, "_SPARE_THREADS", 0)
     yield gate, order

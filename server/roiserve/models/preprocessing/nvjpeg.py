@@ -55,7 +55,7 @@ def _decode_jpegs(images: Sequence[DecodedImage], device: torch.device) -> list[
         if len(images) > 1:
             return [_decode_jpegs([image], device)[0] for image in images]
         _warn_once()
-        picture, _ = OpenedImage(images[0].pixels.tobytes()).upright()
+        picture = OpenedImage(images[0].pixels.tobytes()).load()
         return [np.asarray(picture)]
 
 

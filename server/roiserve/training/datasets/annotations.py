@@ -122,7 +122,7 @@ def drop_unreadable(images: Sequence[LabelledImage]) -> list[LabelledImage]:
 def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledImage | None:
     """Adds to `faults` all that it leaves out or changes."""
     try:
-        size, turn = read_header(path)
+        size, orientation = read_header(path)
     except ImageError as error:
         faults.append(f"{path}: left out, since {error}")
         return None
@@ -137,14 +137,14 @@ def labelled(path: Path, annotation: Annotation, faults: list[str]) -> LabelledI
         sizes = f"{size.width}x{size.height}, but labelled as {frame.width}x{frame.height}"
         if frame.has_same_aspect_ratio(size):
             faults.append(f"{where} is {sizes}, so its boxes are scaled")
-        elif turn in _REVERSALS and frame.has_same_aspect_ratio(Size(*size[::-1])):
+        elif orientation in _REVERSALS and frame.has_same_aspect_ratio(Size(*size[::-1])):
             if _are_upright(boxes, frame, annotation.has_upright_boxes):
                 labelled_frame = Size(*frame[::-1])
                 if not annotation.has_upright_boxes:
                     faults.append(f"{where} is {sizes}, but its boxes only fit it upright")
             else:
                 faults.append(f"{where} was labelled on its side, so its boxes are turned upright")
-                boxes, labelled_turn = _turned(boxes, frame, *_REVERSALS[turn]), turn
+                boxes, labelled_turn = _turned(boxes, frame, *_REVERSALS[orientation]), orientation
             frame = Size(*frame[::-1])
         else:
             faults.append(f"{where} is left out, since it is {sizes}")

@@ -30,12 +30,12 @@ class Segmentation(NamedTuple):
     """COCO's field: a list of polygons, or run lengths. Or else `PolygonsWithHoles`."""
     frame: Size
     """The size that the polygons' coordinates span."""
-    turn: Image.Transpose | None
+    orientation: Image.Transpose | None
     """What makes it upright, if the image was labelled on its side."""
 
     def rle(self, size: Size) -> dict[str, Any]:
         """The mask in an upright image of this size. Raises `ValueError` if it cannot be read."""
-        stored = size if self.turn is None else Size(size.width, size.height)
+        stored = size if self.orientation is None else Size(size.width, size.height)
         try:
             if isinstance(self.segmentation, dict):
                 rle = _checked(self.segmentation, stored)
@@ -45,11 +45,11 @@ class Segmentation(NamedTuple):
                 rle = _fill(self.segmentation, self.frame, stored)
         except (LookupError, TypeError, OverflowError) as error:
             raise ValueError(f"it is neither polygons nor run lengths ({error!r})") from None
-        if self.turn is None and tuple(rle["size"]) == size:
+        if self.orientation is None and tuple(rle["size"]) == size:
             return rle
         image = Image.fromarray(coco_masks.decode(rle))
         image = image.resize(stored[::-1], Image.Resampling.NEAREST)
-        upright = image if self.turn is None else image.transpose(self.turn)
+        upright = image if self.orientation is None else image.transpose(self.orientation)
         return dict(coco_masks.encode(np.asfortranarray(upright)))
 
     def runs(self, size: Size) -> list[int]:

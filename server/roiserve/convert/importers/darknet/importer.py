@@ -26,21 +26,19 @@ def from_darknet(
 ) -> tuple[DarknetSpec, YoloDetector]:
     """Without `labels`, classes are numbered. Without `letterbox`, the `.cfg` decides."""
     try:
-        network = parse(read_small(cfg).decode("utf-8-sig", errors="replace"))
-        if labels is not None and len(labels) != network.classes:
-            raise ModelError(
-                f"it has {network.classes} classes, but {len(labels)} names were given"
-            )
-        letterbox = network.letterbox if letterbox is None else letterbox
-        canvas = {"width": network.width, "height": network.height}
+        config = parse(read_small(cfg).decode("utf-8-sig", errors="replace"))
+        if labels is not None and len(labels) != config.classes:
+            raise ModelError(f"it has {config.classes} classes, but {len(labels)} names were given")
+        letterbox = config.letterbox if letterbox is None else letterbox
+        canvas = {"width": config.width, "height": config.height}
         spec = DarknetSpec.model_validate(
             {
                 "format_version": FORMAT_VERSION,
                 "family": "yolov3",
-                "labels": labels or [str(number) for number in range(network.classes)],
+                "labels": labels or [str(number) for number in range(config.classes)],
                 "thresholds": _THRESHOLDS,
                 "preprocessing": {**canvas, "fit": "letterbox" if letterbox else "stretch"},
-                "layers": network.layers,
+                "layers": config.layers,
             }
         )
     except ValidationError as error:
@@ -48,16 +46,17 @@ def from_darknet(
     except (ModelError, ValueError) as error:
         raise ModelError(f"cannot import {cfg}: {error}") from None
     try:
-        named = _named(spec, network.normalised, _numbers(weights.read_bytes()))
+        numbers = _parse_weights(weights.read_bytes())
+        tensors = _split_weights(spec, config.batch_norm_layers, numbers)
         detector = YoloDetector(spec)
-        _fill(detector.backbone, named)
+        _load_weights(detector.backbone, tensors)
     except ModelError as error:
         raise ModelError(f"cannot import {weights} with {cfg.name}: {error}") from None
     return spec, detector
 
 
-def _numbers(data: bytes) -> Tensor:
-    """After three version numbers comes a count of images, which grew to 64 bits at 0.2."""
+def _parse_weights(data: bytes) -> Tensor:
+    """The numbers after the header: a version, and a count of images that grew at version 0.2."""
     if len(data) < 20 or len(data) % 4:
         raise ModelError(f"its {len(data):,} bytes are not a header and 32-bit numbers")
     major, minor = struct.unpack_from("<2i", data)
@@ -67,20 +66,24 @@ def _numbers(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, "<f4", offset=header).copy())
 
 
-def _stored(network: Darknet, normalised: Collection[int]) -> Iterator[tuple[str, torch.Size]]:
+def _stored_shapes(
+    network: Darknet, batch_norm_layers: Collection[int]
+) -> Iterator[tuple[str, torch.Size]]:
     """The file's tensors, in order."""
     for name, conv in network.convolutions.items():
         shape = conv.get_parameter("weight").shape
-        if int(name) in normalised:
+        if int(name) in batch_norm_layers:
             yield from ((f"norm{name}.{part}", shape[:1]) for part in _NORM_PARTS)
         else:
             yield f"{name}.bias", shape[:1]
         yield f"{name}.weight", shape
 
 
-def _named(spec: DarknetSpec, normalised: Collection[int], numbers: Tensor) -> dict[str, Tensor]:
+def _split_weights(
+    spec: DarknetSpec, batch_norm_layers: Collection[int], numbers: Tensor
+) -> dict[str, Tensor]:
     with torch.device("meta"):  # a mistyped size must not take the memory that it asks for
-        shapes = dict(_stored(Darknet(spec), normalised))
+        shapes = dict(_stored_shapes(Darknet(spec), batch_norm_layers))
     counts = [shape.numel() for shape in shapes.values()]
     if len(numbers) != sum(counts):
         cause = "is cut short, or " if len(numbers) < sum(counts) else ""
@@ -88,11 +91,11 @@ def _named(spec: DarknetSpec, normalised: Collection[int], numbers: Tensor) -> d
             f"it holds {len(numbers):,} weights, but the layers need {sum(counts):,}. "
             f"It {cause}belongs to another configuration."
         )
-    pieces = zip(shapes.items(), numbers.split(counts), strict=True)
-    return {key: values.view(shape) for (key, shape), values in pieces}
+    chunks = zip(shapes.items(), numbers.split(counts), strict=True)
+    return {key: values.view(shape) for (key, shape), values in chunks}
 
 
-def _fill(network: Darknet, weights: dict[str, Tensor]) -> None:
+def _load_weights(network: Darknet, weights: dict[str, Tensor]) -> None:
     for name, conv in network.convolutions.items():
         parts = folded(weights, name, f"norm{name}", _EPSILON)
         if not all(part.isfinite().all() for part in parts.values()):

@@ -29,8 +29,10 @@ def read(path: Path) -> Mixture:
     def filters(name: str) -> list[Array]:
         channels = int(number("NumFeatures"))
         return [
-            _numbers(_child(one, "data")).reshape(int(_child(one, "rows").text or ""), -1, channels)
-            for one in _child(top, name)
+            _numbers(_child(node, "data")).reshape(
+                int(_child(node, "rows").text or ""), -1, channels
+            )
+            for node in _child(top, name)
         ]
 
     anchors, costs, by_octave = (
@@ -40,7 +42,7 @@ def read(path: Path) -> Mixture:
     counts, biases = (_numbers(_child(top, name)) for name in ("NumParts", "Bias"))
     if counts.sum() != len(anchors):
         raise ModelError("its NumParts do not add up to its number of anchors")
-    parts = (Part(*one) for one in zip(filters("PartFilters"), anchors, costs, strict=True))
+    parts = (Part(*fields) for fields in zip(filters("PartFilters"), anchors, costs, strict=True))
     components = zip(filters("RootFilters"), counts, biases, by_octave, strict=True)
     stars = [
         # The first weight is for an octave with no roots, and OpenCV has none past the third.

@@ -26,6 +26,8 @@ class Part(NamedTuple):
 
 
 class Star(NamedTuple):
+    """A component of the mixture: a root filter, and the parts that move around it."""
+
     root: Array
     """[rows, columns, HOG_CHANNELS]"""
     parts: list[Part]
@@ -37,12 +39,13 @@ class Star(NamedTuple):
 class Mixture(NamedTuple):
     stars: list[Star]
     label: str
-    least_margin: float
+    score_threshold: float
     settings: dict[str, Any]
     """Fields of `model.json`."""
 
 
 def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, PartDetector]:
+    """The spec and the detector of a mixture. Without `labels`, its own label counts."""
     stars = mixture.stars
     parts = [part for star in stars for part in star.parts]
     if len({part.filter.shape for part in parts}) != 1:
@@ -52,10 +55,10 @@ def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, P
         for filter in (parts[0].filter, *(s.root for s in stars))
     ):
         raise ModelError(f"its filters must have {HOG_CHANNELS} features a cell")
-    floor = 1 / (1 + math.exp(-mixture.least_margin))
+    min_score = 1 / (1 + math.exp(-mixture.score_threshold))
     components = [
-        {"window": one.root.shape[:2], "anchors": [p.anchor[::-1].tolist() for p in one.parts]}
-        for one in stars
+        {"window": star.root.shape[:2], "anchors": [p.anchor[::-1].tolist() for p in star.parts]}
+        for star in stars
     ]
     spec = DpmSpec.model_validate(
         {
@@ -63,7 +66,7 @@ def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, P
             "family": "dpm",
             "labels": [mixture.label] if labels is None else labels,
             "thresholds": {
-                "min_score": min(0.5, max(1, math.floor(1000 * floor)) / 1000),
+                "min_score": min(0.5, max(1, math.floor(1000 * min_score)) / 1000),
                 "iou_threshold": 0.5,
                 "max_boxes": 100,
             },

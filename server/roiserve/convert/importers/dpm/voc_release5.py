@@ -11,8 +11,8 @@ from roiserve.core.errors import ModelError
 
 # Where each feature goes in a mirror: directions, orientations, textures and the last.
 _MIRRORED = [
-    *((9 - at) % 18 for at in range(18)),
-    *(18 + -at % 9 for at in range(9)),
+    *((9 - index) % 18 for index in range(18)),
+    *(18 + -index % 9 for index in range(9)),
     *(29, 30, 27, 28, 31),
 ]
 _RIGID = 100  # at this cost a step, a root never moves
@@ -42,14 +42,14 @@ def read(path: Path) -> Mixture:
 
 def _star(model: Any, rule: Any, fit: Any) -> Star:
     """The rule lists its root and then its parts, each as a rule that lets one filter move."""
-    movers = [model.rules[symbol - 1] for symbol in np.atleast_1d(rule.rhs)]
+    deformation_rules = [model.rules[symbol - 1] for symbol in np.atleast_1d(rule.rhs)]
     anchors = np.array(list(rule.anchor), np.float64).reshape(-1, 3)
-    numbers = [model.symbols[mover.rhs - 1].filter for mover in movers]
+    numbers = [model.symbols[deformation.rhs - 1].filter for deformation in deformation_rules]
     root, *parts = (
-        Part(_filter(model, model.filters[number - 1]), anchor[:2], _costs(model, mover))
-        for number, anchor, mover in zip(numbers, anchors, movers, strict=True)
+        Part(_filter(model, model.filters[number - 1]), anchor[:2], _costs(model, deformation))
+        for number, anchor, deformation in zip(numbers, anchors, deformation_rules, strict=True)
     )
-    usual = (
+    is_star = (
         not anchors[0].any()
         and (anchors[1:, 2] == 1).all()
         and root.costs[::2].min() >= _RIGID
@@ -57,16 +57,16 @@ def _star(model: Any, rule: Any, fit: Any) -> Star:
         and not rule.shiftwindow.any()
         and numbers == sorted(numbers)  # the order of the regression's inputs
     )
-    if not usual:
+    if not is_star:
         raise ModelError("a component is not one fixed root with parts at twice its resolution")
-    biases = sum(_biases(model, one) for one in (rule, movers[0]))[[1, 2, 2]]  # type: ignore[index]
-    biases = biases + sum(_biases(model, one) for one in movers[1:])
+    biases = sum(_biases(model, source) for source in (rule, deformation_rules[0]))[[1, 2, 2]]  # type: ignore[index]
+    biases = biases + sum(_biases(model, source) for source in deformation_rules[1:])
     regression = None if fit is None else np.stack([fit.x1, fit.y1, fit.x2, fit.y2])
     return Star(root.filter, parts, biases, regression)
 
 
-def _block(model: Any, user: Any) -> Array:
-    values = model.blocks[user.blocklabel - 1].w
+def _block(model: Any, reference: Any) -> Array:
+    values = model.blocks[reference.blocklabel - 1].w
     if np.size(values) > _MAX_BLOCK_VALUES:
         raise ModelError(f"one of its blocks has more than {_MAX_BLOCK_VALUES:,} weights")
     return np.array(values, np.float64)
@@ -78,11 +78,11 @@ def _biases(model: Any, rule: Any) -> Array:
     return biases
 
 
-def _filter(model: Any, user: Any) -> Array:
-    weights = _block(model, user).reshape((*user.size.tolist(), -1), order="F")
-    return weights[:, ::-1, _MIRRORED] if user.flip else weights
+def _filter(model: Any, reference: Any) -> Array:
+    weights = _block(model, reference).reshape((*reference.size.tolist(), -1), order="F")
+    return weights[:, ::-1, _MIRRORED] if reference.flip else weights
 
 
 def _costs(model: Any, rule: Any) -> Array:
-    user = getattr(rule, "def")
-    return _block(model, user) * (1, -1 if user.flip else 1, 1, 1)
+    reference = getattr(rule, "def")
+    return _block(model, reference) * (1, -1 if reference.flip else 1, 1, 1)
