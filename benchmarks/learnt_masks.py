@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.penn_fudan import DATA_FOLDER, WEIGHTS_FILE, mask_rcnn
 from roiserve.cli.main import app
-from roiserve.comparison.predictions import Answer
+from roiserve.comparison.predictions import Predictions
 from roiserve.convert.importers.rcnn.checking import torchvisions_answer
 from roiserve.core.instances import Detection
 from roiserve.engines.engine import Engine
@@ -41,13 +41,13 @@ def _import(out: Path) -> str:
     return str(folder)
 
 
-def _answer(engine: Engine, photo: LabelledImage) -> Answer:
+def _answer(engine: Engine, photo: LabelledImage) -> Predictions:
     (instances,) = engine.run([photo.decode(engine.sizing)]).instances
-    return Answer.of(instances, photo.size, engine.spec)
+    return Predictions.from_instances(instances, photo.size, engine.spec)
 
 
 def _print_row(
-    name: str, answer: Callable[[LabelledImage], Answer], photos: list[LabelledImage]
+    name: str, answer: Callable[[LabelledImage], Predictions], photos: list[LabelledImage]
 ) -> None:
     answers = list(map(answer, photos))
     boxes = [[Detection(x.label, x.score, x.box) for x in one.detections] for one in answers]

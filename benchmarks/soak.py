@@ -22,8 +22,8 @@ import typer
 
 from benchmarks.costly_loads import LOADS_FOR_ANY_MODEL
 from benchmarks.server import Server
-from roiserve.comparison.outcomes import DIFFERENCES, Kind, outcomes_of
-from roiserve.comparison.predictions import Answer
+from roiserve.comparison.outcomes import MISMATCHES, MatchStatus, compare_predictions
+from roiserve.comparison.predictions import Predictions
 from roiserve.comparison.summary import EXACT, MAX_SHARE_OF_NEAR_TIES
 from roiserve.store.folder import CALIBRATION_FILE, SPEC_FILE, open_folder
 from roiserve_client import AsyncClient, Error, Result
@@ -250,13 +250,14 @@ class Soak:
         alone = self._alone[result.model_digest, image]
         limits = self._thresholds[self._version_of[result.model_digest]]
         lone, ours = (
-            Answer(one.detections, limits.min_score, limits.max_boxes) for one in (alone, result)
+            Predictions(one.detections, limits.min_score, limits.max_boxes)
+            for one in (alone, result)
         )
-        kinds = Counter(outcome.kind for outcome in outcomes_of(lone, ours, EXACT))
-        self.counts["boxes compared"] += kinds[Kind.MATCHED]
-        self.counts["near ties"] += kinds[Kind.NEAR_TIE]
+        kinds = Counter(outcome.status for outcome in compare_predictions(lone, ours, EXACT))
+        self.counts["boxes compared"] += kinds[MatchStatus.MATCHED]
+        self.counts["near ties"] += kinds[MatchStatus.NEAR_TIE]
         has_size = (result.width, result.height) == (alone.width, alone.height)
-        return has_size and not any(kinds[kind] for kind in DIFFERENCES)
+        return has_size and not any(kinds[kind] for kind in MISMATCHES)
 
     def _require(self, holds: bool, fault: str) -> None:
         if not holds:

@@ -16,7 +16,7 @@ from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms.functional import to_tensor
 
-from roiserve.comparison.predictions import Answer
+from roiserve.comparison.predictions import Predictions
 from roiserve.comparison.summary import Comparison
 from roiserve.convert.importers.rcnn.checking import torchvisions_answer
 from roiserve.core.images import Size
@@ -133,7 +133,7 @@ def recorded_answer(recorded, size, spec):
         )
         for row, (label, score, *box) in enumerate(recorded["rows"])
     ]
-    return Answer(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
+    return Predictions(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
 
 def save_as_detectron2(weights, path):
@@ -160,7 +160,7 @@ def assert_agree(ours, theirs, spec, at_least=15):
     """Boxes within half a pixel and scores within 0.001."""
     limits = spec.thresholds.min_score, spec.thresholds.max_boxes
     ours, theirs = (
-        Answer([Detection(x.label, x.score, Box(*x.box)) for x in side], *limits)
+        Predictions([Detection(x.label, x.score, Box(*x.box)) for x in side], *limits)
         for side in (ours, theirs)
     )
     assert_same_answer(theirs, ours, at_least)
@@ -168,7 +168,9 @@ def assert_agree(ours, theirs, spec, at_least=15):
 
 def assert_agree_whole(engine, image, theirs, at_least=15):
     """As `assert_agree`, with masks at an IoU of 0.99 and keypoints within a pixel."""
-    ours = Answer.of(*answers_of(engine, image), Size(image.height, image.width), engine.spec)
+    ours = Predictions.from_instances(
+        *answers_of(engine, image), Size(image.height, image.width), engine.spec
+    )
     assert_same_answer(theirs, ours, at_least)
     best, their_best = ours.detections[0], theirs.detections[0]
     assert (best.mask is None) == (their_best.mask is None)

@@ -11,8 +11,8 @@ from random import Random
 from benchmarks.gpu_check.results import DEVICE, MODELS, PHOTOS, record
 from benchmarks.server import Server
 from benchmarks.soak import shrunk_copy
-from roiserve.comparison.outcomes import DIFFERENCES, Kind, outcomes_of
-from roiserve.comparison.predictions import Answer
+from roiserve.comparison.outcomes import MISMATCHES, MatchStatus, compare_predictions
+from roiserve.comparison.predictions import Predictions
 from roiserve.comparison.summary import EXACT
 from roiserve.store.folder import SPEC_FILE, open_folder
 from roiserve_client import Client
@@ -28,16 +28,16 @@ def main() -> None:
     flags = [f"--device={DEVICE}", "--precision=fp32", "--max-batch-size=4"]
     flags += ["--cuda-graphs", "--cuda-fusion"]
 
-    def detect(photo: int) -> Answer:
+    def detect(photo: int) -> Predictions:
         result = client.detect(photos[photo], min_score=thresholds.min_score)
-        return Answer(result.detections, thresholds.min_score, thresholds.max_boxes)
+        return Predictions(result.detections, thresholds.min_score, thresholds.max_boxes)
 
     def call(seed: int) -> Counter[str]:
         counts, random = Counter[str](), Random(seed)
         while not done.is_set():
             photo = random.randrange(len(photos))
-            outcomes = outcomes_of(alone[photo], detect(photo), EXACT)
-            counts.update(["calls", *(outcome.kind for outcome in outcomes)])
+            outcomes = compare_predictions(alone[photo], detect(photo), EXACT)
+            counts.update(["calls", *(outcome.status for outcome in outcomes)])
         return counts
 
     with (
@@ -57,7 +57,7 @@ def main() -> None:
             done.set()
         counts = sum(running, Counter[str]())
         reloads = server.metric("roiserve_reloads_total", outcome="loaded")
-    matched, unmatched = counts[Kind.MATCHED], sum(counts[kind] for kind in DIFFERENCES)
+    matched, unmatched = counts[MatchStatus.MATCHED], sum(counts[kind] for kind in MISMATCHES)
     boxes = {"boxes_matched": matched, "boxes_unmatched": unmatched}
     record("Reload", reloads=reloads, calls=counts["calls"], **boxes)
     sys.exit(not (reloads and matched) or unmatched > 0)

@@ -39,6 +39,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def write_atomically(path: Path, data: bytes) -> None:
+    """Afterwards the file holds all of `data`, or what it held before, even after a power cut."""
+    with atomic_write(path) as file:
+        file.write(data)
+
+
 def require_writable(path: Path) -> None:
     """Refuses a path that `atomic_write` would fail on, before any work is done for it."""
     folder = path.resolve().parent

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 OTHER_CLASSES = "*"
+DEFAULT_MIN_SCORE = 0.5
 
 
 def parse_min_scores(texts: Iterable[str]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from roiserve.core.errors import RequestError
 from roiserve.core.requests import Options
 from roiserve.spec import faults_of
 from roiserve_common.proto import messages
-from roiserve_common.thresholds import OTHER_CLASSES, parse_min_scores
+from roiserve_common.thresholds import parse_min_scores, split_min_scores
 
 _UNNAMED = ("class_min_scores", "queue_timeout", "polygons")
 NAMES = tuple(one for one in Options._fields if one not in _UNNAMED)
@@ -60,8 +60,8 @@ def read_options(given: Mapping[str, Any]) -> Options:
         except ValueError as error:
             raise RequestError(f"min_score: {error}") from None
     if isinstance(thresholds, dict):
-        by_class = dict(thresholds)
-        fields |= {"min_score": by_class.pop(OTHER_CLASSES, None), "class_min_scores": by_class}
+        default, by_class = split_min_scores(thresholds)
+        fields |= {"min_score": default, "class_min_scores": by_class}
     try:
         return _OPTIONS.validate_python({"class_min_scores": {}, **fields})
     except ValidationError as error:

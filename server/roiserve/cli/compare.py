@@ -26,7 +26,7 @@ from roiserve_common.progress import track_progress
 
 if TYPE_CHECKING:
     from roiserve.cli.compare_sources import SideOptions
-    from roiserve.comparison.predictions import Answer
+    from roiserve.comparison.predictions import Predictions
     from roiserve.comparison.summary import Comparison
     from roiserve.core.images import DecodeOptions
 
@@ -109,7 +109,7 @@ def compare(
     run = _run([a, b], files, options, comparison)
     if as_json:
         summary = {"a": run.sides[0], "b": run.sides[1], "min_score": run.min_score}
-        print(json.dumps(summary | report.as_json(run.comparison), indent=2))
+        print(json.dumps(summary | report.report_json(run.comparison), indent=2))
     else:
         _print(run)
     if draw:
@@ -136,7 +136,7 @@ def _run(
     with ExitStack() as stack:
         sides, min_score = open_sides(names, images, options, stack)
 
-        def ask_both(image: Path) -> "tuple[Path, list[Answer | None]]":
+        def ask_both(image: Path) -> "tuple[Path, list[Predictions | None]]":
             return image, [side.answer(image, min_score) for side in sides]
 
         callers = ThreadPoolExecutor(_CALLERS)
@@ -153,9 +153,9 @@ def _run(
 
 
 def _print(run: _Run) -> None:
-    from roiserve.comparison.report import as_lines
+    from roiserve.comparison.report import report_lines
 
     tell(f"A is {run.sides[0]}.", f"B is {run.sides[1]}.")
     if run.min_score:
         tell(f"Only objects that score {run.min_score:g} or more are compared.")
-    tell("", *as_lines(run.comparison))
+    tell("", *report_lines(run.comparison))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import roiserve
-from roiserve.comparison.predictions import Answer
+from roiserve.comparison.predictions import Predictions
 from roiserve.comparison.recordings import Recording, read_recording
 from roiserve.core.errors import Code, DataError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
@@ -37,7 +37,7 @@ class _LiveSide(NamedTuple):
     client: Client | LocalClient
     model: Model
 
-    def answer(self, image: Path, min_score: float) -> Answer | None:
+    def answer(self, image: Path, min_score: float) -> Predictions | None:
         min_score = max(min_score, self.model.min_score)
         try:
             result = self.client.detect(image, self.model.name, min_score, _SECONDS_FOR_A_IMAGE)
@@ -46,7 +46,7 @@ class _LiveSide(NamedTuple):
                 raise DataError(f"{self.name} failed on {image}: {error}") from error
             _log.warning("warning: %s has no answer for %s: %s", self.name, image, error)
             return None
-        return Answer(result.detections, min_score, self.model.max_boxes)
+        return Predictions(result.detections, min_score, self.model.max_boxes)
 
     def __str__(self) -> str:
         return f"{self.name}, version {self.model.version:.12}, by {self.model.plan}"
@@ -56,7 +56,7 @@ class _RecordedSide(NamedTuple):
     name: str
     recording: Recording
 
-    def answer(self, image: Path, min_score: float) -> Answer | None:
+    def answer(self, image: Path, min_score: float) -> Predictions | None:
         whole = self.recording.answers.get(image)
         return whole.above(min_score) if whole else None
 

@@ -144,9 +144,10 @@ def _images_to_score(folder: Path) -> list["LabelledImage"]:
 
 
 def _score(results: "Results") -> _Report:
-    from roiserve.service.result_filter import DEFAULT_MIN_SCORE, MAX_TILED_BOXES
+    from roiserve.service.result_filter import MAX_TILED_BOXES
     from roiserve.training import coco_eval, voc_eval
     from roiserve.training.operating_points import best_f1_point, operating_point
+    from roiserve_common.thresholds import DEFAULT_MIN_SCORE
 
     images, boxes = results.images, results.detections
     tallies = voc_eval.match_by_class(images, boxes)

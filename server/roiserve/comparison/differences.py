@@ -32,16 +32,16 @@ class Differences(NamedTuple):
     """[points, 3]: how far each has moved in x, in y and in score."""
 
 
-def gaps_between(a: Detection, b: Detection) -> Differences:
+def measure_differences(a: Detection, b: Detection) -> Differences:
     return Differences(
         abs(a.score - b.score),
         float(np.abs(np.subtract(a.box, b.box)).max()),
-        _mask_gap(a.mask, b.mask) if a.mask and b.mask else None,
-        _keypoint_gaps(a.keypoints, b.keypoints) if a.keypoints and b.keypoints else None,
+        _mask_difference(a.mask, b.mask) if a.mask and b.mask else None,
+        _keypoint_differences(a.keypoints, b.keypoints) if a.keypoints and b.keypoints else None,
     )
 
 
-def _mask_gap(a: Mask, b: Mask) -> MaskDifference:
+def _mask_difference(a: Mask, b: Mask) -> MaskDifference:
     runs = [np.array(run_lengths(mask)) for mask in (a, b)]
     both_areas = sum(int(one[1::2].sum()) for one in runs)
     if a.size != b.size:
@@ -52,7 +52,7 @@ def _mask_gap(a: Mask, b: Mask) -> MaskDifference:
     return MaskDifference(unlike, (both_areas + unlike) // 2)
 
 
-def _keypoint_gaps(a: Sequence[Keypoint], b: Sequence[Keypoint]) -> NDArray[np.float64]:
+def _keypoint_differences(a: Sequence[Keypoint], b: Sequence[Keypoint]) -> NDArray[np.float64]:
     if len(a) != len(b):
         raise DataError(f"one side gives {len(a)} keypoints for an object, and the other {len(b)}")
     return np.asarray(np.abs(np.subtract(a, b)))

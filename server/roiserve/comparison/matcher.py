@@ -1,4 +1,4 @@
-"""Pairs up the objects that two sides found in one image."""
+"""Greedy matching of the objects that two sides found in one image."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from roiserve_common.boxes import iou
 
-_MIN_IOU_OF_ONE_OBJECT = 0.5
+_MIN_MATCH_IOU = 0.5
 
 
-class Detected(Protocol):
-    """What the pairing reads of a detection."""
+class DetectionLike(Protocol):
+    """What the matching reads of a detection."""
 
     @property
     def label(self) -> str: ...
@@ -43,20 +43,20 @@ class Tolerance(NamedTuple):
         return max(self.score, self.share_of_score * score)
 
 
-class Columns:
+class DetectionArrays:
     """N detections as arrays."""
 
-    def __init__(self, detections: Sequence[Detected]) -> None:
+    def __init__(self, detections: Sequence[DetectionLike]) -> None:
         self.labels = np.array([one.label for one in detections], dtype=object)
         self.scores = np.array([one.score for one in detections], dtype=float)
         self.boxes = np.array([one.box for one in detections], dtype=float).reshape(-1, 4)
 
-    def overlaps(self, one: Detected) -> NDArray[np.float64]:
+    def ious(self, one: DetectionLike) -> NDArray[np.float64]:
         """[N]: each one's IoU with `one`, or 0 if it is of another class."""
         return np.where(self.labels == one.label, iou(np.array(one.box), self.boxes), 0.0)
 
 
-class Pairing(NamedTuple):
+class Matching(NamedTuple):
     """The rows of two lists of detections. Each row is in exactly one of the four fields."""
 
     same: list[tuple[int, int]]
@@ -69,44 +69,46 @@ class Pairing(NamedTuple):
     """The found rows that have none."""
 
 
-def pair_up(
-    expected: Sequence[Detected], found: Sequence[Detected], tolerance: Tolerance
-) -> Pairing:
+def match_detections(
+    expected: Sequence[DetectionLike], found: Sequence[DetectionLike], tolerance: Tolerance
+) -> Matching:
     """Gives each expected object the closest found one that is still free, best score first."""
-    columns = Columns(found)
-    labels, scores, boxes = columns.labels, columns.scores, columns.boxes
+    arrays = DetectionArrays(found)
+    labels, scores, boxes = arrays.labels, arrays.scores, arrays.boxes
     is_free = np.ones(len(found), dtype=bool)
 
-    def distances_within_tolerance(one: Detected, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+    def distances_within_tolerance(
+        one: DetectionLike, rows: NDArray[np.intp]
+    ) -> NDArray[np.float64]:
         x1, y1, x2, y2 = one.box
         sides = np.array([x2 - x1, y2 - y1] * 2)
         max_offsets = np.maximum(tolerance.pixels, tolerance.share_of_side * sides)
-        max_gap = tolerance.for_score(one.score)
-        offsets, gaps = np.abs(boxes[rows] - one.box), np.abs(scores[rows] - one.score)
-        is_within = (offsets <= max_offsets).all(1) & (gaps <= max_gap)
-        return np.where(is_within, offsets.max(1) + gaps, np.inf)
+        max_score_difference = tolerance.for_score(one.score)
+        offsets, score_differences = np.abs(boxes[rows] - one.box), np.abs(scores[rows] - one.score)
+        is_within = (offsets <= max_offsets).all(1) & (score_differences <= max_score_difference)
+        return np.where(is_within, offsets.max(1) + score_differences, np.inf)
 
-    def distances_by_overlap(one: Detected, rows: NDArray[np.intp]) -> NDArray[np.float64]:
-        overlaps = iou(np.array(one.box), boxes[rows])
-        return np.where(overlaps >= _MIN_IOU_OF_ONE_OBJECT, 1 - overlaps, np.inf)
+    def iou_distances(one: DetectionLike, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        ious = iou(np.array(one.box), boxes[rows])
+        return np.where(ious >= _MIN_MATCH_IOU, 1 - ious, np.inf)
 
     def take_closest(
-        waiting: Sequence[int],
-        distances_of: Callable[[Detected, NDArray[np.intp]], NDArray[np.float64]],
+        expected_rows: Sequence[int],
+        measure: Callable[[DetectionLike, NDArray[np.intp]], NDArray[np.float64]],
     ) -> tuple[list[tuple[int, int]], list[int]]:
-        pairs, alone = [], []
-        for row in waiting:
+        pairs, unmatched = [], []
+        for row in expected_rows:
             candidates = np.flatnonzero(is_free & (labels == expected[row].label))
-            distances = distances_of(expected[row], candidates)
+            distances = measure(expected[row], candidates)
             if np.isfinite(distances).any():
                 partner = int(candidates[distances.argmin()])
                 is_free[partner] = False
                 pairs.append((row, partner))
             else:
-                alone.append(row)
-        return pairs, alone
+                unmatched.append(row)
+        return pairs, unmatched
 
     best_first = sorted(range(len(expected)), key=lambda row: -expected[row].score)
     same, others = take_closest(best_first, distances_within_tolerance)
-    changed, missing = take_closest(others, distances_by_overlap)
-    return Pairing(same, changed, missing, np.flatnonzero(is_free).tolist())
+    changed, missing = take_closest(others, iou_distances)
+    return Matching(same, changed, missing, np.flatnonzero(is_free).tolist())

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roiserve.comparison.differences import Differences, gaps_between
-from roiserve.comparison.matcher import Columns, Tolerance, pair_up
-from roiserve.comparison.predictions import UNUSED, Answer
+from roiserve.comparison.differences import Differences, measure_differences
+from roiserve.comparison.matcher import DetectionArrays, Tolerance, match_detections
+from roiserve.comparison.predictions import UNUSED, Predictions
 from roiserve_client import Detection
 
 # A recording does not state its NMS threshold, but those in use are round numbers.
@@ -19,7 +19,9 @@ _PEAK_ROUNDING = 0.01
 _LOGIT_PER_SCORE = 10  # a keypoint's score may be a logit, whose range is wider
 
 
-class Kind(StrEnum):
+class MatchStatus(StrEnum):
+    """Whether the sides agree on an object."""
+
     MATCHED = "matched"
     CHANGED = "changed"
     """Both sides have the object, but further apart than the tolerance."""
@@ -31,69 +33,78 @@ class Kind(StrEnum):
     """Rounding could have put it on either side of the lowest score, or of the cap on boxes."""
 
 
-DIFFERENCES = (Kind.CHANGED, Kind.MISSING, Kind.EXTRA)
+MISMATCHES = (MatchStatus.CHANGED, MatchStatus.MISSING, MatchStatus.EXTRA)
 
 
 class Outcome(NamedTuple):
     """What became of one object. At least one side has it."""
 
-    kind: Kind
+    status: MatchStatus
     expected: Detection | None
     found: Detection | None
-    gaps: Differences | None = None
+    differences: Differences | None = None
 
     @property
     def label(self) -> str:
         return next(one.label for one in (self.expected, self.found) if one)
 
 
-def outcomes_of(expected: Answer, found: Answer, tolerance: Tolerance) -> list[Outcome]:
+def compare_predictions(
+    expected: Predictions, found: Predictions, tolerance: Tolerance
+) -> list[Outcome]:
     """An outcome for each object that either side has in the image."""
     a, b = ([one for one in side.detections if one.label != UNUSED] for side in (expected, found))
-    pairing = pair_up(a, b, tolerance)
-    outcomes = [_judge_extras(a[row], b[partner], tolerance) for row, partner in pairing.same]
+    matching = match_detections(a, b, tolerance)
+    outcomes = [_compare_extras(a[row], b[partner], tolerance) for row, partner in matching.same]
 
-    left_in_a = [a[row] for row in (*pairing.missing, *(row for row, _ in pairing.changed))]
-    left_in_b = [b[row] for row in (*pairing.extra, *(row for _, row in pairing.changed))]
-    tied_in_a = set(_near_ties(left_in_a, a, left_in_b, tolerance))
-    tied_in_b = set(_near_ties(left_in_b, b, left_in_a, tolerance))
-    cut_in_a, cut_in_b = _cut(expected, found, tolerance), _cut(found, expected, tolerance)
+    unmatched_in_a = [a[row] for row in (*matching.missing, *(row for row, _ in matching.changed))]
+    unmatched_in_b = [b[row] for row in (*matching.extra, *(row for _, row in matching.changed))]
+    tied_in_a = set(_near_ties(unmatched_in_a, a, unmatched_in_b, tolerance))
+    tied_in_b = set(_near_ties(unmatched_in_b, b, unmatched_in_a, tolerance))
+    cutoff_in_a, cutoff_in_b = (
+        _cutoff_score(expected, found, tolerance),
+        _cutoff_score(found, expected, tolerance),
+    )
 
-    def outcome(kind: Kind, first: Detection | None, second: Detection | None) -> Outcome:
-        if (not first or first.score <= cut_in_a) and (not second or second.score <= cut_in_b):
-            return Outcome(Kind.AT_THRESHOLD, first, second)
-        gaps = gaps_between(first, second) if first and second else None
+    def outcome(status: MatchStatus, first: Detection | None, second: Detection | None) -> Outcome:
+        if (not first or first.score <= cutoff_in_a) and (
+            not second or second.score <= cutoff_in_b
+        ):
+            return Outcome(MatchStatus.AT_THRESHOLD, first, second)
+        differences = measure_differences(first, second) if first and second else None
         is_tied = first in tied_in_a or second in tied_in_b
-        return Outcome(Kind.NEAR_TIE if is_tied else kind, first, second, gaps)
+        return Outcome(MatchStatus.NEAR_TIE if is_tied else status, first, second, differences)
 
-    outcomes += [outcome(Kind.CHANGED, a[row], b[partner]) for row, partner in pairing.changed]
-    outcomes += [outcome(Kind.MISSING, a[row], None) for row in pairing.missing]
-    outcomes += [outcome(Kind.EXTRA, None, b[row]) for row in pairing.extra]
+    outcomes += [
+        outcome(MatchStatus.CHANGED, a[row], b[partner]) for row, partner in matching.changed
+    ]
+    outcomes += [outcome(MatchStatus.MISSING, a[row], None) for row in matching.missing]
+    outcomes += [outcome(MatchStatus.EXTRA, None, b[row]) for row in matching.extra]
     return outcomes
 
 
-def _cut(side: Answer, other: Answer, tolerance: Tolerance) -> float:
+def _cutoff_score(side: Predictions, other: Predictions, tolerance: Tolerance) -> float:
     """The score up to which `other` may lack one of `side`'s objects, by rounding alone.
 
     Limits that differ between the sides excuse nothing, since they change the answers.
     """
-    cut = min(side.min_score, other.min_score)
+    cutoff = min(side.min_score, other.min_score)
     if len(side.detections) <= other.max_boxes == len(other.detections):
-        cut = min(one.score for one in other.detections)
-    return cut + tolerance.for_score(cut)
+        cutoff = min(one.score for one in other.detections)
+    return cutoff + tolerance.for_score(cutoff)
 
 
 def _near_ties(
-    unpaired: Sequence[Detection],
+    unmatched: Sequence[Detection],
     own_side: Sequence[Detection],
     rivals: Sequence[Detection],
     tolerance: Tolerance,
 ) -> Iterator[Detection]:
-    """The unpaired objects that the other side's NMS could have suppressed by a hair.
+    """The unmatched objects that the other side's NMS could have suppressed by a hair.
 
-    `rivals` are the other side's unpaired objects.
+    `rivals` are the other side's unmatched objects.
     """
-    unpaired_columns = Columns(unpaired)
+    unmatched_arrays = DetectionArrays(unmatched)
 
     def tie_width(score: float) -> float:
         # A tie among the proposals gives an object another proposal, and so a slightly other score.
@@ -102,35 +113,41 @@ def _near_ties(
         return max(tolerance.for_score(score), from_proposals)
 
     def won_a_tie(rival: Detection) -> bool:
-        is_tied = abs(unpaired_columns.scores - rival.score) <= tie_width(rival.score)
-        return bool((unpaired_columns.overlaps(rival)[is_tied] >= _NMS_THRESHOLDS[0]).any())
+        is_tied = abs(unmatched_arrays.scores - rival.score) <= tie_width(rival.score)
+        return bool((unmatched_arrays.ious(rival)[is_tied] >= _NMS_THRESHOLDS[0]).any())
 
-    winners = Columns([rival for rival in rivals if won_a_tie(rival)])
-    neighbours = Columns(own_side)
-    for one in unpaired:
+    winners = DetectionArrays([rival for rival in rivals if won_a_tie(rival)])
+    neighbours = DetectionArrays(own_side)
+    for one in unmatched:
         is_no_weaker = winners.scores >= one.score - tie_width(one.score)
-        lost_to_a_winner = (winners.overlaps(one)[is_no_weaker] >= _NMS_THRESHOLDS[0]).any()
-        with_stronger = neighbours.overlaps(one)[neighbours.scores > one.score]
+        lost_to_a_winner = (winners.ious(one)[is_no_weaker] >= _NMS_THRESHOLDS[0]).any()
+        with_stronger = neighbours.ious(one)[neighbours.scores > one.score]
         is_at_nms_threshold = (abs(with_stronger[:, None] - _NMS_THRESHOLDS) <= _IOU_ROUNDING).any()
         if lost_to_a_winner or is_at_nms_threshold:
             yield one
 
 
-def _judge_extras(expected: Detection, found: Detection, tolerance: Tolerance) -> Outcome:
+def _compare_extras(expected: Detection, found: Detection, tolerance: Tolerance) -> Outcome:
     """The outcome of a pair whose boxes and scores agree."""
-    gaps = gaps_between(expected, found)
+    differences = measure_differences(expected, found)
     sides = np.subtract(expected.box[2:], expected.box[:2])
-    faults_are_ties = []
-    if gaps.mask and gaps.mask.pixels > 1 and gaps.mask.iou < tolerance.mask_iou:
+    changes_are_ties = []
+    if (
+        differences.mask
+        and differences.mask.pixels > 1
+        and differences.mask.iou < tolerance.mask_iou
+    ):
         # torchvision truncates a box before it pastes the mask, which can move it by a pixel.
-        faults_are_ties.append(gaps.mask.pixels <= sides.sum())
-    if gaps.keypoints is not None:
+        changes_are_ties.append(differences.mask.pixels <= sides.sum())
+    if differences.keypoints is not None:
         max_offsets = np.maximum(tolerance.keypoint_pixels, tolerance.share_of_side * sides)
-        moved = gaps.keypoints[(gaps.keypoints[:, :2] > max_offsets).any(1)]
-        faults_are_ties += (moved[:, 2] <= _PEAK_ROUNDING).tolist()  # two peaks of one height
-        if (gaps.keypoints[:, 2] > max(_PEAK_ROUNDING, _LOGIT_PER_SCORE * tolerance.score)).any():
-            faults_are_ties.append(False)
-    kind = Kind.MATCHED
-    if faults_are_ties:
-        kind = Kind.NEAR_TIE if all(faults_are_ties) else Kind.CHANGED
-    return Outcome(kind, expected, found, gaps)
+        moved = differences.keypoints[(differences.keypoints[:, :2] > max_offsets).any(1)]
+        changes_are_ties += (moved[:, 2] <= _PEAK_ROUNDING).tolist()  # two peaks of one height
+        if (
+            differences.keypoints[:, 2] > max(_PEAK_ROUNDING, _LOGIT_PER_SCORE * tolerance.score)
+        ).any():
+            changes_are_ties.append(False)
+    status = MatchStatus.MATCHED
+    if changes_are_ties:
+        status = MatchStatus.NEAR_TIE if all(changes_are_ties) else MatchStatus.CHANGED
+    return Outcome(status, expected, found, differences)

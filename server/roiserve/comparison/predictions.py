@@ -14,7 +14,7 @@ UNUSED = ""
 """The label of a source's class that has no name, such as the gaps in COCO's ids."""
 
 
-class Answer(NamedTuple):
+class Predictions(NamedTuple):
     """One side's objects in one image, and the limits that it applied to them."""
 
     detections: Sequence[Detection]
@@ -22,7 +22,7 @@ class Answer(NamedTuple):
     max_boxes: int
 
     @classmethod
-    def of(cls, instances: Instances, size: Size, spec: ModelSpec) -> "Answer":
+    def from_instances(cls, instances: Instances, size: Size, spec: ModelSpec) -> "Predictions":
         """An engine's result, for an upright image of this size."""
         masks: list[Mask | None] = [None] * len(instances)
         if spec.mask_rule and MASKS in instances.extras:
@@ -39,12 +39,12 @@ class Answer(NamedTuple):
         ]
         return cls(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
-    def above(self, min_score: float) -> "Answer":
+    def above(self, min_score: float) -> "Predictions":
         """The answer that a higher threshold would have given."""
         kept = [one for one in self.detections if one.score >= min_score]
-        return Answer(kept, max(min_score, self.min_score), self.max_boxes)
+        return Predictions(kept, max(min_score, self.min_score), self.max_boxes)
 
-    def boxes_only(self) -> "Answer":
+    def boxes_only(self) -> "Predictions":
         bare = [replace(one, mask=None, keypoints=None) for one in self.detections]
         return self._replace(detections=bare)
 

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from roiserve.comparison.predictions import UNUSED, Answer
+from roiserve.comparison.predictions import UNUSED, Predictions
 from roiserve.core.errors import DataError
 from roiserve.core.masks import compress_runs
 from roiserve.spec import faults_of
@@ -46,7 +46,7 @@ class _Rle(_Record):
         return mask
 
 
-class CocoRow(_Record):
+class CocoResult(_Record):
     image_id: int | str
     category_id: int
     bbox: tuple[float, float, float, float]
@@ -96,7 +96,7 @@ class _Index(_Record):
 
 class _CocoFile(_Index):
     info: _Info = _Info()
-    annotations: list[CocoRow]
+    annotations: list[CocoResult]
 
 
 class _DetectRow(_Record):
@@ -121,7 +121,7 @@ class _DetectEntry(_Record):
 class Recording(NamedTuple):
     """One side's answers. An image that it failed on has none."""
 
-    answers: Mapping[Path, Answer]
+    answers: Mapping[Path, Predictions]
     guessed_min_score: float
     """The threshold that the file seems to be cut at, or 0 if it states its own."""
     numbering: str = ""
@@ -142,7 +142,7 @@ def read_recording(
             if annotations:
                 file.categories = _read_index(annotations).categories
             return _from_coco(file, file.image_ids(images, path), model)
-        rows = TypeAdapter(list[CocoRow]).validate_python(content)
+        rows = TypeAdapter(list[CocoResult]).validate_python(content)
         if annotations:
             index = _read_index(annotations)
             file = _CocoFile(images=[], categories=index.categories, annotations=rows)
@@ -173,15 +173,15 @@ def _from_detect(entries: Sequence[_DetectEntry], images: Sequence[Path], path: 
             f"it has the pages of {paged[0]}, and only single images can be compared. "
             f"`roiserve detect --coco-dataset` saves each page as one."
         )
-    files = [(entry.file, place) for place, entry in enumerate(entries)]
-    places = ids_by_file_name(files, images, path)
+    files = [(entry.file, index) for index, entry in enumerate(entries)]
+    entry_indices = ids_by_file_name(files, images, path)
     found = {
         image: [row.detection() for row in rows]
-        for image, place in places.items()
-        if (rows := entries[place].detections) is not None
+        for image, index in entry_indices.items()
+        if (rows := entries[index].detections) is not None
     }
     scores = [[row.score for row in entry.detections or ()] for entry in entries]
-    return _with_limits(found, _Info(), scores)
+    return _infer_limits(found, _Info(), scores)
 
 
 def _from_coco(file: _CocoFile, ids: Mapping[Path, int | str], model: Model | None) -> Recording:
@@ -194,7 +194,7 @@ def _from_coco(file: _CocoFile, ids: Mapping[Path, int | str], model: Model | No
         for image, image_id in ids.items()
     }
     scores = [[row.score for row in rows] for rows in by_image.values()]
-    recording = _with_limits(found, file.info, scores)
+    recording = _infer_limits(found, file.info, scores)
     if model or file.categories:
         return recording
     return recording._replace(numbering=f"as {file.info.framework or 'COCO results'} would")
@@ -234,7 +234,7 @@ def _first_class(framework: str | None) -> int:
     return 1 if framework == "torchvision" else 0
 
 
-def _with_limits(
+def _infer_limits(
     found: Mapping[Path, list[Detection]], info: _Info, scores: Sequence[Sequence[float]]
 ) -> Recording:
     """Guesses any limits that a file does not state, from the `scores` of all its images."""
@@ -242,5 +242,5 @@ def _with_limits(
     guess = next((one for one in _USUAL_MIN_SCORES if one <= lowest), 0.0)
     min_score = guess if info.min_score is None else info.min_score
     max_boxes = info.max_boxes or max([_USUAL_MAX_BOXES, *map(len, scores)])
-    answers = {image: Answer(one, min_score, max_boxes) for image, one in found.items()}
+    answers = {image: Predictions(one, min_score, max_boxes) for image, one in found.items()}
     return Recording(answers, guess if info.min_score is None else 0.0)

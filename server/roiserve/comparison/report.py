@@ -9,21 +9,21 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from roiserve.comparison import side_by_side
-from roiserve.comparison.outcomes import DIFFERENCES, Kind
-from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, Sheet
+from roiserve.comparison.outcomes import MISMATCHES, MatchStatus
+from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, SideBySide
 from roiserve.comparison.summary import Comparison, ImageOutcomes, LargestDifferences
 from roiserve.core.images import DecodeOptions
 from roiserve_client import Detection
 from roiserve_common.drawing import CaptionedBox
 from roiserve_common.terminal import printable
 
-_COLUMNS = (Kind.MATCHED, *DIFFERENCES, Kind.NEAR_TIE)
+_COLUMNS = (MatchStatus.MATCHED, *MISMATCHES, MatchStatus.NEAR_TIE)
 _MAX_CLASSES_TO_LIST, _MAX_IMAGES_TO_LIST = 30, 5
 
 
-def as_json(comparison: Comparison) -> dict[str, Any]:
-    def by_name(counts: Counter[Kind]) -> dict[str, int]:
-        return {kind.value: counts[kind] for kind in Kind}
+def report_json(comparison: Comparison) -> dict[str, Any]:
+    def by_name(counts: Counter[MatchStatus]) -> dict[str, int]:
+        return {status.value: counts[status] for status in MatchStatus}
 
     return {
         "agrees": comparison.agrees,
@@ -38,13 +38,13 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def as_lines(comparison: Comparison) -> Iterator[str]:
+def report_lines(comparison: Comparison) -> Iterator[str]:
     if comparison.objects:
         yield from _table(comparison)
         yield ""
     if comparison.largest.score is not None:
-        yield f"Largest differences: {describe_gaps(comparison.largest)}."
-    if count := comparison.counts[Kind.AT_THRESHOLD]:
+        yield f"Largest differences: {_describe_largest(comparison.largest)}."
+    if count := comparison.counts[MatchStatus.AT_THRESHOLD]:
         yield f"Not compared, since they are at the lowest score or the cap on boxes: {count:,}."
     for side, extras in (("A", comparison.only_expected), ("B", comparison.only_found)):
         if extras:
@@ -62,22 +62,22 @@ def _table(comparison: Comparison) -> Iterator[str]:
     """A row for each class, those with the most differences first."""
 
     def unmatched(label: str) -> int:
-        return sum(comparison.by_class[label][kind] for kind in _COLUMNS[1:])
+        return sum(comparison.by_class[label][status] for status in _COLUMNS[1:])
 
     labels = sorted(comparison.by_class, key=lambda label: (-unmatched(label), label))
     shown, others = labels[:_MAX_CLASSES_TO_LIST], labels[_MAX_CLASSES_TO_LIST:]
     rows = [(printable(label), comparison.by_class[label]) for label in shown]
     if others:
-        counts = sum((comparison.by_class[label] for label in others), Counter[Kind]())
+        counts = sum((comparison.by_class[label] for label in others), Counter[MatchStatus]())
         rows.append((f"({len(others)} more)", counts))
     rows.append(("(all)", comparison.counts))
     width = max(cell_len(name) for name, _ in rows)
-    yield "class".ljust(width) + "".join(f"{_in_words(kind):>10}" for kind in _COLUMNS)
+    yield "class".ljust(width) + "".join(f"{_in_words(status):>10}" for status in _COLUMNS)
     for name, counts in rows:
-        yield set_cell_size(name, width) + "".join(f"{counts[kind]:>10,}" for kind in _COLUMNS)
+        yield set_cell_size(name, width) + "".join(f"{counts[status]:>10,}" for status in _COLUMNS)
 
 
-def describe_gaps(largest: LargestDifferences) -> str:
+def _describe_largest(largest: LargestDifferences) -> str:
     parts = [f"{largest.score:.2g} in a score", f"{largest.box_pixels:.3g} pixels in a box"]
     if largest.mask_iou is not None:
         parts.append(f"a mask IoU of {largest.mask_iou:.4f}")
@@ -86,12 +86,14 @@ def describe_gaps(largest: LargestDifferences) -> str:
     return ", ".join(parts)
 
 
-def _describe_counts(counts: Counter[Kind]) -> str:
-    return ", ".join(f"{counts[kind]:,} {_in_words(kind)}" for kind in _COLUMNS if counts[kind])
+def _describe_counts(counts: Counter[MatchStatus]) -> str:
+    return ", ".join(
+        f"{counts[status]:,} {_in_words(status)}" for status in _COLUMNS if counts[status]
+    )
 
 
-def _in_words(kind: Kind) -> str:
-    return kind.value.replace("_", " ")
+def _in_words(status: MatchStatus) -> str:
+    return status.value.replace("_", " ")
 
 
 def _conclusion(comparison: Comparison) -> str:
@@ -104,22 +106,26 @@ def _conclusion(comparison: Comparison) -> str:
     if comparison.has_lost_extras:
         return "They differ: B lacks outputs that A has. If that is meant, pass --boxes-only."
     if comparison.agrees:
-        return f"They agree: {comparison.counts[Kind.MATCHED]:,} match, of {objects}."
+        return f"They agree: {comparison.counts[MatchStatus.MATCHED]:,} match, of {objects}."
     return f"They differ: {comparison.differences:,} are not the same, of {objects}."
 
 
 def draw_worst_images(comparison: Comparison, folder: Path, decode_options: DecodeOptions) -> None:
     """Draws the images that differ, with A on the left and B on the right."""
-    side_by_side.save_ranked((_sheet(one, decode_options) for one in comparison.worst), folder)
+    side_by_side.save_ranked(
+        (_side_by_side(one, decode_options) for one in comparison.worst), folder
+    )
 
 
-def _sheet(worst: ImageOutcomes, decode_options: DecodeOptions) -> Sheet:
-    def outlined(one: Detection, kind: Kind) -> CaptionedBox:
-        colour = WRONG if kind in DIFFERENCES else RIGHT if kind is Kind.MATCHED else IGNORED
+def _side_by_side(worst: ImageOutcomes, decode_options: DecodeOptions) -> SideBySide:
+    def captioned(one: Detection, status: MatchStatus) -> CaptionedBox:
+        colour = (
+            WRONG if status in MISMATCHES else RIGHT if status is MatchStatus.MATCHED else IGNORED
+        )
         return CaptionedBox(one.box, f"{one.label} {one.score:.3f}", colour)
 
-    in_a = [outlined(one.expected, one.kind) for one in worst.outcomes if one.expected]
-    in_b = [outlined(one.found, one.kind) for one in worst.outcomes if one.found]
-    return Sheet(
+    in_a = [captioned(one.expected, one.status) for one in worst.outcomes if one.expected]
+    in_b = [captioned(one.found, one.status) for one in worst.outcomes if one.found]
+    return SideBySide(
         worst.image, {"A": in_a, f"B: {_describe_counts(worst.counts)}": in_b}, decode_options
     )

@@ -15,11 +15,11 @@ from roiserve_common.drawing import CaptionedBox, draw_boxes
 RIGHT, WRONG, IGNORED = "#2ecc71", "#ff3b30", "#b0b0b0"
 _MIN_SIDE, _MAX_SIDE = 640, 2400
 _TITLE_HEIGHT, _GAP = 32, 8
-_MARK = b"Drawn by roiserve"
-_NAMES = "[0-9][0-9]-*.jpg"
+_JPEG_COMMENT = b"Drawn by roiserve"
+_FILE_PATTERN = "[0-9][0-9]-*.jpg"
 
 
-class Sheet(NamedTuple):
+class SideBySide(NamedTuple):
     image: Path
     panels: Mapping[str, Sequence[CaptionedBox]]
     """The boxes on the left and on the right, by title, in pixels of the upright image."""
@@ -29,30 +29,30 @@ class Sheet(NamedTuple):
 def prepare_folder(folder: Path) -> None:
     """Makes the folder, and checks that only an earlier run's drawings would be replaced."""
     folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.glob(_NAMES):
+    for path in folder.glob(_FILE_PATTERN):
         with path.open("rb") as file:
-            if _MARK not in file.read(256):
+            if _JPEG_COMMENT not in file.read(256):
                 raise DataError(f"--draw could overwrite {path}; name another folder")
 
 
-def save_ranked(sheets: Iterable[Sheet], folder: Path) -> None:
-    """Writes the sheets under their ranks, in place of an earlier run's."""
+def save_ranked(figures: Iterable[SideBySide], folder: Path) -> None:
+    """Writes the figures under their ranks, in place of an earlier run's."""
     prepare_folder(folder)
-    for earlier in folder.glob(_NAMES):
+    for earlier in folder.glob(_FILE_PATTERN):
         earlier.unlink()
-    for rank, sheet in enumerate(sheets, 1):
-        path = folder / f"{rank:02}-{sheet.image.stem[:60]}.jpg"
-        _draw(sheet).save(path, quality=90, comment=_MARK)
+    for rank, figure in enumerate(figures, 1):
+        path = folder / f"{rank:02}-{figure.image.stem[:60]}.jpg"
+        _draw(figure).save(path, quality=90, comment=_JPEG_COMMENT)
 
 
-def _draw(sheet: Sheet) -> Image.Image:
-    image = decode_whole(sheet.image.read_bytes(), sheet.decode_options)
+def _draw(figure: SideBySide) -> Image.Image:
+    image = decode_whole(figure.image.read_bytes(), figure.decode_options)
     longest = max(image.size)
     scale = min(max(longest, _MIN_SIDE), _MAX_SIDE) / longest
     width, height = (max(1, round(side * scale)) for side in image.size)
     image = image.resize((width, height))
     page = Image.new("RGB", (2 * width + _GAP, _TITLE_HEIGHT + height), "white")
-    for left, (title, boxes) in zip((0, width + _GAP), sheet.panels.items(), strict=True):
+    for left, (title, boxes) in zip((0, width + _GAP), figure.panels.items(), strict=True):
         scaled = [one._replace(box=Box(*(edge * scale for edge in one.box))) for one in boxes]
         wrong_first = sorted(scaled, key=lambda one: one.colour != WRONG)
         draw_boxes(panel := image.copy(), wrong_first)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from roiserve.comparison.differences import Differences
 from roiserve.comparison.matcher import Tolerance
-from roiserve.comparison.outcomes import DIFFERENCES, Kind, Outcome, outcomes_of
-from roiserve.comparison.predictions import Answer
+from roiserve.comparison.outcomes import MISMATCHES, MatchStatus, Outcome, compare_predictions
+from roiserve.comparison.predictions import Predictions
 
 EXACT = Tolerance()
 LOOSE = Tolerance(score=0.02, pixels=1, share_of_side=0.02, mask_iou=0.9, share_of_objects=0.05)
@@ -28,24 +28,26 @@ class LargestDifferences:
     """The least."""
     keypoint_pixels: float | None = None
 
-    def include(self, gaps: Differences) -> None:
-        self.score = max(self.score or 0, gaps.score)
-        self.box_pixels = max(self.box_pixels or 0, gaps.box)
-        if gaps.mask:
-            self.mask_iou = min(1.0 if self.mask_iou is None else self.mask_iou, gaps.mask.iou)
-        if gaps.keypoints is not None:
-            furthest = float(gaps.keypoints[:, :2].max())
+    def include(self, differences: Differences) -> None:
+        self.score = max(self.score or 0, differences.score)
+        self.box_pixels = max(self.box_pixels or 0, differences.box)
+        if differences.mask:
+            self.mask_iou = min(
+                1.0 if self.mask_iou is None else self.mask_iou, differences.mask.iou
+            )
+        if differences.keypoints is not None:
+            furthest = float(differences.keypoints[:, :2].max())
             self.keypoint_pixels = max(self.keypoint_pixels or 0, furthest)
 
 
 class ImageOutcomes(NamedTuple):
     image: Path
     outcomes: list[Outcome]
-    counts: Counter[Kind]
+    counts: Counter[MatchStatus]
 
     @property
     def severity(self) -> tuple[int, int]:
-        return sum(self.counts[kind] for kind in DIFFERENCES), self.counts[Kind.NEAR_TIE]
+        return sum(self.counts[status] for status in MISMATCHES), self.counts[MatchStatus.NEAR_TIE]
 
 
 class Comparison:
@@ -57,46 +59,46 @@ class Comparison:
         self.only_expected, self.only_found = set[str](), set[str]()
         """The extras that one side gives and the other does not."""
         self.images = 0
-        self.by_class = defaultdict[str, Counter[Kind]](Counter)
+        self.by_class = defaultdict[str, Counter[MatchStatus]](Counter)
         self.largest = LargestDifferences()
         self.worst: list[ImageOutcomes] = []
         self.unanswered: list[Path] = []
         """The images that only one side has an answer for."""
 
-    def add(self, image: Path, expected: Answer, found: Answer) -> None:
+    def add(self, image: Path, expected: Predictions, found: Predictions) -> None:
         self.images += 1
         if expected.detections and found.detections:
             self.only_expected |= expected.extras - found.extras
             self.only_found |= found.extras - expected.extras
-        outcomes = outcomes_of(expected, found, self.tolerance)
+        outcomes = compare_predictions(expected, found, self.tolerance)
         for outcome in outcomes:
-            self.by_class[outcome.label][outcome.kind] += 1
-            if outcome.gaps:
-                self.largest.include(outcome.gaps)
-        result = ImageOutcomes(image, outcomes, Counter(outcome.kind for outcome in outcomes))
+            self.by_class[outcome.label][outcome.status] += 1
+            if outcome.differences:
+                self.largest.include(outcome.differences)
+        result = ImageOutcomes(image, outcomes, Counter(outcome.status for outcome in outcomes))
         if any(result.severity):
             ranked = sorted([*self.worst, result], key=lambda one: one.severity, reverse=True)
             self.worst = ranked[:_MAX_WORST_IMAGES]
 
     @property
-    def counts(self) -> Counter[Kind]:
+    def counts(self) -> Counter[MatchStatus]:
         return sum(self.by_class.values(), Counter())
 
     @property
     def objects(self) -> int:
         """Those that could be compared, which leaves out any at a threshold."""
-        return self.counts.total() - self.counts[Kind.AT_THRESHOLD]
+        return self.counts.total() - self.counts[MatchStatus.AT_THRESHOLD]
 
     @property
     def has_too_many_ties(self) -> bool:
         """One moved box looks like a near tie. Many mean that the sides place boxes differently."""
-        ties, matched = self.counts[Kind.NEAR_TIE], self.counts[Kind.MATCHED]
+        ties, matched = self.counts[MatchStatus.NEAR_TIE], self.counts[MatchStatus.MATCHED]
         share = MAX_SHARE_OF_NEAR_TIES + self.tolerance.share_of_objects
         if ties > min(matched / 2, max(_TIES_BY_CHANCE, share * self.objects)):
             return True
         # Each class has its own box regression, so a rare one can be wrong alone.
         return any(
-            counts[Kind.NEAR_TIE] > max(_TIES_BY_CHANCE, counts[Kind.MATCHED] / 2)
+            counts[MatchStatus.NEAR_TIE] > max(_TIES_BY_CHANCE, counts[MatchStatus.MATCHED] / 2)
             for counts in self.by_class.values()
         )
 
@@ -106,8 +108,8 @@ class Comparison:
 
     @property
     def differences(self) -> int:
-        ties = self.counts[Kind.NEAR_TIE] if self.has_too_many_ties else 0
-        return ties + sum(self.counts[kind] for kind in DIFFERENCES)
+        ties = self.counts[MatchStatus.NEAR_TIE] if self.has_too_many_ties else 0
+        return ties + sum(self.counts[status] for status in MISMATCHES)
 
     @property
     def agrees(self) -> bool:

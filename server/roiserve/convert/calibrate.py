@@ -17,7 +17,7 @@ from roiserve.optimize.calibration import Calibration, measure, quantisable
 from roiserve.spec import ModelSpec
 from roiserve.store.calibration_file import LOWER_PRECISIONS, CalibrationFile, serialise
 from roiserve.store.folder import CALIBRATION_FILE, Model, load_model
-from roiserve.system.files import write_whole
+from roiserve_common.files import write_atomically
 from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def calibrate_folder(folder: Path, photos: Sequence[Path]) -> list[str]:
     else:
         report.append("A CPU will serve the model in fp32.")
     calibration = CalibrationFile(ranges, tuple(allowed))
-    write_whole(folder / CALIBRATION_FILE, serialise(calibration, model.spec, model.digest))
+    write_atomically(folder / CALIBRATION_FILE, serialise(calibration, model.spec, model.digest))
     return report
 
 

@@ -11,8 +11,8 @@ import torch
 
 from roiserve.comparison.differences import Differences
 from roiserve.comparison.matcher import Tolerance
-from roiserve.comparison.outcomes import Kind, outcomes_of
-from roiserve.comparison.predictions import Answer
+from roiserve.comparison.outcomes import MatchStatus, compare_predictions
+from roiserve.comparison.predictions import Predictions
 from roiserve.core.images import DecodedImage, RowLimit
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
@@ -58,7 +58,7 @@ class Drift(NamedTuple):
 @torch.inference_mode()
 def answers_in(
     precision: str, model: Model, ranges: Calibration, images: Sequence[DecodedImage]
-) -> list[Answer]:
+) -> list[Predictions]:
     """What a CPU would serve for each image."""
     detector = copy.deepcopy(model.detector)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -68,23 +68,31 @@ def answers_in(
     for image in track_progress(images, len(images), f"Running in {precision}"):
         batch = batching([image])._replace(row_limits=torch.tensor([BEST_ROWS]))
         (found,) = detector(batch).instances([image], model.spec.labels)
-        best = Answer.of(found[:_ROWS_WITH_MASKS], image.original, model.spec)
-        others = Answer.of(replace(found[_ROWS_WITH_MASKS:], extras={}), image.original, model.spec)
+        best = Predictions.from_instances(found[:_ROWS_WITH_MASKS], image.original, model.spec)
+        others = Predictions.from_instances(
+            replace(found[_ROWS_WITH_MASKS:], extras={}), image.original, model.spec
+        )
         answers.append(best._replace(detections=[*best.detections, *others.detections]))
     return answers
 
 
-def drift_between(exact: Sequence[Answer], rounded: Sequence[Answer]) -> Drift:
+def drift_between(exact: Sequence[Predictions], rounded: Sequence[Predictions]) -> Drift:
     """Compares the objects that score 0.3 or more, or the best 50 if there are fewer of those."""
     scores = sorted((x.score for answer in exact for x in answer.detections), reverse=True)
     min_score = min([_CONFIDENT_SCORE, *scores[:_OBJECTS_WANTED]])
     outcomes = [
         outcome
         for a, b in zip(exact, rounded, strict=True)
-        for outcome in outcomes_of(a.above(min_score), b.above(min_score), _STILL_THE_SAME_OBJECT)
-        if outcome.kind is not Kind.AT_THRESHOLD
+        for outcome in compare_predictions(
+            a.above(min_score), b.above(min_score), _STILL_THE_SAME_OBJECT
+        )
+        if outcome.status is not MatchStatus.AT_THRESHOLD
     ]
-    kinds = Counter(outcome.kind for outcome in outcomes)
+    kinds = Counter(outcome.status for outcome in outcomes)
     # A box that has simply moved looks like a near tie, so only a few of those are believed.
-    kept = kinds[Kind.MATCHED] + min(kinds[Kind.NEAR_TIE], int(_MAX_SHARE_OF_TIES * len(outcomes)))
-    return Drift(len(outcomes), kept, [outcome.gaps for outcome in outcomes if outcome.gaps])
+    kept = kinds[MatchStatus.MATCHED] + min(
+        kinds[MatchStatus.NEAR_TIE], int(_MAX_SHARE_OF_TIES * len(outcomes))
+    )
+    return Drift(
+        len(outcomes), kept, [outcome.differences for outcome in outcomes if outcome.differences]
+    )

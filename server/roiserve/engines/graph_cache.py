@@ -11,7 +11,8 @@ from roiserve.convert import export
 from roiserve.convert.export import export_apart, settings_digest
 from roiserve.core.errors import ModelError
 from roiserve.store.folder import ModelFolder, open_folder, read_with_digest
-from roiserve.system.files import cache_folder, source_digest, write_whole
+from roiserve.system.files import cache_folder, source_digest
+from roiserve_common.files import write_atomically
 
 _log = logging.getLogger(__name__)
 _MAX_GRAPHS = 16
@@ -34,7 +35,7 @@ def exported_graph(folder: ModelFolder) -> bytes:
         key_now = _key(open_folder(str(folder.path)))
         if key_now == path.name:  # otherwise the files changed during the export
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, hashlib.sha256(graph).digest() + graph)
+            write_atomically(path, hashlib.sha256(graph).digest() + graph)
             newest_last = sorted(path.parent.glob("[!.]*"), key=lambda one: one.stat().st_mtime)
             for old in newest_last[:-_MAX_GRAPHS]:
                 old.unlink()

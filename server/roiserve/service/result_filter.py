@@ -16,8 +16,8 @@ from roiserve.core.requests import Options
 from roiserve.images.tiles import MAX_TILE, MIN_TILE
 from roiserve.spec import ModelSpec
 from roiserve_common.bands import parse_bands, parse_range
+from roiserve_common.thresholds import DEFAULT_MIN_SCORE
 
-DEFAULT_MIN_SCORE = 0.5
 MAX_TILED_BOXES = 10_000
 
 

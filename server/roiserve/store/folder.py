@@ -20,8 +20,8 @@ from roiserve.store import calibration_file
 from roiserve.store.calibration_file import CalibrationFile
 from roiserve.store.checksums import load_tensors, save_tensors
 from roiserve.store.hub import load_backbone
-from roiserve.system.files import write_whole
 from roiserve.system.parsers import parse_json, read_small
+from roiserve_common.files import write_atomically
 
 _log = logging.getLogger(__name__)
 SPEC_FILE = "model.json"
@@ -134,12 +134,12 @@ def save_model(path: Path, spec: ModelSpec, detector: Detector) -> None:
         name: (value.half() if _hub_trunk(spec) else value).cpu().contiguous()
         for name, value in _stored_weights(spec, detector).items()
     }
-    write_whole(ModelFolder(path, spec).weights, save_tensors(weights))
+    write_atomically(ModelFolder(path, spec).weights, save_tensors(weights))
     save_spec(path, spec)
 
 
 def save_spec(path: Path, spec: ModelSpec) -> None:
-    write_whole(path / SPEC_FILE, f"{spec.to_json()}\n".encode())
+    write_atomically(path / SPEC_FILE, f"{spec.to_json()}\n".encode())
 
 
 def _stored_weights(spec: ModelSpec, detector: Detector) -> dict[str, Tensor]:

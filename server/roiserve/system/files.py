@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from uuid import NAMESPACE_URL, uuid4, uuid5
+from uuid import NAMESPACE_URL, uuid5
 
 from roiserve.core.errors import RoiserveError
 
@@ -21,19 +21,6 @@ def cache_folder() -> Path:
     """Where we keep what can be made again."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - it cannot raise
     return Path(cache, "roiserve")
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Writes a file atomically: afterwards it holds all of `data`, or what it held before."""
-    partial = path.with_name(f".{uuid4().hex}{_PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

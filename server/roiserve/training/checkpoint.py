@@ -8,7 +8,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from roiserve.core.errors import DataError
-from roiserve.system.files import write_whole
+from roiserve_common.files import write_atomically
 
 _FORMAT_VERSION = "1"
 _IF_ABSENT = {
@@ -33,7 +33,7 @@ class Checkpoint:
 
     def save(self, state: Mapping[str, Tensor], steps_done: int) -> None:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
-        write_whole(self.path, save(tensors, self._settings | {"steps_done": str(steps_done)}))
+        write_atomically(self.path, save(tensors, self._settings | {"steps_done": str(steps_done)}))
 
     def restore(self, state: Mapping[str, Tensor]) -> int:
         """Fills the tensors of `state`, if there is a checkpoint. Returns the steps done."""

@@ -16,8 +16,8 @@ from roiserve.core.errors import DataError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.collate import Collator
-from roiserve.system.files import write_whole
 from roiserve.training.augmentation import View
+from roiserve_common.files import write_atomically
 
 _LEVELS = ("c3", "c4", "c5")
 _BYTES_PER_PIXEL = 512 / 8**2 + 1024 / 16**2 + 2048 / 32**2
@@ -76,7 +76,7 @@ class FeatureCache:
             step = cells.amax((0, 1, 2)).clamp_(min=1e-12) / 255
             stored[name] = cells.div_(step).round_().to(torch.uint8).contiguous()
             stored[f"{name}.step"] = step
-        write_whole(self._path(view), save(stored))
+        write_atomically(self._path(view), save(stored))
 
     def load(self, view: View) -> list[Tensor]:
         path = self._path(view)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, Sheet, save_ranked
+from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, SideBySide, save_ranked
 from roiserve.core.instances import Detection
 from roiserve.training.datasets import LabelledImage
 from roiserve.training.voc_eval import Verdict, judge
@@ -56,7 +56,7 @@ def _review(image: LabelledImage, kept: list[Detection]) -> _Review:
     return _Review(image, verdicts, counted - {verdict.match for verdict in verdicts})
 
 
-def _sheet(review: _Review) -> Sheet:
+def _sheet(review: _Review) -> SideBySide:
     image = review.image
     colours = np.where(image.difficult | image.crowd, IGNORED, RIGHT)
     colours[list(review.missed)] = WRONG
@@ -72,4 +72,4 @@ def _sheet(review: _Review) -> Sheet:
         f"Labels: {len(review.missed)} missed": labels,
         f"Predictions: {review.false_positives} false": predictions,
     }
-    return Sheet(image.path, panels, image.decode_options)
+    return SideBySide(image.path, panels, image.decode_options)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_masks
 
-from roiserve.comparison.differences import gaps_between
-from roiserve.comparison.predictions import UNUSED, Answer
+from roiserve.comparison.differences import measure_differences
+from roiserve.comparison.predictions import UNUSED, Predictions
 from roiserve.comparison.summary import EXACT, LOOSE, Comparison
 from roiserve.convert.precision_check import drift_between
 from roiserve_client import Box, Detection, Keypoint, Mask
@@ -25,7 +25,9 @@ def crowd(count):
 
 def compared(a, b, limits=(0.05, 1000), other_limits=None, tolerance=EXACT):
     comparison = Comparison(tolerance)
-    comparison.add(Path("photo.jpg"), Answer(a, *limits), Answer(b, *other_limits or limits))
+    comparison.add(
+        Path("photo.jpg"), Predictions(a, *limits), Predictions(b, *other_limits or limits)
+    )
     return comparison
 
 
@@ -116,7 +118,7 @@ def test_lost_masks_are_a_difference_and_gained_ones_are_not():
 @pytest.mark.parametrize(("shift", "is_acceptable"), [(5, True), (30, False), (50, False)])
 def test_a_precision_that_moves_every_box_far_is_not_acceptable(shift, is_acceptable):
     moved = [replace(x, box=Box(*np.add(x.box, [shift, 0] * 2).tolist())) for x in crowd(60)]
-    drift = drift_between([Answer(crowd(60), 0.05, 100)], [Answer(moved, 0.05, 100)])
+    drift = drift_between([Predictions(crowd(60), 0.05, 100)], [Predictions(moved, 0.05, 100)])
     assert drift.is_acceptable == is_acceptable
 
 
@@ -150,7 +152,7 @@ def test_mask_overlap_is_pycocotools():
     for _ in range(100):
         shape = random.integers(1, 12, 2)
         a, b = (mask_of(random.random(shape) < random.choice([0.1, 0.5, 1])) for _ in range(2))
-        gap = gaps_between(cat(mask=a), cat(mask=b)).mask
+        gap = measure_differences(cat(mask=a), cat(mask=b)).mask
         both, either = (
             coco_masks.area(coco_masks.merge([a.rle, b.rle], intersect=x)) for x in (True, False)
         )

@@ -14,13 +14,12 @@ from roiserve_client._maps.overview import Overview, fitted
 from roiserve_client._rasters.raster import Raster, Track, Window
 from roiserve_client.results import Model, Result
 from roiserve_common.errors import invalid
-from roiserve_common.thresholds import OTHER_CLASSES
+from roiserve_common.thresholds import DEFAULT_MIN_SCORE, OTHER_CLASSES
 from roiserve_common.tiles import MIN_TILE, tile_shape, tile_starts
 
 _MAX_TILE = 4096
 _MIN_SENT_SIDE = 2048  # a larger image is shrunk to this, or to the model's input if that is more
 _CALLS_IN_FLIGHT = 8
-_DEFAULT_MIN_SCORE = 0.5
 _WEAKEST_PART = 0.1  # of the threshold: a weak box may be a part of a strong object
 _AS_RENDERED = {"tile": 0, "page": None, "bands": (1, 2, 3), "range": (0, 255), "max_boxes": None}
 
@@ -38,9 +37,13 @@ class RasterDetector:
             limits = f"0, or from {MIN_TILE} to {_MAX_TILE:,}"
             raise invalid(f"for a map, --tile must be {limits}, not {self._tile}")
 
-        asked = {OTHER_CLASSES: max(_DEFAULT_MIN_SCORE, model.min_score), **settings["min_score"]}
-        self._min_scores = {name: asked.get(name, asked[OTHER_CLASSES]) for name in model.labels}
-        lowered = {name: self._lowered(threshold) for name, threshold in asked.items()}
+        thresholds = {
+            OTHER_CLASSES: max(DEFAULT_MIN_SCORE, model.min_score),
+            **settings["min_score"],
+        }
+        default = thresholds[OTHER_CLASSES]
+        self._min_scores = {name: thresholds.get(name, default) for name in model.labels}
+        lowered = {name: self._lowered(threshold) for name, threshold in thresholds.items()}
         self._settings: dict[str, Any] = {**settings, **_AS_RENDERED, "min_score": lowered}
 
     def detect(self, raster: Raster, track: Track) -> Result:

@@ -17,8 +17,9 @@ from roiserve.engines.engine import Engine
 from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.cpu import CpuEngine
 from roiserve.store.folder import ModelFolder
-from roiserve.system.files import cache_folder, source_digest, write_whole
+from roiserve.system.files import cache_folder, source_digest
 from roiserve.system.resources import cpu_model
+from roiserve_common.files import write_atomically
 
 _log = logging.getLogger(__name__)
 _RECORD = TypeAdapter(dict[str, float])
@@ -40,7 +41,9 @@ def fastest_on_cpu(folder: ModelFolder, plans: Sequence[Plan]) -> Plan:
         seconds = _time_plans(folder, plans)
         with suppress(OSError):
             record.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(record, _RECORD.dump_json({str(plan): seconds[plan] for plan in plans}))
+            write_atomically(
+                record, _RECORD.dump_json({str(plan): seconds[plan] for plan in plans})
+            )
     for plan in plans:
         _log.info("%s takes %.0f ms an image by %s", folder.name, 1000 * seconds[plan], plan)
     return min(plans, key=seconds.__getitem__)

@@ -30,7 +30,8 @@ from roiserve.engines.hardware import release_memory
 from roiserve.engines.memory import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.store.folder import ModelFolder
-from roiserve.system.files import cache_folder, source_digest, write_whole
+from roiserve.system.files import cache_folder, source_digest
+from roiserve_common.files import write_atomically
 from roiserve_ops.serving import build
 
 _log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def proven_plan(
         if verdict.is_lasting:
             with suppress(OSError):
                 record.parent.mkdir(parents=True, exist_ok=True)
-                write_whole(record, _RECORD.dump_json(verdict))
+                write_atomically(record, _RECORD.dump_json(verdict))
     for line in verdict.timings:
         _log.info("%s in %s", name, line)
     for line in verdict.warnings:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from roiserve.comparison.matcher import Tolerance, pair_up
+from roiserve.comparison.matcher import Tolerance, match_detections
 from roiserve.core.instances import KEYPOINTS, Instances
 
 MIN_SCORE = 1e-9
@@ -21,7 +21,7 @@ _MIN_AGREEING_SHARE = 0.75
 
 def disagreement(expected: Instances, found: Instances) -> str | None:
     """How the best objects of the two answers differ, in words, or None if they agree."""
-    same = pair_up(expected, found, _TOLERANCE).same
+    same = match_detections(expected, found, _TOLERANCE).same
     for side, instances in enumerate((expected, found)):
         paired_rows = {pair[side] for pair in same}
         is_clear_of_threshold = instances.scores[:_BOXES_TO_COMPARE] > 2 * MIN_SCORE

@@ -16,8 +16,8 @@ from torchvision.models.detection import (
 )
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
-from roiserve.comparison.predictions import UNUSED, Answer
-from roiserve.comparison.recordings import CocoRow
+from roiserve.comparison.predictions import UNUSED, Predictions
+from roiserve.comparison.recordings import CocoResult
 from roiserve.convert.importers.rcnn.infer_spec import FIRST_STAGE, STEM, class_count, is_grey
 from roiserve.convert.importers.rcnn.layouts import Layout
 from roiserve.convert.importers.recorder import run_torchvision
@@ -29,13 +29,13 @@ from roiserve.spec.imported import Pooling
 _Norm = Callable[[int], nn.Module] | None
 
 
-def torchvisions_answer(model: FasterRCNN, image: Image.Image, spec: ImportedSpec) -> Answer:
+def torchvisions_answer(model: FasterRCNN, image: Image.Image, spec: ImportedSpec) -> Predictions:
     """The model's own result, under the spec's labels."""
     numbers = spec.coco_ids if spec.roi_head.unused_classes else range(1, len(spec.labels) + 1)
     names = dict(zip(numbers, spec.labels, strict=True))
-    rows = [CocoRow(image_id=0, **one) for one in run_torchvision(model, image)]
+    rows = [CocoResult(image_id=0, **one) for one in run_torchvision(model, image)]
     detections = [row.detection(names.get(row.category_id, UNUSED)) for row in rows]
-    return Answer(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
+    return Predictions(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
 
 def rebuild(spec: ImportedSpec, layout: Layout, epsilon: float) -> FasterRCNN:
