@@ -14,9 +14,9 @@ from benchmarks.timing import describe
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoder import decode_file
-from roiserve.models.layers.conv import Conv, Int8
+from roiserve.models.layers.conv import Conv, Int8Mode
 from roiserve.models.preprocessing.collate import Collator, with_row_limits
-from roiserve.optimize.calibration import Statistics
+from roiserve.optimize.calibration import ActivationStatistics
 from roiserve.optimize.int8 import Int8Conv
 from roiserve.optimize.onednn import OneDnnConv
 from roiserve.store.folder import load_model
@@ -41,11 +41,14 @@ def _products_by_stage(model: str, photo: Path) -> Counter[str]:
 
 def _peak_products_per_second(precision: str) -> float:
     """oneDNN's best rate on a large direct convolution, which is close to the hardware's."""
-    conv, unit = Conv(256, 256, 3, int8=Int8.INPUT), torch.tensor([0.0, 1.0])
+    conv, unit = Conv(256, 256, 3, int8=Int8Mode.INPUT), torch.tensor([0.0, 1.0])
     input = torch.rand(1, 256, 64, 96).contiguous(memory_format=torch.channels_last)
     layer: nn.Module = OneDnnConv(conv)
     if precision == "int8":
-        layer, input = Int8Conv(conv, Statistics(unit, unit, torch.zeros(256))), input.byte()
+        layer, input = (
+            Int8Conv(conv, ActivationStatistics(unit, unit, torch.zeros(256))),
+            input.byte(),
+        )
     times = []
     for _ in range(30):
         started = time.perf_counter()

@@ -26,7 +26,7 @@ from roiserve.convert.importers.darknet.importer import from_darknet
 from roiserve.convert.importers.dpm import star_model
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.spec import BackboneSource
-from roiserve.spec.two_stage import LightMasks
+from roiserve.spec.two_stage import LightMaskHeadSpec
 from roiserve.store.folder import save_model
 from roiserve.training.recipe import default_spec, output_layers, untrained_detector
 from testing.darknet import SHORTCUTS_CFG, write_weights, yolov3_cfg
@@ -176,7 +176,7 @@ def write_small(folder, kind, backbone):
         case "dpm":
             write_dpm(folder)
         case "light-masks":
-            changes = {"format_version": 2, "mask_head": LightMasks(threshold=0.5)}
+            changes = {"format_version": 2, "mask_head": LightMaskHeadSpec(threshold=0.5)}
             write_model(folder, small_spec(backbone).model_copy(update=changes))
         case _:
             write_model(folder, small_spec(backbone, family=kind))

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from roiserve.core.errors import RequestError
 from roiserve.core.requests import Options
-from roiserve.spec import faults_of
+from roiserve.spec import describe_validation_error
 from roiserve_common.proto import messages
 from roiserve_common.thresholds import parse_min_scores, split_min_scores
 
@@ -65,4 +65,4 @@ def read_options(given: Mapping[str, Any]) -> Options:
     try:
         return _OPTIONS.validate_python({"class_min_scores": {}, **fields})
     except ValidationError as error:
-        raise RequestError(faults_of(error)) from None
+        raise RequestError(describe_validation_error(error)) from None

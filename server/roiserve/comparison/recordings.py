@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from roiserve.comparison.predictions import UNUSED, Predictions
 from roiserve.core.errors import DataError
 from roiserve.core.masks import compress_runs
-from roiserve.spec import faults_of
+from roiserve.spec import describe_validation_error
 from roiserve.system.parsers import parse_json
 from roiserve_client import Box, Detection, Keypoint, Mask, Model
 from roiserve_common.image_ids import ids_by_file_name, ids_from_names
@@ -152,7 +152,9 @@ def read_recording(
             raise ValueError(f"its image ids are not the photos' names. {_PASS_ANNOTATIONS}")
         return _from_coco(_CocoFile(images=[], annotations=rows), ids, model)
     except ValidationError as error:
-        raise DataError(f"{path} is not a file of recorded answers. {faults_of(error)}") from None
+        raise DataError(
+            f"{path} is not a file of recorded answers. {describe_validation_error(error)}"
+        ) from None
     except (OSError, ValueError, TypeError) as error:
         raise DataError(f"cannot use {path} as recorded answers: {error}") from None
 
@@ -161,7 +163,9 @@ def _read_index(path: Path) -> _Index:
     try:
         return _Index.model_validate(parse_json(path.read_bytes()))
     except ValidationError as error:
-        raise DataError(f"{path} is not a COCO data set. {faults_of(error)}") from None
+        raise DataError(
+            f"{path} is not a COCO data set. {describe_validation_error(error)}"
+        ) from None
     except (OSError, ValueError) as error:
         raise DataError(f"cannot read {path}: {error}") from None
 

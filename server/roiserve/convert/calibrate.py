@@ -13,7 +13,7 @@ from roiserve.images.decoder import decode, decode_crop, decode_whole
 from roiserve.images.tiles import tile_grid
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import runs_on_this_cpu
-from roiserve.optimize.calibration import Calibration, measure, quantisable
+from roiserve.optimize.calibration import Calibration, collect_statistics, quantisable_convolutions
 from roiserve.spec import ModelSpec
 from roiserve.store.calibration_file import LOWER_PRECISIONS, CalibrationFile, serialise
 from roiserve.store.folder import CALIBRATION_FILE, Model, load_model
@@ -32,7 +32,7 @@ def calibrate_folder(folder: Path, photos: Sequence[Path]) -> list[str]:
         raise ModelError(f"a {model.spec.family} model runs in fp32 only, so has no calibration")
     _log.info("Calibrating on %d photos", min(len(photos), _MAX_IMAGES))
     images = _sample(photos, model.spec)
-    ranges = _measure_ranges(model, images) if quantisable(model.detector) else {}
+    ranges = _measure_ranges(model, images) if quantisable_convolutions(model.detector) else {}
 
     exact = answers_in("fp32", model, ranges, images)
     allowed, report = [], []
@@ -60,7 +60,7 @@ def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration
         for image in track_progress(images, len(images), "Measuring ranges")
     )
     model.detector.eval().to(memory_format=torch.channels_last)
-    return measure(model.detector, batches)
+    return collect_statistics(model.detector, batches)
 
 
 def _sample(photos: Sequence[Path], spec: ModelSpec) -> list[DecodedImage]:

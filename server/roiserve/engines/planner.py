@@ -10,7 +10,7 @@ from roiserve.engines.memory import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.models.families import FAMILIES
 from roiserve.optimize import runs_on_this_cpu
-from roiserve.optimize.calibration import quantisable
+from roiserve.optimize.calibration import quantisable_convolutions
 from roiserve.optimize.int8 import has_int8
 from roiserve.optimize.onednn import has_onednn
 from roiserve.store.folder import CALIBRATION_FILE, Model, ModelFolder
@@ -77,7 +77,7 @@ def _require_precision(
         raise ModelError("fp16 needs a CUDA device: on a CPU, use fp32, bf16 or int8")
     if precision != "int8":
         return
-    if not quantisable(load().detector):
+    if not quantisable_convolutions(load().detector):
         raise ModelError(f"a {family} model has no int8 form")
     if device.type != "cpu" or not has_int8():
         raise ModelError("int8 runs only on an x86 CPU: pass --device cpu, or another --precision")

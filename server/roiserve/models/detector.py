@@ -30,7 +30,7 @@ class ImageBatch(NamedTuple):
     """float32 [N, 2]: each image's `RowLimit`. With None, no shape inside depends on the data."""
 
 
-class Frames(Protocol):
+class ResizedImage(Protocol):
     """An image's size as it came, and as the model saw it."""
 
     @property
@@ -93,7 +93,9 @@ class Detections(NamedTuple):
             boxes.unflatten(1, (rows, 4)), scores, labels.long(), counts[:, 0].long(), by_name
         )
 
-    def instances(self, images: Sequence[Frames], class_names: Sequence[str]) -> list[Instances]:
+    def instances(
+        self, images: Sequence[ResizedImage], class_names: Sequence[str]
+    ) -> list[Instances]:
         """Each image's real rows, scaled to its original size. The tensors must be on the host."""
         boxes, scores, labels = self.boxes.numpy(), self.scores.numpy(), self.labels.numpy()
         extras = {name: values.numpy() for name, values in self.extras.items()}
@@ -111,7 +113,7 @@ class Detections(NamedTuple):
         return results
 
 
-def _scale_to_original(points: NDArray[np.float32], image: Frames) -> None:
+def _scale_to_original(points: NDArray[np.float32], image: ResizedImage) -> None:
     """Scales x and y [..., 2] in place. Dividing first keeps a point on an edge exactly there."""
     points[...] = points / image.resized[::-1] * image.original[::-1]
 

@@ -8,25 +8,24 @@ import torch
 from torch import nn
 
 from roiserve.core.errors import ModelError
-from roiserve.models.backbones.fpn import FeaturePyramidNetwork
-from roiserve.models.backbones.mobilenet import MobileNet
-from roiserve.models.backbones.neck import MaskNeck, Neck
+from roiserve.models.backbones import registry as backbones
+from roiserve.models.backbones.base import Backbone
 from roiserve.models.backbones.resnet import ResNet
+from roiserve.models.backbones.single_level_neck import MaskNeck, SingleLevelNeck
 from roiserve.models.detector import Detector
 from roiserve.models.dpm.detector import PartDetector
-from roiserve.models.two_stage.box_heads.base import RefiningHead
+from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.box_heads.cascade import CascadeHead
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.models.two_stage.box_heads.light_head import LightHead
 from roiserve.models.two_stage.box_heads.rfcn import DeformableHead, PositionSensitiveHead
-from roiserve.models.two_stage.conventions import CONVENTIONS
-from roiserve.models.two_stage.detector import Backbone, Suppression, TwoStageDetector
-from roiserve.models.two_stage.fpn_rpn import PyramidProposalNetwork
+from roiserve.models.two_stage.detector import NonMaxSuppression, TwoStageDetector
+from roiserve.models.two_stage.fpn_rpn import PyramidRpn
 from roiserve.models.two_stage.instance_heads import InstanceHead
 from roiserve.models.two_stage.instance_heads.keypoints import KeypointHead
 from roiserve.models.two_stage.instance_heads.light_masks import LightMaskHead
 from roiserve.models.two_stage.instance_heads.masks import MaskHead
-from roiserve.models.two_stage.rpn import ProposalNetwork
+from roiserve.models.two_stage.rpn import SingleLevelRpn
 from roiserve.models.yolo.detector import YoloDetector
 from roiserve.spec import (
     BackboneSource,
@@ -34,15 +33,15 @@ from roiserve.spec import (
     DpmSpec,
     ImportedSpec,
     ModelSpec,
-    PyramidBackbone,
     TrainedFamily,
     TrainedSpec,
 )
+from roiserve.spec.imported import PoolerSpec
 
 _Spec = TypeVar("_Spec", bound=ModelSpec)
 _CANDIDATES_PER_BOX = 20
 _MAX_CANDIDATES = 20_000
-_BOX_HEADS: dict[TrainedFamily, Callable[[int, int, int], RefiningHead]] = {
+_BOX_HEADS: dict[TrainedFamily, Callable[[int, int, int], RefineThenClassifyHead]] = {
     "rfcn": PositionSensitiveHead,
     "deformable-rfcn": DeformableHead,
     "faster-rcnn": LightHead,
@@ -54,44 +53,53 @@ def build_trained(spec: TrainedSpec, trunk: ResNet | None = None) -> TwoStageDet
     if trunk is None:
         with torch.device("meta" if spec.backbone else "cpu"):
             trunk = ResNet()
+    neck = (MaskNeck if spec.mask_head else SingleLevelNeck)(trunk.maps)
     return TwoStageDetector(
-        backbone=Backbone(trunk, MaskNeck() if spec.mask_head else Neck()),
-        proposals=ProposalNetwork(Neck.WIDTH, Neck.STRIDE, spec.proposals),
-        roi_head=_BOX_HEADS[spec.family](Neck.WIDTH, Neck.STRIDE, len(spec.labels)),
-        suppression=Suppression(spec.thresholds, _CANDIDATES_PER_BOX * spec.thresholds.max_boxes),
+        backbone=Backbone(trunk, neck),
+        proposals=SingleLevelRpn(neck.WIDTH, neck.STRIDE, spec.proposals),
+        roi_head=_BOX_HEADS[spec.family](neck.WIDTH, neck.STRIDE, len(spec.labels)),
+        suppression=NonMaxSuppression(
+            spec.thresholds, _CANDIDATES_PER_BOX * spec.thresholds.max_boxes
+        ),
         instance_heads=[LightMaskHead(len(spec.labels))] if spec.mask_head else [],
     )
 
 
 def build_imported(spec: ImportedSpec, exported: nn.Module | None = None) -> TwoStageDetector:
     """An R-CNN as another framework trained it. `exported` is a backbone that we do not build."""
-    is_cascade = bool(spec.roi_head.later_delta_weights)
+    maps = backbones.output_maps(spec.backbone)
+    if exported:
+        backbone = Backbone(exported, nn.Identity())
+    else:
+        backbone = backbones.build_backbone(spec.backbone)
+    if spec.roi_head.later_delta_weights:
+        box_head: nn.Module = CascadeHead(spec, maps)
+    else:
+        box_head = PyramidBoxHead(spec, maps, spec.roi_head.delta_weights)
     instance_heads: list[InstanceHead] = []
     if spec.mask_head:
-        instance_heads.append(MaskHead(spec, spec.mask_head))
+        instance_heads.append(MaskHead(spec, spec.mask_head, maps))
     if spec.keypoint_head:
-        instance_heads.append(KeypointHead(spec, spec.keypoint_head))
+        instance_heads.append(KeypointHead(spec, spec.keypoint_head, maps))
     # The sources suppress all that pass `min_score`. At 0.05, a proposal has at most 20 of those.
-    min_side = CONVENTIONS[spec.origin].min_side_after_nms
+    min_side = spec.conventions.min_side_after_nms
     return TwoStageDetector(
-        backbone=Backbone(exported, nn.Identity()) if exported else _build_pyramid(spec.backbone),
-        proposals=PyramidProposalNetwork(spec),
-        roi_head=CascadeHead(spec)
-        if is_cascade
-        else PyramidBoxHead(spec, spec.roi_head.delta_weights),
-        suppression=Suppression(spec.thresholds, _MAX_CANDIDATES, min_side),
+        backbone=backbone,
+        proposals=PyramidRpn(spec, maps),
+        roi_head=box_head,
+        suppression=NonMaxSuppression(spec.thresholds, _MAX_CANDIDATES, min_side),
         instance_heads=instance_heads,
     )
 
 
-def _build_pyramid(settings: PyramidBackbone) -> Backbone:
-    if settings.trunk == "exported":
-        raise ModelError(
-            "this model's backbone exists only in its ONNX graph, so only --engine onnxruntime can "
-            "run it. To change it, call roiserve.import_torchvision again."
-        )
-    trunk = ResNet(settings) if settings.is_resnet else MobileNet()
-    return Backbone(trunk, FeaturePyramidNetwork(trunk.widths, settings))
+def validate_imported(spec: ImportedSpec) -> None:
+    """Raises `ModelError` unless the anchors and the poolers fit the backbone's maps."""
+    strides = [level.stride for level in backbones.output_maps(spec.backbone)]
+    if not len(spec.proposals.anchor_sizes) == len(spec.proposals.anchor_ratios) == len(strides):
+        raise ModelError(f"anchor_sizes and anchor_ratios need {len(strides)} levels each")
+    for name, head in spec:
+        if isinstance(head, PoolerSpec) and len(set(strides[head.pooled_levels])) < head.levels:
+            raise ModelError(f"{name}.levels is more than the pyramid has at different strides")
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,8 @@ class Family(Generic[_Spec]):
     """Whether PyTorch's calls would cost more than the layers' work."""
     has_large_maps: Callable[[_Spec], bool] = lambda _: False
     """Whether its maps are large enough for Winograd's convolution, which only PyTorch has."""
+    validate: Callable[[_Spec], None] = lambda _: None
+    """Raises `ModelError` for settings that do not fit the network, which a spec cannot tell."""
 
 
 _TRAINED = Family(TrainedSpec, build_trained, lambda _: 200, hub_trunk=lambda spec: spec.backbone)
@@ -125,8 +135,9 @@ FAMILIES: dict[str, Family[Any]] = {
     "faster-rcnn-fpn": Family(
         ImportedSpec,
         build_imported,
-        lambda spec: 200 if spec.backbone.is_resnet else 50,
-        has_large_maps=lambda spec: spec.backbone.is_resnet,
+        lambda spec: backbones.values_per_pixel(spec.backbone),
+        has_large_maps=lambda spec: backbones.has_large_maps(spec.backbone),
+        validate=validate_imported,
     ),
     "yolov3": Family(
         DarknetSpec,

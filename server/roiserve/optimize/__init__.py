@@ -9,17 +9,18 @@ from torch import nn
 from roiserve.models.backbones.resnet import StemPool
 from roiserve.models.dpm.scores import Filters
 from roiserve.models.layers.conv import Conv
+from roiserve.models.layers.linear import HiddenLinear
 from roiserve.models.two_stage.box_heads.rfcn import PositionSensitiveHead
-from roiserve.models.two_stage.instance_heads import RegionNetwork
+from roiserve.models.two_stage.instance_heads import PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import ExactPeaks, PeakSearch
 from roiserve.optimize import nnpack
 from roiserve.optimize.calibration import Calibration
-from roiserve.optimize.fused_rfcn_head import VotingHead
-from roiserve.optimize.fusion import fold_shortcut_biases, fused
+from roiserve.optimize.fused_rfcn_head import FusedRfcnHead
+from roiserve.optimize.fusion import fold_shortcut_biases, fuse_layer
 from roiserve.optimize.int8 import Int8Conv, has_int8
 from roiserve.optimize.int8_pyramid import quantise_from_pyramid
 from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
-from roiserve.optimize.roi_chunks import Chunked
+from roiserve.optimize.roi_chunks import ChunkedRoiNetwork
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
 
@@ -46,13 +47,13 @@ def optimize_for_cpu(
             module.set_submodule(
                 name, WinogradConv(layer, direct) if suits_winograd(layer) else direct
             )
-        elif isinstance(layer, nn.Linear) and uses_onednn and _is_large_hidden_layer(name, layer):
+        elif isinstance(layer, HiddenLinear) and uses_onednn and OneDnnLinear.suits(layer):
             module.set_submodule(name, OneDnnLinear(layer))
         elif isinstance(layer, Filters) and _suits_nnpack(layer):
             module.set_submodule(name, nnpack.NnpackFilters(layer.bank()))
     for name, layer in list(module.named_modules()):
-        if isinstance(layer, RegionNetwork):
-            module.set_submodule(name, Chunked(layer))
+        if isinstance(layer, PerRoiNetwork):
+            module.set_submodule(name, ChunkedRoiNetwork(layer))
         elif isinstance(layer, StemPool):
             module.set_submodule(name, SeparableStemPool())
         elif isinstance(layer, PeakSearch):  # here, shapes are free to vary
@@ -66,13 +67,13 @@ def optimize_for_cuda(
     module.eval().requires_grad_(False)
     for name, layer in list(module.named_modules()):
         if voting and isinstance(layer, PositionSensitiveHead):
-            module.set_submodule(name, VotingHead(layer))
+            module.set_submodule(name, FusedRfcnHead(layer))
     if fusion:
         fold_shortcut_biases(module)  # before the weights are rounded
     _convert(module, device, dtype)
     if fusion:
         for name, layer in list(module.named_modules()):
-            if (replacement := fused(layer)) is not layer:
+            if (replacement := fuse_layer(layer)) is not layer:
                 module.set_submodule(name, replacement)
 
 
@@ -81,10 +82,6 @@ def _convert(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
     for parameter in module.parameters():  # buffers hold box geometry, which stays float32
         layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format
         parameter.data = parameter.data.to(dtype, memory_format=layout)
-
-
-def _is_large_hidden_layer(name: str, linear: nn.Linear) -> bool:
-    return ".hidden." in name and linear.weight.numel() >= OneDnnLinear.MIN_WEIGHTS
 
 
 def _suits_nnpack(filters: Filters) -> bool:

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import roiserve_ops
-from roiserve.models.layers.boxes import as_rows
+from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefiningHead
+from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefineThenClassifyHead
 from roiserve.models.two_stage.box_heads.rfcn import (
     DEFORMABLE_SAMPLES,
     DeformableHead,
@@ -18,7 +18,7 @@ from roiserve.models.two_stage.box_heads.rfcn import (
 from roiserve_ops.serving.voting import CHANNEL_MULTIPLE, pool_and_vote
 
 
-class VotingHead(RefiningHead):
+class FusedRfcnHead(RefineThenClassifyHead):
     """Gives a `PositionSensitiveHead`'s answers, and takes over its layers."""
 
     def __init__(self, head: PositionSensitiveHead) -> None:
@@ -35,7 +35,9 @@ class VotingHead(RefiningHead):
         offsets = None
         if self.offset_maps is not None:
             maps = self.offset_maps(features).float()
-            offsets = roiserve_ops.ps_roi_align(maps, as_rows(boxes), BINS, self.scale, SAMPLES)
+            offsets = roiserve_ops.ps_roi_align(
+                maps, boxes_to_rois(boxes), BINS, self.scale, SAMPLES
+            )
         return self._vote(self.class_maps(features), boxes, self._class_channels, offsets)
 
     def _vote(
@@ -44,7 +46,7 @@ class VotingHead(RefiningHead):
         samples = SAMPLES if offsets is None else DEFORMABLE_SAMPLES
         votes = pool_and_vote(
             maps,
-            as_rows(boxes),
+            boxes_to_rois(boxes),
             offsets,
             channels=channels,
             bins=BINS,

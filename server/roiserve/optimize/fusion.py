@@ -19,7 +19,7 @@ def fold_shortcut_biases(module: nn.Module) -> None:
             shortcut.bias = None
 
 
-def fused(layer: nn.Module) -> nn.Module:
+def fuse_layer(layer: nn.Module) -> nn.Module:
     """The fused form of a layer, or the layer itself if it has none."""
     if isinstance(layer, nn.GroupNorm):
         return ChannelsLastGroupNorm(layer)

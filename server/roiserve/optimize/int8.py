@@ -5,11 +5,11 @@ from typing import NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
-from roiserve.models.layers.conv import Conv, Int8
-from roiserve.optimize.calibration import Statistics
+from roiserve.models.layers.conv import Conv, Int8Mode
+from roiserve.optimize.calibration import ActivationStatistics
 from roiserve.optimize.onednn import has_onednn
-from roiserve.optimize.operator_check import probe, require_close
-from roiserve.optimize.packed_weights import Packings, shared
+from roiserve.optimize.operator_check import operator_check, require_close
+from roiserve.optimize.packed_weights import PackedWeights, deduplicate
 from roiserve.optimize.winograd_int8 import WinogradInt8
 from roiserve_ops.serving import quantised
 
@@ -30,11 +30,11 @@ class Quantiser(NamedTuple):
         scale = max((max(high, 0) - min(low, 0)) / 255, _MIN_SCALE)
         return cls(scale, round(-min(low, 0) / scale))
 
-    def quantise(self, values: Tensor) -> "Quantised":
-        return Quantised(quantised.quantise(values, self), self)
+    def quantise(self, values: Tensor) -> "QuantisedTensor":
+        return QuantisedTensor(quantised.quantise(values, self), self)
 
 
-class Quantised(NamedTuple):
+class QuantisedTensor(NamedTuple):
     """Feature maps in 8 bits."""
 
     values: Tensor
@@ -61,17 +61,19 @@ def quantise_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
 class Int8Conv(nn.Module):
     """A quantised `Conv`, with its residual sum and ReLU inside oneDNN's kernel."""
 
-    def __init__(self, conv: Conv, seen: Statistics, gives_bytes: bool = False) -> None:
-        """With `gives_bytes`, the output is a plain uint8 tensor that spans `seen.output_limits`.
+    def __init__(
+        self, conv: Conv, statistics: ActivationStatistics, gives_bytes: bool = False
+    ) -> None:
+        """With `gives_bytes`, the output is a plain uint8 tensor that spans the output's limits.
 
-        Any such input must span `seen.input_limits`, and any such residual the output's limits.
+        Any such input must span the input's limits, and any such residual the output's.
         """
         super().__init__()
         self._gives_bytes = gives_bytes
-        self._input = Quantiser.spanning(seen.input_limits)
+        self._input = Quantiser.spanning(statistics.input_limits)
         self._output = (
-            Quantiser.spanning(seen.output_limits)
-            if gives_bytes or conv.int8 is Int8.BOTH
+            Quantiser.spanning(statistics.output_limits)
+            if gives_bytes or conv.int8 is Int8Mode.BOTH
             else None
         )
         self._winograd = WinogradInt8.of(conv) if self._output else None
@@ -81,27 +83,29 @@ class Int8Conv(nn.Module):
         self._weight_quantisers = (scales, torch.zeros_like(scales, dtype=torch.int64))
         # Rounding the weights shifts each output's mean, and the bias can take that back.
         lost = (conv.weight - weight * scales.view(-1, 1, 1, 1)).sum((2, 3))
-        by_group = lost.unflatten(0, (conv.groups, -1)) @ seen.input_means.view(conv.groups, -1, 1)
+        input_means = statistics.input_means.view(conv.groups, -1, 1)
+        by_group = lost.unflatten(0, (conv.groups, -1)) @ input_means
         self._bias = cast(Tensor, conv.bias) + by_group.flatten()
         pack = torch.ops.onednn.qconv_prepack
         # Only whether there is a zero point matters to the layout.
         settings = (scales, 1.0, int(self._input.zero_point != 0), *self._geometry)
-        self._packings = shared(Packings, pack, weight.contiguous(), *settings)
+        self._packed_weights = deduplicate(PackedWeights, pack, weight.contiguous(), *settings)
 
     def forward(
-        self, input: Tensor | Quantised, residual: Tensor | Quantised | None = None
-    ) -> Tensor | Quantised:
+        self, input: Tensor | QuantisedTensor, residual: Tensor | QuantisedTensor | None = None
+    ) -> Tensor | QuantisedTensor:
         if isinstance(residual, Tensor) and residual.dtype == torch.uint8 and self._output:
-            residual = Quantised(residual, self._output)
+            residual = QuantisedTensor(residual, self._output)
         if isinstance(input, Tensor):
             is_bytes = input.dtype == torch.uint8
-            input = Quantised(input, self._input) if is_bytes else self._input.quantise(input)
+            input = QuantisedTensor(input, self._input) if is_bytes else self._input.quantise(input)
         values, quantiser = input
         if self._winograd and self._output and residual is None and self._winograd.suits(values):
             sums = self._winograd(values, quantiser, self._output)
-            return sums if self._gives_bytes else Quantised(sums, self._output)
+            return sums if self._gives_bytes else QuantisedTensor(sums, self._output)
         values = values.contiguous(memory_format=torch.channels_last)
-        operands = (values, *quantiser, self._packings.suiting(values), *self._weight_quantisers)
+        packed_weight = self._packed_weights.for_input(values)
+        operands = (values, *quantiser, packed_weight, *self._weight_quantisers)
         output = None if isinstance(residual, Tensor) else self._output
         result = (*output, None) if output else (1.0, 0, torch.float32)
         operands_after = (self._bias, *self._geometry, *result)
@@ -115,26 +119,28 @@ class Int8Conv(nn.Module):
             summing = (*added_quantiser, "sum", 1.0)
             sums = convolve.binary(*operands, added, *operands_after, *summing, *self._activation)
         if output:
-            return sums if self._gives_bytes else Quantised(sums, output)
+            return sums if self._gives_bytes else QuantisedTensor(sums, output)
         return self._output.quantise(sums) if self._output else sums
 
 
-@probe("int8")
+@operator_check("int8")
 def has_int8() -> bool:
     if not has_onednn():
         return False
     input, residual = (
         torch.rand(2, 16, 6, 5).contiguous(memory_format=torch.channels_last) for _ in range(2)
     )
-    seen = Statistics(torch.tensor([0.0, 1.0]), torch.tensor([0.0, 3.0]), torch.full((16,), 0.5))
-    quantised_residual = Quantiser.spanning(seen.input_limits).quantise(residual)
-    for int8, added in ((Int8.INPUT, residual.clone()), (Int8.BOTH, quantised_residual)):
+    statistics = ActivationStatistics(
+        torch.tensor([0.0, 1.0]), torch.tensor([0.0, 3.0]), torch.full((16,), 0.5)
+    )
+    quantised_residual = Quantiser.spanning(statistics.input_limits).quantise(residual)
+    for int8, added in ((Int8Mode.INPUT, residual.clone()), (Int8Mode.BOTH, quantised_residual)):
         plain = Conv(16, 16, 3, relu=True, int8=int8)
-        in_int8 = Int8Conv(plain, seen)
+        in_int8 = Int8Conv(plain, statistics)
         require_close(_as_floats(in_int8(input)), plain(input), tolerance=0.05)
         require_close(_as_floats(in_int8(input, added)), plain(input, residual), tolerance=0.05)
     return True
 
 
-def _as_floats(maps: Tensor | Quantised) -> Tensor:
+def _as_floats(maps: Tensor | QuantisedTensor) -> Tensor:
     return maps if isinstance(maps, Tensor) else maps.floats()

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from roiserve.models.layers.conv import Conv, Int8
-from roiserve.optimize.calibration import Statistics
+from roiserve.optimize.calibration import ActivationStatistics
 from roiserve.optimize.int8 import Int8Conv
+from roiserve.optimize.onednn import as_pointwise_conv, convolve_rows
 
 
 class PooledInt8Linear(nn.Module):
@@ -15,11 +15,11 @@ class PooledInt8Linear(nn.Module):
         super().__init__()
         by_channel = linear.weight.unflatten(1, (len(channel_means), -1))
         channels_last = by_channel.transpose(1, 2).flatten(1)
-        seen = Statistics(limits, limits, channel_means.repeat(by_channel.shape[2]))
-        self._conv = _as_convolution(channels_last, linear.bias, seen)
+        statistics = ActivationStatistics(limits, limits, channel_means.repeat(by_channel.shape[2]))
+        self._conv = Int8Conv(as_pointwise_conv(channels_last, linear.bias), statistics)
 
     def forward(self, pooled: Tensor) -> Tensor:
-        return _on_rows(self._conv, pooled.permute(0, 2, 3, 1).flatten(1))
+        return convolve_rows(self._conv, pooled.permute(0, 2, 3, 1).flatten(1))
 
 
 class RowScaledInt8Linear(nn.Module):
@@ -31,23 +31,11 @@ class RowScaledInt8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         unit, self._bias = torch.tensor([0.0, 1.0]), linear.bias.data
-        seen = Statistics(unit, unit, torch.zeros(linear.in_features))
-        self._conv = _as_convolution(linear.weight, torch.zeros_like(self._bias), seen)
+        statistics = ActivationStatistics(unit, unit, torch.zeros(linear.in_features))
+        self._conv = Int8Conv(
+            as_pointwise_conv(linear.weight, torch.zeros_like(self._bias)), statistics
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         peaks = input.amax(1, keepdim=True).clamp_(min=1e-12)
-        return torch.addcmul(self._bias, _on_rows(self._conv, input / peaks), peaks)
-
-
-def _as_convolution(weight: Tensor, bias: Tensor, seen: Statistics) -> Int8Conv:
-    with torch.device("meta"):
-        conv = Conv(weight.shape[1], weight.shape[0], 1, int8=Int8.INPUT)
-    conv.weight = nn.Parameter(weight[:, :, None, None], requires_grad=False)
-    conv.bias = nn.Parameter(bias, requires_grad=False)
-    return Int8Conv(conv, seen)
-
-
-def _on_rows(conv: Int8Conv, rows: Tensor) -> Tensor:
-    as_map = rows[None, :, None].permute(0, 3, 1, 2)  # channels last, with no copy
-    output: Tensor = conv(as_map)
-    return output.permute(0, 2, 3, 1).flatten(0, 2)
+        return torch.addcmul(self._bias, convolve_rows(self._conv, input / peaks), peaks)

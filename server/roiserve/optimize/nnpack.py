@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.optimize.operator_check import probe, require_close
+from roiserve.optimize.operator_check import operator_check, require_close
 
 MAX_KERNEL_SIDE = 16
 _MAX_CELLS = 300_000
@@ -38,7 +38,7 @@ class NnpackFilters(nn.Module):
         return torch._nnpack_spatial_convolution(batch, self._bank, None, [0, 0])[0]
 
 
-@probe("NNPACK")
+@operator_check("NNPACK")
 def has_nnpack() -> bool:
     if not torch._nnpack_available():
         return False

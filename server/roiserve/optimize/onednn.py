@@ -7,9 +7,11 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from roiserve.models.layers.conv import Conv, activated
-from roiserve.optimize.operator_check import probe, require_close
-from roiserve.optimize.packed_weights import Packings, shared
+from roiserve.models.layers.conv import Conv, apply_relu
+from roiserve.optimize.operator_check import operator_check, require_close
+from roiserve.optimize.packed_weights import PackedWeights, deduplicate
+
+_MIN_LINEAR_WEIGHTS = 1 << 20
 
 
 class OneDnnConv(nn.Module):
@@ -18,19 +20,19 @@ class OneDnnConv(nn.Module):
     def __init__(self, conv: Conv) -> None:
         super().__init__()
         self._geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        self._activated = partial(activated, relu=conv.relu, leak=conv.leak)
+        self._activated = partial(apply_relu, relu=conv.relu, leak=conv.leak)
         name = "leaky_relu" if conv.leak else "relu" if conv.relu else "none"
         self._activation = (name, [conv.leak] if conv.leak else [], "")
         self._bias = cast(Tensor, conv.bias).data
         self._residual_last = conv.residual_last
         pack = torch.ops.mkldnn._reorder_convolution_weight
-        self._packings = shared(Packings, pack, conv.weight.data, *self._geometry)
-        self.weight = self._packings.weight
+        self._packed_weights = deduplicate(PackedWeights, pack, conv.weight.data, *self._geometry)
+        self.weight = self._packed_weights.weight
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is not None and self._residual_last:
             return self.forward(input).add_(residual)
-        operands = (input, self._packings.suiting(input), self._bias, *self._geometry)
+        operands = (input, self._packed_weights.for_input(input), self._bias, *self._geometry)
         if residual is None:
             return cast(
                 Tensor, torch.ops.mkldnn._convolution_pointwise(*operands, *self._activation)
@@ -48,23 +50,35 @@ class OneDnnLinear(nn.Module):
     PyTorch would give it to MKL, which packs the weights at each call and is slower on AMD's CPUs.
     """
 
-    MIN_WEIGHTS = 1 << 20
+    @staticmethod
+    def suits(linear: nn.Linear) -> bool:
+        return linear.weight.numel() >= _MIN_LINEAR_WEIGHTS
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        with torch.device("meta"):
-            conv = Conv(linear.in_features, linear.out_features, 1)
-        conv.weight = nn.Parameter(linear.weight[:, :, None, None], requires_grad=False)
-        conv.bias = linear.bias
-        self._conv = OneDnnConv(conv)
+        self._conv = OneDnnConv(as_pointwise_conv(linear.weight, linear.bias))
 
     def forward(self, input: Tensor) -> Tensor:
-        as_map = input[None, :, None].permute(0, 3, 1, 2)  # channels last, with no copy
-        output: Tensor = self._conv(as_map)
-        return output.permute(0, 2, 3, 1).flatten(0, 2)
+        return convolve_rows(self._conv, input)
 
 
-@probe("oneDNN's fused convolutions")
+def as_pointwise_conv(weight: Tensor, bias: Tensor) -> Conv:
+    """The 1x1 convolution that has a linear layer's weight [outputs, inputs] and bias."""
+    with torch.device("meta"):
+        conv = Conv(weight.shape[1], weight.shape[0], 1)
+    conv.weight = nn.Parameter(weight[:, :, None, None], requires_grad=False)
+    conv.bias = nn.Parameter(bias, requires_grad=False)
+    return conv
+
+
+def convolve_rows(pointwise_conv: nn.Module, rows: Tensor) -> Tensor:
+    """Runs a 1x1 convolution on rows [M, channels], as on a map that is one cell wide."""
+    as_map = rows[None, :, None].permute(0, 3, 1, 2)  # channels last, with no copy
+    output: Tensor = pointwise_conv(as_map)
+    return output.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+@operator_check("oneDNN's fused convolutions")
 def has_onednn() -> bool:
     if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
         return False
@@ -72,7 +86,7 @@ def has_onednn() -> bool:
     return True
 
 
-@probe("oneDNN's convolutions in bf16")
+@operator_check("oneDNN's convolutions in bf16")
 def has_onednn_bfloat16() -> bool:
     """Whether oneDNN's convolutions work in bf16, even if only by emulation."""
     if not (has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):

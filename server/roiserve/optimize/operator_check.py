@@ -10,7 +10,7 @@ from torch import Tensor
 _log = logging.getLogger(__name__)
 
 
-def probe(feature: str) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
+def operator_check(feature: str) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
     """Decorates a check of `feature`, so that it runs once, and an exception counts as False.
 
     The check returns False where the hardware lacks the feature. It raises where PyTorch's operator

@@ -13,7 +13,7 @@ _Shared = TypeVar("_Shared")
 _IN_USE = WeakValueDictionary[Hashable, Any]()
 
 
-def shared(make: Callable[..., _Shared], *arguments: Any) -> _Shared:
+def deduplicate(make: Callable[..., _Shared], *arguments: Any) -> _Shared:
     """`make(*arguments)`, or what an equal call gave, if that is still in use.
 
     Tensors count by their values. So models that have the same backbone hold it once, and so do two
@@ -32,7 +32,7 @@ def _digest(tensor: Tensor) -> Hashable:
     return digest, tensor.dtype, tensor.shape, tensor.stride()
 
 
-class Packings:
+class PackedWeights:
     """A convolution's packed weights, cached by the input's shape.
 
     The shape decides oneDNN's kernel, and converting from the wrong packing made the backbone twice
@@ -45,7 +45,7 @@ class Packings:
         self._by_input: dict[tuple[int, ...], Tensor] = {}
         self._by_layout: dict[bytes, Tensor] = {}
 
-    def suiting(self, input: Tensor) -> Tensor:
+    def for_input(self, input: Tensor) -> Tensor:
         key = (*input.shape, torch.get_num_threads())
         if key not in self._by_input:
             packed = self._pack(input.shape)

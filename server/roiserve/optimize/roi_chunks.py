@@ -15,8 +15,8 @@ def chunk_sizes(rows: int, smallest: int, largest: int) -> list[int]:
     return [largest] * whole + [size for size in powers_of_two if rest & size]
 
 
-class Chunked(nn.Module):
-    """A `RegionNetwork` on a CPU, where oneDNN compiles a kernel for each new number of rows.
+class ChunkedRoiNetwork(nn.Module):
+    """A `PerRoiNetwork` on a CPU, where oneDNN compiles a kernel for each new number of rows.
 
     A chunk's maps also stay in the cache from one layer to the next.
     """

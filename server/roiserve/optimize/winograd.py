@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.onednn import OneDnnConv
-from roiserve.optimize.operator_check import probe, require_close
-from roiserve.optimize.packed_weights import shared
+from roiserve.optimize.operator_check import operator_check, require_close
+from roiserve.optimize.packed_weights import deduplicate
 from roiserve_ops.serving import winograd
 
 # A thread reads all of the filters, which takes longer than the products of fewer tiles would.
@@ -30,7 +30,7 @@ class WinogradConv(nn.Module):
     @cached_property
     def _filters(self) -> Tensor:
         """Made at warm-up, and only if the maps are large enough to need them."""
-        return shared(winograd.transform_filters, self._weight)
+        return deduplicate(winograd.transform_filters, self._weight)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         is_small = winograd.count_tiles(input) < _MIN_TILES_PER_THREAD * torch.get_num_threads()
@@ -51,7 +51,7 @@ def suits_winograd(conv: Conv) -> bool:
     )
 
 
-@probe("Winograd's convolution")
+@operator_check("Winograd's convolution")
 def has_winograd() -> bool:
     plain, input = Conv(32, 64, 3, relu=True), torch.randn(2, 32, 9, 14)
     filters = winograd.transform_filters(plain.weight)

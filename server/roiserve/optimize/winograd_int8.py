@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from roiserve.models.layers.conv import Conv
-from roiserve.optimize.operator_check import probe, require_close
-from roiserve.optimize.packed_weights import shared
+from roiserve.optimize.operator_check import operator_check, require_close
+from roiserve.optimize.packed_weights import deduplicate
 from roiserve_ops.serving import quantised, winograd, winograd_int8
 
 _MIN_TILES_PER_THREAD = 24
@@ -48,12 +48,12 @@ class WinogradInt8:
     @cached_property
     def _filters(self) -> winograd_int8.Filters:
         """Made at warm-up, and only if the maps are large enough to need them."""
-        filters = shared(winograd_int8.transform_filters, self._weight)
+        filters = deduplicate(winograd_int8.transform_filters, self._weight)
         del self._weight
         return filters
 
 
-@probe("Winograd's convolution in int8")
+@operator_check("Winograd's convolution in int8")
 def has_winograd_int8() -> bool:
     if torch.cpu._is_amx_tile_supported():  # oneDNN then multiplies bytes several times faster
         return False

@@ -1,14 +1,20 @@
 """What `model.json` holds. docs/models.md describes each field."""
 
-from roiserve.spec.common import FORMAT_VERSION, NEWEST_FORMAT_VERSION, Thresholds, faults_of
+from roiserve.spec.common import (
+    FORMAT_VERSION,
+    NEWEST_FORMAT_VERSION,
+    Thresholds,
+    describe_validation_error,
+)
+from roiserve.spec.conventions import Origin
 from roiserve.spec.darknet import DarknetSpec, FixedCanvas
 from roiserve.spec.dpm import DpmSpec, NativeSize
-from roiserve.spec.imported import ImportedSpec, Origin, PyramidBackbone
+from roiserve.spec.imported import BackboneSpec, ImportedSpec
 from roiserve.spec.two_stage import (
     BackboneSource,
-    LightMasks,
+    LightMaskHeadSpec,
     Preprocessing,
-    Proposals,
+    SingleLevelRpnSpec,
     TrainedFamily,
     TrainedSpec,
 )
@@ -21,17 +27,17 @@ __all__ = [
     "NEWEST_FORMAT_VERSION",
     "AnyPreprocessing",
     "BackboneSource",
+    "BackboneSpec",
     "DarknetSpec",
     "DpmSpec",
     "ImportedSpec",
-    "LightMasks",
+    "LightMaskHeadSpec",
     "ModelSpec",
     "Origin",
     "Preprocessing",
-    "Proposals",
-    "PyramidBackbone",
+    "SingleLevelRpnSpec",
     "Thresholds",
     "TrainedFamily",
     "TrainedSpec",
-    "faults_of",
+    "describe_validation_error",
 ]

@@ -82,7 +82,7 @@ class Spec(Section):
         return COCO_IDS if are_coco_names(self.labels) else range(1, len(self.labels) + 1)
 
 
-def faults_of(error: ValidationError) -> str:
+def describe_validation_error(error: ValidationError) -> str:
     faults = (
         (".".join(map(str, one["loc"])), one["msg"].removeprefix("Value error, "))
         for one in error.errors()[:_MAX_FAULTS]

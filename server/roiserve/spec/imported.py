@@ -10,21 +10,21 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, mod
 
 from roiserve.core.masks import MaskRule
 from roiserve.spec.common import Count, Fraction, Section, Side, Spec
+from roiserve.spec.conventions import CONVENTIONS, Conventions, Origin
 from roiserve.spec.two_stage import Numbers, Preprocessing
 
-Origin = Literal["torchvision", "detectron2", "mmdetection"]
-TrunkName = Literal[
-    "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "mobilenet_v3_large", "exported"
-]
 DeltaWeights = tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat]
+EXPORTED = "exported"
+"""The trunk of a backbone that exists only in the folder's ONNX graph, its neck included."""
 _MAX_LEVELS = 16
 _NormGroups = Annotated[int, Field(ge=0, le=8192)]
 """The groups of a part's GroupNorm layers. Zero means that it has none."""
 
 
-class PyramidBackbone(Section):
-    trunk: TrunkName
-    """An "exported" backbone, its pyramid included, exists only in the folder's ONNX graph."""
+class BackboneSpec(Section):
+    """A trunk and a neck, by their names in `models/backbones/registry.py`, and their settings."""
+
+    trunk: str
     stride_in_1x1: bool
     groups: Side = 1
     width_per_group: Side = 64
@@ -32,17 +32,8 @@ class PyramidBackbone(Section):
     pyramid_norm_groups: _NormGroups = 0
     channels: Side = 256
     exported_strides: tuple[Side, ...] = ()
-
-    @property
-    def is_resnet(self) -> bool:
-        return self.trunk.startswith("resnet")
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        """The stride of each of the pyramid's levels."""
-        if self.trunk == "exported":
-            return self.exported_strides
-        return (4, 8, 16, 32, 64) if self.is_resnet else (32, 32, 64)
+    neck: str = Field(default="fpn", exclude_if=lambda neck: neck == "fpn")
+    """Left out where it is the default, so that earlier releases can read such a folder."""
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
@@ -51,7 +42,9 @@ class PyramidBackbone(Section):
         return self
 
 
-class PyramidProposals(Section):
+class RpnSpec(Section):
+    """The region proposal network, with a list of anchor sizes and ratios for each level."""
+
     convolutions: Annotated[int, Field(ge=1, le=8)]
     anchor_sizes: Annotated[tuple[Numbers, ...], Field(max_length=_MAX_LEVELS)]
     anchor_ratios: Annotated[tuple[Numbers, ...], Field(max_length=_MAX_LEVELS)]
@@ -62,7 +55,7 @@ class PyramidProposals(Section):
     min_side: NonNegativeFloat = 0
 
 
-class Pooling(Section):
+class PoolerSpec(Section):
     """How a head takes its regions' features from the pyramid."""
 
     levels: Annotated[int, Field(ge=1, le=8)]
@@ -75,12 +68,12 @@ class Pooling(Section):
     first_level: NonNegativeInt = 0
 
     @property
-    def span(self) -> slice:
-        """The pooled levels, as a slice of the pyramid."""
+    def pooled_levels(self) -> slice:
+        """The levels that it pools from, as a slice of the pyramid."""
         return slice(self.first_level, self.first_level + self.levels)
 
 
-class PyramidHead(Pooling):
+class BoxHeadSpec(PoolerSpec):
     convolutions: Annotated[int, Field(ge=0, le=8)]
     hidden_widths: Annotated[tuple[Side, ...], Field(max_length=16)]
     delta_weights: DeltaWeights
@@ -97,7 +90,7 @@ class PyramidHead(Pooling):
         return self
 
 
-class InstanceLayers(Pooling):
+class InstanceHeadSpec(PoolerSpec):
     """What a mask head and a keypoint head have in common."""
 
     widths: Annotated[tuple[Side, ...], Field(max_length=16)]
@@ -110,14 +103,14 @@ class InstanceLayers(Pooling):
         return self
 
 
-class MaskLayers(InstanceLayers):
+class MaskHeadSpec(InstanceHeadSpec):
     upsampled_width: Side
     threshold: Annotated[Fraction, Field(gt=0)]
     predictors: Annotated[int, Field(ge=1, le=8)]
     """How many heads' probabilities are averaged."""
 
 
-class KeypointLayers(InstanceLayers):
+class KeypointHeadSpec(InstanceHeadSpec):
     keypoints: Annotated[int, Field(gt=0, le=1024)]
 
 
@@ -127,19 +120,23 @@ class ImportedSpec(Spec):
     family: Literal["faster-rcnn-fpn"]
     preprocessing: Preprocessing
     origin: Origin
-    backbone: PyramidBackbone
-    proposals: PyramidProposals
-    roi_head: PyramidHead
-    mask_head: MaskLayers | None = None
-    keypoint_head: KeypointLayers | None = None
+    backbone: BackboneSpec
+    proposals: RpnSpec
+    roi_head: BoxHeadSpec
+    mask_head: MaskHeadSpec | None = None
+    keypoint_head: KeypointHeadSpec | None = None
     category_ids: tuple[Annotated[int, Field(ge=0, lt=2**31)], ...] = ()
     """Each label's id in COCO results, if they do not count from 1."""
+
+    @property
+    def conventions(self) -> Conventions:
+        return CONVENTIONS[self.origin]
 
     @property
     def mask_rule(self) -> MaskRule | None:
         if self.mask_head is None:
             return None
-        return MaskRule(self.mask_head.threshold, whole_pixels=self.origin == "torchvision")
+        return MaskRule(self.mask_head.threshold, whole_pixels=self.conventions.whole_pixel_masks)
 
     @property
     def coco_ids(self) -> Sequence[int]:
@@ -147,15 +144,9 @@ class ImportedSpec(Spec):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        strides = self.backbone.strides
-        sizes, ratios = self.proposals.anchor_sizes, self.proposals.anchor_ratios
-        if not len(sizes) == len(ratios) == len(strides):
-            raise ValueError(f"anchor_sizes and anchor_ratios need {len(strides)} levels each")
-        if len({len(s) * len(r) for s, r in zip(sizes, ratios, strict=True)}) > 1:
+        levels = zip(self.proposals.anchor_sizes, self.proposals.anchor_ratios, strict=False)
+        if len({len(sizes) * len(ratios) for sizes, ratios in levels}) > 1:
             raise ValueError("every level needs the same number of anchors")
-        for name, pooling in self:
-            if isinstance(pooling, Pooling) and len(set(strides[pooling.span])) < pooling.levels:
-                raise ValueError(f"{name}.levels is more than the pyramid has at different strides")
         if len(self.coco_ids) != len(self.labels):
             raise ValueError("category_ids needs one id for each label")
         return self

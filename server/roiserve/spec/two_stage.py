@@ -41,7 +41,7 @@ class BackboneSource(Section):
     sha256: str
 
 
-class Proposals(Section):
+class SingleLevelRpnSpec(Section):
     anchor_sizes: Numbers
     anchor_ratios: Numbers
     pre_nms_top_n: Count
@@ -49,7 +49,7 @@ class Proposals(Section):
     iou_threshold: Fraction
 
 
-class LightMasks(Section):
+class LightMaskHeadSpec(Section):
     """The mask head that `train --masks` adds."""
 
     threshold: Annotated[Fraction, Field(gt=0)]
@@ -62,8 +62,8 @@ class TrainedSpec(Spec):
     preprocessing: Preprocessing
     backbone: BackboneSource | None
     """None if the ResNet-50 was trained too, and so lies in the folder."""
-    proposals: Proposals
-    mask_head: LightMasks | None = None
+    proposals: SingleLevelRpnSpec
+    mask_head: LightMaskHeadSpec | None = None
 
     @property
     def mask_rule(self) -> MaskRule | None:

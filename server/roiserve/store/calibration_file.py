@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.core.errors import ModelError
-from roiserve.optimize.calibration import Calibration, Statistics, quantisable
+from roiserve.optimize.calibration import (
+    ActivationStatistics,
+    Calibration,
+    quantisable_convolutions,
+)
 from roiserve.spec import ModelSpec
 from roiserve.store.checksums import load_tensors, save_tensors
 
@@ -59,9 +63,9 @@ def parse(
 
 def _parse_ranges(stored: Mapping[str, Tensor], detector: nn.Module) -> Calibration:
     ranges = {}
-    for name, conv in quantisable(detector).items():
-        statistics = Statistics(
-            *(stored[f"{name}.{field}"].float() for field in Statistics._fields)
+    for name, conv in quantisable_convolutions(detector).items():
+        statistics = ActivationStatistics(
+            *(stored[f"{name}.{field}"].float() for field in ActivationStatistics._fields)
         )
         shapes = [values.shape for values in statistics]
         if (

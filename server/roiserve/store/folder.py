@@ -15,7 +15,12 @@ from roiserve.core.errors import ModelError
 from roiserve.models.detector import Detector
 from roiserve.models.families import FAMILIES
 from roiserve.optimize.calibration import Calibration
-from roiserve.spec import NEWEST_FORMAT_VERSION, BackboneSource, ModelSpec, faults_of
+from roiserve.spec import (
+    NEWEST_FORMAT_VERSION,
+    BackboneSource,
+    ModelSpec,
+    describe_validation_error,
+)
 from roiserve.store import calibration_file
 from roiserve.store.calibration_file import CalibrationFile
 from roiserve.store.checksums import load_tensors, save_tensors
@@ -197,6 +202,9 @@ def _read_spec(path: Path) -> ModelSpec:
         raise ModelError(f"{path} is not valid. family: {family} is none of {', '.join(FAMILIES)}")
     try:
         spec: ModelSpec = FAMILIES[family].spec.model_validate(fields)
+        FAMILIES[family].validate(spec)
+    except ModelError as error:
+        raise ModelError(f"{path} is not valid. {error}") from None
     except ValidationError as error:
-        raise ModelError(f"{path} is not valid. {faults_of(error)}") from None
+        raise ModelError(f"{path} is not valid. {describe_validation_error(error)}") from None
     return spec

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.resnet import ResNet
-from roiserve.models.layers.batch_norm import folded
+from roiserve.models.layers.batch_norm import fold_batch_norm
 from roiserve.spec import BackboneSource
 
 _log = logging.getLogger(__name__)
@@ -43,7 +43,9 @@ def load_backbone(source: BackboneSource) -> ResNet:
         resnet = ResNet()
     try:
         for name, conv, norm in resnet.torchvision_names():
-            resnet.get_submodule(name).load_state_dict(folded(weights, conv, norm), assign=True)
+            resnet.get_submodule(name).load_state_dict(
+                fold_batch_norm(weights, conv, norm), assign=True
+            )
     except KeyError as key:
         raise ModelError(f"{path} has no ResNet-50 under {source.prefix!r}: no {key}") from None
     return resnet

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from roiserve.core.instances import MASKS
-from roiserve.models.backbones.neck import NeckMaps
-from roiserve.models.layers.boxes import apply_deltas, as_rows, clipped
-from roiserve.models.two_stage.box_heads.base import RefiningHead
+from roiserve.models.backbones.single_level_neck import NeckMaps
+from roiserve.models.layers.boxes import apply_deltas, boxes_to_rois, clip_boxes
+from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.detector import TwoStageDetector, box_features
 from roiserve.models.two_stage.instance_heads.light_masks import LightMaskHead
-from roiserve.models.two_stage.rpn import AnchorScores, ProposalNetwork
+from roiserve.models.two_stage.rpn import RpnOutput, SingleLevelRpn
 from roiserve.training.overlap import generalised_iou, iou, share_inside
 
 _ANCHORS_PER_OBJECT = 10
@@ -46,7 +46,7 @@ def image_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
     """A sum over objects, not a mean, so that one among many counts as much as one alone."""
     maps = detector.backbone.neck(example.features)
     features = box_features(maps)
-    proposer = cast(ProposalNetwork, detector.proposals)
+    proposer = cast(SingleLevelRpn, detector.proposals)
     anchor_scores = proposer.score_anchors(features)
     proposals = proposer.select(anchor_scores, example.size, _PROPOSALS, _PROPOSAL_IOU)
     # Early proposals are poor, so boxes near the truth join them.
@@ -55,9 +55,9 @@ def image_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
         truth, 0.15 * torch.randn(truth.shape, generator=random).to(truth.device)
     )
     regions = torch.cat([proposals.boxes[:, : int(proposals.counts)], jittered[None]], dim=1)
-    head = cast(RefiningHead, detector.roi_head)
+    head = cast(RefineThenClassifyHead, detector.roi_head)
     loss = _proposal_loss(anchor_scores, example)
-    loss = loss + _region_loss(head, features, clipped(regions, example.size), example)
+    loss = loss + _region_loss(head, features, clip_boxes(regions, example.size), example)
     if example.masks:
         mask_head = cast(LightMaskHead, detector.get_submodule(MASKS))
         loss = loss + _mask_loss(mask_head, maps, example, random)
@@ -75,7 +75,7 @@ def _counts(boxes: Tensor, targets: Tensor, crowds: Tensor) -> Tensor:
     return (targets > 0) | (share_inside(boxes[:, None], crowds) < 0.5).all(1)
 
 
-def _proposal_loss(scores: AnchorScores, example: Example) -> Tensor:
+def _proposal_loss(scores: RpnOutput, example: Example) -> Tensor:
     """Each object trains its best few anchors, judged by where they start and where they land."""
     logits, boxes, truth = (
         scores.logits[0],
@@ -96,14 +96,16 @@ def _proposal_loss(scores: AnchorScores, example: Example) -> Tensor:
     return (2 * objectness + _BOX_WEIGHT * placement) / _ANCHORS_PER_OBJECT
 
 
-def _region_loss(head: RefiningHead, features: Tensor, regions: Tensor, example: Example) -> Tensor:
+def _region_loss(
+    head: RefineThenClassifyHead, features: Tensor, regions: Tensor, example: Example
+) -> Tensor:
     refined = head.refine(features, regions)
     overlap, match = _best_match(regions[0], example.boxes)
     near = overlap > _BACKGROUND_IOU
     share = 1 / torch.bincount(match[near])[match[near]]
     placement = (share * (1 - generalised_iou(refined[0, near], example.boxes[match[near]]))).sum()
 
-    refined = clipped(refined.detach(), example.size)
+    refined = clip_boxes(refined.detach(), example.size)
     log_probabilities = head.classify(features, refined)[0].log_softmax(-1)
     overlap, match = _best_match(refined[0], example.boxes)
     certainty = ((overlap - _BACKGROUND_IOU) / (_OBJECT_IOU - _BACKGROUND_IOU)).clamp(0, 1)
@@ -123,10 +125,10 @@ def _mask_loss(
     objects = candidates[torch.randperm(len(candidates), generator=random)[:_MAX_MASKS]]
     truth = example.boxes[objects]
     jitter = 0.06 * torch.randn(truth.shape, generator=random).to(truth.device)
-    boxes = clipped(apply_deltas(truth, jitter)[None], example.size)
+    boxes = clip_boxes(apply_deltas(truth, jitter)[None], example.size)
 
     pairs = zip(objects.tolist(), boxes[0].cpu(), strict=True)
     targets = torch.stack([example.masks[index](box) for index, box in pairs]).to(truth.device)
-    logits = head.logits(maps, as_rows(boxes), example.classes[objects])
+    logits = head.logits(maps, boxes_to_rois(boxes), example.classes[objects])
     errors = functional.binary_cross_entropy_with_logits(logits, targets)
     return _MASK_WEIGHT * len(example.masks) * errors

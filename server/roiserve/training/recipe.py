@@ -11,14 +11,14 @@ from torch import nn
 from roiserve.core.images import DecodeOptions
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.families import build_trained
-from roiserve.models.two_stage.box_heads.base import RefiningHead
+from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import (
     FORMAT_VERSION,
     NEWEST_FORMAT_VERSION,
-    LightMasks,
+    LightMaskHeadSpec,
     Preprocessing,
-    Proposals,
+    SingleLevelRpnSpec,
     Thresholds,
     TrainedFamily,
     TrainedSpec,
@@ -51,7 +51,7 @@ def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> Train
             std=(58.395, 57.12, 57.375),
         ),
         backbone=DETR_RESNET_50,
-        proposals=Proposals(
+        proposals=SingleLevelRpnSpec(
             anchor_sizes=(32, 64, 128, 256, 400),
             anchor_ratios=(0.5, 1, 2),
             pre_nms_top_n=2000,
@@ -75,7 +75,7 @@ def adjusted(
     tile = spec.tile if tile is None else tile
     mask_head = spec.mask_head
     if masks is not None:
-        mask_head = (mask_head or LightMasks(threshold=0.5)) if masks else None
+        mask_head = (mask_head or LightMaskHeadSpec(threshold=0.5)) if masks else None
     version = NEWEST_FORMAT_VERSION if tile or mask_head else FORMAT_VERSION
     return spec.model_copy(
         update={
@@ -119,7 +119,7 @@ def _some(images: Sequence[LabelledImage], count: int) -> list[LabelledImage]:
 
 def output_layers(detector: TwoStageDetector) -> list[str]:
     """The layers that start out small. The last gives the classes' logits."""
-    in_head = cast(RefiningHead, detector.roi_head).output_layers()
+    in_head = cast(RefineThenClassifyHead, detector.roi_head).output_layers()
     layers = ["proposals.objectness", "proposals.deltas", *(f"roi_head.{name}" for name in in_head)]
     return [MASK_LOGITS, *layers] if detector.extra_outputs else layers
 

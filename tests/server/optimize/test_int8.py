@@ -16,8 +16,8 @@ from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoder import decode
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
-from roiserve.optimize.calibration import measure
-from roiserve.optimize.int8 import Quantised, Quantiser
+from roiserve.optimize.calibration import collect_statistics
+from roiserve.optimize.int8 import QuantisedTensor, Quantiser
 from roiserve.optimize.int8_linear import PooledInt8Linear, RowScaledInt8Linear
 from roiserve.optimize.int8_pyramid import level_limits
 from roiserve.store.folder import load_model
@@ -65,7 +65,7 @@ def error_in_int8(folder):
     optimize_for_cpu(fast, int8=model.calibration)
     exact, near = (tree_leaves(one.backbone(pixels)) for one in (plain, fast))
     if (limits := level_limits(plain, model.calibration)) is not None:
-        near = [Quantised(level, Quantiser.spanning(limits)).floats() for level in near]
+        near = [QuantisedTensor(level, Quantiser.spanning(limits)).floats() for level in near]
     return mean(float((a - b).norm() / b.norm()) for a, b in zip(near, exact, strict=True))
 
 
@@ -143,7 +143,7 @@ def test_the_heads_in_int8_stay_near_the_plain_ones(name, photos, tmp_path, fold
     settings, plain = model.spec.preprocessing, model.detector.eval()
     images = [decode(path.read_bytes(), settings.sizing) for path in sorted(photos.iterdir())]
     batches = [Collator(settings)([image]) for image in images]
-    calibration, fast = measure(plain, batches), copy.deepcopy(plain)
+    calibration, fast = collect_statistics(plain, batches), copy.deepcopy(plain)
     optimize_for_cpu(fast, int8=calibration)
 
     # Both start from the plain pyramid, and take the plain model's boxes.

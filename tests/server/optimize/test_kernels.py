@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 from roiserve.engines.factory import open_engine
 from roiserve.models.backbones.resnet import StemPool
-from roiserve.models.layers.conv import Conv, Int8
+from roiserve.models.layers.conv import Conv, Int8Mode
 from roiserve.optimize import nnpack, onednn, optimize_for_cpu
-from roiserve.optimize.calibration import Statistics
-from roiserve.optimize.int8 import Int8Conv, Quantised, Quantiser, has_int8, quantise_weights
+from roiserve.optimize.calibration import ActivationStatistics
+from roiserve.optimize.int8 import Int8Conv, QuantisedTensor, Quantiser, has_int8, quantise_weights
 from roiserve.optimize.operator_check import require_close
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import has_winograd
@@ -143,11 +143,11 @@ def test_the_probes_pass_here_and_leave_the_random_numbers_alone(caplog):
 
 def in_int8(conv, low=-4.0):
     limits = torch.tensor([low, 4.0]), torch.tensor([0.0 if conv.relu else -8.0, 8.0])
-    return Int8Conv(conv, Statistics(*limits, torch.zeros(conv.in_channels)))
+    return Int8Conv(conv, ActivationStatistics(*limits, torch.zeros(conv.in_channels)))
 
 
 def as_floats(maps):
-    if isinstance(maps, Quantised):
+    if isinstance(maps, QuantisedTensor):
         return (maps.values.float() - maps.quantiser.zero_point) * maps.quantiser.scale
     return maps.clone()
 
@@ -156,7 +156,7 @@ def as_floats(maps):
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2)])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_greatest_inputs_do_not_saturate(kernel, stride, sign):
-    conv = Conv(64, 32, kernel, stride, int8=Int8.INPUT)
+    conv = Conv(64, 32, kernel, stride, int8=Int8Mode.INPUT)
     conv.weight.uniform_(0.5, 1).mul_(sign)
     weights, steps = quantise_weights(conv.weight)
     input = torch.full((1, 64, 9, 9), 4.0)
@@ -166,24 +166,24 @@ def test_the_greatest_inputs_do_not_saturate(kernel, stride, sign):
 
 
 @on_x86
-@pytest.mark.parametrize("int8", [Int8.INPUT, Int8.BOTH])
+@pytest.mark.parametrize("int8", [Int8Mode.INPUT, Int8Mode.BOTH])
 @pytest.mark.parametrize("relu", [False, True])
 @pytest.mark.parametrize("residual", ["none", "float", "like the output"])
 def test_int8_is_within_its_rounding_of_the_plain_answer(int8, relu, residual):
     conv, input = Conv(32, 48, 3, relu=relu, int8=int8), maps(2, 32, 7, 9).clamp(-4, 4)
     added = [] if residual == "none" else [maps(2, 48, 7, 9)]
-    if residual == "like the output" and int8 is Int8.BOTH:
+    if residual == "like the output" and int8 is Int8Mode.BOTH:
         added = [Quantiser(0.04, 120).quantise(added[0])]
     expected = conv(input, *map(as_floats, added))
     actual = in_int8(conv)(input, *added)
-    assert isinstance(actual, Quantised) == (int8 is Int8.BOTH)
+    assert isinstance(actual, QuantisedTensor) == (int8 is Int8Mode.BOTH)
     assert_close(as_floats(actual), expected, atol=0.08, rtol=0)
 
 
 @on_x86
 def test_the_bias_takes_back_what_rounding_the_weights_does_to_the_mean():
-    conv, limits = Conv(64, 32, 1, int8=Int8.INPUT), torch.tensor([0.0, 4.0])
-    rounded = Int8Conv(conv, Statistics(limits, limits, torch.full((64,), 4.0)))
+    conv, limits = Conv(64, 32, 1, int8=Int8Mode.INPUT), torch.tensor([0.0, 4.0])
+    rounded = Int8Conv(conv, ActivationStatistics(limits, limits, torch.full((64,), 4.0)))
     input = torch.full((1, 64, 2, 2), 4.0)
     assert_close(rounded(input), conv(input), atol=1e-5, rtol=0)
 
@@ -197,17 +197,17 @@ def test_the_stems_pooling_is_exact(size):
 @on_x86
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_equal_layers_share_their_packed_weights_and_others_do_not(precision):
-    first, input = Conv(32, 32, 1, int8=Int8.INPUT), maps(1, 32, 8, 8).clamp(-4, 4)
+    first, input = Conv(32, 32, 1, int8=Int8Mode.INPUT), maps(1, 32, 8, 8).clamp(-4, 4)
     twin, other = copy.deepcopy(first), copy.deepcopy(first)
     twin.bias += 1
     other.weight[3, 5] += 0.2
     fast = [
         (onednn.OneDnnConv if precision == "fp32" else in_int8)(x) for x in (first, twin, other)
     ]
-    assert fast[0]._packings is fast[1]._packings is not fast[2]._packings
+    assert fast[0]._packed_weights is fast[1]._packed_weights is not fast[2]._packed_weights
     for layer, plain in zip(fast, (first, twin, other), strict=True):
         assert_close(layer(input), plain(input), atol=0.08, rtol=0)
-    packings = weakref.ref(fast[0]._packings)
+    packings = weakref.ref(fast[0]._packed_weights)
     del fast
     assert packings() is None
 

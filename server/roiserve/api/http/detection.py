@@ -22,7 +22,7 @@ from roiserve.core.requests import Call, Options, Request
 from roiserve.core.results import Result
 from roiserve.service.deadlines import until_deadline
 from roiserve.service.uploads import Upload
-from roiserve.spec import faults_of
+from roiserve.spec import describe_validation_error
 
 _IMAGE_FIELD = "image"
 _MAX_FIELD_BYTES = 1024
@@ -128,7 +128,7 @@ def _read_parameters(given: dict[str, Any], call: Call) -> tuple[str, Options]:
     try:
         routing = _Routing.model_validate(given)
     except ValidationError as error:
-        raise RequestError(faults_of(error)) from None
+        raise RequestError(describe_validation_error(error)) from None
     if routing.timeout:
         call.deadline = call.arrived + routing.timeout
     asked = options.read_options({name: given.get(name) for name in _OPTIONS})

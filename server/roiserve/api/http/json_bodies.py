@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from roiserve.core.errors import RequestError
 from roiserve.core.requests import MAX_BYTES_BESIDE_IMAGES, MAX_FIELDS
-from roiserve.spec import faults_of
+from roiserve.spec import describe_validation_error
 
 _Message = TypeVar("_Message")
 _STEP_BYTES = 1 << 18
@@ -54,7 +54,9 @@ def _parse(text: bytes, validate: Callable[[bytes], _Message]) -> _Message:
     try:
         return validate(text)
     except ValidationError as error:
-        raise RequestError(f"the request is not valid. {faults_of(error):.500}") from None
+        raise RequestError(
+            f"the request is not valid. {describe_validation_error(error):.500}"
+        ) from None
 
 
 def _unescaped(text: bytes, start: int, end: int) -> Iterator[str]:

@@ -11,7 +11,7 @@ from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.stage_timer import StageTimer, marking_stages
 from roiserve.models.preprocessing.collate import Collator, with_row_limits
 from roiserve.optimize import optimize_for_cpu
-from roiserve.optimize.calibration import digest_of
+from roiserve.optimize.calibration import calibration_digest
 from roiserve.store.folder import Model
 
 _PIXELS_PER_THREAD = 150_000
@@ -27,7 +27,7 @@ class CpuEngine(Engine):
         self.extra_outputs = model.detector.extra_outputs
         dtype = DTYPES[plan.precision]
         int8 = model.calibration if plan.precision == "int8" else None
-        self._ranges_digest = digest_of(int8) if int8 else None
+        self._ranges_digest = calibration_digest(int8) if int8 else None
         with translate_device_errors(self.device):
             optimize_for_cpu(self._detector, dtype, int8)
         self._batching = Collator(self.spec.preprocessing, self.device, dtype)

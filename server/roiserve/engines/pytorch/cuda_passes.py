@@ -15,7 +15,7 @@ from roiserve.engines.pytorch.cuda_graphs import GraphCache, GraphPool
 from roiserve.engines.pytorch.overflow import OverflowCheck
 from roiserve.engines.pytorch.stage_timer import StageFinished, marking_stages
 from roiserve.models.detector import Detector, ImageBatch
-from roiserve.models.layers.boxes import as_rows
+from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.two_stage.instance_heads import InstanceHead
 from roiserve.optimize.roi_chunks import chunk_sizes
 
@@ -38,7 +38,7 @@ def box_pass(detector: Detector, overflow: OverflowCheck, pool: GraphPool | None
         overflow.begin()
         with marking_stages(detector, finished):
             kept, features = detector.find_boxes(ImageBatch(*inputs))
-        regions = [as_rows(kept.boxes), kept.labels.flatten()] if heads else []
+        regions = [boxes_to_rois(kept.boxes), kept.labels.flatten()] if heads else []
         for head in heads:
             regions.append(head.pool(features, regions[0]))
             finished(head.output.name)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from roiserve.core.errors import PrecisionOverflowError
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.instance_heads import RegionNetwork
+from roiserve.models.two_stage.instance_heads import PerRoiNetwork
 from roiserve.models.yolo.detector import GridSelection
 from roiserve.optimize.fusion import CudnnConv, EpilogueConv
 
@@ -57,4 +57,4 @@ def require_no_overflow(flagged: Tensor) -> Tensor:
 def _may_end_a_head(layer: nn.Module) -> bool:
     if isinstance(layer, Conv | EpilogueConv):
         return not layer.relu
-    return isinstance(layer, nn.Linear | RegionNetwork)
+    return isinstance(layer, nn.Linear | PerRoiNetwork)

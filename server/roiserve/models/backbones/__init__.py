@@ -1,1 +1,1 @@
-"""The networks that turn pixels into feature maps."""
+"""The networks that turn pixels into feature maps. A backbone is a trunk and a neck."""

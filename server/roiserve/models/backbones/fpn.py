@@ -6,8 +6,9 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.models.layers.conv import Conv, Int8, with_group_norm
-from roiserve.spec import PyramidBackbone
+from roiserve.models.backbones.base import FeatureMap, NeckEntry
+from roiserve.models.layers.conv import Conv, Int8Mode, with_group_norm
+from roiserve.spec import BackboneSpec
 
 
 class FeaturePyramidNetwork(nn.Module):
@@ -16,16 +17,16 @@ class FeaturePyramidNetwork(nn.Module):
     It returns a level for each map, finest first, and one coarser level.
     """
 
-    def __init__(self, widths: Sequence[int], settings: PyramidBackbone) -> None:
+    def __init__(self, trunk_maps: Sequence[FeatureMap], spec: BackboneSpec) -> None:
         super().__init__()
 
         def conv(inputs: int, kernel: int) -> nn.Module:
-            plain = Conv(inputs, settings.channels, kernel, int8=Int8.INPUT)
-            return with_group_norm(plain, settings.pyramid_norm_groups)
+            plain = Conv(inputs, spec.channels, kernel, int8=Int8Mode.INPUT)
+            return with_group_norm(plain, spec.pyramid_norm_groups)
 
-        self.growths = [coarse // fine for fine, coarse in pairwise(settings.strides)]
-        self.lateral = nn.ModuleList(conv(width, 1) for width in widths)
-        self.output = nn.ModuleList(conv(settings.channels, 3) for _ in widths)
+        self.upscales = [coarse.stride // fine.stride for fine, coarse in pairwise(trunk_maps)]
+        self.lateral = nn.ModuleList(conv(level.channels, 1) for level in trunk_maps)
+        self.output = nn.ModuleList(conv(spec.channels, 3) for _ in trunk_maps)
         self.subsample: nn.Module = nn.MaxPool2d(1, 2)
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
@@ -35,5 +36,17 @@ class FeaturePyramidNetwork(nn.Module):
             merged = self.lateral[index](features[index], above)
             levels.insert(0, self.output[index](merged))
             if index:
-                above = functional.interpolate(merged, scale_factor=self.growths[index - 1])
+                above = functional.interpolate(merged, scale_factor=self.upscales[index - 1])
         return [*levels, self.subsample(levels[-1])]
+
+
+def _levels(trunk_maps: Sequence[FeatureMap], spec: BackboneSpec) -> tuple[FeatureMap, ...]:
+    strides = [level.stride for level in trunk_maps]
+    return tuple(FeatureMap(stride, spec.channels) for stride in [*strides, 2 * strides[-1]])
+
+
+FPN = NeckEntry(
+    build=FeaturePyramidNetwork,
+    maps=_levels,
+    recognise=lambda shapes: any(name.startswith("lateral.") for name in shapes),
+)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from roiserve.models.backbones.base import FeatureMap, Shapes, TrunkEntry
+
 
 class MobileNet(nn.Sequential):
-    """Pixels [N, 3, H, W] to two maps at stride 32, with `widths` channels."""
+    """Pixels [N, 3, H, W] to two maps at stride 32."""
 
-    widths = (160, 960)
     _FIRST_OUTPUT = 13
 
     def __init__(self) -> None:
@@ -25,3 +26,18 @@ class MobileNet(nn.Sequential):
             if index in (self._FIRST_OUTPUT, len(self) - 1):
                 levels.append(pixels)
         return levels
+
+
+def _is_mobilenet(shapes: Shapes) -> bool:
+    return "16.0.weight" in shapes and not any(name.startswith("17.") for name in shapes)
+
+
+MOBILENET_V3_LARGE = TrunkEntry(
+    build=lambda _: MobileNet(),
+    maps=(FeatureMap(32, 160), FeatureMap(32, 960)),
+    stem="0.0",
+    recognise=_is_mobilenet,
+    values_per_pixel=50,
+    # A convolution and its normalisation are entries 0 and 1 of a `Sequential`.
+    key_mapping={r"\.1(?=\.\w+$)": ".0.norm"},
+)

@@ -3,13 +3,16 @@
 Batch normalisation is folded into the convolutions.
 """
 
+import re
 from collections.abc import Iterator
+from functools import partial
 from typing import cast
 
 from torch import Tensor, nn
 
-from roiserve.models.layers.conv import Conv, Int8, with_group_norm
-from roiserve.spec import PyramidBackbone
+from roiserve.models.backbones.base import FeatureMap, Shapes, TrunkEntry
+from roiserve.models.layers.conv import Conv, Int8Mode, with_group_norm
+from roiserve.spec import BackboneSpec
 
 BLOCKS = {
     "resnet18": (2, 2, 2, 2),
@@ -19,31 +22,33 @@ BLOCKS = {
     "resnet152": (3, 8, 36, 3),
 }
 WITH_BASIC_BLOCKS = ("resnet18", "resnet34")
-_RESNET_50 = PyramidBackbone(trunk="resnet50", stride_in_1x1=False)
+_RESNET_50 = BackboneSpec(trunk="resnet50", stride_in_1x1=False)
 
 
 class _Block(nn.Module):
     """A residual block, which makes its layers by the backbone's settings."""
 
-    def __init__(self, settings: PyramidBackbone) -> None:
+    def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
-        self._norm_groups = settings.norm_groups
+        self._norm_groups = spec.norm_groups
 
     def _conv(
         self, inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
     ) -> nn.Module:
-        conv = Conv(inputs, outputs, kernel, stride, groups=groups, relu=True, int8=Int8.BOTH)
+        conv = Conv(inputs, outputs, kernel, stride, groups=groups, relu=True, int8=Int8Mode.BOTH)
         return with_group_norm(conv, self._norm_groups)
 
     def _shortcut(self, inputs: int, outputs: int, stride: int) -> nn.Module:
         if inputs == outputs:
             return nn.Identity()
-        return with_group_norm(Conv(inputs, outputs, 1, stride, int8=Int8.BOTH), self._norm_groups)
+        return with_group_norm(
+            Conv(inputs, outputs, 1, stride, int8=Int8Mode.BOTH), self._norm_groups
+        )
 
 
 class _BasicBlock(_Block):
-    def __init__(self, inputs: int, outputs: int, stride: int, settings: PyramidBackbone) -> None:
-        super().__init__(settings)
+    def __init__(self, inputs: int, outputs: int, stride: int, spec: BackboneSpec) -> None:
+        super().__init__(spec)
         self.conv1 = self._conv(inputs, outputs, 3, stride)
         self.conv2 = self._conv(outputs, outputs, 3)
         self.downsample = self._shortcut(inputs, outputs, stride)
@@ -54,12 +59,12 @@ class _BasicBlock(_Block):
 
 
 class _Bottleneck(_Block):
-    def __init__(self, inputs: int, outputs: int, stride: int, settings: PyramidBackbone) -> None:
-        super().__init__(settings)
-        width = settings.groups * settings.width_per_group * outputs // 256
-        first_stride, second_stride = (stride, 1) if settings.stride_in_1x1 else (1, stride)
+    def __init__(self, inputs: int, outputs: int, stride: int, spec: BackboneSpec) -> None:
+        super().__init__(spec)
+        width = spec.groups * spec.width_per_group * outputs // 256
+        first_stride, second_stride = (stride, 1) if spec.stride_in_1x1 else (1, stride)
         self.conv1 = self._conv(inputs, width, 1, first_stride)
-        self.conv2 = self._conv(width, width, 3, second_stride, settings.groups)
+        self.conv2 = self._conv(width, width, 3, second_stride, spec.groups)
         self.conv3 = self._conv(width, outputs, 1)
         self.downsample = self._shortcut(inputs, outputs, stride)
 
@@ -74,30 +79,30 @@ class StemPool(nn.MaxPool2d):
 
 
 class ResNet(nn.Module):
-    """Pixels [N, 3, H, W] to C2, C3, C4 and C5, at strides 4 to 32, with `widths` channels."""
+    """Pixels [N, 3, H, W] to C2, C3, C4 and C5, which `maps` describes."""
 
     STRIDE = 32
 
-    def __init__(self, settings: PyramidBackbone = _RESNET_50) -> None:
+    def __init__(self, spec: BackboneSpec = _RESNET_50) -> None:
         super().__init__()
-        is_basic = settings.trunk in WITH_BASIC_BLOCKS
-        block = _BasicBlock if is_basic else _Bottleneck
-        self.widths = tuple((64 if is_basic else 256) << stage for stage in range(4))
+        block = _BasicBlock if spec.trunk in WITH_BASIC_BLOCKS else _Bottleneck
+        self.maps = _stage_maps(spec.trunk)
+        widths = (64, *(level.channels for level in self.maps))
 
         def stage(index: int) -> nn.Sequential:
-            inputs, outputs = (64, *self.widths)[index : index + 2]
-            first = block(inputs, outputs, 2 if index else 1, settings)
-            others = range(BLOCKS[settings.trunk][index] - 1)
-            return nn.Sequential(first, *(block(outputs, outputs, 1, settings) for _ in others))
+            inputs, outputs = widths[index : index + 2]
+            first = block(inputs, outputs, 2 if index else 1, spec)
+            others = range(BLOCKS[spec.trunk][index] - 1)
+            return nn.Sequential(first, *(block(outputs, outputs, 1, spec) for _ in others))
 
-        self.conv1 = with_group_norm(Conv(3, 64, 7, 2, relu=True), settings.norm_groups)
+        self.conv1 = with_group_norm(Conv(3, 64, 7, 2, relu=True), spec.norm_groups)
         self.pool = StemPool()
         self.layer1, self.layer2, self.layer3, self.layer4 = map(stage, range(4))
         # A few channels dwarf the rest around the stem, so that is where rounding costs most.
         for reader in ("layer1.0.conv1", "layer1.0.downsample"):
             for layer in self.get_submodule(reader).modules():
                 if isinstance(layer, Conv):
-                    layer.int8 = Int8.NOTHING
+                    layer.int8 = Int8Mode.NOTHING
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         levels = [self.pool(self.conv1(pixels))]
@@ -119,3 +124,40 @@ class ResNet(nn.Module):
                 yield name, f"{name}.0", f"{name}.1"
             elif isinstance(conv, Conv):
                 yield name, name, name.replace("conv", "bn")
+
+
+def _stage_maps(name: str) -> tuple[FeatureMap, ...]:
+    first_width = 64 if name in WITH_BASIC_BLOCKS else 256
+    return tuple(FeatureMap(4 << stage, first_width << stage) for stage in range(4))
+
+
+def _has_blocks_of(name: str, shapes: Shapes) -> bool:
+    block_counts = [0] * 4
+    for key in shapes:
+        if match := re.match(r"layer([1-4])\.(\d{1,2})\.", key):
+            stage, block = int(match[1]) - 1, int(match[2])
+            block_counts[stage] = max(block_counts[stage], block + 1)
+    has_basic_blocks = "layer1.0.conv3.weight" not in shapes
+    return tuple(block_counts) == BLOCKS[name] and has_basic_blocks == (name in WITH_BASIC_BLOCKS)
+
+
+def _infer_groups(shapes: Shapes) -> dict[str, int]:
+    """A ResNeXt's groups, from its first bottleneck. Weights that do not fit are refused later."""
+    match shapes.get("layer1.0.conv2.weight"):
+        case (width, group_width, _, _) if group_width and "layer1.0.conv3.weight" in shapes:
+            return {"groups": max(1, width // group_width), "width_per_group": group_width}
+    return {}
+
+
+RESNETS = {
+    name: TrunkEntry(
+        build=ResNet,
+        maps=_stage_maps(name),
+        stem="conv1",
+        recognise=partial(_has_blocks_of, name),
+        values_per_pixel=200,
+        has_large_maps=True,
+        infer_fields=_infer_groups,
+    )
+    for name in BLOCKS
+}

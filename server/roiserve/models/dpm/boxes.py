@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import roiserve_ops
 from roiserve.models.detector import Detections
 from roiserve.models.dpm.scores import Windows
-from roiserve.models.layers.boxes import clipped, has_sides
+from roiserve.models.layers.boxes import clip_boxes, is_large_enough
 from roiserve.spec import DpmSpec
 
 
@@ -33,7 +33,7 @@ class WindowSelection(nn.Module):
         """`size` is [1, 2], and the result is a batch of one."""
         ends = windows.corners + self.sizes[windows.components] * windows.steps
         whole = torch.cat([windows.corners.flip(1), ends.flip(1)], 1)[None]
-        inside = clipped(whole, size)
+        inside = clip_boxes(whole, size)
         scores = windows.margins.sigmoid()
         kept = self._select(whole if self.spec.origin == "opencv" else inside, scores)
         chosen = kept.indices[0].clamp(min=0)
@@ -43,7 +43,7 @@ class WindowSelection(nn.Module):
             root = (windows.corners + ends[chosen])[:, None] / 2
             centres = torch.cat([root, part_centres(windows)], 1).flip(2)
             boxes = _corrected(boxes, centres, self.regression[windows.components])
-            kept = self._select(clipped(boxes[None], size), kept.scores[0])
+            kept = self._select(clip_boxes(boxes[None], size), kept.scores[0])
             boxes = kept.boxes[0]
         return Detections(boxes[None], kept.scores, torch.zeros_like(kept.indices), kept.counts)
 
@@ -51,7 +51,7 @@ class WindowSelection(nn.Module):
         limits = self.spec.thresholds
         return roiserve_ops.select_boxes(
             boxes,
-            scores * has_sides(boxes, 1),
+            scores * is_large_enough(boxes, 1),
             iou_threshold=limits.iou_threshold,
             pre_nms_top_n=len(scores),
             post_nms_top_n=limits.max_boxes,

@@ -8,7 +8,7 @@ from torch import Tensor
 DEFAULT_EPSILON = 1e-5
 
 
-def folded(
+def fold_batch_norm(
     weights: Mapping[str, Tensor], layer: str, norm: str, epsilon: float = DEFAULT_EPSILON
 ) -> dict[str, Tensor]:
     """Returns the `weight` and `bias` of `layer`, with `norm` folded in if the weights have it.

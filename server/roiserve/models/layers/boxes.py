@@ -16,19 +16,26 @@ def apply_deltas(boxes: Tensor, deltas: Tensor) -> Tensor:
     return torch.cat([centres - reach, centres + reach], dim=-1)
 
 
-def clipped(boxes: Tensor, sizes: Tensor) -> Tensor:
+def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
     """Clips boxes [N, ..., 4] to their images' heights and widths [N, 2]."""
     limits = sizes.flip(1).repeat(1, 2)
     return boxes.clamp(min=0).minimum(limits.view(-1, *[1] * (boxes.ndim - 2), 4))
 
 
-def has_sides(boxes: Tensor, min_side: float) -> Tensor:
+def is_large_enough(boxes: Tensor, min_side: float) -> Tensor:
     """Whether both sides of each box are at least `min_side`."""
     return (boxes[..., 2:] - boxes[..., :2]).amin(-1) >= min_side
 
 
-def as_rows(boxes: Tensor) -> Tensor:
+def boxes_to_rois(boxes: Tensor) -> Tensor:
     """Turns boxes [N, R, 4] into the ROIs [N * R, 5] that pooling takes: image index, then box."""
     images, count, _ = boxes.shape
     image = torch.arange(images, device=boxes.device, dtype=boxes.dtype)
     return torch.cat([image.view(-1, 1, 1).expand(-1, count, 1), boxes], -1).flatten(0, 1)
+
+
+def limit_shrinking(deltas: Tensor, min_log_growth: float) -> Tensor:
+    """Raises the dw and dh of deltas [..., 4] to at least `min_log_growth`."""
+    if min_log_growth == -math.inf:
+        return deltas
+    return torch.cat([deltas[..., :2], deltas[..., 2:].clamp(min=min_log_growth)], -1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-class Int8(Enum):
+class Int8Mode(Enum):
     """How much of a convolution is quantised, when its model runs in int8."""
 
     NOTHING = auto()
@@ -32,7 +32,7 @@ class Conv(nn.Conv2d):
         relu: bool = False,
         leak: float = 0.0,
         residual_last: bool = False,
-        int8: Int8 = Int8.NOTHING,
+        int8: Int8Mode = Int8Mode.NOTHING,
     ) -> None:
         """`leak` is the ReLU's slope below zero. `residual_last` moves the sum after the ReLU."""
         padding = kernel // 2 if padding is None else padding
@@ -44,11 +44,11 @@ class Conv(nn.Conv2d):
         """Convolves [N, C, H, W]. The result may overwrite `residual`, unless it is added last."""
         output = super().forward(input)
         if residual is None:
-            return activated(output, self.relu, self.leak)
+            return apply_relu(output, self.relu, self.leak)
         if self.residual_last:
-            return activated(output, self.relu, self.leak) + residual
+            return apply_relu(output, self.relu, self.leak) + residual
         output += residual
-        return activated(output, self.relu, self.leak)
+        return apply_relu(output, self.relu, self.leak)
 
 
 class GroupNormConv(nn.Module):
@@ -59,12 +59,12 @@ class GroupNormConv(nn.Module):
         super().__init__()
         self.conv, self.norm = conv, nn.GroupNorm(norm_groups, conv.out_channels)
         self.relu, conv.relu = conv.relu, False
-        if conv.int8 is Int8.BOTH:
-            conv.int8 = Int8.INPUT
+        if conv.int8 is Int8Mode.BOTH:
+            conv.int8 = Int8Mode.INPUT
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         output = self.norm(self.conv(input))
-        return activated(output if residual is None else output + residual, self.relu, leak=0)
+        return apply_relu(output if residual is None else output + residual, self.relu, leak=0)
 
 
 def with_group_norm(conv: Conv, norm_groups: int) -> nn.Module:
@@ -74,11 +74,11 @@ def with_group_norm(conv: Conv, norm_groups: int) -> nn.Module:
 
 def convolution_stack(widths: Sequence[int], norm_groups: int = 0) -> nn.Sequential:
     """3x3 convolutions with ReLU, from each of the widths to the next."""
-    convolutions = (Conv(*pair, 3, relu=True, int8=Int8.INPUT) for pair in pairwise(widths))
+    convolutions = (Conv(*pair, 3, relu=True, int8=Int8Mode.INPUT) for pair in pairwise(widths))
     return nn.Sequential(*(with_group_norm(conv, norm_groups) for conv in convolutions))
 
 
-def activated(maps: Tensor, relu: bool, leak: float) -> Tensor:
+def apply_relu(maps: Tensor, relu: bool, leak: float) -> Tensor:
     """Applies ReLU in place if `relu` is set. `leak` is its slope below zero."""
     if not relu:
         return maps

@@ -7,24 +7,12 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
-from roiserve.models.backbones.neck import NeckMaps
+from roiserve.models.backbones.base import Backbone
+from roiserve.models.backbones.single_level_neck import NeckMaps
 from roiserve.models.detector import Detections, Detector, ImageBatch
-from roiserve.models.layers.boxes import has_sides
+from roiserve.models.layers.boxes import is_large_enough
 from roiserve.models.two_stage.instance_heads import InstanceHead
 from roiserve.spec import Thresholds
-
-
-class Backbone(nn.Module):
-    """A trunk, such as a ResNet, and the neck that merges its maps."""
-
-    def __init__(self, trunk: nn.Module, neck: nn.Module) -> None:
-        super().__init__()
-        self.trunk = trunk
-        self.neck = neck
-
-    def forward(self, pixels: Tensor) -> Any:
-        """Turns pixels [N, 3, H, W] into one feature map, or a pyramid of them."""
-        return self.neck(self.trunk(pixels))
 
 
 def box_features(features: Any) -> Any:
@@ -32,7 +20,7 @@ def box_features(features: Any) -> Any:
     return features.merged if isinstance(features, NeckMaps) else features
 
 
-class Regions(NamedTuple):
+class RoiPredictions(NamedTuple):
     """A box head's output for R proposals per image."""
 
     boxes: Tensor
@@ -41,7 +29,7 @@ class Regions(NamedTuple):
     """float32 [N, R, classes], without the background. Zero for padding."""
 
 
-class Suppression(nn.Module):
+class NonMaxSuppression(nn.Module):
     """Keeps the best pairs of a region and a class, with NMS inside each class."""
 
     def __init__(self, thresholds: Thresholds, candidates: int, min_side: float = 0) -> None:
@@ -49,14 +37,14 @@ class Suppression(nn.Module):
         super().__init__()
         self.thresholds, self.candidates, self.min_side = thresholds, candidates, min_side
 
-    def forward(self, regions: Regions, class_mask: Tensor | None = None) -> Detections:
+    def forward(self, regions: RoiPredictions, class_mask: Tensor | None = None) -> Detections:
         images, count, classes = regions.scores.shape
         boxes = regions.boxes.expand(-1, -1, classes, -1).flatten(1, 2)
         labels = torch.arange(classes, device=boxes.device).repeat(images, count)
         scores = regions.scores if class_mask is None else regions.scores * class_mask.unsqueeze(1)
         kept = self._select(boxes, scores.flatten(1), labels)
         if self.min_side:
-            scores = kept.scores * has_sides(kept.boxes, self.min_side)
+            scores = kept.scores * is_large_enough(kept.boxes, self.min_side)
             return self._select(kept.boxes, scores, kept.labels)
         return kept
 
@@ -83,7 +71,7 @@ class TwoStageDetector(Detector):
         backbone: Backbone,
         proposals: nn.Module,
         roi_head: nn.Module,
-        suppression: Suppression,
+        suppression: NonMaxSuppression,
         instance_heads: Sequence[InstanceHead] = (),
     ) -> None:
         super().__init__()

@@ -7,22 +7,23 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
+from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.layers.boxes import limit_shrinking
 from roiserve.models.layers.conv import Conv, convolution_stack
-from roiserve.models.two_stage.conventions import CONVENTIONS
-from roiserve.models.two_stage.rpn import AnchorScores, by_anchor, tiled
+from roiserve.models.two_stage.rpn import RpnOutput, flatten_rpn_maps, tile_anchors
 from roiserve.spec import ImportedSpec
 from roiserve_ops.serving.proposals import propose_by_level
 
 
-class PyramidProposalNetwork(nn.Module):
+class PyramidRpn(nn.Module):
     """Proposes boxes on each level of the pyramid, and keeps the best of all the levels."""
 
     cell_anchors: Tensor
 
-    def __init__(self, spec: ImportedSpec) -> None:
+    def __init__(self, spec: ImportedSpec, maps: Sequence[FeatureMap]) -> None:
         super().__init__()
-        self.settings, self.strides = spec.proposals, spec.backbone.strides
-        self.conventions = CONVENTIONS[spec.origin]
+        self.settings, self.conventions = spec.proposals, spec.conventions
+        self.strides = [level.stride for level in maps]
         levels = zip(self.settings.anchor_sizes, self.settings.anchor_ratios, strict=True)
         with torch.device("cpu"):  # arithmetic on the meta device would import PyTorch's compiler
             anchors = torch.stack(
@@ -30,7 +31,7 @@ class PyramidProposalNetwork(nn.Module):
             )
             anchors = anchors.round() if self.conventions.whole_anchors else anchors
         self.register_buffer("cell_anchors", anchors, persistent=False)
-        width = spec.backbone.channels
+        width = maps[0].channels
         self.hidden = convolution_stack([width] * (1 + self.settings.convolutions))
         self.objectness = Conv(width, anchors.shape[1], 1)
         self.deltas = Conv(width, 4 * anchors.shape[1], 1)
@@ -58,14 +59,15 @@ class PyramidProposalNetwork(nn.Module):
         boxes = boxes.gather(1, best[..., None].expand(-1, -1, 4))
         return roiserve_ops.Selected(best.where(real, -1), boxes, logits, real.sum(1))
 
-    def _score_anchors(self, level: Tensor, index: int, canvas: Sequence[int]) -> AnchorScores:
+    def _score_anchors(self, level: Tensor, index: int, canvas: Sequence[int]) -> RpnOutput:
         hidden = self.hidden(level)
         cells, strides = hidden.shape[2:], [self.strides[index]] * 2
         if self.conventions.whole_anchors:
             strides = [side // count for side, count in zip(canvas, cells, strict=True)]
-        logits, deltas = by_anchor(self.objectness(hidden), self.deltas(hidden))
-        anchors = tiled(self.cell_anchors[index], cells, strides)
-        return AnchorScores(logits, self.conventions.limited(deltas.float()), anchors)
+        logits, deltas = flatten_rpn_maps(self.objectness(hidden), self.deltas(hidden))
+        anchors = tile_anchors(self.cell_anchors[index], cells, strides)
+        deltas = limit_shrinking(deltas.float(), self.conventions.min_log_growth)
+        return RpnOutput(logits, deltas, anchors)
 
 
 def _cell_anchors(sizes: Sequence[float], ratios: Sequence[float], sizes_first: bool) -> Tensor:

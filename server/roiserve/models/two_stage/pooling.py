@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from torch import Tensor
 
 import roiserve_ops
-from roiserve.models.two_stage.conventions import CONVENTIONS
-from roiserve.spec.imported import ImportedSpec, Pooling
+from roiserve.models.backbones.base import FeatureMap
+from roiserve.spec.imported import ImportedSpec, PoolerSpec
 
 
 class Pooler:
     """Pools each region from the level that suits its size."""
 
-    def __init__(self, spec: ImportedSpec, settings: Pooling) -> None:
-        self.span = settings.span
-        usual = CONVENTIONS[spec.origin].aligned
+    def __init__(
+        self, spec: ImportedSpec, settings: PoolerSpec, maps: Sequence[FeatureMap]
+    ) -> None:
+        self.levels = settings.pooled_levels
+        self.channels = maps[settings.first_level].channels
         self.arguments = (
             settings.bins,
-            [1 / stride for stride in spec.backbone.strides[settings.span]],
+            [1 / level.stride for level in maps[self.levels]],
             settings.sampling_ratio,
-            usual if settings.aligned is None else settings.aligned,
+            spec.conventions.aligned if settings.aligned is None else settings.aligned,
             settings.canonical_scale,
             settings.canonical_level,
         )
@@ -27,4 +29,4 @@ class Pooler:
 
     def __call__(self, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
         """Turns ROIs [M, 5], in pixels of the canvas, into features [M, channels, bins, bins]."""
-        return roiserve_ops.pyramid_roi_align(levels[self.span], rois, *self.arguments)
+        return roiserve_ops.pyramid_roi_align(levels[self.levels], rois, *self.arguments)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 import roiserve_ops
 from roiserve.models.layers.conv import Conv
-from roiserve.spec import Proposals
+from roiserve.spec import SingleLevelRpnSpec
 
 _MIN_SIDE = 2.0
 
 
-class AnchorScores(NamedTuple):
+class RpnOutput(NamedTuple):
     """The RPN's raw output for M anchors, which are ordered by row, column, size and ratio."""
 
     logits: Tensor
@@ -24,7 +24,7 @@ class AnchorScores(NamedTuple):
     """[M, 4], in canvas pixels."""
 
 
-def tiled(cell_anchors: Tensor, cells: Sequence[int], strides: Sequence[int]) -> Tensor:
+def tile_anchors(cell_anchors: Tensor, cells: Sequence[int], strides: Sequence[int]) -> Tensor:
     """Repeats the first cell's anchors [A, 4] over a map, ordered by row, column and anchor."""
     y, x = (
         (torch.arange(count, device=cell_anchors.device) * stride).float()
@@ -34,18 +34,18 @@ def tiled(cell_anchors: Tensor, cells: Sequence[int], strides: Sequence[int]) ->
     return (torch.stack([x, y, x, y], dim=-1)[:, :, None] + cell_anchors).flatten(0, 2)
 
 
-def by_anchor(logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
-    """Flattens [N, A, H, W] and [N, 4 * A, H, W] to [N, M] and [N, M, 4], in `tiled`'s order."""
+def flatten_rpn_maps(logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
+    """Flattens [N, A, H, W] and [N, 4 * A, H, W] to [N, M] and [N, M, 4], in the anchors' order."""
     logits, deltas = (maps.permute(0, 2, 3, 1) for maps in (logits, deltas))
     return logits.flatten(1), deltas.unflatten(3, (-1, 4)).flatten(1, 3)
 
 
-class ProposalNetwork(nn.Module):
+class SingleLevelRpn(nn.Module):
     """Scores and refines the anchors of one feature map, and keeps the best after NMS."""
 
     cell_anchors: Tensor
 
-    def __init__(self, width: int, stride: int, settings: Proposals) -> None:
+    def __init__(self, width: int, stride: int, settings: SingleLevelRpnSpec) -> None:
         super().__init__()
         self.stride = stride
         self.settings = settings
@@ -66,13 +66,13 @@ class ProposalNetwork(nn.Module):
         kept, overlap = self.settings.post_nms_top_n, self.settings.iou_threshold
         return self.select(self.score_anchors(features), sizes, kept, overlap)
 
-    def score_anchors(self, features: Tensor) -> AnchorScores:
+    def score_anchors(self, features: Tensor) -> RpnOutput:
         hidden, strides = self.hidden(features), [self.stride] * 2
-        anchors = tiled(self.cell_anchors + self.stride / 2, features.shape[2:], strides)
-        return AnchorScores(*by_anchor(self.objectness(hidden), self.deltas(hidden)), anchors)
+        anchors = tile_anchors(self.cell_anchors + self.stride / 2, features.shape[2:], strides)
+        return RpnOutput(*flatten_rpn_maps(self.objectness(hidden), self.deltas(hidden)), anchors)
 
     def select(
-        self, scores: AnchorScores, sizes: Tensor, kept: int, iou_threshold: float
+        self, scores: RpnOutput, sizes: Tensor, kept: int, iou_threshold: float
     ) -> roiserve_ops.Selected:
         return roiserve_ops.propose(
             *scores,

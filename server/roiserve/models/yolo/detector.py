@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import roiserve_ops
 from roiserve.models.detector import Detections, Detector, ImageBatch
-from roiserve.models.layers.boxes import clipped, has_sides
+from roiserve.models.layers.boxes import clip_boxes, is_large_enough
 from roiserve.models.layers.conv import Conv
 from roiserve.spec import darknet as spec
 
@@ -122,11 +122,11 @@ class GridSelection(nn.Module):
         )
         # A letterboxed image lies in the middle of its canvas.
         margins = torch.stack([width - batch.sizes[:, 1], height - batch.sizes[:, 0]], 1) / 2
-        boxes = clipped(kept.boxes - margins.floor().repeat(1, 2)[:, None], batch.sizes)
+        boxes = clip_boxes(kept.boxes - margins.floor().repeat(1, 2)[:, None], batch.sizes)
         # Boxes that lay wholly in the border go. No IoU is above 1, so the others keep their order.
         inside = roiserve_ops.select_boxes(
             boxes,
-            kept.scores * has_sides(boxes, _MIN_SIDE),
+            kept.scores * is_large_enough(boxes, _MIN_SIDE),
             min_score=self.thresholds.min_score,
             iou_threshold=1.0,
             pre_nms_top_n=self.thresholds.max_boxes,

@@ -92,12 +92,16 @@ def _only_in_crowds(images: Collection[LabelledImage]) -> list[str]:
 
 def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotation]]:
     """A folder may hold an earlier export too. The layout with boxes on the most images counts."""
-    faults_of: dict[str, Faults] = defaultdict(Faults)
-    found = {layout: read(tree, faults_of[layout]) for layout, read in _LAYOUTS.items()}
+    describe_validation_error: dict[str, Faults] = defaultdict(Faults)
+    found = {
+        layout: read(tree, describe_validation_error[layout]) for layout, read in _LAYOUTS.items()
+    }
     if not any(found.values()):  # otherwise they only give the boxes their masks
-        found[_MASKS_ALONE] = read_mask_images(tree, faults_of[_MASKS_ALONE])
+        found[_MASKS_ALONE] = read_mask_images(tree, describe_validation_error[_MASKS_ALONE])
     chosen = max(found, key=lambda key: (sum(bool(a.marks) for a in found[key]), len(found[key])))
-    unreadable = next(filter(None, (one.unreadable for one in faults_of.values())), None)
+    unreadable = next(
+        filter(None, (one.unreadable for one in describe_validation_error.values())), None
+    )
     if unreadable and not found[chosen]:
         raise DataError(unreadable)
     if not found[chosen]:
@@ -105,11 +109,11 @@ def _read_annotations(tree: Tree, faults: list[str]) -> tuple[str, list[Annotati
             f"{tree.root} has {len(tree.images)} photos, but no annotations as Pascal VOC's XML, "
             f"COCO's or labelme's JSON, YOLO's text files, or pictures of masks"
         )
-    faults += faults_of[chosen]
+    faults += describe_validation_error[chosen]
     for layout, others in found.items():
         if layout == chosen:
             continue
-        if unreadable := faults_of[layout].unreadable:
+        if unreadable := describe_validation_error[layout].unreadable:
             faults.append(unreadable)
         if others:
             faults.append(

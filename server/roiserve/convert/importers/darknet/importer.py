@@ -11,9 +11,9 @@ from torch import Tensor
 
 from roiserve.convert.importers.darknet.cfg import parse
 from roiserve.core.errors import ModelError
-from roiserve.models.layers.batch_norm import folded
+from roiserve.models.layers.batch_norm import fold_batch_norm
 from roiserve.models.yolo.detector import Darknet, YoloDetector
-from roiserve.spec import FORMAT_VERSION, DarknetSpec, faults_of
+from roiserve.spec import FORMAT_VERSION, DarknetSpec, describe_validation_error
 from roiserve.system.parsers import read_small
 
 _EPSILON = 1e-6
@@ -42,7 +42,7 @@ def from_darknet(
             }
         )
     except ValidationError as error:
-        raise ModelError(f"cannot import {cfg}. {faults_of(error)}") from None
+        raise ModelError(f"cannot import {cfg}. {describe_validation_error(error)}") from None
     except (ModelError, ValueError) as error:
         raise ModelError(f"cannot import {cfg}: {error}") from None
     try:
@@ -97,7 +97,7 @@ def _split_weights(
 
 def _load_weights(network: Darknet, weights: dict[str, Tensor]) -> None:
     for name, conv in network.convolutions.items():
-        parts = folded(weights, name, f"norm{name}", _EPSILON)
+        parts = fold_batch_norm(weights, name, f"norm{name}", _EPSILON)
         if not all(part.isfinite().all() for part in parts.values()):
             raise ModelError(f"layer {name} holds NaN or infinity, so it could detect nothing")
         conv.load_state_dict(parts)

@@ -17,7 +17,7 @@ from roiserve.convert.importers.rcnn.unsupported import other_layers
 from roiserve.core.errors import ModelError
 from roiserve.models.families import build_imported
 from roiserve.models.two_stage.detector import TwoStageDetector
-from roiserve.spec import ImportedSpec, faults_of
+from roiserve.spec import ImportedSpec, describe_validation_error
 
 # For each instance head: the start of all its keys, and the form of those that we understand.
 _INSTANCE_HEADS = {
@@ -79,7 +79,9 @@ def _assemble(
     except KeyError as missing:
         raise _incomplete(missing) from None
     except ValidationError as error:
-        raise ModelError(f"its settings are not valid. {faults_of(error)}") from None
+        raise ModelError(
+            f"its settings are not valid. {describe_validation_error(error)}"
+        ) from None
     return Imported(spec, detector.eval())
 
 

@@ -24,7 +24,7 @@ from roiserve.convert.importers.recorder import run_torchvision
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.resnet import BLOCKS, WITH_BASIC_BLOCKS
 from roiserve.spec import ImportedSpec
-from roiserve.spec.imported import Pooling
+from roiserve.spec.imported import PoolerSpec
 
 _Norm = Callable[[int], nn.Module] | None
 
@@ -104,7 +104,7 @@ def _backbone(
 ) -> nn.Module:
     settings = spec.backbone
     pyramid_norm = norm_after("backbone.neck.lateral.0", settings.pyramid_norm_groups)
-    if settings.is_resnet:
+    if settings.trunk in BLOCKS:
         trunk = resnet.ResNet(
             resnet.BasicBlock if settings.trunk in WITH_BASIC_BLOCKS else resnet.Bottleneck,
             BLOCKS[settings.trunk],
@@ -124,5 +124,5 @@ def _backbone(
     )
 
 
-def _pool(settings: Pooling) -> MultiScaleRoIAlign:
+def _pool(settings: PoolerSpec) -> MultiScaleRoIAlign:
     return MultiScaleRoIAlign(list("0123"), settings.bins, settings.sampling_ratio)

@@ -10,7 +10,7 @@ from roiserve.convert.importers.rcnn.infer_spec import class_count, is_grey, ste
 from roiserve.convert.importers.rcnn.layouts import Layout
 from roiserve.convert.importers.rcnn.settings import Settings
 from roiserve.core.errors import ModelError
-from roiserve.models.layers.batch_norm import DEFAULT_EPSILON, folded
+from roiserve.models.layers.batch_norm import DEFAULT_EPSILON, fold_batch_norm
 from roiserve.models.layers.conv import GroupNormConv
 
 LUMA = (0.299, 0.587, 0.114)  # how Pillow and OpenCV turn RGB to grey
@@ -104,7 +104,7 @@ class _Source:
         epsilon = (
             self._settings.get("epsilon", DEFAULT_EPSILON) if own_epsilon is None else own_epsilon
         )
-        parts = folded(tensors, name, norm, epsilon)
+        parts = fold_batch_norm(tensors, name, norm, epsilon)
         if not parts["weight"].isfinite().all():
             raise ModelError(f"{self._layout.key(f'{norm}.running_var')} is not above zero")
         return parts["weight"], parts["bias"]

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
-from roiserve.models.layers.boxes import apply_deltas, as_rows, clipped, has_sides
+from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.layers.boxes import (
+    apply_deltas,
+    boxes_to_rois,
+    clip_boxes,
+    is_large_enough,
+    limit_shrinking,
+)
 from roiserve.models.layers.conv import convolution_stack
-from roiserve.models.two_stage.conventions import CONVENTIONS
-from roiserve.models.two_stage.detector import Regions
+from roiserve.models.layers.linear import HiddenLinear
+from roiserve.models.two_stage.detector import RoiPredictions
 from roiserve.models.two_stage.pooling import Pooler
 from roiserve.spec.imported import DeltaWeights, ImportedSpec
 
@@ -20,25 +27,29 @@ class PyramidBoxHead(nn.Module):
 
     delta_weights: Tensor
 
-    def __init__(self, spec: ImportedSpec, delta_weights: DeltaWeights) -> None:
+    def __init__(
+        self, spec: ImportedSpec, maps: Sequence[FeatureMap], delta_weights: DeltaWeights
+    ) -> None:
         super().__init__()
-        settings, self.conventions = spec.roi_head, CONVENTIONS[spec.origin]
-        self.pool, self.classes = Pooler(spec, settings), len(spec.labels)
+        settings, self.conventions = spec.roi_head, spec.conventions
+        self.pool, self.classes = Pooler(spec, settings, maps), len(spec.labels)
         self.register_buffer("delta_weights", torch.tensor(delta_weights), persistent=False)
-        channels = [spec.backbone.channels, *[settings.convolution_width] * settings.convolutions]
+        channels = [self.pool.channels, *[settings.convolution_width] * settings.convolutions]
         self.convolutions = convolution_stack(channels, settings.norm_groups)
         self.flatten: nn.Module = nn.Flatten()
         widths = [channels[-1] * settings.bins**2, *settings.hidden_widths]
-        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        self.hidden = nn.ModuleList(HiddenLinear(*pair) for pair in pairwise(widths))
         self.logits = nn.Linear(widths[-1], 1 + self.classes + settings.unused_classes)
         self.deltas = nn.Linear(widths[-1], 4 * self.classes)
 
     def forward(
         self, levels: Sequence[Tensor], proposals: roiserve_ops.Selected, sizes: Tensor
-    ) -> Regions:
-        logits, deltas = self.predict(self.pool(levels, as_rows(proposals.boxes)), sizes.shape[0])
+    ) -> RoiPredictions:
+        logits, deltas = self.predict(
+            self.pool(levels, boxes_to_rois(proposals.boxes)), sizes.shape[0]
+        )
         boxes = self.refine(proposals.boxes, deltas, sizes)
-        return self.regions(boxes, logits.softmax(-1), proposals)
+        return self.predictions(boxes, logits.softmax(-1), proposals)
 
     def predict(self, pooled: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """Gives logits [N, R, 1 + all classes], background first, and deltas [N, R, classes, 4]."""
@@ -50,13 +61,13 @@ class PyramidBoxHead(nn.Module):
 
     def refine(self, boxes: Tensor, deltas: Tensor, sizes: Tensor) -> Tensor:
         """Moves boxes [N, R, 4] by deltas [N, R, any, 4], and clips them to their images."""
-        deltas = self.conventions.limited(deltas / self.delta_weights)
-        return clipped(apply_deltas(boxes[:, :, None], deltas), sizes)
+        deltas = limit_shrinking(deltas / self.delta_weights, self.conventions.min_log_growth)
+        return clip_boxes(apply_deltas(boxes[:, :, None], deltas), sizes)
 
-    def regions(
+    def predictions(
         self, boxes: Tensor, probabilities: Tensor, proposals: roiserve_ops.Selected
-    ) -> Regions:
+    ) -> RoiPredictions:
         """Drops the classes that have no label, and zeroes the scores of padding and tiny boxes."""
-        is_real = has_sides(boxes, self.conventions.min_side_before_nms)
+        is_real = is_large_enough(boxes, self.conventions.min_side_before_nms)
         is_real = is_real & (proposals.indices >= 0)[..., None]
-        return Regions(boxes, probabilities[..., 1 : 1 + self.classes] * is_real)
+        return RoiPredictions(boxes, probabilities[..., 1 : 1 + self.classes] * is_real)

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
-from roiserve.models.layers.boxes import as_rows
+from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefiningHead
+from roiserve.models.layers.linear import HiddenLinear
+from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefineThenClassifyHead
 
 
 class _Branch(nn.Module):
@@ -17,18 +18,18 @@ class _Branch(nn.Module):
         hidden = 8 * thin
         self.thin = Conv(width, thin, 1)
         self.hidden = nn.Sequential(
-            nn.Linear(thin * BINS**2, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()
+            HiddenLinear(thin * BINS**2, hidden), nn.ReLU(), HiddenLinear(hidden, hidden), nn.ReLU()
         )
         self.output = nn.Linear(hidden, outputs)
 
     def forward(self, features: Tensor, boxes: Tensor, scale: float) -> Tensor:
-        maps, rows = self.thin(features), as_rows(boxes)
+        maps, rows = self.thin(features), boxes_to_rois(boxes)
         pooled = roiserve_ops.roi_align(maps, rows, BINS, scale, SAMPLES, aligned=True)
         outputs: Tensor = self.output(self.hidden(pooled.flatten(1)))
         return torch.unflatten(outputs.float(), 0, boxes.shape[:2])
 
 
-class LightHead(RefiningHead):
+class LightHead(RefineThenClassifyHead):
     """Predicts a region's box and class with two branches of fully connected layers."""
 
     def __init__(self, width: int, stride: int, classes: int) -> None:

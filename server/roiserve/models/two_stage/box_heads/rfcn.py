@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 import roiserve_ops
-from roiserve.models.layers.boxes import as_rows
+from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefiningHead
+from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefineThenClassifyHead
 
 DEFORMABLE_SAMPLES = 4
 
 
-class PositionSensitiveHead(RefiningHead):
+class PositionSensitiveHead(RefineThenClassifyHead):
     """R-FCN's head: each of a region's bins reads its own score maps, and the bins vote."""
 
     def __init__(self, width: int, stride: int, classes: int) -> None:
@@ -29,7 +29,9 @@ class PositionSensitiveHead(RefiningHead):
         return ["box_maps", "class_maps"]
 
     def _pool(self, maps: Tensor, boxes: Tensor) -> Tensor:
-        return roiserve_ops.ps_roi_align(maps.float(), as_rows(boxes), BINS, self.scale, SAMPLES)
+        return roiserve_ops.ps_roi_align(
+            maps.float(), boxes_to_rois(boxes), BINS, self.scale, SAMPLES
+        )
 
 
 class DeformableHead(PositionSensitiveHead):
@@ -43,7 +45,12 @@ class DeformableHead(PositionSensitiveHead):
         offsets = self._pool(self.offset_maps(features), boxes)
         maps = self.class_maps(features).float()
         pooled = roiserve_ops.deform_ps_roi_pool(
-            maps, as_rows(boxes), offsets, BINS, self.scale, samples_per_part=DEFORMABLE_SAMPLES
+            maps,
+            boxes_to_rois(boxes),
+            offsets,
+            BINS,
+            self.scale,
+            samples_per_part=DEFORMABLE_SAMPLES,
         )
         return _vote(pooled, boxes)
 

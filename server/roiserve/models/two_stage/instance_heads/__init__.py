@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from roiserve.core.instances import ExtraOutput
 from roiserve.models.detector import Detections
-from roiserve.models.layers.boxes import as_rows
+from roiserve.models.layers.boxes import boxes_to_rois
 
 
 class InstanceHead(nn.Module):
@@ -24,7 +24,7 @@ class InstanceHead(nn.Module):
 
     def forward(self, features: Any, kept: Detections, row_limits: Tensor | None) -> Tensor:
         """Gives float32 [N, K, *output.shape]. Rows outside the limits may hold anything."""
-        rois, labels = as_rows(kept.boxes), kept.labels.flatten()
+        rois, labels = boxes_to_rois(kept.boxes), kept.labels.flatten()
         if row_limits is None:
             values = self.predict(self.pool(features, rois), rois, labels)
         else:
@@ -36,7 +36,7 @@ class InstanceHead(nn.Module):
         return torch.unflatten(values, 0, kept.scores.shape)
 
 
-class RegionNetwork(nn.Module):
+class PerRoiNetwork(nn.Module):
     """Layers whose inputs and output have one row for each region, with no row affecting another.
 
     The number of rows varies from call to call, so `optimize` runs them in chunks of a few sizes.

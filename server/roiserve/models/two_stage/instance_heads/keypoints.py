@@ -1,28 +1,32 @@
 """Keypoint R-CNN's head (He et al., 2017, section 5)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from roiserve.core.instances import KEYPOINTS, ExtraOutput
+from roiserve.models.backbones.base import FeatureMap
 from roiserve.models.layers.conv import convolution_stack
-from roiserve.models.two_stage.conventions import CONVENTIONS
-from roiserve.models.two_stage.instance_heads import InstanceHead, RegionNetwork
+from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import PeakSearch
 from roiserve.models.two_stage.pooling import Pooler
-from roiserve.spec.imported import ImportedSpec, KeypointLayers
+from roiserve.spec.imported import ImportedSpec, KeypointHeadSpec
 
 
 class KeypointHead(InstanceHead):
     """Gives each object's keypoints as x, y and score, in pixels of the resized image."""
 
-    def __init__(self, spec: ImportedSpec, settings: KeypointLayers) -> None:
+    def __init__(
+        self, spec: ImportedSpec, settings: KeypointHeadSpec, maps: Sequence[FeatureMap]
+    ) -> None:
         super().__init__()
         self.output = ExtraOutput(KEYPOINTS, (settings.keypoints, 3))
-        self.pool: Pooler = Pooler(spec, settings)
-        self.predictor = KeypointPredictor(spec, settings)
+        self.pool: Pooler = Pooler(spec, settings, maps)
+        self.predictor = KeypointPredictor(self.pool.channels, settings)
         self.peaks = PeakSearch()
-        self.normalises = CONVENTIONS[spec.origin].normalises_keypoints
+        self.normalises = spec.conventions.normalises_keypoints
 
     def predict(self, pooled: Tensor, rois: Tensor, labels: Tensor) -> Tensor:
         heatmaps = self.predictor(pooled)
@@ -35,12 +39,12 @@ class KeypointHead(InstanceHead):
         return torch.cat([points, scores[..., None]], dim=-1)
 
 
-class KeypointPredictor(RegionNetwork):
+class KeypointPredictor(PerRoiNetwork):
     """Turns features [M, C, S, S] into float32 heatmaps of logits [M, keypoints, 4S, 4S]."""
 
-    def __init__(self, spec: ImportedSpec, settings: KeypointLayers) -> None:
+    def __init__(self, channels: int, settings: KeypointHeadSpec) -> None:
         super().__init__()
-        widths = [spec.backbone.channels, *settings.widths]
+        widths = [channels, *settings.widths]
         self.convolutions = convolution_stack(widths, settings.norm_groups)
         self.upsample = nn.ConvTranspose2d(widths[-1], settings.keypoints, 4, stride=2, padding=1)
 

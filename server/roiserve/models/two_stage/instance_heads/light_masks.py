@@ -6,9 +6,9 @@ from torch.nn import functional
 
 import roiserve_ops
 from roiserve.core.instances import MASKS, ExtraOutput
-from roiserve.models.backbones.neck import MaskNeck, NeckMaps
+from roiserve.models.backbones.single_level_neck import MaskNeck, NeckMaps
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.instance_heads import InstanceHead, RegionNetwork
+from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 
 SIDE = 28
 
@@ -38,7 +38,7 @@ def _pool_fine_map(features: NeckMaps, rois: Tensor) -> Tensor:
     return roiserve_ops.roi_align(features.fine, rois, SIDE, scale, 1, aligned=True)
 
 
-class _UNet(RegionNetwork):
+class _UNet(PerRoiNetwork):
     """Turns features [M, C, SIDE, SIDE] into float32 logits, for each object's own class.
 
     Its coarsest level sees the whole box, and so can tell the object from a neighbour in it.

@@ -1,41 +1,50 @@
 """Mask R-CNN's mask head (He et al., 2017, figure 4)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from roiserve.core.instances import MASKS, ExtraOutput
-from roiserve.models.layers.conv import Conv, Int8, convolution_stack
-from roiserve.models.two_stage.instance_heads import InstanceHead, RegionNetwork
+from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.layers.conv import Conv, Int8Mode, convolution_stack
+from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.pooling import Pooler
-from roiserve.spec.imported import ImportedSpec, MaskLayers
+from roiserve.spec.imported import ImportedSpec, MaskHeadSpec
 
 
 class MaskHead(InstanceHead):
     """Gives each object a square map of probabilities, which covers its box."""
 
-    def __init__(self, spec: ImportedSpec, settings: MaskLayers) -> None:
+    def __init__(
+        self, spec: ImportedSpec, settings: MaskHeadSpec, maps: Sequence[FeatureMap]
+    ) -> None:
         super().__init__()
         self.output = ExtraOutput(MASKS, (2 * settings.bins, 2 * settings.bins))
-        self.pool: Pooler = Pooler(spec, settings)
-        predictors = (MaskPredictor(spec, settings) for _ in range(settings.predictors))
+        self.pool: Pooler = Pooler(spec, settings, maps)
+        predictors = (
+            MaskPredictor(self.pool.channels, settings, len(spec.labels))
+            for _ in range(settings.predictors)
+        )
         self.predictors = nn.ModuleList(predictors)
 
     def predict(self, pooled: Tensor, rois: Tensor, labels: Tensor) -> Tensor:
-        return torch.stack([one(pooled, labels).sigmoid() for one in self.predictors]).mean(0)
+        masks = [predictor(pooled, labels).sigmoid() for predictor in self.predictors]
+        return torch.stack(masks).mean(0)
 
 
-class MaskPredictor(RegionNetwork):
+class MaskPredictor(PerRoiNetwork):
     """Turns features [M, C, S, S] into float32 logits [M, 2S, 2S], for each object's own class."""
 
-    def __init__(self, spec: ImportedSpec, settings: MaskLayers) -> None:
+    def __init__(self, channels: int, settings: MaskHeadSpec, classes: int) -> None:
         super().__init__()
-        widths = [spec.backbone.channels, *settings.widths]
+        widths = [channels, *settings.widths]
         self.convolutions = convolution_stack(widths, settings.norm_groups)
         # The paper's transposed 2x2 convolution has a stride of 2, so its outputs do not overlap.
         # That is a 1x1 convolution with a set of filters for each of a cell's four quarters.
         outputs = 4 * settings.upsampled_width
-        self.upsample = Conv(widths[-1], outputs, 1, relu=True, int8=Int8.INPUT)
-        self.logits = nn.Linear(settings.upsampled_width, len(spec.labels))
+        self.upsample = Conv(widths[-1], outputs, 1, relu=True, int8=Int8Mode.INPUT)
+        self.logits = nn.Linear(settings.upsampled_width, classes)
 
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
         side, width = pooled.shape[-1], self.logits.in_features

@@ -1,0 +1,49 @@
+"""The table of trunks and necks, under the names that `model.json` gives them."""
+
+from roiserve.core.errors import ModelError
+from roiserve.models.backbones.base import Backbone, FeatureMap, NeckEntry, TrunkEntry
+from roiserve.models.backbones.fpn import FPN
+from roiserve.models.backbones.mobilenet import MOBILENET_V3_LARGE
+from roiserve.models.backbones.resnet import RESNETS
+from roiserve.spec import BackboneSpec
+from roiserve.spec.imported import EXPORTED
+
+TRUNKS: dict[str, TrunkEntry] = {
+    **RESNETS,
+    "mobilenet_v3_large": MOBILENET_V3_LARGE,
+}
+NECKS: dict[str, NeckEntry] = {
+    "fpn": FPN,
+}
+_EXPORTED_VALUES_PER_PIXEL = 50  # nothing is known of it, so this is a small network's
+
+
+def output_maps(spec: BackboneSpec) -> tuple[FeatureMap, ...]:
+    """The maps that a backbone returns, from which every later part sizes itself."""
+    if spec.trunk == EXPORTED:
+        return tuple(FeatureMap(stride, spec.channels) for stride in spec.exported_strides)
+    if spec.trunk not in TRUNKS:
+        raise ModelError(f"backbone.trunk: {spec.trunk!a:.100} is none of {', '.join(TRUNKS)}")
+    if spec.neck not in NECKS:
+        raise ModelError(f"backbone.neck: {spec.neck!a:.100} is none of {', '.join(NECKS)}")
+    return NECKS[spec.neck].maps(TRUNKS[spec.trunk].maps, spec)
+
+
+def build_backbone(spec: BackboneSpec) -> Backbone:
+    if spec.trunk == EXPORTED:
+        raise ModelError(
+            "this model's backbone exists only in its ONNX graph, so only --engine onnxruntime can "
+            "run it. To change it, call roiserve.import_torchvision again."
+        )
+    trunk = TRUNKS[spec.trunk]
+    return Backbone(trunk.build(spec), NECKS[spec.neck].build(trunk.maps, spec))
+
+
+def values_per_pixel(spec: BackboneSpec) -> int:
+    if spec.trunk == EXPORTED:
+        return _EXPORTED_VALUES_PER_PIXEL
+    return TRUNKS[spec.trunk].values_per_pixel
+
+
+def has_large_maps(spec: BackboneSpec) -> bool:
+    return spec.trunk != EXPORTED and TRUNKS[spec.trunk].has_large_maps
