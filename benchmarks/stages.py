@@ -15,7 +15,7 @@ from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoder import decode_file
 from roiserve.models.layers.conv import Conv, Int8Mode
-from roiserve.models.preprocessing.collate import Collator, with_row_limits
+from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize.calibration import ActivationStatistics
 from roiserve.optimize.int8 import Int8Conv
 from roiserve.optimize.onednn import OneDnnConv
@@ -35,7 +35,7 @@ def _products_by_stage(model: str, photo: Path) -> Counter[str]:
             layer.register_forward_hook(partial(count, name.partition(".")[0]))
     settings = loaded.spec.preprocessing
     images = [decode_file(photo, settings.sizing)]
-    loaded.detector(with_row_limits(Collator(settings)(images), images))
+    loaded.detector(Collator(settings)(images, limit_rows=True))
     return products
 
 

@@ -93,6 +93,7 @@ def install(monkeypatch):
     """Returns the device to give the engine."""
     stand_ins = {"Stream": Stream, "Event": Event, "CUDAGraph": Graph, "current_stream": Stream}
     stand_ins["set_device"] = lambda device: None
+    stand_ins["set_per_process_memory_fraction"] = lambda share, device: None
     monkeypatch.setattr(cuda, "GraphPool", Pool)
     monkeypatch.setattr(cuda_passes, "_MAX_CHUNK", 16)  # a CPU is slow to prepare the larger ones
     monkeypatch.setattr(cuda_graphs, "_own_cublas_workspace", nullcontext)

@@ -21,6 +21,6 @@ AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
     "roiserve_ort": _use_relinked_library,
     "roiserve.engines.pytorch.cuda": pretending.find_some_objects,
     "roiserve.engines.autotune.self_check": pretending.trust_the_kernels,
-    "roiserve.engines.autotune.selection": pretending.trust_the_answers,
+    "roiserve.engines.autotune.search": pretending.trust_the_answers,
 }
 """By a module's name, a function that gets the module before any importer does."""

@@ -28,10 +28,10 @@ def trust_the_kernels(self_check: ModuleType) -> None:
         setattr(self_check, name, _ignoring(self_check.ModelError, getattr(self_check, name)))
 
 
-def trust_the_answers(verdict: ModuleType) -> None:
+def trust_the_answers(search: ModuleType) -> None:
     """Times are the host's alone, so they say nothing either."""
-    verdict.disagreement = lambda expected, found: None
-    verdict._require_no_slower = lambda candidate, best: None
+    search.find_mismatch = lambda expected, found: None
+    search._require_no_slower = lambda candidate, best: None
 
 
 def _ignoring(error, function):

@@ -83,7 +83,7 @@ def train(
     device: DeviceOption = "auto",
 ) -> None:
     """Train a detector on a labelled folder. The same command resumes a stopped run."""
-    from roiserve.engines.autotune.self_check import use_checked_kernels
+    from roiserve.engines.autotune.self_check import select_kernels
     from roiserve.engines.hardware import choose_device
     from roiserve.images.tiles import MIN_TILE
     from roiserve.training.run import Settings, train_model
@@ -98,7 +98,7 @@ def train(
     if tile and tile < MIN_TILE:
         raise BadParameter(f"it must be 0, or at least {MIN_TILE}", param_hint="--tile")
     if where.type == "cuda":
-        use_checked_kernels(where, (family or Family.RFCN).value)
+        select_kernels(where, (family or Family.RFCN).value)
     settings = Settings(
         family=family.value if family else None,
         epochs=epochs,

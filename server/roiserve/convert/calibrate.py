@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from roiserve.convert.precision_check import BEST_ROWS, answers_in, drift_between
+from roiserve.convert.precision_check import BEST_ROWS, measure_drift, predict_in_precision
 from roiserve.core.errors import DataError, ImageError, ModelError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.images.decoder import decode, decode_crop, decode_whole
@@ -24,23 +25,23 @@ _log = logging.getLogger(__name__)
 _MAX_IMAGES = 32
 
 
-def calibrate_folder(folder: Path, photos: Sequence[Path]) -> list[str]:
+def calibrate_folder(folder: Path, paths: Sequence[Path]) -> list[str]:
     """Writes a folder's calibration, from up to 32 of the images. Returns a report's lines."""
     (folder / CALIBRATION_FILE).unlink(missing_ok=True)  # an earlier one may be void, and warn
     model = load_model(str(folder))
     if model.spec.native_size:
         raise ModelError(f"a {model.spec.family} model runs in fp32 only, so has no calibration")
-    _log.info("Calibrating on %d photos", min(len(photos), _MAX_IMAGES))
-    images = _sample(photos, model.spec)
+    _log.info("Calibrating on %d images", min(len(paths), _MAX_IMAGES))
+    images = _sample_images(paths, model.spec)
     ranges = _measure_ranges(model, images) if quantisable_convolutions(model.detector) else {}
 
-    exact = answers_in("fp32", model, ranges, images)
+    exact = predict_in_precision("fp32", model, ranges, images)
     allowed, report = [], []
-    for precision in (one for one in LOWER_PRECISIONS if ranges or one != "int8"):
+    for precision in (name for name in LOWER_PRECISIONS if ranges or name != "int8"):
         if not runs_on_this_cpu(precision):
             report.append(f"{precision} is not allowed, since this CPU cannot try it.")
             continue
-        drift = drift_between(exact, answers_in(precision, model, ranges, images))
+        drift = measure_drift(exact, predict_in_precision(precision, model, ranges, images))
         if drift.is_acceptable:
             allowed.append(precision)
         report.append(f"{precision} is {'' if drift.is_acceptable else 'not '}allowed: {drift}.")
@@ -54,26 +55,26 @@ def calibrate_folder(folder: Path, photos: Sequence[Path]) -> list[str]:
 
 
 def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration:
-    batching, row_limits = Collator(model.spec.preprocessing), torch.tensor([BEST_ROWS])
+    collator = Collator(model.spec.preprocessing)
     batches = (
-        batching([image])._replace(row_limits=row_limits)
+        collator([replace(image, row_limit=BEST_ROWS)], limit_rows=True)
         for image in track_progress(images, len(images), "Measuring ranges")
     )
     model.detector.eval().to(memory_format=torch.channels_last)
     return collect_statistics(model.detector, batches)
 
 
-def _sample(photos: Sequence[Path], spec: ModelSpec) -> list[DecodedImage]:
+def _sample_images(paths: Sequence[Path], spec: ModelSpec) -> list[DecodedImage]:
     """Evenly chosen images, as the model will see them. One that cannot be read is left out."""
-    count, images = min(len(photos), _MAX_IMAGES), []
+    count, images = min(len(paths), _MAX_IMAGES), []
     for index in range(count):
-        image = photos[index * len(photos) // count]
+        path = paths[index * len(paths) // count]
         try:
-            images.append(_decode(image.read_bytes(), spec, share=(index + 0.5) / count))
+            images.append(_decode(path.read_bytes(), spec, share=(index + 0.5) / count))
         except (ImageError, OSError) as error:
-            _log.warning("warning: %s: left out, since %s", image, error)
+            _log.warning("warning: %s: left out, since %s", path, error)
     if not images:
-        raise DataError("none of the photos to calibrate on can be read")
+        raise DataError("none of the images to calibrate on can be read")
     return images
 
 

@@ -26,10 +26,10 @@ from roiserve.system.subprocesses import child_command
 SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
 INPUT_NAMES = ("pixels", "sizes", "wanted", "row_limits")
 """The graph's names for `ImageBatch`'s fields."""
-_CELL = 32  # every canvas is a multiple of this
+_CANVAS_STEP = 32  # every canvas is a multiple of this
 
 
-class _Graph(nn.Module):
+class _ExportWrapper(nn.Module):
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
@@ -44,14 +44,14 @@ class _Graph(nn.Module):
 def export_folder(folder: ModelFolder, out: Path) -> None:
     """Writes a copy of the folder with an ONNX graph in it, which either engine can serve."""
     with whole_folder(out) as staging:
-        graph = export_graph(_exportable(folder))
+        graph = export_graph(_load_exportable(folder))
         folder.copy_to(staging)
         (staging / GRAPH_FILE).write_bytes(graph)
 
 
-def export_apart(folder: ModelFolder) -> bytes:
+def export_in_subprocess(folder: ModelFolder) -> bytes:
     """Exports in a child process, since the exporter changes how all threads' operators behave."""
-    _exportable(folder)  # a fault of the folder is best explained here
+    _load_exportable(folder)  # a problem with the folder is best explained here
     child = subprocess.run(child_command(__name__, str(folder.path)), capture_output=True)
     if child.returncode:
         cause = child.stderr.decode(errors="replace").strip()[-500:]
@@ -59,7 +59,7 @@ def export_apart(folder: ModelFolder) -> bytes:
     return child.stdout
 
 
-def _exportable(folder: ModelFolder) -> Model:
+def _load_exportable(folder: ModelFolder) -> Model:
     if folder.spec.native_size:
         raise ModelError(
             f"a {folder.spec.family} model has no ONNX form; it runs in --engine torch"
@@ -73,14 +73,14 @@ def export_graph(model: Model) -> bytes:
     optional = [torch.ones(2, len(model.spec.labels), dtype=torch.bool)]
     if model.detector.extra_outputs:
         optional.append(torch.tensor([RowLimit()] * 2))
-    pixels = torch.zeros(2, 3, *(fixed or (5 * _CELL, 7 * _CELL)))
+    pixels = torch.zeros(2, 3, *(fixed or (5 * _CANVAS_STEP, 7 * _CANVAS_STEP)))
     example = (pixels, torch.full((2, 2), 100.0), *optional)
     images = {0: Dim("images")}
-    canvas = {} if fixed else {2: _CELL * Dim("rows"), 3: _CELL * Dim("columns")}
+    canvas = {} if fixed else {2: _CANVAS_STEP * Dim("rows"), 3: _CANVAS_STEP * Dim("columns")}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of PyTorch's own internals
         program = torch.onnx.export(
-            _Graph(model.detector).eval(),
+            _ExportWrapper(model.detector).eval(),
             example,
             dynamo=True,
             dynamic_shapes=(images | canvas, *[images] * (len(example) - 1)),
@@ -92,7 +92,7 @@ def export_graph(model: Model) -> bytes:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     for port, rows in zip(program.model.graph.inputs[2:], optional, strict=True):
-        _give_default(program.model.graph, port, rows[:1])
+        _set_default(program.model.graph, port, rows[:1])
     program.model.metadata_props[SETTINGS_KEY] = settings_digest(model.spec)
     program.model.metadata_props[WEIGHTS_KEY] = model.digest
     return append_graph_checksum(program.model_proto.SerializeToString())
@@ -103,7 +103,7 @@ def _fixed_canvas(spec: ModelSpec) -> Size | None:
     return sizing.size if isinstance(sizing, FixedSizePolicy) else None
 
 
-def _give_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:
+def _set_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:
     """Makes an input optional. Its default is one row, which is broadcast over the batch."""
     port.shape, port.const_value = ir.Shape([None, row.shape[1]]), ir.tensor(row.numpy())
     graph.register_initializer(port)

@@ -23,10 +23,8 @@ from roiserve_common.progress import track_progress
 _ROWS_WITH_MASKS = 8
 BEST_ROWS = RowLimit(min_score=0.0, max_rows=_ROWS_WITH_MASKS)
 """Runs the instance heads on every image, but on few objects."""
-_CONFIDENT_SCORE, _OBJECTS_WANTED, _MIN_OBJECTS = 0.3, 50, 10
-_STILL_THE_SAME_OBJECT = Tolerance(
-    score=0, share_of_score=0.25, pixels=2, share_of_side=0.15, mask_iou=0.7
-)
+_CONFIDENT_SCORE, _OBJECTS_TO_COMPARE, _MIN_OBJECTS = 0.3, 50, 10
+_TOLERANCE = Tolerance(score=0, share_of_score=0.25, pixels=2, share_of_side=0.15, mask_iou=0.7)
 _MIN_SHARE_KEPT, _MAX_SHARE_OF_TIES = 0.9, 0.1
 
 
@@ -44,29 +42,29 @@ class Drift(NamedTuple):
 
     def __str__(self) -> str:
         if self.objects < _MIN_OBJECTS:
-            return f"the model finds too few objects in these photos to tell ({self.objects})"
+            return f"the model finds too few objects in these images to tell ({self.objects})"
         parts = [f"{self.kept} of {self.objects} objects stay"]
         if self.gaps:
-            scores, boxes = [one.score for one in self.gaps], [one.box for one in self.gaps]
+            scores, boxes = [gap.score for gap in self.gaps], [gap.box for gap in self.gaps]
             parts.append(f"scores move by {median(scores):.3f} (at most {max(scores):.3f})")
             parts.append(f"boxes by {median(boxes):.1f} pixels (at most {max(boxes):.1f})")
-        if masks := [one.mask.iou for one in self.gaps if one.mask]:
+        if masks := [gap.mask.iou for gap in self.gaps if gap.mask]:
             parts.append(f"masks keep an IoU of {median(masks):.3f} (at least {min(masks):.3f})")
         return ", ".join(parts)
 
 
 @torch.inference_mode()
-def answers_in(
+def predict_in_precision(
     precision: str, model: Model, ranges: Calibration, images: Sequence[DecodedImage]
 ) -> list[Predictions]:
     """What a CPU would serve for each image."""
     detector = copy.deepcopy(model.detector)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     optimize_for_cpu(detector, dtype, ranges if precision == "int8" else None)
-    batching = Collator(model.spec.preprocessing, torch.device("cpu"), dtype)
+    collator = Collator(model.spec.preprocessing, torch.device("cpu"), dtype)
     answers = []
     for image in track_progress(images, len(images), f"Running in {precision}"):
-        batch = batching([image])._replace(row_limits=torch.tensor([BEST_ROWS]))
+        batch = collator([replace(image, row_limit=BEST_ROWS)], limit_rows=True)
         (found,) = detector(batch).instances([image], model.spec.labels)
         best = Predictions.from_instances(found[:_ROWS_WITH_MASKS], image.original, model.spec)
         others = Predictions.from_instances(
@@ -76,23 +74,18 @@ def answers_in(
     return answers
 
 
-def drift_between(exact: Sequence[Predictions], rounded: Sequence[Predictions]) -> Drift:
+def measure_drift(exact: Sequence[Predictions], rounded: Sequence[Predictions]) -> Drift:
     """Compares the objects that score 0.3 or more, or the best 50 if there are fewer of those."""
     scores = sorted((x.score for answer in exact for x in answer.detections), reverse=True)
-    min_score = min([_CONFIDENT_SCORE, *scores[:_OBJECTS_WANTED]])
+    min_score = min([_CONFIDENT_SCORE, *scores[:_OBJECTS_TO_COMPARE]])
     outcomes = [
         outcome
         for a, b in zip(exact, rounded, strict=True)
-        for outcome in compare_predictions(
-            a.above(min_score), b.above(min_score), _STILL_THE_SAME_OBJECT
-        )
+        for outcome in compare_predictions(a.above(min_score), b.above(min_score), _TOLERANCE)
         if outcome.status is not MatchStatus.AT_THRESHOLD
     ]
-    kinds = Counter(outcome.status for outcome in outcomes)
+    counts = Counter(outcome.status for outcome in outcomes)
     # A box that has simply moved looks like a near tie, so only a few of those are believed.
-    kept = kinds[MatchStatus.MATCHED] + min(
-        kinds[MatchStatus.NEAR_TIE], int(_MAX_SHARE_OF_TIES * len(outcomes))
-    )
-    return Drift(
-        len(outcomes), kept, [outcome.differences for outcome in outcomes if outcome.differences]
-    )
+    ties = min(counts[MatchStatus.NEAR_TIE], int(_MAX_SHARE_OF_TIES * len(outcomes)))
+    gaps = [outcome.differences for outcome in outcomes if outcome.differences]
+    return Drift(len(outcomes), counts[MatchStatus.MATCHED] + ties, gaps)

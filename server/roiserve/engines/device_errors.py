@@ -2,7 +2,8 @@
 
 import re
 import traceback
-from contextlib import ContextDecorator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -15,28 +16,23 @@ _NO_MEMORY = re.compile(
 )
 
 
-class translate_device_errors(ContextDecorator):
+@contextmanager
+def translate_device_errors(device: torch.device) -> Iterator[None]:
     """Raises `DeviceFailure` or `DeviceMemoryError` in place of the libraries' own errors."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if not isinstance(error, Exception):
-            return
-        if self._device.type == "cuda":
-            self._require_working()
+    try:
+        yield
+    except Exception as error:
+        if device.type == "cuda":
+            _require_working(device)
         if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
             traceback.clear_frames(error.__traceback__)  # they hold the tensors that did fit
-            raise DeviceMemoryError(f"{self._device} is out of memory") from None
+            raise DeviceMemoryError(f"{device} is out of memory") from None
+        raise
 
-    def _require_working(self) -> None:
-        """After a fatal CUDA error, every later call fails too."""
-        try:
-            torch.cuda.default_stream(self._device).synchronize()
-        except RuntimeError as error:
-            cause = str(error).splitlines()[0]
-            raise DeviceFailure(f"{self._device} has failed: {cause}") from error
+
+def _require_working(device: torch.device) -> None:
+    """After a fatal CUDA error, every later call fails too."""
+    try:
+        torch.cuda.default_stream(device).synchronize()
+    except RuntimeError as error:
+        raise DeviceFailure(f"{device} has failed: {str(error).splitlines()[0]}") from error

@@ -1,4 +1,4 @@
-"""The reasons why a GPU cannot be used, each with the step that mends it."""
+"""The reasons why a GPU cannot be used, each with its remedy."""
 
 import os
 import re
@@ -64,21 +64,21 @@ def _architecture_mismatch(index: int) -> str | None:
     major, minor = torch.cuda.get_device_capability(index)
     capability = 10 * major + minor
     gpu = f"the {torch.cuda.get_device_name(index)} has compute capability {major}.{minor}"
-    ours = build.cuda_architectures()
-    pytorchs = [
+    kernel_targets = build.cuda_architectures()
+    pytorch_targets = [
         re.sub(r"sm_(\w+)", r"\1-real", name).removeprefix("compute_")
         for name in torch.cuda.get_arch_list()
     ]
-    if _runs_on(capability, ours) and _runs_on(capability, pytorchs):
+    if _runs_on(capability, kernel_targets) and _runs_on(capability, pytorch_targets):
         return None
     if capability < _MIN_CAPABILITY:  # building again would not help
         return f"{gpu}, and roiserve needs {_MIN_CAPABILITY / 10} or later."
-    if not _runs_on(capability, pytorchs):
+    if not _runs_on(capability, pytorch_targets):
         return (
             f"{gpu}, and PyTorch was compiled for {', '.join(torch.cuda.get_arch_list())}. "
             f"Install a build of PyTorch for this GPU."
         )
-    return f"{gpu}, and the kernels were compiled for {', '.join(ours)}. {build.REBUILD}"
+    return f"{gpu}, and the kernels were compiled for {', '.join(kernel_targets)}. {build.REBUILD}"
 
 
 def _runs_on(capability: int, architectures: Sequence[str]) -> bool:
@@ -113,8 +113,8 @@ def _pytorch_cuda_version() -> int:
 
 def _driver_cuda_version(report: str) -> int | None:
     """The major version in nvidia-smi's banner."""
-    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)", report)
-    return int(found[1]) if found else None
+    match = re.search(r"CUDA (?:UMD )?Version: *(\d+)", report)
+    return int(match[1]) if match else None
 
 
 def _nvidia_smi() -> tuple[bool, str]:

@@ -10,7 +10,7 @@ import torch
 
 from roiserve.core.errors import ModelError
 from roiserve.engines.gpu_diagnosis import diagnose_gpu, host_has_gpu
-from roiserve.engines.streams import no_launches
+from roiserve.engines.streams import pause_launches
 from roiserve.system.allocator import trim_heap
 
 _log = logging.getLogger(__name__)
@@ -41,14 +41,16 @@ def choose_device(name: str) -> torch.device:
 def choose_devices(names: str) -> list[torch.device]:
     """The devices in `names`, which is one name, or several GPUs with commas between."""
     devices = [choose_device(name.strip()) for name in names.split(",")]
-    if len(devices) > 1 and len({one for one in devices if one.type == "cuda"}) < len(devices):
+    if len(devices) > 1 and len({device for device in devices if device.type == "cuda"}) < len(
+        devices
+    ):
         raise ModelError(f"several devices must all be different GPUs, unlike {names}")
     return devices
 
 
 def cap_memory(devices: list[torch.device], mebibytes: int) -> None:
     """Limits the memory of all this process's tensors, on each of the GPUs."""
-    for device in (one for one in devices if one.type == "cuda"):
+    for device in (device for device in devices if device.type == "cuda"):
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, (mebibytes << 20) / total), device)
 
@@ -67,19 +69,19 @@ def free_memory(device: torch.device) -> int:
 
 def gpu_memory(device: str) -> dict[str, Callable[[], int]]:
     """Gauges of PyTorch's allocator, in bytes. None of them waits for the device."""
-    where = torch.device(device)
-    if where.type != "cuda" or not torch.cuda.is_available():
+    torch_device = torch.device(device)
+    if torch_device.type != "cuda" or not torch.cuda.is_available():
         return {}
     return {
-        "allocated": partial(torch.cuda.memory_allocated, where),
-        "reserved": partial(torch.cuda.memory_reserved, where),
-        "limit": partial(memory_cap, where),
+        "allocated": partial(torch.cuda.memory_allocated, torch_device),
+        "reserved": partial(torch.cuda.memory_reserved, torch_device),
+        "limit": partial(memory_cap, torch_device),
     }
 
 
 def release_memory() -> None:
     """Hands back what a model that is no longer served held, and what loading one left behind."""
-    with no_launches():  # neither a graph nor its memory may be freed during a capture
+    with pause_launches():  # neither a graph nor its memory may be freed during a capture
         gc.collect()
         torch.cuda.empty_cache()
     trim_heap()

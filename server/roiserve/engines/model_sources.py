@@ -32,8 +32,8 @@ class FolderSource:
         files = []
         for name in MODEL_FILES:
             with suppress(OSError):
-                found = (self.path / name).stat()
-                files.append((name, found.st_ino, found.st_size, found.st_ctime_ns))
+                status = (self.path / name).stat()
+                files.append((name, status.st_ino, status.st_size, status.st_ctime_ns))
         return tuple(files)
 
     def open(self, device: str) -> Engine:
@@ -46,13 +46,13 @@ def named_source(argument: str, options: PlanOptions) -> FolderSource:
     """Reads a built-in or published name, a folder, or NAME=PATH. A path that exists wins."""
     name, has_name, model = argument.partition("=")
     if not has_name or "/" in name or os.path.lexists(argument):
-        return _source("", argument, options)
+        return _resolve_source("", argument, options)
     if not (name and name.isprintable() and model):
         raise ModelError(f"{argument!r} must have the form NAME=PATH, with a printable name")
-    return _source(name, os.path.expanduser(model), options)  # noqa: PTH111
+    return _resolve_source(name, os.path.expanduser(model), options)  # noqa: PTH111
 
 
-def _source(name: str, model: str, options: PlanOptions) -> FolderSource:
+def _resolve_source(name: str, model: str, options: PlanOptions) -> FolderSource:
     if is_published(model):
         return FolderSource(name or model, cached_folder(model), options, published=model)
     path = find_folder(model)

@@ -15,11 +15,11 @@ from roiserve.core.errors import ModelError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.core.instances import ExtraOutput
 from roiserve.engines.engine import BatchResult, Engine, Wait
-from roiserve.engines.graph_cache import exported_graph
+from roiserve.engines.graph_cache import load_or_export_graph
 from roiserve.engines.hardware import memory_cap
 from roiserve.engines.plan import Plan
 from roiserve.models.detector import BOX_OUTPUTS, Detections
-from roiserve.models.preprocessing.collate import Collator, with_row_limits
+from roiserve.models.preprocessing.collate import Collator
 from roiserve.store.checksums import verify_graph_checksum
 from roiserve.store.folder import SPEC_FILE, ModelFolder, read_with_digest
 
@@ -55,7 +55,7 @@ class OnnxRuntimeEngine(Engine):
         self._takes_class_mask = bool(self._session.get_overridable_initializers())
         if not self._takes_class_mask:
             _log.warning("Export %s again, to filter by class before the cap on boxes", self.name)
-        self._batching = Collator(self.spec.preprocessing, self.device)
+        self._collator = Collator(self.spec.preprocessing, self.device)
 
     def _canvases_to_prepare(self) -> Sequence[Size]:
         """Only the largest, since ONNX Runtime keeps nothing for each shape."""
@@ -74,9 +74,7 @@ class OnnxRuntimeEngine(Engine):
 
     def _start(self, images: Sequence[DecodedImage]) -> Wait:
         with self._stream or nullcontext():
-            batch = self._batching(images)
-            if self.extra_outputs:
-                batch = with_row_limits(batch, images)
+            batch = self._collator(images, limit_rows=bool(self.extra_outputs))
             if not self._takes_class_mask:
                 batch = batch._replace(class_mask=None)
             named = zip(INPUT_NAMES, batch, strict=True)
@@ -85,16 +83,16 @@ class OnnxRuntimeEngine(Engine):
             outputs = Detections.zeros(len(images), rows, self.device, self.extra_outputs)
             binding = self._session.io_binding()
             for name, tensor in inputs.items():
-                binding.bind_input(name, *_describe(tensor))
+                binding.bind_input(name, *_binding_arguments(tensor))
             for name, tensor in outputs.by_name().items():
-                binding.bind_output(name, *_describe(tensor))
+                binding.bind_output(name, *_binding_arguments(tensor))
             self._session.run_with_iobinding(binding)
             if self.on_gpu:
                 outputs = Detections.unpacked(outputs.packed().cpu(), self.extra_outputs)
         return lambda: BatchResult(outputs.instances(images, self.spec.labels), {})
 
 
-def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _binding_arguments(tensor: torch.Tensor) -> tuple[Any, ...]:
     dtype = _DTYPES[tensor.dtype]
     return tensor.device.type, tensor.device.index or 0, dtype, tensor.shape, tensor.data_ptr()
 
@@ -111,7 +109,7 @@ def _read_graph(folder: ModelFolder) -> tuple[bytes, str]:
     """The graph, and its file's digest. A new export needs none, since it names its weights."""
     if folder.graph.exists():
         return read_with_digest(folder.graph)
-    return exported_graph(folder), ""
+    return load_or_export_graph(folder), ""
 
 
 def _weights_digest(folder: ModelFolder, session: Any) -> str | None:
@@ -141,9 +139,8 @@ def _open_session(folder: ModelFolder, graph: bytes, provider: tuple[str, dict[s
             "ONNX Runtime could not start its CUDA provider, and would have used the CPU. Its log "
             "above has the cause. --engine torch or --device cpu avoids it."
         )
-    if session.get_modelmeta().custom_metadata_map.get(SETTINGS_KEY) != settings_digest(
-        folder.spec
-    ):
+    metadata = session.get_modelmeta().custom_metadata_map
+    if metadata.get(SETTINGS_KEY) != settings_digest(folder.spec):
         raise ModelError(
             f"{folder.graph} was not exported with the settings that {SPEC_FILE} has now. "
             f"Run `roiserve export` again, or pass --engine torch."

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-FEATURES = {"graphs": "CUDA graphs", "tuned_kernels": "tuned kernels", "fusion": "fusion"}
-"""The fast paths on CUDA that must pass a trial, and their names in the log."""
+FAST_PATHS = {"graphs": "CUDA graphs", "tuned_kernels": "tuned kernels", "fusion": "fusion"}
+"""The fast paths on CUDA that autotuning may drop, and their names in the log."""
 _ENGINE_NAMES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 
 
@@ -37,7 +37,7 @@ class Plan:
     """Whether nvJPEG decodes ordinary JPEGs."""
 
     def __str__(self) -> str:
-        switches = FEATURES | {"jpeg": "nvJPEG"}
-        features = ", ".join(name for field, name in switches.items() if getattr(self, field))
+        switches = FAST_PATHS | {"jpeg": "nvJPEG"}
+        fast_paths = ", ".join(name for field, name in switches.items() if getattr(self, field))
         basis = f"{_ENGINE_NAMES[self.engine]} in {self.precision}"
-        return f"{basis}, with {features}" if features else basis
+        return f"{basis}, with {fast_paths}" if fast_paths else basis

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from roiserve.core.errors import ModelError
-from roiserve.engines.autotune.cpu import fastest_on_cpu
-from roiserve.engines.memory import default_batch_size
+from roiserve.engines.autotune.cpu import autotune_on_cpu
+from roiserve.engines.memory_estimate import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.models.families import FAMILIES
 from roiserve.optimize import runs_on_this_cpu
@@ -19,23 +19,23 @@ from roiserve.store.folder import CALIBRATION_FILE, Model, ModelFolder
 def choose_plan(
     folder: ModelFolder, load: Callable[[], Model], device: torch.device, options: PlanOptions
 ) -> Plan:
-    """The fastest plan that the options allow. On CUDA, it still has to pass its trial.
+    """The fastest plan that the options allow. On CUDA, it still has to be autotuned.
 
     `load` gives the folder's model, and is called only if its calibration is in question.
     """
     spec = folder.spec
 
-    def batch_size_in(precision: str) -> int:
+    def choose_batch_size(precision: str) -> int:
         return options.batch_size or default_batch_size(spec, device, precision)
 
     has_only_a_graph = folder.graph.exists() and not folder.weights.exists()
     if options.engine == "onnxruntime" or (options.engine == "auto" and has_only_a_graph):
         if options.precision not in ("auto", "fp32"):
             raise ModelError(f"the onnxruntime engine runs in fp32 only, not {options.precision}")
-        return Plan("onnxruntime", "fp32", batch_size_in("fp32"))
+        return Plan("onnxruntime", "fp32", choose_batch_size("fp32"))
 
-    def plan_in(precision: str) -> Plan:
-        batch_size = batch_size_in(precision)
+    def make_plan(precision: str) -> Plan:
+        batch_size = choose_batch_size(precision)
         if device.type == "cuda":
             return Plan(
                 "torch",
@@ -52,11 +52,11 @@ def choose_plan(
 
     if options.precision != "auto":
         _require_precision(options.precision, folder, load, device)
-        return plan_in(options.precision)
+        return make_plan(options.precision)
     if device.type == "cuda":
-        return plan_in("fp32" if spec.native_size else "fp16")
-    plans = list(map(plan_in, _cpu_precisions(folder, load)))
-    return plans[0] if len(plans) == 1 else fastest_on_cpu(folder, plans)
+        return make_plan("fp32" if spec.native_size else "fp16")
+    plans = list(map(make_plan, _cpu_precisions(folder, load)))
+    return plans[0] if len(plans) == 1 else autotune_on_cpu(folder, plans)
 
 
 def _cpu_precisions(folder: ModelFolder, load: Callable[[], Model]) -> list[str]:

@@ -25,12 +25,12 @@ class DeviceStreams:
 _BY_DEVICE: dict[torch.device, DeviceStreams] = {}
 
 
-def streams_of(device: torch.device) -> DeviceStreams:
+def device_streams(device: torch.device) -> DeviceStreams:
     return _BY_DEVICE.get(device) or _BY_DEVICE.setdefault(device, DeviceStreams(device))
 
 
 @contextmanager
-def no_launches() -> Iterator[None]:
+def pause_launches() -> Iterator[None]:
     """Keeps every engine from queueing work. The caller must not hold a GPU's lock."""
     with ExitStack() as locks:
         for streams in list(_BY_DEVICE.values()):

@@ -10,7 +10,7 @@ from pycocotools import mask as coco_masks
 from roiserve.comparison.differences import measure_differences
 from roiserve.comparison.predictions import UNUSED, Predictions
 from roiserve.comparison.summary import EXACT, LOOSE, Comparison
-from roiserve.convert.precision_check import drift_between
+from roiserve.convert.precision_check import measure_drift
 from roiserve_client import Box, Detection, Keypoint, Mask
 
 
@@ -118,7 +118,7 @@ def test_lost_masks_are_a_difference_and_gained_ones_are_not():
 @pytest.mark.parametrize(("shift", "is_acceptable"), [(5, True), (30, False), (50, False)])
 def test_a_precision_that_moves_every_box_far_is_not_acceptable(shift, is_acceptable):
     moved = [replace(x, box=Box(*np.add(x.box, [shift, 0] * 2).tolist())) for x in crowd(60)]
-    drift = drift_between([Predictions(crowd(60), 0.05, 100)], [Predictions(moved, 0.05, 100)])
+    drift = measure_drift([Predictions(crowd(60), 0.05, 100)], [Predictions(moved, 0.05, 100)])
     assert drift.is_acceptable == is_acceptable
 
 

@@ -13,14 +13,14 @@ import torch
 from roiserve.core.errors import DeviceMemoryError, ModelError
 from roiserve.core.instances import Instances
 from roiserve.engines.autotune import cuda
-from roiserve.engines.autotune.child_process import TrialProcess, run_here
-from roiserve.engines.autotune.measurement import answers_on_cpu, measure
-from roiserve.engines.autotune.selection import (
+from roiserve.engines.autotune.child_process import ChildProcess, run_in_process
+from roiserve.engines.autotune.measurement import measure, reference_answers
+from roiserve.engines.autotune.search import (
+    CandidateError,
     Measurement,
-    NoRoomError,
-    TransientTrialError,
-    TrialError,
-    run_trial,
+    OutOfResourcesError,
+    TransientCandidateError,
+    search_plans,
 )
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import Plan, PlanOptions
@@ -68,13 +68,15 @@ def trial_where(is_affected, outcome, options=AUTO):
             raise outcome
         return outcome if is_affected(plan) else RIGHT
 
-    return run_trial(FASTEST, options, [FOUND], measure)
+    return search_plans(FASTEST, options, [FOUND], measure)
 
 
 @pytest.fixture
 def chosen(folder_of, monkeypatch):
     def chosen(kind, mebibytes=14_500, **options):
-        monkeypatch.setattr("roiserve.engines.memory.memory_cap", lambda device: mebibytes << 20)
+        monkeypatch.setattr(
+            "roiserve.engines.memory_estimate.memory_cap", lambda device: mebibytes << 20
+        )
         folder = open_folder(str(folder_of(kind)))
         return choose_plan(folder, folder.load, torch.device("cuda", 0), PlanOptions(**options))
 
@@ -102,7 +104,7 @@ def test_the_default_batch_takes_at_most_half_of_the_card(chosen):
 @pytest.mark.parametrize(
     ("outcome", "cause"),
     [
-        (TrialError("its trial crashed"), "its trial crashed"),
+        (CandidateError("its trial crashed"), "its trial crashed"),
         (RIGHT._replace(seconds=[(4, 0.008), (1, 0.004)]), "it takes 2.00 times as long"),
         *((wrong_in_the_last_image(found), "match the CPU's") for found in WRONG.values()),
     ],
@@ -138,9 +140,9 @@ def test_a_named_precision_is_what_the_fast_paths_are_tried_in():
             return RIGHT
         return wrong_in_the_last_image(FOUND[:0]) if plan.fusion else rounded
 
-    assert run_trial(FASTEST, named, [FOUND], measure).plan == replace(FASTEST, fusion=False)
-    with pytest.raises(TrialError, match="crashed"):
-        trial_where(lambda plan: plan.precision == "fp16", TrialError("it crashed"), named)
+    assert search_plans(FASTEST, named, [FOUND], measure).plan == replace(FASTEST, fusion=False)
+    with pytest.raises(CandidateError, match="crashed"):
+        trial_where(lambda plan: plan.precision == "fp16", CandidateError("it crashed"), named)
 
 
 def test_a_trial_that_had_to_lower_its_batch_is_not_remembered():
@@ -155,7 +157,7 @@ def test_a_gpu_that_is_wrong_in_every_plan_alike_is_refused():
 
 def test_two_empty_answers_prove_nothing():
     nothing = RIGHT._replace(answers=[(0, FOUND[:0])])
-    verdict = run_trial(FASTEST, AUTO, [FOUND[:0]], lambda plan: nothing)
+    verdict = search_plans(FASTEST, AUTO, [FOUND[:0]], lambda plan: nothing)
     assert verdict.plan == Plan("torch", "fp32", 16)
     assert all("finds nothing" in warning for warning in verdict.warnings)
 
@@ -176,49 +178,51 @@ def _one_round(monkeypatch):
 @pytest.mark.parametrize("kind", ["rfcn", "whole", "yolo"])
 def test_the_real_paths_give_the_cpus_answers_on_the_photos(gpu, folder_of, kind):
     def untimed(plan):
-        measurement = measure(folder_of(kind), gpu, plan)
+        measurement = measure(folder_of(kind), gpu, plan, memory_share=1.0)
         assert [photo for photo, _ in measurement.answers] == [0, 1, 2, 0, 3]
         assert all(len(found) >= 10 for _, found in measurement.answers)
         return measurement._replace(seconds=[(1, 1)])
 
     fastest = replace(FASTEST, batch_size=4)
-    verdict = run_trial(fastest, AUTO, answers_on_cpu(folder_of(kind)), untimed)
+    verdict = search_plans(fastest, AUTO, reference_answers(folder_of(kind)), untimed)
     assert (verdict.plan, verdict.warnings) == (fastest, [])
 
 
 @pytest.mark.usefixtures("_one_round")
 def test_a_graph_that_ignores_its_input_is_caught(folder_of, monkeypatch):
-    measure_here = partial(measure, folder_of("yolo"), cuda_on_cpu.install(monkeypatch))
+    measure_here = partial(
+        measure, folder_of("yolo"), cuda_on_cpu.install(monkeypatch), memory_share=1.0
+    )
     monkeypatch.setattr(cuda_on_cpu.Graph, "replay", lambda self: None)
-    options, expected = PlanOptions(graphs=True), answers_on_cpu(folder_of("yolo"))
-    verdict = run_trial(Plan(batch_size=4, graphs=True), options, expected, measure_here)
+    options, expected = PlanOptions(graphs=True), reference_answers(folder_of("yolo"))
+    verdict = search_plans(Plan(batch_size=4, graphs=True), options, expected, measure_here)
     assert not verdict.plan.graphs
 
 
 def test_a_trial_process_survives_errors_crashes_and_hangs():
-    with TrialProcess() as child:
+    with ChildProcess() as child:
         first = child.run(os.getpid)
         assert child.run(os.getpid) == first != os.getpid()
-        with pytest.raises(TrialError, match="ValueError: invalid literal"):
+        with pytest.raises(CandidateError, match="ValueError: invalid literal"):
             child.run(partial(int, "x"))
         assert child.run(os.getpid) != first
-        with pytest.raises(TrialError, match=r"crashed \(Killed\)"):
+        with pytest.raises(CandidateError, match=r"crashed \(Killed\)"):
             child.run(partial(signal.raise_signal, signal.SIGKILL))
     with (
-        TrialProcess(time_limit=0.1) as child,
-        pytest.raises(TransientTrialError, match=r"over 0\.1 seconds"),
+        ChildProcess(time_limit=0.1) as child,
+        pytest.raises(TransientCandidateError, match=r"over 0\.1 seconds"),
     ):
         child.run(signal.pause)
 
 
 def test_short_memory_is_no_lasting_fault():
-    with pytest.raises(TransientTrialError):
-        run_here(Mock(side_effect=DeviceMemoryError("cuda:0 is out of memory")))
+    with pytest.raises(TransientCandidateError):
+        run_in_process(Mock(side_effect=DeviceMemoryError("cuda:0 is out of memory")))
 
 
 @pytest.fixture
 def prove(folder_of, monkeypatch, tmp_path):
-    """`proven_plan` on a CPU, with the child's measurements replaced by `outcomes`."""
+    """`autotune_on_cuda` on a CPU, with the child's measurements replaced by `outcomes`."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
@@ -226,8 +230,8 @@ def prove(folder_of, monkeypatch, tmp_path):
 
     def prove(*outcomes, digest="weights", beginning=(FOUND,), **options):
         options = PlanOptions(batch_size=16, **options)
-        with patch.object(TrialProcess, "run", side_effect=[beginning, *outcomes]):
-            return cuda.proven_plan(folder, digest, torch.device("cpu"), FASTEST, options)
+        with patch.object(ChildProcess, "run", side_effect=[beginning, *outcomes]):
+            return cuda.autotune_on_cuda(folder, digest, torch.device("cpu"), FASTEST, options)
 
     return prove
 
@@ -235,10 +239,10 @@ def prove(folder_of, monkeypatch, tmp_path):
 def test_a_verdict_is_remembered_for_those_weights_unless_timing_decided_it(prove, caplog):
     caplog.set_level("INFO", "roiserve")
     slower = RIGHT._replace(seconds=[(1, 1)])
-    for transient in (slower, TransientTrialError("busy")):
+    for transient in (slower, TransientCandidateError("busy")):
         assert not prove(*[RIGHT] * 4, transient).fusion
     without_graphs = replace(FASTEST, graphs=False)
-    assert prove(RIGHT, RIGHT, TrialError("it crashed"), RIGHT, RIGHT) == without_graphs
+    assert prove(RIGHT, RIGHT, CandidateError("it crashed"), RIGHT, RIGHT) == without_graphs
     caplog.clear()
     assert prove(AssertionError) == without_graphs
     assert "fp16, with tuned kernels, fusion: 4.00 ms for a batch of 4" in caplog.text
@@ -247,7 +251,7 @@ def test_a_verdict_is_remembered_for_those_weights_unless_timing_decided_it(prov
 
 
 def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(prove, monkeypatch, tmp_path):
-    prove(*[RIGHT] * 4, TrialError("wrong"))
+    prove(*[RIGHT] * 4, CandidateError("wrong"))
     (record,) = tmp_path.glob("roiserve/trials/*")
     record.write_bytes(record.read_bytes()[:20])
     assert prove(*[RIGHT] * 5) == FASTEST
@@ -261,10 +265,10 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(prove, monkey
 def test_if_the_child_cannot_run_this_process_holds_the_trial(prove, caplog, in_fp16, precision):
     here = [[FOUND], RIGHT, in_fp16, RIGHT]
     with (
-        patch.object(cuda, "run_here", side_effect=here),
+        patch.object(cuda, "run_in_process", side_effect=here),
         patch.object(cuda.build, "use_tuned_kernels") as choice,
     ):
-        plan = prove(beginning=TrialError("the GPU is in exclusive mode"), graphs=True)
+        plan = prove(beginning=CandidateError("the GPU is in exclusive mode"), graphs=True)
     assert plan == Plan("torch", precision, 16, graphs=True)
     choice.assert_called_once_with(False)
     assert "cannot be tried in another process" in caplog.text
@@ -273,15 +277,17 @@ def test_if_the_child_cannot_run_this_process_holds_the_trial(prove, caplog, in_
 
 def test_a_model_that_cannot_be_tried_anywhere_is_not_served(prove):
     with (
-        patch.object(cuda, "run_here", side_effect=TrialError("cuda:0 is out of memory")),
+        patch.object(cuda, "run_in_process", side_effect=CandidateError("cuda:0 is out of memory")),
         pytest.raises(ModelError, match=r"refusing to run yolo.*out of memory"),
     ):
-        prove(NoRoomError("no room"))
+        prove(OutOfResourcesError("no room"))
 
 
-@pytest.mark.parametrize("fault", [TrialError("it crashed"), TransientTrialError("it hung")])
+@pytest.mark.parametrize(
+    "fault", [CandidateError("it crashed"), TransientCandidateError("it hung")]
+)
 def test_what_ended_the_child_is_not_repeated_in_the_server(prove, fault):
-    with patch.object(cuda, "run_here") as here, pytest.raises(ModelError, match=str(fault)):
+    with patch.object(cuda, "run_in_process") as here, pytest.raises(ModelError, match=str(fault)):
         prove(fault)
     here.assert_not_called()
 

@@ -12,7 +12,7 @@ LARGEST, COMMON, LIKELY, RARE = Size(80, 130), Size(80, 100), Size(80, 90), Size
 
 def prepare_all(schedule, is_idle):
     shapes = []
-    while shape := schedule.take_next(is_idle):
+    while shape := schedule.pop_next(is_idle):
         schedule.prepared.add(shape)
         shapes.append(shape)
     return shapes

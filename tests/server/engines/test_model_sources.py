@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from roiserve.core.errors import ModelError
-from roiserve.engines import memory
+from roiserve.engines import memory_estimate
 from roiserve.engines.factory import open_engine
 from roiserve.engines.model_sources import named_source, sources_in
 from roiserve.engines.plan import PlanOptions
@@ -210,7 +210,7 @@ def test_a_stray_zero_is_refused_before_anything_runs(model_folder, tmp_path, mo
     folder = shutil.copytree(model_folder, tmp_path / "large")
     edit_spec(folder, "preprocessing", short_side=4480, long_side=5760)
     for name in ("memory_bytes", "available_memory_bytes"):  # it would just fit, but for the queues
-        monkeypatch.setattr(memory, name, lambda: 24 << 30)
+        monkeypatch.setattr(memory_estimate, name, lambda: 24 << 30)
     with pytest.raises(ModelError, match=r"mine would need about .* GB .* 4480 by 5760"):
         open_engine(str(folder), "cpu", AUTO, "mine")
 

@@ -158,10 +158,10 @@ def test_an_export_at_load_is_kept_until_the_model_changes(folder_of, tmp_path, 
 
     exports, folder = [], shutil.copytree(folder_of("yolo"), tmp_path / "it")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(graph_cache, "export_apart", export)
+    monkeypatch.setattr(graph_cache, "export_in_subprocess", export)
 
     def graph():
-        return graph_cache.exported_graph(open_folder(str(folder)))
+        return graph_cache.load_or_export_graph(open_folder(str(folder)))
 
     assert graph() == graph() == b"graph 1"
     (kept,) = (tmp_path / "cache/roiserve/graphs").iterdir()

@@ -1,1 +1,4 @@
-"""Checks and times CUDA's fast paths on the user's own GPU, before they serve."""
+"""Autotuning: checks and times candidate plans on the user's own machine, before one serves.
+
+The manual and the log call this a model's trial.
+"""

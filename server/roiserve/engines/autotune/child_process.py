@@ -1,4 +1,4 @@
-"""A child process for trials, since a faulty kernel can crash or hang whatever runs it."""
+"""A child process for autotuning, since a faulty kernel can crash or hang whatever runs it."""
 
 import signal
 import subprocess
@@ -9,25 +9,29 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Self, TypeVar, cast
 
 from roiserve.core.errors import DeviceMemoryError, RoiserveError
-from roiserve.engines.autotune.selection import NoRoomError, TransientTrialError, TrialError
+from roiserve.engines.autotune.search import (
+    CandidateError,
+    OutOfResourcesError,
+    TransientCandidateError,
+)
 from roiserve.system.subprocesses import child_command
 
 _Result = TypeVar("_Result")
 
 
-def run_here(call: Callable[[], _Result]) -> _Result:
-    """Returns the result of a call in this process, or raises `TrialError`."""
+def run_in_process(call: Callable[[], _Result]) -> _Result:
+    """Returns the result of a call in this process, or raises `CandidateError`."""
     try:
         return call()
     except DeviceMemoryError as error:
-        raise NoRoomError(str(error)) from None
+        raise OutOfResourcesError(str(error)) from None
     except RoiserveError as error:
-        raise TrialError(str(error).splitlines()[0]) from None
+        raise CandidateError(str(error).splitlines()[0]) from None
     except Exception as error:
-        raise TrialError(f"{type(error).__name__}: {error}".splitlines()[0]) from None
+        raise CandidateError(f"{type(error).__name__}: {error}".splitlines()[0]) from None
 
 
-class TrialProcess:
+class ChildProcess:
     """Runs calls in a child. After a failure CUDA may be unusable, so the next gets a new child."""
 
     def __init__(self, time_limit: float = 180) -> None:
@@ -35,39 +39,39 @@ class TrialProcess:
         self._child: subprocess.Popen[bytes] | None = None
 
     def run(self, call: Callable[[], _Result]) -> _Result:
-        """Returns the result of a call that can be pickled, or raises `TrialError`."""
+        """Returns the result of a call that can be pickled, or raises `CandidateError`."""
         try:
             child = self._child or self._start()
         except OSError as error:
-            raise NoRoomError(f"no process can be started: {error}") from None
+            raise OutOfResourcesError(f"no process can be started: {error}") from None
         try:
             self._connection.send((call, self._time_limit))
             outcome = self._connection.recv()
         except (EOFError, OSError):
-            outcome = self._error_of_exit(child.wait())
-        if isinstance(outcome, TrialError):
+            outcome = self._exit_error(child.wait())
+        if isinstance(outcome, CandidateError):
             self.close()
             raise outcome
         return cast(_Result, outcome)
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._connection, theirs = Pipe()
-        with theirs:
+        self._connection, childs_end = Pipe()
+        with childs_end:
             self._child = subprocess.Popen(
-                child_command(__name__, str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
+                child_command(__name__, str(childs_end.fileno())),
+                pass_fds=[childs_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # the terminal's signals are meant for the server
             )
         return self._child
 
-    def _error_of_exit(self, status: int) -> TrialError:
+    def _exit_error(self, status: int) -> CandidateError:
         if status == -signal.SIGALRM:
-            return TransientTrialError(f"its trial took over {self._time_limit:g} seconds")
+            return TransientCandidateError(f"its trial took over {self._time_limit:g} seconds")
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         # It is the kernel that kills, when the host is short of memory.
-        kind = TransientTrialError if status == -signal.SIGKILL else TrialError
+        kind = TransientCandidateError if status == -signal.SIGKILL else CandidateError
         return kind(f"its trial crashed ({cause})")
 
     def close(self) -> None:
@@ -91,8 +95,8 @@ def _answer_calls(connection: Connection) -> None:
             # SIGALRM ends this process wherever it hangs.
             signal.setitimer(signal.ITIMER_REAL, time_limit)
             try:
-                outcome = run_here(call)
-            except TrialError as error:
+                outcome = run_in_process(call)
+            except CandidateError as error:
                 outcome = error
             signal.setitimer(signal.ITIMER_REAL, 0)
             connection.send(outcome)

@@ -1,4 +1,4 @@
-"""Runs one plan on the trial's images, and times it. This is the trial process's work."""
+"""Runs one candidate plan on the sample images, and times it. This is the child's work."""
 
 import io
 import time
@@ -13,7 +13,7 @@ from PIL import Image
 from roiserve.core.images import DecodedImage, RowLimit
 from roiserve.core.instances import Instances
 from roiserve.engines.autotune.parity import MIN_SCORE, ROWS_WITH_EXTRAS
-from roiserve.engines.autotune.selection import Measurement
+from roiserve.engines.autotune.search import Measurement
 from roiserve.engines.autotune.self_check import check_fusion, check_kernels
 from roiserve.engines.device_errors import translate_device_errors
 from roiserve.engines.engine import DTYPES, Engine
@@ -31,32 +31,33 @@ _UPRIGHT_CROP = (80, 0, 305, 300)
 _MAX_ROUNDS, _SECONDS_TO_TIME = 10, 2.0
 
 
-def answers_on_cpu(path: Path) -> list[Instances]:
+def reference_answers(path: Path) -> list[Instances]:
     """What the model finds in each image in float32: the answers that a GPU has to give."""
-    engine = CpuEngine(load_with_low_threshold(path), Plan())
-    return [engine.run([image]).instances[0] for image in decode_images(engine.sizing)]
+    engine = CpuEngine(_load_with_low_threshold(path), Plan())
+    return [engine.run([image]).instances[0] for image in sample_images(engine.sizing)]
 
 
-def measure(path: Path, device: torch.device, plan: Plan) -> Measurement:
-    """Raises if the kernels that the plan uses disagree with the CPU's."""
+def measure(path: Path, device: torch.device, plan: Plan, *, memory_share: float) -> Measurement:
+    """Raises if the plan's kernels disagree with the CPU's. `memory_share` caps its memory."""
     torch.cuda.set_device(device)
+    torch.cuda.set_per_process_memory_fraction(memory_share, device)
     release_memory()
     use_tuned_kernels(plan.tuned_kernels)
-    model = load_with_low_threshold(path)
+    model = _load_with_low_threshold(path)
     with translate_device_errors(device):
         check_kernels(device, model.spec.family)
         if plan.fusion:
             check_fusion(device, DTYPES[plan.precision])
-    return measure_engine(CudaEngine(model, device, plan))
+    return _measure_engine(CudaEngine(model, device, plan))
 
 
-def load_with_low_threshold(path: Path) -> Model:
+def _load_with_low_threshold(path: Path) -> Model:
     spec = open_folder(str(path)).spec
     thresholds = spec.thresholds.model_copy(update={"min_score": MIN_SCORE})
     return ModelFolder(path, spec.model_copy(update={"thresholds": thresholds})).load()
 
 
-def decode_images(sizing: SizePolicy) -> list[DecodedImage]:
+def sample_images(sizing: SizePolicy) -> list[DecodedImage]:
     """Images of one size, and last an upright crop, which most models put on another canvas."""
     with Image.open(_IMAGES[0]) as first:
         first.crop(_UPRIGHT_CROP).save(upright := io.BytesIO(), "BMP")
@@ -65,17 +66,17 @@ def decode_images(sizing: SizePolicy) -> list[DecodedImage]:
     return [replace(decode(file, sizing), row_limit=row_limit) for file in files]
 
 
-def measure_engine(engine: Engine) -> Measurement:
+def _measure_engine(engine: Engine) -> Measurement:
     """Runs the largest batch, in which the images repeat, and then the upright image alone."""
-    images = decode_images(engine.sizing)
-    *level, upright = range(len(images))
+    images = sample_images(engine.sizing)
+    *landscape, upright = range(len(images))
     answers: list[tuple[int, Instances]] = []
     seconds, planned_size = [], engine.plan.batch_size
-    for numbers in (list(islice(cycle(level), engine.plan.batch_size)), [upright]):
-        numbers = numbers[: _prepare_largest(engine, images[numbers[0]], len(numbers))]
-        batch = [images[number] for number in numbers]
-        seconds.append((len(batch), _least_seconds(engine, batch)))
-        answers += zip(numbers, engine.run(batch).instances, strict=True)
+    for indices in (list(islice(cycle(landscape), engine.plan.batch_size)), [upright]):
+        indices = indices[: _prepare_largest(engine, images[indices[0]], len(indices))]
+        batch = [images[index] for index in indices]
+        seconds.append((len(batch), _min_seconds(engine, batch)))
+        answers += zip(indices, engine.run(batch).instances, strict=True)
     return Measurement(answers, seconds, engine.plan.batch_size < planned_size)
 
 
@@ -93,7 +94,7 @@ def _prepare_largest(engine: Engine, image: DecodedImage, count: int) -> int:
             return count
 
 
-def _least_seconds(engine: Engine, batch: Sequence[DecodedImage]) -> float:
+def _min_seconds(engine: Engine, batch: Sequence[DecodedImage]) -> float:
     times: list[float] = []
     while len(times) < _MAX_ROUNDS and sum(times[1:]) < _SECONDS_TO_TIME:
         started = time.perf_counter()

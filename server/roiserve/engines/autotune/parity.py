@@ -9,7 +9,7 @@ from roiserve.comparison.matcher import Tolerance, match_detections
 from roiserve.core.instances import KEYPOINTS, Instances
 
 MIN_SCORE = 1e-9
-"""The threshold in a trial. A model may know nothing in its images, and score them very low."""
+"""The threshold while autotuning. A model may know nothing in the samples, and score low."""
 _BOXES_TO_COMPARE = 20
 ROWS_WITH_EXTRAS = 10
 """The objects whose masks and keypoints are compared. A CPU is slow at those."""
@@ -19,45 +19,51 @@ _MAX_RELATIVE_ERROR_OF_EXTRAS = 0.1
 _MIN_AGREEING_SHARE = 0.75
 
 
-def disagreement(expected: Instances, found: Instances) -> str | None:
+def find_mismatch(reference: Instances, found: Instances) -> str | None:
     """How the best objects of the two answers differ, in words, or None if they agree."""
-    same = match_detections(expected, found, _TOLERANCE).same
-    for side, instances in enumerate((expected, found)):
+    same = match_detections(reference, found, _TOLERANCE).same
+    for side, instances in enumerate((reference, found)):
         paired_rows = {pair[side] for pair in same}
         is_clear_of_threshold = instances.scores[:_BOXES_TO_COMPARE] > 2 * MIN_SCORE
         best_rows = np.flatnonzero(is_clear_of_threshold).tolist()
-        if fault := _too_few("best boxes", [row in paired_rows for row in best_rows]):
-            return fault
+        if mismatch := _check_share("best boxes", [row in paired_rows for row in best_rows]):
+            return mismatch
 
-    described = [pair for pair in same if max(pair) < ROWS_WITH_EXTRAS]
-    if expected.extras and len(expected) and not described:
+    with_extras = [pair for pair in same if max(pair) < ROWS_WITH_EXTRAS]
+    if reference.extras and len(reference) and not with_extras:
         return f"none of its best {ROWS_WITH_EXTRAS} boxes is among the CPU's"
-    rows, partners = np.array(described, dtype=int).reshape(-1, 2).T
-    for name, values in expected.extras.items():
-        pair = values[rows], found.extras[name][partners]
-        agrees = _are_near(*pair, expected.boxes[rows]) if name == KEYPOINTS else _are_alike(*pair)
-        if fault := _too_few(name, agrees.ravel().tolist()):
-            return fault
+    rows, found_rows = np.array(with_extras, dtype=int).reshape(-1, 2).T
+    for name, values in reference.extras.items():
+        pair = values[rows], found.extras[name][found_rows]
+        agrees = (
+            _keypoints_agree(*pair, reference.boxes[rows])
+            if name == KEYPOINTS
+            else _values_agree(*pair)
+        )
+        if mismatch := _check_share(name, agrees.ravel().tolist()):
+            return mismatch
     return None
 
 
-def _too_few(what: str, agrees: Sequence[bool]) -> str | None:
+def _check_share(what: str, agrees: Sequence[bool]) -> str | None:
     if sum(agrees) >= _MIN_AGREEING_SHARE * len(agrees):
         return None
     return f"only {sum(agrees) / len(agrees):.0%} of its {what} match the CPU's"
 
 
-def _are_near(
-    expected: NDArray[np.float32], found: NDArray[np.float32], boxes: NDArray[np.float32]
+def _keypoints_agree(
+    reference: NDArray[np.float32], found: NDArray[np.float32], boxes: NDArray[np.float32]
 ) -> NDArray[np.bool_]:
     """For keypoints [M, J, 3] in boxes [M, 4], whether each is in its place: [M, J]."""
     sides = boxes[:, None, 2:] - boxes[:, None, :2]
     max_offsets = np.maximum(_TOLERANCE.pixels, _TOLERANCE.share_of_side * sides)
-    return np.asarray((np.abs(found - expected)[..., :2] <= max_offsets).all(-1))
+    return np.asarray((np.abs(found - reference)[..., :2] <= max_offsets).all(-1))
 
 
-def _are_alike(expected: NDArray[np.float32], found: NDArray[np.float32]) -> NDArray[np.bool_]:
+def _values_agree(reference: NDArray[np.float32], found: NDArray[np.float32]) -> NDArray[np.bool_]:
     """Compares each object's values, and not masks made of them, since those may both be empty."""
-    axes = tuple(range(1, expected.ndim))
-    error, size = (np.sqrt(np.square(one).sum(axes)) for one in (found - expected, expected))
+    axes = tuple(range(1, reference.ndim))
+    error, size = (
+        np.sqrt(np.square(values).sum(axes)) for values in (found - reference, reference)
+    )
     return np.asarray(error <= _MAX_RELATIVE_ERROR_OF_EXTRAS * size)

@@ -21,7 +21,7 @@ _Cases = dict[str, tuple[Callable[..., Any], list[Tensor]]]
 _LIMITS: dict[str, Any] = {"iou_threshold": 0.5, "pre_nms_top_n": 2000, "post_nms_top_n": 300}
 
 
-def use_checked_kernels(device: torch.device, family: str) -> None:
+def select_kernels(device: torch.device, family: str) -> None:
     """Falls back on the plain kernels if the tuned ones are wrong. Raises if both are."""
     try:
         check_kernels(device, family)

@@ -63,7 +63,7 @@ class ShapeSchedule:
         larger = (BatchShape(size, canvas) for size in self._sizes if size > images)
         return next((shape for shape in larger if shape in self.prepared), best)
 
-    def take_next(self, is_idle: bool) -> BatchShape | None:
+    def pop_next(self, is_idle: bool) -> BatchShape | None:
         """The next shape to prepare. Only one thread may call this."""
         for waiting in (self._urgent, self._when_idle) if is_idle else (self._urgent,):
             while waiting:

@@ -8,8 +8,8 @@ from roiserve.core.images import DecodedImage
 from roiserve.engines.device_errors import translate_device_errors
 from roiserve.engines.engine import DTYPES, BatchResult, Engine, Wait
 from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.stage_timer import StageTimer, marking_stages
-from roiserve.models.preprocessing.collate import Collator, with_row_limits
+from roiserve.engines.pytorch.stage_timer import StageTimer, stage_hooks
+from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import calibration_digest
 from roiserve.store.folder import Model
@@ -30,9 +30,9 @@ class CpuEngine(Engine):
         self._ranges_digest = calibration_digest(int8) if int8 else None
         with translate_device_errors(self.device):
             optimize_for_cpu(self._detector, dtype, int8)
-        self._batching = Collator(self.spec.preprocessing, self.device, dtype)
+        self._collator = Collator(self.spec.preprocessing, self.device, dtype)
         largest_area = self.sizing.short_side * self.sizing.long_side
-        self._images_at_once = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // largest_area)
+        self._chunk_size = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // largest_area)
 
     @property
     def approximations(self) -> tuple[str, ...]:
@@ -40,17 +40,15 @@ class CpuEngine(Engine):
         return (*super().approximations, *ranges)
 
     def _batch_sizes_to_prepare(self) -> Sequence[int]:
-        return range(min(self._images_at_once, self.plan.batch_size), 0, -1)
+        return range(min(self._chunk_size, self.plan.batch_size), 0, -1)
 
     def _start(self, images: Sequence[DecodedImage]) -> Wait:
-        clock, instances = StageTimer(on_gpu=False), []
-        for first in range(0, len(images), self._images_at_once):
-            some = images[first : first + self._images_at_once]
-            batch = self._batching(some)
-            if self.extra_outputs:
-                batch = with_row_limits(batch, some)
-            clock.mark("resize")
-            with marking_stages(self._detector, clock.mark):
+        timer, instances = StageTimer(on_gpu=False), []
+        for first in range(0, len(images), self._chunk_size):
+            chunk = images[first : first + self._chunk_size]
+            batch = self._collator(chunk, limit_rows=bool(self.extra_outputs))
+            timer.mark("resize")
+            with stage_hooks(self._detector, timer.mark):
                 detections = self._detector.forward(batch)
-            instances += detections.instances(some, self.spec.labels)
-        return lambda: BatchResult(instances, clock.seconds())
+            instances += detections.instances(chunk, self.spec.labels)
+        return lambda: BatchResult(instances, timer.seconds())

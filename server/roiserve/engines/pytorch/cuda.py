@@ -21,10 +21,10 @@ from roiserve.engines.pytorch.cuda_passes import InstancePass, box_pass
 from roiserve.engines.pytorch.overflow import OverflowCheck, require_no_overflow
 from roiserve.engines.pytorch.stage_timer import StageTimer
 from roiserve.engines.pytorch.tf32 import without_tf32
-from roiserve.engines.streams import DeviceStreams, streams_of
+from roiserve.engines.streams import DeviceStreams, device_streams
 from roiserve.models.detector import Detections
-from roiserve.models.preprocessing.collate import Collator, row_limits_of
-from roiserve.models.preprocessing.nvjpeg import Pixels, can_decode_jpegs, pixels_of
+from roiserve.models.preprocessing.collate import Collator, stack_row_limits
+from roiserve.models.preprocessing.nvjpeg import Pixels, can_decode_jpegs, load_pixels
 from roiserve.models.two_stage.instance_heads import rows_within
 from roiserve.optimize import optimize_for_cuda
 from roiserve.store.folder import Model
@@ -58,12 +58,12 @@ class CudaEngine(Engine):
             )
             self._all_classes = torch.ones(len(self.spec.labels), dtype=torch.bool, device=device)
             torch.cuda.current_stream(device).synchronize()  # other streams will read the weights
-            self._streams = streams_of(device)
-            self._batching = Collator(self.spec.preprocessing, device, dtype)
+            self._streams = device_streams(device)
+            self._collator = Collator(self.spec.preprocessing, device, dtype)
             self._overflow = OverflowCheck(self._detector, dtype)
-            self._forget_shapes()
+            self._reset_graphs()
 
-    def _forget_shapes(self) -> None:
+    def _reset_graphs(self) -> None:
         """Starts with no graph, and with the commonest shapes waiting to be prepared."""
         pool = GraphPool(self.device) if self.plan.graphs else None
         self._box_pass = box_pass(self._detector, self._overflow, pool)
@@ -84,7 +84,7 @@ class CudaEngine(Engine):
     def next_batch_to_prepare(self, is_idle: bool) -> list[DecodedImage] | None:
         if self.spec.native_size:  # each image has a shape of its own
             return None
-        shape = self._shapes.take_next(is_idle)
+        shape = self._shapes.pop_next(is_idle)
         return blank_batch(*shape) if shape else None
 
     def prepare(self, images: Sequence[DecodedImage]) -> None:
@@ -107,14 +107,14 @@ class CudaEngine(Engine):
 
     def _start_preparing(self, images: Sequence[DecodedImage]) -> Wait:
         streams, shape = self._streams, self._shapes.padded(len(images), images[0].canvas)
-        staged = self._upload(images, pixels_of(images, self.device), shape)
+        staged = self._upload(images, load_pixels(images, self.device), shape)
         with streams.boxes:
             inputs = self._resize(staged, shape)
             self._box_pass.capture(inputs)
-            flagged, *regions = self._box_pass(inputs, lambda stage: None)
+            flagged, *head_inputs = self._box_pass(inputs, lambda stage: None)
             if not self._instance_pass.is_prepared:
-                with _branching(streams.boxes, streams.instance_heads):
-                    self._instance_pass.prepare(regions)
+                with _side_stream(streams.boxes, streams.instance_heads):
+                    self._instance_pass.prepare(head_inputs)
             download = _Download(flagged, streams)
         self._shapes.prepared.add(shape)
 
@@ -138,7 +138,7 @@ class CudaEngine(Engine):
             *(self.device, self.name, smaller),
         )
         with self._on_device():
-            self._forget_shapes()
+            self._reset_graphs()
         release_memory()
 
     # Running.
@@ -153,7 +153,7 @@ class CudaEngine(Engine):
 
         def decode() -> Launch:  # nvJPEG waits for the device many times
             with self._streams.uploads:
-                pixels = pixels_of(images, self.device)
+                pixels = load_pixels(images, self.device)
             return self._next_round(partial(self._start_boxes, images, pixels))
 
         return decode
@@ -164,20 +164,22 @@ class CudaEngine(Engine):
             shape = self._shapes.choose(*shape)
         staged = self._upload(images, pixels, shape)
         with self._streams.boxes:
-            clock = StageTimer(on_gpu=True)
+            timer = StageTimer(on_gpu=True)
             inputs = self._resize(staged, shape)
-            clock.mark("resize")
-            flagged, *regions = self._box_pass(inputs, clock.mark)
+            timer.mark("resize")
+            flagged, *head_inputs = self._box_pass(inputs, timer.mark)
             wants_extras = any(image.row_limit.max_rows for image in images)
-            regions = [region.clone() for region in regions] if wants_extras else []
+            head_inputs = [tensor.clone() for tensor in head_inputs] if wants_extras else []
             download = _Download(flagged[: len(images)], self._streams)
 
         def wait() -> BatchResult | Launch:
             detections = Detections.unpacked(require_no_overflow(download.wait()))
-            rows = rows_within(detections.scores, row_limits_of(images))
-            if not (regions and len(rows)):
-                return self._result(images, self._with_extras(detections), clock)
-            start = partial(self._start_instance_heads, images, detections, regions, rows, clock)
+            rows = rows_within(detections.scores, stack_row_limits(images))
+            if not (head_inputs and len(rows)):
+                return self._result(images, self._add_empty_extras(detections), timer)
+            start = partial(
+                self._start_instance_heads, images, detections, head_inputs, rows, timer
+            )
             return self._next_round(start)
 
         return wait
@@ -188,7 +190,7 @@ class CudaEngine(Engine):
         """Pads the batch with its last image, which goes up only once."""
         streams, padding = self._streams, shape.images - len(images)
         with streams.uploads:  # while the batch before this one is computed
-            staged = self._batching.upload(
+            staged = self._collator.upload(
                 [*images, *[images[-1]] * padding], [*pixels, *[pixels[-1]] * padding]
             )
         streams.boxes.wait_stream(streams.uploads)
@@ -199,7 +201,7 @@ class CudaEngine(Engine):
     def _resize(self, staged: Staged, shape: BatchShape) -> list[Tensor]:
         """Gives the box pass's inputs."""
         canvases = self._box_pass.first_input((shape.images, 3, *shape.canvas))
-        batch = self._batching.resize(staged, shape.canvas, out=canvases)
+        batch = self._collator.resize(staged, shape.canvas, out=canvases)
         all_classes = self._all_classes.expand(shape.images, -1)
         return [
             batch.pixels,
@@ -211,45 +213,43 @@ class CudaEngine(Engine):
         self,
         images: Sequence[DecodedImage],
         detections: Detections,
-        regions: list[Tensor],
+        head_inputs: list[Tensor],
         rows: Tensor,
-        box_clock: StageTimer,
+        timer: StageTimer,
     ) -> Wait:
         """These have a stream of their own, so that they need not wait for the next batch."""
         streams = self._streams
         try:
             with streams.instance_heads:
-                clock = StageTimer(on_gpu=True)
-                download = _Download(self._instance_pass(regions, rows, clock.mark), streams)
+                timer.mark("")  # the wait between the rounds belongs to no stage
+                download = _Download(self._instance_pass(head_inputs, rows, timer.mark), streams)
         except BaseException:  # the other stream will now reuse the memory of `regions`
             streams.boxes.wait_stream(streams.instance_heads)
             raise
 
         def wait() -> BatchResult:
             values = require_no_overflow(download.wait())
-            regions.clear()  # only now has the GPU finished reading them
-            whole = self._with_extras(detections)
+            head_inputs.clear()  # only now has the GPU finished reading them
+            complete = self._add_empty_extras(detections)
             widths = [math.prod(extra.shape) for extra in self.extra_outputs]
-            for extra, own in zip(whole.extras.values(), values.split(widths, 1), strict=True):
-                extra.view(-1, own.shape[1])[rows] = own
-            return self._result(images, whole, box_clock, clock)
+            for extra, head_values in zip(
+                complete.extras.values(), values.split(widths, 1), strict=True
+            ):
+                extra.view(-1, head_values.shape[1])[rows] = head_values
+            return self._result(images, complete, timer)
 
         return wait
 
-    def _with_extras(self, detections: Detections) -> Detections:
-        """The detections with room for each extra output, whose rows are zeros until filled in."""
+    def _add_empty_extras(self, detections: Detections) -> Detections:
+        """The detections with each extra output, whose rows are zeros until they are filled in."""
         rows = detections.scores.shape
         extras = {name: torch.zeros(*rows, *shape) for name, shape in self.extra_outputs}
         return detections._replace(extras=extras)
 
     def _result(
-        self, images: Sequence[DecodedImage], detections: Detections, *clocks: StageTimer
+        self, images: Sequence[DecodedImage], detections: Detections, timer: StageTimer
     ) -> BatchResult:
-        seconds: dict[str, float] = {}
-        for clock in clocks:
-            for stage, spent in clock.seconds().items():
-                seconds[stage] = seconds.get(stage, 0) + spent
-        return BatchResult(detections.instances(images, self.spec.labels), seconds)
+        return BatchResult(detections.instances(images, self.spec.labels), timer.seconds())
 
 
 class _Download:
@@ -269,7 +269,7 @@ class _Download:
 
 
 @contextmanager
-def _branching(main: torch.cuda.Stream, side: torch.cuda.Stream) -> Iterator[None]:
+def _side_stream(main: torch.cuda.Stream, side: torch.cuda.Stream) -> Iterator[None]:
     """Queues the block's work on `side`, in order with the work on `main`."""
     side.wait_stream(main)
     try:

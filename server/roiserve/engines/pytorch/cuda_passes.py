@@ -13,7 +13,7 @@ from torch import Tensor
 
 from roiserve.engines.pytorch.cuda_graphs import GraphCache, GraphPool
 from roiserve.engines.pytorch.overflow import OverflowCheck
-from roiserve.engines.pytorch.stage_timer import StageFinished, marking_stages
+from roiserve.engines.pytorch.stage_timer import StageFinished, stage_hooks
 from roiserve.models.detector import Detector, ImageBatch
 from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.two_stage.instance_heads import InstanceHead
@@ -22,27 +22,27 @@ from roiserve.optimize.roi_chunks import chunk_sizes
 _MIN_CHUNK, _MAX_CHUNK = 8, 128
 
 
-def _heads_of(detector: Detector) -> list[InstanceHead]:
+def _instance_heads(detector: Detector) -> list[InstanceHead]:
     return [cast(InstanceHead, detector.get_submodule(name)) for name, _ in detector.extra_outputs]
 
 
 def box_pass(detector: Detector, overflow: OverflowCheck, pool: GraphPool | None) -> GraphCache:
-    """Maps an `ImageBatch`'s pixels, sizes and class filter to the packed, flagged detections.
+    """Maps an `ImageBatch`'s pixels, sizes and class mask to the packed, flagged detections.
 
     If the detector has instance heads, their inputs follow, each with N * K rows: the ROIs, the
     labels, and each head's pooled features.
     """
-    heads = _heads_of(detector)
+    heads = _instance_heads(detector)
 
     def find_boxes(inputs: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
         overflow.begin()
-        with marking_stages(detector, finished):
+        with stage_hooks(detector, finished):
             kept, features = detector.find_boxes(ImageBatch(*inputs))
-        regions = [boxes_to_rois(kept.boxes), kept.labels.flatten()] if heads else []
+        head_inputs = [boxes_to_rois(kept.boxes), kept.labels.flatten()] if heads else []
         for head in heads:
-            regions.append(head.pool(features, regions[0]))
+            head_inputs.append(head.pool(features, head_inputs[0]))
             finished(head.output.name)
-        return [overflow.with_flag(kept.packed()), *regions]
+        return [overflow.append_flag(kept.packed()), *head_inputs]
 
     return GraphCache(find_boxes, pool)
 
@@ -51,38 +51,40 @@ class InstancePass:
     """Runs the instance heads on some of a batch's rows, in chunks of a few sizes."""
 
     def __init__(self, detector: Detector, overflow: OverflowCheck, pool: GraphPool | None) -> None:
-        heads = _heads_of(detector)
+        heads = _instance_heads(detector)
 
-        def predict(regions: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
+        def predict(head_inputs: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
             overflow.begin()
-            rois, labels, *pooled_by_head = regions
+            rois, labels, *pooled_by_head = head_inputs
             columns = []
             for head, pooled in zip(heads, pooled_by_head, strict=True):
                 columns.append(head.predict(pooled, rois, labels).reshape(len(rois), -1))
                 finished(head.output.name)
-            return [overflow.with_flag(torch.cat(columns, dim=1))]
+            return [overflow.append_flag(torch.cat(columns, dim=1))]
 
         self._graphs = GraphCache(predict, pool)
         self.is_prepared = not heads
 
-    def prepare(self, regions: Sequence[Tensor]) -> None:
+    def prepare(self, head_inputs: Sequence[Tensor]) -> None:
         """Prepares each size of chunk. These depend on neither the canvas nor the batch's size."""
         rows_for_every_size = 2 * _MAX_CHUNK - _MIN_CHUNK
         for size in chunk_sizes(rows_for_every_size, _MIN_CHUNK, _MAX_CHUNK):
-            rows = torch.zeros(size, dtype=torch.int64, device=regions[0].device)
-            chunk = [region[rows] for region in regions]
+            rows = torch.zeros(size, dtype=torch.int64, device=head_inputs[0].device)
+            chunk = [tensor[rows] for tensor in head_inputs]
             self._graphs.capture(chunk)
             self._graphs(chunk, lambda stage: None)
         self.is_prepared = True
 
-    def __call__(self, regions: Sequence[Tensor], rows: Tensor, finished: StageFinished) -> Tensor:
+    def __call__(
+        self, head_inputs: Sequence[Tensor], rows: Tensor, finished: StageFinished
+    ) -> Tensor:
         """Gives the heads' flat, flagged values [M, ...] for rows [M], which are on the host."""
-        device = regions[0].device
+        device = head_inputs[0].device
         sizes = chunk_sizes(len(rows), _MIN_CHUNK, _MAX_CHUNK)
         padded = torch.empty(sum(sizes), dtype=torch.int64, pin_memory=device.type == "cuda")
         padded[: len(rows)], padded[len(rows) :] = rows, rows[-1]
         values = []
         for chunk_rows in torch.split(padded.to(device, non_blocking=True), sizes):
-            (flagged,) = self._graphs([region[chunk_rows] for region in regions], finished)
+            (flagged,) = self._graphs([tensor[chunk_rows] for tensor in head_inputs], finished)
             values.append(flagged.clone())  # the next chunk may overwrite it
         return torch.cat(values)[: len(rows)]

@@ -38,7 +38,7 @@ class OverflowCheck:
         """Forgets what a pass that failed has left."""
         self._sums = []
 
-    def with_flag(self, packed: Tensor) -> Tensor:
+    def append_flag(self, packed: Tensor) -> Tensor:
         """Adds a column to results [N, M]. It is not finite if any value since `begin` was not."""
         sums, self._sums = self._sums, []
         flag = torch.stack(sums).sum() if sums else packed.new_zeros(())

@@ -15,7 +15,7 @@ StageFinished = Callable[[str], None]
 
 
 @contextmanager
-def marking_stages(detector: Detector, finished: StageFinished) -> Iterator[None]:
+def stage_hooks(detector: Detector, finished: StageFinished) -> Iterator[None]:
     """Calls `finished` whenever one of the detector's stages has run."""
     with ExitStack() as hooks:
         for name, stage in detector.named_children():

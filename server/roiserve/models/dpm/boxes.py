@@ -20,7 +20,7 @@ class WindowSelection(nn.Module):
     def __init__(self, spec: DpmSpec) -> None:
         super().__init__()
         self.spec, components = spec, spec.components
-        sizes = torch.tensor([one.window for one in components])
+        sizes = torch.tensor([component.window for component in components])
         self.register_buffer("sizes", sizes, persistent=False)
         if spec.box_regression:
             inputs = 2 * len(components[0].anchors) + 3
@@ -32,17 +32,17 @@ class WindowSelection(nn.Module):
     ) -> Detections:
         """`size` is [1, 2], and the result is a batch of one."""
         ends = windows.corners + self.sizes[windows.components] * windows.steps
-        whole = torch.cat([windows.corners.flip(1), ends.flip(1)], 1)[None]
-        inside = clip_boxes(whole, size)
+        unclipped = torch.cat([windows.corners.flip(1), ends.flip(1)], 1)[None]
+        inside = clip_boxes(unclipped, size)
         scores = windows.margins.sigmoid()
-        kept = self._select(whole if self.spec.origin == "opencv" else inside, scores)
+        kept = self._select(unclipped if self.spec.origin == "opencv" else inside, scores)
         chosen = kept.indices[0].clamp(min=0)
         boxes = inside[0, chosen]
         if self.spec.box_regression:
             windows = Windows(*(field[chosen] for field in windows))
             root = (windows.corners + ends[chosen])[:, None] / 2
             centres = torch.cat([root, part_centres(windows)], 1).flip(2)
-            boxes = _corrected(boxes, centres, self.regression[windows.components])
+            boxes = _regress_boxes(boxes, centres, self.regression[windows.components])
             kept = self._select(clip_boxes(boxes[None], size), kept.scores[0])
             boxes = kept.boxes[0]
         return Detections(boxes[None], kept.scores, torch.zeros_like(kept.indices), kept.counts)
@@ -60,7 +60,7 @@ class WindowSelection(nn.Module):
         )
 
 
-def _corrected(boxes: Tensor, centres: Tensor, weights: Tensor) -> Tensor:
+def _regress_boxes(boxes: Tensor, centres: Tensor, weights: Tensor) -> Tensor:
     """Section 7.1's regression. `centres` are [boxes, 1 + parts, 2] as x and y."""
     sides = boxes[:, 2:] - boxes[:, :2] - 1  # it was fitted on corners that count whole pixels
     offsets = (centres - (boxes[:, None, :2] + boxes[:, None, 2:]) / 2) / sides[:, None]

@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from roiserve.core.images import Size
-from roiserve.models.detector import BOX_OUTPUTS, Detections, Detector, ImageBatch
+from roiserve.models.detector import Detections, Detector, ImageBatch
 from roiserve.models.dpm.boxes import WindowSelection
 from roiserve.models.dpm.features import FeaturePyramid
 from roiserve.models.dpm.layout import root_levels
 from roiserve.models.dpm.scores import Filters, Placement
 from roiserve.spec import DpmSpec
 
-# An object has many good windows, so a larger image, with room for more objects, needs more.
+# An object has many good windows, so a larger image, which may hold more objects, needs more.
 _PIXELS_PER_CANDIDATE, _MIN_CANDIDATES, _MAX_CANDIDATES = 75, 4096, 32768
 
 
 class PartDetector(Detector):
     """Slides a mixture of star models over each image's HOG pyramid.
 
-    A score is the logistic of the margin. There is one label, so the class filter is not read.
+    A score is the logistic of the margin. There is one label, so the class mask is not read.
     """
 
     def __init__(self, spec: DpmSpec) -> None:
@@ -35,10 +35,9 @@ class PartDetector(Detector):
         images, _, height, width = batch.pixels.shape
         if not root_levels(Size(height, width), self.spec):
             return Detections.zeros(images, self.spec.thresholds.max_boxes, batch.sizes.device)
-        each = [one.by_name() for one in map(self._detect, batch.pixels, batch.sizes.split(1))]
-        boxes, scores, labels, counts = (
-            torch.cat([one[name] for one in each]) for name in BOX_OUTPUTS
-        )
+        by_image = map(self._detect, batch.pixels, batch.sizes.split(1))
+        columns = zip(*(detections.by_name().values() for detections in by_image), strict=True)
+        boxes, scores, labels, counts = map(torch.cat, columns)
         return Detections(boxes, scores, labels, counts)
 
     def _detect(self, image: Tensor, size: Tensor) -> Detections:

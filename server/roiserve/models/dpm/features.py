@@ -18,6 +18,8 @@ HOG_CHANNELS = 32
 
 
 class FeaturePyramid(nn.Module):
+    """HOG features at every scale."""
+
     def __init__(self, spec: DpmSpec) -> None:
         super().__init__()
         self.spec, self.gutter = spec, Size(*spec.part_size)
@@ -55,13 +57,13 @@ class FeaturePyramid(nn.Module):
         """
         octave, cell = self.spec.levels_an_octave, self.spec.cell_size
         for step in range(octave):
-            size = self._shrunk(image, 2 ** (-step / octave))
+            size = self._scale_size(image, 2 ** (-step / octave))
             for number in numbers[step::octave]:
                 if number >= octave:
-                    size = self._shrunk(size, 0.5)
+                    size = self._scale_size(size, 0.5)
                 yield number, (size, cell >> max(0, -(number // octave)))
 
-    def _shrunk(self, size: Size, scale: float) -> Size:
+    def _scale_size(self, size: Size, scale: float) -> Size:
         """Each origin's own rounding, since a model's thresholds were tuned to it."""
         if self.spec.origin == "opencv":
             return Size(*(round(side * scale) for side in size))

@@ -34,9 +34,11 @@ def root_levels(image: Size, spec: DpmSpec) -> range:
 
 def lay_out(cells: dict[int, Size], gutter: Size) -> Layout:
     """`cells` is each level's, largest first. `gutter` is a filter's size, and surrounds each."""
-    slots = [Size(one.height + gutter.height, one.width + gutter.width) for one in cells.values()]
+    slots = [
+        Size(size.height + gutter.height, size.width + gutter.width) for size in cells.values()
+    ]
     widths = {slots[0].width + slot.width for slot in slots[: len(slots) // 3 + 1]}
-    packings = (_packed(slots, width) for width in sorted(widths))
+    packings = (_pack(slots, width) for width in sorted(widths))
     corners, used = min(packings, key=lambda packing: packing[1].area)
     regions = {
         number: Region(*corner, slot.height + 1, slot.width + 1)
@@ -45,7 +47,7 @@ def lay_out(cells: dict[int, Size], gutter: Size) -> Layout:
     return Layout(regions, Size(used.height + gutter.height, used.width + gutter.width))
 
 
-def _packed(slots: Sequence[Size], width: int) -> tuple[list[tuple[int, int]], Size]:
+def _pack(slots: Sequence[Size], width: int) -> tuple[list[tuple[int, int]], Size]:
     """Each slot goes as high as it can, at the left edge or beside another."""
     filled, corners, edges = [0] * width, [], {0}
     for slot in slots:

@@ -24,9 +24,11 @@ def _piece_corners(spec: DpmSpec) -> list[tuple[int, ...]]:
 
 
 class Filters(nn.Module):
+    """The root and part filters of all components."""
+
     def __init__(self, spec: DpmSpec) -> None:
         super().__init__()
-        parts = sum(len(one.anchors) for one in spec.components)
+        parts = sum(len(component.anchors) for component in spec.components)
         self.roots = nn.Parameter(
             torch.zeros(len(spec.components), HOG_CHANNELS, *spec.largest_window)
         )
@@ -47,7 +49,7 @@ class Filters(nn.Module):
 
 
 class Windows(NamedTuple):
-    """The best few."""
+    """The best-scoring windows of all levels and components."""
 
     margins: Tensor
     components: Tensor
@@ -55,7 +57,7 @@ class Windows(NamedTuple):
     """[windows, 2] as y and x, in pixels."""
     steps: Tensor
     """[windows, 1]: the pixels in one of the root's cells."""
-    places: Tensor
+    positions: Tensor
     """int64 [windows, 2]: the row and column among its level's windows."""
     regions: Tensor
     """int64 [windows, 4]: the `Region` that its parts are in."""
@@ -71,23 +73,28 @@ class Placement(nn.Module):
     def __init__(self, spec: DpmSpec) -> None:
         super().__init__()
         self.spec, components = spec, spec.components
-        self.costs = nn.Parameter(torch.zeros(sum(len(one.anchors) for one in components), 4))
+        self.costs = nn.Parameter(
+            torch.zeros(sum(len(component.anchors) for component in components), 4)
+        )
         self.biases = nn.Parameter(torch.zeros(len(components), 3))
         """In the roots' first octave, the second, and the rest."""
         # A window may hang over its level's features by about half.
         overhang, gutter = np.array(spec.largest_window) // 2 + 1, np.array(spec.part_size)
-        smallest = np.min([one.window for one in components], axis=0)
+        smallest = np.min([component.window for component in components], axis=0)
         self._more_windows = (2 * overhang - smallest - gutter).tolist()
         constants = {
             "overhang": overhang,
             "piece_anchors": gutter - overhang + [_piece_corners(spec)] * len(components),
             # Features start one cell into the image, and the parts' cells are half the size.
-            "part_anchors": gutter - 2 * overhang + 1 + [one.anchors for one in components],
+            "part_anchors": gutter
+            - 2 * overhang
+            + 1
+            + [component.anchors for component in components],
         }
         for name, values in constants.items():
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
 
-    def forward(self, responses: Tensor, layout: Layout, most: int) -> Windows:
+    def forward(self, responses: Tensor, layout: Layout, max_windows: int) -> Windows:
         octave, (down, across) = self.spec.levels_an_octave, self._more_windows
         numbers = list(layout.regions)[octave:]
         roots = [
@@ -99,9 +106,9 @@ class Placement(nn.Module):
         margins = roiserve_ops.place_parts(
             by_part, self.part_anchors, self.costs, parts, stride=2, reach=_REACH
         )
-        free = by_piece.new_zeros(len(by_piece), 4)
+        no_costs = by_piece.new_zeros(len(by_piece), 4)
         margins += roiserve_ops.place_parts(
-            by_piece, self.piece_anchors, free, roots, stride=1, reach=0
+            by_piece, self.piece_anchors, no_costs, roots, stride=1, reach=0
         )
         # A copy from pageable memory would make the host wait for the device.
         table = torch.tensor(parts, pin_memory=margins.is_cuda)
@@ -111,14 +118,14 @@ class Placement(nn.Module):
         octaves = torch.arange(len(parts), device=margins.device) // octave
         margins += self.biases[:, octaves.clamp(max=2)].index_select(1, levels)
 
-        best, found = margins.flatten().topk(min(most, margins.numel()), sorted=False)
-        components, windows = found // len(levels), found % len(levels)
+        best, indices = margins.flatten().topk(min(max_windows, margins.numel()), sorted=False)
+        components, windows = indices // len(levels), indices % len(levels)
         levels = levels[windows]
         inside, columns = windows - (counts.cumsum(0) - counts)[levels], table[levels, 5]
-        places = torch.stack([inside // columns, inside % columns], 1)
+        positions = torch.stack([inside // columns, inside % columns], 1)
         steps = self.spec.cell_size * ((levels[:, None] + numbers[0]) / octave).exp2()
-        corners = (places - self.overhang + 1) * steps
-        return Windows(best, components, corners, steps, places, table[levels, :4])
+        corners = (positions - self.overhang + 1) * steps
+        return Windows(best, components, corners, steps, positions, table[levels, :4])
 
     def part_centres(self, responses: Tensor, windows: Windows) -> Tensor:
         """[windows, parts, 2] as y and x, in pixels.
@@ -130,11 +137,13 @@ class Placement(nn.Module):
         channels = windows.components[:, None] * parts + torch.arange(parts, device=device)
         moves = torch.cartesian_prod(*[torch.arange(-_REACH, _REACH + 1, device=device)] * 2)
         corner, size = windows.regions[:, None, None].split(2, 3)
-        resting = 2 * windows.places[:, None] + anchors
+        resting = 2 * windows.positions[:, None] + anchors
         y, x = (corner + (resting[:, :, None] + moves).clamp(min=0).minimum(size - 1)).unbind(3)
         dy, dx = -moves.T.float()
-        paid = self.costs[channels] @ torch.stack([dx * dx, dx, dy * dy, dy])
-        placed = resting + moves[(responses[channels[..., None], y, x] - paid).argmax(2)]
+        deformation_costs = self.costs[channels] @ torch.stack([dx * dx, dx, dy * dy, dy])
+        placed = (
+            resting + moves[(responses[channels[..., None], y, x] - deformation_costs).argmax(2)]
+        )
         cells = zip(placed.unbind(2), self.spec.part_size, strict=True)
-        centres = torch.stack([at + 1 - side / 2 for at, side in cells], 2)
+        centres = torch.stack([cell + 1 - side / 2 for cell, side in cells], 2)
         return centres * windows.steps[:, None] / 2

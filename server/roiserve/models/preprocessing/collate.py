@@ -11,7 +11,7 @@ from torch import Tensor
 from roiserve.core.images import DecodedImage, Size
 from roiserve.images.interpolation import resize_taps
 from roiserve.models.detector import ImageBatch
-from roiserve.models.preprocessing.nvjpeg import Pixels, pixels_of
+from roiserve.models.preprocessing.nvjpeg import Pixels, load_pixels
 from roiserve.spec import AnyPreprocessing
 from roiserve_ops.serving.resize import Arithmetic, Axis, Source, Staged, resize_batch_, stage
 
@@ -36,14 +36,19 @@ class Collator:
         self._settings, self._device, self._dtype = settings, device, dtype
         self._resizing = settings.sizing.resizing
 
-    def __call__(self, images: Sequence[DecodedImage]) -> ImageBatch:
-        return self.resize(self.upload(images, pixels_of(images, self._device)), images[0].canvas)
+    def __call__(self, images: Sequence[DecodedImage], limit_rows: bool = False) -> ImageBatch:
+        """`limit_rows` lets a detector skip the masks and keypoints that nobody has asked for."""
+        staged = self.upload(images, load_pixels(images, self._device))
+        batch = self.resize(staged, images[0].canvas)
+        if limit_rows:
+            return batch._replace(row_limits=stack_row_limits(images).to(self._device))
+        return batch
 
     def upload(self, images: Sequence[DecodedImage], pixels: Sequence[Pixels]) -> Staged:
         """Copies the images' pixels to the device. This may overlap with the batch before."""
-        sources = [self._source(image, own) for image, own in zip(images, pixels, strict=True)]
+        sources = [self._source(image, array) for image, array in zip(images, pixels, strict=True)]
         extras: list[NDArray[Any]] = [np.array([image.resized for image in images], np.float32)]
-        if (class_mask := _class_mask(images)) is not None:
+        if (class_mask := _stack_class_masks(images)) is not None:
             extras.append(class_mask)
         return stage(sources, _ARITHMETICS[self._resizing], extras, self._device)
 
@@ -60,32 +65,27 @@ class Collator:
         is_centred = self._settings.border is not None
         down, across = (
             Axis(
-                *resize_taps(self._resizing, before, after),
-                (room - after) // 2 if is_centred else 0,
+                *resize_taps(self._resizing, source_side, side),
+                (canvas_side - side) // 2 if is_centred else 0,
             )
-            for before, after, room in zip(
+            for source_side, side, canvas_side in zip(
                 pixels.shape[:2], image.resized, image.canvas, strict=True
             )
         )
         return Source(pixels, down, across)
 
 
-def _class_mask(images: Sequence[DecodedImage]) -> NDArray[np.bool_] | None:
-    """The images' class filters as bool [N, classes], or None if no image has one."""
-    filters = [image.class_mask for image in images if image.class_mask is not None]
-    if not filters:
+def _stack_class_masks(images: Sequence[DecodedImage]) -> NDArray[np.bool_] | None:
+    """The images' class masks as bool [N, classes], or None if no image has one."""
+    masks = [image.class_mask for image in images if image.class_mask is not None]
+    if not masks:
         return None
-    every_class = np.ones_like(filters[0])
+    every_class = np.ones_like(masks[0])
     return np.stack(
         [every_class if image.class_mask is None else image.class_mask for image in images]
     )
 
 
-def with_row_limits(batch: ImageBatch, images: Sequence[DecodedImage]) -> ImageBatch:
-    """Lets a detector skip the masks and keypoints that nobody has asked for."""
-    return batch._replace(row_limits=row_limits_of(images).to(batch.sizes.device))
-
-
-def row_limits_of(images: Sequence[DecodedImage]) -> Tensor:
+def stack_row_limits(images: Sequence[DecodedImage]) -> Tensor:
     """Each image's `RowLimit`, as float32 [N, 2] on the host."""
     return torch.tensor([image.row_limit for image in images], dtype=torch.float32)

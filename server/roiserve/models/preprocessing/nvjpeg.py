@@ -34,7 +34,7 @@ def can_decode_jpegs(device: torch.device) -> bool:
     return True
 
 
-def pixels_of(images: Sequence[DecodedImage], device: torch.device) -> list[Pixels]:
+def load_pixels(images: Sequence[DecodedImage], device: torch.device) -> list[Pixels]:
     """Each image's pixels. Decoding those that were left encoded waits for the device."""
     jpegs = [image for image in images if image.is_encoded]
     decoded = iter(_decode_jpegs(jpegs, device) if jpegs else ())
@@ -55,8 +55,8 @@ def _decode_jpegs(images: Sequence[DecodedImage], device: torch.device) -> list[
         if len(images) > 1:
             return [_decode_jpegs([image], device)[0] for image in images]
         _warn_once()
-        picture = OpenedImage(images[0].pixels.tobytes()).load()
-        return [np.asarray(picture)]
+        image = OpenedImage(images[0].pixels.tobytes()).load()
+        return [np.asarray(image)]
 
 
 def _decode_on_device(files: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:

@@ -26,7 +26,7 @@ class Darknet(nn.Module):
         super().__init__()
         layers, shapes = settings.layers, spec.shapes(settings.layers, settings.preprocessing)
         self.layers, self.convolutions = layers, nn.ModuleDict()
-        self._sources = _sources_with_shortcuts_fused(layers)
+        self._sources = _fuse_shortcuts(layers)
         self._last_reader = {
             source: index for index, sources in enumerate(self._sources) for source in sources
         }
@@ -42,14 +42,16 @@ class Darknet(nn.Module):
                 )
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        held, grids = {-1: pixels}, []
+        outputs, grids = {-1: pixels}, []
         for index, (layer, sources) in enumerate(zip(self.layers, self._sources, strict=True)):
-            held[index] = self._apply_layer(index, layer, [held[source] for source in sources])
+            outputs[index] = self._apply_layer(
+                index, layer, [outputs[source] for source in sources]
+            )
             if isinstance(layer, spec.Yolo):
-                grids.append(held[index])
+                grids.append(outputs[index])
             for source in sources:
                 if self._last_reader[source] == index:
-                    held.pop(source, None)
+                    outputs.pop(source, None)
         return grids
 
     def _apply_layer(self, index: int, layer: spec.Layer, inputs: list[Tensor]) -> Tensor:
@@ -69,7 +71,7 @@ class Darknet(nn.Module):
         return inputs[0]
 
 
-def _sources_with_shortcuts_fused(layers: Sequence[spec.Layer]) -> list[Sequence[int]]:
+def _fuse_shortcuts(layers: Sequence[spec.Layer]) -> list[Sequence[int]]:
     """The layers that each layer reads.
 
     A convolution that only a shortcut reads takes over that shortcut's sum, so that one kernel can

@@ -25,15 +25,15 @@ def default_batch_size(spec: ModelSpec, device: torch.device, precision: str) ->
     if device.type != "cuda":
         return _CPU_BATCH_SIZE
     bytes_per_image = _values_per_image(spec) * DTYPES[precision].itemsize
-    room = _DEFAULT_SHARE_OF_GPU * memory_cap(device)
-    return next((size for size in _GPU_BATCH_SIZES if size * bytes_per_image <= room), 1)
+    budget = _DEFAULT_SHARE_OF_GPU * memory_cap(device)
+    return next((size for size in _GPU_BATCH_SIZES if size * bytes_per_image <= budget), 1)
 
 
 def _values_per_image(spec: ModelSpec) -> int:
     return spec.preprocessing.sizing.largest.area * FAMILIES[spec.family].values_per_pixel(spec)
 
 
-def require_memory_for(folder: ModelFolder, device: torch.device, plan: Plan) -> None:
+def require_memory(folder: ModelFolder, device: torch.device, plan: Plan) -> None:
     """Raises unless one image of the largest size fits."""
     size = folder.spec.preprocessing.sizing.largest
     values = _values_per_image(folder.spec)
