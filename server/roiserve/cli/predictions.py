@@ -19,8 +19,8 @@ from roiserve.images.size_policy import SizePolicy
 from roiserve.images.tiles import inference_crops
 from roiserve.service.result_filter import ResultFilter
 from roiserve.service.tile_merge import merge
-from roiserve.training.datasets import LabelledImage, set_decode_options
-from roiserve.training.datasets.annotations import warn_unreadable
+from roiserve.training.datasets import LabelledImage
+from roiserve.training.datasets.annotations import set_decode_options, warn_unreadable
 from roiserve_client import Client, Error
 from roiserve_client.results import find_model
 from roiserve_common.progress import track_progress

@@ -49,27 +49,27 @@ class View:
         return self.sizing.resized(self.original)
 
     @cached_property
-    def shown(self) -> LabelledImage:
+    def cropped(self) -> LabelledImage:
         """The image's labels in the frame of the crop, before any resizing or mirroring."""
         if self.crop is None:
             return self.image
-        return _cropped(self.image, self.crop, self.resized.width / self.original.width)
+        return _crop_labels(self.image, self.crop, self.resized.width / self.original.width)
 
-    def batch(self, batching: Collator) -> ImageBatch:
+    def batch(self, collator: Collator) -> ImageBatch:
         image = self._decode()
         if self.mirrored:
             image = replace(image, pixels=image.pixels[:, ::-1].copy())
-        return batching([image])
+        return collator([image])
 
     def boxes(self) -> Tensor:
-        """The boxes of `shown` [K, 4], in this view's pixels."""
+        """The boxes of `cropped` [K, 4], in this view's pixels."""
         scale = torch.tensor(self.resized) / torch.tensor(self.original)
-        boxes = torch.from_numpy(self.shown.boxes) * scale.flip(0).repeat(2)
+        boxes = torch.from_numpy(self.cropped.boxes) * scale.flip(0).repeat(2)
         if self.mirrored:
             boxes[:, [0, 2]] = self.resized.width - boxes[:, [2, 0]]
         return boxes
 
-    def in_image(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def to_image_coordinates(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Takes coordinates from this view's pixels to those of the whole upright image."""
         crop = self.crop or Crop.whole(self.image.size)
         across, down = x / self.resized.width, y / self.resized.height
@@ -80,7 +80,7 @@ class View:
     def _decode(self) -> DecodedImage:
         if self.crop is None:
             return self.image.decode(self.sizing)
-        image = _image(self.image.path, self.image.decode_options)
+        image = _decode_cached(self.image.path, self.image.decode_options)
         return decode_crop(image, self.crop, self.sizing)
 
 
@@ -88,7 +88,7 @@ def image_views(image: LabelledImage, sizing: SizePolicy, *, cached: bool = True
     """The first is as it is served. Each cached view costs disk, so one has two augmentations."""
     scales = (1, _MIRRORED_SCALE) if cached else _LIVE_SCALES * 2
     return [
-        View(image, _scaled(sizing, scale), mirrored=index % 2 == 1)
+        View(image, _scale_policy(sizing, scale), mirrored=index % 2 == 1)
         for index, scale in enumerate(scales)
     ]
 
@@ -96,34 +96,34 @@ def image_views(image: LabelledImage, sizing: SizePolicy, *, cached: bool = True
 def tile_views(
     images: Sequence[LabelledImage], sizing: SizePolicy, tile: int, *, cached: bool = True
 ) -> list[list[View]]:
-    """A row of views for each piece that a tiled request would run, the first as it is served.
+    """A row of views for each crop that a tiled request would run, the first as it is served.
 
     Most tiles of a large image are empty and teach little, so only some of those are kept.
     """
-    sizing = _scaled(sizing, 1)
+    sizing = _scale_policy(sizing, 1)
     served = [
         View(image, sizing, False, crop)
         for image in images
-        for crop in _pieces(image, tile, sizing)
+        for crop in _inference_crops(image, tile, sizing)
     ]
-    is_kept = np.array([not view.shown.crowd.all() for view in served], np.bool_)
+    is_kept = np.array([not view.cropped.crowd.all() for view in served], np.bool_)
     empty = np.random.default_rng(0).permutation(np.flatnonzero(~is_kept))
     is_kept[empty[: round(_EMPTY_TILES_PER_FULL * is_kept.sum())]] = True
     count = 2 if cached else 2 * len(_LIVE_SCALES)
     return [
-        [view, *(_zoomed(view, index) for index in range(1, count))]
+        [view, *(_random_crop(view, index) for index in range(1, count))]
         for view in compress(served, is_kept)
     ]
 
 
-def _pieces(image: LabelledImage, tile: int, sizing: SizePolicy) -> list[Crop]:
+def _inference_crops(image: LabelledImage, tile: int, sizing: SizePolicy) -> list[Crop]:
     try:
         return inference_crops(image.size, tile, sizing)
     except RequestError as error:
         raise DataError(f"{image.path}: {error}") from error
 
 
-def _zoomed(view: View, index: int) -> View:
+def _random_crop(view: View, index: int) -> View:
     """Another crop near a tile, larger or smaller. It is the same in every run, for the cache."""
     assert view.crop is not None
     random = np.random.default_rng([zlib.crc32(view.image.boxes.tobytes()), *view.crop, index])
@@ -131,7 +131,7 @@ def _zoomed(view: View, index: int) -> View:
     limits = np.array(view.image.size[::-1])
     sides = np.ceil(np.array(view.original[::-1]) / zoom).clip(max=limits)
 
-    objects = view.shown.boxes[~view.shown.crowd]
+    objects = view.cropped.boxes[~view.cropped.crowd]
     target = random.choice(objects) if len(objects) else np.array(Crop.whole(view.original))
     centre = view.crop[:2] + (target[:2] + target[2:]) / 2
     start = (centre - sides * random.uniform(0.2, 0.8, 2)).round().clip(0, limits - sides)
@@ -139,12 +139,12 @@ def _zoomed(view: View, index: int) -> View:
     return View(view.image, view.sizing, index % 2 == 1, crop)
 
 
-def _scaled(sizing: SizePolicy, scale: float) -> SizePolicy:
+def _scale_policy(sizing: SizePolicy, scale: float) -> SizePolicy:
     short, long = (round(side * scale) for side in (sizing.short_side, sizing.long_side))
     return replace(sizing, short_side=short, long_side=long, canvas_step=ResNet.STRIDE)
 
 
-def _cropped(image: LabelledImage, crop: Crop, scale: float) -> LabelledImage:
+def _crop_labels(image: LabelledImage, crop: Crop, scale: float) -> LabelledImage:
     """The labels inside a crop, which the model sees enlarged by `scale`."""
     origin, limits = np.tile(crop[:2], 2), np.tile(crop.size[::-1], 2)
     boxes = (image.boxes - origin).clip(0, limits).astype(np.float32)
@@ -169,13 +169,13 @@ def _cropped(image: LabelledImage, crop: Crop, scale: float) -> LabelledImage:
 
 
 @lru_cache(maxsize=4)  # an image's tiles are cached one after another, by a few threads
-def _image(path: Path, options: DecodeOptions) -> Image.Image:
+def _decode_cached(path: Path, options: DecodeOptions) -> Image.Image:
     try:
         return decode_whole(path.read_bytes(), options)
     except ImageError as error:
         raise DataError(f"{path}: {error}") from error
 
 
-def forget_images() -> None:
+def clear_image_cache() -> None:
     """Frees the decoded images that crops were last taken from."""
-    _image.cache_clear()
+    _decode_cached.cache_clear()

@@ -11,7 +11,8 @@ from roiserve.core.errors import DataError
 from roiserve_common.files import write_atomically
 
 _FORMAT_VERSION = "1"
-_IF_ABSENT = {
+# The settings that early checkpoints do not record.
+_EARLY_DEFAULTS = {
     "family": "rfcn",
     "backbone": "frozen",
     "size": "default",
@@ -41,7 +42,7 @@ class Checkpoint:
             return 0
         try:
             with safe_open(self.path, "pt") as file:
-                stored = _IF_ABSENT | (file.metadata() or {})
+                stored = _EARLY_DEFAULTS | (file.metadata() or {})
                 for name, value in self._settings.items():
                     if stored.get(name) != value:
                         raise DataError(

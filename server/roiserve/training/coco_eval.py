@@ -28,14 +28,8 @@ class CocoAp(NamedTuple):
     ap75: float
 
 
-class _Row(NamedTuple):
-    """A true object or a detection."""
-
-    image: int
-    label: str
-    box: Sequence[float]
-    fields: dict[str, Any]
-    """The rest of its entry, by COCO's names."""
+_Entry = dict[str, Any]
+"""A true object or a detection, as in COCO's files, with its `label` in place of a category."""
 
 
 def coco_box_ap(
@@ -44,7 +38,7 @@ def coco_box_ap(
     max_boxes: int = MAX_BOXES,
 ) -> dict[str, CocoAp]:
     """The box AP of each class that the images hold. Difficult objects are ignored, like crowds."""
-    return _evaluate(images, _truths(images), _guesses(answers), "bbox", max_boxes)
+    return _evaluate(images, _true_entries(images), _detected_entries(answers), "bbox", max_boxes)
 
 
 def coco_mask_ap(
@@ -57,60 +51,62 @@ def coco_mask_ap(
 
     An object with no usable mask is ignored, with a warning, as is what is detected in its box.
     """
-    truths, guesses, faults = _truths(images), _guesses(answers), []
-    segmentations = chain.from_iterable(image.segmentations for image in images)
-    for truth, outline in zip(truths, segmentations, strict=True):
-        image = images[truth.image]
+    truths, detections, errors = _true_entries(images), _detected_entries(answers), []
+    objects = ((image, index) for image in images for index in range(len(image.labels)))
+    for truth, (image, index) in zip(truths, objects, strict=True):
         try:
-            if outline is None:
-                raise ValueError("it has none")
-            truth.fields["segmentation"] = outline.rle(image.size)
+            truth["segmentation"] = image.mask_rle(index)
         except ValueError as error:
-            faults.append(f"the {truth.label} in {image.path}: {error}")
-            x1, y1, x2, y2 = truth.box
-            truth.fields.update(iscrowd=1, segmentation=[[x1, y1, x2, y1, x2, y2, x1, y2]])
-    if faults:
+            errors.append(str(error))
+            x1, y1, x2, y2 = image.boxes[index].tolist()
+            truth.update(iscrowd=1, segmentation=[[x1, y1, x2, y1, x2, y2, x1, y2]])
+    if errors:
         _log.warning(
-            "warning: %d objects' masks cannot be scored, such as %s", len(faults), faults[0]
+            "warning: %d objects' masks cannot be scored, such as %s", len(errors), errors[0]
         )
-    for guess, counts in zip(guesses, chain.from_iterable(masks), strict=True):
-        guess.fields["segmentation"] = {"size": list(images[guess.image].size), "counts": counts}
-    return _evaluate(images, truths, guesses, "segm", max_boxes)
+    for entry, counts in zip(detections, chain.from_iterable(masks), strict=True):
+        entry["segmentation"] = {"size": list(images[entry["image_id"]].size), "counts": counts}
+    return _evaluate(images, truths, detections, "segm", max_boxes)
 
 
-def _truths(images: Sequence[LabelledImage]) -> list[_Row]:
+def _true_entries(images: Sequence[LabelledImage]) -> list[_Entry]:
     return [
-        _Row(image, label, box.tolist(), {"iscrowd": int(ignored)})
-        for image, photo in enumerate(images)
-        for label, box, ignored in zip(
-            photo.labels, photo.boxes, photo.crowd | photo.difficult, strict=True
-        )
+        _entry(image_id, label, box.tolist(), iscrowd=int(ignored))
+        for image_id, image in enumerate(images)
+        for label, box, ignored in zip(image.labels, image.boxes, image.ignored, strict=True)
     ]
 
 
-def _guesses(answers: Sequence[Sequence[Detection]]) -> list[_Row]:
+def _detected_entries(answers: Sequence[Sequence[Detection]]) -> list[_Entry]:
     return [
-        _Row(image, one.label, one.box, {"score": one.score})
-        for image, answer in enumerate(answers)
-        for one in answer
+        _entry(image_id, detection.label, detection.box, score=detection.score)
+        for image_id, answer in enumerate(answers)
+        for detection in answer
     ]
+
+
+def _entry(image_id: int, label: str, box: Sequence[float], **fields: float) -> _Entry:
+    x1, y1, x2, y2 = box
+    bbox, area = [x1, y1, x2 - x1, y2 - y1], (x2 - x1) * (y2 - y1)
+    return {"image_id": image_id, "label": label, "bbox": bbox, "area": area, **fields}
 
 
 def _evaluate(
-    photos: Sequence[LabelledImage],
-    truths: list[_Row],
-    guesses: list[_Row],
-    kind: str,
+    images: Sequence[LabelledImage],
+    truths: list[_Entry],
+    detections: list[_Entry],
+    iou_type: str,
     max_boxes: int,
 ) -> dict[str, CocoAp]:
     """Scores a class at a time, since the library keeps a record for every image and class."""
-    truths_of, guesses_of = _by_label(truths), _by_label(guesses)
+    truths_by_label, detections_by_label = _by_label(truths), _by_label(detections)
     precisions = {}
-    for name in sorted(truths_of):
-        rows = (truths_of[name], guesses_of[name])
-        images = sorted({row.image for row in chain(*rows)})
+    for label in sorted(truths_by_label):
+        sides = (truths_by_label[label], detections_by_label[label])
+        image_ids = sorted({entry["image_id"] for entry in chain(*sides)})
+        sizes = [{"id": image_id, **images[image_id].size._asdict()} for image_id in image_ids]
         with contextlib.redirect_stdout(io.StringIO()):
-            evaluation = COCOeval(*(_index(own, photos, images) for own in rows), kind)
+            evaluation = COCOeval(*(_coco_dataset(side, sizes) for side in sides), iou_type)
             settings = evaluation.params
             settings.areaRng, settings.maxDets = settings.areaRng[:1], [max_boxes]
             evaluation.evaluate()
@@ -118,34 +114,21 @@ def _evaluate(
         by_threshold = 100 * evaluation.eval["precision"][..., 0, 0, 0].mean(1)
         if by_threshold[0] >= 0:
             aps = (by_threshold.mean(), by_threshold[0], by_threshold[5])
-            precisions[name] = CocoAp(*map(float, aps))
+            precisions[label] = CocoAp(*map(float, aps))
     return precisions
 
 
-def _by_label(rows: list[_Row]) -> dict[str, list[_Row]]:
+def _by_label(entries: list[_Entry]) -> dict[str, list[_Entry]]:
     by_label = defaultdict(list)
-    for row in rows:
-        by_label[row.label].append(row)
+    for entry in entries:
+        by_label[entry["label"]].append(entry)
     return by_label
 
 
-def _index(rows: list[_Row], photos: Sequence[LabelledImage], images: Sequence[int]) -> Any:
-    """One class's rows as the library's data set."""
-    index = COCO()
-    index.dataset = {
-        "images": [{"id": image, **photos[image].size._asdict()} for image in images],
-        "categories": [{"id": 0}],
-        "annotations": [
-            {
-                "id": number,
-                "image_id": image,
-                "category_id": 0,
-                "bbox": [x1, y1, x2 - x1, y2 - y1],
-                "area": (x2 - x1) * (y2 - y1),
-                **fields,
-            }
-            for number, (image, _, (x1, y1, x2, y2), fields) in enumerate(rows, 1)
-        ],
-    }
-    index.createIndex()
-    return index
+def _coco_dataset(entries: list[_Entry], images: list[dict[str, int]]) -> Any:
+    """One class's entries as the library's data set."""
+    annotations = [entry | {"id": n, "category_id": 0} for n, entry in enumerate(entries, 1)]
+    coco = COCO()
+    coco.dataset = {"images": images, "categories": [{"id": 0}], "annotations": annotations}
+    coco.createIndex()
+    return coco

@@ -1,11 +1,13 @@
 """The trunk's features for a view of an image: cached on disk, or live if the trunk learns."""
 
+import copy
 import hashlib
+import logging
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,27 +18,28 @@ from roiserve.core.errors import DataError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.collate import Collator
+from roiserve.optimize import optimize_for_cpu
 from roiserve.training.augmentation import View
 from roiserve_common.files import write_atomically
+from roiserve_common.progress import track_progress
 
+_log = logging.getLogger(__name__)
 _LEVELS = ("c3", "c4", "c5")
 _BYTES_PER_PIXEL = 512 / 8**2 + 1024 / 16**2 + 2048 / 32**2
 _BYTES_PER_FILE = 20_000
 _BYTES_FOR_THE_MODEL = 200e6  # with its checkpoints
 
 
-class Features(Protocol):
-    def load(self, view: View) -> list[Tensor]:
-        """C3, C4 and C5, as a batch of one."""
-
-
 @dataclass(frozen=True)
 class LiveFeatures:
-    batching: Collator
+    """Runs the trunk for each view."""
+
+    collator: Collator
     trunk: ResNet
 
     def load(self, view: View) -> list[Tensor]:
-        return self.trunk.forward(view.batch(self.batching).pixels)[1:]
+        """C3, C4 and C5, as a batch of one."""
+        return self.trunk.forward(view.batch(self.collator).pixels)[1:]
 
 
 class FeatureCache:
@@ -56,7 +59,20 @@ class FeatureCache:
         except (OSError, SafetensorError):
             return False
 
-    def require_room(self, views: Sequence[View]) -> None:
+    def fill(self, views: Sequence[View], live: LiveFeatures, workers: Executor) -> None:
+        """Computes the features of the views that are not there yet."""
+        missing = [view for view in views if view not in self]
+        if not missing:
+            return
+        self._check_disk_space(missing)
+        _log.info("Computing the backbone's features for %d views", len(missing))
+        live = replace(live, trunk=copy.deepcopy(live.trunk))  # the model's own may be saved
+        optimize_for_cpu(live.trunk)
+        added = workers.map(lambda view: self.add(view, live), missing)
+        for _ in track_progress(added, len(missing), "Features"):
+            pass
+
+    def _check_disk_space(self, views: Sequence[View]) -> None:
         canvases = (view.sizing.canvas(view.resized) for view in views)
         needed = sum(
             height * width * _BYTES_PER_PIXEL + _BYTES_PER_FILE for height, width in canvases
@@ -69,13 +85,13 @@ class FeatureCache:
             )
 
     @torch.inference_mode()
-    def add(self, view: View, live: Features) -> None:
+    def add(self, view: View, live: LiveFeatures) -> None:
         stored = {}
         for name, level in zip(_LEVELS, live.load(view), strict=True):
             cells = level.permute(0, 2, 3, 1)  # never negative: each level ends in a ReLU
-            step = cells.amax((0, 1, 2)).clamp_(min=1e-12) / 255
-            stored[name] = cells.div_(step).round_().to(torch.uint8).contiguous()
-            stored[f"{name}.step"] = step
+            scale = cells.amax((0, 1, 2)).clamp_(min=1e-12) / 255
+            stored[name] = cells.div_(scale).round_().to(torch.uint8).contiguous()
+            stored[f"{name}.step"] = scale
         write_atomically(self._path(view), save(stored))
 
     def load(self, view: View) -> list[Tensor]:
@@ -101,3 +117,6 @@ class FeatureCache:
         if view.crop:
             key.update(repr(tuple(view.crop)).encode())
         return self._folder / f"{key.hexdigest()[:32]}.safetensors"
+
+
+Features = LiveFeatures | FeatureCache

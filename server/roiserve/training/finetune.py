@@ -15,7 +15,7 @@ from roiserve.training.recipe import MASK_LOGITS, output_layers
 _log = logging.getLogger(__name__)
 
 
-def load_start(name_or_folder: str, family: TrainedFamily | None) -> tuple[Model, TrainedSpec]:
+def load_pretrained(name_or_folder: str, family: TrainedFamily | None) -> tuple[Model, TrainedSpec]:
     """Loads the model to start from. `family` is the one that was asked for, if any."""
     folder = open_folder(name_or_folder)
     spec = folder.spec
@@ -30,22 +30,24 @@ def load_start(name_or_folder: str, family: TrainedFamily | None) -> tuple[Model
 
 
 @torch.no_grad()
-def inherit(detector: TwoStageDetector, labels: Sequence[str], start: Model) -> set[str]:
+def copy_pretrained_weights(
+    detector: TwoStageDetector, labels: Sequence[str], start: Model
+) -> set[str]:
     """Copies a trained model's weights, and returns the names of those that were copied whole.
 
     A layer with a row for each class takes the rows of the classes that have the same name.
     """
-    own_labels, old_labels = list(labels), list(start.spec.labels)
+    new_labels, old_labels = list(labels), list(start.spec.labels)
     class_rows = {
-        output_layers(detector)[-1]: (["", *own_labels], ["", *old_labels]),  # background first
-        MASK_LOGITS: (own_labels, old_labels),
+        output_layers(detector)[-1]: (["", *new_labels], ["", *old_labels]),  # background first
+        MASK_LOGITS: (new_labels, old_labels),
     }
-    shared = [label for label in own_labels if label in old_labels]
+    shared = [label for label in new_labels if label in old_labels]
     _log.info(
         "Starting from %s, with these of its classes: %s", start.name, ", ".join(shared) or "none"
     )
 
-    old_weights, whole = start.detector.state_dict(), set()
+    old_weights, copied_whole = start.detector.state_dict(), set()
     for name, weight in detector.state_dict().items():
         if name not in old_weights:  # a new mask head
             continue
@@ -54,9 +56,9 @@ def inherit(detector: TwoStageDetector, labels: Sequence[str], start: Model) -> 
             _copy_rows(weight, old_weights[name], *rows)
         else:
             weight.copy_(old_weights[name])
-        if not rows or shared == own_labels:
-            whole.add(name)
-    return whole
+        if not rows or shared == new_labels:
+            copied_whole.add(name)
+    return copied_whole
 
 
 def _copy_rows(new: Tensor, old: Tensor, new_labels: list[str], old_labels: list[str]) -> None:

@@ -30,12 +30,12 @@ from roiserve_common.progress import track_progress
 _log = logging.getLogger(__name__)
 
 _IMAGES_PER_STEP = 8
-_PEAK_RATE = 3e-3
+_PEAK_LEARNING_RATE = 3e-3
 _WARM_UP_SHARE = 0.03
 _CHANNEL_DROPOUT = 0.1
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _MAX_VALIDATIONS = 12
-_Differentiated = tuple[float, tuple[Tensor, ...]]
+_LossAndGradients = tuple[float, tuple[Tensor, ...]]
 
 
 class Trainer:
@@ -57,9 +57,8 @@ class Trainer:
         self._weights = {name: w for name, w in detector.named_parameters() if w.requires_grad}
         self._device = next(detector.parameters()).device
         self._optimiser = Optimiser(self._weights, output_layers(detector), inherited)
-        self._state = {
-            name: w.detach() for name, w in self._weights.items()
-        } | self._optimiser.state
+        self._state = {name: weight.detach() for name, weight in self._weights.items()}
+        self._state |= self._optimiser.state
         self._steps_done = checkpoint.restore(self._state)
 
     def train(
@@ -72,28 +71,30 @@ class Trainer:
         workers: Executor,
     ) -> None:
         """`views` has a row for each image or tile. Each epoch shows a row's next view."""
-        differentiate = partial(self._differentiate, features)
+        compute_gradients = partial(self._loss_and_gradients, features)
         steps_per_epoch = math.ceil(len(views) / _IMAGES_PER_STEP)
         if self._steps_done:
             _log.info("Resuming after step %d of %d", self._steps_done, epochs * steps_per_epoch)
         saved_at = time.monotonic()
         for epoch in range(self._steps_done // steps_per_epoch, epochs):
             random = np.random.default_rng([seed, epoch])
-            shown = [views[i][(i + epoch) % len(views[i])] for i in random.permutation(len(views))]
-            seeds = random.integers(1 << 62, size=len(shown)).tolist()
+            epoch_views = [
+                views[i][(i + epoch) % len(views[i])] for i in random.permutation(len(views))
+            ]
+            seeds = random.integers(1 << 62, size=len(epoch_views)).tolist()
             starts = range(
-                self._steps_done % steps_per_epoch * _IMAGES_PER_STEP, len(shown), _IMAGES_PER_STEP
+                self._steps_done % steps_per_epoch * _IMAGES_PER_STEP,
+                len(epoch_views),
+                _IMAGES_PER_STEP,
             )
             losses = []
             for start in track_progress(starts, len(starts), f"Epoch {epoch + 1} of {epochs}"):
                 batch = slice(start, start + _IMAGES_PER_STEP)
-                rate = _rate((self._steps_done + 0.5) / (epochs * steps_per_epoch))
-                results = workers.map(differentiate, shown[batch], seeds[batch])
-                losses.append(self._step(results, rate, workers) / len(shown[batch]))
-                if (
-                    start == starts[-1]
-                    or time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-                ):
+                rate = _learning_rate((self._steps_done + 0.5) / (epochs * steps_per_epoch))
+                results = workers.map(compute_gradients, epoch_views[batch], seeds[batch])
+                losses.append(self._step(results, rate, workers) / len(epoch_views[batch]))
+                is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+                if is_due or start == starts[-1]:
                     self._checkpoint.save(self._state, self._steps_done)
                     saved_at = time.monotonic()
             report = f"Epoch {epoch + 1} of {epochs}: loss {mean(losses):.2f}"
@@ -101,7 +102,7 @@ class Trainer:
                 report += self._validate(features, validation, workers)
             _log.info(report)
 
-    def _step(self, results: Iterator[_Differentiated], rate: float, workers: Executor) -> float:
+    def _step(self, results: Iterator[_LossAndGradients], rate: float, workers: Executor) -> float:
         loss, grads = next(results)
         for other_loss, other_grads in results:  # in order, whichever worker finished first
             loss += other_loss
@@ -110,7 +111,7 @@ class Trainer:
         self._optimiser.step(grads, self._steps_done, rate, workers)
         return loss
 
-    def _differentiate(self, features: Features, view: View, seed: int) -> _Differentiated:
+    def _loss_and_gradients(self, features: Features, view: View, seed: int) -> _LossAndGradients:
         random, levels = torch.Generator().manual_seed(seed), []
         for level in features.load(view):
             kept = torch.rand(level.shape[1], 1, 1, generator=random) >= _CHANNEL_DROPOUT
@@ -121,16 +122,23 @@ class Trainer:
         return loss.item(), torch.autograd.grad(loss, weights, materialize_grads=True)
 
     def _example(self, view: View, levels: list[Tensor]) -> Example:
-        shown, boxes = view.shown, view.boxes()
-        crowd = torch.from_numpy(shown.crowd)
-        classes = [self._labels.index(name) for name in compress(shown.labels, ~shown.crowd)]
-        truth = (_size(view), boxes[~crowd], torch.tensor(classes, dtype=torch.long), boxes[crowd])
+        cropped, boxes = view.cropped, view.boxes()
+        crowd = torch.from_numpy(cropped.crowd)
+        classes = [self._labels.index(name) for name in compress(cropped.labels, ~cropped.crowd)]
+        truth = (
+            _size_tensor(view),
+            boxes[~crowd],
+            torch.tensor(classes, dtype=torch.long),
+            boxes[crowd],
+        )
         size, objects, class_ids, crowds = (tensor.to(self._device) for tensor in truth)
-        segmentations = compress(shown.segmentations, ~shown.crowd) if self._learns_masks else ()
+        segmentations = (
+            compress(cropped.segmentations, ~cropped.crowd) if self._learns_masks else ()
+        )
         masks = {
-            index: partial(mask_target, view, outline)
-            for index, outline in enumerate(segmentations)
-            if outline
+            index: partial(mask_target, view, segmentation)
+            for index, segmentation in enumerate(segmentations)
+            if segmentation
         }
         return Example(levels, size, objects, class_ids, crowds, masks)
 
@@ -138,20 +146,20 @@ class Trainer:
         @torch.no_grad()
         def detect(view: View) -> Instances:
             maps = self._detector.backbone.neck(features.load(view))
-            detections = self._detector.detect(maps, _size(view).to(self._device))
+            detections = self._detector.detect(maps, _size_tensor(view).to(self._device))
             return Detections.unpacked(detections.packed().cpu()).instances([view], self._labels)[0]
 
-        by_class = average_precisions([view.shown for view in views], workers.map(detect, views))
+        by_class = average_precisions([view.cropped for view in views], workers.map(detect, views))
         if not by_class:
             return ""
         kind, plural = "tile" if views[0].crop else "photo", "s" if len(views) > 1 else ""
         return f", mAP {mean(by_class.values()):.1f} on {len(views)} held-out {kind}{plural}"
 
 
-def _size(view: View) -> Tensor:
+def _size_tensor(view: View) -> Tensor:
     return torch.tensor([view.resized], dtype=torch.float32)
 
 
-def _rate(progress: float) -> float:
-    """Up in a straight line, and down to zero in another."""
-    return _PEAK_RATE * min(progress / _WARM_UP_SHARE, 1 - progress)
+def _learning_rate(progress: float) -> float:
+    """A linear warm-up, and then a linear decay to zero."""
+    return _PEAK_LEARNING_RATE * min(progress / _WARM_UP_SHARE, 1 - progress)

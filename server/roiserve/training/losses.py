@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torchvision.ops import box_area, box_iou, generalized_box_iou, generalized_box_iou_loss
 
 from roiserve.core.instances import MASKS
 from roiserve.models.backbones.single_level_neck import NeckMaps
@@ -15,7 +16,6 @@ from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.detector import TwoStageDetector, box_features
 from roiserve.models.two_stage.instance_heads.light_masks import LightMaskHead
 from roiserve.models.two_stage.rpn import RpnOutput, SingleLevelRpn
-from roiserve.training.overlap import generalised_iou, iou, share_inside
 
 _ANCHORS_PER_OBJECT = 10
 _JITTERS_PER_OBJECT = 6
@@ -46,9 +46,9 @@ def image_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
     """A sum over objects, not a mean, so that one among many counts as much as one alone."""
     maps = detector.backbone.neck(example.features)
     features = box_features(maps)
-    proposer = cast(SingleLevelRpn, detector.proposals)
-    anchor_scores = proposer.score_anchors(features)
-    proposals = proposer.select(anchor_scores, example.size, _PROPOSALS, _PROPOSAL_IOU)
+    rpn = cast(SingleLevelRpn, detector.proposals)
+    anchor_scores = rpn.score_anchors(features)
+    proposals = rpn.select(anchor_scores, example.size, _PROPOSALS, _PROPOSAL_IOU)
     # Early proposals are poor, so boxes near the truth join them.
     truth = example.boxes.repeat(_JITTERS_PER_OBJECT, 1)
     jittered = apply_deltas(
@@ -56,8 +56,8 @@ def image_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
     )
     regions = torch.cat([proposals.boxes[:, : int(proposals.counts)], jittered[None]], dim=1)
     head = cast(RefineThenClassifyHead, detector.roi_head)
-    loss = _proposal_loss(anchor_scores, example)
-    loss = loss + _region_loss(head, features, clip_boxes(regions, example.size), example)
+    loss = _rpn_loss(anchor_scores, example)
+    loss = loss + _roi_loss(head, features, clip_boxes(regions, example.size), example)
     if example.masks:
         mask_head = cast(LightMaskHead, detector.get_submodule(MASKS))
         loss = loss + _mask_loss(mask_head, maps, example, random)
@@ -66,55 +66,59 @@ def image_loss(detector: TwoStageDetector, example: Example, random: torch.Gener
 
 def _best_match(boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     """Each box's greatest overlap, and with which object. Zeros where the image has none."""
-    overlaps = functional.pad(iou(boxes[:, None], truth), (0, 1))
+    overlaps = functional.pad(box_iou(boxes, truth), (0, 1))
     return overlaps.max(1)
 
 
-def _counts(boxes: Tensor, targets: Tensor, crowds: Tensor) -> Tensor:
-    """False for what would be background, but lies in a crowd."""
-    return (targets > 0) | (share_inside(boxes[:, None], crowds) < 0.5).all(1)
+def _is_counted(boxes: Tensor, targets: Tensor, crowds: Tensor) -> Tensor:
+    """False for what would be background, but lies at least half in a crowd."""
+    parts_inside = boxes[:, None].clamp(crowds[:, [0, 1, 0, 1]], crowds[:, [2, 3, 2, 3]])
+    is_in_crowd: Tensor = (box_area(parts_inside) / box_area(boxes)[:, None] >= 0.5).any(1)
+    return (targets > 0) | ~is_in_crowd
 
 
-def _proposal_loss(scores: RpnOutput, example: Example) -> Tensor:
+def _giou_loss(boxes: Tensor, truth: Tensor) -> Tensor:
+    """One less the generalised IoU (Rezatofighi et al., 2019) of each box and its true one."""
+    loss: Tensor = generalized_box_iou_loss(boxes, truth.expand_as(boxes))
+    return loss
+
+
+def _rpn_loss(scores: RpnOutput, example: Example) -> Tensor:
     """Each object trains its best few anchors, judged by where they start and where they land."""
-    logits, boxes, truth = (
-        scores.logits[0],
-        apply_deltas(scores.anchors, scores.deltas[0]),
-        example.boxes,
-    )
+    logits, truth = scores.logits[0], example.boxes
+    boxes = apply_deltas(scores.anchors, scores.deltas[0])
     with torch.no_grad():
-        landed = iou(truth[:, None], boxes)
-        nearness = generalised_iou(truth[:, None], scores.anchors)
-        chosen = (nearness + landed).topk(_ANCHORS_PER_OBJECT).indices
-        quality = landed.gather(1, chosen).flatten()
+        box_ious = box_iou(truth, boxes)
+        anchor_gious = generalized_box_iou(truth, scores.anchors)
+        chosen = (anchor_gious + box_ious).topk(_ANCHORS_PER_OBJECT).indices
+        quality = box_ious.gather(1, chosen).flatten()
         targets = torch.zeros_like(logits).scatter_reduce_(0, chosen.flatten(), quality, "amax")
-        counts = _counts(boxes, targets, example.crowds)
+        is_counted = _is_counted(boxes, targets, example.crowds)
     # The quality focal loss (Li et al., 2020).
     errors = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    objectness = (counts * errors * (logits.sigmoid() - targets).square()).sum()
-    placement = (1 - generalised_iou(boxes[chosen], truth[:, None])).sum()
-    return (2 * objectness + _BOX_WEIGHT * placement) / _ANCHORS_PER_OBJECT
+    objectness = (is_counted * errors * (logits.sigmoid() - targets).square()).sum()
+    box_loss = _giou_loss(boxes[chosen], truth[:, None]).sum()
+    return (2 * objectness + _BOX_WEIGHT * box_loss) / _ANCHORS_PER_OBJECT
 
 
-def _region_loss(
+def _roi_loss(
     head: RefineThenClassifyHead, features: Tensor, regions: Tensor, example: Example
 ) -> Tensor:
     refined = head.refine(features, regions)
     overlap, match = _best_match(regions[0], example.boxes)
-    near = overlap > _BACKGROUND_IOU
-    share = 1 / torch.bincount(match[near])[match[near]]
-    placement = (share * (1 - generalised_iou(refined[0, near], example.boxes[match[near]]))).sum()
+    positive = overlap > _BACKGROUND_IOU
+    weights = 1 / torch.bincount(match[positive])[match[positive]]
+    box_loss = (weights * _giou_loss(refined[0, positive], example.boxes[match[positive]])).sum()
 
     refined = clip_boxes(refined.detach(), example.size)
     log_probabilities = head.classify(features, refined)[0].log_softmax(-1)
     overlap, match = _best_match(refined[0], example.boxes)
-    certainty = ((overlap - _BACKGROUND_IOU) / (_OBJECT_IOU - _BACKGROUND_IOU)).clamp(0, 1)
-    of_class = log_probabilities.gather(
-        1, functional.pad(example.classes + 1, (0, 1))[match, None]
-    )[:, 0]
-    likelihoods = certainty * of_class + (1 - certainty) * log_probabilities[:, 0]
-    naming = -(likelihoods * _counts(refined[0], certainty, example.crowds)).sum()
-    return naming / 16 + _BOX_WEIGHT * placement
+    soft_label = ((overlap - _BACKGROUND_IOU) / (_OBJECT_IOU - _BACKGROUND_IOU)).clamp(0, 1)
+    true_classes = functional.pad(example.classes + 1, (0, 1))[match, None]
+    class_terms = log_probabilities.gather(1, true_classes)[:, 0]
+    likelihoods = soft_label * class_terms + (1 - soft_label) * log_probabilities[:, 0]
+    class_loss = -(likelihoods * _is_counted(refined[0], soft_label, example.crowds)).sum()
+    return class_loss / 16 + _BOX_WEIGHT * box_loss
 
 
 def _mask_loss(

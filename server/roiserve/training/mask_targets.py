@@ -18,41 +18,39 @@ _log = logging.getLogger(__name__)
 _SAMPLES = 2  # along each side of a cell
 
 
-def with_usable_masks(images: Sequence[LabelledImage]) -> list[LabelledImage]:
-    """The images, less the outlines that cannot be read. Those objects still teach their boxes."""
-    checked, faults = [], []
+def drop_unusable_masks(images: Sequence[LabelledImage]) -> list[LabelledImage]:
+    """The images, less the masks that cannot be read. Those objects still teach their boxes."""
+    checked, errors = [], []
     for image in images:
         segmentations = list(image.segmentations)
-        for index in np.flatnonzero(~image.crowd):
+        for index in np.flatnonzero(~image.crowd).tolist():
             try:
-                if (outline := segmentations[index]) is None:
-                    raise ValueError("it has none")
-                outline.rle(image.size)
+                image.mask_rle(index)
             except ValueError as error:
-                faults.append(f"the {image.labels[index]} in {image.path}: {error}")
+                errors.append(str(error))
                 segmentations[index] = None
         checked.append(replace(image, segmentations=tuple(segmentations)))
-    if len(faults) == sum((~image.crowd).sum() for image in images):
+    if len(errors) == sum((~image.crowd).sum() for image in images):
         raise DataError(
             f"masks are learnt from polygons or run lengths, but no object has a usable mask, "
-            f"such as {faults[0]}. Train with --no-masks."
+            f"such as {errors[0]}. Train with --no-masks."
         )
-    if faults:
-        _log.warning("warning: %d objects teach no mask, such as %s", len(faults), faults[0])
+    if errors:
+        _log.warning("warning: %d objects teach no mask, such as %s", len(errors), errors[0])
     return checked
 
 
-def mask_target(view: View, outline: Segmentation, box: Tensor) -> Tensor:
+def mask_target(view: View, segmentation: Segmentation, box: Tensor) -> Tensor:
     """The share of each cell [SIDE, SIDE] that the mask covers, for a box in the view's pixels.
 
     It looks points up in the run lengths, so it makes no array of the image's size.
     """
     steps = (torch.arange(_SAMPLES * SIDE) + 0.5) / (_SAMPLES * SIDE)
     x1, y1, x2, y2 = box
-    x, y = view.in_image(torch.lerp(x1, x2, steps), torch.lerp(y1, y2, steps))
+    x, y = view.to_image_coordinates(torch.lerp(x1, x2, steps), torch.lerp(y1, y2, steps))
     height, width = view.image.size
-    places = x.long().clamp(0, width - 1) * height + y.long().clamp(0, height - 1)[:, None]
+    pixels = x.long().clamp(0, width - 1) * height + y.long().clamp(0, height - 1)[:, None]
 
-    run_ends = torch.tensor(outline.runs(view.image.size)).cumsum(0)
-    is_object = torch.searchsorted(run_ends, places, right=True) % 2
+    run_ends = torch.tensor(segmentation.runs(view.image.size)).cumsum(0)
+    is_object = torch.searchsorted(run_ends, pixels, right=True) % 2
     return is_object.float().view(SIDE, _SAMPLES, SIDE, _SAMPLES).mean((1, 3))

@@ -23,11 +23,11 @@ def report_object_sizes(images: Sequence[LabelledImage], spec: TrainedSpec) -> N
     """Logs the sizes at the model's input. If they are too small, it names a flag that helps."""
     sizing, in_images, at_input = spec.preprocessing.sizing, [], []
     for image in images:
-        piece = tile_grid(image.size, spec.tile, sizing)[0].size if spec.tile else image.size
+        crop_size = tile_grid(image.size, spec.tile, sizing)[0].size if spec.tile else image.size
         boxes = image.boxes[~image.crowd]
         sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
         in_images.append(sides)
-        at_input.append(sides * sizing.resized(piece).width / piece.width)
+        at_input.append(sides * sizing.resized(crop_size).width / crop_size.width)
     tenth, median = np.quantile(np.concatenate(at_input), [0.1, 0.5])
     _log.info(
         "At the input of %d by %d, the median object is %.0f pixels across, and a tenth are "
@@ -37,10 +37,10 @@ def report_object_sizes(images: Sequence[LabelledImage], spec: TrainedSpec) -> N
     if median >= _MIN_SIDE:
         return
     if not spec.tile and _GOOD_SIDE / median <= _MAX_ENLARGEMENT:
-        flag = f"--size {_rounded(sizing.long_side * _GOOD_SIDE / median)}"
+        flag = f"--size {_round_to_step(sizing.long_side * _GOOD_SIDE / median)}"
     else:
         shrinking = min(1, np.median(np.concatenate(in_images)) / _GOOD_SIDE)
-        tile = max(MIN_TILE, _rounded(sizing.long_side * shrinking))
+        tile = max(MIN_TILE, _round_to_step(sizing.long_side * shrinking))
         while not _can_tile({image.size for image in images}, tile, sizing):
             tile += _STEP
         flag = f"--tile {tile}"
@@ -56,5 +56,5 @@ def _can_tile(sizes: set[Size], tile: int, sizing: SizePolicy) -> bool:
     return True
 
 
-def _rounded(pixels: float) -> int:
+def _round_to_step(pixels: float) -> int:
     return round(pixels / _STEP) * _STEP

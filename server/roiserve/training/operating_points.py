@@ -17,27 +17,27 @@ class OperatingPoint(NamedTuple):
     f1: float
 
 
-def operating_point(tally: ClassMatches, threshold: float) -> OperatingPoint:
-    scores, hits_so_far = tally.ranked()
+def operating_point(matches: ClassMatches, threshold: float) -> OperatingPoint:
+    scores, hits_so_far = matches.ranked()
     kept = int((scores >= threshold).sum())
     hits = int(hits_so_far[kept - 1]) if kept else 0
     precision = 100 * hits / kept if kept else None
     return OperatingPoint(
-        threshold, precision, 100 * hits / tally.objects, 200 * hits / (kept + tally.objects)
+        threshold, precision, 100 * hits / matches.objects, 200 * hits / (kept + matches.objects)
     )
 
 
-def best_f1_point(tally: ClassMatches, lowest: float) -> OperatingPoint | None:
+def best_f1_point(matches: ClassMatches, lowest: float) -> OperatingPoint | None:
     """The best threshold from `lowest` up, or None if the model finds none of the objects."""
-    scores, hits = tally.ranked()
+    scores, hits = matches.ranked()
     if not hits.any():
         return None
-    f1 = hits / (np.arange(1, len(hits) + 1) + tally.objects)
+    f1 = hits / (np.arange(1, len(hits) + 1) + matches.objects)
     next_scores = np.append(scores[1:], min(lowest, scores[-1]))
     f1[:-1][scores[:-1] == scores[1:]] = 0  # no threshold can part equal scores
     last_kept = int(f1.argmax())
     return operating_point(
-        tally, _short_number(float(next_scores[last_kept]), float(scores[last_kept]))
+        matches, _short_number(float(next_scores[last_kept]), float(scores[last_kept]))
     )
 
 

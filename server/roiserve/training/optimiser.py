@@ -14,10 +14,10 @@ from torch import Tensor
 from roiserve.core.errors import DataError
 
 _MOMENTUM = 0.9
-_SQUARES_MOMENTUM = 0.99
+_BETA_2 = 0.99
 _WEIGHT_DECAY = 0.15
-_TRUNK_RATE_SHARE = 0.004  # it is pretrained, so it takes small AdamW steps
-_INHERITED_RATE_SHARE = 0.25
+_TRUNK_RATE_MULTIPLIER = 0.004  # it is pretrained, so it takes small AdamW steps
+_INHERITED_RATE_MULTIPLIER = 0.25
 
 
 class Optimiser:
@@ -37,7 +37,7 @@ class Optimiser:
 
     def step(self, grads: Sequence[Tensor], number: int, rate: float, workers: Executor) -> None:
         """`grads` are in the order of the weights, and the first step's `number` is 1."""
-        # One image with dozens of objects must not drown out the steps around it.
+        # Gradient clipping: an image with dozens of objects must not drown out other steps.
         norm = float(torch.nn.utils.get_total_norm(grads))
         if not math.isfinite(norm):
             raise DataError(f"training diverged at step {number}. Try another --seed and --out.")
@@ -49,20 +49,20 @@ class Optimiser:
             if (squares := self.state.get(f"squares.{name}")) is None:
                 direction = _muon_direction(grad.lerp(momentum, _MOMENTUM))
             else:
-                squares.lerp_(grad.square(), 1 - _SQUARES_MOMENTUM)
-                spread = (squares / (1 - _SQUARES_MOMENTUM**number)).sqrt() + 1e-8
-                direction = momentum / (1 - _MOMENTUM**number) / spread
-            own_rate = rate * self._rate_share(name)
+                squares.lerp_(grad.square(), 1 - _BETA_2)
+                denominator = (squares / (1 - _BETA_2**number)).sqrt() + 1e-8
+                direction = momentum / (1 - _MOMENTUM**number) / denominator
+            scaled_rate = rate * self._rate_multiplier(name)
             if weight.ndim > 1:
-                weight.mul_(1 - own_rate * _WEIGHT_DECAY)
-            weight.sub_(direction, alpha=own_rate)
+                weight.mul_(1 - scaled_rate * _WEIGHT_DECAY)
+            weight.sub_(direction, alpha=scaled_rate)
 
         list(workers.map(update, self._weights, grads))
 
-    def _rate_share(self, name: str) -> float:
+    def _rate_multiplier(self, name: str) -> float:
         if _is_trunk(name):
-            return _TRUNK_RATE_SHARE
-        return _INHERITED_RATE_SHARE if name in self._inherited else 1.0
+            return _TRUNK_RATE_MULTIPLIER
+        return _INHERITED_RATE_MULTIPLIER if name in self._inherited else 1.0
 
 
 def _is_trunk(name: str) -> bool:
@@ -73,17 +73,17 @@ def _muon_direction(momentum: Tensor) -> Tensor:
     """The nearest orthogonal matrix, roughly, scaled to the size of Adam's steps."""
     matrix = momentum.flatten(1)
     tall = matrix.shape[0] > matrix.shape[1]
-    direction = _orthogonalised(matrix.T).T if tall else _orthogonalised(matrix)
+    direction = _newton_schulz(matrix.T).T if tall else _newton_schulz(matrix)
     return direction.reshape(momentum.shape).mul(0.2 * math.sqrt(max(matrix.shape)))
 
 
-def _orthogonalised(wide: Tensor) -> Tensor:
+def _newton_schulz(wide: Tensor) -> Tensor:
     """Brings the singular values near 1 by Newton-Schulz steps, taken on the small Gram matrix."""
     wide = wide / wide.norm().clamp(min=1e-12)
     gram = wide @ wide.T
     identity = torch.eye(len(wide), device=wide.device)
-    whole = identity
+    transform = identity
     for _ in range(5):
         factor = 3.4445 * identity + torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        whole, gram = factor @ whole, factor @ gram @ factor
-    return whole @ wide
+        transform, gram = factor @ transform, factor @ gram @ factor
+    return transform @ wide

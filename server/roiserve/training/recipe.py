@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from roiserve.core.images import DecodeOptions
+from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.families import build_trained
 from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
@@ -62,8 +62,12 @@ def default_spec(labels: Sequence[str], family: TrainedFamily = "rfcn") -> Train
     )
 
 
-def adjusted(
-    spec: TrainedSpec, size: int | None, tile: int | None, masks: bool | None
+def apply_options(
+    spec: TrainedSpec,
+    size: int | None = None,
+    tile: int | None = None,
+    masks: bool | None = None,
+    decode_options: DecodeOptions = DEFAULT_DECODE_OPTIONS,
 ) -> TrainedSpec:
     """The spec with the options that were given. Unless `size` says so, a tile is never shrunk."""
     preprocessing = spec.preprocessing
@@ -72,25 +76,17 @@ def adjusted(
     if size is not None:
         sides = {"short_side": round(size * _SHORT_SIDE_SHARE), "long_side": size}
         preprocessing = preprocessing.model_copy(update=sides)
-    tile = spec.tile if tile is None else tile
     mask_head = spec.mask_head
     if masks is not None:
         mask_head = (mask_head or LightMaskHeadSpec(threshold=0.5)) if masks else None
-    version = NEWEST_FORMAT_VERSION if tile or mask_head else FORMAT_VERSION
-    return spec.model_copy(
-        update={
-            "format_version": version,
-            "preprocessing": preprocessing,
-            "tile": tile,
-            "mask_head": mask_head,
-        }
-    )
-
-
-def with_decode_options(spec: TrainedSpec, options: DecodeOptions) -> TrainedSpec:
-    """The spec with the bands and the range that training reads its images with."""
-    version = NEWEST_FORMAT_VERSION if options.bands or options.range else spec.format_version
-    fields = {"format_version": version, "bands": options.bands, "range": options.range}
+    newer_fields = {
+        "tile": spec.tile if tile is None else tile,
+        "mask_head": mask_head,
+        "bands": decode_options.bands,
+        "range": decode_options.range,
+    }
+    version = NEWEST_FORMAT_VERSION if any(newer_fields.values()) else FORMAT_VERSION
+    fields = {"format_version": version, "preprocessing": preprocessing, **newer_fields}
     return spec.model_copy(update=fields)
 
 
@@ -102,14 +98,14 @@ def default_epochs(images: int) -> int:
 def hold_out(data: Dataset) -> tuple[list[LabelledImage], list[LabelledImage]]:
     """Images to train and to validate on: the val split if it stands apart, or else a tenth."""
     trained = {image.path for image in data.train}
-    if apart := [image for image in data.val if image.path not in trained]:
-        return data.train, _some(apart, MAX_HELD_OUT)
-    held = _some(data.train, min(len(data.train) // 10, MAX_HELD_OUT))
+    if unseen := [image for image in data.val if image.path not in trained]:
+        return data.train, _sample(unseen, MAX_HELD_OUT)
+    held = _sample(data.train, min(len(data.train) // 10, MAX_HELD_OUT))
     trained -= {image.path for image in held}
     return [image for image in data.train if image.path in trained], held
 
 
-def _some(images: Sequence[LabelledImage], count: int) -> list[LabelledImage]:
+def _sample(images: Sequence[LabelledImage], count: int) -> list[LabelledImage]:
     """The same ones for any seed, so that runs can be compared."""
     return sorted(
         images,

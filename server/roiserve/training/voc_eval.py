@@ -6,26 +6,25 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from roiserve.core.instances import Detection
 from roiserve.training.datasets import LabelledImage
-from roiserve.training.overlap import iou, share_inside
+from roiserve_common.boxes import area, intersection_area, iou
 
 _MIN_IOU = 0.5
 _BOXES_AT_ONCE = 256  # a tiled image has thousands of boxes and of objects
 
 
-class Verdict(NamedTuple):
+class Match(NamedTuple):
     detection: Detection
-    match: int | None
+    object_index: int | None
     """The object that it is the first to find. None makes it a false positive."""
 
 
 @dataclass
 class ClassMatches:
-    """One class's objects, and the verdicts on its detections, over all images."""
+    """One class's objects, and whether each of its detections is a hit, over all images."""
 
     objects: int = 0
     scores: list[float] = field(default_factory=list)
@@ -50,40 +49,38 @@ def average_precisions(
     images: Sequence[LabelledImage], answers: Iterable[Sequence[Detection]]
 ) -> dict[str, float]:
     """The 11-point AP, from 0 to 100, of each class that the images hold."""
-    return {
-        label: one.average_precision() for label, one in match_by_class(images, answers).items()
-    }
+    by_class = match_by_class(images, answers)
+    return {label: matches.average_precision() for label, matches in by_class.items()}
 
 
 def match_by_class(
     images: Sequence[LabelledImage], answers: Iterable[Sequence[Detection]]
 ) -> dict[str, ClassMatches]:
-    """Judges every detection of each class that the images hold."""
-    tallies: dict[str, ClassMatches] = defaultdict(ClassMatches)
+    """Matches the detections of each class that the images hold."""
+    by_class: dict[str, ClassMatches] = defaultdict(ClassMatches)
     for image, answer in zip(images, answers, strict=True):
-        for label, ignored in zip(image.labels, image.difficult | image.crowd, strict=True):
-            tallies[label].objects += not ignored
-        for found, match in judge(image, answer):
-            tallies[found.label].scores.append(found.score)
-            tallies[found.label].are_hits.append(match is not None)
-    return {label: tallies[label] for label in sorted(tallies) if tallies[label].objects}
+        for label, ignored in zip(image.labels, image.ignored, strict=True):
+            by_class[label].objects += not ignored
+        for detection, object_index in match_detections(image, answer):
+            by_class[detection.label].scores.append(detection.score)
+            by_class[detection.label].are_hits.append(object_index is not None)
+    return {label: by_class[label] for label in sorted(by_class) if by_class[label].objects}
 
 
-def judge(image: LabelledImage, answer: Iterable[Detection]) -> Iterator[Verdict]:
-    """The verdicts, best score first. A box on a difficult object or in a crowd gets none."""
-    ranked = sorted(answer, key=lambda found: -found.score)
-    labels, truth = np.array(image.labels, dtype=str), torch.from_numpy(image.boxes)
-    taken = set()
+def match_detections(image: LabelledImage, detections: Iterable[Detection]) -> Iterator[Match]:
+    """Matches greedily, best score first. A box on a difficult object or in a crowd is left out."""
+    ranked = sorted(detections, key=lambda detection: -detection.score)
+    labels, taken = np.array(image.labels, dtype=str), set()
     for start in range(0, len(ranked), _BOXES_AT_ONCE):
-        some = ranked[start : start + _BOXES_AT_ONCE]
-        boxes = torch.tensor([found.box for found in some]).view(-1, 1, 4)
-        ious, shares = iou(boxes, truth).numpy(), share_inside(boxes, truth).numpy()
-        for found, row, inside in zip(some, ious, shares, strict=True):
-            is_of_class = labels == found.label
+        chunk = ranked[start : start + _BOXES_AT_ONCE]
+        boxes = np.array([detection.box for detection in chunk], np.float32)[:, None]
+        ious, shares = iou(boxes, image.boxes), intersection_area(boxes, image.boxes) / area(boxes)
+        for detection, row, inside in zip(chunk, ious, shares, strict=True):
+            is_of_class = labels == detection.label
             overlaps = np.where(is_of_class & ~image.crowd, row, 0)
             if overlaps.max(initial=0) < _MIN_IOU:
                 if not (inside[is_of_class & image.crowd] >= _MIN_IOU).any():
-                    yield Verdict(found, None)
+                    yield Match(detection, None)
             elif not image.difficult[best := int(overlaps.argmax())]:
-                yield Verdict(found, None if best in taken else best)
+                yield Match(detection, None if best in taken else best)
                 taken.add(best)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, SideBySide, save_ranked
 from roiserve.core.instances import Detection
 from roiserve.training.datasets import LabelledImage
-from roiserve.training.voc_eval import Verdict, judge
+from roiserve.training.voc_eval import Match, match_detections
 from roiserve_client import Box
 from roiserve_common.drawing import CaptionedBox
 
@@ -18,18 +19,18 @@ _log = logging.getLogger(__name__)
 _MAX_IMAGES = 20
 
 
-class _Review(NamedTuple):
+class _ImageErrors(NamedTuple):
     image: LabelledImage
-    verdicts: list[Verdict]
+    matches: list[Match]
     missed: set[int]
     """The objects that no detection found."""
 
     @property
     def false_positives(self) -> int:
-        return sum(verdict.match is None for verdict in self.verdicts)
+        return sum(match.object_index is None for match in self.matches)
 
     @property
-    def mistakes(self) -> int:
+    def total(self) -> int:
         return len(self.missed) + self.false_positives
 
 
@@ -40,36 +41,35 @@ def draw_worst_images(
     folder: Path,
 ) -> None:
     """Writes the worst first, in place of an earlier run's. `thresholds` has every class's."""
-    reviews = [
-        _review(image, [one for one in answer if one.score >= thresholds[one.label]])
-        for image, answer in zip(images, answers, strict=True)
-    ]
-    flawed = [review for review in reviews if review.mistakes]
-    worst = sorted(flawed, key=lambda review: -review.mistakes)[:_MAX_IMAGES]
-    save_ranked(map(_sheet, worst), folder)
+    all_errors = map(partial(_find_errors, thresholds), images, answers)
+    flawed = [errors for errors in all_errors if errors.total]
+    worst = sorted(flawed, key=lambda errors: -errors.total)[:_MAX_IMAGES]
+    save_ranked(map(_side_by_side, worst), folder)
     _log.info("Drew %d of the %d photos with mistakes in %s", len(worst), len(flawed), folder)
 
 
-def _review(image: LabelledImage, kept: list[Detection]) -> _Review:
-    verdicts = list(judge(image, kept))
-    counted = set(np.flatnonzero(~(image.difficult | image.crowd)).tolist())
-    return _Review(image, verdicts, counted - {verdict.match for verdict in verdicts})
+def _find_errors(
+    thresholds: Mapping[str, float], image: LabelledImage, answer: Sequence[Detection]
+) -> _ImageErrors:
+    kept = [detection for detection in answer if detection.score >= thresholds[detection.label]]
+    matches = list(match_detections(image, kept))
+    counted = set(np.flatnonzero(~image.ignored).tolist())
+    return _ImageErrors(image, matches, counted - {match.object_index for match in matches})
 
 
-def _sheet(review: _Review) -> SideBySide:
-    image = review.image
-    colours = np.where(image.difficult | image.crowd, IGNORED, RIGHT)
-    colours[list(review.missed)] = WRONG
+def _side_by_side(errors: _ImageErrors) -> SideBySide:
+    image = errors.image
+    colours = np.where(image.ignored, IGNORED, RIGHT)
+    colours[list(errors.missed)] = WRONG
     boxes = map(Box._make, image.boxes.tolist())
     labels = list(map(CaptionedBox, boxes, image.labels, colours.tolist()))
-    predictions = [
-        CaptionedBox(
-            Box(*one.box), f"{one.label} {one.score:.2f}", WRONG if match is None else RIGHT
-        )
-        for one, match in review.verdicts
-    ]
+    predictions = []
+    for detection, object_index in errors.matches:
+        caption = f"{detection.label} {detection.score:.2f}"
+        colour = WRONG if object_index is None else RIGHT
+        predictions.append(CaptionedBox(Box(*detection.box), caption, colour))
     panels = {
-        f"Labels: {len(review.missed)} missed": labels,
-        f"Predictions: {review.false_positives} false": predictions,
+        f"Labels: {len(errors.missed)} missed": labels,
+        f"Predictions: {errors.false_positives} false": predictions,
     }
     return SideBySide(image.path, panels, image.decode_options)

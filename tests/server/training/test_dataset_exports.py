@@ -184,7 +184,7 @@ def test_repeated_names_take_no_more_work_than_their_number(tmp_path, monkeypatc
         | {"train.txt": "\n".join(photos)},
     }[layout]
     calls = []
-    for name in ("_folded", "_part"):
+    for name in ("_normalise", "_part"):
         real = getattr(file_index, name)
         monkeypatch.setattr(
             file_index, name, lambda *given, real=real: calls.append(1) or real(*given)
@@ -211,9 +211,9 @@ def test_a_mutated_file_is_read_or_explained(tmp_path, name):
             continue
         for photo in data.train:
             assert ((photo.boxes >= 0) & (photo.boxes <= (100, 50, 100, 50))).all()
-            for outline in filter(None, photo.segmentations):
+            for segmentation in filter(None, photo.segmentations):
                 with suppress(ValueError):
-                    assert sum(outline.runs(photo.size)) == photo.size.area
+                    assert sum(segmentation.runs(photo.size)) == photo.size.area
         outcomes.add("read")
     assert outcomes == {"read", "explained"}
 

@@ -6,20 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-import torchvision
 from safetensors.torch import load_file, save_file
 
 from roiserve.core.errors import DataError
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.store.folder import load_model
 from roiserve.store.hub import load_backbone
-from roiserve.training import checkpoint, overlap, run
+from roiserve.training import checkpoint, run
 from roiserve.training.augmentation import image_views
 from roiserve.training.datasets import read_dataset
 from roiserve.training.features import FeatureCache, LiveFeatures
 from roiserve.training.losses import Example, image_loss
 from roiserve.training.recipe import hold_out, untrained_detector
-from testing.ops.references import random_boxes
 from testing.seeded import small_spec
 from testing.server_process import roiserve_here
 from testing.squares import write_squares
@@ -153,10 +151,3 @@ def test_nothing_is_learnt_inside_a_crowd(spec):
     example = Example(features, torch.tensor([[96.0, 128]]), none, torch.zeros(0).long(), none)
     assert image_loss(detector, example, torch.Generator()) > 0
     assert image_loss(detector, example._replace(crowds=everywhere), torch.Generator()) == 0
-
-
-def test_overlaps_match_torchvision():
-    a, b = random_boxes(30), random_boxes(20)
-    torch.testing.assert_close(overlap.iou(a[:, None], b), torchvision.ops.box_iou(a, b))
-    expected = torchvision.ops.generalized_box_iou(a, b)
-    torch.testing.assert_close(overlap.generalised_iou(a[:, None], b), expected)

@@ -22,10 +22,10 @@ from roiserve.store.hub import load_backbone
 from roiserve.training import run
 from roiserve.training.augmentation import View, tile_views
 from roiserve.training.datasets import LabelledImage, read_dataset
-from roiserve.training.finetune import inherit
+from roiserve.training.finetune import copy_pretrained_weights
 from roiserve.training.mask_targets import mask_target
 from roiserve.training.object_sizes import report_object_sizes
-from roiserve.training.recipe import adjusted, default_spec, untrained_detector
+from roiserve.training.recipe import apply_options, default_spec, untrained_detector
 from testing.seeded import LABELS, encode, photo, small_spec, write_model
 from testing.server_process import roiserve_here
 from testing.squares import write_squares
@@ -103,7 +103,7 @@ def test_a_folder_records_its_bands_and_range_and_is_run_with_them(train, tmp_pa
 
 
 def test_a_light_mask_head_gives_the_same_masks_in_onnx_runtime(spec, tmp_path):
-    folder = write_model(tmp_path / "it", adjusted(spec, None, None, masks=True))
+    folder = write_model(tmp_path / "it", apply_options(spec, None, None, masks=True))
     export_folder(open_folder(str(folder)), tmp_path / "exported")
     results = []
     for name in ("torch", "onnxruntime"):
@@ -120,10 +120,10 @@ def test_a_views_boxes_and_masks_lie_on_its_pixels(spec, tmp_path):
     checked = 0
     for view in (view for row in rows for view in row):
         red, green, _ = view.batch(Collator(spec.preprocessing)).pixels[0]
-        for index in np.flatnonzero(~view.shown.crowd):
+        for index in np.flatnonzero(~view.cropped.crowd):
             box = view.boxes()[index]
             x, y = (torch.linspace(*box[axis::2], 57)[1::2].long() for axis in (0, 1))
-            target = mask_target(view, view.shown.segmentations[index], box)
+            target = mask_target(view, view.cropped.segmentations[index], box)
             assert ((red - green > 2)[y[:, None], x] == (target > 0.5)).float().mean() > 0.85
             checked += 1
     assert checked > 50
@@ -135,8 +135,12 @@ def test_a_crop_ignores_slivers_and_learns_what_no_tile_could_show_whole(spec):
     )
     flags = np.zeros(4, bool)
     whole = LabelledImage(None, Size(999, 999), boxes, tuple("abcd"), flags, flags, (None,) * 4)
-    shown = View(whole, spec.preprocessing.sizing, False, Crop(0, 0, 128, 96)).shown
-    assert dict(zip(shown.labels, shown.crowd, strict=True)) == {"a": False, "b": True, "c": False}
+    cropped = View(whole, spec.preprocessing.sizing, False, Crop(0, 0, 128, 96)).cropped
+    assert dict(zip(cropped.labels, cropped.crowd, strict=True)) == {
+        "a": False,
+        "b": True,
+        "c": False,
+    }
 
 
 @pytest.mark.parametrize(
@@ -153,7 +157,7 @@ def test_small_objects_are_pointed_out_with_a_flag(caplog, size, side, tile, mes
     flags = np.zeros(1, bool)
     one = LabelledImage(None, Size(*size), np.float32([[0, 0, side, side]]), ("a",), flags, flags)
     with caplog.at_level(logging.INFO, "roiserve"):
-        report_object_sizes([one], adjusted(default_spec(["a"]), None, tile, None))
+        report_object_sizes([one], apply_options(default_spec(["a"]), None, tile, None))
     assert re.search(message, caplog.text, re.DOTALL)
 
 
@@ -167,7 +171,7 @@ def test_small_objects_are_pointed_out_with_a_flag(caplog, size, side, tile, mes
     ],
 )
 def test_the_input_has_the_size_asked_for_or_else_does_not_shrink_a_tile(size, tile, sides):
-    spec = adjusted(default_spec(["a"]), size, tile, None)
+    spec = apply_options(default_spec(["a"]), size, tile, None)
     assert (spec.preprocessing.sizing.largest, spec.format_version) == (sides, 2 if tile else 1)
 
 
@@ -178,7 +182,7 @@ def test_shared_classes_keep_their_weights_in_any_order(spec, folder_of, family)
     detector = untrained_detector(
         small_spec(spec.backbone, labels, family), load_backbone(spec.backbone), 0
     )
-    inherit(detector, labels, start)
+    copy_pretrained_weights(detector, labels, start)
     features, boxes = torch.randn(1, 256, 6, 8), torch.tensor([[[10.0, 10, 90, 70]]])
     old, new = (one.roi_head.classify(features, boxes)[0, 0] for one in (start.detector, detector))
     torch.testing.assert_close(new[[0, 2, 3]], old[[0, 3, 1]])

@@ -1,10 +1,6 @@
-"""Labelled folders in the Pascal VOC, COCO and YOLO layouts."""
+"""Labelled folders in the Pascal VOC, COCO, YOLO and labelme layouts, or with images of masks."""
 
-from roiserve.training.datasets.annotations import (
-    LabelledImage,
-    drop_unreadable,
-    set_decode_options,
-)
+from roiserve.training.datasets.annotations import LabelledImage
 from roiserve.training.datasets.loader import Dataset, read_dataset
 
-__all__ = ["Dataset", "LabelledImage", "drop_unreadable", "read_dataset", "set_decode_options"]
+__all__ = ["Dataset", "LabelledImage", "read_dataset"]

@@ -8,49 +8,47 @@ from urllib.parse import unquote
 
 from roiserve.core.images import Size
 from roiserve.system.parsers import parse_json
-from roiserve.training.datasets.annotations import LABEL_STUDIO, Annotation, Mark
-from roiserve.training.datasets.file_index import Tree, split_named
-from roiserve.training.datasets.segmentations import extent_of
-from roiserve.training.datasets.text import Faults, mentions, number
+from roiserve.training.datasets.annotations import LABEL_STUDIO, AnnotatedObject, Annotation
+from roiserve.training.datasets.file_index import FileTree, parse_split
+from roiserve.training.datasets.segmentations import segmentation_box
+from roiserve.training.datasets.text import Warnings, mentions, number
 
 _OTHER_TASKS = ("captions", "panoptic", "stuff", "image_info")
 _KEYPOINTS = "person_keypoints"
 _SUPERVISIONS_CATEGORY = "common-objects"
 
 
-def read_coco(tree: Tree, faults: Faults) -> list[Annotation]:
+def read_coco(tree: FileTree, warnings: Warnings) -> list[Annotation]:
     """A split's file of keypoints counts only if no other file has boxes for that split."""
     files = tree.with_suffix(".json")
-    of_keypoints = [path for path in files if path.name.startswith(_KEYPOINTS)]
+    keypoint_files = [path for path in files if path.name.startswith(_KEYPOINTS)]
     others = [path for path in files if not path.name.startswith(_KEYPOINTS)]
-    annotations = _read_files(others, faults)
-    covered = {one.split for one in annotations if one.marks}
-    if needed := [path for path in of_keypoints if split_named(path.stem) not in covered]:
-        annotations = _read_files(needed, faults) + annotations
+    annotations = _read_files(others, warnings)
+    covered = {annotation.split for annotation in annotations if annotation.objects}
+    if needed := [path for path in keypoint_files if parse_split(path.stem) not in covered]:
+        annotations = _read_files(needed, warnings) + annotations
     return annotations
 
 
-def _read_files(files: Iterable[Path], faults: Faults) -> list[Annotation]:
+def _read_files(files: Iterable[Path], warnings: Warnings) -> list[Annotation]:
     annotations = []
     for path in files:
-        with faults.leaving_out(path):
+        with warnings.skip_if_unreadable(path):
             data = b"" if path.name.startswith(_OTHER_TASKS) else path.read_bytes()
             if not mentions(data, b'"file_name"'):  # some other JSON, which need not even be valid
                 continue
             document = parse_json(data)
             if isinstance(document, dict) and {"images", "categories"} <= document.keys():
-                annotations += _read(path, document, faults)
+                annotations += _read(path, document, warnings)
     return annotations
 
 
-def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> list[Annotation]:
+def _read(path: Path, document: Mapping[str, Any], warnings: Warnings) -> list[Annotation]:
     items = document.get("annotations") or []
-    if items and not any(
-        "bbox" in item or item.get("segmentation") for item in items
-    ):  # tags of whole images
-        return []
-    names = {str(one["id"]): str(one["name"] or "").strip() for one in document["categories"]}
-    info, split = document.get("info"), split_named(path.stem)
+    if items and not any("bbox" in item or item.get("segmentation") for item in items):
+        return []  # they are tags of whole images
+    names = {str(entry["id"]): str(entry["name"] or "").strip() for entry in document["categories"]}
+    info, split = document.get("info"), parse_split(path.stem)
     is_label_studio = isinstance(info, dict) and info.get("contributor") == LABEL_STUDIO
     by_id = {}
     for image in document["images"]:
@@ -63,14 +61,14 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> list[Annot
             name,
             frame if min(frame) > 1 else None,
             split,
-            other_name=unquote(name),  # it may be the end of a URL
+            fallback_name=unquote(name),  # it may be the end of a URL
             has_upright_boxes=is_label_studio,
         )
     by_supervision = any(
-        one.get("supercategory") == _SUPERVISIONS_CATEGORY for one in document["categories"]
+        entry.get("supercategory") == _SUPERVISIONS_CATEGORY for entry in document["categories"]
     )
     if false_crowds := [item for item in items if _is_false_crowd(item, by_supervision)]:
-        faults.append(
+        warnings.append(
             f"{path}: {len(false_crowds)} masks that are marked as crowds count as objects, since "
             f"supervision marks any mask with a hole or several parts so"
         )
@@ -79,10 +77,12 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> list[Annot
     for item in items:
         image, category = str(item.get("image_id")), str(item.get("category_id"))
         if image in by_id and category in names:
-            by_id[image].marks.append(_mark(names[category], item))
+            by_id[image].objects.append(_parse_object(names[category], item))
         else:
             unknown = f"image {image}" if image not in by_id else f"category {category}"
-            faults.append(f"{path}: box {item.get('id')} is left out, since there is no {unknown}")
+            warnings.append(
+                f"{path}: box {item.get('id')} is left out, since there is no {unknown}"
+            )
     return list(by_id.values())
 
 
@@ -93,7 +93,7 @@ def _is_false_crowd(item: Mapping[str, Any], by_supervision: bool) -> bool:
     return is_suspect and isinstance(item.get("segmentation"), dict)
 
 
-def _mark(label: str, item: Mapping[str, Any]) -> Mark:
+def _parse_object(label: str, item: Mapping[str, Any]) -> AnnotatedObject:
     segmentation, crowd = item.get("segmentation"), item.get("iscrowd") in (1, "1")
     degrees = 0.0
     if isinstance(attributes := item.get("attributes"), dict):  # as CVAT writes them
@@ -104,8 +104,8 @@ def _mark(label: str, item: Mapping[str, Any]) -> Mark:
     bbox = item.get("bbox")
     box = _corners(bbox)
     if segmentation and (not bbox or bbox == [0] * 4):
-        box = extent_of(segmentation)
-    return Mark(label, box, crowd=crowd, segmentation=segmentation, degrees=degrees)
+        box = segmentation_box(segmentation)
+    return AnnotatedObject(label, box, crowd=crowd, segmentation=segmentation, degrees=degrees)
 
 
 def _corners(bbox: Any) -> list[float]:

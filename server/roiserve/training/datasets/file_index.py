@@ -15,7 +15,7 @@ IMAGE_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 """The usual names, each with that of the folder where YOLO's labels then lie."""
 OBJECT_MASKS, CLASS_MASKS = "SegmentationObject", "SegmentationClass"
 _MASK_ENDING = "_mask"
-_Trait = Callable[..., object]
+_KeyFunction = Callable[..., object]
 _SPLITS = {
     "test": r"test(ing|set|dev|s)?",
     "trainval": r"trainval",
@@ -24,43 +24,43 @@ _SPLITS = {
 }
 
 
-def split_named(name: str) -> str | None:
+def parse_split(name: str) -> str | None:
     """The split that a name such as `instances_val2017` or `obj_Test_data` stands for."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     words = ["trainval"] if {"train", "val"} <= set(words) and "test" not in words else words
     return next((s for s, p in _SPLITS.items() if any(re.fullmatch(p, w) for w in words)), None)
 
 
-class _Group:
+class _Candidates:
     """Images that a name could mean.
 
-    It sorts them by a trait only once, so narrowing it down is quick however many there are.
+    It sorts them by a key only once, so narrowing it down is quick however many there are.
     """
 
     def __init__(self) -> None:
         self.images: list[Path] = []
-        self._by_trait: dict[Hashable, dict[object, _Group]] = {}
+        self._by_key: dict[Hashable, dict[object, _Candidates]] = {}
 
-    def having(self, trait: _Trait, value: object, *arguments: int) -> "_Group | None":
-        """Those for which `trait(image, *arguments)` is `value`, if there are any."""
-        key = (trait, *arguments)
-        if key not in self._by_trait:
-            self._by_trait[key] = defaultdict(_Group)
+    def where(self, key_fn: _KeyFunction, value: object, *arguments: int) -> "_Candidates | None":
+        """Those for which `key_fn(image, *arguments)` is `value`, if there are any."""
+        key = (key_fn, *arguments)
+        if key not in self._by_key:
+            self._by_key[key] = defaultdict(_Candidates)
             for image in self.images:
-                self._by_trait[key][trait(image, *arguments)].images.append(image)
-        return self._by_trait[key].get(value)
+                self._by_key[key][key_fn(image, *arguments)].images.append(image)
+        return self._by_key[key].get(value)
 
-    def sharing_most(self, trait: _Trait, values: Sequence[str]) -> "_Group":
+    def longest_match(self, key_fn: _KeyFunction, values: Sequence[str]) -> "_Candidates":
         """Those that have the longest run of these values, from the first on."""
         group = self
         for index, value in enumerate(values):
-            if len(group.images) < 2 or not (narrower := group.having(trait, value, index)):
+            if len(group.images) < 2 or not (narrower := group.where(key_fn, value, index)):
                 break
             group = narrower
         return group
 
 
-class Tree:
+class FileTree:
     """Every file below a root, with the images indexed by their names."""
 
     def __init__(self, root: Path) -> None:
@@ -69,13 +69,13 @@ class Tree:
         self.root = root
         self._files = sorted(_walk(root))
         images = self.with_suffix(*IMAGE_SUFFIXES)
-        self.masks = _masks_among(images)
+        self.masks = _find_masks(images)
         """Each image that numbers an image's objects, with the stem of that image's name."""
-        self.images = [one for one in images if one not in self.masks]
+        self.images = [image for image in images if image not in self.masks]
         self._splits: dict[Path, str | None] = {}
-        self._by_stem: dict[str, _Group] = defaultdict(_Group)
+        self._by_stem: dict[str, _Candidates] = defaultdict(_Candidates)
         for image in self.images:
-            self._by_stem[_folded(image.stem)].images.append(image)
+            self._by_stem[_normalise(image.stem)].images.append(image)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return [path for path in self._files if path.suffix.lower() in suffixes]
@@ -87,12 +87,12 @@ class Tree:
         first = bisect_left(self.images, folder.parts, key=start_of)
         return self.images[first : bisect_right(self.images, folder.parts, key=start_of)]
 
-    def split_of(self, path: Path) -> str | None:
+    def folder_split(self, path: Path) -> str | None:
         """By the folders below the root. A test folder outranks any other."""
         folder = path.parent
         if folder not in self._splits:
-            found = {split_named(name) for name in folder.relative_to(self.root).parts}
-            self._splits[folder] = next((split for split in _SPLITS if split in found), None)
+            splits = {parse_split(name) for name in folder.relative_to(self.root).parts}
+            self._splits[folder] = next((split for split in _SPLITS if split in splits), None)
         return self._splits[folder]
 
     def find_images(self, name: str, near: Path, split: str | None = None) -> list[Path]:
@@ -101,37 +101,37 @@ class Tree:
         A path that fits whole decides first. Then come the split, as many of the name's folders as
         fit, nearness, the suffix, and a usual folder.
         """
-        *folders, file = re.split(r"[/\\]", _folded(name))
+        *folders, file = re.split(r"[/\\]", _normalise(name))
         stem, suffix = os.path.splitext(file)  # noqa: PTH122 - `Path` refuses some names
-        group = self._by_stem.get(stem if suffix in IMAGE_SUFFIXES else file, _Group())
+        group = self._by_stem.get(stem if suffix in IMAGE_SUFFIXES else file, _Candidates())
         if len(group.images) > 1:
-            by_path = group.sharing_most(_folder_from_end, folders[::-1])
-            own = [_folder_from_end(by_path.images[0], index) for index in range(len(folders))]
-            group = by_path if own == folders[::-1] else group
-            group = group.having(self.split_of, split or self.split_of(near)) or group
-            group = group.sharing_most(_folder_from_end, folders[::-1])
-            group = group.sharing_most(_part, near.parts)
-            group = group.having(_suffix, suffix) or group
-            group = group.having(_is_in_image_folder, True) or group
+            by_path = group.longest_match(_folder_from_end, folders[::-1])
+            matched = [_folder_from_end(by_path.images[0], index) for index in range(len(folders))]
+            group = by_path if matched == folders[::-1] else group
+            group = group.where(self.folder_split, split or self.folder_split(near)) or group
+            group = group.longest_match(_folder_from_end, folders[::-1])
+            group = group.longest_match(_part, near.parts)
+            group = group.where(_suffix, suffix) or group
+            group = group.where(_is_in_image_folder, True) or group
         return group.images
 
 
-def _masks_among(images: Sequence[Path]) -> dict[Path, str]:
+def _find_masks(images: Sequence[Path]) -> dict[Path, str]:
     """VOC's have a folder of their own. Penn-Fudan's are PNGs that add to an image's name."""
-    stems, masks = {one.stem for one in images}, {}
-    for one in images:
-        stem = one.stem.removesuffix(_MASK_ENDING)
-        has_images_name = stem != one.stem and stem in stems and one.suffix.lower() == ".png"
-        if OBJECT_MASKS in one.parts:
-            masks[one] = one.stem
+    stems, masks = {image.stem for image in images}, {}
+    for image in images:
+        stem = image.stem.removesuffix(_MASK_ENDING)
+        has_images_name = stem != image.stem and stem in stems and image.suffix.lower() == ".png"
+        if OBJECT_MASKS in image.parts:
+            masks[image] = image.stem
         elif has_images_name:
-            masks[one] = stem
+            masks[image] = stem
     return masks
 
 
 def _folder_from_end(image: Path, index: int) -> str | None:
     folders = image.parts[-2::-1]
-    return _folded(folders[index]) if index < len(folders) else None
+    return _normalise(folders[index]) if index < len(folders) else None
 
 
 def _part(image: Path, index: int) -> str | None:
@@ -146,7 +146,7 @@ def _is_in_image_folder(image: Path) -> bool:
     return image.parent.name in IMAGE_FOLDERS
 
 
-def _folded(name: str) -> str:
+def _normalise(name: str) -> str:
     return unicodedata.normalize("NFC", name).lower()
 
 

@@ -14,10 +14,10 @@ from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
 from roiserve.images.decoder import decode_whole
 from roiserve.system.parsers import parse_json
-from roiserve.training.datasets.annotations import Annotation, Mark
-from roiserve.training.datasets.file_index import Tree
+from roiserve.training.datasets.annotations import AnnotatedObject, Annotation
+from roiserve.training.datasets.file_index import FileTree
 from roiserve.training.datasets.segmentations import PolygonsWithHoles
-from roiserve.training.datasets.text import Faults, mentions, number
+from roiserve.training.datasets.text import Warnings, mentions, number
 
 IGNORED_REGION = "__ignore__"
 _BACKGROUND = "_background_"
@@ -27,22 +27,22 @@ _MAX_MASK_RUNS, _MAX_HOLES = 100_000, 1000
 _Points = NDArray[np.float64]
 
 
-def read_labelme(tree: Tree, faults: Faults) -> list[Annotation]:
+def read_labelme(tree: FileTree, warnings: Warnings) -> list[Annotation]:
     annotations = []
     for path in tree.with_suffix(".json"):
-        with faults.leaving_out(path):
+        with warnings.skip_if_unreadable(path):
             data = path.read_bytes()
             if not mentions(data, b'"shapes"') or mentions(data, b'"file_name"'):
                 continue
             document = parse_json(data)
             if isinstance(document, dict) and {"shapes", "imagePath"} <= document.keys():
-                annotations.append(_read(path, document, faults))
+                annotations.append(_read(path, document, warnings))
     return annotations
 
 
-def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> Annotation:
+def _read(path: Path, document: Mapping[str, Any], warnings: Warnings) -> Annotation:
     # Shapes with one label and one group are the parts of one object.
-    objects: dict[tuple[str, Hashable], list[tuple[_Points, list[Any]]]] = defaultdict(list)
+    parts_by_object: dict[tuple[str, Hashable], list[tuple[_Points, list[Any]]]] = defaultdict(list)
     # As in labelme's own export, the background erases the shapes that were drawn before it.
     backgrounds: list[Any] = []
     backgrounds_before: dict[tuple[str, Hashable], int] = {}
@@ -51,7 +51,7 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> Annotation
         try:
             part = _corners_and_polygons(shape)
         except (ValueError, TypeError, ImageError) as error:
-            faults.append(f"{path}: the {label} shape is left out, since {error}")
+            warnings.append(f"{path}: the {label} shape is left out, since {error}")
             continue
         if label == _BACKGROUND:
             corners, polygons = part
@@ -61,29 +61,31 @@ def _read(path: Path, document: Mapping[str, Any], faults: Faults) -> Annotation
                 raise ValueError(f"it has more than {_MAX_HOLES:,} polygons of {_BACKGROUND}")
         else:
             key = label, index if group is None else str(group)
-            objects[key].append(part)
+            parts_by_object[key].append(part)
             backgrounds_before.setdefault(key, len(backgrounds))
 
-    marks = [
-        _mark(key[0], parts, holes=backgrounds[backgrounds_before[key] :])
-        for key, parts in objects.items()
+    objects = [
+        _parse_object(key[0], parts, holes=backgrounds[backgrounds_before[key] :])
+        for key, parts in parts_by_object.items()
     ]
     frame = Size(*(int(number(document.get(key) or 0)) for key in ("imageHeight", "imageWidth")))
     return Annotation(
         path,
         path.with_suffix("").as_posix(),  # as in VOC, `imagePath` may be stale
         frame if min(frame) > 1 else None,
-        other_name=str(document["imagePath"]),
-        marks=marks,
+        fallback_name=str(document["imagePath"]),
+        objects=objects,
     )
 
 
-def _mark(label: str, parts: list[tuple[_Points, list[Any]]], holes: list[Any]) -> Mark:
+def _parse_object(
+    label: str, parts: list[tuple[_Points, list[Any]]], holes: list[Any]
+) -> AnnotatedObject:
     corners = np.concatenate([corners for corners, _ in parts])
     box = [*corners.min(0).tolist(), *corners.max(0).tolist()]
     polygons = [polygon for _, polygons in parts for polygon in polygons]
     segmentation = PolygonsWithHoles(polygons, holes) if polygons and holes else polygons
-    return Mark(label, box, crowd=label == IGNORED_REGION, segmentation=segmentation)
+    return AnnotatedObject(label, box, crowd=label == IGNORED_REGION, segmentation=segmentation)
 
 
 def _corners_and_polygons(shape: Mapping[str, Any]) -> tuple[_Points, list[Any]]:

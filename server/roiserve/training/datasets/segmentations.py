@@ -38,11 +38,13 @@ class Segmentation(NamedTuple):
         stored = size if self.orientation is None else Size(size.width, size.height)
         try:
             if isinstance(self.segmentation, dict):
-                rle = _checked(self.segmentation, stored)
+                rle = _validate_rle(self.segmentation, stored)
             elif isinstance(self.segmentation, PolygonsWithHoles):
-                rle = _without(*(_fill(part, self.frame, stored) for part in self.segmentation))
+                rle = _subtract(
+                    *(_rasterise(part, self.frame, stored) for part in self.segmentation)
+                )
             else:
-                rle = _fill(self.segmentation, self.frame, stored)
+                rle = _rasterise(self.segmentation, self.frame, stored)
         except (LookupError, TypeError, OverflowError) as error:
             raise ValueError(f"it is neither polygons nor run lengths ({error!r})") from None
         if self.orientation is None and tuple(rle["size"]) == size:
@@ -57,20 +59,22 @@ class Segmentation(NamedTuple):
         return run_lengths(Mask(size, self.rle(size)["counts"].decode()))
 
 
-def extent_of(segmentation: Any) -> list[float]:
+def segmentation_box(segmentation: Any) -> list[float]:
     """The box around COCO's polygons or run lengths. It is NaN if they cannot be read."""
     try:
         if isinstance(segmentation, dict):
-            rle = _checked(segmentation, Size(*map(int, segmentation["size"])))
+            rle = _validate_rle(segmentation, Size(*map(int, segmentation["size"])))
             x, y, width, height = coco_masks.toBbox(rle).tolist()
             return [x, y, x + width, y + height]
-        corners = np.concatenate([np.array(one, float).reshape(-1, 2) for one in segmentation])
+        corners = np.concatenate(
+            [np.array(polygon, float).reshape(-1, 2) for polygon in segmentation]
+        )
         return [*corners.min(0).tolist(), *corners.max(0).tolist()]
     except (ValueError, LookupError, TypeError, ArithmeticError):
         return [math.nan] * 4
 
 
-def _without(mask: dict[str, Any], holes: dict[str, Any]) -> dict[str, Any]:
+def _subtract(mask: dict[str, Any], holes: dict[str, Any]) -> dict[str, Any]:
     size = Size(*mask["size"])
     runs = run_lengths(Mask(size, holes["counts"].decode()))
     inverted = [0, *runs] if runs[0] else runs[1:]
@@ -78,7 +82,7 @@ def _without(mask: dict[str, Any], holes: dict[str, Any]) -> dict[str, Any]:
     return dict(coco_masks.merge([mask, around_holes], intersect=True))
 
 
-def _checked(rle: dict[str, Any], image: Size) -> dict[str, Any]:
+def _validate_rle(rle: dict[str, Any], image: Size) -> dict[str, Any]:
     """COCO's library trusts run lengths, and would write past its arrays for wrong ones."""
     size, counts = Size(*map(int, rle["size"])), rle["counts"]
     if not (size.has_same_aspect_ratio(image) and min(size) > 0 and size.area <= MAX_PIXELS):
@@ -90,7 +94,7 @@ def _checked(rle: dict[str, Any], image: Size) -> dict[str, Any]:
     return compressed
 
 
-def _fill(polygons: list[Any], frame: Size, image: Size) -> dict[str, Any]:
+def _rasterise(polygons: list[Any], frame: Size, image: Size) -> dict[str, Any]:
     sides = np.array(image[::-1])
     scaled, length = [], 0.0
     for polygon in polygons:

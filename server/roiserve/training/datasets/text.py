@@ -1,4 +1,4 @@
-"""Text and numbers in annotation files."""
+"""Text and numbers in annotation files, and what becomes of a file that cannot be read."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 from roiserve.core.errors import DataError
 from roiserve.system.parsers import MAX_TEXT_BYTES, read_small
 
-UNREADABLE = (
+READ_ERRORS = (
     OSError,
     ValueError,
     TypeError,
@@ -44,32 +44,32 @@ def number(value: object) -> float:
         return math.nan
 
 
-def cause_of(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"an entry has no {error}"
     return str(error.strerror if isinstance(error, OSError) else error)[:300]
 
 
 @contextmanager
-def essential(path: Path) -> Iterator[None]:
+def fail_if_unreadable(path: Path) -> Iterator[None]:
     """For reading a file that names the classes or the splits. Without it, all would be misread."""
     try:
         yield
-    except UNREADABLE as error:
-        raise DataError(f"cannot read {path}: {cause_of(error)}") from error
+    except READ_ERRORS as error:
+        raise DataError(f"cannot read {path}: {_cause(error)}") from error
 
 
-class Faults(list[str]):
+class Warnings(list[str]):
     """What was left out or changed while a folder was read."""
 
     unreadable: str | None = None
     """The first file that was left out whole, and why."""
 
     @contextmanager
-    def leaving_out(self, path: Path) -> Iterator[None]:
+    def skip_if_unreadable(self, path: Path) -> Iterator[None]:
         """For reading one file of labels. If that fails, it is noted, and the run goes on."""
         try:
             yield
-        except UNREADABLE as error:
-            self.append(f"{path}: left out, since it cannot be read: {cause_of(error)}")
-            self.unreadable = self.unreadable or f"cannot read {path}: {cause_of(error)}"
+        except READ_ERRORS as error:
+            self.append(f"{path}: left out, since it cannot be read: {_cause(error)}")
+            self.unreadable = self.unreadable or f"cannot read {path}: {_cause(error)}"

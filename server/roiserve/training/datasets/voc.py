@@ -6,25 +6,25 @@ from xml.etree import ElementTree
 
 from roiserve.core.images import Size
 from roiserve.system.parsers import MAX_TEXT_BYTES, parse_xml, read_small
-from roiserve.training.datasets.annotations import LABEL_STUDIO, Annotation, Mark
-from roiserve.training.datasets.file_index import Tree
-from roiserve.training.datasets.text import Faults, mentions, number
+from roiserve.training.datasets.annotations import LABEL_STUDIO, AnnotatedObject, Annotation
+from roiserve.training.datasets.file_index import FileTree
+from roiserve.training.datasets.text import Warnings, mentions, number
 
 
-def read_voc(tree: Tree, faults: Faults) -> list[Annotation]:
+def read_voc(tree: FileTree, warnings: Warnings) -> list[Annotation]:
     annotations = []
     for path in tree.with_suffix(".xml"):
-        with faults.leaving_out(path):
+        with warnings.skip_if_unreadable(path):
             if annotation := _read(path):
                 annotations.append(annotation)
 
     # VOC counts pixels from 1, and includes the last. CVAT and Label Studio measure from 0.
-    corners = (x for one in annotations for mark in one.marks for x in mark.box if math.isfinite(x))
-    if all(corner >= 1 and corner.is_integer() for corner in corners):
-        for one in annotations:
-            one.marks = [
-                m._replace(box=(m.box[0] - 1, m.box[1] - 1, *m.box[2:])) for m in one.marks
-            ]
+    boxes = (obj.box for annotation in annotations for obj in annotation.objects)
+    if all(x >= 1 and x.is_integer() for box in boxes for x in box if math.isfinite(x)):
+        for annotation in annotations:
+            for index, obj in enumerate(annotation.objects):
+                x1, y1, x2, y2 = obj.box
+                annotation.objects[index] = obj._replace(box=(x1 - 1, y1 - 1, x2, y2))
     return annotations
 
 
@@ -42,13 +42,13 @@ def _read(path: Path) -> Annotation | None:
         # Files get renamed in pairs, which leaves `filename` stale.
         path.with_suffix("").as_posix(),
         frame,
-        other_name=_text(root, "filename"),
-        marks=[_mark(item) for item in root.findall("object")],
+        fallback_name=_text(root, "filename"),
+        objects=[_parse_object(item) for item in root.findall("object")],
         has_upright_boxes=_text(root, "owner/name") == LABEL_STUDIO,
     )
 
 
-def _mark(item: ElementTree.Element) -> Mark:
+def _parse_object(item: ElementTree.Element) -> AnnotatedObject:
     if item.find("robndbox") is None:
         box = [_number(item, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
         degrees = number(item.findtext("attributes/attribute[name='rotation']/value") or 0)
@@ -58,7 +58,7 @@ def _mark(item: ElementTree.Element) -> Mark:
         box = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
         degrees = math.degrees(angle)
     is_difficult = _text(item, "difficult").lower() in ("1", "true")
-    return Mark(_text(item, "name"), box, difficult=is_difficult, degrees=degrees)
+    return AnnotatedObject(_text(item, "name"), box, difficult=is_difficult, degrees=degrees)
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:

@@ -1,4 +1,4 @@
-"""YOLO: a text file a photo, with a line a box, in shares of the photo's sides."""
+"""YOLO: a text file for each image, with a line for each box, in shares of the image's sides."""
 
 import math
 import re
@@ -10,9 +10,9 @@ import yaml
 
 from roiserve.core.images import Size
 from roiserve.system.parsers import MAX_SETTINGS_BYTES, parse_json, parse_yaml, read_small
-from roiserve.training.datasets.annotations import Annotation, Mark
-from roiserve.training.datasets.file_index import IMAGE_FOLDERS, Tree
-from roiserve.training.datasets.text import Faults, essential, number, read_lines
+from roiserve.training.datasets.annotations import AnnotatedObject, Annotation
+from roiserve.training.datasets.file_index import IMAGE_FOLDERS, FileTree
+from roiserve.training.datasets.text import Warnings, fail_if_unreadable, number, read_lines
 
 _NAMES_KEY = re.compile(rb"""\bnames["']?\s*:""")
 _MAX_QUAD_POINTS = 2  # an oriented box has four corners, and so two points after four numbers
@@ -24,55 +24,58 @@ class _Classes(NamedTuple):
     has_keypoints: bool = False
 
 
-def read_yolo(tree: Tree, faults: Faults) -> list[Annotation]:
+def read_yolo(tree: FileTree, warnings: Warnings) -> list[Annotation]:
     texts = {path.with_suffix(""): path for path in tree.with_suffix(".txt")}
-    files = {image: _labels_of(image, texts) for image in tree.images}
+    files = {image: _label_file(image, texts) for image in tree.images}
     paired = set(filter(None, files.values()))
     if not paired:
         return []
     classes_below = _classes_by_folder(tree)
     if not classes_below:
-        faults.append(f"{tree.root} has no data.yaml, classes.txt or .names: classes keep numbers")
+        warnings.append(
+            f"{tree.root} has no data.yaml, classes.txt or .names: classes keep numbers"
+        )
     folders = {path.parent for path in paired} - {tree.root}
     for path in texts.values():
         if path.parent in folders and path not in paired and path.name.lower() != "classes.txt":
-            faults.append(f"{path}: left out, since there is no photo of that name")
+            warnings.append(f"{path}: left out, since there is no photo of that name")
 
     annotations = []
     labelled_folders = {image.parent for image, file in files.items() if file}
     for image, file in files.items():
         if file:
-            with faults.leaving_out(file):
+            with warnings.skip_if_unreadable(file):
                 # Each folder may number its classes its own way.
                 nearest = next(filter(None, map(classes_below.get, file.parents)), None)
-                marks = _marks(file, nearest, faults)
+                objects = _parse_objects(file, nearest, warnings)
                 annotations.append(
-                    Annotation(file, image.name, Size(1, 1), image=image, marks=marks)
+                    Annotation(file, image.name, Size(1, 1), image=image, objects=objects)
                 )
         elif image.parent in labelled_folders:  # by this layout's custom, it has no objects
             annotations.append(Annotation(image, image.name, Size(1, 1), image=image))
-    _settle_long_lines(annotations, faults)
+    _resolve_pose_lines(annotations, warnings)
     return annotations
 
 
-def _settle_long_lines(annotations: list[Annotation], faults: Faults) -> None:
+def _resolve_pose_lines(annotations: list[Annotation], warnings: Warnings) -> None:
     """With no `kpt_shape`, a long line is a polygon, or a box and its keypoints. Decides which."""
-    lines = [mark.segmentation[0] for one in annotations for mark in one.marks if mark.segmentation]
+    objects = (obj for annotation in annotations for obj in annotation.objects)
+    lines = [obj.segmentation[0] for obj in objects if obj.segmentation]
     if any(map(_is_surely_a_pose, lines)):
-        for one in annotations:
-            one.marks = list(map(_as_pose_if_flagged, one.marks))
+        for annotation in annotations:
+            annotation.objects = list(map(_as_pose_if_flagged, annotation.objects))
     elif len(set(map(len, lines))) == 1 and all(map(_could_be_a_pose, lines)):
-        source = next(x.source for x in annotations if any(mark.segmentation for mark in x.marks))
-        faults.append(
+        source = next(x.source for x in annotations if any(obj.segmentation for obj in x.objects))
+        warnings.append(
             f"{source}: its lines are read as polygons, but each could be a box with keypoints. If "
             f"so, put kpt_shape in a data.yaml."
         )
 
 
-def _as_pose_if_flagged(mark: Mark) -> Mark:
-    if mark.segmentation and _has_visibility_flags(values := mark.segmentation[0]):
-        return Mark(mark.label, _corners(values[:4]))
-    return mark
+def _as_pose_if_flagged(obj: AnnotatedObject) -> AnnotatedObject:
+    if obj.segmentation and _has_visibility_flags(values := obj.segmentation[0]):
+        return AnnotatedObject(obj.label, _corners(values[:4]))
+    return obj
 
 
 def _has_visibility_flags(values: list[float]) -> bool:
@@ -94,7 +97,7 @@ def _could_be_a_pose(values: list[float]) -> bool:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Every value is text, so that a class named `no` is not False. Empty if it is not YOLO's."""
-    with essential(path):
+    with fail_if_unreadable(path):
         with path.open("rb") as file:
             if not _NAMES_KEY.search(file.read(MAX_SETTINGS_BYTES).replace(b"\0", b"")):
                 return {}
@@ -102,15 +105,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return document if isinstance(document, dict) and "names" in document else {}
 
 
-def _labels_of(image: Path, texts: Mapping[Path, Path]) -> Path | None:
-    """Under `labels` in the place of `images`, or beside the photo."""
+def _label_file(image: Path, texts: Mapping[Path, Path]) -> Path | None:
+    """Under `labels` in the place of `images`, or beside the image."""
     parts = list(image.with_suffix("").parts)
     for index in [index for index, part in enumerate(parts[:-1]) if part in IMAGE_FOLDERS][-1:]:
         parts[index] = IMAGE_FOLDERS[parts[index]]
     return texts.get(Path(*parts)) or texts.get(image.with_suffix(""))
 
 
-def _classes_by_folder(tree: Tree) -> dict[Path, _Classes]:
+def _classes_by_folder(tree: FileTree) -> dict[Path, _Classes]:
     """For each folder, the most trusted file of class names anywhere below it."""
     by_folder: dict[Path, _Classes] = {}
     for classes in _class_files(tree):
@@ -119,14 +122,14 @@ def _classes_by_folder(tree: Tree) -> dict[Path, _Classes]:
     return by_folder
 
 
-def _class_files(tree: Tree) -> Iterator[_Classes]:
+def _class_files(tree: FileTree) -> Iterator[_Classes]:
     """Files that give each class's number come before those that only have an order."""
     yamls = tree.with_suffix(".yaml", ".yml")
     for path in sorted(yamls, key=lambda path: (len(path.parts), path.stem != "data")):
         settings = read_yaml(path)
         if isinstance(names := settings.get("names"), list | dict):
             pairs = enumerate(names) if isinstance(names, list) else names.items()
-            with essential(path):
+            with fail_if_unreadable(path):
                 numbered = {int(key): _name(name) for key, name in pairs if str(key).isdecimal()}
             yield _Classes(path, numbered, "kpt_shape" in settings)
     for path in tree.with_suffix(".json"):
@@ -134,16 +137,16 @@ def _class_files(tree: Tree) -> Iterator[_Classes]:
             yield _Classes(path, numbered)
     for path in tree.with_suffix(".names", ".labels", ".txt"):
         if path.suffix.lower() != ".txt" or path.name.lower() == "classes.txt":
-            with essential(path):
+            with fail_if_unreadable(path):
                 lines = read_lines(path)
             yield _Classes(path, dict(enumerate(lines)))
 
 
 def _label_studio_classes(path: Path) -> dict[int, str]:
-    with essential(path):
+    with fail_if_unreadable(path):
         notes = parse_json(read_small(path))
         categories = notes.get("categories", ()) if isinstance(notes, dict) else ()
-        return {int(one["id"]): _name(one["name"]) for one in categories}
+        return {int(category["id"]): _name(category["name"]) for category in categories}
 
 
 def _name(value: object) -> str:
@@ -152,20 +155,22 @@ def _name(value: object) -> str:
     return value
 
 
-def _marks(path: Path, classes: _Classes | None, faults: Faults) -> list[Mark]:
-    marks, causes = [], []
+def _parse_objects(
+    path: Path, classes: _Classes | None, warnings: Warnings
+) -> list[AnnotatedObject]:
+    objects, causes = [], []
     for line in read_lines(path, MAX_SETTINGS_BYTES):
         try:
-            marks.append(_mark(line, classes))
+            objects.append(_parse_object(line, classes))
         except ValueError as error:
             causes.append(f"the line {line[:60]!r} is left out, since {error}")
-    if causes and not marks:  # or its image would be taken to have no objects
+    if causes and not objects:  # or its image would be taken to have no objects
         raise ValueError(f"no line is a box; {causes[0]}")
-    faults += (f"{path}: {cause}" for cause in causes)
-    return marks
+    warnings += (f"{path}: {cause}" for cause in causes)
+    return objects
 
 
-def _mark(line: str, classes: _Classes | None) -> Mark:
+def _parse_object(line: str, classes: _Classes | None) -> AnnotatedObject:
     class_id, *values = map(number, line.split())
     if any(map(math.isnan, (class_id, *values))):
         raise ValueError("it is not numbers with spaces between")
@@ -174,7 +179,7 @@ def _mark(line: str, classes: _Classes | None) -> Mark:
     name = classes.names[int(class_id)] if classes else f"{class_id:g}"
     values = values[:4] if classes and classes.has_keypoints else values
     box = _corners(values[:4] if _is_surely_a_pose(values) else values)
-    return Mark(name, box, segmentation=[values] if len(values) > 5 else None)
+    return AnnotatedObject(name, box, segmentation=[values] if len(values) > 5 else None)
 
 
 def _corners(values: list[float]) -> list[float]:
