@@ -29,7 +29,7 @@ _LARGE, _WIDE = (4000, 3000), (65_000, 1000)
 
 
 @cache
-def picture(width: int, height: int) -> bytes:
+def blocky_jpeg(width: int, height: int) -> bytes:
     """A JPEG of coloured blocks, which stays small at any size."""
     blocks = np.random.default_rng(0).integers(0, 255, (8, 24, 3), np.uint8)
     whole = Image.fromarray(blocks).resize((width, height), Image.Resampling.NEAREST)
@@ -72,8 +72,8 @@ def _spaced_json() -> bytes:
 def build_large_inputs() -> None:
     """So that making them takes no core from a server that is being timed."""
     _spaced_json()
-    picture(*_LARGE)
-    picture(*_WIDE)
+    blocky_jpeg(*_LARGE)
+    blocky_jpeg(*_WIDE)
 
 
 async def base64_with_spaces(server: Server) -> str:
@@ -142,13 +142,13 @@ async def unread_replies(server: Server) -> str:
 
 
 async def long_tiled_calls(server: Server) -> str:
-    image = await asyncio.to_thread(picture, *_LARGE)
+    image = await asyncio.to_thread(blocky_jpeg, *_LARGE)
     return await _calls(server, image, 4, tile=128, timeout=_HOLD_SECONDS)
 
 
 async def wide_masks(server: Server) -> str:
     """It needs a model named masks. Its callers leave after two seconds."""
-    image = await asyncio.to_thread(picture, *_WIDE)
+    image = await asyncio.to_thread(blocky_jpeg, *_WIDE)
     outcome = await _calls(server, image, 2, model="masks", min_score=0.05, timeout=2)
     await asyncio.sleep(_HOLD_SECONDS / 2)  # for any work that outlives them
     return outcome

@@ -20,29 +20,29 @@ from roiserve.training.voc_eval import average_precisions
 from testing.rounding_engine import RoundingEngine
 
 
-def with_unit_std(model: Model) -> Model:
+def use_unit_std(model: Model) -> Model:
     """The same function, on pixels that are not divided by their deviation, as in Caffe."""
     preprocessing = model.spec.preprocessing
-    stem = next(one for one in model.detector.modules() if isinstance(one, nn.Conv2d))
+    stem = next(layer for layer in model.detector.modules() if isinstance(layer, nn.Conv2d))
     stem.weight.data /= torch.tensor(preprocessing.std)[:, None, None]
     preprocessing = preprocessing.model_copy(update={"std": (1.0, 1.0, 1.0)})
     return replace(model, spec=model.spec.model_copy(update={"preprocessing": preprocessing}))
 
 
 def main(model: str, data: Path, count: int = 1000, unit_std: bool = False) -> None:
-    """On the first `count` test photos. --unit-std adds a row for the model with a `std` of 1."""
+    """On the first `count` test images. --unit-std adds a row for the model with a `std` of 1."""
     keep_freed_memory()
-    photos = read_dataset(data).test[:count]
+    images = read_dataset(data).test[:count]
     engines = {
         "fp32": CpuEngine(load_model(model), Plan()),
         "fp16": RoundingEngine(load_model(model)),
     }
     if unit_std:
-        engines["fp16, with a `std` of 1"] = RoundingEngine(with_unit_std(load_model(model)))
-    print(f"| {model}, {len(photos)} photos | mAP | Largest activation |\n| --- | ---: | ---: |")
+        engines["fp16, with a `std` of 1"] = RoundingEngine(use_unit_std(load_model(model)))
+    print(f"| {model}, {len(images)} images | mAP | Largest activation |\n| --- | ---: | ---: |")
     for name, engine in engines.items():
-        answers = (engine.run([photo.decode(engine.sizing)]).instances[0] for photo in photos)
-        accuracy = mean(average_precisions(photos, answers).values())
+        answers = (engine.run([image.decode(engine.sizing)]).instances[0] for image in images)
+        accuracy = mean(average_precisions(images, answers).values())
         largest = f"{engine.largest_activation:.0f}" if isinstance(engine, RoundingEngine) else ""
         print(f"| {name} | {accuracy:.2f} | {largest} |", flush=True)
 

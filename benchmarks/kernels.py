@@ -7,9 +7,9 @@ import onnxruntime
 import torch
 import typer
 
-from benchmarks.cases import Case, made_on, with_twins, without_twins
 from benchmarks.onnx_cases import PROVIDERS, in_onnx_runtime
-from benchmarks.timing import copy_bandwidth, describe, median_milliseconds
+from benchmarks.operator_cases import Case, build_on_device, other_cases, torchvision_cases
+from benchmarks.timing import copy_bandwidth, describe_machine, median_milliseconds
 from roiserve.engines.hardware import choose_device
 from roiserve.system.allocator import keep_freed_memory
 
@@ -19,7 +19,7 @@ def report(peer: str, cases: Iterator[Case], device: torch.device, rounds: int, 
     print(f"\n| Operator | {peer} | Ours | Ratio | Channels last | Ratio | Floor |")
     print("| --- |" + " ---: |" * 6)
     ratios = []
-    for case in made_on(device, cases):
+    for case in build_on_device(device, cases):
         if only not in case.name:
             continue
         theirs, *ours = median_milliseconds([run for run in case[2:] if run], device, rounds)
@@ -38,9 +38,9 @@ def main(device: str = "cpu", rounds: int = 11, only: str = "", keep_memory: boo
         keep_freed_memory()
     torch.manual_seed(0)
     where = choose_device(device)
-    print(f"{describe(where)}, onnxruntime {onnxruntime.__version__}")
-    report("torchvision", with_twins(), where, rounds, only)
-    report("Nearest", without_twins(), where, rounds, only)
+    print(f"{describe_machine(where)}, onnxruntime {onnxruntime.__version__}")
+    report("torchvision", torchvision_cases(), where, rounds, only)
+    report("Nearest", other_cases(), where, rounds, only)
     if PROVIDERS[where.type] in onnxruntime.get_available_providers():
         report("Built in", in_onnx_runtime(where), where, rounds, only)
     else:

@@ -1,6 +1,6 @@
-"""A served Mask R-CNN R50-FPN beside torchvision's: python -m benchmarks.masks PHOTOS
+"""A served Mask R-CNN R50-FPN beside torchvision's: python -m benchmarks.masks IMAGES
 
-Its heads are seeded, so every photo has 100 masks, which is the most work that it can give.
+Its heads are seeded, so every image has 100 masks, which is the most work that it can give.
 """
 
 import io
@@ -29,53 +29,55 @@ _LOWEST_SCORE, _CALLERS = 0.05, 4
 
 
 @torch.inference_mode()
-def _run_torchvision(model: Any, photos: Sequence[bytes]) -> int:
+def _run_torchvision(model: Any, images: Sequence[bytes]) -> int:
     """It stops at masks of bools, and so is spared their encoding."""
     count = 0
-    for photo in photos:
-        (result,) = model([to_tensor(Image.open(io.BytesIO(photo)).convert("RGB"))])
+    for image in images:
+        (result,) = model([to_tensor(Image.open(io.BytesIO(image)).convert("RGB"))])
         count += len(result["masks"] >= 0.5)
     return count
 
 
-def _run_ours(client: Client, photos: Sequence[bytes], **options: Any) -> int:
+def _run_ours(client: Client, images: Sequence[bytes], **options: Any) -> int:
     with ThreadPoolExecutor(_CALLERS) as callers:
-        results = callers.map(partial(client.detect, min_score=_LOWEST_SCORE, **options), photos)
-        return sum(one.mask is not None for result in results for one in result.detections)
+        results = callers.map(partial(client.detect, min_score=_LOWEST_SCORE, **options), images)
+        return sum(
+            detection.mask is not None for result in results for detection in result.detections
+        )
 
 
 def _compare(
-    rows: dict[str, Callable[[Sequence[bytes]], int]], photos: list[bytes], rounds: int
+    rows: dict[str, Callable[[Sequence[bytes]], int]], images: list[bytes], rounds: int
 ) -> None:
-    masks = {name: run(photos) / len(photos) for name, run in rows.items()}  # this warms them up
+    masks = {name: run(images) / len(images) for name, run in rows.items()}  # this warms them up
     seconds: dict[str, list[float]] = {name: [] for name in rows}
     for name in list(rows) * rounds:
         started = time.perf_counter()
-        rows[name](photos)
+        rows[name](images)
         seconds[name].append(time.perf_counter() - started)
-    print("| | Masks per photo | Images per second | Over torchvision |")
+    print("| | Masks per image | Images per second | Over torchvision |")
     for name, times in seconds.items():
         ratio = median(a / b for a, b in zip(seconds["torchvision"], times, strict=True))
-        print(f"| {name} | {masks[name]:.0f} | {len(photos) / median(times):.3f} | {ratio:.2f} |")
+        print(f"| {name} | {masks[name]:.0f} | {len(images) / median(times):.3f} | {ratio:.2f} |")
 
 
-def _memory(server: Server, client: Client, photo: Path) -> None:
-    Image.open(photo).resize((4000, 3000)).save(file := io.BytesIO(), "JPEG")
+def _memory(server: Server, client: Client, image: Path) -> None:
+    Image.open(image).resize((4000, 3000)).save(file := io.BytesIO(), "JPEG")
     peaks = []
     for boxes_only in (True, True, False):
         server.forget_peak()
         result = client.detect(file.getvalue(), min_score=_LOWEST_SCORE, boxes_only=boxes_only)
         peaks.append(server.megabytes("VmHWM"))
-    lengths = [len(one.mask.counts) for one in result.detections if one.mask]
+    lengths = [len(detection.mask.counts) for detection in result.detections if detection.mask]
     print(
         f"{len(lengths)} masks on 12 megapixels, of {sum(lengths) / 1e6:.1f} MB in all, add "
         f"{peaks[2] - peaks[1]} MB to the peak of the same call with boxes_only."
     )
 
 
-def main(photos: Path, count: int = 4, rounds: int = 3) -> None:
+def main(images: Path, count: int = 4, rounds: int = 3) -> None:
     keep_freed_memory()
-    paths = find_images(photos)[:count]
+    paths = find_images(images)[:count]
     model = torchvision_model("maskrcnn_resnet50_fpn", 90)
     with tempfile.TemporaryDirectory() as folder:
         roiserve.import_torchvision(model, folder, [str(number) for number in range(90)])

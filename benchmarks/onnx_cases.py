@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 import roiserve_ort
-from benchmarks.cases import Case, Run, boxes_in_image, scene
+from benchmarks.operator_cases import Case, Run, boxes_in_image, scene
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
@@ -44,10 +44,12 @@ def one_node(
     session = onnxruntime.InferenceSession(model, options, [PROVIDERS[device.type]])
     if session.get_providers()[0] != PROVIDERS[device.type]:
         raise RuntimeError(f"ONNX Runtime cannot use {device}")
-    place, binding = (device.type, device.index or 0), session.io_binding()
+    ort_device, binding = (device.type, device.index or 0), session.io_binding()
     for key, array in arrays.items():
-        binding.bind_ortvalue_input(key, onnxruntime.OrtValue.ortvalue_from_numpy(array, *place))
-    binding.bind_output("out", *place)
+        binding.bind_ortvalue_input(
+            key, onnxruntime.OrtValue.ortvalue_from_numpy(array, *ort_device)
+        )
+    binding.bind_output("out", *ort_device)
     return partial(session.run_with_iobinding, binding)
 
 

@@ -80,17 +80,17 @@ async def _flood(
 
 
 @app.command()
-def flood(photos: Path, model: str = "rfcn-voc", seconds: float = 60, callers: int = 8) -> None:
+def flood(images: Path, model: str = "rfcn-voc", seconds: float = 60, callers: int = 8) -> None:
     """Ten times the capacity. The peak is measured before and after each flood."""
-    images = [photo.read_bytes() for photo in find_images(photos)[:100]]
+    jpegs = [image.read_bytes() for image in find_images(images)[:100]]
 
     async def measure(server: Server) -> None:
         print("| Deadline | Peak | Sent | Answered in time | Share | Memory by quarter, MB | |")
-        after = await _peak(server, images, callers, seconds / 2)
+        after = await _peak(server, jpegs, callers, seconds / 2)
         for deadline in (3, 10, 300):
             before = after
-            useful, statuses, memory = await _flood(server, images, 10 * before, seconds, deadline)
-            after = await _peak(server, images, callers, seconds / 2)
+            useful, statuses, memory = await _flood(server, jpegs, 10 * before, seconds, deadline)
+            after = await _peak(server, jpegs, callers, seconds / 2)
             peak = (before + after) / 2
             print(
                 f"| {deadline} s | {peak:.2f} | {10 * before:.1f} | {useful:.2f} "
@@ -120,7 +120,7 @@ def _burst(model: str, image: bytes, count: int) -> None:
 def pixels(model: str = "rfcn-voc", format: str = "PNG") -> None:
     """300 small files of 12 megapixels, at once. A PNG has to be decoded whole."""
     stripes = Image.linear_gradient("L").resize((4000, 3000)).convert("RGB")
-    _burst(model, _encoded(stripes, format), 300)
+    _burst(model, _encode(stripes, format), 300)
 
 
 @app.command()
@@ -131,7 +131,7 @@ def sizes(model: str = "rfcn-voc", count: int = 1000) -> None:
     drawn = random.sample(list(itertools.product(sides, sides)), count)
     with Server(model) as server, Client(server.address) as client:
         memory = [server.megabytes()]
-        files = (_encoded(scene.resize(size).convert("RGB"), "JPEG") for size in drawn)
+        files = (_encode(scene.resize(size).convert("RGB"), "JPEG") for size in drawn)
         for number, outcome in enumerate(client.detect_stream(files), 1):
             if isinstance(outcome, Error):
                 raise outcome
@@ -140,7 +140,7 @@ def sizes(model: str = "rfcn-voc", count: int = 1000) -> None:
     print(f"MB, from the start: {', '.join(map(str, memory))}")
 
 
-def _encoded(image: Image.Image, format: str) -> bytes:
+def _encode(image: Image.Image, format: str) -> bytes:
     image.save(file := io.BytesIO(), format)
     return file.getvalue()
 

@@ -1,6 +1,6 @@
 """Trains a torchvision Mask R-CNN on Penn-Fudan: python -m benchmarks.penn_fudan --help
 
-Penn-Fudan is by Wang, Shi, Song and Shen (2007). The last 50 of its 170 photos are held out.
+Penn-Fudan is by Wang, Shi, Song and Shen (2007). The last 50 of its 170 images are held out.
 """
 
 import json
@@ -27,7 +27,7 @@ from roiserve.store.hub import DETR_RESNET_50
 from roiserve.system.allocator import keep_freed_memory
 
 WEIGHTS_FILE, DATA_FOLDER = "mask_rcnn.pth", "data"
-_TEST_PHOTOS = 50
+_TEST_IMAGES = 50
 _LEARNING_RATE, _WARM_UP_STEPS = 3e-4, 50
 
 
@@ -52,22 +52,22 @@ def mask_rcnn() -> MaskRCNN:
     )
 
 
-def _masks_of(photo: Path) -> NDArray[np.bool_]:
+def _masks_of(image: Path) -> NDArray[np.bool_]:
     """[people, height, width]"""
-    numbers = np.array(Image.open(photo.parents[1] / "PedMasks" / f"{photo.stem}_mask.png"))
+    numbers = np.array(Image.open(image.parents[1] / "PedMasks" / f"{image.stem}_mask.png"))
     masks: NDArray[np.bool_] = numbers == np.unique(numbers)[1:, None, None]
     return masks
 
 
-def _write_as_coco(photos: list[Path], folder: Path) -> None:
+def _write_as_coco(paths: list[Path], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
-    for image_id, photo in enumerate(photos, 1):
-        shutil.copyfile(photo, folder / photo.name)
-        masks = _masks_of(photo)
+    for image_id, path in enumerate(paths, 1):
+        shutil.copyfile(path, folder / path.name)
+        masks = _masks_of(path)
         _, height, width = masks.shape
-        images.append({"id": image_id, "file_name": photo.name, "height": height, "width": width})
+        images.append({"id": image_id, "file_name": path.name, "height": height, "width": width})
         for mask in masks:
             rle = coco_masks.encode(np.asfortranarray(mask))
             annotations.append(
@@ -86,9 +86,9 @@ def _write_as_coco(photos: list[Path], folder: Path) -> None:
     (folder / "annotations.json").write_text(json.dumps(document))
 
 
-def _example(photo: Path) -> tuple[Tensor, dict[str, Tensor]]:
-    """A photo and its targets, mirrored half of the time."""
-    pixels, masks = to_tensor(Image.open(photo).convert("RGB")), torch.from_numpy(_masks_of(photo))
+def _example(image: Path) -> tuple[Tensor, dict[str, Tensor]]:
+    """An image and its targets, mirrored half of the time."""
+    pixels, masks = to_tensor(Image.open(image).convert("RGB")), torch.from_numpy(_masks_of(image))
     if torch.rand(()) < 0.5:
         pixels, masks = pixels.flip(-1), masks.flip(-1)
     boxes = masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1])  # past the last pixel
@@ -103,10 +103,10 @@ def _share_of_rate(steps: int, step: int) -> float:
 def main(penn_fudan: Path, out: Path, epochs: int = 8) -> None:
     """Writes the weights, and the data as COCO, to OUT. Run it again to resume."""
     keep_freed_memory()
-    photos = sorted(penn_fudan.glob("PNGImages/*.png"))
-    training = photos[:-_TEST_PHOTOS]
+    images = sorted(penn_fudan.glob("PNGImages/*.png"))
+    training = images[:-_TEST_IMAGES]
     _write_as_coco(training, out / DATA_FOLDER / "train")
-    _write_as_coco(photos[-_TEST_PHOTOS:], out / DATA_FOLDER / "test")
+    _write_as_coco(images[-_TEST_IMAGES:], out / DATA_FOLDER / "test")
 
     torch.manual_seed(0)
     model = mask_rcnn().train()

@@ -42,8 +42,10 @@ class Server:
         """The sum of the matching series."""
         with build_opener(ProxyHandler({})).open(self._metrics_url) as response:
             families = text_string_to_metric_families(response.read().decode())
-        samples = (one for family in families for one in family.samples if one.name == name)
-        return sum(one.value for one in samples if labels.items() <= one.labels.items())
+        samples = (
+            sample for family in families for sample in family.samples if sample.name == name
+        )
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def megabytes(self, field: str = "VmRSS") -> int:
         """Resident now. VmHWM is the most since `forget_peak`."""

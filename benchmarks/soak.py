@@ -1,6 +1,6 @@
 """Good and bad images, stalls, reloads, pauses, kills and a restart, with every answer checked.
 
-python -m benchmarks.soak PHOTOS
+python -m benchmarks.soak IMAGES
 """
 
 import asyncio
@@ -37,14 +37,14 @@ _LARGE = bytes(8 << 20)
 
 
 class Soak:
-    def __init__(self, versions: list[Path], live: Path, photos: list[bytes]) -> None:
-        self._versions, self._live, self._good = versions, live, photos
-        self._bad = [b"", b"not an image", *(photo[: len(photo) // 2] for photo in photos[:2])]
-        self._thresholds = [open_folder(str(one)).spec.thresholds for one in versions]
+    def __init__(self, versions: list[Path], live: Path, images: list[bytes]) -> None:
+        self._versions, self._live, self._good = versions, live, images
+        self._bad = [b"", b"not an image", *(image[: len(image) // 2] for image in images[:2])]
+        self._thresholds = [open_folder(str(version)).spec.thresholds for version in versions]
         self._alone: dict[tuple[str, bytes], Result] = {}
         self._version_of: dict[str, int] = {}
         self._random = Random(0)
-        self.counts, self.faults, self.memory = Counter[str](), list[str](), list[int]()
+        self.counts, self.failures, self.memory = Counter[str](), list[str](), list[int]()
         live.symlink_to(versions[0])
         self._directory = live.with_name("models")
         self._directory.mkdir()
@@ -75,9 +75,9 @@ class Soak:
         for index, version in enumerate(self._versions):
             if index:
                 await self._reload(version, "loaded")
-            for photo in self._good:
-                result = await self._client.detect(photo, min_score=_MIN_SCORE)
-                self._alone[result.model_digest, photo] = result
+            for image in self._good:
+                result = await self._client.detect(image, min_score=_MIN_SCORE)
+                self._alone[result.model_digest, image] = result
                 self._version_of[result.model_digest] = index
 
     async def _reload(self, target: Path, outcome: str) -> None:
@@ -135,8 +135,8 @@ class Soak:
             while len(await self._client.list_models()) != 1 + is_coming:
                 await asyncio.sleep(0.2)
         if is_coming:
-            photo = self._random.choice(self._good)
-            self._check([photo], [await self._client.detect(photo, "guest", _MIN_SCORE)])
+            image = self._random.choice(self._good)
+            self._check([image], [await self._client.detect(image, "guest", _MIN_SCORE)])
         self.counts["models added" if is_coming else "models removed"] += 1
 
     async def _kill_a_front_end(self) -> None:
@@ -165,7 +165,7 @@ class Soak:
             try:
                 await asyncio.wait_for(kind(), _ANSWER_SECONDS)
             except (Error, TimeoutError) as error:
-                self.faults.append(f"{kind.__name__} got no answer: {error!r}")
+                self.failures.append(f"{kind.__name__} got no answer: {error!r}")
             self.counts[f"{kind.__name__.strip('_')} calls"] += 1
 
     def _images(self, most: int) -> list[bytes]:
@@ -215,7 +215,7 @@ class Soak:
         ):
             with suppress(Error):
                 await client.detect(_LARGE, timeout=1)
-                self.faults.append("half a message was answered")
+                self.failures.append("half a message was answered")
 
     async def _batch(self) -> None:
         images = self._images(6)
@@ -224,7 +224,7 @@ class Soak:
     async def _stream(self) -> None:
         images = self._images(24)
         answers = self._client.detect_stream(images, min_score=_MIN_SCORE)
-        self._check(images, [one async for one in answers])
+        self._check(images, [answer async for answer in answers])
 
     async def _cancelled(self) -> None:
         kind = self._random.choice([self._single, self._http, self._batch, self._stream])
@@ -250,8 +250,8 @@ class Soak:
         alone = self._alone[result.model_digest, image]
         limits = self._thresholds[self._version_of[result.model_digest]]
         lone, ours = (
-            Predictions(one.detections, limits.min_score, limits.max_boxes)
-            for one in (alone, result)
+            Predictions(answer.detections, limits.min_score, limits.max_boxes)
+            for answer in (alone, result)
         )
         kinds = Counter(outcome.status for outcome in compare_predictions(lone, ours, EXACT))
         self.counts["boxes compared"] += kinds[MatchStatus.MATCHED]
@@ -259,12 +259,12 @@ class Soak:
         has_size = (result.width, result.height) == (alone.width, alone.height)
         return has_size and not any(kinds[kind] for kind in MISMATCHES)
 
-    def _require(self, holds: bool, fault: str) -> None:
+    def _require(self, holds: bool, failure: str) -> None:
         if not holds:
-            self.faults.append(fault)
+            self.failures.append(failure)
 
 
-def shrunk_copy(model: str, folder: Path, short_side: int) -> Path:
+def copy_at_smaller_size(model: str, folder: Path, short_side: int) -> Path:
     shutil.copytree(open_folder(model).path, folder)
     spec = json.loads((folder / SPEC_FILE).read_text())
     spec["preprocessing"] |= {"short_side": short_side, "long_side": short_side * 4 // 3}
@@ -274,7 +274,7 @@ def shrunk_copy(model: str, folder: Path, short_side: int) -> Path:
 
 
 def main(
-    photos: Path,
+    images: Path,
     minutes: float = 20,
     first: str = "rfcn-voc",
     second: str = "faster-rcnn-voc",
@@ -287,10 +287,12 @@ def main(
     """
     with tempfile.TemporaryDirectory() as name:
         root, pairs = Path(name), {"first": first, "second": second}.items()
-        versions = [shrunk_copy(model, root / key, short_side) for key, model in pairs]
+        versions = [copy_at_smaller_size(model, root / key, short_side) for key, model in pairs]
         for weights in shutil.copytree(versions[0], root / "broken").glob("*.safetensors"):
             weights.write_bytes(weights.read_bytes()[:100_000])
-        soak = Soak(versions, root / "live", [one.read_bytes() for one in find_images(photos)[:40]])
+        soak = Soak(
+            versions, root / "live", [path.read_bytes() for path in find_images(images)[:40]]
+        )
         try:
             asyncio.run(soak.run(60 * minutes, callers))
         finally:
@@ -298,8 +300,8 @@ def main(
     for what, count in sorted(soak.counts.items()):
         print(f"{what:16} {count:,}")
     print(f"MB after each reload: {', '.join(map(str, soak.memory))}")
-    print(*soak.faults[:20], f"{len(soak.faults)} faults", sep="\n")
-    raise typer.Exit(bool(soak.faults))
+    print(*soak.failures[:20], f"{len(soak.failures)} faults", sep="\n")
+    raise typer.Exit(bool(soak.failures))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Each stage's time and share of the CPU's peak: python -m benchmarks.stages MODEL PHOTO"""
+"""Each stage's time and share of the CPU's peak: python -m benchmarks.stages MODEL IMAGE"""
 
 import time
 from collections import Counter
@@ -10,7 +10,7 @@ import torch
 import typer
 from torch import Tensor, nn
 
-from benchmarks.timing import describe
+from benchmarks.timing import describe_machine
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoder import decode_file
@@ -23,7 +23,7 @@ from roiserve.store.folder import load_model
 from roiserve.system.allocator import keep_freed_memory
 
 
-def _products_by_stage(model: str, photo: Path) -> Counter[str]:
+def _products_by_stage(model: str, image: Path) -> Counter[str]:
     """The multiplications in the plain model's convolutions and fully connected layers."""
 
     def count(stage: str, layer: nn.Conv2d | nn.Linear, _: object, output: Tensor) -> None:
@@ -34,7 +34,7 @@ def _products_by_stage(model: str, photo: Path) -> Counter[str]:
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.register_forward_hook(partial(count, name.partition(".")[0]))
     settings = loaded.spec.preprocessing
-    images = [decode_file(photo, settings.sizing)]
+    images = [decode_file(image, settings.sizing)]
     loaded.detector(Collator(settings)(images, limit_rows=True))
     return products
 
@@ -58,15 +58,15 @@ def _peak_products_per_second(precision: str) -> float:
 
 
 @torch.no_grad()
-def main(model: str, photo: Path, precision: str = "int8", rounds: int = 9) -> None:
+def main(model: str, image: Path, precision: str = "int8", rounds: int = 9) -> None:
     """PRECISION is int8 or fp32. Winograd's method skips products, so a share may pass 100%."""
     keep_freed_memory()
-    products = _products_by_stage(model, photo)
+    products = _products_by_stage(model, image)
     engine = open_engine(model, "cpu", PlanOptions("torch", precision))
-    image = decode_file(photo, engine.sizing)
-    runs = [engine.run([image]).stage_seconds for _ in range(rounds)]
+    decoded = decode_file(image, engine.sizing)
+    runs = [engine.run([decoded]).stage_seconds for _ in range(rounds)]
     peak = _peak_products_per_second(precision)
-    print(f"{describe(engine.device)}; {image.canvas}; a peak of {peak / 1e9:.0f} GMAC/s")
+    print(f"{describe_machine(engine.device)}; {decoded.canvas}; a peak of {peak / 1e9:.0f} GMAC/s")
     print("| Stage | GMAC | ms | Share of the peak |")
     for stage in runs[0]:
         seconds = median(run[stage] for run in runs)

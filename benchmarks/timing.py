@@ -33,7 +33,7 @@ def copy_bandwidth(device: torch.device) -> float:
     return float(2 * source.nbytes / time)
 
 
-def describe(device: torch.device) -> str:
+def describe_machine(device: torch.device) -> str:
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     else:

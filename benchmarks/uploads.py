@@ -117,7 +117,7 @@ async def _unread_streams(count: int, server: _Target) -> list[str]:
 
 
 def _cases() -> dict[str, _Case]:
-    large, photo = _file(4000, 3000, "BMP"), _file(666, 500, "BMP")  # 36 MB and 1 MB
+    large, image = _file(4000, 3000, "BMP"), _file(666, 500, "BMP")  # 36 MB and 1 MB
     stalled, slow = Link(stall_after_bytes=len(large) - (1 << 20)), Link(bytes_per_second=1e5)
     cases: dict[str, _Case] = {}
     for protocol in ("gRPC", "HTTP"):
@@ -125,7 +125,7 @@ def _cases() -> dict[str, _Case]:
             for name, link in (("stalled", stalled), ("at once", Link())):
                 case = partial(_uploads, protocol, count, large, link)
                 cases[f"{count} of 36 MB, {name}, {protocol}"] = case
-        cases[f"200 of 1 MB, slow, {protocol}"] = partial(_uploads, protocol, 200, photo, slow)
+        cases[f"200 of 1 MB, slow, {protocol}"] = partial(_uploads, protocol, 200, image, slow)
     cases["100 of 36 MB, one connection"] = partial(_on_one_connection, 100, large)
     for count in (100, 300):
         cases[f"{count} unread streams"] = partial(_unread_streams, count)

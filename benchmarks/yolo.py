@@ -1,4 +1,4 @@
-"""YOLO beside OpenCV's dnn: python -m benchmarks.yolo PHOTOS CFG..."""
+"""YOLO beside OpenCV's dnn: python -m benchmarks.yolo IMAGES CFG..."""
 
 import tempfile
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import typer
 
-from benchmarks.timing import describe, median_milliseconds
+from benchmarks.timing import describe_machine, median_milliseconds
 from roiserve.convert.importers.darknet.importer import from_darknet
 from roiserve.engines.engine import Engine
 from roiserve.engines.factory import open_engine
@@ -22,8 +22,8 @@ from testing.darknet import write_weights
 _MIN_SCORE, _IOU, _CONSIDERED, _KEPT = 0.25, 0.45, 4096, 100
 
 
-def _by_opencv(net: cv2.dnn.Net, size: tuple[int, int], photo: bytes) -> object:
-    pixels = cv2.imdecode(np.frombuffer(photo, np.uint8), cv2.IMREAD_COLOR)
+def _by_opencv(net: cv2.dnn.Net, size: tuple[int, int], image: bytes) -> object:
+    pixels = cv2.imdecode(np.frombuffer(image, np.uint8), cv2.IMREAD_COLOR)
     assert pixels is not None
     net.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255, size, swapRB=True))
     rows = np.concatenate(net.forward(net.getUnconnectedOutLayersNames()))
@@ -36,11 +36,11 @@ def _by_opencv(net: cv2.dnn.Net, size: tuple[int, int], photo: bytes) -> object:
     return cv2.dnn.NMSBoxesBatched(boxes, scores, labels.tolist(), _MIN_SCORE, _IOU, top_k=_KEPT)
 
 
-def _by_us(engine: Engine, photo: bytes) -> object:
-    return engine.run([decode(photo, engine.sizing)])
+def _by_us(engine: Engine, image: bytes) -> object:
+    return engine.run([decode(image, engine.sizing)])
 
 
-def _race(cfg: Path, photos: list[bytes], folder: Path, rounds: int) -> None:
+def _compare_speed(cfg: Path, images: list[bytes], folder: Path, rounds: int) -> None:
     """From a JPEG's bytes to boxes. A `.cfg` with no `.weights` beside it gets seeded ones."""
     weights = cfg.with_suffix(".weights")
     weights = weights if weights.exists() else write_weights(cfg, folder / "seeded.weights")
@@ -56,24 +56,24 @@ def _race(cfg: Path, photos: list[bytes], folder: Path, rounds: int) -> None:
         partial(_by_opencv, net, (canvas.width, canvas.height)),
         *(partial(_by_us, engine) for engine in engines),
     ]
-    turns = [lambda one=one: list(map(one, photos)) for one in rivals]
+    turns = [lambda rival=rival: list(map(rival, images)) for rival in rivals]
     times = median_milliseconds(turns, torch.device("cpu"), rounds)
-    slow, *ours = (time / len(photos) for time in times)
+    slow, *ours = (time / len(images) for time in times)
     print(
         f"| {cfg.stem} at {canvas.width} | {slow:.1f} |",
         *(f"{t:.1f} | {slow / t:.2f} |" for t in ours),
     )
 
 
-def main(photos: Path, cfgs: list[Path], rounds: int = 11) -> None:
-    jpegs = [file.read_bytes() for file in sorted(photos.glob("*.jpg"))]
+def main(images: Path, cfgs: list[Path], rounds: int = 11) -> None:
+    jpegs = [file.read_bytes() for file in sorted(images.glob("*.jpg"))]
     keep_freed_memory()
     cv2.setNumThreads(torch.get_num_threads())
-    print(f"{describe(torch.device('cpu'))}, OpenCV {cv2.__version__}")
+    print(f"{describe_machine(torch.device('cpu'))}, OpenCV {cv2.__version__}")
     print("| | OpenCV, ms | PyTorch engine | Ratio | ONNX Runtime engine | Ratio |")
     for cfg in cfgs:
         with tempfile.TemporaryDirectory() as folder:
-            _race(cfg, jpegs, Path(folder), rounds)
+            _compare_speed(cfg, jpegs, Path(folder), rounds)
 
 
 typer.run(main)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torchvision.ops import batched_nms
 
 import roiserve_ops
-from benchmarks.cases import Run
 from benchmarks.onnx_cases import one_node
-from benchmarks.timing import describe, median_milliseconds
+from benchmarks.operator_cases import Run
+from benchmarks.timing import describe_machine, median_milliseconds
 from roiserve.system.allocator import keep_freed_memory
 
 _MIN_SCORE, _IOU, _CONSIDERED, _KEPT, _CLASSES = 0.25, 0.45, 4096, 100, 80
@@ -38,7 +38,7 @@ def _in_pytorch(grids: Sequence[Tensor], anchors: Tensor, side: int) -> Tensor:
     return kept
 
 
-def _race(side: int, mean_objectness: float, device: torch.device) -> None:
+def _compare_speed(side: int, mean_objectness: float, device: torch.device) -> None:
     """A prior that holds an object has one or two classes."""
     grids = [torch.randn(1, 3, 5 + _CLASSES, side // s, side // s) for s in (32, 16, 8)]
     for grid in grids:
@@ -65,7 +65,7 @@ def _race(side: int, mean_objectness: float, device: torch.device) -> None:
         inputs = [anchors, torch.ones(1, _CLASSES, dtype=torch.int64), *grids]
         rivals.append(one_node(device, "roiserve.select_from_grids", inputs, 4, **settings))
     # Twenty calls a turn, so that none finds the caches as another left them.
-    turns = [lambda one=one: [one() for _ in range(20)] for one in rivals]
+    turns = [lambda rival=rival: [rival() for _ in range(20)] for rival in rivals]
     slow, *fast = (time / 20 for time in median_milliseconds(turns, device, 51))
     print(f"| {side} | {objects} | {slow:.2f} |", *(f"{t:.3f} | {slow / t:.1f} |" for t in fast))
 
@@ -73,11 +73,11 @@ def _race(side: int, mean_objectness: float, device: torch.device) -> None:
 def main(device: str = "cpu") -> None:
     keep_freed_memory()
     torch.manual_seed(0)
-    print(describe(torch.device(device)))
+    print(describe_machine(torch.device(device)))
     print("| Side | Priors that pass | PyTorch, ms | Ours | Ratio | In ONNX Runtime | Ratio |")
     with torch.inference_mode():
         for side, mean_objectness in product((416, 608), (-9.5, -8)):
-            _race(side, mean_objectness, torch.device(device))
+            _compare_speed(side, mean_objectness, torch.device(device))
 
 
 typer.run(main)

@@ -1,1 +1,1 @@
-"""roiserve beside what a user would pick instead, on the same weights, photos and cores."""
+"""roiserve beside what a user would pick instead, on the same weights, images and cores."""

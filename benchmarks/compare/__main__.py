@@ -18,9 +18,9 @@ from torchvision.ops import box_iou
 
 import roiserve
 from benchmarks import penn_fudan
-from benchmarks.compare import models, peers
-from benchmarks.compare.contenders import NAMES, PEERS_PYTHON, Round, started
-from benchmarks.timing import describe
+from benchmarks.compare import competitors, models
+from benchmarks.compare.runners import NAMES, PEERS_PYTHON, Round, running_contender
+from benchmarks.timing import describe_machine
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.images import Size
 from roiserve.core.instances import Detection
@@ -40,56 +40,61 @@ app = typer.Typer(add_completion=False)
 
 
 def _prepare(
-    folder: Path, make: Callable[[], FasterRCNN], labels: Sequence[str], photos: Sequence[Path]
+    folder: Path, make: Callable[[], FasterRCNN], labels: Sequence[str], images: Sequence[Path]
 ) -> None:
-    """Writes the model in each contender's form. Both int8 forms are calibrated on `photos`."""
+    """Writes the model in each contender's form. Both int8 forms are calibrated on `images`."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / models.GRAPH).exists():
         torch.save(make(), folder / models.PICKLE)
-        models.export(folder, models.decoded(photos[0].read_bytes()))
+        models.export(folder, models.decode(images[0].read_bytes()))
     if not (folder / "ours").exists():
         roiserve.import_torchvision(make(), folder / "ours", labels)
-        calibrate_folder(folder / "ours", photos)
+        calibrate_folder(folder / "ours", images)
     if not (folder / models.INT8_GRAPH).exists():
-        command = [PEERS_PYTHON, "-m", models.__name__, folder, *photos]
+        command = [PEERS_PYTHON, "-m", models.__name__, folder, *images]
         subprocess.run(list(map(str, command)), check=True)
 
 
 def _detections(answer: Any, labels: Sequence[str]) -> list[Detection]:
     if isinstance(answer, Result):
-        return [Detection(one.label, one.score, one.box) for one in answer.detections]
+        return [
+            Detection(detection.label, detection.score, detection.box)
+            for detection in answer.detections
+        ]
     rows = zip(*(answer[name].tolist() for name in ("labels", "scores", "boxes")), strict=True)
     return [Detection(labels[label - 1], score, box) for label, score, box in rows]
 
 
 def _masks(answer: Any, size: Size) -> list[str]:
     if isinstance(answer, Result):
-        return [one.mask.counts for one in answer.detections if one.mask]
+        return [detection.mask.counts for detection in answer.detections if detection.mask]
     maps, boxes = (torch.from_numpy(answer[name]) for name in ("masks", "boxes"))
     pasted = paste_masks_in_image(maps, boxes, size) >= 0.5
-    return [coco_masks.encode(np.asfortranarray(one[0]))["counts"] for one in pasted]
+    return [coco_masks.encode(np.asfortranarray(mask[0]))["counts"] for mask in pasted]
 
 
-def _race(
-    folder: Path, photos: list[bytes], only: str, rounds: int, judge: _Judge, with_latency: bool
+def _compare_speed(
+    folder: Path, images: list[bytes], only: str, rounds: int, judge: _Judge, with_latency: bool
 ) -> None:
     """Prints a row for each contender. They take turns, so that a slow spell hits them alike."""
     kinds, busy, lone = only.split(","), dict[str, list[Round]](), dict[str, list[float]]()
     with ExitStack() as stack:
-        running = {x: stack.enter_context(started(x, folder, photos, _CALLERS)) for x in kinds}
+        running = {
+            x: stack.enter_context(running_contender(x, folder, images, _CALLERS)) for x in kinds
+        }
         for kind in kinds * rounds:
-            busy.setdefault(kind, []).append(running[kind].run(photos, _CALLERS))
+            busy.setdefault(kind, []).append(running[kind].run(images, _CALLERS))
             if with_latency:
-                lone.setdefault(kind, []).extend(running[kind].run(photos, 1).latencies)
+                lone.setdefault(kind, []).extend(running[kind].run(images, 1).latencies)
         megabytes = {kind: running[kind].peak_megabytes() for kind in kinds}
 
-    rates = {kind: [len(photos) / one.seconds for one in busy[kind]] for kind in kinds}
+    rates = {kind: [len(images) / run.seconds for run in busy[kind]] for kind in kinds}
     rivals = [kind for kind in kinds if not kind.startswith("roiserve")]
     best = max(rivals or kinds, key=lambda kind: median(rates[kind]))
     for kind in kinds:
         cells = [NAMES[kind], _spread(rates[kind]), _spread(np.divide(rates[kind], rates[best]))]
         if with_latency:
-            cells += [f"{1000 * one:.0f}" for one in np.percentile(lone[kind], (50, 90))]
+            cells += [f"{1000 * latency:.0f}" for latency in np.percentile(lone[kind], (50, 90))]
         cells += [judge(busy[kind][-1].answers), f"{megabytes[kind]:,.0f}"]
         print("|", " | ".join(cells), "|")
 
@@ -102,7 +107,7 @@ def _spread(values: Any) -> str:
 def trained(
     penn_fudan_out: Path, rounds: int = 3, only: _Only = _EVERY, work: Path = Path("build/compare")
 ) -> None:
-    """The Mask R-CNN that `benchmarks.penn_fudan` trained, on its 50 held-out photos."""
+    """The Mask R-CNN that `benchmarks.penn_fudan` trained, on its 50 held-out images."""
 
     def make() -> FasterRCNN:
         model = penn_fudan.mask_rcnn().eval()
@@ -111,21 +116,23 @@ def trained(
 
     def judge(answers: Sequence[Any]) -> str:
         boxes = [_detections(answer, ["person"]) for answer in answers]
-        masks = [_masks(one, photo.size) for one, photo in zip(answers, data.test, strict=True)]
+        masks = [
+            _masks(answer, image.size) for answer, image in zip(answers, data.test, strict=True)
+        ]
         scores = (coco_box_ap(data.test, boxes), coco_mask_ap(data.test, boxes, masks))
-        return " | ".join(f"{one['person'].ap:.1f}" for one in scores)
+        return " | ".join(f"{by_class['person'].ap:.1f}" for by_class in scores)
 
     data = read_dataset(penn_fudan_out / penn_fudan.DATA_FOLDER)
-    _prepare(work / "trained", make, ["person"], [one.path for one in data.train[::4]])
-    print(describe(torch.device("cpu")))
+    _prepare(work / "trained", make, ["person"], [labelled.path for labelled in data.train[::4]])
+    print(describe_machine(torch.device("cpu")))
     print("| | Images per second | Over the best rival | p50 | p90 | Box AP | Mask AP | Peak MB |")
-    photos = [one.path.read_bytes() for one in data.test]
-    _race(work / "trained", photos, only, rounds, judge, with_latency=True)
+    images = [labelled.path.read_bytes() for labelled in data.test]
+    _compare_speed(work / "trained", images, only, rounds, judge, with_latency=True)
 
 
 @app.command()
 def seeded(
-    photos: Path,
+    images: Path,
     count: int = 12,
     rounds: int = 3,
     only: _Only = _EVERY,
@@ -135,25 +142,34 @@ def seeded(
 
     def judge(answers: Sequence[Any]) -> str:
         likes = []
-        for answer, wanted in zip(answers, expected, strict=True):
+        for answer, expected_boxes in zip(answers, expected, strict=True):
             found = _detections(answer, labels)
-            for one in wanted:
-                boxes = torch.tensor([other.box for other in found if other.label == one.label])
+            for detection in expected_boxes:
+                boxes = torch.tensor(
+                    [other.box for other in found if other.label == detection.label]
+                )
                 likes.append(
-                    bool((box_iou(torch.tensor([one.box]), boxes.view(-1, 4)) > _LIKE_IOU).any())
+                    bool(
+                        (
+                            box_iou(torch.tensor([detection.box]), boxes.view(-1, 4)) > _LIKE_IOU
+                        ).any()
+                    )
                 )
         return f"{np.mean(likes):.0%}"
 
-    paths, labels = find_images(photos), list(map(str, range(1, 91)))
+    paths, labels = find_images(images), list(map(str, range(1, 91)))
     if len(paths) < count + 8:
-        raise typer.BadParameter("calibration needs 8 photos beyond --count")
+        raise typer.BadParameter("calibration needs 8 images beyond --count")
     make = partial(torchvision_model, "fasterrcnn_resnet50_fpn", classes=len(labels))
     _prepare(work / "seeded", make, labels, paths[-8:])
-    files, predict = [path.read_bytes() for path in paths[:count]], peers.eager(work / "seeded")
-    expected = [_detections(predict(models.decoded(file)), labels) for file in files]
-    print(describe(torch.device("cpu")))
+    files, predict = (
+        [path.read_bytes() for path in paths[:count]],
+        competitors.eager(work / "seeded"),
+    )
+    expected = [_detections(predict(models.decode(file)), labels) for file in files]
+    print(describe_machine(torch.device("cpu")))
     print("| | Images per second | Over the best rival | Like boxes | Peak MB |")
-    _race(work / "seeded", files, only, rounds, judge, with_latency=False)
+    _compare_speed(work / "seeded", files, only, rounds, judge, with_latency=False)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from torch import Tensor
 
-from benchmarks.compare.models import decoded
-from benchmarks.compare.peers import Arrays, Predict
+from benchmarks.compare.models import Arrays, Predict, decode
 from roiserve.system.allocator import keep_freed_memory
 
 
@@ -28,7 +27,7 @@ class Api(LitAPI):  # type: ignore[misc]
 
     def decode_request(self, request: Request) -> Tensor:
         form: Any = request
-        return decoded(form["image"].file.read())
+        return decode(form["image"].file.read())
 
     def predict(self, image: Tensor) -> Arrays:
         return self._predict(image)

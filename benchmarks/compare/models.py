@@ -2,22 +2,26 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.transform import resize_boxes
 from torchvision.transforms.functional import to_tensor
 
+Arrays = dict[str, NDArray[Any]]
+"""`boxes`, `labels`, `scores` and any `masks`."""
+Predict = Callable[[Tensor], Arrays]
 PICKLE, GRAPH, INT8_GRAPH = "torchvision.pt", "torchvision.onnx", "openvino-int8.xml"
 _ARITHMETIC_ON_BOXES = r"^(?!/backbone)(?!.*(Conv|Gemm|MatMul)).*"
 
 
-def decoded(data: bytes) -> Tensor:
+def decode(data: bytes) -> Tensor:
     pixels: Tensor = to_tensor(Image.open(io.BytesIO(data)).convert("RGB"))
     return pixels
 
@@ -51,7 +55,7 @@ def export(folder: Path, example: Tensor) -> None:
     )
 
 
-def quantise(folder: Path, photos: Sequence[Path]) -> None:
+def quantise(folder: Path, images: Sequence[Path]) -> None:
     """NNCF's quantisation of the backbone, and of every convolution and fully connected layer."""
     os.environ["CI"] = os.environ["NNCF_CI"] = "true"  # which turns their telemetry off
     import nncf
@@ -60,9 +64,9 @@ def quantise(folder: Path, photos: Sequence[Path]) -> None:
     model = openvino.Core().read_model(folder / GRAPH).clone()  # which drops the loose nodes
     quantised = nncf.quantize(
         model,
-        nncf.Dataset([decoded(photo.read_bytes()).numpy() for photo in photos]),
+        nncf.Dataset([decode(image.read_bytes()).numpy() for image in images]),
         preset=nncf.QuantizationPreset.MIXED,
-        subset_size=len(photos),
+        subset_size=len(images),
         ignored_scope=nncf.IgnoredScope(patterns=[_ARITHMETIC_ON_BOXES], validate=False),
     )
     openvino.save_model(quantised, folder / INT8_GRAPH, compress_to_fp16=False)

@@ -24,14 +24,14 @@ def _module(name: str, *arguments: str) -> list[str]:
 
 def _sanitizer(tool: str) -> Step:
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=roiserve"]
-    command = ["compute-sanitizer", *options, *_module("correctness", tool)]
+    command = ["compute-sanitizer", *options, *_module("gpu_tests", tool)]
     return Step(tool, command, 90, ["build"], unavailable=_GPU_ONLY)
 
 
 def _counters() -> Step:
     first_launches = ["--kernel-name-base", "mangled", "--kernel-id", "::regex:.*roiserve.*:1"]
     options = ["--clock-control", "none", "--log-file", str(out_folder() / "ncu.txt")]
-    command = ["ncu", *options, *first_launches, *_module("profiling", "--once")]
+    command = ["ncu", *options, *first_launches, *_module("profiler", "--once")]
     return Step("counters", command, 45, ["models"], alone=True, unavailable=_GPU_ONLY)
 
 
@@ -40,13 +40,13 @@ _STEPS_ON_A_GPU = [
     Step("machine", _module("machine"), 30),
     Step("build", _module("build"), 120),
     Step("models", [sys.executable, "-m", "testing.seeded", str(MODELS)], 45, ["build"]),
-    Step("tests", _module("correctness"), 90, ["build"]),
+    Step("tests", _module("gpu_tests"), 90, ["build"]),
     *map(_sanitizer, ("memcheck", "racecheck", "synccheck")),
-    Step("reload", _module("reloading"), 75, ["models"]),
+    Step("reload", _module("hot_reload"), 75, ["models"]),
     Step("operators", _module("operators"), 50, ["build"], alone=True),
-    Step("torchvision", _module("peers"), 30, ["models"], alone=True),
-    Step("serving", _module("serving"), 190, ["models"], alone=True),
-    Step("profile", _module("profiling"), 30, ["models"], alone=True),
+    Step("torchvision", _module("baseline"), 30, ["models"], alone=True),
+    Step("serving", _module("throughput"), 190, ["models"], alone=True),
+    Step("profile", _module("profiler"), 30, ["models"], alone=True),
     Step("engines", _module("engines"), 70, ["models"], alone=True),
     _counters(),
 ]
@@ -55,14 +55,14 @@ _STEPS_OVER_MOCK = [Step("counts", [*_OVER_MOCK, *_module("counts")], _TOTAL_SEC
 STEPS = _STEPS_OVER_MOCK if IS_OVER_MOCK else _STEPS_ON_A_GPU
 
 
-def _chosen(names: list[str]) -> list[Step]:
+def _select_steps(names: list[str]) -> list[Step]:
     """Every step stays in the list, so that the summary shows the others as not run."""
-    wanted = set(names or (step.name for step in STEPS))
+    selected = set(names or (step.name for step in STEPS))
     for step in reversed(STEPS):
-        if step.name in wanted:
-            wanted.update(step.needs)
+        if step.name in selected:
+            selected.update(step.needs)
     left_out = {"needs": (), "unavailable": "it was not asked for"}
-    return [step if step.name in wanted else replace(step, **left_out) for step in STEPS]  # type: ignore[arg-type]
+    return [step if step.name in selected else replace(step, **left_out) for step in STEPS]  # type: ignore[arg-type]
 
 
 def main() -> None:
@@ -72,7 +72,7 @@ def main() -> None:
     names = parser.parse_args().steps
     if unknown := sorted(set(names) - set(known)):
         parser.error(f"there is no step {unknown[0]}")
-    steps = _chosen(names)
+    steps = _select_steps(names)
     if IS_REHEARSAL:
         steps = [replace(step, seconds=_REHEARSAL_SLOWDOWN * step.seconds) for step in steps]
     os.environ.update(

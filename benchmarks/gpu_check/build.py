@@ -16,9 +16,9 @@ def main() -> None:
         return
     os.environ["CUDAARCHS"] = "90-real" if IS_REHEARSAL else "native"
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-    places = ["--target", str(WORK / "site"), "--config-settings", f"build-dir={WORK / 'cmake'}"]
+    folders = ["--target", str(WORK / "site"), "--config-settings", f"build-dir={WORK / 'cmake'}"]
     packages = [str(ROOT), *map(str, (ROOT / "build" / "wheels").glob("*.whl"))]
-    command = [sys.executable, "-m", "pip", "install", *offline, *places, *packages]
+    command = [sys.executable, "-m", "pip", "install", *offline, *folders, *packages]
     sys.exit(subprocess.call(command))
 
 

@@ -51,7 +51,7 @@ def ready_engine(folder: Path, options: PlanOptions) -> Engine:
     return engine
 
 
-def photos(engine: Engine, count: int) -> list[DecodedImage]:
+def decoded_images(engine: Engine, count: int) -> list[DecodedImage]:
     return [decode(encode(photo(640, 480, seed), "JPEG"), engine.sizing) for seed in range(count)]
 
 
@@ -60,7 +60,9 @@ def gigaflop_per_image(engine: Engine, row_limit: RowLimit) -> float:
     figures = []
     for count in (engine.plan.batch_size, 1):
         with counting() as counts:
-            engine.run([replace(image, row_limit=row_limit) for image in photos(engine, count)])
+            engine.run(
+                [replace(image, row_limit=row_limit) for image in decoded_images(engine, count)]
+            )
         figures.append(counts.flops / count / 1e9)
     return float(max(figures))
 
@@ -90,7 +92,7 @@ def keypoint_counts(folder: Path) -> Iterator[Count]:
     work = gigaflop_per_image(engine, RowLimit())
     yield Count("GFLOP per image of Keypoint R-CNN, with 5 objects", work, 430)
     with counting() as counts:
-        engine.run(photos(engine, _BATCH_SIZE))
+        engine.run(decoded_images(engine, _BATCH_SIZE))
     yield Count("Its launches outside graphs on 14,500 MiB, for a batch", counts.launches, 16)
 
 
@@ -99,7 +101,7 @@ def rfcn_counts(folder: Path) -> Iterator[Count]:
         engine = ready_engine(folder, PlanOptions(jpeg=True))
     yield Count("cuDNN plans before rfcn-voc is ready", counts.cudnn_plans, 1000)
 
-    jpegs = photos(engine, _BATCH_SIZE)
+    jpegs = decoded_images(engine, _BATCH_SIZE)
     assert all(image.is_encoded for image in jpegs)
     waits = 0
     step: BatchResult | Launch = lambda: engine.start(jpegs)  # noqa: E731

@@ -51,9 +51,9 @@ class Driver:
         with ThreadPoolExecutor(len(steps)) as threads:
             try:
                 for index, step in enumerate(steps):
-                    earlier = (one for one in steps[:index] if one.alone or step.alone)
-                    after = [self._statuses[one.name] for one in earlier]
-                    self._statuses[step.name] = threads.submit(self._take_turn, step, after)
+                    earlier = (other for other in steps[:index] if other.alone or step.alone)
+                    after = [self._statuses[other.name] for other in earlier]
+                    self._statuses[step.name] = threads.submit(self._run_when_ready, step, after)
                 statuses = [status.result() for status in self._statuses.values()]
             finally:  # after Ctrl-C, nothing more starts
                 self._ends_at = 0
@@ -62,18 +62,18 @@ class Driver:
         write_summary()
         return FAILED not in statuses and TIMED_OUT not in statuses
 
-    def _take_turn(self, step: Step, after: Sequence[Future[str]]) -> str:
+    def _run_when_ready(self, step: Step, after: Sequence[Future[str]]) -> str:
         wait(after)
-        obstacle = self._obstacle(step)
+        skip_reason = self._skip_reason(step)
         started = time.monotonic()
-        status, note = (NOT_RUN, obstacle) if obstacle else self._execute(step)
+        status, note = (NOT_RUN, skip_reason) if skip_reason else self._execute(step)
         seconds = round(time.monotonic() - started)
         record("Steps", step=step.name, status=status, seconds=seconds, note=note)
         print(f"{step.name}: {status}, {seconds} s", flush=True)
         write_summary()
         return status
 
-    def _obstacle(self, step: Step) -> str:
+    def _skip_reason(self, step: Step) -> str:
         """Why the step cannot run, or nothing."""
         for need in step.needs:
             if self._statuses[need].result() != PASSED:

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.gpu_check.results import DEVICE, IS_REHEARSAL, MODELS, PHOTOS, record
+from benchmarks.gpu_check.results import DEVICE, IMAGES, IS_REHEARSAL, MODELS, record
 from benchmarks.timing import median_milliseconds
 from roiserve.core.images import DecodedImage
 from roiserve.engines.engine import Engine
@@ -44,14 +44,14 @@ def build(model: Model, plan: Plan) -> Engine:
 
 
 def prepared_batch(engine: Engine, size: int) -> list[DecodedImage]:
-    images = [decode_file(PHOTOS / "0.jpg", engine.sizing) for _ in range(size)]
+    images = [decode_file(IMAGES / "0.jpg", engine.sizing) for _ in range(size)]
     engine.prepare(images)
     return images
 
 
 def time_plan(model: Model, plan: Plan) -> None:
     engine = build(model, plan)
-    for size in (one for one in _BATCH_SIZES if one <= plan.batch_size):
+    for size in (allowed for allowed in _BATCH_SIZES if allowed <= plan.batch_size):
         run = partial(engine.run, prepared_batch(engine, size))
         (milliseconds,) = median_milliseconds([run], engine.device, _ROUNDS)
         stages = {name: round(1000 * time, 3) for name, time in run().stage_seconds.items()}

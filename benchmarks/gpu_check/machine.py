@@ -6,18 +6,20 @@ import platform
 import torch
 
 from benchmarks.gpu_check.results import DEVICE, record
-from benchmarks.timing import copy_bandwidth, describe, median_milliseconds
+from benchmarks.timing import copy_bandwidth, describe_machine, median_milliseconds
 
 _LAUNCHES = 1000
 
 
 def main() -> None:
     device = torch.device(DEVICE)
-    one = torch.zeros(1, device=device)
-    (launches,) = median_milliseconds([lambda: [one.zero_() for _ in range(_LAUNCHES)]], device, 5)
+    scalar = torch.zeros(1, device=device)
+    (launches,) = median_milliseconds(
+        [lambda: [scalar.zero_() for _ in range(_LAUNCHES)]], device, 5
+    )
     record(
         "Machine",
-        hardware=describe(device),
+        hardware=describe_machine(device),
         cores=len(os.sched_getaffinity(0)),
         python=platform.python_version(),
         cuda=torch.version.cuda,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.cases import Case, Run, made_on, with_twins
 from benchmarks.gpu_check.results import DEVICE, IS_REHEARSAL, record
+from benchmarks.operator_cases import Case, Run, build_on_device, torchvision_cases
 from roiserve.engines.engine import DTYPES
 from roiserve.engines.hardware import choose_device
 from roiserve_ops._native import kernels
@@ -76,7 +76,9 @@ def main() -> None:
     device = choose_device(DEVICE)
     for precision in ("fp32", "fp16"):
         torch.manual_seed(0)
-        for case in islice(made_on(device, with_twins(DTYPES[precision])), _MAX_CASES):
+        for case in islice(
+            build_on_device(device, torchvision_cases(DTYPES[precision])), _MAX_CASES
+        ):
             compare(case, precision)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 ROOT = Path(__file__).parents[2]
 WORK = ROOT / "build" / "gpu-check"
 MODELS = WORK / "models"
-PHOTOS = MODELS / "photos"
+IMAGES = MODELS / "photos"
 DEVICE = os.environ.get("DEVICE") or "cuda"
 IS_REHEARSAL = DEVICE == "cpu"
 IS_OVER_MOCK = DEVICE == "mock"
@@ -21,7 +21,7 @@ def out_folder() -> Path:
 
 def record(table: str, **fields: object) -> None:
     """Adds a row to a table at once, so that it outlives a step that is cut off."""
-    row = {name: _rounded(value) for name, value in fields.items()}
+    row = {name: _round(value) for name, value in fields.items()}
     with (out_folder() / "results.jsonl").open("a") as file:
         file.write(json.dumps({"table": table, **row}) + "\n")
 
@@ -34,5 +34,5 @@ def read_tables() -> dict[str, list[dict[str, Any]]]:
     return tables
 
 
-def _rounded(value: object) -> object:
+def _round(value: object) -> object:
     return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -13,7 +13,7 @@ _SATURATED = 0.9
 _SAMPLE_GPU = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
 
 
-class Watch:
+class LoadMonitor:
     """Starts when it is made."""
 
     def __init__(self, pid: int) -> None:
@@ -34,7 +34,7 @@ class Watch:
         if self._sampler:
             self._sampler.terminate()
             percentages = [
-                int(one) for one in self._sampler.communicate()[0].split() if one.isdigit()
+                int(word) for word in self._sampler.communicate()[0].split() if word.isdigit()
             ]
             shares["gpu"] = mean(percentages or [float("nan")]) / 100
         shares["all_cores"] = 1 - idle_cores / (os.cpu_count() or 1)
@@ -43,7 +43,7 @@ class Watch:
         return shares
 
 
-def saturated(shares: dict[str, float]) -> str:
+def bottlenecks(shares: dict[str, float]) -> str:
     names = [name.replace("_", " ") for name, share in shares.items() if share >= _SATURATED]
     return ", ".join(names) or "none of these"
 

@@ -1,4 +1,4 @@
-"""Times the merge of ever more tiles, each with as many objects: python -m benchmarks.merging"""
+"""Times the merge of ever more tiles, each with as many objects: python -m benchmarks.tile_merge"""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Measures tiling on mosaics of VOC photos: python -m benchmarks.tiles --help"""
+"""Measures tiling on mosaics of VOC images: python -m benchmarks.tiling --help"""
 
 import io
 import tempfile
@@ -19,43 +19,46 @@ from roiserve.training.voc_eval import average_precisions
 from roiserve_client import Client
 
 _CELL, _MOSAIC = (500, 375), (4000, 3000)
-_PHOTOS_PER_MOSAIC = 64
+_IMAGES_PER_MOSAIC = 64
 _LOWEST_SCORE = 0.01
 _MEGAPIXELS = (12, 25, 50, 100)
 
 
-def _mosaic(photos: list[LabelledImage], path: Path, size: tuple[int, int]) -> LabelledImage:
-    """Writes photos as one picture of a width and a height. Each is shrunk to fit its cell."""
+def _mosaic(images: list[LabelledImage], path: Path, size: tuple[int, int]) -> LabelledImage:
+    """Writes images as one image of a width and a height. Each is shrunk to fit its cell."""
     columns = size[0] // _CELL[0]
-    picture, boxes = Image.new("RGB", size, "grey"), []
-    for index, photo in enumerate(photos):
+    canvas, boxes = Image.new("RGB", size, "grey"), []
+    for index, image in enumerate(images):
         corner = (index % columns * _CELL[0], index // columns * _CELL[1])
-        with Image.open(photo.path) as cell:
+        with Image.open(image.path) as cell:
             cell.thumbnail(_CELL)
-            picture.paste(cell, corner)
-            boxes.append(photo.boxes * (cell.width / photo.size.width) + corner * 2)
-    picture.save(path, quality=92)
+            canvas.paste(cell, corner)
+            boxes.append(image.boxes * (cell.width / image.size.width) + corner * 2)
+    canvas.save(path, quality=92)
     return LabelledImage(
         path,
-        Size(picture.height, picture.width),
+        Size(canvas.height, canvas.width),
         np.concatenate(boxes, dtype=np.float32),
-        tuple(label for photo in photos for label in photo.labels),
-        np.concatenate([photo.difficult for photo in photos]),
-        np.concatenate([photo.crowd for photo in photos]),
+        tuple(label for image in images for label in image.labels),
+        np.concatenate([image.difficult for image in images]),
+        np.concatenate([image.crowd for image in images]),
     )
 
 
-def _mean_ap(client: Client, photos: Sequence[LabelledImage], tile: int) -> float:
-    results = (client.detect(one.path, None, _LOWEST_SCORE, tile=tile) for one in photos)
+def _mean_ap(client: Client, images: Sequence[LabelledImage], tile: int) -> float:
+    results = (client.detect(labelled.path, None, _LOWEST_SCORE, tile=tile) for labelled in images)
     answers = (
-        [Detection(one.label, one.score, one.box) for one in result.detections]
+        [
+            Detection(detection.label, detection.score, detection.box)
+            for detection in result.detections
+        ]
         for result in results
     )
-    return mean(average_precisions(photos, answers).values())
+    return mean(average_precisions(images, answers).values())
 
 
 def _cost(server: Server, client: Client, mosaic: Path, tile: int) -> None:
-    """Times ever larger pictures, made by repeating one mosaic."""
+    """Times ever larger images, made by repeating one mosaic."""
     pixels = np.asarray(Image.open(mosaic))
     server.forget_peak()
     before = server.megabytes()  # once, since the server keeps the memory that it frees
@@ -72,8 +75,8 @@ def _cost(server: Server, client: Client, mosaic: Path, tile: int) -> None:
 
 
 def main(voc: Path, tile: int = 768, mosaics: int = 3, precision: str = "auto") -> None:
-    """Scores rfcn-voc on the first test photos in VOC, alone and as 4000 by 3000 mosaics."""
-    photos = read_dataset(voc).test[: mosaics * _PHOTOS_PER_MOSAIC]
+    """Scores rfcn-voc on the first test images in VOC, alone and as 4000 by 3000 mosaics."""
+    images = read_dataset(voc).test[: mosaics * _IMAGES_PER_MOSAIC]
     with (
         tempfile.TemporaryDirectory() as folder,
         Server("rfcn-voc", f"--precision={precision}") as server,
@@ -81,14 +84,17 @@ def main(voc: Path, tile: int = 768, mosaics: int = 3, precision: str = "auto") 
     ):
         large = [
             _mosaic(
-                photos[start : start + _PHOTOS_PER_MOSAIC], Path(folder, f"{start}.jpg"), _MOSAIC
+                images[start : start + _IMAGES_PER_MOSAIC], Path(folder, f"{start}.jpg"), _MOSAIC
             )
-            for start in range(0, len(photos), _PHOTOS_PER_MOSAIC)
+            for start in range(0, len(images), _IMAGES_PER_MOSAIC)
         ]
         (model,) = client.list_models()
         one_tile = tile, round(tile * model.input_height / model.input_width)
-        alone = [_mosaic([one], Path(folder, f"1-{one.path.name}"), one_tile) for one in photos]
-        print(f"The photos one by one: {_mean_ap(client, photos, 0):.1f} mAP")
+        alone = [
+            _mosaic([labelled], Path(folder, f"1-{labelled.path.name}"), one_tile)
+            for labelled in images
+        ]
+        print(f"The images one by one: {_mean_ap(client, images, 0):.1f} mAP")
         print(f"Each alone in a tile of {tile}: {_mean_ap(client, alone, 0):.1f} mAP")
         print(f"The mosaics whole: {_mean_ap(client, large, 0):.1f} mAP")
         for side in (tile, model.input_width):

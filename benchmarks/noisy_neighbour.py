@@ -1,6 +1,6 @@
 """How long a small call takes beside each costly load, and how far the server's memory rises.
 
-python -m benchmarks.stalls
+python -m benchmarks.noisy_neighbour
 """
 
 import asyncio
@@ -17,14 +17,14 @@ import typer
 
 from benchmarks.costly_loads import (
     LOADS_FOR_ANY_MODEL,
+    blocky_jpeg,
     build_large_inputs,
     long_tiled_calls,
-    picture,
     wide_masks,
 )
 from benchmarks.server import Server
-from benchmarks.soak import shrunk_copy
-from benchmarks.timing import describe
+from benchmarks.soak import copy_at_smaller_size
+from benchmarks.timing import describe_machine
 from roiserve_client import Client
 from testing import seeded
 
@@ -34,7 +34,7 @@ _USUAL_FILE_LIMIT = 1024
 
 def _small_calls(address: str, parent: Connection) -> None:
     """Makes a plain and a tiled call in turn, and reports each one's longest time when asked."""
-    image, longest = picture(320, 240), [0.0, 0.0]
+    image, longest = blocky_jpeg(320, 240), [0.0, 0.0]
     with Client(address) as client:
         while True:
             for kind, tile in enumerate((0, 200)):
@@ -53,12 +53,12 @@ async def no_load(_: Server) -> str:
 
 
 def main() -> None:
-    print(describe(torch.device("cpu")), end="\n\n")
+    print(describe_machine(torch.device("cpu")), end="\n\n")
     build_large_inputs()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (_USUAL_FILE_LIMIT, most_files))
     with tempfile.TemporaryDirectory() as name:
-        busy = shrunk_copy("rfcn-voc", Path(name, "busy"), short_side=192)
+        busy = copy_at_smaller_size("rfcn-voc", Path(name, "busy"), short_side=192)
         masks = seeded.write_small(Path(name, "masks"), "whole", None)
         with Server(busy, masks, http_port=0) as server:
             loads = [no_load, *LOADS_FOR_ANY_MODEL, wide_masks]

@@ -1,4 +1,4 @@
-"""Which of a zoo's configurations the importer takes: python -m benchmarks.zoos CONFIGS
+"""Which of a zoo's configurations the importer takes: python -m benchmarks.zoo_coverage CONFIGS
 
 CONFIGS is Detectron2's or MMDetection's `configs` folder. No weights are needed.
 """
@@ -26,7 +26,7 @@ def _is_two_stage(values: dict[str, Any]) -> bool:
     return bool(model.get("detector", model).get("roi_head"))
 
 
-def _verdict(path: Path) -> str | None:
+def _import_outcome(path: Path) -> str | None:
     """None for a model of another kind."""
     settings = Settings(Choices())
     try:
@@ -43,15 +43,15 @@ def _verdict(path: Path) -> str | None:
 
 def main(configs: Path) -> None:
     suffix = "*.yaml" if any(configs.glob("Base-*.yaml")) else "*.py"
-    by_verdict = defaultdict(list)
+    by_outcome = defaultdict(list)
     for path in sorted(configs.rglob(suffix)):
         parts = path.relative_to(configs).parts
-        if not parts[0].startswith(_NOT_MODELS) and (verdict := _verdict(path)):
-            by_verdict[verdict].append(parts[0])
-    if not by_verdict:
+        if not parts[0].startswith(_NOT_MODELS) and (outcome := _import_outcome(path)):
+            by_outcome[outcome].append(parts[0])
+    if not by_outcome:
         raise typer.BadParameter(f"{configs} is neither zoo's `configs` folder")
-    for verdict, folders in sorted(by_verdict.items(), key=lambda item: -len(item[1])):
-        print(f"| {verdict} | {len(folders)} | {', '.join(dict.fromkeys(folders))} |")
+    for outcome, folders in sorted(by_outcome.items(), key=lambda item: -len(item[1])):
+        print(f"| {outcome} | {len(folders)} | {', '.join(dict.fromkeys(folders))} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What one caller's load does to another's small calls: python -m benchmarks.turns --help"""
+"""What one caller's load does to another's small calls: python -m benchmarks.fair_queuing --help"""
 
 import asyncio
 import io
@@ -23,12 +23,12 @@ _Load = Callable[[AsyncClient], Awaitable[int]]
 _ROUND_TRIP_SECONDS = 0.05
 
 
-def _encoded(image: Image.Image, format: str, **settings: object) -> bytes:
+def _encode(image: Image.Image, format: str, **settings: object) -> bytes:
     image.save(file := io.BytesIO(), format, **settings)
     return file.getvalue()
 
 
-def _loads(photo: bytes) -> dict[str, _Load]:
+def _loads(jpeg: bytes) -> dict[str, _Load]:
     def batch_of(images: list[bytes]) -> _Load:
         async def load(client: AsyncClient) -> int:
             # In one call, which `detect_batch` would split.
@@ -45,22 +45,24 @@ def _loads(photo: bytes) -> dict[str, _Load]:
         return 0
 
     async def stream(client: AsyncClient) -> int:
-        return sum([isinstance(one, Result) async for one in client.detect_stream([photo] * 200)])
+        return sum(
+            [isinstance(answer, Result) async for answer in client.detect_stream([jpeg] * 200)]
+        )
 
     pillow_heif.register_heif_opener()
-    large = Image.open(io.BytesIO(photo)).resize((4032, 3024))
-    heic = _encoded(large, "HEIF", enc_params={"preset": "ultrafast"})
-    huge = _encoded(Image.linear_gradient("L").resize((12_000, 10_000)).convert("RGB"), "PNG")
+    large = Image.open(io.BytesIO(jpeg)).resize((4032, 3024))
+    heic = _encode(large, "HEIF", enc_params={"preset": "ultrafast"})
+    huge = _encode(Image.linear_gradient("L").resize((12_000, 10_000)).convert("RGB"), "PNG")
     return {
         "Nothing": nothing,
         "A stream": stream,
         "Two PNGs of 120 megapixels": batch_of([huge] * 2),
         "A batch of 16 HEICs": batch_of([heic] * 16),
-        "A batch of 256 photos": batch_of([photo] * 256),
+        "A batch of 256 images": batch_of([jpeg] * 256),
     }
 
 
-async def _beside(server: Server, load: _Load, photo: bytes) -> str:
+async def _beside(server: Server, load: _Load, image: bytes) -> str:
     """The small calls' times while the load lasts. They share its connection."""
     seconds, refused = [], 0
     async with AsyncClient(server.address) as client:
@@ -68,7 +70,7 @@ async def _beside(server: Server, load: _Load, photo: bytes) -> str:
         while not (await asyncio.wait([loading], timeout=0.2))[0]:
             started = time.monotonic()
             try:
-                await client.detect(photo)
+                await client.detect(image)
                 seconds.append(time.monotonic() - started)
             except Error:
                 refused += 1
@@ -100,10 +102,10 @@ def _callers(count: int, calls_each: int, image: bytes) -> _Load:
     return load
 
 
-def main(model: Path, photo: Path, baseline: Path | None = None, rounds: int = 5) -> None:
+def main(model: Path, image: Path, baseline: Path | None = None, rounds: int = 5) -> None:
     """MODEL should be fast. BASELINE is an installed checkout of another version, to compare."""
-    image = photo.read_bytes()
-    loads = _loads(image)
+    jpeg = image.read_bytes()
+    loads = _loads(jpeg)
     with ExitStack() as stack:
         servers = {"this": stack.enter_context(Server(model.absolute()))}
         if baseline:
@@ -111,15 +113,15 @@ def main(model: Path, photo: Path, baseline: Path | None = None, rounds: int = 5
 
         print("| Beside | Version | Median s | Longest s | Refused |")
         for (name, load), (version, server) in itertools.product(loads.items(), servers.items()):
-            print(f"| {name} | {version} | {asyncio.run(_beside(server, load, image))} |")
+            print(f"| {name} | {version} | {asyncio.run(_beside(server, load, jpeg))} |")
 
         distant = Link(delay_seconds=_ROUND_TRIP_SECONDS / 2)
-        megabyte, large = (_encoded(Image.new("RGB", (n, n)), "BMP") for n in (577, 1826))
+        megabyte, large = (_encode(Image.new("RGB", (n, n)), "BMP") for n in (577, 1826))
         print("\n| Load | Images per second, for each version | Over the last version's |")
         for name, load, link in (
             ("A stream", loads["A stream"], None),
-            ("A batch of 256 photos", loads["A batch of 256 photos"], None),
-            ("8 callers", _callers(8, 25, image), None),
+            ("A batch of 256 images", loads["A batch of 256 images"], None),
+            ("8 callers", _callers(8, 25, jpeg), None),
             ("8 callers of 1 MB, 50 ms away", _callers(8, 12, megabyte), distant),
             ("1 caller of 10 MB, 50 ms away", _callers(1, 5, large), distant),
         ):

@@ -52,14 +52,16 @@ def _backward(pool: Pool, levels: Sequence[Tensor], also: Sequence[Tensor] = ())
     return partial(torch.autograd.grad, pooled, [*leaves, *also], grad, retain_graph=True)
 
 
-def _both_ways(
+def _forward_and_backward(
     name: str, theirs: Pool, ours: Pool, *levels: Tensor, also: Sequence[Tensor] = ()
 ) -> Iterator[Case]:
     """`also` are further tensors of ours that need a gradient."""
     traffic = sum(tensor.nbytes for tensor in (*levels, ours(*levels)))
     layouts = (levels, [maps.contiguous(memory_format=torch.channels_last) for maps in levels])
-    yield Case(name, traffic, _forward(theirs, levels), *(_forward(ours, one) for one in layouts))
-    our_runs = (_backward(ours, one, also) for one in layouts)
+    yield Case(
+        name, traffic, _forward(theirs, levels), *(_forward(ours, layout) for layout in layouts)
+    )
+    our_runs = (_backward(ours, layout, also) for layout in layouts)
     yield Case(f"{name}, backward", traffic, _backward(theirs, levels), *our_runs)
 
 
@@ -70,22 +72,22 @@ def _as_under_autocast(pool: Pool, dtype: torch.dtype) -> Pool:
     return lambda *levels: pool(*(maps.float() for maps in levels)).to(dtype)
 
 
-def with_twins(dtype: torch.dtype = torch.float32) -> Iterator[Case]:
+def torchvision_cases(dtype: torch.dtype = torch.float32) -> Iterator[Case]:
     """The operators that torchvision has too. `dtype` is the maps'."""
 
-    def twins(name: str, title: str, maps: Tensor, **arguments: Any) -> Iterator[Case]:
+    def same_operator(name: str, title: str, maps: Tensor, **arguments: Any) -> Iterator[Case]:
         theirs, ours = (partial(getattr(library, name), **arguments) for library in (peer, ops))
         title, maps = f"`{name}`, {title}", maps.to(dtype)
-        return _both_ways(title, _as_under_autocast(theirs, dtype), ours, maps)
+        return _forward_and_backward(title, _as_under_autocast(theirs, dtype), ours, maps)
 
     for title, maps, shared in (scene(1000, 256, 8), scene(300, 512, 16)):
-        yield from twins("roi_pool", title, maps, **shared)
-        yield from twins("roi_align", title, maps, **shared, sampling_ratio=2)
-        yield from twins("roi_align", f"{title}, adaptive", maps, **shared, aligned=True)
+        yield from same_operator("roi_pool", title, maps, **shared)
+        yield from same_operator("roi_align", title, maps, **shared, sampling_ratio=2)
+        yield from same_operator("roi_align", f"{title}, adaptive", maps, **shared, aligned=True)
     yield from _pyramid(dtype)
     for title, maps, shared in (scene(300, 21 * 49, 16), scene(300, 81 * 49, 16)):
-        yield from twins("ps_roi_pool", title, maps, **shared)
-        yield from twins("ps_roi_align", title, maps, **shared, sampling_ratio=2)
+        yield from same_operator("ps_roi_pool", title, maps, **shared)
+        yield from same_operator("ps_roi_align", title, maps, **shared, sampling_ratio=2)
     if dtype == torch.float32:
         yield from _suppression()
 
@@ -109,7 +111,7 @@ def _pyramid(dtype: torch.dtype) -> Iterator[Case]:
         pooled: Tensor = multiscale(dict(zip("2345", maps, strict=True)), boxes, [(HEIGHT, WIDTH)])
         return pooled
 
-    return _both_ways(
+    return _forward_and_backward(
         "`pyramid_roi_align`, 1,000 on 4 levels",
         _as_under_autocast(theirs, dtype),
         lambda *maps: ops.pyramid_roi_align(maps, boxes, 7, scales, 2),
@@ -117,7 +119,7 @@ def _pyramid(dtype: torch.dtype) -> Iterator[Case]:
     )
 
 
-def without_twins() -> Iterator[Case]:
+def other_cases() -> Iterator[Case]:
     """The rest, beside the torchvision calls that come nearest in work."""
     yield from _grids()
     yield from _deformable(peer.roi_align, *scene(300, 512, 16), group_size=1)
@@ -135,7 +137,9 @@ def _grids() -> Iterator[Case]:
     }
     for pool, theirs in rivals.items():
         name = f"`roi_align_grid`{f' {pool}' if pool else ''}, {title}"
-        yield from _both_ways(name, theirs, partial(ops.roi_align_grid, **shared, pool=pool), maps)
+        yield from _forward_and_backward(
+            name, theirs, partial(ops.roi_align_grid, **shared, pool=pool), maps
+        )
 
 
 def _deformable(
@@ -144,7 +148,9 @@ def _deformable(
     offset = torch.randn(len(shared["boxes"]), 2, 7, 7, requires_grad=True)
     ours = partial(ops.deform_ps_roi_pool, **shared, offset=offset, group_size=group_size)
     theirs = partial(rival, **shared, sampling_ratio=4)
-    return _both_ways(f"`deform_ps_roi_pool`, {title}", theirs, ours, maps, also=[offset])
+    return _forward_and_backward(
+        f"`deform_ps_roi_pool`, {title}", theirs, ours, maps, also=[offset]
+    )
 
 
 def _proposals() -> Iterator[Case]:
@@ -171,7 +177,7 @@ def _proposals() -> Iterator[Case]:
         )
 
 
-def made_on(device: torch.device, cases: Iterator[Case]) -> Iterator[Case]:
+def build_on_device(device: torch.device, cases: Iterator[Case]) -> Iterator[Case]:
     """Makes each case on a device, whose mode is left again because it slows every call."""
     while True:
         with device:

@@ -1,4 +1,6 @@
-"""The rivals: python -m benchmarks.compare.peers KIND FOLDER PORT, with `build/peers`'s Python.
+"""The servers and runtimes that roiserve is compared with.
+
+build/peers/bin/python -m benchmarks.compare.competitors KIND FOLDER PORT
 
 A server takes an image file's bytes, and answers with pickled arrays, so nothing is sent as text.
 """
@@ -18,11 +20,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmarks.compare import models
+from benchmarks.compare.models import Arrays, Predict
 from roiserve.system.allocator import keep_freed_memory
 
-Arrays = dict[str, NDArray[Any]]
-"""`boxes`, `labels`, `scores` and any `masks`."""
-Predict = Callable[[Tensor], Arrays]
 KEY = b"compare"
 
 
@@ -66,7 +66,7 @@ class _OpenVino:
 
         def finish(request: Any, index: int) -> None:
             seconds[index] = time.perf_counter() - seconds[index]
-            arrays = (one.data.copy() for one in request.output_tensors)
+            arrays = (tensor.data.copy() for tensor in request.output_tensors)
             answers[index] = dict(zip(self._names, arrays, strict=True))
 
         self._queue.set_callback(finish)
@@ -81,7 +81,7 @@ class _OpenVino:
 
 
 def _openvino(graph: Path, precisions: Sequence[str], port: int) -> None:
-    """Times each setting on the first photos, and then runs the fastest for each kind of load."""
+    """Times each setting on the first images, and then runs the fastest for each kind of load."""
     os.environ["CI"] = "true"  # which turns its telemetry off
     counts = sorted({1, torch.get_num_threads()})
     candidates = [_OpenVino(graph, floats, count) for floats in precisions for count in counts]
@@ -89,17 +89,20 @@ def _openvino(graph: Path, precisions: Sequence[str], port: int) -> None:
     with Listener(("127.0.0.1", port), authkey=KEY) as listener, listener.accept() as connection:
         while True:
             files, alone = connection.recv()
-            images = [models.decoded(file).numpy() for file in files]
+            images = [models.decode(file).numpy() for file in files]
             if alone not in fastest:
                 trial = images[: max(2 * counts[-1], len(images) // 4)]
                 # They take turns, so that a slow spell cannot hide the best.
-                rounds = [[one.run(trial, alone)[0] for one in candidates] for _ in range(3)]
+                rounds = [
+                    [candidate.run(trial, alone)[0] for candidate in candidates] for _ in range(3)
+                ]
                 times = np.min(rounds, axis=0).tolist()
                 fastest[alone] = candidates[int(np.argmin(times))]
                 tried = {
-                    one.settings: round(t, 2) for one, t in zip(candidates, times, strict=True)
+                    candidate.settings: round(t, 2)
+                    for candidate, t in zip(candidates, times, strict=True)
                 }
-                print(f"{graph.name}, seconds for {len(trial)} photos: {tried}", flush=True)
+                print(f"{graph.name}, seconds for {len(trial)} images: {tried}", flush=True)
             connection.send(fastest[alone].run(images, alone))
 
 
@@ -120,8 +123,8 @@ def _triton(folder: Path, port: int) -> None:
     predict = in_onnx_runtime(folder)
 
     def infer(requests: list[Any]) -> list[Arrays]:
-        answers = (predict(models.decoded(one["image"].tobytes())) for one in requests)
-        return [{"arrays": np.frombuffer(pickle.dumps(one), np.uint8)} for one in answers]
+        answers = (predict(models.decode(request["image"].tobytes())) for request in requests)
+        return [{"arrays": np.frombuffer(pickle.dumps(answer), np.uint8)} for answer in answers]
 
     only_grpc = {"allow_http": False, "allow_metrics": False, "grpc_address": "127.0.0.1"}
     with Triton(config=TritonConfig(grpc_port=port, **only_grpc)) as triton:

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from benchmarks.gpu_check.results import (
     DEVICE,
+    IMAGES,
     IS_REHEARSAL,
     MODELS,
-    PHOTOS,
     WORK,
     read_tables,
     record,
 )
-from benchmarks.gpu_check.saturation import Watch, saturated
+from benchmarks.gpu_check.saturation import LoadMonitor, bottlenecks
 from benchmarks.server import Server
 from roiserve_client import Client
 
@@ -37,11 +37,11 @@ class Load(NamedTuple):
 
 
 def _call_until(address: str, callers: int, starts_at: float, seconds: float) -> Load:
-    photos = [path.read_bytes() for path in sorted(PHOTOS.iterdir())]
+    images = [path.read_bytes() for path in sorted(IMAGES.iterdir())]
 
-    def call(first_photo: int) -> list[tuple[float, int]]:
+    def call(first_image: int) -> list[tuple[float, int]]:
         calls: list[tuple[float, int]] = []
-        turns = islice(cycle(photos), first_photo, None)
+        turns = islice(cycle(images), first_image, None)
         while not calls or time.monotonic() < starts_at + seconds:
             sent = time.monotonic()
             batch_size = client.detect(next(turns)).batch_size
@@ -65,9 +65,9 @@ def _measure(name: str, front_ends: int, server: Server, clients: ProcessPoolExe
     arguments = (server.address, _CALLERS_EACH, starts_at, _LOADED_SECONDS)
     futures = [clients.submit(_call_until, *arguments) for _ in range(_PROCESSES)]
     time.sleep(max(0, starts_at - time.monotonic()))
-    watch, cpu_before = Watch(server.process.pid), server.cpu_seconds()
+    monitor, cpu_before = LoadMonitor(server.process.pid), server.cpu_seconds()
     loads = [future.result() for future in futures]
-    elapsed, shares = time.monotonic() - starts_at, watch.stop()
+    elapsed, shares = time.monotonic() - starts_at, monitor.stop()
     spent = (now - before for now, before in zip(server.cpu_seconds(), cpu_before, strict=True))
     shares["scheduler_process"], *of_front_ends = (seconds / elapsed for seconds in spent)
     shares["busiest_front_end"] = max(of_front_ends)
@@ -91,7 +91,7 @@ def _measure(name: str, front_ends: int, server: Server, clients: ProcessPoolExe
         "Busy shares under load",
         model=name,
         front_ends=front_ends,
-        saturated=saturated(shares),
+        saturated=bottlenecks(shares),
         **shares,
     )
 

@@ -1,4 +1,4 @@
-"""Starting each contender, giving it photos, and weighing it."""
+"""Starting each contender, giving it images, and weighing it."""
 
 import os
 import pickle
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import grpc
 import httpx
 
-from benchmarks.compare.peers import KEY
+from benchmarks.compare.competitors import KEY
 from roiserve.api.grpc.open_inference import inference_pb2
 from roiserve_client import Client, Error
 
@@ -45,7 +45,7 @@ class Round(NamedTuple):
 
 
 Run = Callable[[Sequence[bytes], int], Round]
-"""Sends each photo once, from this many callers, who each wait for their answers."""
+"""Sends each image once, from this many callers, who each wait for their answers."""
 
 
 class Contender:
@@ -54,38 +54,53 @@ class Contender:
     def __init__(self, process: subprocess.Popen[bytes], run: Run) -> None:
         self._process, self._run = process, run
 
-    def run(self, photos: Sequence[bytes], callers: int) -> Round:
+    def run(self, images: Sequence[bytes], callers: int) -> Round:
         self.signal(signal.SIGCONT)
-        result = self._run(photos, callers)
+        result = self._run(images, callers)
         self.signal(signal.SIGSTOP)
         return result
 
     def peak_megabytes(self) -> float:
-        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in _family(self._process.pid))
-        return sum(int(one.partition("VmHWM:")[2].split()[0]) for one in statuses) * 1024 / 1e6
+        statuses = (
+            Path(f"/proc/{pid}/status").read_text() for pid in _process_tree(self._process.pid)
+        )
+        return (
+            sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1024 / 1e6
+        )
 
     def signal(self, number: int) -> None:
-        for pid in _family(self._process.pid):
+        for pid in _process_tree(self._process.pid):
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
 
 @contextmanager
-def started(kind: str, folder: Path, photos: Sequence[bytes], callers: int) -> Iterator[Contender]:
-    """From when it has answered every photo once, so that no shape is new to it."""
+def running_contender(
+    kind: str, folder: Path, images: Sequence[bytes], callers: int
+) -> Iterator[Contender]:
+    """From when it has answered every image once, so that no shape is new to it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     variables = dict(os.environ)
     if kind.startswith("roiserve"):
         command = [sys.executable, "-m", "roiserve", "serve", f"{folder}/ours", f"--port={port}"]
         command += ["--metrics-port=0", "--device=cpu", f"--precision={kind.rpartition('-')[2]}"]
-        run = _with_our_client(port)
+        run = _roiserve_runner(port)
     else:
-        command = [PEERS_PYTHON, "-m", "benchmarks.compare.peers", kind, str(folder), str(port)]
+        command = [
+            PEERS_PYTHON,
+            "-m",
+            "benchmarks.compare.competitors",
+            kind,
+            str(folder),
+            str(port),
+        ]
         if kind.startswith("openvino"):
-            run = _in_place(port)
+            run = _self_timed_runner(port)
         else:
-            run = _with_callers(_triton_client(port) if kind == "triton" else _http_client(port))
+            run = _concurrent_runner(
+                _triton_client(port) if kind == "triton" else _http_client(port)
+            )
         if kind == "triton":  # its binaries must find its own libraries, and this Python's
             own = next(_BUILD.glob("peers/lib/*/*/nvidia_pytriton.libs"))
             variables["LD_LIBRARY_PATH"] = f"{own}:{sysconfig.get_config_var('LIBDIR')}"
@@ -94,7 +109,7 @@ def started(kind: str, folder: Path, photos: Sequence[bytes], callers: int) -> I
         try:
             while True:
                 try:
-                    contender.run(photos, callers)
+                    contender.run(images, callers)
                     break
                 except (OSError, Error, httpx.HTTPError, grpc.RpcError):
                     if process.poll() is not None or time.monotonic() > give_up_at:
@@ -105,45 +120,45 @@ def started(kind: str, folder: Path, photos: Sequence[bytes], callers: int) -> I
             contender.signal(signal.SIGKILL)
 
 
-def _with_callers(detect: Callable[[bytes], Any]) -> Run:
-    def timed(photo: bytes) -> tuple[float, Any]:
+def _concurrent_runner(detect: Callable[[bytes], Any]) -> Run:
+    def timed(image: bytes) -> tuple[float, Any]:
         sent = time.perf_counter()
-        answer = detect(photo)
+        answer = detect(image)
         return time.perf_counter() - sent, answer
 
-    def run(photos: Sequence[bytes], callers: int) -> Round:
+    def run(images: Sequence[bytes], callers: int) -> Round:
         with ThreadPoolExecutor(callers) as threads:
             began = time.perf_counter()
-            latencies, answers = zip(*threads.map(timed, photos), strict=True)
+            latencies, answers = zip(*threads.map(timed, images), strict=True)
             return Round(time.perf_counter() - began, latencies, answers)
 
     return run
 
 
-def _in_place(port: int) -> Run:
-    """The rival decodes the photos, and then times itself."""
+def _self_timed_runner(port: int) -> Run:
+    """The rival decodes the images, and then times itself."""
     connect = cache(lambda: connection.Client(("127.0.0.1", port), authkey=KEY))
 
-    def run(photos: Sequence[bytes], callers: int) -> Round:
-        connect().send((photos, callers == 1))
+    def run(images: Sequence[bytes], callers: int) -> Round:
+        connect().send((images, callers == 1))
         return Round(*connect().recv())
 
     return run
 
 
-def _with_our_client(port: int) -> Run:
-    def run(photos: Sequence[bytes], callers: int) -> Round:
+def _roiserve_runner(port: int) -> Run:
+    def run(images: Sequence[bytes], callers: int) -> Round:
         # A client for each round: one that stayed would take the paused server for dead.
         with Client(f"127.0.0.1:{port}", timeout=3600, retry_for=0) as client:
-            return _with_callers(partial(client.detect, min_score=0.05))(photos, callers)
+            return _concurrent_runner(partial(client.detect, min_score=0.05))(images, callers)
 
     return run
 
 
 def _http_client(port: int) -> Callable[[bytes], Any]:
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=3600)
-    return lambda photo: pickle.loads(
-        client.post("/predict", files={"image": photo}).raise_for_status().content
+    return lambda image: pickle.loads(
+        client.post("/predict", files={"image": image}).raise_for_status().content
     )
 
 
@@ -158,17 +173,17 @@ def _triton_client(port: int) -> Callable[[bytes], Any]:
         inference_pb2.ModelInferResponse.FromString,
     )
 
-    def detect(photo: bytes) -> Any:
-        request = inference_pb2.ModelInferRequest(model_name="model", raw_input_contents=[photo])
-        request.inputs.add(name="image", datatype="UINT8", shape=[len(photo)])
+    def detect(image: bytes) -> Any:
+        request = inference_pb2.ModelInferRequest(model_name="model", raw_input_contents=[image])
+        request.inputs.add(name="image", datatype="UINT8", shape=[len(image)])
         return pickle.loads(infer(request).raw_output_contents[0])
 
     return detect
 
 
-def _family(pid: int) -> list[int]:
+def _process_tree(pid: int) -> list[int]:
     children = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
             children += listing.read_text().split()
-    return [pid, *(one for child in children for one in _family(int(child)))]
+    return [pid, *(descendant for child in children for descendant in _process_tree(int(child)))]

@@ -1,4 +1,4 @@
-"""What one eager call costs the host, beside torchvision's: python -m benchmarks.calls
+"""What one eager call costs the host, beside torchvision's: python -m benchmarks.call_overhead
 
 The tensors are tiny, so the kernels take almost none of the time.
 """
@@ -15,7 +15,7 @@ import typer
 from torch import Tensor
 
 import roiserve_ops
-from benchmarks.timing import describe
+from benchmarks.timing import describe_machine
 from roiserve.engines.hardware import choose_device
 
 Run = Callable[[], object]
@@ -63,7 +63,7 @@ def measure(device: torch.device, rounds: int) -> Iterator[tuple[str, float, flo
 def main(device: str = "cpu", rounds: int = 21) -> None:
     """Times are in microseconds."""
     where, ratios = choose_device(device), []
-    print(f"{describe(where)}\n\n| Operator | torchvision | Ours | Ours over theirs |")
+    print(f"{describe_machine(where)}\n\n| Operator | torchvision | Ours | Ours over theirs |")
     print("| --- | ---: | ---: | ---: |")
     for name, theirs, ours in measure(where, rounds):
         ratios.append(ours / theirs)

@@ -1,4 +1,4 @@
-"""Measures `detect --geojson` on ever larger GeoTIFFs: python -m benchmarks.maps --help"""
+"""Measures `detect --geojson` on ever larger GeoTIFFs: python -m benchmarks.geotiff --help"""
 
 import json
 import os
@@ -24,11 +24,13 @@ def _write_scene(path: Path, side: int, is_tiled: bool) -> None:
     cell = np.random.default_rng(0).integers(8, 12, (3, _SPACING, _SPACING), np.uint8)
     cell[:, 200 : 200 + _OBJECT_SIDE, 200 : 200 + _OBJECT_SIDE] = 255
     band = np.tile(cell, side // _SPACING)
-    place = {"crs": "EPSG:32633", "transform": from_origin(500_000, 5_800_000, 0.3, 0.3)}
+    georeference = {"crs": "EPSG:32633", "transform": from_origin(500_000, 5_800_000, 0.3, 0.3)}
     layout = {"tiled": is_tiled, "compress": "zstd", "zstd_level": 1}
     with (
         rasterio.Env(GDAL_CACHEMAX=128 << 20),
-        rasterio.open(path, "w", "GTiff", side, side, 3, dtype="uint8", **place, **layout) as file,
+        rasterio.open(
+            path, "w", "GTiff", side, side, 3, dtype="uint8", **georeference, **layout
+        ) as file,
     ):
         for top in range(0, side, _SPACING):
             file.write(band, window=((top, top + _SPACING), (0, side)))
@@ -62,7 +64,8 @@ def main(model: str, sides: str = "5000,10000,20000", tile: int = 512) -> None:
                 seconds, cpu_seconds, megabytes = _run("detect", scene, *flags)
                 objects = len(json.loads(out.read_text())["features"])
                 times = (
-                    f"{one:.1f}" for one in (seconds, cpu_seconds, cpu_seconds * 1e8 / side**2)
+                    f"{figure:.1f}"
+                    for figure in (seconds, cpu_seconds, cpu_seconds * 1e8 / side**2)
                 )
                 print(
                     "", layout, side, objects, *times, round(megabytes), "", sep=" | ", flush=True

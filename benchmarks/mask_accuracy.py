@@ -1,4 +1,4 @@
-"""What each precision costs a Mask R-CNN that has learnt: python -m benchmarks.learnt_masks OUT
+"""What each precision costs a Mask R-CNN that has learnt: python -m benchmarks.mask_accuracy OUT
 
 OUT is the folder that `benchmarks.penn_fudan` wrote. The import goes there too.
 """
@@ -30,7 +30,7 @@ from testing.rounding_engine import RoundingEngine
 
 
 def _import(out: Path) -> str:
-    """As a user would: from the file, with a check, and calibrated on the training photos."""
+    """As a user would: from the file, with a check, and calibrated on the training images."""
     folder, labels, training = out / "model", out / "labels.txt", out / DATA_FOLDER / "train"
     shutil.rmtree(folder, ignore_errors=True)
     labels.write_text("person")
@@ -41,24 +41,24 @@ def _import(out: Path) -> str:
     return str(folder)
 
 
-def _answer(engine: Engine, photo: LabelledImage) -> Predictions:
-    (instances,) = engine.run([photo.decode(engine.sizing)]).instances
-    return Predictions.from_instances(instances, photo.size, engine.spec)
+def _answer(engine: Engine, image: LabelledImage) -> Predictions:
+    (instances,) = engine.run([image.decode(engine.sizing)]).instances
+    return Predictions.from_instances(instances, image.size, engine.spec)
 
 
 def _print_row(
-    name: str, answer: Callable[[LabelledImage], Predictions], photos: list[LabelledImage]
+    name: str, answer: Callable[[LabelledImage], Predictions], images: list[LabelledImage]
 ) -> None:
-    answers = list(map(answer, photos))
-    boxes = [[Detection(x.label, x.score, x.box) for x in one.detections] for one in answers]
-    masks = [[x.mask.counts for x in one.detections if x.mask] for one in answers]
-    scores = (coco_box_ap(photos, boxes), coco_mask_ap(photos, boxes, masks))
+    answers = list(map(answer, images))
+    boxes = [[Detection(x.label, x.score, x.box) for x in answer.detections] for answer in answers]
+    masks = [[x.mask.counts for x in answer.detections if x.mask] for answer in answers]
+    scores = (coco_box_ap(images, boxes), coco_mask_ap(images, boxes, masks))
     print(f"| {name} | {scores[0]['person'].ap:.2f} | {scores[1]['person'].ap:.2f} |", flush=True)
 
 
 def main(out: Path) -> None:
     keep_freed_memory()
-    folder, photos = _import(out), read_dataset(out / DATA_FOLDER).test
+    folder, images = _import(out), read_dataset(out / DATA_FOLDER).test
     spec, model = cast(ImportedSpec, open_folder(folder).spec), mask_rcnn().eval()
     model.load_state_dict(torch.load(out / WEIGHTS_FILE)["model"])
 
@@ -66,12 +66,12 @@ def main(out: Path) -> None:
     _print_row(
         "torchvision",
         lambda x: torchvisions_answer(model, Image.open(x.path).convert("RGB"), spec),
-        photos,
+        images,
     )
     for precision in ("fp32", "int8", "bf16"):
         engine = open_engine(folder, "cpu", PlanOptions("torch", precision))
-        _print_row(f"`{precision}`", partial(_answer, engine), photos)
-    _print_row("`fp16`, emulated", partial(_answer, RoundingEngine(load_model(folder))), photos)
+        _print_row(f"`{precision}`", partial(_answer, engine), images)
+    _print_row("`fp16`, emulated", partial(_answer, RoundingEngine(load_model(folder))), images)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A reload under load, with photos of mixed sizes, and every answer compared with a lone one."""
+"""A reload under load, with images of mixed sizes, and every answer compared with a lone one."""
 
 import signal
 import sys
@@ -8,9 +8,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from benchmarks.gpu_check.results import DEVICE, MODELS, PHOTOS, record
+from benchmarks.gpu_check.results import DEVICE, IMAGES, MODELS, record
 from benchmarks.server import Server
-from benchmarks.soak import shrunk_copy
+from benchmarks.soak import copy_at_smaller_size
 from roiserve.comparison.outcomes import MISMATCHES, MatchStatus, compare_predictions
 from roiserve.comparison.predictions import Predictions
 from roiserve.comparison.summary import EXACT
@@ -21,22 +21,22 @@ _CALLERS = 8
 
 
 def main() -> None:
-    folder = shrunk_copy(str(MODELS / "rfcn"), MODELS / "reloaded", short_side=192)
+    folder = copy_at_smaller_size(str(MODELS / "rfcn"), MODELS / "reloaded", short_side=192)
     thresholds = open_folder(str(folder)).spec.thresholds
-    photos, done = sorted(PHOTOS.iterdir()), threading.Event()
+    images, done = sorted(IMAGES.iterdir()), threading.Event()
     # Graphs are asked for, since other steps share the GPU and could make them look slower.
     flags = [f"--device={DEVICE}", "--precision=fp32", "--max-batch-size=4"]
     flags += ["--cuda-graphs", "--cuda-fusion"]
 
-    def detect(photo: int) -> Predictions:
-        result = client.detect(photos[photo], min_score=thresholds.min_score)
+    def detect(image: int) -> Predictions:
+        result = client.detect(images[image], min_score=thresholds.min_score)
         return Predictions(result.detections, thresholds.min_score, thresholds.max_boxes)
 
     def call(seed: int) -> Counter[str]:
         counts, random = Counter[str](), Random(seed)
         while not done.is_set():
-            photo = random.randrange(len(photos))
-            outcomes = compare_predictions(alone[photo], detect(photo), EXACT)
+            image = random.randrange(len(images))
+            outcomes = compare_predictions(alone[image], detect(image), EXACT)
             counts.update(["calls", *(outcome.status for outcome in outcomes)])
         return counts
 
@@ -45,7 +45,7 @@ def main() -> None:
         Client(server.address, timeout=120) as client,
         ThreadPoolExecutor(_CALLERS) as callers,
     ):
-        alone = list(map(detect, range(len(photos))))
+        alone = list(map(detect, range(len(images))))
         running = callers.map(call, range(_CALLERS))
         try:
             (folder / SPEC_FILE).touch()

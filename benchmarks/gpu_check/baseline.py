@@ -1,4 +1,4 @@
-"""torchvision in eager mode, with no server, and with its photos decoded ahead and on the device.
+"""torchvision in eager mode, with no server, and with its images decoded ahead and on the device.
 
 It has no R-FCN, so that peer is our network on torchvision's operators.
 """
@@ -15,8 +15,8 @@ from torchvision import ops
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from benchmarks.compare.models import decoded
-from benchmarks.gpu_check.results import DEVICE, IS_REHEARSAL, MODELS, PHOTOS, record
+from benchmarks.compare.models import decode
+from benchmarks.gpu_check.results import DEVICE, IMAGES, IS_REHEARSAL, MODELS, record
 from benchmarks.timing import median_milliseconds
 from roiserve.models.layers.boxes import apply_deltas
 from roiserve.models.two_stage.box_heads.base import BINS, DELTA_SCALE, SAMPLES
@@ -88,12 +88,12 @@ def _fpn() -> nn.Module:
 @torch.inference_mode()
 def _detect(model: nn.Module, images: list[Tensor], precision: str) -> object:
     with torch.autocast(images[0].device.type, enabled=precision == "fp16"):
-        return [{name: part.cpu() for name, part in one.items()} for one in model(images)]
+        return [{name: part.cpu() for name, part in answer.items()} for answer in model(images)]
 
 
 def main() -> None:
     device = torch.device(DEVICE)
-    image = decoded((PHOTOS / "0.jpg").read_bytes()).to(device)
+    image = decode((IMAGES / "0.jpg").read_bytes()).to(device)
     peers: dict[str, Callable[[], nn.Module]] = {"fpn": _fpn, "rfcn": TorchvisionRfcn}
     for name, make in peers.items():
         model = make().eval().to(device).to(memory_format=torch.channels_last)
