@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find benchmarks ops testing tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml ops/CMakeLists.txt ops/kernels.cmake ops/cuda_toolchain.py $(filter ops/%,$(NATIVE))
 
-.PHONY: serve install frameworks test lint proto check-ort-api image-check package-check floor-check gpu-check gpu-wheels clean
+.PHONY: serve install frameworks stock-clients test quick-test lint proto check-ort-api image-check package-check floor-check gpu-check gpu-wheels clean
 
 # Arguments for the server go in ARGS: make serve ARGS="--port 6000"
 serve: export ROISERVE_HTTP_PORT ?= 8051
@@ -13,9 +13,11 @@ serve: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: $(BUILD_INPUTS)
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("roiserve needs Python 3.11 or later: try make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python ops/cuda_toolchain.py $(BIN)/pip install --editable '.[test]'
 	@$(BIN)/python -c 'from roiserve_ops._native import kernels; print("Built the kernels for", "the CPU and CUDA." if kernels.HAS_CUDA else "the CPU only. To use a GPU later, run: make clean install")'
 	@touch $@
@@ -25,17 +27,25 @@ clean:
 
 # Much of the suite uses one core, so two files run at a time. Idle threads must not spin.
 # Its many servers start sooner with their bytecode cached.
-test: install build/kserve build/supervision build/tritonclient $(if $(shell command -v npm),clients/node/node_modules)
-	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test: install stock-clients $(if $(shell command -v npm),clients/node/node_modules)
+	$(PYTEST) $(ARGS)
+
+# With CI unset, a test that lacks a program skips.
+quick-test: install
+	CI= $(PYTEST) -m "not slow and not hub" $(ARGS)
 
 # Stock clients for the tests. Their pins differ from ours, so each gets a folder of its own.
-build/tritonclient: | install
+stock-clients: build/kserve build/supervision build/tritonclient
+
+build/tritonclient: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ 'tritonclient[grpc,http]'
 
-build/kserve: | install
+build/kserve: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ 'kserve; python_version < "3.14"'
 
-build/supervision: | install
+build/supervision: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ supervision
 
 # The rivals' own environment, which falls back on ours for PyTorch.

@@ -6,13 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nanobind
 import pytest
 
-from testing.environment import ROOT
+from testing.emulator import build as emulator
 
 HERE = Path(__file__).parent
-BUILD = ROOT / "build" / "emulator"
 KERNEL_TESTS = (
     *("pooling", "odd_boxes", "selection", "grids", "parts", "shared_cases", "onnx_nodes"),
     *("resizing", "serving_kernels", "tiny_cases", "budgets"),
@@ -20,8 +18,7 @@ KERNEL_TESTS = (
 
 
 def run(*command, **variables):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "ASAN_OPTIONS": "detect_leaks=0"} | variables
+    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"} | variables
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
@@ -33,10 +30,7 @@ def succeed(*command, **variables):
 
 @pytest.fixture(scope="module")
 def build():
-    found = (f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}")
-    succeed("cmake", "-GNinja", "-S", ROOT / "testing/emulator", "-B", BUILD, *found)
-    succeed("cmake", "--build", BUILD)
-    return BUILD
+    return emulator.build()
 
 
 @pytest.mark.parametrize(
