@@ -15,7 +15,11 @@ def _pyramid(maps, boxes, scale):
 
 
 def _deformable(maps, boxes, scale):
-    count = boxes.shape[0] if torch.is_tensor(boxes) else sum(one.shape[0] for one in boxes)
+    count = (
+        boxes.shape[0]
+        if torch.is_tensor(boxes)
+        else sum(image_boxes.shape[0] for image_boxes in boxes)
+    )
     offset = torch.arange(-8.0, 8.0, device=maps.device).view(1, 4, 2, 2) / 7
     return ops.deform_ps_roi_pool(maps, boxes, offset.expand(count, -1, -1, -1), 2, scale)
 

@@ -26,6 +26,7 @@ from roiserve.convert.export import settings_digest
 from roiserve.spec import BackboneSource
 from roiserve.store.folder import load_model, open_folder
 from roiserve.training import checkpoint, run
+from roiserve.training.recipe import output_layers, untrained_detector
 from roiserve_client import Client
 from testing import seeded, source_models
 from testing.darknet import SMALL_CFG, write_weights
@@ -91,6 +92,15 @@ def write_dataset(folder):
     (folder / "train" / "_annotations.coco.json").write_text(json.dumps(coco))
 
 
+def decisive_detector(*arguments):
+    """An untrained one whose scores are well spread, so that rounding cannot change their order."""
+    detector = untrained_detector(*arguments)
+    for layer in output_layers(detector):
+        detector.get_parameter(f"{layer}.weight").data *= 30
+        detector.get_parameter(f"{layer}.bias").data.zero_()
+    return detector
+
+
 def write_training(root):
     """A finished run, and one that was stopped after its first step."""
     backbone, real_save = write_backbone(root / "hub"), checkpoint.Checkpoint.save
@@ -101,6 +111,7 @@ def write_training(root):
 
     with (
         patch.object(run, "default_spec", lambda *kind: seeded.small_spec(backbone, *kind)),
+        patch.object(run, "untrained_detector", decisive_detector),
         patch.object(checkpoint, "save", save_repeating),
     ):
         run.train_model(root / "data", root / "trained", run.Settings(**TRAINING))

@@ -44,7 +44,7 @@ def _describe(name, thing):
                 for member, value in vars(owner).items():
                     if member == "__init__" or not member.startswith("_"):
                         yield from _describe(f"{name}.{member}", value)
-        names = [one.name for one in fields(thing)] if is_dataclass(thing) else ()
+        names = [field.name for field in fields(thing)] if is_dataclass(thing) else ()
         for position, field in enumerate(getattr(thing, "_fields", names)):
             yield f"python {name} field {position} {field}"
     elif inspect.isfunction(thing):

@@ -119,7 +119,7 @@ def test_stopping_one_of_two_fails_no_call(balancer, server, model_folder, hub_c
         assert post(large) == 2000
 
         def stream():
-            return [one.width for one in client.detect_stream([data] * 3)]
+            return [answer.width for answer in client.detect_stream([data] * 3)]
 
         with (
             under_load(lambda: unary.detect(data).width, 4) as calls,

@@ -79,7 +79,9 @@ class Traffic(TorchDispatchMode):
     bytes = 0
 
     def add(self, *arguments):
-        self.bytes += sum(one.nbytes for one in tree_leaves(arguments) if torch.is_tensor(one))
+        self.bytes += sum(
+            tensor.nbytes for tensor in tree_leaves(arguments) if torch.is_tensor(tensor)
+        )
 
     def __torch_dispatch__(self, operator, types, arguments=(), settings=None):
         results = operator(*arguments, **settings or {})
@@ -126,12 +128,13 @@ def test_scratch_memory_of_an_fpns_last_nms(cuda_device):
     shape = (16, 1000 * 90)
     scores = torch.rand(shape) * (torch.rand(shape) < 0.002)
     tensors = [
-        one.to(cuda_device) for one in (random_boxes(*shape), scores, torch.randint(90, shape))
+        tensor.to(cuda_device)
+        for tensor in (random_boxes(*shape), scores, torch.randint(90, shape))
     ]
 
     def select(images):
         limits = {"iou_threshold": 0.5, "pre_nms_top_n": 20_000, "post_nms_top_n": 100}
-        ops.select_boxes(*(one[:images] for one in tensors), min_score=0.05, **limits)
+        ops.select_boxes(*(tensor[:images] for tensor in tensors), min_score=0.05, **limits)
 
     assert scratch_bytes(lambda: select(16)) <= 50e6
     _native.kernels.use_variant("selection", "plain")

@@ -75,7 +75,7 @@ def test_everything_compiles_as_one_graph(where):
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
     for count, side in ((6, 7), (11, 9)):
         maps, offset = torch.randn(1, 8, side, side), torch.randn(count, 2, 2, 2)
-        tensors = [one.to(where) for one in (maps, random_boxes(count), offset)]
+        tensors = [tensor.to(where) for tensor in (maps, random_boxes(count), offset)]
         tensors[0].requires_grad_(), tensors[2].requires_grad_()
         assert_close(with_gradients(compiled, *tensors), with_gradients(everything, *tensors))
 
@@ -86,7 +86,9 @@ def test_inductor_agrees_with_the_fakes_strides():
 
     maps, rois = tensors_of("roi_align")
     both = [f(maps.requires_grad_(), rois) for f in (torch.compile(pool, fullgraph=True), pool)]
-    assert_close(*([one, *torch.autograd.grad(one, maps, both[0].detach())] for one in both))
+    assert_close(
+        *([tensor, *torch.autograd.grad(tensor, maps, both[0].detach())] for tensor in both)
+    )
 
 
 @everywhere

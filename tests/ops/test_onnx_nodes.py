@@ -32,7 +32,10 @@ def one_block_per_buffer():
         "gpu_external_alloc": mock.mock_cuda_allocate,
         "gpu_external_free": mock.mock_cuda_release,
     }
-    return {key: str(ctypes.cast(one, ctypes.c_void_p).value) for key, one in functions.items()}
+    return {
+        key: str(ctypes.cast(function, ctypes.c_void_p).value)
+        for key, function in functions.items()
+    }
 
 
 def assert_no_leak(session, feeds):
@@ -113,7 +116,9 @@ def test_each_provider_gives_pytorchs_results_on_the_cpu(run_node, host, name):
 @pytest.mark.parametrize("host", ["cpu"])
 def test_selection_nests_loops_on_the_sessions_threads(run_node):
     """Images, labels and chunks of candidates are each a parallel loop."""
-    boxes, scores, labels = (torch.cat([one] * 40, dim=1) for one in tensors_of("select_boxes"))
+    boxes, scores, labels = (
+        torch.cat([tensor] * 40, dim=1) for tensor in tensors_of("select_boxes")
+    )
     tensors = [boxes + torch.randn_like(boxes) * 9, scores, labels]
     settings = SETTINGS["select_boxes"] | {"pre_nms_top_n": 2000, "post_nms_top_n": 900}
     expected = list(operator("select_boxes")(*tensors, **settings))

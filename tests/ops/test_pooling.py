@@ -39,7 +39,7 @@ def assert_same_both_ways(device):
     """Compares values, and gradients for all but the boxes, which come second."""
 
     def results(operator, tensors, settings, grad):
-        leaves = [one.detach().requires_grad_(i != 1) for i, one in enumerate(tensors)]
+        leaves = [tensor.detach().requires_grad_(i != 1) for i, tensor in enumerate(tensors)]
         pooled = operator(*leaves, *settings)
         del leaves[1]
         grad = grad.to(pooled.device)
@@ -49,10 +49,10 @@ def assert_same_both_ways(device):
         grad = torch.randn_like(theirs(*tensors, *settings))
         expected = results(theirs, tensors, settings, grad)
         for name, layout in LAYOUTS.items():
-            laid_out = [layout(one) if one.ndim == 4 else one for one in tensors]
+            laid_out = [layout(tensor) if tensor.ndim == 4 else tensor for tensor in tensors]
             try:
                 torch.use_deterministic_algorithms(name == "strided")  # other kernels, on CUDA
-                actual = results(ours, [one.to(device) for one in laid_out], settings, grad)
+                actual = results(ours, [tensor.to(device) for tensor in laid_out], settings, grad)
             finally:
                 torch.use_deterministic_algorithms(False)
             assert_close(actual, expected, check_device=False)
@@ -86,7 +86,7 @@ def test_roi_pool_backward_adds_into_a_buffer(device, layout):
     grad = torch.randint(-3, 4, (1100, 3, 2, 2)).float()
     torchvision.ops.roi_pool(maps, boxes, 2, 0.05).backward(grad)
 
-    boxes = [one.to(device) for one in boxes]
+    boxes = [image_boxes.to(device) for image_boxes in boxes]
     _, argmax = ops.roi_pool(maps.to(device), boxes, 2, 0.05, return_argmax=True)
     buffer = layout(torch.ones(maps.shape, device=device))
     assert (
@@ -155,13 +155,13 @@ def test_deformable_matches_the_reference(assert_same_both_ways, seed):
     groups, parts = [(bins, bins), ((1, 1), (2, 1)), ((1, 1), bins), ((2, 2), (1, 1))][seed % 4]
     classes = 1 + (seed + 2) % 3
     maps, rois = random_case(seed, groups, classes)
-    tensors = [one.double() for one in (maps, rois, torch.randn(6, 2 * classes, *parts))]
+    tensors = [tensor.double() for tensor in (maps, rois, torch.randn(6, 2 * classes, *parts))]
     settings = (bins, 0.25, groups, 1 + seed % 4, 0.2)
     assert_same_both_ways(ops.deform_ps_roi_pool, references.deform_ps_roi_pool, tensors, *settings)
 
 
 def test_no_offset_is_an_offset_of_zero(device):
-    maps, rois = (one.to(device) for one in random_case(4, (3, 3)))
+    maps, rois = (tensor.to(device) for tensor in random_case(4, (3, 3)))
     zeros = torch.zeros(6, 2, 3, 3, device=device)
     unmoved, moved = (ops.deform_ps_roi_pool(maps, rois, by, 3, 0.25) for by in (None, zeros))
     assert torch.equal(unmoved, moved)
@@ -181,9 +181,11 @@ def test_half_precision_rounds_only_the_gradient(name):
     """The test's pyramid is left out, since it adds its levels' gradients in half precision."""
     maps = (100 + torch.randn(1, 8, 9, 9)).bfloat16().requires_grad_()
     boxes = [references.random_boxes(50)]
-    rounded, exact = (POOLERS[name](one, boxes, 0.05) for one in (maps, maps.float()))
+    rounded, exact = (POOLERS[name](tensor, boxes, 0.05) for tensor in (maps, maps.float()))
     grad = torch.randn_like(rounded)
-    (actual,), (expected,) = (torch.autograd.grad(one, maps, grad) for one in (rounded, exact))
+    (actual,), (expected,) = (
+        torch.autograd.grad(tensor, maps, grad) for tensor in (rounded, exact)
+    )
     assert torch.equal(actual, expected)
 
 

@@ -67,7 +67,9 @@ def pictures():
 @pytest.mark.parametrize("way", WAYS)
 def test_a_batch_of_mixed_sizes_is_resized_as_the_library_does(default_device, way, pictures):
     library, _, grey_levels = WAYS[way]
-    sources = [source(way, one, *image[1:]) for one, image in zip(pictures, IMAGES, strict=True)]
+    sources = [
+        source(way, pixels, *image[1:]) for pixels, image in zip(pictures, IMAGES, strict=True)
+    ]
     canvases = resized(sources, way, default_device).numpy()
     for canvas, pixels, (_, size, (top, left)) in zip(canvases, pictures, IMAGES, strict=True):
         inside = np.s_[top : top + size[0], left : left + size[1]]
@@ -94,7 +96,7 @@ def test_extras_arrive_with_the_images(default_device, pictures):
     extras = [np.array([[23, 32]], np.float32), np.array([[True, False, True]])]
     sources = [source("roiserve", pictures[0], (23, 32))]
     staged = stage(sources, Arithmetic.FLOAT, extras, torch.device(default_device))
-    assert [one.tolist() for one in staged.extras] == [one.tolist() for one in extras]
+    assert [tensor.tolist() for tensor in staged.extras] == [tensor.tolist() for tensor in extras]
 
 
 def test_what_would_lead_the_kernel_out_of_bounds_is_refused(pictures):

@@ -134,7 +134,7 @@ def test_each_level_of_a_pyramid_gets_torchvisions_proposals(device, before, aft
     deltas = [torch.randn(2, count, 4) / 3 for count in counts]
     anchors = [random_boxes(count) for count in counts]
     by_level = propose_by_level(
-        *([one.to(device) for one in levels] for levels in (scores, deltas, anchors)),
+        *([tensor.to(device) for tensor in levels] for levels in (scores, deltas, anchors)),
         sizes.to(device),
         iou_threshold=0.7,
         pre_nms_top_n=before,
