@@ -37,20 +37,23 @@ COMPUTING = "How the model runs"
 
 def _option(group: str, name: str, help: str, **rules: Any) -> Any:
     """A flag, and its variable."""
-    return Option(f"--{name}", envvar=_variable(name), help=help, rich_help_panel=group, **rules)
+    variable = f"ROISERVE_{name.partition('/')[0].upper().replace('-', '_')}"
+    return Option(
+        f"--{name}", envvar=variable, show_envvar=False, help=help, rich_help_panel=group, **rules
+    )
 
 
 def _switch(group: str, name: str, help: str) -> Any:
     """A flag that can also be turned off."""
-    return Option(f"--{name}/--no-{name}", envvar=_variable(name), help=help, rich_help_panel=group)
+    return _option(group, f"{name}/--no-{name}", help)
 
 
 def _port(name: str, help: str) -> Any:
     return _option(_NETWORK, name, help, min=0, max=65535)
 
 
-def _variable(name: str) -> str:
-    return f"ROISERVE_{name.upper().replace('-', '_')}"
+def _seconds(group: str, name: str, help: str, **rules: Any) -> Any:
+    return _option(group, name, help, metavar="SECONDS", **rules)
 
 
 EngineOption = Annotated[
@@ -73,7 +76,7 @@ class Settings:
     models: Annotated[
         list[str] | None,
         Argument(
-            metavar="[MODEL...]",
+            metavar="MODEL",
             envvar="ROISERVE_MODELS",
             help="A built-in name, a model folder, or NAME=PATH. The first answers requests that "
             "name none. By default rfcn-voc, unless there is a --model-dir.",
@@ -93,11 +96,11 @@ class Settings:
     )
     metrics_port: Annotated[int, _port("metrics-port", "For metrics and probes.")] = 9464
     drain_delay: Annotated[
-        float, _option(_NETWORK, "drain-delay", "From failing health to refusing calls.", min=0)
+        float, _seconds(_NETWORK, "drain-delay", "From failing health to refusing calls.", min=0)
     ] = 1
     max_connection_age: Annotated[
         float,
-        _option(
+        _seconds(
             _NETWORK,
             "max-connection-age",
             "Until callers reconnect, or 0 for never.",
@@ -112,7 +115,7 @@ class Settings:
     engine: EngineOption = EngineName.AUTO
     precision: PrecisionOption = Precision.AUTO
     stuck_after: Annotated[
-        float, _option(COMPUTING, "stuck-after", "A batch this long ends the server.", min=0.1)
+        float, _seconds(COMPUTING, "stuck-after", "A batch this long ends the server.", min=0.1)
     ] = 120
 
     max_batch_size: Annotated[

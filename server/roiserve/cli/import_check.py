@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roiserve.cli.compare import compare_and_report
+from roiserve.cli.compare_runner import compare_and_report
 from roiserve.cli.options import tell
 from roiserve.convert.importers import recorder
 from roiserve.convert.importers.pretrained import published_model

@@ -35,7 +35,7 @@ def import_model(
     sources: Annotated[
         list[str],
         Argument(
-            metavar="SOURCE...",
+            metavar="SOURCE",
             help="A checkpoint or a trainer's folder, and perhaps its Detectron2 or MMDetection "
             "configuration; a name such as maskrcnn_resnet50_fpn_v2; Darknet's .cfg, .weights and "
             ".names; a DPM's .xml or .mat; or a model folder.",

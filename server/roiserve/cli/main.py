@@ -3,17 +3,18 @@
 import os
 import signal
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import roiserve
 from roiserve.cli.compare import compare
 from roiserve.cli.evaluate import evaluate
 from roiserve.cli.export import export
-from roiserve.cli.help import Command, Program
 from roiserve.cli.import_model import import_model, print_recorder
 from roiserve.cli.process_setup import tune_process
 from roiserve.cli.serve import serve
@@ -25,7 +26,58 @@ from roiserve_client.cli import COMMANDS, exit_on_errors, run_command
 from roiserve_client.local import LocalClient
 
 
-def _leave_to_the_client(context: typer.Context) -> None:
+class _Command(TyperCommand):
+    """A command whose help groups its options by `rich_help_panel`, which only Rich's help does."""
+
+    def format_options(self, context: Any, formatter: Any) -> None:
+        groups = defaultdict(list)
+        for parameter in self.params:
+            title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name}s"
+            groups[title].append(parameter.get_help_record(context))
+        for title, rows in groups.items():
+            with formatter.section(title[0].upper() + title[1:]):
+                formatter.write_dl(rows)
+
+
+def _examples(*commands: str) -> str:
+    lines = (f"  roiserve {command}".rstrip() for command in commands)
+    return "\n".join(["\b", "Examples:", *lines])  # \b keeps Typer from joining the lines
+
+
+app = typer.Typer(
+    help="Serve object detectors: R-FCN, Faster, Mask and Cascade R-CNN, YOLOv3 and DPM.",
+    epilog=_examples("serve --http-port 8051", "detect photo.jpg --draw out/"),
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich is slow to import
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(is_set: bool) -> None:
+    if is_set:
+        print("roiserve", version("roiserve"))
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _add_command(name: str, run: Callable[..., None], *examples: str) -> None:
+    summary = str(run.__doc__).partition("\n")[0]
+    epilog = _examples(*(f"{name} {example}" for example in examples))
+    app.command(name, cls=_Command, short_help=summary, epilog=epilog)(run)
+
+
+def _run_client_command(context: typer.Context) -> None:
+    """`detect`, `bench` and `models` are the client's, which parses their arguments itself."""
     with exit_on_errors():  # here too, or Typer would take a closed pipe for a failure
         raise typer.Exit(run_command("roiserve", context.info_name or "", context.args, _load))
 
@@ -37,64 +89,30 @@ def _load(model: str) -> LocalClient:
     return roiserve.load(model, device or "auto", precision or "auto")
 
 
-def _print_version(is_asked_for: bool) -> None:
-    if is_asked_for:
-        print("roiserve", version("roiserve"))
-        raise typer.Exit
-
-
-app = typer.Typer(
-    cls=Program,
-    help="Serve object detectors: R-FCN, Faster, Mask and Cascade R-CNN, YOLOv3 and DPM.",
-    epilog="serve --http-port 8051\ndetect photo.jpg --draw out/",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-
-@app.callback()
-def _program(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
-) -> None:
-    pass
-
-
-def _add(name: str, run: Callable[..., None], group: str, *examples: str) -> None:
-    epilog = "\n".join(f"{name} {example}".strip() for example in examples)
-    app.command(name, cls=Command, rich_help_panel=group, epilog=epilog)(run)
-
-
-_SERVING, _MODELS = "Serve and call", "Make and measure models"
-_add("serve", serve, _SERVING, "", "my-model --http-port 8051", "--model-dir models/ --watch")
+_add_command("serve", serve, "", "my-model --http-port 8051", "--model-dir models/ --watch")
 for name, command in COMMANDS.items():
     app.command(
         name,
-        help=command.run.__doc__,
-        rich_help_panel=_SERVING,
+        short_help=command.run.__doc__,
         add_help_option=False,
         context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-    )(_leave_to_the_client)
-_add(
+    )(_run_client_command)
+_add_command(
     "import",
     import_model,
-    _MODELS,
     "model.pth --out my-model --labels labels.txt",
     "model_final.pth config.yaml --out my-model --calibrate photos/",
 )
-_add(
+_add_command(
     "compare",
     compare,
-    _MODELS,
     "results.json my-model photos/ --annotations val.json",
     "localhost:50051/cars new-model photos/ --draw worst/",
 )
-_add("recorder", print_recorder, _MODELS, "> recorder.py")
-_add("export", export, _MODELS, "my-model --out my-onnx")
-_add("train", train, _MODELS, "labelled/ --out my-model", "aerial/ --out cars --tile 576")
-_add("eval", evaluate, _MODELS, "my-model labelled/ --draw worst/")
+_add_command("recorder", print_recorder, "> recorder.py")
+_add_command("export", export, "my-model --out my-onnx")
+_add_command("train", train, "labelled/ --out my-model", "aerial/ --out cars --tile 576")
+_add_command("eval", evaluate, "my-model labelled/ --draw worst/")
 
 
 def _drop_service_links() -> None:

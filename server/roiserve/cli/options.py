@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 OUTPUT, SERVER, _IMAGES = "Output", "With a server", "The images"
 
 
-def _file_for_server(variable: str, help: str) -> Any:
-    return Option(envvar=variable, help=f"{help} [{variable}]", rich_help_panel=SERVER)
+def _credentials_file(variable: str, help: str) -> Any:
+    return Option(metavar="FILE", envvar=variable, help=help, rich_help_panel=SERVER)
 
 
 def draw_option(help: str) -> Any:
-    """`--draw DIR`, for a command that saves its worst photos."""
+    """`--draw DIR`, for a command that saves its worst images."""
     return Option(metavar="DIR", file_okay=False, help=help, rich_help_panel=OUTPUT)
 
 
@@ -65,16 +65,18 @@ JsonOption = Annotated[
     bool, Option("--json", help="Print JSON instead of a table.", rich_help_panel=OUTPUT)
 ]
 TokenOption = Annotated[
-    Path | None, _file_for_server("ROISERVE_TOKEN_FILE", "Send the first token in this file.")
+    Path | None, _credentials_file("ROISERVE_TOKEN_FILE", "Send the first token in this file.")
 ]
 CaOption = Annotated[
-    Path | None, _file_for_server("ROISERVE_CA_FILE", "Use TLS, and trust these certificates.")
+    Path | None, _credentials_file("ROISERVE_CA_FILE", "Use TLS, and trust these certificates.")
 ]
 CertOption = Annotated[
     Path | None,
-    _file_for_server("ROISERVE_CERT_FILE", "This client's certificate, for mutual TLS."),
+    _credentials_file("ROISERVE_CERT_FILE", "This client's certificate, for mutual TLS."),
 ]
-KeyOption = Annotated[Path | None, _file_for_server("ROISERVE_KEY_FILE", "That certificate's key.")]
+KeyOption = Annotated[
+    Path | None, _credentials_file("ROISERVE_KEY_FILE", "That certificate's key.")
+]
 
 
 def decode_options(bands: str | None, sample_range: str | None) -> "DecodeOptions":

@@ -1,7 +1,6 @@
 """What one side of a comparison found in one image."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from roiserve.core.images import Size
@@ -43,10 +42,6 @@ class Predictions(NamedTuple):
         """The answer that a higher threshold would have given."""
         kept = [one for one in self.detections if one.score >= min_score]
         return Predictions(kept, max(min_score, self.min_score), self.max_boxes)
-
-    def boxes_only(self) -> "Predictions":
-        bare = [replace(one, mask=None, keypoints=None) for one in self.detections]
-        return self._replace(detections=bare)
 
     @property
     def extras(self) -> set[str]:

@@ -6,6 +6,7 @@ It may be what our recording script writes, COCO results, or the output of `rois
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -126,6 +127,15 @@ class Recording(NamedTuple):
     """The threshold that the file seems to be cut at, or 0 if it states its own."""
     numbering: str = ""
     """How it numbers its classes, in words. Empty if their names are known."""
+
+    def predict(self, image: Path, min_score: float, boxes_only: bool) -> Predictions | None:
+        """What a model would have answered with these options."""
+        if (recorded := self.answers.get(image)) is None:
+            return None
+        if boxes_only:
+            bare = [replace(one, mask=None, keypoints=None) for one in recorded.detections]
+            recorded = recorded._replace(detections=bare)
+        return recorded.above(min_score)
 
 
 def read_recording(

@@ -65,7 +65,12 @@ class Comparison:
         self.unanswered: list[Path] = []
         """The images that only one side has an answer for."""
 
-    def add(self, image: Path, expected: Predictions, found: Predictions) -> None:
+    def add(self, image: Path, expected: Predictions | None, found: Predictions | None) -> None:
+        """None is a side that failed on the image. If both did, the image is left out."""
+        if not (expected and found):
+            if expected or found:
+                self.unanswered.append(image)
+            return
         self.images += 1
         if expected.detections and found.detections:
             self.only_expected |= expected.extras - found.extras
