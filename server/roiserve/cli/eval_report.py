@@ -28,8 +28,8 @@ _TITLES = {
 
 class Report(NamedTuple):
     images: int
-    average_precisions: Mapping[str, Mapping[str, float]]
-    """Each rule's average precisions, by class."""
+    aps: Mapping[str, Mapping[str, float]]
+    """Each metric's average precisions, by class."""
     default_threshold: float
     default_points: Mapping[str, OperatingPoint]
     best_points: Mapping[str, OperatingPoint | None]
@@ -40,27 +40,22 @@ def build_report(results: Results) -> Report:
     matches = voc_eval.match_by_class(images, boxes)
     max_boxes = MAX_TILED_BOXES if results.is_tiled else coco_eval.MAX_BOXES
     coco = coco_eval.coco_box_ap(images, boxes, max_boxes)
-    average_precisions = {
-        "voc": {name: class_matches.average_precision() for name, class_matches in matches.items()},
+    aps = {
+        "voc": {name: one.average_precision() for name, one in matches.items()},
         "coco": {name: coco[name].ap for name in matches},
         "coco50": {name: coco[name].ap50 for name in matches},
         "coco75": {name: coco[name].ap75 for name in matches},
     }
-    if results.masks and (masks := coco_eval.coco_mask_ap(images, boxes, results.masks, max_boxes)):
-        average_precisions["mask"] = {name: one.ap for name, one in masks.items()}
+    masks = [result.masks for result in results.by_image if result.masks is not None]
+    if masks and (mask_aps := coco_eval.coco_mask_ap(images, boxes, masks, max_boxes)):
+        aps["mask"] = {name: one.ap for name, one in mask_aps.items()}
     threshold = max(DEFAULT_MIN_SCORE, results.lowest_score)
     return Report(
         len(images),
-        average_precisions,
+        aps,
         threshold,
-        {
-            name: operating_point(class_matches, threshold)
-            for name, class_matches in matches.items()
-        },
-        {
-            name: best_f1_point(class_matches, results.lowest_score)
-            for name, class_matches in matches.items()
-        },
+        {name: operating_point(one, threshold) for name, one in matches.items()},
+        {name: best_f1_point(one, results.lowest_score) for name, one in matches.items()},
     )
 
 
@@ -85,18 +80,18 @@ def print_table(report: Report) -> None:
         return "" if value is None else format(value, form)
 
     at_default = f"at {report.default_threshold:g}"
-    titles = [_TITLES[key] for key in report.average_precisions]
+    titles = [_TITLES[key] for key in report.aps]
     rows = [["", *titles, f"P {at_default}", f"R {at_default}", "Best F1", "at score"]]
     for name, default in report.default_points.items():
         row = [
             printable(name),
-            *(cell(column.get(name)) for column in report.average_precisions.values()),
+            *(cell(column.get(name)) for column in report.aps.values()),
         ]
         row += [cell(default.precision), cell(default.recall)]
         if best := report.best_points[name]:
             row += [cell(best.f1), cell(best.threshold, "g")]
         rows.append(row)
-    means = (cell(mean(column.values())) for column in report.average_precisions.values())
+    means = (cell(mean(column.values())) for column in report.aps.values())
     rows.append([f"mAP on {report.images} photos", *means])
     width = max(len(name) for name, *_ in rows)
     for name, *cells in rows:
@@ -107,10 +102,7 @@ def print_table(report: Report) -> None:
 
 
 def print_json(report: Report) -> None:
-    entries = {
-        key: {"map": mean(aps.values()), "ap": aps}
-        for key, aps in report.average_precisions.items()
-    }
+    entries = {key: {"map": mean(aps.values()), "ap": aps} for key, aps in report.aps.items()}
     points = {
         name: {"default": report.default_points[name]._asdict(), "best": best and best._asdict()}
         for name, best in report.best_points.items()

@@ -73,7 +73,7 @@ def evaluate(
 ) -> None:
     """Measure a model's average precision, and find its best thresholds."""
     from roiserve.cli.eval_report import build_report, print_json, print_table, warn_of_low_recall
-    from roiserve.cli.predictions import ask_server, run_engine
+    from roiserve.cli.predictions import predict_locally, predict_on_server
     from roiserve.comparison.side_by_side import prepare_folder
     from roiserve.engines.factory import open_engine
     from roiserve.engines.plan import PlanOptions
@@ -86,10 +86,10 @@ def evaluate(
         prepare_folder(draw)
     if server:
         with connect(server, token_file, ca_file, cert_file, key_file) as client:
-            results = ask_server(client, model, images, tile, decoding)
+            results = predict_on_server(client, model, images, tile, decoding)
     else:
         options = PlanOptions(engine.value, precision.value, batch_size=1, graphs=False)
-        results = run_engine(open_engine(model, device, options), images, tile, decoding)
+        results = predict_locally(open_engine(model, device, options), images, tile, decoding)
     if all((image.difficult | image.crowd).all() for image in results.images):
         raise DataError(f"every object in {data} is difficult or a crowd, so none counts")
 

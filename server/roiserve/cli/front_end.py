@@ -13,15 +13,15 @@ if __name__ == "__main__":
     from prometheus_client import disable_created_metrics
 
     from roiserve.cli.process_setup import tune_process
-    from roiserve.cli.server_setup import run_and_exit, start_log, with_process_hooks
+    from roiserve.cli.server_setup import process_hooks, run_and_exit, start_logging
     from roiserve.front_ends.process import FrontEndProcess
 
     as_json, logs_requests, descriptor = map(int, sys.argv[1:])
-    start_log(bool(as_json), bool(logs_requests))
+    start_logging(bool(as_json), bool(logs_requests))
     tune_process()
     disable_created_metrics()  # type: ignore[no-untyped-call]
 
     async def serve() -> None:
-        await FrontEndProcess().serve(socket.socket(fileno=descriptor), with_process_hooks)
+        await FrontEndProcess().serve(socket.socket(fileno=descriptor), process_hooks)
 
     run_and_exit(serve)

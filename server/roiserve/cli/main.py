@@ -32,10 +32,11 @@ class _Command(TyperCommand):
     def format_options(self, context: Any, formatter: Any) -> None:
         groups = defaultdict(list)
         for parameter in self.params:
-            title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name}s"
+            default = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            title = getattr(parameter, "rich_help_panel", None) or default
             groups[title].append(parameter.get_help_record(context))
         for title, rows in groups.items():
-            with formatter.section(title[0].upper() + title[1:]):
+            with formatter.section(title):
                 formatter.write_dl(rows)
 
 

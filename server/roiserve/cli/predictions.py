@@ -1,4 +1,4 @@
-"""Gets a model's answers for `roiserve eval`, from an engine here or from a server."""
+"""Gets a model's predictions for `roiserve eval`, from an engine here or from a server."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -26,7 +26,7 @@ from roiserve_client.results import find_model
 from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
-_CALLERS = 8
+_CONCURRENCY = 8
 _MAX_LIST_LENGTH = 200
 
 
@@ -34,68 +34,79 @@ class _ImageResult(NamedTuple):
     image: LabelledImage
     detections: Sequence[Detection]
     masks: Sequence[str] | None
+    """Each detection's RLE `counts`, if masks are being scored."""
 
 
 class Results(NamedTuple):
     """All that a model finds in the images that could be read, down to its lowest score."""
 
-    images: list[LabelledImage]
-    detections: list[Sequence[Detection]]
-    masks: list[Sequence[str]]
-    """Each detection's RLE `counts`. It is empty unless masks are being scored."""
+    by_image: list[_ImageResult]
     lowest_score: float
     is_tiled: bool
 
+    @property
+    def images(self) -> list[LabelledImage]:
+        return [result.image for result in self.by_image]
 
-def run_engine(
-    engine: Engine, images: Sequence[LabelledImage], tile: int | None, asked: DecodeOptions
+    @property
+    def detections(self) -> list[Sequence[Detection]]:
+        return [result.detections for result in self.by_image]
+
+
+def predict_locally(
+    engine: Engine, images: Sequence[LabelledImage], tile: int | None, decoding: DecodeOptions
 ) -> Results:
     """Runs the images on the engine itself, since a service would refuse a file of over 64 MiB."""
     spec = engine.spec
-    images = set_decode_options(asked.fill_from(spec.decode_options), images)
+    images = set_decode_options(decoding.fill_from(spec.decode_options), images)
     _check_labels(spec.labels, images)
-    rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, images) else None
+    mask_rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, images) else None
     lowest = spec.thresholds.min_score
-    selection = ResultFilter(Options(lowest, tile=tile), spec)
+    result_filter = ResultFilter(Options(lowest, tile=tile), spec)
 
     def run(image: DecodedImage) -> Instances:
-        row_limit = RowLimit() if rule else RowLimit(max_rows=0)
+        row_limit = RowLimit() if mask_rule else RowLimit(max_rows=0)
         (found,) = engine.run([replace(image, row_limit=row_limit)]).instances
         return found
 
-    def answer(photo: LabelledImage) -> _ImageResult:
-        found = selection.apply(_detect(photo, selection.tile, spec.preprocessing.sizing, run))
-        masks = encode_masks(found.extras[MASKS], found.boxes, photo.size, rule) if rule else None
-        return _ImageResult(photo, replace(found, extras={}), masks)
+    def predict(image: LabelledImage) -> _ImageResult:
+        found = result_filter.apply(
+            _detect(image, result_filter.tile, spec.preprocessing.sizing, run)
+        )
+        masks = (
+            encode_masks(found.extras[MASKS], found.boxes, image.size, mask_rule)
+            if mask_rule
+            else None
+        )
+        return _ImageResult(image, replace(found, extras={}), masks)
 
-    results = map(_or_nothing(answer), images)
-    return _collect(results, len(images), lowest, bool(selection.tile))
+    return Results(_predict_all(predict, images), lowest, bool(result_filter.tile))
 
 
 def _detect(
-    photo: LabelledImage, tile: int, sizing: SizePolicy, run: Callable[[DecodedImage], Instances]
+    image: LabelledImage, tile: int, sizing: SizePolicy, run: Callable[[DecodedImage], Instances]
 ) -> Instances:
-    crops = inference_crops(photo.size, tile, sizing) if tile else []
+    crops = inference_crops(image.size, tile, sizing) if tile else []
     if len(crops) < 2:
-        return run(decode(photo.path.read_bytes(), sizing, photo.decode_options))
-    picture = decode_whole(photo.path.read_bytes(), photo.decode_options)
-    return merge({crop: run(decode_crop(picture, crop, sizing)) for crop in crops})
+        return run(decode(image.path.read_bytes(), sizing, image.decode_options))
+    pixels = decode_whole(image.path.read_bytes(), image.decode_options)
+    return merge({crop: run(decode_crop(pixels, crop, sizing)) for crop in crops})
 
 
-def ask_server(
+def predict_on_server(
     client: Client,
     name: str,
     images: Sequence[LabelledImage],
     tile: int | None,
-    asked: DecodeOptions,
+    decoding: DecodeOptions,
 ) -> Results:
     served = find_model(name, client.list_models())
-    own = DecodeOptions.from_model(served.bands, served.range)
-    images = set_decode_options(asked.fill_from(own), images)
+    defaults = DecodeOptions.from_model(served.bands, served.range)
+    images = set_decode_options(decoding.fill_from(defaults), images)
     _check_labels(served.labels, images)
     scores_masks = _scores_masks(MASKS in served.extra_outputs, images)
 
-    def answer(image: LabelledImage) -> _ImageResult:
+    def predict(image: LabelledImage) -> _ImageResult:
         try:
             result = client.detect(
                 image.path,
@@ -103,8 +114,8 @@ def ask_server(
                 served.min_score,
                 boxes_only=not scores_masks,
                 tile=tile,
-                bands=asked.bands or None,
-                range=asked.range,
+                bands=decoding.bands or None,
+                range=decoding.range,
             )
         except Error as error:
             if error.code.name == Code.INVALID_ARGUMENT.name:
@@ -115,49 +126,38 @@ def ask_server(
         return _ImageResult(image, found, masks if scores_masks else None)
 
     is_tiled = bool(served.tile if tile is None else tile)
-    with ThreadPoolExecutor(_CALLERS) as callers:
-        results = callers.map(_or_nothing(answer), images)
-        return _collect(results, len(images), served.min_score, is_tiled)
+    with ThreadPoolExecutor(_CONCURRENCY) as pool:
+        return Results(_predict_all(predict, images, pool.map), served.min_score, is_tiled)
 
 
-def _or_nothing(
-    answer: Callable[[LabelledImage], _ImageResult],
-) -> Callable[[LabelledImage], _ImageResult | None]:
+def _predict_all(
+    predict: Callable[[LabelledImage], _ImageResult],
+    images: Sequence[LabelledImage],
+    map_over: Callable[..., Iterable[_ImageResult | None]] = map,
+) -> list[_ImageResult]:
     """Leaves out an image that cannot be read, with a warning."""
 
     def attempt(image: LabelledImage) -> _ImageResult | None:
         try:
-            return answer(image)
+            return predict(image)
         except (ImageError, OSError) as error:
             warn_unreadable(image, error)
             return None
         except RequestError as error:
             raise DataError(f"{image.path}: {error}") from error
 
-    return attempt
-
-
-def _collect(
-    results: Iterable[_ImageResult | None], count: int, lowest_score: float, is_tiled: bool
-) -> Results:
-    given = [one for one in track_progress(results, count, "Evaluating") if one]
-    if not given:
+    attempts = track_progress(map_over(attempt, images), len(images), "Evaluating")
+    if not (results := list(filter(None, attempts))):
         raise DataError("none of the photos can be read")
-    return Results(
-        [one.image for one in given],
-        [one.detections for one in given],
-        [one.masks for one in given if one.masks is not None],
-        lowest_score,
-        is_tiled,
-    )
+    return results
 
 
 def _check_labels(known: Collection[str], images: Sequence[LabelledImage]) -> None:
     present = {label for image in images for label in compress(image.labels, ~image.crowd)}
     if present and present.isdisjoint(known):
         raise DataError(
-            f"the photos have none of the model's labels. Theirs are {_listed(sorted(present))}, "
-            f"and the model's are {_listed(known)}. To name an imported model's classes, import "
+            f"the photos have none of the model's labels. Theirs are {_format_labels(sorted(present))}, "
+            f"and the model's are {_format_labels(known)}. To name an imported model's classes, import "
             f"it with --labels."
         )
     if unknown := sorted(present.difference(known)):
@@ -166,7 +166,7 @@ def _check_labels(known: Collection[str], images: Sequence[LabelledImage]) -> No
         )
 
 
-def _listed(labels: Iterable[str]) -> str:
+def _format_labels(labels: Iterable[str]) -> str:
     return shorten(", ".join(map(repr, labels)), _MAX_LIST_LENGTH)
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roiserve.cli.process_setup import tune_process
-from roiserve.cli.server_setup import run_and_exit, start_log, with_process_hooks
+from roiserve.cli.server_setup import process_hooks, run_and_exit, start_logging
 from roiserve.settings import LogFormat, Settings
 from roiserve.system.logs import json_line
 from roiserve.system.subprocesses import child_command
@@ -41,7 +41,7 @@ def serve(**flags: Any) -> None:
     _fill_standard_streams()
     as_json = settings.log_format is LogFormat.JSON
     logs_requests = as_json if settings.log_requests is None else settings.log_requests
-    start_log(as_json, logs_requests)
+    start_logging(as_json, logs_requests)
     _log.info("Starting roiserve %s", version("roiserve"))
     from prometheus_client import disable_created_metrics
 
@@ -51,13 +51,15 @@ def serve(**flags: Any) -> None:
     raise_file_limit()
     tune_process()
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    listening = load_port_settings(settings)
+    port_settings = load_port_settings(settings)
     front_end = child_command("roiserve.cli.front_end", str(int(as_json)), str(int(logs_requests)))
     app = App.from_settings(settings, front_end)
 
     async def run() -> None:
-        with nullcontext() if app.front_ends else with_process_hooks(app.service):
-            await app.serve(settings, listening, partial(_announce, settings, app.scheduler))
+        with nullcontext() if app.front_ends else process_hooks(app.service):
+            await app.serve(
+                settings, port_settings, partial(_announce_ready, settings, app.scheduler)
+            )
 
     run_and_exit(run)
 
@@ -74,19 +76,19 @@ def _fill_standard_streams() -> None:
     os.close(descriptor)
 
 
-def _announce(settings: Settings, scheduler: "Scheduler", addresses: "Addresses") -> None:
+def _announce_ready(settings: Settings, scheduler: "Scheduler", addresses: "Addresses") -> None:
     lines = [f"Ready on {addresses.grpc}, with metrics at {addresses.metrics}"]
     if addresses.http:
-        lines.append(f"The page and the HTTP API are at {_to_call(addresses.http)}")
+        lines.append(f"The page and the HTTP API are at {_local_address(addresses.http)}")
     if settings.log_format is LogFormat.JSON:
         lines = [json_line(line) for line in lines]
     elif not (settings.tls_cert or settings.token_file):  # or the command would need more flags
-        command = _next_command(_to_call(addresses.grpc), scheduler)
+        command = _example_command(_local_address(addresses.grpc), scheduler)
         lines.append(f"In another terminal, try:\n\n    {command}\n")
     threading.Thread(target=_print_if_possible, args=lines, daemon=True).start()
 
 
-def _to_call(address: str) -> str:
+def _local_address(address: str) -> str:
     """The address at which a caller on this machine finds a port that listens on every address."""
     return re.sub(r"(?<![\w.])(0\.0\.0\.0|\[::\]):", "localhost:", address)
 
@@ -97,7 +99,7 @@ def _print_if_possible(*lines: str) -> None:
         print(*lines, sep="\n", flush=True)
 
 
-def _next_command(address: str, scheduler: "Scheduler") -> str:
+def _example_command(address: str, scheduler: "Scheduler") -> str:
     """A `detect` command that works when pasted, even where the environment is not active."""
     program = Path(sys.argv[0]).absolute()
     words = ["roiserve" if shutil.which("roiserve") == str(program) else str(program)]

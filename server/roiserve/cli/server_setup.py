@@ -23,7 +23,7 @@ _TRACING_VARIABLES = (
 )
 
 
-def start_log(as_json: bool, logs_requests: bool) -> None:
+def start_logging(as_json: bool, logs_requests: bool) -> None:
     set_up_logging(as_json, NonBlockingHandler())
     logging.captureWarnings(True)
     if logs_requests:
@@ -48,7 +48,7 @@ def run_and_exit(serve: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
 
 
 @contextmanager
-def with_process_hooks(service: "Service") -> Iterator[None]:
+def process_hooks(service: "Service") -> Iterator[None]:
     """Gives a service its process's tracer, and has it relieve the heap in a flood."""
     uploads, relief = service.uploads, HeapRelief()
     uploads.on_tick.append(lambda: relief.update(uploads.is_flooded))
@@ -60,8 +60,8 @@ def with_process_hooks(service: "Service") -> Iterator[None]:
 
 def _tracer() -> "Tracer | None":
     """A tracer, if the standard variables ask for one. A fault costs the traces, and no more."""
-    is_asked_for = any(map(os.environ.get, _TRACING_VARIABLES))
-    if not is_asked_for or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+    is_configured = any(map(os.environ.get, _TRACING_VARIABLES))
+    if not is_configured or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
         return None
     try:
         from roiserve.service.tracing import Tracer

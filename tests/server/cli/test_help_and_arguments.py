@@ -14,7 +14,7 @@ import torch
 import typer.main
 
 from roiserve.cli.main import app
-from roiserve.cli.serve import _to_call
+from roiserve.cli.serve import _local_address
 from roiserve.engines.model_sources import sources_in
 from roiserve.engines.plan import PlanOptions
 from testing.seeded import encode, photo, small_spec, torchvision_whole, write_model
@@ -183,7 +183,7 @@ def test_buffered_output_that_cannot_be_written_ends_cleanly(command, server):
     ],
 )
 def test_the_hints_give_an_address_that_can_be_called(listening, called):
-    assert _to_call(listening) == called
+    assert _local_address(listening) == called
 
 
 def test_a_folder_keeps_a_name_that_has_an_unusual_space(tmp_path):
