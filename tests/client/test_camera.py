@@ -15,7 +15,7 @@ from PIL import Image
 
 from roiserve_client import Error
 from roiserve_client.cli import run_command, video
-from roiserve_common.terminal import without_passwords
+from roiserve_common.terminal import redact_passwords
 from testing.server_process import PATIENCE, find_program, free_port, running, wait_until
 from testing.server_thread import scene
 
@@ -111,7 +111,7 @@ def test_a_camera_is_followed_through_an_outage_until_ctrl_c(station, tmp_path):
     assert all(a["frame"] < b["frame"] for a, b in pairwise(entries))
     assert all(a["seconds"] <= b["seconds"] for a, b in pairwise(entries))
     assert PASSWORD not in printed.read_text() + errors.read_text()
-    assert len(list(video.frames_of(tmp_path / "out/camera.mp4"))) == len(entries)
+    assert len(list(video.read_frames(tmp_path / "out/camera.mp4"))) == len(entries)
 
 
 def test_a_slow_caller_gets_the_newest_frame(station):
@@ -186,4 +186,4 @@ def test_a_refusal_quotes_no_password(arguments, cause, dead_address, capsys):
     ],
 )
 def test_passwords_are_hidden_wherever_cameras_put_them(url, shown):
-    assert without_passwords(url) == shown
+    assert redact_passwords(url) == shown

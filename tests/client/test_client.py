@@ -15,8 +15,8 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from roiserve_client import Client, _async_client, _client, _errors
-from roiserve_client._pool import Pool
+from roiserve_client import Client, _async_client, _client, _retries
+from roiserve_client._channel_pool import ChannelPool
 from roiserve_common.proto import messages
 from testing.fake_engine import BREAKS_THE_DEVICE
 from testing.server_process import wait_until
@@ -65,10 +65,10 @@ def clock(monkeypatch):
 
     fake_time = SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep)
     fake_asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": sleep_in_loop})
-    monkeypatch.setattr(_errors, "time", fake_time)
+    monkeypatch.setattr(_retries, "time", fake_time)
     monkeypatch.setattr(_client, "time", fake_time)
     monkeypatch.setattr(_async_client, "asyncio", fake_asyncio)
-    monkeypatch.setattr(_errors.Attempts, "timeout", None)  # gRPC would count it in real time
+    monkeypatch.setattr(_retries.Retries, "timeout", None)  # gRPC would count it in real time
     return clock
 
 
@@ -90,7 +90,7 @@ def test_retries_back_off_and_end(either_client, clock, limit):
 def test_patience_returns_after_a_try_that_lasted(clock):
     """An idle stream makes no other progress between two restarts."""
     lost = SimpleNamespace(code=lambda: grpc.StatusCode.UNAVAILABLE, details=str)
-    attempts = _errors.Attempts("there", timeout=5000, retry_for=3)
+    attempts = _retries.Retries("there", timeout=5000, retry_for=3)
     for clock.now in (100, 200, 300):
         assert attempts.pause_after(lost) <= 0.05
     clock.now = 5000
@@ -229,7 +229,7 @@ def test_a_stream_that_is_collected_while_a_channel_is_chosen_blocks_nothing():
             stream.close()  # as the garbage collector may, at any allocation
         return Mock()
 
-    pool = Pool(connect)
+    pool = ChannelPool(connect)
     pool.learn(pool.first, messages.DetectResponse(front_end=0, front_ends=2))
     stream.enter_context(pool.least_busy())
     chosen = []

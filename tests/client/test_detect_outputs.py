@@ -18,7 +18,7 @@ from roiserve.training.datasets.loader import read_dataset
 from roiserve_client import Box, Detection, Keypoint, Mask
 from roiserve_client._coco_annotations import annotation_fields
 from roiserve_client.cli.coco_dataset import CocoDataset
-from roiserve_client.cli.marks import save_marked
+from roiserve_client.cli.provenance import save_with_mark
 from roiserve_common.files import atomic_write
 from testing.pdfs import detect_ink, pdf, pdf_page, save_scan, sheet
 from testing.server_process import PATIENCE, ROOT
@@ -99,7 +99,7 @@ def test_sources_of_one_name_keep_their_own_files_across_runs(tmp_path, flag, na
 def test_a_drawing_of_the_first_release_is_replaced(tmp_path):
     sheet(BOX).save(photo := tmp_path / "a.png")
     (out := tmp_path / "out").mkdir()
-    save_marked(sheet(size=(9, 9)), out / "a.png", "Drawn by roiserve detect")
+    save_with_mark(sheet(size=(9, 9)), out / "a.png", "Drawn by roiserve detect")
     assert detect_ink(photo, "--draw", out) == 0
     assert (names_in(out), Image.open(out / "a.png").width) == (["a.png"], 120)
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor, ImageDraw
 
-from roiserve_client import Box, Detection, Keypoint, Mask, Result, _drawing, _fonts, draw
+from roiserve_client import Box, Detection, Keypoint, Mask, Result, _drawing, draw
+from roiserve_common import fonts
 from testing.seeded import encode, photo
 
 GREY = Image.new("RGB", (640, 400), "grey")
@@ -38,17 +39,17 @@ def test_twenty_classes_have_colours_far_apart():
 
 
 def test_no_letter_is_a_crossed_box(monkeypatch):
-    monkeypatch.setattr(_fonts, "_system_font", lambda letters: None)
+    monkeypatch.setattr(fonts, "_system_font", lambda letters: None)
     pictures = {draw(GREY, [Detection(x, 1, Box(9, 40, 99, 99), 0)]).tobytes() for x in "eéñжλ猫犬"}
     assert len(pictures) == 7
-    assert _fonts.font_runs("café жук 猫", 12)[0][0] == r"café жук \u732b"
+    assert fonts.font_runs("café жук 猫", 12)[0][0] == r"café жук \u732b"
 
 
 def test_a_system_font_is_used_only_for_the_letters_that_need_it(monkeypatch):
     other = str(files("font_roboto") / "files" / "Roboto-Black.ttf")
-    monkeypatch.setattr(_fonts, "_system_font", lambda letters: other)
-    monkeypatch.setattr(_fonts, "_has", lambda path, letter: letter.isascii() != (path == other))
-    runs = [(text, font.path == other) for text, font in _fonts.font_runs("a 猫犬 0.93", 12)]
+    monkeypatch.setattr(fonts, "_system_font", lambda letters: other)
+    monkeypatch.setattr(fonts, "_has", lambda path, letter: letter.isascii() != (path == other))
+    runs = [(text, font.path == other) for text, font in fonts.font_runs("a 猫犬 0.93", 12)]
     assert runs == [("a ", False), ("猫犬", True), (" 0.93", False)]
 
 

@@ -204,7 +204,7 @@ def test_windows_give_the_servers_tiled_answer(server, client, tmp_path, out, ca
 
 
 def test_a_large_file_is_read_in_windows_unasked(scene, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(map_files, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(map_files, "MAX_IMAGE_BYTES", 100_000)
     assert detect(scene, "--json", "--crops", tmp_path / "crops", "--draw", tmp_path / "drawn") == 0
     printed = capsys.readouterr()
     (entry,) = json.loads(printed.out)
@@ -373,7 +373,7 @@ def test_the_missing_extra_is_named(scene, out, monkeypatch):
 
 def test_a_map_that_lacks_the_extra_costs_no_other_file(scene, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "rasterio", None)
-    monkeypatch.setattr(map_files, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(map_files, "MAX_IMAGE_BYTES", 100_000)
     photo(64, 48).save(tmp_path / "z.png")
     assert detect_ink(tmp_path, "--json") == 1
     still, large = json.loads(capsys.readouterr().out)

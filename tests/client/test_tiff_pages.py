@@ -74,7 +74,7 @@ def test_a_page_in_old_jpeg_keeps_every_offset():
 
 
 def test_a_scan_over_the_limit_on_bytes_is_read(monkeypatch):
-    monkeypatch.setattr(_tiff, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(_tiff, "MAX_IMAGE_BYTES", 10_000)
     monkeypatch.setattr(_tiff, "_CHUNK_BYTES", 1000)
     plain = np.asarray(sheet(BOX))  # 28,800 bytes, until it is compressed
     scan = written([plain, noise(0), noise(1, (80, 120, 3)), plain])

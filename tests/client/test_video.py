@@ -16,7 +16,7 @@ from PIL import Image
 
 from roiserve_client import Error, draw
 from roiserve_client.cli import video
-from roiserve_client.cli.video.timeline import Stamped, with_seconds, with_sorted_timestamps
+from roiserve_client.cli.video.timeline import Stamped, assign_seconds, sort_timestamps
 from roiserve_common.errors import invalid
 from testing.seeded import encode, photo
 from testing.server_process import PATIENCE, roiserve, roiserve_here
@@ -69,12 +69,12 @@ def flat_frame(pixel_format, values):
 
 
 def picture_in(clip):
-    (frame,) = video.frames_of(clip)
+    (frame,) = video.read_frames(clip)
     return frame.image
 
 
 def seconds_in(clip):
-    return [frame.seconds for frame in video.frames_of(clip)]
+    return [frame.seconds for frame in video.read_frames(clip)]
 
 
 def in_yuv(colour, matrix, is_full_range, bits):
@@ -110,7 +110,7 @@ def test_the_white_of_an_hdr_clip_is_white(tmp_path):
 def test_a_motion_jpeg_frame_is_what_libjpeg_makes_of_it(tmp_path):
     PHOTOS[0].save(jpeg := io.BytesIO(), "JPEG", quality=90)
     (clip := tmp_path / "a.mjpeg").write_bytes(jpeg.getvalue() * 2)
-    difference = np.array(next(video.frames_of(clip)).image, int) - Image.open(jpeg)
+    difference = np.array(next(video.read_frames(clip)).image, int) - Image.open(jpeg)
     assert np.abs(difference).mean() < 0.5
 
 
@@ -205,7 +205,7 @@ def test_a_clip_that_starts_after_its_sound_keeps_the_delay(tmp_path):
 )
 def test_time_never_goes_back(timestamps, expected):
     frames = (Stamped(number, one, 1) for number, one in enumerate(timestamps))
-    assert list(with_seconds(with_sorted_timestamps(frames, 3), None)) == list(enumerate(expected))
+    assert list(assign_seconds(sort_timestamps(frames, 3), None)) == list(enumerate(expected))
 
 
 def test_contents_decide_what_is_a_clip(tmp_path):
@@ -268,7 +268,7 @@ def test_ffmpeg_opens_nothing_that_a_file_names(name, text, tmp_path, monkeypatc
             (playlist := tmp_path / name).write_text(text.format(target=target, port=port))
             video.is_video(playlist)
             with pytest.raises(Error, match="cannot read the video"):
-                next(video.frames_of(playlist))
+                next(video.read_frames(playlist))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -380,7 +380,7 @@ def test_a_clip_that_lost_frames_says_so(tmp_path, name, codec, muxing, harm):
     clip.write_bytes(harmed[harm])
     frames = []
     with pytest.raises(video.DamagedClip):
-        frames.extend(video.frames_of(clip))
+        frames.extend(video.read_frames(clip))
     assert 15 <= len(frames) < 30
 
 
@@ -396,7 +396,7 @@ def test_a_clip_that_lost_frames_says_so(tmp_path, name, codec, muxing, harm):
 )
 def test_a_sound_clip_raises_no_alarm(tmp_path, name, codec, muxing, settings):
     clip = noisy_clip(tmp_path / name, codec, **settings, **muxing)
-    assert len(list(video.frames_of(clip))) == 30
+    assert len(list(video.read_frames(clip))) == 30
 
 
 def test_frames_that_an_edit_list_hides_are_not_lost(tmp_path):
@@ -404,15 +404,15 @@ def test_frames_that_an_edit_list_hides_are_not_lost(tmp_path):
     data = bytearray(clip.read_bytes())
     struct.pack_into(">I", data, data.index(b"elst") + 12, 200)  # it ends early too, in ms
     clip.write_bytes(data)
-    assert len(list(video.frames_of(clip))) == 5
+    assert len(list(video.read_frames(clip))) == 5
 
 
 def test_a_clip_whose_tags_are_not_utf_8_is_read(tmp_path):
     with video.ClipWriter(clip := tmp_path / "a.mp4", "cafX") as writer:
         writer.write(video.Frame(0, 0, PHOTOS[0], Fraction(5)))
     clip.write_bytes(clip.read_bytes().replace(b"cafX", "café".encode("latin-1")))
-    assert len(list(video.frames_of(clip))) == 1
-    assert video.comment_in(clip).startswith("caf")
+    assert len(list(video.read_frames(clip))) == 1
+    assert video.read_comment(clip).startswith("caf")
 
 
 def test_a_drawn_clip_keeps_its_rate_and_its_colours(tmp_path):
@@ -421,7 +421,7 @@ def test_a_drawn_clip_keeps_its_rate_and_its_colours(tmp_path):
             writer.write(
                 video.Frame(number, number / 5, Image.new("RGB", (64, 48), GREEN), Fraction(5))
             )
-    for frame in video.frames_of(tmp_path / "a.mp4"):
+    for frame in video.read_frames(tmp_path / "a.mp4"):
         assert (frame.rate, frame.image.getpixel((9, 9))) == (5, pytest.approx(GREEN, abs=3))
     with av.open(tmp_path / "a.mp4") as clip:
         assert clip.duration / av.time_base == pytest.approx(2)
@@ -442,12 +442,12 @@ def test_an_interrupted_drawing_leaves_the_earlier_one(tmp_path):
 
 
 def test_a_clip_that_fails_midway_is_not_drawn(tmp_path, monkeypatch):
-    def frames_of(_):
+    def read_frames(_):
         yield video.Frame(0, 0, PHOTOS[0], Fraction(1))
         raise invalid("cannot read the video: Input/output error")
 
     clip = write_clip(tmp_path / "a.mov", PHOTOS)
-    monkeypatch.setattr(video, "frames_of", frames_of)
+    monkeypatch.setattr(video, "read_frames", read_frames)
     with scene(open_gate=True) as s:
         flags = "--json", "--draw", tmp_path / "out", "--server", s.server.address
         first, last = json.loads(roiserve_here("detect", clip, *flags))

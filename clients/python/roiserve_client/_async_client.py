@@ -11,10 +11,10 @@ import grpc
 
 from roiserve_client._connection import Connection
 from roiserve_client._folders import FolderRun
-from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
 from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
 from roiserve_client._pdf import is_pdf
+from roiserve_client._pending_frames import READ_AHEAD, PendingFrames, require_read_ahead
 from roiserve_client._requests import Query, batches, require_several
 from roiserve_client.results import Model, Result, find_model, read_models, read_result
 from roiserve_common.credentials import File
@@ -46,8 +46,10 @@ class AsyncClient(Connection):
         if not is_image and (pdf := await asyncio.to_thread(as_pdf, image)):
             served = find_model(model, await self.list_models(timeout))
             page = await asyncio.to_thread(pdf.render_for, query.page, served, options.get("tile"))
-            return page.annotate(await self._ask(query.without_page(), page.image, timeout))
-        return await self._ask(query, image, timeout)
+            return page.annotate(
+                await self._detect_image(query.without_page(), page.image, timeout)
+            )
+        return await self._detect_image(query, image, timeout)
 
     async def detect_batch(
         self,
@@ -79,16 +81,16 @@ class AsyncClient(Connection):
         require_several(images)
         require_read_ahead(read_ahead)
         query = Query(model, min_score, options)
-        frames = Frames()
-        room = asyncio.Semaphore(read_ahead)
+        frames = PendingFrames()
+        slots = asyncio.Semaphore(read_ahead)
         source = aiter(images) if isinstance(images, AsyncIterable) else _in_threads(images)
 
         async def feed() -> None:
             try:
-                while await room.acquire() and (image := await anext(source, _END)) is not _END:
+                while await slots.acquire() and (image := await anext(source, _END)) is not _END:
                     frames.add(await asyncio.to_thread(query.request_or_error, image))
             except BaseException as error:  # a source may raise `CancelledError` of its own
-                frames.fault = error
+                frames.source_error = error
             frames.end()
 
         feeding = asyncio.create_task(feed())
@@ -97,11 +99,11 @@ class AsyncClient(Connection):
             async with aclosing(responses):
                 async for response in responses:
                     yield frames.answer(response, query.page)
-                    room.release()
+                    slots.release()
         finally:
             feeding.cancel()
-        if frames.fault:
-            raise frames.fault
+        if frames.source_error:
+            raise frames.source_error
 
     async def detect_folder(
         self,
@@ -126,7 +128,9 @@ class AsyncClient(Connection):
         async def caller() -> None:
             for image in waiting:
                 try:
-                    run.record(image, run.no_server or await self._ask(query, image, timeout))
+                    run.record(
+                        image, run.no_server or await self._detect_image(query, image, timeout)
+                    )
                 except Error as error:
                     run.record(image, error)
 
@@ -149,7 +153,7 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
+    async def _detect_image(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
         if isinstance(image, bytes) and not is_tiff(image):  # a TIFF's page may need compressing
             request = query.request(image)
         else:
@@ -159,38 +163,38 @@ class AsyncClient(Connection):
     async def _call(
         self, method: str, request: object, timeout: float | None, query: Query | None = None
     ) -> Any:
-        attempts = self._attempts(timeout)
+        retries = self._retries(timeout)
         while True:
             try:
                 with self._pool.least_busy() as channel:
                     call, metadata = getattr(channel, method), self._metadata_for(query)
-                    reply = await call(request, timeout=attempts.timeout, metadata=metadata)
+                    reply = await call(request, timeout=retries.timeout, metadata=metadata)
             except grpc.RpcError as error:
-                await asyncio.sleep(attempts.pause_after(error))
+                await asyncio.sleep(retries.pause_after(error))
             else:
                 self._pool.learn(channel, reply)
                 return reply
 
     async def _responses(
-        self, query: Query, frames: Frames, timeout: float
+        self, query: Query, frames: PendingFrames, timeout: float
     ) -> AsyncGenerator[messages.StreamDetectResponse, None]:
-        attempts, metadata = self._attempts(timeout), self._metadata_for(query)
+        retries, metadata = self._retries(timeout), self._metadata_for(query)
         while True:
             outbox: asyncio.Queue[messages.StreamDetectRequest | None] = asyncio.Queue()
             frames.send_to(outbox.put_nowait)
             busy = ExitStack()
             channel = busy.enter_context(self._pool.least_busy())
-            call = channel.stream_detect(timeout=attempts.timeout, metadata=metadata)
+            call = channel.stream_detect(timeout=retries.timeout, metadata=metadata)
             writing = asyncio.create_task(_write(outbox, call))
             try:
                 async for response in call:
                     self._pool.learn(channel, response)
-                    attempts.made_progress()
-                    attempts.retry_for = self._stream_retry_for
+                    retries.made_progress()
+                    retries.retry_for = self._stream_retry_for
                     yield response
                 return
             except grpc.RpcError as error:
-                await asyncio.sleep(attempts.pause_after(await self._true_cause(error)))
+                await asyncio.sleep(retries.pause_after(await self._true_cause(error)))
             finally:
                 writing.cancel()
                 call.cancel()

@@ -10,18 +10,18 @@ from typing import Any, Unpack
 
 import grpc
 
-from roiserve_client._blocking import BlockingCalls
+from roiserve_client._blocking_client import BlockingClient
 from roiserve_client._connection import Connection
-from roiserve_client._frames import READ_AHEAD, Frames, require_read_ahead
 from roiserve_client._images import ImageLike
 from roiserve_client._options import MinScore, Options
+from roiserve_client._pending_frames import READ_AHEAD, PendingFrames, require_read_ahead
 from roiserve_client._requests import Query, batches, require_several
 from roiserve_client.results import Model, Result, read_models, read_result
 from roiserve_common.errors import Error
 from roiserve_common.proto import messages
 
 
-class Client(Connection, BlockingCalls):
+class Client(Connection, BlockingClient):
     """A connection to a server. Threads may share it. A failed call raises `Error`."""
 
     _library = grpc
@@ -65,17 +65,17 @@ class Client(Connection, BlockingCalls):
         require_several(images)
         require_read_ahead(read_ahead)
         query = Query(model, min_score, options)
-        frames = Frames()
-        room, abandoned, source = threading.Semaphore(read_ahead), threading.Event(), iter(images)
+        frames = PendingFrames()
+        slots, abandoned, source = threading.Semaphore(read_ahead), threading.Event(), iter(images)
 
         def feed() -> None:
             try:
-                while room.acquire() and not abandoned.is_set():
+                while slots.acquire() and not abandoned.is_set():
                     frames.add(query.request_or_error(next(source)))
             except StopIteration:
                 pass
             except BaseException as error:
-                frames.fault = error
+                frames.source_error = error
             frames.end()
 
         threading.Thread(target=feed, name="roiserve frames", daemon=True).start()
@@ -84,12 +84,12 @@ class Client(Connection, BlockingCalls):
                 query, frames, math.inf if timeout is None else timeout
             ):
                 yield frames.answer(response, query.page)
-                room.release()
+                slots.release()
         finally:
             abandoned.set()
-            room.release()
-        if frames.fault:
-            raise frames.fault
+            slots.release()
+        if frames.source_error:
+            raise frames.source_error
 
     def list_models(self, timeout: float | None = None) -> list[Model]:
         """The server's models. The default one comes first, if there is one."""
@@ -99,44 +99,44 @@ class Client(Connection, BlockingCalls):
         for channel in self._pool.closing():
             channel.close()
 
-    def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
+    def _detect_image(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
         return read_result(self._call("detect", query.request(image), timeout, query), query.page)
 
     def _call(
         self, method: str, request: object, timeout: float | None, query: Query | None = None
     ) -> Any:
-        attempts = self._attempts(timeout)
+        retries = self._retries(timeout)
         while True:
             try:
                 with self._pool.least_busy() as channel:
                     call, metadata = getattr(channel, method), self._metadata_for(query)
-                    reply = call(request, timeout=attempts.timeout, metadata=metadata)
+                    reply = call(request, timeout=retries.timeout, metadata=metadata)
             except grpc.RpcError as error:
-                time.sleep(attempts.pause_after(error))
+                time.sleep(retries.pause_after(error))
             else:
                 self._pool.learn(channel, reply)
                 return reply
 
     def _responses(
-        self, query: Query, frames: Frames, timeout: float
+        self, query: Query, frames: PendingFrames, timeout: float
     ) -> Iterator[messages.StreamDetectResponse]:
-        attempts, metadata = self._attempts(timeout), self._metadata_for(query)
+        retries, metadata = self._retries(timeout), self._metadata_for(query)
         while True:
             outbox: SimpleQueue[messages.StreamDetectRequest | None] = SimpleQueue()
             frames.send_to(outbox.put)
             requests = iter(outbox.get, None)
             busy = ExitStack()
             channel = busy.enter_context(self._pool.least_busy())
-            call = channel.stream_detect(requests, timeout=attempts.timeout, metadata=metadata)
+            call = channel.stream_detect(requests, timeout=retries.timeout, metadata=metadata)
             try:
                 for response in call:
                     self._pool.learn(channel, response)
-                    attempts.made_progress()
-                    attempts.retry_for = self._stream_retry_for
+                    retries.made_progress()
+                    retries.retry_for = self._stream_retry_for
                     yield response
                 return
             except grpc.RpcError as error:
-                time.sleep(attempts.pause_after(error))
+                time.sleep(retries.pause_after(error))
             finally:
                 call.cancel()
                 outbox.put(None)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from roiserve_client._earlier_files import path_for_results
 from roiserve_client._images import MAP_SUFFIXES
 from roiserve_client._pages import Page
+from roiserve_client._spare_paths import path_for_results
 from roiserve_client.results import Detection, Model, Result
 from roiserve_common.credentials import File
 from roiserve_common.errors import Error, invalid
@@ -58,25 +58,31 @@ class CocoResults:
         if not self._results:  # a run in which everything failed must not replace an earlier one's
             return
         found = [
-            (image, one, self._categories.get(class_id_of(one, self._model)))
+            (image, detection, self._categories.get(find_class_id(detection, self._model)))
             for image, result in self._results.items()
-            for one in result.detections
+            for detection in result.detections
         ]
         rows = [
             {
                 "image_id": self._images[image],
                 "category_id": category,
-                "bbox": [*one.box[:2], one.box.x2 - one.box.x1, one.box.y2 - one.box.y1],
-                "score": one.score,
-                **_extras(one),
+                "bbox": [
+                    *detection.box[:2],
+                    detection.box.x2 - detection.box.x1,
+                    detection.box.y2 - detection.box.y1,
+                ],
+                "score": detection.score,
+                **_extras(detection),
             }
-            for image, one, category in found
+            for image, detection, category in found
             if category is not None
         ]
         path = path_for_results(self._path, len(self._results), len(self._images))
         with atomic_write(path) as file:
             file.write(json.dumps(rows).encode())
-        if unknown := sorted({one.label for _, one, category in found if category is None}):
+        if unknown := sorted(
+            {detection.label for _, detection, category in found if category is None}
+        ):
             message = f"{path} leaves out {', '.join(unknown)}: no such category"
             warnings.warn(printable(message), stacklevel=4)
 
@@ -85,7 +91,7 @@ def category_ids(model: Model) -> Sequence[int]:
     return model.category_ids or range(1, len(model.labels) + 1)  # an older server sends none
 
 
-def class_id_of(detection: Detection, model: Model) -> int:
+def find_class_id(detection: Detection, model: Model) -> int:
     if detection.class_id is None:  # an older server sends none, and its names never repeat
         return model.labels.index(detection.label)
     return detection.class_id
@@ -127,11 +133,11 @@ def _ids_in(
     try:
         coco = json.loads(annotations.read_bytes())
         categories = _category_ids(coco, labels, annotations)
-        images = [(str(one["file_name"]), one["id"]) for one in coco["images"]]
+        images = [(str(entry["file_name"]), entry["id"]) for entry in coco["images"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise invalid(f"cannot read {annotations} as COCO annotations: {error!r}") from None
     listed = {PureWindowsPath(file_name).name for file_name, _ in images}  # with either slash
-    names = {one: one.as_file if one.as_file.name in listed else names[one] for one in names}
+    names = {page: page.as_file if page.as_file.name in listed else names[page] for page in names}
     ids = ids_by_file_name(images, list(names.values()), annotations)
     return {image: ids[name] for image, name in names.items()}, categories
 
@@ -143,13 +149,13 @@ def _category_ids(coco: Any, labels: Sequence[str], annotations: Path) -> dict[i
         classes_named[label].append(class_id)
     for category in coco["categories"]:
         ids_named[category["name"]].append(category["id"])
-    in_use = {one.get("category_id") for one in coco.get("annotations") or ()}
+    in_use = {annotation.get("category_id") for annotation in coco.get("annotations") or ()}
 
     categories: dict[int, Any] = {}
     for name in classes_named.keys() & ids_named.keys():
         classes, ids = classes_named[name], sorted(set(ids_named[name]))
         if len(ids) != len(classes):  # Roboflow adds an empty parent, often of the same name
-            ids = [one for one in ids if one in in_use] or ids[-1:]
+            ids = [category_id for category_id in ids if category_id in in_use] or ids[-1:]
         if len(ids) == 1:
             ids *= len(classes)
         if len(ids) != len(classes):

@@ -19,7 +19,9 @@ def annotation_fields(detection: Detection) -> dict[str, Any]:
     fields = {
         "bbox": [x1, y1, width, height],
         "area": mask_area or round(width * height, 2),
-        "segmentation": [[n for point in _as_one_ring(one) for n in point] for one in polygons],
+        "segmentation": [
+            [n for point in _as_one_ring(polygon) for n in point] for polygon in polygons
+        ],
         "iscrowd": 0,
         "score": detection.score,
     }

@@ -6,9 +6,9 @@ from typing import Any
 
 import grpc
 
-from roiserve_client._pool import Pool
+from roiserve_client._channel_pool import ChannelPool
 from roiserve_client._requests import Query
-from roiserve_client._retries import Attempts
+from roiserve_client._retries import Retries
 from roiserve_common.credentials import TOKEN, File, read_authorities, read_identity
 from roiserve_common.errors import invalid
 from roiserve_common.protocol import DEFAULT_SERVER
@@ -101,12 +101,10 @@ class Connection:
         else:
             open_channel = partial(self._library.insecure_channel, address)
         apart = [*options, *_OWN_CONNECTION]
-        self._pool = Pool(lambda is_apart: open_channel(apart if is_apart else options))
+        self._pool = ChannelPool(lambda is_apart: open_channel(apart if is_apart else options))
 
-    def _attempts(self, timeout: float | None) -> Attempts:
-        return Attempts(
-            self._target, self._timeout if timeout is None else timeout, self._retry_for
-        )
+    def _retries(self, timeout: float | None) -> Retries:
+        return Retries(self._target, self._timeout if timeout is None else timeout, self._retry_for)
 
     def _metadata_for(self, query: Query | None) -> tuple[tuple[str, str], ...]:
         return (*self._metadata, *self._pool.headers, *(query.headers.items() if query else ()))

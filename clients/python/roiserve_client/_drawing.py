@@ -43,21 +43,21 @@ def draw(
     """
     detections = found.detections if isinstance(found, Result) else found
     try:
-        shown, tones = parse_bands(bands) if bands else (), parse_range(range) if range else ()
+        shown, levels = parse_bands(bands) if bands else (), parse_range(range) if range else ()
     except ValueError as error:
         raise invalid(str(error)) from None
-    picture = as_image(image, bgr, found if isinstance(found, Result) else None, shown, tones)
-    for one in reversed(detections):
-        if one.mask:
-            _tint(picture, one.mask, ImageColor.getrgb(_colour(one)))
-    pen, radius = ImageDraw.Draw(picture), 1.5 * line_width(picture)
-    for one in detections:
-        for x, y, _ in one.keypoints or ():
-            pen.circle((x, y), radius, fill=_colour(one), outline="black")
+    pil_image = as_image(image, bgr, found if isinstance(found, Result) else None, shown, levels)
+    for detection in reversed(detections):
+        if detection.mask:
+            _tint(pil_image, detection.mask, ImageColor.getrgb(_colour(detection)))
+    pen, radius = ImageDraw.Draw(pil_image), 1.5 * line_width(pil_image)
+    for detection in detections:
+        for x, y, _ in detection.keypoints or ():
+            pen.circle((x, y), radius, fill=_colour(detection), outline="black")
     draw_boxes(
-        picture, [CaptionedBox(x.box, f"{x.label} {x.score:.2f}", _colour(x)) for x in detections]
+        pil_image, [CaptionedBox(x.box, f"{x.label} {x.score:.2f}", _colour(x)) for x in detections]
     )
-    return picture
+    return pil_image
 
 
 def _colour(detection: Detection) -> str:

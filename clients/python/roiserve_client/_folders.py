@@ -17,7 +17,7 @@ from roiserve_common.progress import progress_bar
 _Image = TypeVar("_Image")
 
 
-class Run(Generic[_Image]):
+class RunProgress(Generic[_Image]):
     """The progress of a call for each of many images."""
 
     def __init__(self, images: list[_Image], progress: bool) -> None:
@@ -33,7 +33,7 @@ class Run(Generic[_Image]):
             self.no_server = outcome
 
 
-class FolderRun(Run[Path]):
+class FolderRun(RunProgress[Path]):
     """A run that keeps what has become of each image."""
 
     def __init__(
@@ -62,7 +62,7 @@ class FolderRun(Run[Path]):
 
 
 def outcomes_in_order(
-    run: Run[_Image], detect: Callable[[_Image], Result], concurrency: int
+    run: RunProgress[_Image], detect: Callable[[_Image], Result], concurrency: int
 ) -> Generator[tuple[_Image, Result | Error], None, None]:
     """Detects several images at a time, and yields each once it and those before it are done."""
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast
 import grpc
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from roiserve_client._pages import start_of, stored
+from roiserve_client._pages import as_stored, read_head
 from roiserve_client._pdf import Pdf, is_pdf
 from roiserve_client._tiff import Tiff
 from roiserve_client.results import Result
@@ -43,13 +43,13 @@ def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None
         elif isinstance(image, str | os.PathLike):
             data = Path(image).read_bytes()
         else:
-            picture = image if isinstance(image, Image.Image) else _from_array(image, bgr)
-            if _is_plain(picture):
+            pil_image = image if isinstance(image, Image.Image) else _from_array(image, bgr)
+            if _is_plain(pil_image):
                 raw = request.raw_image
-                raw.data, raw.format = picture.tobytes(), messages.PIXEL_FORMAT_RGB
-                raw.width, raw.height = picture.size
+                raw.data, raw.format = pil_image.tobytes(), messages.PIXEL_FORMAT_RGB
+                raw.width, raw.height = pil_image.size
                 return
-            data = _lossless(picture)
+            data = _encode_png(pil_image)
     except (OSError, ValueError) as error:
         raise invalid(f"cannot read the image: {error}") from error
     if is_pdf(data):
@@ -63,13 +63,13 @@ def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None
 
 
 def as_pdf(image: ImageLike) -> Pdf | None:
-    file = stored(image)
+    file = as_stored(image)
     return Pdf(file) if file and is_pdf(file) else None
 
 
 def _as_tiff(image: ImageLike) -> Tiff | None:
-    file = stored(image)
-    return Tiff(file) if file and is_tiff(start_of(file)) else None
+    file = as_stored(image)
+    return Tiff(file) if file and is_tiff(read_head(file)) else None
 
 
 def _from_array(array: Any, bgr: bool) -> Image.Image:
@@ -170,10 +170,10 @@ def _to_eight_bits(grey: Image.Image) -> Image.Image:
     darkest, brightest = cast(tuple[int, int], grey.getextrema())
     if not 0 < brightest - darkest < 1 << 14:
         darkest, brightest = 0, 1 << 16
-    return grey.point(lambda tone: (tone - darkest) * (255 / (brightest - darkest)))
+    return grey.point(lambda level: (level - darkest) * (255 / (brightest - darkest)))
 
 
-def _lossless(image: Image.Image) -> bytes:
+def _encode_png(image: Image.Image) -> bytes:
     if image.mode in ("I", "F"):
         raise ValueError(f"mode {image.mode} has no known white; convert the image to 8 bits")
     tags = getattr(image, "tag_v2", None) if image.mode.startswith("I;16") else None

@@ -28,7 +28,7 @@ class Page(NamedTuple):
         return self.file.with_name(f"{stem}-page-{self.number:03}{suffix}")
 
 
-def stored(image: object) -> Stored | None:
+def as_stored(image: object) -> Stored | None:
     """An image as a stored file, unless it is pixels or a pipe."""
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
@@ -41,7 +41,7 @@ def open_stored(file: Stored) -> BinaryIO:
     return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
 
 
-def start_of(file: Stored) -> bytes:
+def read_head(file: Stored) -> bytes:
     """Enough to tell its format, or nothing if it cannot be read."""
     try:
         with open_stored(file) as opened:

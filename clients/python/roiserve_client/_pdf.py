@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from roiserve_client._pages import Stored, open_stored, start_of
+from roiserve_client._pages import Stored, open_stored, read_head
 from roiserve_client.results import Model, Result
 from roiserve_common.errors import invalid
 from roiserve_common.pages import page_index
@@ -41,7 +41,7 @@ class RenderedPage(NamedTuple):
 def is_pdf(file: Stored) -> bool:
     """Other bytes may come before the signature, but an image's metadata may hold it too."""
     is_named = isinstance(file, Path) and file.suffix.lower() == ".pdf"
-    start = start_of(file)
+    start = read_head(file)
     return _SIGNATURE in start if is_named else start.lstrip().startswith(_SIGNATURE)
 
 
@@ -53,7 +53,7 @@ class Pdf:
 
     def __init__(self, file: Stored) -> None:
         self._file = file
-        with self._opened() as document:
+        with self._open() as document:
             self.page_count = len(document)
             is_sound = _pdfium().raw.FPDF_DocumentHasValidCrossReferenceTable(document)
             # PDFium would render the pages that are lost as blank ones.
@@ -80,13 +80,13 @@ class Pdf:
     @contextmanager
     def _page(self, number: int | None) -> Iterator[Any]:
         index = page_index(number, self.page_count)
-        with self._opened() as document, closing(document[index]) as page:
+        with self._open() as document, closing(document[index]) as page:
             if not all(0 < side < math.inf for side in page.get_size()):
                 raise invalid("the page has no area")
             yield page
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[Any]:
         pdfium = _pdfium()
         try:
             with _PDFIUM, closing(pdfium.PdfDocument(self._file)) as document:

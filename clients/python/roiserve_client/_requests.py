@@ -53,7 +53,7 @@ class Batch(list[messages.DetectRequest | Error]):
     """An image that cannot be sent keeps its place, as its error."""
 
     def message(self) -> messages.BatchDetectRequest:
-        sendable = (one for one in self if not isinstance(one, Error))
+        sendable = (request for request in self if not isinstance(request, Error))
         return messages.BatchDetectRequest(requests=sendable)
 
     def outcomes(
@@ -61,7 +61,8 @@ class Batch(list[messages.DetectRequest | Error]):
     ) -> list[Result | Error]:
         results = iter(response.results)
         return [
-            one if isinstance(one, Error) else read_outcome(next(results), page) for one in self
+            request if isinstance(request, Error) else read_outcome(next(results), page)
+            for request in self
         ]
 
 

@@ -14,7 +14,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _CONNECTED_SECONDS = 1.0  # a try that lasts this long had found a server
 
 
-class Attempts:
+class Retries:
     """The tries at one call, which share its deadline."""
 
     def __init__(self, target: str, timeout: float, retry_for: float) -> None:

@@ -45,7 +45,7 @@ class Tiff:
 
     def __init__(self, file: Stored) -> None:
         self._file = file
-        with self._opened() as opened:
+        with self._open() as opened:
             self._layout = Layout.of(opened)
             self._offsets = page_offsets(opened)
             self._size = opened.seek(0, io.SEEK_END)
@@ -56,23 +56,23 @@ class Tiff:
     def page(self, number: int | None) -> bytes:
         """A TIFF that has only this page, and fits in a request."""
         offset = self._offsets[page_index(number, self.page_count)]
-        with self._opened() as file:
+        with self._open() as file:
             if self.is_one_image and self._size <= MAX_IMAGE_BYTES:
                 return self._read(file, 0, self._size)
             tags = self._read_tags(file, offset)
             if self._numbers(tags, _COMPRESSION) == (_OLD_JPEG,):
-                return self._with_only(file, offset)
+                return self._unlink_other_pages(file, offset)
             return self._copy(file, tags)
 
     def whole_numbers(self) -> dict[int, int]:
         """The first page's tags, each with its first value, or 0 if that is no whole number."""
-        with self._opened() as file:
+        with self._open() as file:
             tags = self._read_tags(file, self._offsets[0])
         return {tag: (*self._numbers(tags, tag), 0)[0] for tag in tags}
 
     def is_ordinary(self) -> bool:
         """Whether its first page is a plain image, which any image library shows alike."""
-        with self._opened() as file:
+        with self._open() as file:
             tags = self._read_tags(file, self._offsets[0])
 
         def first(tag: int) -> int:
@@ -98,7 +98,7 @@ class Tiff:
         )
 
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _open(self) -> Iterator[BinaryIO]:
         try:
             with open_stored(self._file) as file:
                 yield file
@@ -147,16 +147,16 @@ class Tiff:
             raise invalid("the TIFF is damaged: it does not say where this page's pixels are")
         segments = list(zip(offsets, lengths, strict=True))
         compresses = sum(lengths) > MAX_IMAGE_BYTES // 2 and self._is_raw(tags)
-        read = self._deflated if compresses else self._read
+        read = self._deflate if compresses else self._read
 
         out = bytearray(self._read(file, 0, _HEADER_BYTES))
-        moved = {one: (0, 0) for one in segments if not all(one)}  # GDAL's empty tiles
+        moved = {segment: (0, 0) for segment in segments if not all(segment)}  # GDAL's empty tiles
         for segment in segments:
             if segment not in moved:  # blank tiles may share their bytes
                 data = read(file, *segment)
                 moved[segment] = _append(out, data), len(data)
-        tags[offsets_tag] = self._value(_LONG, *(moved[one][0] for one in segments))
-        tags[lengths_tag] = self._value(_LONG, *(moved[one][1] for one in segments))
+        tags[offsets_tag] = self._value(_LONG, *(moved[segment][0] for segment in segments))
+        tags[lengths_tag] = self._value(_LONG, *(moved[segment][1] for segment in segments))
         if compresses:
             tags[_COMPRESSION] = self._value(_SHORT, _DEFLATE)
         self._append_directory(out, tags)
@@ -167,7 +167,7 @@ class Tiff:
         plain = (_COMPRESSION, _FILL_ORDER, _PREDICTOR)
         return all(self._numbers(tags, tag) in ((), (_NONE,)) for tag in plain)
 
-    def _deflated(self, file: BinaryIO, offset: int, length: int) -> bytes:
+    def _deflate(self, file: BinaryIO, offset: int, length: int) -> bytes:
         compressor, out = zlib.compressobj(level=1), bytearray()
         for done in range(0, length, _CHUNK_BYTES):
             chunk = self._read(file, offset + done, min(_CHUNK_BYTES, length - done))
@@ -185,7 +185,7 @@ class Tiff:
         directory += layout.offset.pack(0)  # no other follows
         layout.offset.pack_into(out, layout.offset.size, _append(out, directory))
 
-    def _with_only(self, file: BinaryIO, offset: int) -> bytes:
+    def _unlink_other_pages(self, file: BinaryIO, offset: int) -> bytes:
         """The whole file, with the other pages unlinked. Old JPEG's tables may lie anywhere."""
         layout, out = self._layout, bytearray(self._read(file, 0, self._size))
         link = offset + layout.tag_count.size + len(self._read_entries(file, offset))

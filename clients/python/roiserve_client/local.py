@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping
 from typing import NoReturn, Protocol
 
-from roiserve_client._blocking import BlockingCalls
+from roiserve_client._blocking_client import BlockingClient
 from roiserve_client._images import ImageLike
 from roiserve_client._requests import Query
 from roiserve_client.results import Model, Result, read_models, read_outcome
@@ -24,7 +24,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class LocalClient(BlockingCalls):
+class LocalClient(BlockingClient):
     """A model in this process. Threads may share it. A failed call raises `Error`."""
 
     def __init__(self, backend: Backend) -> None:
@@ -42,7 +42,7 @@ class LocalClient(BlockingCalls):
     def __getstate__(self) -> NoReturn:
         raise TypeError("a loaded model cannot be sent to another process; load it in each one")
 
-    def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
+    def _detect_image(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
         reply = self._backend.detect(query.request(image), timeout, query.headers)
         result = read_outcome(reply, query.page)
         if isinstance(result, Error):

@@ -66,14 +66,14 @@ class Result:
         import numpy as np
 
         found = self.detections
-        masks = [one.mask.to_array() for one in found if one.mask]
-        class_ids = [one.class_id for one in found]
-        data = {"class_name": np.array([one.label for one in found], np.str_)}
-        if any(one.keypoints for one in found):
-            data["keypoints"] = np.array([one.keypoints for one in found], np.float32)
+        masks = [detection.mask.to_array() for detection in found if detection.mask]
+        class_ids = [detection.class_id for detection in found]
+        data = {"class_name": np.array([detection.label for detection in found], np.str_)}
+        if any(detection.keypoints for detection in found):
+            data["keypoints"] = np.array([detection.keypoints for detection in found], np.float32)
         return {
-            "xyxy": np.array([one.box for one in found], np.float32).reshape(-1, 4),
-            "confidence": np.array([one.score for one in found], np.float32),
+            "xyxy": np.array([detection.box for detection in found], np.float32).reshape(-1, 4),
+            "confidence": np.array([detection.score for detection in found], np.float32),
             "class_id": None if None in class_ids else np.array(class_ids, np.int64),
             "mask": np.stack(masks) if masks else None,
             "data": data,
@@ -125,15 +125,17 @@ def read_result(response: messages.DetectResponse, page: int | None = None) -> R
     )
 
 
-def _read_detection(one: messages.Detection) -> Detection:
-    box = one.box
+def _read_detection(message: messages.Detection) -> Detection:
+    box = message.box
     return Detection(
-        one.label,
-        one.score,
+        message.label,
+        message.score,
         Box(box.x1, box.y1, box.x2, box.y2),
-        one.class_id if one.HasField("class_id") else None,
-        Mask((one.mask.height, one.mask.width), one.mask.counts) if one.HasField("mask") else None,
-        tuple(Keypoint(point.x, point.y, point.score) for point in one.keypoints) or None,
+        message.class_id if message.HasField("class_id") else None,
+        Mask((message.mask.height, message.mask.width), message.mask.counts)
+        if message.HasField("mask")
+        else None,
+        tuple(Keypoint(point.x, point.y, point.score) for point in message.keypoints) or None,
     )
 
 

@@ -25,10 +25,12 @@ _MAX_TRANSLUCENT_SHARE = 0.1
 _SAMPLES_PER_STRIP = 1 << 20
 
 
-def parse_bands(given: str | Sequence[int]) -> tuple[int, ...]:
+def parse_bands(value: str | Sequence[int]) -> tuple[int, ...]:
     """Band numbers, from a sequence or from text such as "3,2,1"."""
-    numbers = _numbers(given, int)
-    are_bands = all(isinstance(one, Integral) and 1 <= int(one) <= _MAX_BAND for one in numbers)
+    numbers = _numbers(value, int)
+    are_bands = all(
+        isinstance(number, Integral) and 1 <= int(number) <= _MAX_BAND for number in numbers
+    )
     if not (are_bands and len(numbers) in (1, 3)):
         raise ValueError(
             "bands must be three numbers for red, green and blue, such as 3,2,1, or one for grey; "
@@ -37,33 +39,33 @@ def parse_bands(given: str | Sequence[int]) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
-def parse_range(given: str | Sequence[float]) -> Range:
+def parse_range(value: str | Sequence[float]) -> Range:
     """The black and white points, from a pair or from text such as "0,3000"."""
-    numbers = _numbers(given, float)
-    if len(numbers) == 2 and all(isinstance(one, Real) for one in numbers):
+    numbers = _numbers(value, float)
+    if len(numbers) == 2 and all(isinstance(number, Real) for number in numbers):
         low, high = map(float, numbers)
         if 0 < high - low < math.inf:
             return low, high
     raise ValueError("range must be the value of black and a higher one of white, such as 0,3000")
 
 
-def _numbers(given: str | Sequence[float], kind: type) -> list[Any]:
+def _numbers(value: str | Sequence[float], kind: type) -> list[Any]:
     try:
-        return list(map(kind, given.split(",", 3)) if isinstance(given, str) else given)
+        return list(map(kind, value.split(",", 3)) if isinstance(value, str) else value)
     except (TypeError, ValueError):
         return []
 
 
-def pick_bands(colours: Sequence[str], asked: Sequence[int] = ()) -> tuple[int, ...]:
+def pick_bands(colours: Sequence[str], requested: Sequence[int] = ()) -> tuple[int, ...]:
     """The one or three bands to show, from 1: those asked for, or else the evident ones.
 
     `colours` names each band as GDAL does: "red", "green", "blue", "alpha", or anything else.
     """
     count = f"{len(colours)} {'band' if len(colours) == 1 else 'bands'}"
-    if asked and max(asked) > len(colours):
-        raise ValueError(f"the image has {count}, and so no band {max(asked)}; set `bands`")
-    if asked:
-        return tuple(asked)
+    if requested and max(requested) > len(colours):
+        raise ValueError(f"the image has {count}, and so no band {max(requested)}; set `bands`")
+    if requested:
+        return tuple(requested)
     if all(colour in colours for colour in _RGB):
         return tuple(1 + colours.index(colour) for colour in _RGB)
     opaque = tuple(number for number, colour in enumerate(colours, 1) if colour != "alpha")
@@ -75,18 +77,23 @@ def pick_bands(colours: Sequence[str], asked: Sequence[int] = ()) -> tuple[int, 
     return opaque[:3]
 
 
-def check_sample_type(kind: str, bits: int, asked: Range | None) -> None:
+def check_sample_type(kind: str, bits: int, requested: Range | None) -> None:
     """Refuses samples that the range, or the lack of one, cannot map. `kind` is NumPy's letter."""
     names = {"u": "unsigned", "i": "signed", "f": "float"}
     samples = f"the image has {bits}-bit {names.get(kind, 'complex')} samples"
     if kind not in names:
         raise ValueError(f"{samples}, which are not supported; save their magnitude")
-    if asked is None and (kind != "u" or bits > 16):
+    if requested is None and (kind != "u" or bits > 16):
         raise ValueError(f"{samples}, whose white is unknown; give black and white with `range`")
     # Such as a JPEG that is sent to a model of 16-bit or float scenes, and would come out flat.
-    if asked and kind == "u" and bits <= 8 and (asked[1] > 256 or asked[1] - asked[0] < 1.5):
+    if (
+        requested
+        and kind == "u"
+        and bits <= 8
+        and (requested[1] > 256 or requested[1] - requested[0] < 1.5)
+    ):
         raise ValueError(
-            f"{samples}, which a range of {asked[0]:g} to {asked[1]:g} does not suit; "
+            f"{samples}, which a range of {requested[0]:g} to {requested[1]:g} does not suit; "
             f"to take them as they are, set `range` to 0,{(1 << bits) - 1}"
         )
 
@@ -136,10 +143,10 @@ def to_eight_bits(samples: Samples, range: Range, no_data: float | None = None) 
 
     def scaled(values: Samples) -> Samples:
         with np.errstate(all="ignore"):
-            tones = np.rint((values.astype(np.float64) - low) * 255 / (high - low))
+            levels = np.rint((values.astype(np.float64) - low) * 255 / (high - low))
             if no_data is not None and samples.itemsize > 1:
-                tones[values == no_data] = 0
-        return np.asarray(np.nan_to_num(tones.clip(0, 255)), np.uint8)
+                levels[values == no_data] = 0
+        return np.asarray(np.nan_to_num(levels.clip(0, 255)), np.uint8)
 
     has_few_values = samples.dtype.kind == "u" and samples.itemsize <= 2
     convert = scaled(np.arange(1 << 8 * samples.itemsize)).take if has_few_values else scaled

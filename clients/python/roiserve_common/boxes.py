@@ -26,7 +26,7 @@ def iou(a: Array, b: Array) -> Array:
     return np.asarray(shared / (area(a) + area(b) - shared))
 
 
-def clipped(boxes: Array, regions: Array) -> Array:
+def clip_boxes(boxes: Array, regions: Array) -> Array:
     """The boxes' parts inside their regions."""
     return boxes.clip(regions[..., [0, 1, 0, 1]], regions[..., [2, 3, 2, 3]])
 
@@ -43,7 +43,7 @@ def sides_inside(boxes: Array, regions: Array) -> Array:
     return ~(is_outside | is_outside[..., [1, 0, 1, 0]] | is_outside[..., [3, 2, 3, 2]])
 
 
-def extent(boxes: Array) -> Array:
+def enclosing_box(boxes: Array) -> Array:
     """The box [4] around all of boxes [N, 4]."""
     return np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
 

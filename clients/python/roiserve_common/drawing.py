@@ -31,12 +31,14 @@ def draw_boxes(image: Image.Image, boxes: Sequence[CaptionedBox]) -> None:
         runs = font_runs(printable(caption), 6 * line + 1)
         length = sum(pen.textlength(text, font) for text, font in runs)
         width, height = math.ceil(length) + 2 * line, 8 * line + 1
-        places = _places_beside(box, width, height, image)
-        if place := next((one for one in places if not _overlaps(one, taken)), None):
-            taken.append(place)
-            pen.rectangle((place.x1, place.y1, place.x2 - 1, place.y2 - 1), fill=colour)
+        positions = _caption_positions(box, width, height, image)
+        if position := next(
+            (candidate for candidate in positions if not _overlaps(candidate, taken)), None
+        ):
+            taken.append(position)
+            pen.rectangle((position.x1, position.y1, position.x2 - 1, position.y2 - 1), fill=colour)
             ink = "black" if ImageColor.getcolor(colour, "L") > 128 else "white"  # type: ignore[operator]
-            x, middle = place.x1 + line, (place.y1 + place.y2) / 2
+            x, middle = position.x1 + line, (position.y1 + position.y2) / 2
             for text, font in runs:
                 pen.text((x, middle), text, ink, font, anchor="lm")
                 x += pen.textlength(text, font)
@@ -48,7 +50,7 @@ def line_width(image: Image.Image) -> int:
     return max(2, round(min(side / 400, math.sqrt(side) / 11)))
 
 
-def _places_beside(box: Box, width: int, height: int, image: Image.Image) -> Iterator[Box]:
+def _caption_positions(box: Box, width: int, height: int, image: Image.Image) -> Iterator[Box]:
     """Where a caption could go and still touch its box, best first."""
     inside = range(math.floor(box.y1), max(math.ceil(box.y2) - height, int(box.y1) + 1), height)
     for top in (box.y1 - height, *inside[:4], box.y2 - height, box.y2):

@@ -16,7 +16,7 @@ def font_runs(text: str, size: int) -> list[tuple[str, ImageFont.FreeTypeFont]]:
     """The text in pieces, each with its font. A letter that no font has is spelt as an escape."""
     # Roboto has the Latin, Greek and Cyrillic alphabets. Other scripts need a font of the system's.
     roboto = str(files("font_roboto") / "files" / "Roboto-Medium.ttf")
-    lacking = [place for place, letter in enumerate(text) if not _has(roboto, letter)]
+    lacking = [index for index, letter in enumerate(text) if not _has(roboto, letter)]
     if not lacking:
         return [(text, _font(roboto, size))]
     start, end = lacking[0], lacking[-1] + 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from roiserve_common.credentials import File
 from roiserve_common.errors import invalid
-from roiserve_common.terminal import without_passwords
+from roiserve_common.terminal import redact_passwords
 
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -36,7 +36,7 @@ def find_images(
     images = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if _URL.match(str(path)) and not os.path.lexists(path):
-            url = without_passwords(str(path).replace(":/", "://", 1))
+            url = redact_passwords(str(path).replace(":/", "://", 1))
             raise invalid(
                 f"{url} is a URL, and roiserve fetches none. Save the file first, or pipe it in: "
                 f"curl -sL URL | roiserve detect -"
@@ -53,7 +53,7 @@ def find_images(
 def _images_below(folder: Path, skip: set[Path], suffixes: Collection[str]) -> list[Path]:
     """Warns of the other files, which may be images in a format that the server cannot read."""
     files, known = list(_below(folder, skip)), {*suffixes, *_NOT_IMAGES}
-    others = [str(one) for one in files if one.suffix.lower() not in known]
+    others = [str(file) for file in files if file.suffix.lower() not in known]
     if others:
         named = ", ".join(map(repr, others[:_MAX_NAMED]))
         more = f" and {len(others) - _MAX_NAMED} more" if len(others) > _MAX_NAMED else ""
@@ -62,7 +62,7 @@ def _images_below(folder: Path, skip: set[Path], suffixes: Collection[str]) -> l
             named,
             more,
         )
-    return [one for one in files if one.suffix.lower() in suffixes]
+    return [file for file in files if file.suffix.lower() in suffixes]
 
 
 def _below(folder: Path, skip: set[Path]) -> Iterable[Path]:

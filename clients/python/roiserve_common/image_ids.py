@@ -19,7 +19,7 @@ def ids_from_names(images: Sequence[Path]) -> dict[Path, int | str]:
 
 
 def ids_by_file_name(
-    images: Iterable[tuple[str, _Id]], photos: Sequence[Path], source: Path
+    images: Iterable[tuple[str, _Id]], files: Sequence[Path], source: Path
 ) -> dict[Path, _Id]:
     """The id of the file whose path ends most like each image's, among those in `source`."""
     by_name = defaultdict(list)
@@ -27,11 +27,11 @@ def ids_by_file_name(
         path = PurePosixPath(file_name.replace("\\", "/"))
         by_name[path.name].append((path.parts, image_id))
     ids = {}
-    for image in photos:
+    for image in files:
         named, own = by_name[image.name], image.absolute().parts
-        shared = [_shared_ending(own, parts) for parts, _ in named]
+        shared = [_common_suffix_length(own, parts) for parts, _ in named]
         longest = max(shared, default=0)
-        named = [one for one, length in zip(named, shared, strict=True) if length == longest]
+        named = [entry for entry, length in zip(named, shared, strict=True) if length == longest]
         if len(named) > 1:
             named = [(parts, image_id) for parts, image_id in named if len(parts) == longest]
         if len(named) != 1:
@@ -48,5 +48,5 @@ def _distinct(ids: dict[Path, _Id]) -> dict[Path, _Id]:
     return ids
 
 
-def _shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
+def _common_suffix_length(first: Sequence[str], second: Sequence[str]) -> int:
     return len(list(takewhile(bool, map(eq, reversed(first), reversed(second)))))

@@ -30,7 +30,7 @@ class _Edge(NamedTuple):
 
 def trace_polygons(runs: Iterable[int], height: int) -> list[Polygon]:
     """The polygons of runs of background and of object in turn, column by column."""
-    rectangles = [one for span in _spans(runs) for one in _rectangles(*span, height)]
+    rectangles = [rectangle for span in _spans(runs) for rectangle in _rectangles(*span, height)]
     return [_rings(_level_edges(part)) for part in _connected_parts(rectangles)]
 
 

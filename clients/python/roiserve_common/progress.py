@@ -9,12 +9,12 @@ if TYPE_CHECKING:
 _Item = TypeVar("_Item")
 
 
-def progress_bar(wanted: bool = True) -> "Progress":
+def progress_bar(enabled: bool = True) -> "Progress":
     from rich.console import Console
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    is_shown = wanted and console.is_terminal
+    is_shown = enabled and console.is_terminal
     console.quiet = not is_shown  # in an older Rich, even a bar that is off ends with a blank line
     return Progress(console=console, transient=True, redirect_stdout=False, disable=not is_shown)
 

@@ -16,7 +16,7 @@ def printable(text: object) -> str:
     return _UNSAFE.sub(lambda unsafe: ascii(unsafe[0])[1:-1], str(text))
 
 
-def without_passwords(url: str) -> str:
+def redact_passwords(url: str) -> str:
     """The URL with *** for its user and password, and for fields such as `password=`."""
     matches = (*_USER_INFO.finditer(url), *_SECRET_FIELD.finditer(url))
     hidden = {index for match in matches for index in range(*match.span(1))}

@@ -41,8 +41,8 @@ class Layout(NamedTuple):
         header = file.read(16).ljust(16, b"\0")
         order, is_big = "<" if header.startswith(b"II") else ">", b"+" in header[2:4]
         tag_count, entry, offset = (
-            struct.Struct(order + one)
-            for one in (("Q", "HHQ8s", "Q") if is_big else ("H", "HHI4s", "I"))
+            struct.Struct(order + form)
+            for form in (("Q", "HHQ8s", "Q") if is_big else ("H", "HHI4s", "I"))
         )
         return cls(order, tag_count, entry, offset, *offset.unpack_from(header, offset.size))
 

@@ -95,7 +95,9 @@ def run_comparison(
             if name not in live
         }
         _check_numberings({recording.numbering for recording in recorded.values()})
-        min_score = max([options.min_score, *(one.guessed_min_score for one in recorded.values())])
+        min_score = max(
+            [options.min_score, *(side.guessed_min_score for side in recorded.values())]
+        )
         sides: list[_LiveSide | Recording] = [live.get(name) or recorded[name] for name in names]
 
         def predict(image: Path) -> list[Predictions | None]:

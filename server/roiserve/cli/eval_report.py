@@ -34,28 +34,31 @@ class Report(NamedTuple):
     default_points: Mapping[str, OperatingPoint]
     best_points: Mapping[str, OperatingPoint | None]
 
+    @property
+    def best_thresholds(self) -> dict[str, float]:
+        return {name: best.threshold for name, best in self.best_points.items() if best}
+
 
 def build_report(results: Results) -> Report:
-    images, boxes = results.images, results.detections
+    images, boxes, masks = results.images, results.detections, results.masks
     matches = voc_eval.match_by_class(images, boxes)
     max_boxes = MAX_TILED_BOXES if results.is_tiled else coco_eval.MAX_BOXES
     coco = coco_eval.coco_box_ap(images, boxes, max_boxes)
     aps = {
-        "voc": {name: one.average_precision() for name, one in matches.items()},
+        "voc": {name: counts.average_precision() for name, counts in matches.items()},
         "coco": {name: coco[name].ap for name in matches},
         "coco50": {name: coco[name].ap50 for name in matches},
         "coco75": {name: coco[name].ap75 for name in matches},
     }
-    masks = [result.masks for result in results.by_image if result.masks is not None]
     if masks and (mask_aps := coco_eval.coco_mask_ap(images, boxes, masks, max_boxes)):
-        aps["mask"] = {name: one.ap for name, one in mask_aps.items()}
+        aps["mask"] = {name: scores.ap for name, scores in mask_aps.items()}
     threshold = max(DEFAULT_MIN_SCORE, results.lowest_score)
     return Report(
         len(images),
         aps,
         threshold,
-        {name: operating_point(one, threshold) for name, one in matches.items()},
-        {name: best_f1_point(one, results.lowest_score) for name, one in matches.items()},
+        {name: operating_point(counts, threshold) for name, counts in matches.items()},
+        {name: best_f1_point(counts, results.lowest_score) for name, counts in matches.items()},
     )
 
 
@@ -96,8 +99,8 @@ def print_table(report: Report) -> None:
     width = max(len(name) for name, *_ in rows)
     for name, *cells in rows:
         tell(" ".join([f"{name:{width}}", *(f"{text:>9}" for text in cells)]))
-    thresholds = (f"{name}:{one.threshold:g}" for name, one in report.best_points.items() if one)
-    if flags := shlex.join(f"--min-score={one}" for one in thresholds):
+    thresholds = (f"--min-score={name}:{score:g}" for name, score in report.best_thresholds.items())
+    if flags := shlex.join(thresholds):
         tell("", f"For the best F1, pass detect these: {flags}")
 
 

@@ -97,8 +97,7 @@ def evaluate(
     (print_json if as_json else print_table)(report)
     warn_of_low_recall(report)
     if draw:
-        thresholds: dict[str, float] = defaultdict(lambda: report.default_threshold)
-        thresholds.update({name: one.threshold for name, one in report.best_points.items() if one})
+        thresholds = defaultdict(lambda: report.default_threshold, report.best_thresholds)
         draw_worst_images(results.images, results.detections, thresholds, draw)
 
 

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from textwrap import shorten
 from typing import NamedTuple
 
+import roiserve_client
+from roiserve.comparison.predictions import Predictions
 from roiserve.core.errors import Code, DataError, ImageError, RequestError
-from roiserve.core.images import DecodedImage, DecodeOptions, RowLimit
+from roiserve.core.images import DecodedImage, DecodeOptions
 from roiserve.core.instances import MASKS, Detection, Instances
-from roiserve.core.masks import encode_masks
 from roiserve.core.requests import Options
 from roiserve.engines.engine import Engine
 from roiserve.images.decoder import decode, decode_crop, decode_whole
@@ -28,59 +30,39 @@ from roiserve_common.progress import track_progress
 _log = logging.getLogger(__name__)
 _CONCURRENCY = 8
 _MAX_LIST_LENGTH = 200
-
-
-class _ImageResult(NamedTuple):
-    image: LabelledImage
-    detections: Sequence[Detection]
-    masks: Sequence[str] | None
-    """Each detection's RLE `counts`, if masks are being scored."""
+_Found = Sequence[roiserve_client.Detection]
 
 
 class Results(NamedTuple):
     """All that a model finds in the images that could be read, down to its lowest score."""
 
-    by_image: list[_ImageResult]
+    images: list[LabelledImage]
+    detections: list[list[Detection]]
+    masks: list[list[str]]
+    """Each detection's RLE `counts`. It is empty unless masks are being scored."""
     lowest_score: float
     is_tiled: bool
-
-    @property
-    def images(self) -> list[LabelledImage]:
-        return [result.image for result in self.by_image]
-
-    @property
-    def detections(self) -> list[Sequence[Detection]]:
-        return [result.detections for result in self.by_image]
 
 
 def predict_locally(
     engine: Engine, images: Sequence[LabelledImage], tile: int | None, decoding: DecodeOptions
 ) -> Results:
     """Runs the images on the engine itself, since a service would refuse a file of over 64 MiB."""
-    spec = engine.spec
+    spec, lowest = engine.spec, engine.spec.thresholds.min_score
     images = set_decode_options(decoding.fill_from(spec.decode_options), images)
     _check_labels(spec.labels, images)
-    mask_rule = spec.mask_rule if _scores_masks(spec.mask_rule is not None, images) else None
-    lowest = spec.thresholds.min_score
-    result_filter = ResultFilter(Options(lowest, tile=tile), spec)
+    scores_masks = _scores_masks(spec.mask_rule is not None, images)
+    result_filter = ResultFilter(Options(lowest, tile=tile, boxes_only=not scores_masks), spec)
 
     def run(image: DecodedImage) -> Instances:
-        row_limit = RowLimit() if mask_rule else RowLimit(max_rows=0)
-        (found,) = engine.run([replace(image, row_limit=row_limit)]).instances
-        return found
+        return engine.run([replace(image, row_limit=result_filter.tile_row_limit)]).instances[0]
 
-    def predict(image: LabelledImage) -> _ImageResult:
-        found = result_filter.apply(
-            _detect(image, result_filter.tile, spec.preprocessing.sizing, run)
-        )
-        masks = (
-            encode_masks(found.extras[MASKS], found.boxes, image.size, mask_rule)
-            if mask_rule
-            else None
-        )
-        return _ImageResult(image, replace(found, extras={}), masks)
+    def predict(image: LabelledImage) -> _Found:
+        found = _detect(image, result_filter.tile, spec.preprocessing.sizing, run)
+        return Predictions.from_instances(result_filter.apply(found), image.size, spec).detections
 
-    return Results(_predict_all(predict, images), lowest, bool(result_filter.tile))
+    attempts = map(partial(_try_image, predict), images)
+    return _collect(images, attempts, scores_masks, lowest, bool(result_filter.tile))
 
 
 def _detect(
@@ -106,9 +88,9 @@ def predict_on_server(
     _check_labels(served.labels, images)
     scores_masks = _scores_masks(MASKS in served.extra_outputs, images)
 
-    def predict(image: LabelledImage) -> _ImageResult:
+    def predict(image: LabelledImage) -> _Found:
         try:
-            result = client.detect(
+            return client.detect(
                 image.path,
                 name,
                 served.min_score,
@@ -116,38 +98,46 @@ def predict_on_server(
                 tile=tile,
                 bands=decoding.bands or None,
                 range=decoding.range,
-            )
+            ).detections
         except Error as error:
             if error.code.name == Code.INVALID_ARGUMENT.name:
                 image.require_readable()  # a bad image is left out, but a bad request ends the run
             raise DataError(f"{image.path}: {error}") from error
-        found = [Detection(one.label, one.score, one.box) for one in result.detections]
-        masks = [one.mask.counts for one in result.detections if one.mask]
-        return _ImageResult(image, found, masks if scores_masks else None)
 
     is_tiled = bool(served.tile if tile is None else tile)
     with ThreadPoolExecutor(_CONCURRENCY) as pool:
-        return Results(_predict_all(predict, images, pool.map), served.min_score, is_tiled)
+        attempts = pool.map(partial(_try_image, predict), images)
+        return _collect(images, attempts, scores_masks, served.min_score, is_tiled)
 
 
-def _predict_all(
-    predict: Callable[[LabelledImage], _ImageResult],
+def _try_image(predict: Callable[[LabelledImage], _Found], image: LabelledImage) -> _Found | None:
+    """None, with a warning, for an image that cannot be read."""
+    try:
+        return predict(image)
+    except (ImageError, OSError) as error:
+        warn_unreadable(image, error)
+        return None
+    except RequestError as error:
+        raise DataError(f"{image.path}: {error}") from error
+
+
+def _collect(
     images: Sequence[LabelledImage],
-    map_over: Callable[..., Iterable[_ImageResult | None]] = map,
-) -> list[_ImageResult]:
-    """Leaves out an image that cannot be read, with a warning."""
-
-    def attempt(image: LabelledImage) -> _ImageResult | None:
-        try:
-            return predict(image)
-        except (ImageError, OSError) as error:
-            warn_unreadable(image, error)
-            return None
-        except RequestError as error:
-            raise DataError(f"{image.path}: {error}") from error
-
-    attempts = track_progress(map_over(attempt, images), len(images), "Evaluating")
-    if not (results := list(filter(None, attempts))):
+    attempts: Iterable[_Found | None],
+    scores_masks: bool,
+    lowest_score: float,
+    is_tiled: bool,
+) -> Results:
+    results = Results([], [], [], lowest_score, is_tiled)
+    for image, found in zip(
+        images, track_progress(attempts, len(images), "Evaluating"), strict=True
+    ):
+        if found is not None:
+            results.images.append(image)
+            results.detections.append([Detection(det.label, det.score, det.box) for det in found])
+            if scores_masks:
+                results.masks.append([det.mask.counts for det in found if det.mask])
+    if not results.images:
         raise DataError("none of the photos can be read")
     return results
 
@@ -156,8 +146,8 @@ def _check_labels(known: Collection[str], images: Sequence[LabelledImage]) -> No
     present = {label for image in images for label in compress(image.labels, ~image.crowd)}
     if present and present.isdisjoint(known):
         raise DataError(
-            f"the photos have none of the model's labels. Theirs are {_format_labels(sorted(present))}, "
-            f"and the model's are {_format_labels(known)}. To name an imported model's classes, import "
+            f"the photos have none of the model's labels. Theirs are {_quote(sorted(present))}, "
+            f"and the model's are {_quote(known)}. To name an imported model's classes, import "
             f"it with --labels."
         )
     if unknown := sorted(present.difference(known)):
@@ -166,7 +156,7 @@ def _check_labels(known: Collection[str], images: Sequence[LabelledImage]) -> No
         )
 
 
-def _format_labels(labels: Iterable[str]) -> str:
+def _quote(labels: Iterable[str]) -> str:
     return shorten(", ".join(map(repr, labels)), _MAX_LIST_LENGTH)
 
 

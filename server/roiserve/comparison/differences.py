@@ -43,11 +43,11 @@ def measure_differences(a: Detection, b: Detection) -> Differences:
 
 def _mask_difference(a: Mask, b: Mask) -> MaskDifference:
     runs = [np.array(run_lengths(mask)) for mask in (a, b)]
-    both_areas = sum(int(one[1::2].sum()) for one in runs)
+    both_areas = sum(int(lengths[1::2].sum()) for lengths in runs)
     if a.size != b.size:
         return MaskDifference(both_areas, both_areas)
     # The masks start alike, and each run's end switches them between alike and unlike.
-    switches = np.sort(np.concatenate([one.cumsum() for one in runs]))
+    switches = np.sort(np.concatenate([lengths.cumsum() for lengths in runs]))
     unlike = int(np.diff(switches)[::2].sum())
     return MaskDifference(unlike, (both_areas + unlike) // 2)
 

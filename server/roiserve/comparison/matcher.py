@@ -1,25 +1,18 @@
 """Greedy matching of the objects that two sides found in one image."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from roiserve.core import instances
+from roiserve_client import Detection
 from roiserve_common.boxes import iou
 
+DetectionLike = instances.Detection | Detection
+"""The server's or the client's. Only its label, score and box are read."""
 _MIN_MATCH_IOU = 0.5
-
-
-class DetectionLike(Protocol):
-    """What the matching reads of a detection."""
-
-    @property
-    def label(self) -> str: ...
-    @property
-    def score(self) -> float: ...
-    @property
-    def box(self) -> Sequence[float]: ...
 
 
 class Tolerance(NamedTuple):
@@ -47,13 +40,13 @@ class DetectionArrays:
     """N detections as arrays."""
 
     def __init__(self, detections: Sequence[DetectionLike]) -> None:
-        self.labels = np.array([one.label for one in detections], dtype=object)
-        self.scores = np.array([one.score for one in detections], dtype=float)
-        self.boxes = np.array([one.box for one in detections], dtype=float).reshape(-1, 4)
+        self.labels = np.array([det.label for det in detections], dtype=object)
+        self.scores = np.array([det.score for det in detections], dtype=float)
+        self.boxes = np.array([det.box for det in detections], dtype=float).reshape(-1, 4)
 
-    def ious(self, one: DetectionLike) -> NDArray[np.float64]:
-        """[N]: each one's IoU with `one`, or 0 if it is of another class."""
-        return np.where(self.labels == one.label, iou(np.array(one.box), self.boxes), 0.0)
+    def ious(self, det: DetectionLike) -> NDArray[np.float64]:
+        """[N]: each one's IoU with `det`, or 0 if it is of another class."""
+        return np.where(self.labels == det.label, iou(np.array(det.box), self.boxes), 0.0)
 
 
 class Matching(NamedTuple):
@@ -78,18 +71,19 @@ def match_detections(
     is_free = np.ones(len(found), dtype=bool)
 
     def distances_within_tolerance(
-        one: DetectionLike, rows: NDArray[np.intp]
+        det: DetectionLike, rows: NDArray[np.intp]
     ) -> NDArray[np.float64]:
-        x1, y1, x2, y2 = one.box
+        x1, y1, x2, y2 = det.box
         sides = np.array([x2 - x1, y2 - y1] * 2)
         max_offsets = np.maximum(tolerance.pixels, tolerance.share_of_side * sides)
-        max_score_difference = tolerance.for_score(one.score)
-        offsets, score_differences = np.abs(boxes[rows] - one.box), np.abs(scores[rows] - one.score)
-        is_within = (offsets <= max_offsets).all(1) & (score_differences <= max_score_difference)
+        offsets = np.abs(boxes[rows] - det.box)
+        score_differences = np.abs(scores[rows] - det.score)
+        is_within = (offsets <= max_offsets).all(1)
+        is_within &= score_differences <= tolerance.for_score(det.score)
         return np.where(is_within, offsets.max(1) + score_differences, np.inf)
 
-    def iou_distances(one: DetectionLike, rows: NDArray[np.intp]) -> NDArray[np.float64]:
-        ious = iou(np.array(one.box), boxes[rows])
+    def iou_distances(det: DetectionLike, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        ious = iou(np.array(det.box), boxes[rows])
         return np.where(ious >= _MIN_MATCH_IOU, 1 - ious, np.inf)
 
     def take_closest(

@@ -46,14 +46,14 @@ class Outcome(NamedTuple):
 
     @property
     def label(self) -> str:
-        return next(one.label for one in (self.expected, self.found) if one)
+        return next(det.label for det in (self.expected, self.found) if det)
 
 
 def compare_predictions(
     expected: Predictions, found: Predictions, tolerance: Tolerance
 ) -> list[Outcome]:
     """An outcome for each object that either side has in the image."""
-    a, b = ([one for one in side.detections if one.label != UNUSED] for side in (expected, found))
+    a, b = ([det for det in side.detections if det.label != UNUSED] for side in (expected, found))
     matching = match_detections(a, b, tolerance)
     outcomes = [_compare_extras(a[row], b[partner], tolerance) for row, partner in matching.same]
 
@@ -90,7 +90,7 @@ def _cutoff_score(side: Predictions, other: Predictions, tolerance: Tolerance) -
     """
     cutoff = min(side.min_score, other.min_score)
     if len(side.detections) <= other.max_boxes == len(other.detections):
-        cutoff = min(one.score for one in other.detections)
+        cutoff = min(det.score for det in other.detections)
     return cutoff + tolerance.for_score(cutoff)
 
 
@@ -118,13 +118,13 @@ def _near_ties(
 
     winners = DetectionArrays([rival for rival in rivals if won_a_tie(rival)])
     neighbours = DetectionArrays(own_side)
-    for one in unmatched:
-        is_no_weaker = winners.scores >= one.score - tie_width(one.score)
-        lost_to_a_winner = (winners.ious(one)[is_no_weaker] >= _NMS_THRESHOLDS[0]).any()
-        with_stronger = neighbours.ious(one)[neighbours.scores > one.score]
+    for det in unmatched:
+        is_no_weaker = winners.scores >= det.score - tie_width(det.score)
+        lost_to_a_winner = (winners.ious(det)[is_no_weaker] >= _NMS_THRESHOLDS[0]).any()
+        with_stronger = neighbours.ious(det)[neighbours.scores > det.score]
         is_at_nms_threshold = (abs(with_stronger[:, None] - _NMS_THRESHOLDS) <= _IOU_ROUNDING).any()
         if lost_to_a_winner or is_at_nms_threshold:
-            yield one
+            yield det
 
 
 def _compare_extras(expected: Detection, found: Detection, tolerance: Tolerance) -> Outcome:

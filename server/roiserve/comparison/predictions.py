@@ -30,17 +30,17 @@ class Predictions(NamedTuple):
         points: list[tuple[Keypoint, ...] | None] = [None] * len(instances)
         if KEYPOINTS in instances.extras:
             points = [
-                tuple(map(Keypoint._make, one)) for one in instances.extras[KEYPOINTS].tolist()
+                tuple(map(Keypoint._make, row)) for row in instances.extras[KEYPOINTS].tolist()
             ]
         detections = [
-            Detection(one.label, one.score, Box(*one.box), mask=mask, keypoints=keypoints)
-            for one, mask, keypoints in zip(instances, masks, points, strict=True)
+            Detection(det.label, det.score, Box(*det.box), mask=mask, keypoints=keypoints)
+            for det, mask, keypoints in zip(instances, masks, points, strict=True)
         ]
         return cls(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
     def above(self, min_score: float) -> "Predictions":
         """The answer that a higher threshold would have given."""
-        kept = [one for one in self.detections if one.score >= min_score]
+        kept = [det for det in self.detections if det.score >= min_score]
         return Predictions(kept, max(min_score, self.min_score), self.max_boxes)
 
     @property

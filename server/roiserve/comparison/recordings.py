@@ -92,7 +92,9 @@ class _Index(_Record):
     categories: list[_Category] = []
 
     def image_ids(self, images: Sequence[Path], path: Path) -> dict[Path, int | str]:
-        return ids_by_file_name([(one.file_name, one.id) for one in self.images], images, path)
+        return ids_by_file_name(
+            [(entry.file_name, entry.id) for entry in self.images], images, path
+        )
 
 
 class _CocoFile(_Index):
@@ -133,7 +135,7 @@ class Recording(NamedTuple):
         if (recorded := self.answers.get(image)) is None:
             return None
         if boxes_only:
-            bare = [replace(one, mask=None, keypoints=None) for one in recorded.detections]
+            bare = [replace(det, mask=None, keypoints=None) for det in recorded.detections]
             recorded = recorded._replace(detections=bare)
         return recorded.above(min_score)
 
@@ -182,7 +184,7 @@ def _read_index(path: Path) -> _Index:
 
 def _from_detect(entries: Sequence[_DetectEntry], images: Sequence[Path], path: Path) -> Recording:
     names = {image.name for image in images}
-    if paged := [one.file for one in entries if one.page and Path(one.file).name in names]:
+    if paged := [entry.file for entry in entries if entry.page and Path(entry.file).name in names]:
         raise ValueError(
             f"it has the pages of {paged[0]}, and only single images can be compared. "
             f"`roiserve detect --coco-dataset` saves each page as one."
@@ -252,9 +254,11 @@ def _infer_limits(
     found: Mapping[Path, list[Detection]], info: _Info, scores: Sequence[Sequence[float]]
 ) -> Recording:
     """Guesses any limits that a file does not state, from the `scores` of all its images."""
-    lowest = min((score for one in scores for score in one), default=0.0)
-    guess = next((one for one in _USUAL_MIN_SCORES if one <= lowest), 0.0)
+    lowest = min((score for of_image in scores for score in of_image), default=0.0)
+    guess = next((usual for usual in _USUAL_MIN_SCORES if usual <= lowest), 0.0)
     min_score = guess if info.min_score is None else info.min_score
     max_boxes = info.max_boxes or max([_USUAL_MAX_BOXES, *map(len, scores)])
-    answers = {image: Predictions(one, min_score, max_boxes) for image, one in found.items()}
+    answers = {
+        image: Predictions(detections, min_score, max_boxes) for image, detections in found.items()
+    }
     return Recording(answers, guess if info.min_score is None else 0.0)

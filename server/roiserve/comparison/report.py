@@ -8,16 +8,15 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from roiserve.comparison import side_by_side
 from roiserve.comparison.outcomes import MISMATCHES, MatchStatus
-from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, SideBySide
+from roiserve.comparison.side_by_side import IGNORED, RIGHT, WRONG, SideBySide, save_ranked
 from roiserve.comparison.summary import Comparison, ImageOutcomes, LargestDifferences
 from roiserve.core.images import DecodeOptions
-from roiserve_client import Detection
 from roiserve_common.drawing import CaptionedBox
 from roiserve_common.terminal import printable
 
 _COLUMNS = (MatchStatus.MATCHED, *MISMATCHES, MatchStatus.NEAR_TIE)
+_COLOURS = {MatchStatus.MATCHED: RIGHT} | dict.fromkeys(MISMATCHES, WRONG)
 _MAX_CLASSES_TO_LIST, _MAX_IMAGES_TO_LIST = 30, 5
 
 
@@ -29,7 +28,9 @@ def report_json(comparison: Comparison) -> dict[str, Any]:
         "agrees": comparison.agrees,
         "photos": comparison.images,
         **by_name(comparison.counts),
-        "classes": {label: by_name(one) for label, one in sorted(comparison.by_class.items())},
+        "classes": {
+            label: by_name(counts) for label, counts in sorted(comparison.by_class.items())
+        },
         "largest_differences": asdict(comparison.largest),
         "worst_photos": [{"file": str(x.image), **by_name(x.counts)} for x in comparison.worst],
         "only_in_a": sorted(comparison.only_expected),
@@ -53,8 +54,8 @@ def report_lines(comparison: Comparison) -> Iterator[str]:
         yield "There are too many near ties for rounding to explain, so they count as differences."
     if comparison.differences:
         yield "Worst photos:"
-        for one in comparison.worst[:_MAX_IMAGES_TO_LIST]:
-            yield f"  {one.image}: {_describe_counts(one.counts)}"
+        for worst in comparison.worst[:_MAX_IMAGES_TO_LIST]:
+            yield f"  {worst.image}: {_describe_counts(worst.counts)}"
     yield _conclusion(comparison)
 
 
@@ -112,20 +113,15 @@ def _conclusion(comparison: Comparison) -> str:
 
 def draw_worst_images(comparison: Comparison, folder: Path, decode_options: DecodeOptions) -> None:
     """Draws the images that differ, with A on the left and B on the right."""
-    side_by_side.save_ranked(
-        (_side_by_side(one, decode_options) for one in comparison.worst), folder
-    )
+    save_ranked((_side_by_side(worst, decode_options) for worst in comparison.worst), folder)
 
 
 def _side_by_side(worst: ImageOutcomes, decode_options: DecodeOptions) -> SideBySide:
-    def captioned(one: Detection, status: MatchStatus) -> CaptionedBox:
-        colour = (
-            WRONG if status in MISMATCHES else RIGHT if status is MatchStatus.MATCHED else IGNORED
-        )
-        return CaptionedBox(one.box, f"{one.label} {one.score:.3f}", colour)
-
-    in_a = [captioned(one.expected, one.status) for one in worst.outcomes if one.expected]
-    in_b = [captioned(one.found, one.status) for one in worst.outcomes if one.found]
-    return SideBySide(
-        worst.image, {"A": in_a, f"B: {_describe_counts(worst.counts)}": in_b}, decode_options
-    )
+    panels: list[list[CaptionedBox]] = [[], []]
+    for status, expected, found, _ in worst.outcomes:
+        for panel, det in zip(panels, (expected, found), strict=True):
+            if det:
+                caption = f"{det.label} {det.score:.3f}"
+                panel.append(CaptionedBox(det.box, caption, _COLOURS.get(status, IGNORED)))
+    titles = "A", f"B: {_describe_counts(worst.counts)}"
+    return SideBySide(worst.image, dict(zip(titles, panels, strict=True)), decode_options)

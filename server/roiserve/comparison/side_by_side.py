@@ -53,8 +53,8 @@ def _draw(figure: SideBySide) -> Image.Image:
     image = image.resize((width, height))
     page = Image.new("RGB", (2 * width + _GAP, _TITLE_HEIGHT + height), "white")
     for left, (title, boxes) in zip((0, width + _GAP), figure.panels.items(), strict=True):
-        scaled = [one._replace(box=Box(*(edge * scale for edge in one.box))) for one in boxes]
-        wrong_first = sorted(scaled, key=lambda one: one.colour != WRONG)
+        scaled = [item._replace(box=Box(*(edge * scale for edge in item.box))) for item in boxes]
+        wrong_first = sorted(scaled, key=lambda item: item.colour != WRONG)
         draw_boxes(panel := image.copy(), wrong_first)
         page.paste(panel, (left, _TITLE_HEIGHT))
         ImageDraw.Draw(page).text((left + _GAP, 4), title, "black", ImageFont.load_default(20))

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ class Comparison:
                 self.largest.include(outcome.differences)
         result = ImageOutcomes(image, outcomes, Counter(outcome.status for outcome in outcomes))
         if any(result.severity):
-            ranked = sorted([*self.worst, result], key=lambda one: one.severity, reverse=True)
+            ranked = sorted([*self.worst, result], key=attrgetter("severity"), reverse=True)
             self.worst = ranked[:_MAX_WORST_IMAGES]
 
     @property

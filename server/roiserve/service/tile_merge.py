@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from roiserve.core.images import Crop
 from roiserve.core.instances import KEYPOINTS, MASKS, Instances
-from roiserve_common.merge import Pieces, merge_pieces, surest_keypoints
+from roiserve_common.merge import CropDetections, best_keypoints, merge_detections
 
 _Array = NDArray[Any]
 
@@ -22,8 +22,8 @@ def merge(by_piece: Mapping[Crop, Instances]) -> Instances:
     """
     parts = [found.shifted(crop.x1, crop.y1) for crop, found in by_piece.items()]
     found, counts = Instances.concatenate(parts), list(map(len, parts))
-    merged = merge_pieces(
-        Pieces(list(by_piece), counts, found.boxes, found.scores, found.class_ids)
+    merged = merge_detections(
+        CropDetections(list(by_piece), counts, found.boxes, found.scores, found.class_ids)
     )
 
     objects = found[np.array([rows[0] for rows in merged.sources], np.int64)]
@@ -44,7 +44,7 @@ def _stitched_extras(fragments: Instances, box: _Array) -> dict[str, _Array]:
         pairs = zip(masks, fragments.boxes, strict=True)
         extras[MASKS] = np.max([_resampled_to(box, *pair) for pair in pairs], axis=0)
     if (keypoints := fragments.extras.get(KEYPOINTS)) is not None:
-        extras[KEYPOINTS] = surest_keypoints(keypoints)
+        extras[KEYPOINTS] = best_keypoints(keypoints)
     return extras
 
 

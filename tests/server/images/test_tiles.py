@@ -10,7 +10,7 @@ from roiserve.core.instances import KEYPOINTS, MASKS, Instances
 from roiserve.images.size_policy import FixedSizePolicy, SizePolicy
 from roiserve.images.tiles import inference_crops, tile_grid
 from roiserve.service.tile_merge import merge
-from roiserve_common.boxes import area, clipped, intersection_area
+from roiserve_common.boxes import area, clip_boxes, intersection_area
 
 SIZING, IMAGE = SizePolicy(300, 400, 32, True), Size(800, 1000)
 PIECES = inference_crops(IMAGE, 400, SIZING)  # columns start at 0, 300 and 600
@@ -25,7 +25,7 @@ def found_by(score_in, objects, pieces=PIECES, extras=lambda box, crop: {}):
         for box in np.float32(objects):
             share = intersection_area(box, np.float32(crop)) / area(box)
             if share > 0 and (score := score_in(crop, share)):
-                seen = clipped(box, np.float32(crop)) - np.tile(crop[:2], 2)
+                seen = clip_boxes(box, np.float32(crop)) - np.tile(crop[:2], 2)
                 rows.append((seen, score, extras(seen, crop)))
         by_piece[crop] = Instances(
             np.float32([box for box, _, _ in rows]).reshape(-1, 4),

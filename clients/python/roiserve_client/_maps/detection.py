@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from roiserve_client._blocking import BlockingCalls
-from roiserve_client._maps.answers import Answer, merged_objects
-from roiserve_client._maps.overview import Overview, fitted
+from roiserve_client._blocking_client import BlockingClient
+from roiserve_client._maps.merge import WindowResult, merge_windows
+from roiserve_client._maps.overview import Overview, fit_size
 from roiserve_client._rasters.raster import Raster, Track, Window
 from roiserve_client.results import Model, Result
 from roiserve_common.errors import invalid
@@ -19,7 +19,7 @@ from roiserve_common.tiles import MIN_TILE, tile_shape, tile_starts
 
 _MAX_TILE = 4096
 _MIN_SENT_SIDE = 2048  # a larger image is shrunk to this, or to the model's input if that is more
-_CALLS_IN_FLIGHT = 8
+_CONCURRENCY = 8
 _WEAKEST_PART = 0.1  # of the threshold: a weak box may be a part of a strong object
 _AS_RENDERED = {"tile": 0, "page": None, "bands": (1, 2, 3), "range": (0, 255), "max_boxes": None}
 
@@ -27,7 +27,7 @@ _AS_RENDERED = {"tile": 0, "page": None, "bands": (1, 2, 3), "range": (0, 255), 
 class RasterDetector:
     """A model, and the keywords of `detect` that hold for each whole raster."""
 
-    def __init__(self, client: BlockingCalls, model: Model, settings: Mapping[str, Any]) -> None:
+    def __init__(self, client: BlockingClient, model: Model, settings: Mapping[str, Any]) -> None:
         self._client, self._model, self._max_boxes = client, model, settings["max_boxes"]
         self._input = model.input_height, model.input_width
         self._max_side = max(_MIN_SENT_SIDE, *self._input)
@@ -43,7 +43,9 @@ class RasterDetector:
         }
         default = thresholds[OTHER_CLASSES]
         self._min_scores = {name: thresholds.get(name, default) for name in model.labels}
-        lowered = {name: self._lowered(threshold) for name, threshold in thresholds.items()}
+        lowered = {
+            name: self._window_threshold(threshold) for name, threshold in thresholds.items()
+        }
         self._settings: dict[str, Any] = {**settings, **_AS_RENDERED, "min_score": lowered}
 
     def detect(self, raster: Raster, track: Track) -> Result:
@@ -62,16 +64,18 @@ class RasterDetector:
                     yield window, image
 
         with raster.cache_for(windows[0].size[1]):
-            answers = {one.window: one for one in _in_order(self._answer, tiles())}
+            results = {
+                result.window: result for result in _map_in_order(self._detect_window, tiles())
+            }
         if has_data:
-            answers[raster.whole] = self._answer(raster.whole, overview.image)
-        pieces = [raster.whole, *windows] if is_tiled else [raster.whole]
-        in_order = [answers.get(window) or Answer(window) for window in pieces]
-        objects = merged_objects(in_order, self._model.labels, self._min_scores)
+            results[raster.whole] = self._detect_window(raster.whole, overview.image)
+        crops = [raster.whole, *windows] if is_tiled else [raster.whole]
+        in_order = [results.get(window) or WindowResult(window) for window in crops]
+        objects = merge_windows(in_order, self._model.labels, self._min_scores)
         model, found = self._model, list(islice(objects, self._max_boxes))
         return Result(*raster.whole.size, found, model.name, 1, model.digest, model.version)
 
-    def _lowered(self, threshold: float) -> float:
+    def _window_threshold(self, threshold: float) -> float:
         """A threshold for the windows. One that is out of range stays, for the server to refuse."""
         lowest = self._model.min_score
         return max(lowest, _WEAKEST_PART * threshold) if lowest <= threshold <= 1 else threshold
@@ -84,23 +88,24 @@ class RasterDetector:
             for x in tile_starts(whole.x2, width)
         ]
 
-    def _answer(self, window: Window, image: Image.Image) -> Answer:
-        sent = image.resize(fitted(image.size, self._max_side), Image.Resampling.BOX)
+    def _detect_window(self, window: Window, image: Image.Image) -> WindowResult:
+        sent = image.resize(fit_size(image.size, self._max_side), Image.Resampling.BOX)
         result = self._client.detect(sent, **self._settings)
         if result.model_version != self._model.version:
             raise invalid("the model was replaced while the map was being read; run it again")
-        return Answer(window, result.detections, sent.size)
+        return WindowResult(window, result.detections, sent.size)
 
 
-def _in_order(
-    answer: Callable[[Window, Image.Image], Answer], tiles: Iterable[tuple[Window, Image.Image]]
-) -> Iterator[Answer]:
+def _map_in_order(
+    detect: Callable[[Window, Image.Image], WindowResult],
+    tiles: Iterable[tuple[Window, Image.Image]],
+) -> Iterator[WindowResult]:
     """Unlike `Executor.map`, this reads only a few tiles ahead."""
-    waiting = deque[Future[Answer]]()
-    with ThreadPoolExecutor(_CALLS_IN_FLIGHT) as callers:
+    waiting = deque[Future[WindowResult]]()
+    with ThreadPoolExecutor(_CONCURRENCY) as callers:
         for tile in tiles:
-            waiting.append(callers.submit(answer, *tile))
-            if len(waiting) == _CALLS_IN_FLIGHT:
+            waiting.append(callers.submit(detect, *tile))
+            if len(waiting) == _CONCURRENCY:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

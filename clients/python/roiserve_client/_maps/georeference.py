@@ -66,19 +66,21 @@ class Georeference:
         projected = [
             {
                 "type": "MultiPolygon",
-                "coordinates": [[list(self._projected(ring)) for ring in one] for one in shape],
+                "coordinates": [
+                    [list(self._project(ring)) for ring in polygon] for polygon in shape
+                ],
             }
             for shape in shapes
         ]
         try:
             with offline():
                 moved = transform_geom(self._crs, _WGS_84, projected, precision=_DECIMALS)
-                moved = list(map(_wrapped, moved))
+                moved = list(map(_wrap_longitudes, moved))
         except _GDAL_ERRORS as error:
             raise invalid(f"an object's place does not convert to WGS 84: {error}") from None
-        return [_geometry(list(_polygons(one))) for one in moved]
+        return [_geometry(list(_polygons(geometry))) for geometry in moved]
 
-    def _projected(self, ring: Sequence[Point]) -> Iterator[Point]:
+    def _project(self, ring: Sequence[Point]) -> Iterator[Point]:
         """The closed ring in the raster's coordinate system, with more points along long edges."""
         for (x1, y1), (x2, y2) in pairwise([*ring, ring[0]]):
             steps = math.ceil(math.hypot(x2 - x1, y2 - y1) / self._longest_edge)
@@ -103,7 +105,7 @@ def _polygons(geometry: Geometry) -> Iterator[Polygon]:
                 yield from _polygons(member)
 
 
-def _wrapped(geometry: Geometry) -> Geometry:
+def _wrap_longitudes(geometry: Geometry) -> Geometry:
     """Some rasters count longitude on past 180. GDAL wraps and cuts only a projected shape."""
     if all(abs(x) <= 180 for outer, *_ in _polygons(geometry) for x, _ in outer):
         return geometry

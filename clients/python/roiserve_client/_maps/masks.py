@@ -12,7 +12,7 @@ from roiserve_common.masks import Mask, encode_mask, run_lengths
 def union(parts: Iterable[tuple[Mask, Window]], size: tuple[int, int]) -> Mask:
     """One mask for an image of a height and a width. Each part is stretched over its window."""
     height, width = size
-    spans = [_placed(mask, window, height) for mask, window in parts]
+    spans = [_spans_in_raster(mask, window, height) for mask, window in parts]
     starts, ends = np.sort(np.concatenate(spans, axis=1))
     is_gap = starts[1:] > ends[:-1]
     starts, ends = (
@@ -24,7 +24,7 @@ def union(parts: Iterable[tuple[Mask, Window]], size: tuple[int, int]) -> Mask:
     return encode_mask(size, runs.tolist())
 
 
-def _placed(mask: Mask, window: Window, height: int) -> Array:
+def _spans_in_raster(mask: Mask, window: Window, height: int) -> Array:
     """[2, spans]: where the object starts and ends, counting down each of the image's columns."""
     columns, tops, bottoms = _column_spans(mask)
     down, across = np.divide(window.size[::-1], mask.size)
@@ -43,5 +43,5 @@ def _column_spans(mask: Mask) -> tuple[Array, Array, Array]:
     height, changes = mask.size[0], np.cumsum(run_lengths(mask), dtype=np.int64)
     starts, ends = changes[:-1:2], changes[1::2]
     run, columns = ragged_range(starts // height, -(-ends // height))
-    tops, bottoms = (np.clip(one[run] - columns * height, 0, height) for one in (starts, ends))
+    tops, bottoms = (np.clip(edges[run] - columns * height, 0, height) for edges in (starts, ends))
     return columns, tops, bottoms

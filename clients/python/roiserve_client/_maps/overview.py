@@ -10,7 +10,7 @@ _MIN_EXACT_SIDE = 16  # overview pixels: the overlap of smaller windows may not 
 
 class Overview:
     def __init__(self, whole: Window, max_side: int) -> None:
-        self.image = Image.new("RGB", fitted(whole.size, max_side))
+        self.image = Image.new("RGB", fit_size(whole.size, max_side))
         self._full, self._small = np.array(whole.size), np.array(self.image.size)
 
     def add(self, window: Window, image: Image.Image) -> None:
@@ -25,7 +25,7 @@ class Overview:
             self.image.paste(part, tuple(target[0].tolist()))
 
 
-def fitted(size: tuple[int, int], max_side: int) -> tuple[int, int]:
+def fit_size(size: tuple[int, int], max_side: int) -> tuple[int, int]:
     """A size that is shrunk, if need be, so that neither side is over `max_side`."""
     scale = min(1, max_side / max(size))
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))

@@ -57,7 +57,7 @@ class Raster:
         colours = [colour.name for colour in dataset.colorinterp]
         try:
             self._shown = pick_bands(colours, bands)
-            self._bits = self._checked_bits(range)
+            self._bits = self._bit_depth(range)
         except ValueError as error:
             raise invalid(str(error)) from None
         self._no_data = dataset.nodatavals[self._shown[0] - 1]
@@ -111,11 +111,11 @@ class Raster:
 
     def _render(self, shown: Samples, alpha: "Samples | None") -> Image.Image:
         if self._palette is None:
-            tones = to_eight_bits(shown, self._range, self._no_data)
-            tones = ~tones if self._is_inverted else tones
+            levels = to_eight_bits(shown, self._range, self._no_data)
+            levels = ~levels if self._is_inverted else levels
         else:
-            tones = self._palette[shown[..., 0]]
-        bands = [Image.fromarray(tones[..., band]) for band in range(tones.shape[2])]
+            levels = self._palette[shown[..., 0]]
+        bands = [Image.fromarray(levels[..., band]) for band in range(levels.shape[2])]
         image = Image.merge("RGB", bands * (3 // len(bands)))
         if alpha is None:
             return image
@@ -131,7 +131,7 @@ class Raster:
             raise invalid(f"it is damaged near ({window.x1}, {window.y1}): {cause}") from None
         return np.moveaxis(by_band, 0, -1)
 
-    def _checked_bits(self, range: Range | None) -> int:
+    def _bit_depth(self, range: Range | None) -> int:
         name = self._dataset.dtypes[self._shown[0] - 1]
         dtype = np.dtype("complex64" if name.startswith("complex") else name)
         structure = self._dataset.tags(self._shown[0], ns="IMAGE_STRUCTURE")

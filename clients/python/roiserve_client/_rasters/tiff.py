@@ -16,11 +16,11 @@ _GDAL = threading.Lock()  # opening a raster changes the whole process's filters
 
 def tiff_image(tiff: Tiff, bands: Sequence[int], range: Sequence[float]) -> Image.Image:
     """Its only page, as upright RGB."""
-    tones = (range[0], range[1]) if range else None
+    levels = (range[0], range[1]) if range else None
     with TemporaryDirectory() as folder:
         (path := Path(folder, "page.tif")).write_bytes(tiff.page(None))
         with _GDAL, open_dataset(path) as dataset:
-            raster = Raster(dataset, bands, tones, track=lambda windows, _: windows)
+            raster = Raster(dataset, bands, levels, track=lambda windows, _: windows)
             image, _ = raster.read(raster.whole)
     orientation = ExifTags.Base.Orientation
     image.getexif()[orientation] = tiff.whole_numbers().get(orientation, 1)

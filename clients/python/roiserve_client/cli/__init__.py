@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from roiserve_client._blocking import BlockingCalls
+from roiserve_client._blocking_client import BlockingClient
 from roiserve_client.cli import bench, detect, models
 from roiserve_client.cli.help import new_parser, overview
 from roiserve_client.cli.options import add_shared_options
@@ -25,7 +25,7 @@ def run_command(
     program: str,
     name: str,
     arguments: Sequence[str],
-    load: Callable[[str], BlockingCalls] | None = None,
+    load: Callable[[str], BlockingClient] | None = None,
 ) -> int:
     """Runs a command, and returns its exit status. With `load`, `detect` also takes --local."""
     command = COMMANDS[name]
@@ -74,7 +74,7 @@ def main() -> None:
     else:
         summaries = {name: command.run.__doc__ for name, command in COMMANDS.items()}
         groups, examples = {"Commands": summaries}, detect.EXAMPLES[:1]
-        is_asked_for = name in ("-h", "--help")
+        is_help = name in ("-h", "--help")
         help = overview(program, "Call a roiserve server.", groups, examples)
-        print(help, end="", file=sys.stdout if is_asked_for else sys.stderr)
-        sys.exit(0 if is_asked_for else 2)
+        print(help, end="", file=sys.stdout if is_help else sys.stderr)
+        sys.exit(0 if is_help else 2)

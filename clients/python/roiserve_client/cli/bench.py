@@ -13,7 +13,7 @@ from random import Random
 from typing import NamedTuple
 
 from roiserve_client import Error
-from roiserve_client.cli.options import between, connect_as_given
+from roiserve_client.cli.options import connect_from_args, number_between
 from roiserve_common.image_files import find_images
 from roiserve_common.progress import track_progress
 
@@ -32,42 +32,42 @@ def add_options(parser: ArgumentParser) -> None:
     add(
         "--requests",
         metavar="N",
-        type=between(int, 1, 1e9),
+        type=number_between(int, 1, 1e9),
         default=200,
         help="How many to send. By default 200.",
     )
     add(
         "--concurrency",
         metavar="N",
-        type=between(int, 1, _MAX_CALLERS),
+        type=number_between(int, 1, _MAX_CALLERS),
         default=8,
         help="Callers, each of which sends again when it is answered. By default 8.",
     )
     add(
         "--rate",
         metavar="N",
-        type=between(float, 0.001, 1e6),
+        type=number_between(float, 0.001, 1e6),
         help="Instead, send this many per second, at random and waiting for no answer.",
     )
     add = parser.add_argument_group("Output").add_argument
     add("--json", action="store_true", help="Print JSON instead of a table.")
 
 
-def run(given: Namespace) -> int:
+def run(args: Namespace) -> int:
     """Measure a running server's throughput, latency and batching."""
-    requests, concurrency, rate = given.requests, given.concurrency, given.rate
-    images = [image.read_bytes() for image in find_images(given.folder)[:requests]]
+    requests, concurrency, rate = args.requests, args.concurrency, args.rate
+    images = [image.read_bytes() for image in find_images(args.folder)[:requests]]
 
     def time_one(index: int, due: float | None) -> _Timing | Error:
         sent = due or time.perf_counter()  # a send that is late counts against the latency
         try:
-            result = client.detect(images[index % len(images)], given.model)
+            result = client.detect(images[index % len(images)], args.model)
         except Error as error:
             return error
         return _Timing(time.perf_counter() - sent, result.batch_size)
 
     with (
-        connect_as_given(given) as client,
+        connect_from_args(args) as client,
         ThreadPoolExecutor(_MAX_CALLERS if rate else concurrency) as callers,
     ):
         client.list_models()  # connects before the clock starts
@@ -80,8 +80,8 @@ def run(given: Namespace) -> int:
             outcomes = list(track_progress(answers, requests, "Sending"))
         elapsed = time.perf_counter() - started
 
-    timings = [one for one in outcomes if isinstance(one, _Timing)]
-    errors = [one for one in outcomes if isinstance(one, Error)]
+    timings = [outcome for outcome in outcomes if isinstance(outcome, _Timing)]
+    errors = [outcome for outcome in outcomes if isinstance(outcome, Error)]
     if not timings:
         raise errors[0]
     latencies = sorted(1000 * timing.seconds for timing in timings)
@@ -89,7 +89,7 @@ def run(given: Namespace) -> int:
     # Each request is that share of a batch.
     mean_batch_size = len(timings) / sum(1 / timing.batch_size for timing in timings)
     failed = Counter(error.code.name for error in errors)
-    if given.json:
+    if args.json:
         report = {
             "answered": len(timings),
             "failed": failed,

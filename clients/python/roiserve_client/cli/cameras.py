@@ -16,9 +16,9 @@ from roiserve_common.errors import Error
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def follow_camera(job: Job, camera: video.Camera) -> None:
+def detect_camera(job: Job, camera: video.Camera) -> None:
     job.printer.begin()
-    with _stopping_on_signal(camera.stop), closing(camera.frames()) as frames:
+    with _stop_on_signal(camera.stop), closing(camera.frames()) as frames:
         outcomes = ((frame, _detect(job, frame)) for frame in frames)
         record_frames(job, CAMERA, outcomes, url=camera.name)
 
@@ -34,7 +34,7 @@ def _detect(job: Job, frame: video.Frame) -> Result | Error:
 
 
 @contextmanager
-def _stopping_on_signal(stop: Callable[[], None]) -> Iterator[None]:
+def _stop_on_signal(stop: Callable[[], None]) -> Iterator[None]:
     """The first signal lets the frame in hand finish, and the outputs close. A second does not."""
     earlier = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
 

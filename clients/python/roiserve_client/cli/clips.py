@@ -54,7 +54,7 @@ def _frame_outcomes(job: Job, clip: Path) -> Outcomes:
     unanswered = deque[video.Frame]()
 
     def images() -> Iterator[Image.Image | bytes]:
-        for frame in video.frames_of(clip):
+        for frame in video.read_frames(clip):
             unanswered.append(frame)
             yield frame.image
 

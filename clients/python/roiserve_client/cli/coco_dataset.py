@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from roiserve_client._coco import category_ids, class_id_of, require_json_path
+from roiserve_client._coco import category_ids, find_class_id, require_json_path
 from roiserve_client._coco_annotations import annotation_fields
-from roiserve_client._earlier_files import has_content, path_beside, path_for_results
-from roiserve_client._pages import Page, open_stored, stored
+from roiserve_client._pages import Page, as_stored, open_stored
+from roiserve_client._spare_paths import has_content, path_beside, path_for_results
 from roiserve_client.cli.entries import Entry, Pixels
-from roiserve_client.cli.names import distinct_paths
+from roiserve_client.cli.output_paths import distinct_paths
 from roiserve_client.cli.sources import Sources, dataset_images, dataset_root
 from roiserve_client.results import Model, Result
 from roiserve_common.errors import invalid
@@ -43,7 +43,9 @@ class CocoDataset:
             )
         self._path, self._model, self._image_count = path, model, len(sources.images)
         self._root = dataset_root(path).resolve()
-        outside = {one: _suffix_for(one) for one in sources.images if not self._is_inside(one)}
+        outside = {
+            image: _suffix_for(image) for image in sources.images if not self._is_inside(image)
+        }
         self._copies = distinct_paths(self._root / dataset_images(path).name, outside)
         self._unsaved = set(self._copies)
         self._results: dict[Page, Result] = {}
@@ -59,7 +61,7 @@ class CocoDataset:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 with atomic_write(copy) as file:
                     shutil.copyfileobj(original, file)
-            elif not _has_bytes_of(copy, original):
+            elif not _has_same_bytes(copy, original):
                 raise invalid(f"{copy} is another image; delete it, or name another data set")
         self._unsaved.remove(image)
 
@@ -78,30 +80,34 @@ class CocoDataset:
         with atomic_write(self._path) as file:
             file.write(json.dumps(self._document(), separators=(",", ":")).encode())
 
-    def closing_lines(self) -> Iterator[str]:
+    def summary_lines(self) -> Iterator[str]:
         if count := len(self._results):
             yield f"Wrote {self._path}, with {count} {'image' if count == 1 else 'images'}"
 
     def _is_inside(self, image: Page) -> bool:
         is_image = image.number is None and image.file.suffix.lower() in IMAGE_SUFFIXES
-        if not (is_image and image.file.is_file() and _real(image.file).is_relative_to(self._root)):
+        if not (
+            is_image
+            and image.file.is_file()
+            and _resolve_folders(image.file).is_relative_to(self._root)
+        ):
             return False
-        parts = _real(image.file).relative_to(self._root).parts
+        parts = _resolve_folders(image.file).relative_to(self._root).parts
         return not any(part.startswith(".") for part in parts)  # readers skip hidden files
 
     def _document(self) -> dict[str, Any]:
         ids = category_ids(self._model)
         images, annotations = list[dict[str, Any]](), list[dict[str, Any]]()
         for image_id, (image, result) in enumerate(self._results.items(), 1):
-            path = self._copies.get(image) or _real(image.file)
+            path = self._copies.get(image) or _resolve_folders(image.file)
             name = path.relative_to(self._root).as_posix()
             size = {"width": result.width, "height": result.height}
             images.append({"id": image_id, "file_name": name, **size})
-            for one in result.detections:
-                category = ids[class_id_of(one, self._model)]
+            for detection in result.detections:
+                category = ids[find_class_id(detection, self._model)]
                 own = {"id": len(annotations) + 1, "image_id": image_id, "category_id": category}
-                annotations.append(own | annotation_fields(one))
-        points = max((one.get("num_keypoints", 0) for one in annotations), default=0)
+                annotations.append(own | annotation_fields(detection))
+        points = max((annotation.get("num_keypoints", 0) for annotation in annotations), default=0)
         labels = {
             "images": images,
             "categories": [
@@ -135,11 +141,11 @@ def _is_replaceable(path: Path) -> bool:
 def _category(number: int, label: str, points: int) -> dict[str, Any]:
     category: dict[str, Any] = {"id": number, "name": label, "supercategory": ""}
     if points:  # the model has no names for them
-        category |= {"keypoints": [str(one) for one in range(1, points + 1)], "skeleton": []}
+        category |= {"keypoints": [str(point) for point in range(1, points + 1)], "skeleton": []}
     return category
 
 
-def _real(image: Path) -> Path:
+def _resolve_folders(image: Path) -> Path:
     """Its path without links among the folders. The image itself may be one."""
     return image.parent.resolve() / image.name
 
@@ -151,14 +157,14 @@ def _suffix_for(image: Page) -> str:
 
 def _as_file(pixels: Pixels, keeps_format: bool) -> BinaryIO:
     """The very file that the model was sent, if its name can say what it is, or else a PNG."""
-    if keeps_format and (file := stored(pixels.original)) is not None:
+    if keeps_format and (file := as_stored(pixels.original)) is not None:
         return open_stored(file)
     pixels.image.save(buffer := io.BytesIO(), "PNG")
     buffer.seek(0)
     return buffer
 
 
-def _has_bytes_of(path: Path, original: BinaryIO) -> bool:
+def _has_same_bytes(path: Path, original: BinaryIO) -> bool:
     with path.open("rb") as file:
         while chunk := original.read(_CHUNK_BYTES):
             if file.read(len(chunk)) != chunk:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from roiserve_client._pages import Page
 from roiserve_client.cli.entries import Entry, Pixels
-from roiserve_client.cli.marks import mark_in, marks_for, save_marked
-from roiserve_client.cli.names import own_paths
+from roiserve_client.cli.output_paths import stable_paths
+from roiserve_client.cli.provenance import read_mark, save_with_mark, source_marks
 from roiserve_client.cli.sources import Sources
 from roiserve_client.results import Result
 from roiserve_common.errors import invalid
@@ -24,8 +24,10 @@ class Crops:
 
     def __init__(self, folder: Path, sources: Sources) -> None:
         self._folder = folder
-        self._marks = marks_for(sources, folder, _PHRASE)
-        self._folders = own_paths(folder, dict.fromkeys(self._marks, ""), self._marks, _mark_of)
+        self._marks = source_marks(sources, folder, _PHRASE)
+        self._folders = stable_paths(
+            folder, dict.fromkeys(self._marks, ""), self._marks, _read_folder_mark
+        )
         originals = {file.resolve() for file in sources.files}
         self._earlier = {
             path: _earlier_crops(path, self._marks[source], originals)
@@ -40,13 +42,15 @@ class Crops:
         for earlier in self._earlier.pop(folder, ()):  # they would pass for this run's
             earlier.unlink(missing_ok=True)
         frame = f"frame-{entry.frame.number:06}-" if entry.frame else ""
-        for number, one in enumerate(result.detections, 1):
-            label = re.sub(r"[^\w-]+", "_", one.label)[:_MAX_LABEL_LENGTH]
+        for number, detection in enumerate(result.detections, 1):
+            label = re.sub(r"[^\w-]+", "_", detection.label)[:_MAX_LABEL_LENGTH]
             folder.mkdir(exist_ok=True)
-            save_marked(pixels.crop(one.box), folder / f"{frame}{number:03}-{label}.png", mark)
+            save_with_mark(
+                pixels.crop(detection.box), folder / f"{frame}{number:03}-{label}.png", mark
+            )
         self._counts.append(len(result.detections))
 
-    def closing_lines(self) -> Iterator[str]:
+    def summary_lines(self) -> Iterator[str]:
         if count := sum(self._counts):
             yield f"Saved {count} {'crop' if count == 1 else 'crops'} in {self._folder}"
 
@@ -55,9 +59,9 @@ def _crops_in(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _CROP_NAME.fullmatch(path.name)]
 
 
-def _mark_of(folder: Path) -> str:
+def _read_folder_mark(folder: Path) -> str:
     crops = _crops_in(folder) if folder.is_dir() else []
-    return mark_in(min(crops)) if crops else ""
+    return read_mark(min(crops)) if crops else ""
 
 
 def _earlier_crops(folder: Path, mark: str, originals: set[Path]) -> list[Path]:
@@ -68,6 +72,6 @@ def _earlier_crops(folder: Path, mark: str, originals: set[Path]) -> list[Path]:
         raise invalid(f"--crops would overwrite {folder}; name another folder")
     crops = _crops_in(folder)
     for path in crops:
-        if path.resolve() in originals or mark_in(path) != mark:
+        if path.resolve() in originals or read_mark(path) != mark:
             raise invalid(f"--crops would overwrite {path}; name another folder")
     return crops

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from roiserve_client._blocking import BlockingCalls
-from roiserve_client.cli.cameras import follow_camera
+from roiserve_client._blocking_client import BlockingClient
+from roiserve_client.cli.cameras import detect_camera
 from roiserve_client.cli.clips import detect_clip
 from roiserve_client.cli.entries import Entry
 from roiserve_client.cli.job import Job
 from roiserve_client.cli.map_files import require_geo
-from roiserve_client.cli.options import between, connect_as_given, parsed_by
+from roiserve_client.cli.options import argument_type, connect_from_args, number_between
 from roiserve_client.cli.sources import find_sources
 from roiserve_client.cli.stills import detect_stills
 from roiserve_common.bands import parse_bands, parse_range
@@ -49,7 +49,7 @@ def add_options(parser: ArgumentParser) -> None:
     add(
         "--max-boxes",
         metavar="N",
-        type=between(int, 1, 1e9),
+        type=number_between(int, 1, 1e9),
         help="Keep only the best in each image.",
     )
     add(
@@ -67,17 +67,19 @@ def add_options(parser: ArgumentParser) -> None:
         help="Cut large images into tiles of N pixels, to find small objects. 0 runs them whole.",
     )
     add = parser.add_argument_group("What to read").add_argument
-    add("--page", metavar="N", type=between(int, 1, 1e9), help="Read only this page, from 1.")
+    add(
+        "--page", metavar="N", type=number_between(int, 1, 1e9), help="Read only this page, from 1."
+    )
     add(
         "--bands",
         metavar="R,G,B",
-        type=parsed_by(parse_bands),
+        type=argument_type(parse_bands),
         help="The bands to show, from 1, or one for grey. By default, the model's.",
     )
     add(
         "--range",
         metavar="LOW,HIGH",
-        type=parsed_by(parse_range),
+        type=argument_type(parse_range),
         help="The sample values of black and white. By default, the model's.",
     )
     add = parser.add_argument_group("Output").add_argument
@@ -91,7 +93,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.set_defaults(local=None)
 
 
-def add_local_option(parser: ArgumentParser, load: Callable[[str], BlockingCalls]) -> None:
+def add_local_option(parser: ArgumentParser, load: Callable[[str], BlockingClient]) -> None:
     """Adds --local, where the server's package is installed to load a model."""
     parser.add_argument_group("With no server").add_argument(
         "--local",
@@ -101,12 +103,12 @@ def add_local_option(parser: ArgumentParser, load: Callable[[str], BlockingCalls
     parser.set_defaults(load=load)
 
 
-def _open_client(given: Namespace) -> BlockingCalls:
-    if given.local is None:
-        return connect_as_given(given)
-    if given.model:
+def _open_client(args: Namespace) -> BlockingClient:
+    if args.local is None:
+        return connect_from_args(args)
+    if args.model:
         raise invalid("--local names the model, so leave out --model")
-    client: BlockingCalls = given.load(given.local)
+    client: BlockingClient = args.load(args.local)
     return client
 
 
@@ -121,17 +123,17 @@ def _detect_map(job: Job, file: Path) -> None:
         detect_map(job, file)
 
 
-def run(given: Namespace) -> int:
+def run(args: Namespace) -> int:
     """Find the objects in images, documents and videos."""
-    sources = find_sources(given)
-    with _open_client(given) as client:
-        job = Job(client, given, sources)
+    sources = find_sources(args)
+    with _open_client(args) as client:
+        job = Job(client, args, sources)
         with closing(job.printer):
             detect_stills(job, sources)
             for file in sources.maps:
                 _detect_map(job, file)
             if sources.camera:
-                follow_camera(job, sources.camera)
+                detect_camera(job, sources.camera)
             else:
                 for clip in sources.clips:
                     detect_clip(job, clip)

@@ -33,7 +33,7 @@ class Entry:
         return self.url or str(self.source)
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """Where it is, for a message."""
         if self.frame:
             return f"{self.source_name}: frame {self.frame.number}"
@@ -67,7 +67,7 @@ class Pixels:
         return self._image
 
     def crop(self, box: Box) -> Image.Image:
-        return self.image.crop(pixels_under(box, *self.image.size))
+        return self.image.crop(pixel_bounds(box, *self.image.size))
 
 
 class ImageOutput(Protocol):
@@ -79,10 +79,10 @@ class ImageOutput(Protocol):
     def save(self, entry: Entry, result: Result, pixels: Pixels) -> None:
         """Any thread may call it, before the entry is recorded."""
 
-    def closing_lines(self) -> Iterator[str]: ...
+    def summary_lines(self) -> Iterator[str]: ...
 
 
-def pixels_under(box: Box, width: int, height: int) -> tuple[int, int, int, int]:
+def pixel_bounds(box: Box, width: int, height: int) -> tuple[int, int, int, int]:
     """The edges of the whole pixels that a box touches, which are at least one."""
     x1, y1, x2, y2 = (round(edge, 2) for edge in box)  # a float's last digit must not add a row
     left, top = min(max(math.floor(x1), 0), width - 1), min(max(math.floor(y1), 0), height - 1)

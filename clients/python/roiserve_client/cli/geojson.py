@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from roiserve_client._earlier_files import path_for_results
 from roiserve_client._maps.georeference import Georeference, Polygon
 from roiserve_client._rasters.gdal import open_dataset
+from roiserve_client._spare_paths import path_for_results
 from roiserve_client.cli.entries import Entry
 from roiserve_client.results import Detection, Result
 from roiserve_common.errors import Error, invalid
@@ -24,7 +24,7 @@ class GeoJson:
             raise invalid(f"--geojson would overwrite {path}; name a .geojson file")
         require_writable(path)
         self._path = path
-        self._places = {file: _georeference(file) for file in maps}
+        self._georeferences = {file: _georeference(file) for file in maps}
         self._results: dict[Path, Result] = {}
 
     def add(self, entry: Entry) -> None:
@@ -34,7 +34,7 @@ class GeoJson:
     def finish(self) -> None:
         if not self._results:  # a run in which everything failed must not replace earlier results
             return
-        path = path_for_results(self._path, len(self._results), len(self._places))
+        path = path_for_results(self._path, len(self._results), len(self._georeferences))
         with atomic_write(path) as file:
             file.write(b'{"type":"FeatureCollection","features":[')
             for index, feature in enumerate(self._features()):
@@ -47,9 +47,13 @@ class GeoJson:
             name = str(source).encode(errors="replace").decode()  # a path need not be UTF-8
             for start in range(0, len(result.detections), _OBJECTS_AT_ONCE):
                 some = result.detections[start : start + _OBJECTS_AT_ONCE]
-                geometries = self._places[source].geometries(list(map(_shape, some)))
-                for one, geometry in zip(some, geometries, strict=True):
-                    properties = {"label": one.label, "score": round(one.score, 6), "file": name}
+                geometries = self._georeferences[source].geometries(list(map(_shape, some)))
+                for detection, geometry in zip(some, geometries, strict=True):
+                    properties = {
+                        "label": detection.label,
+                        "score": round(detection.score, 6),
+                        "file": name,
+                    }
                     yield {"type": "Feature", "properties": properties, "geometry": geometry}
 
 

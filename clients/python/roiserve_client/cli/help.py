@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NoReturn
 
-from roiserve_common.terminal import without_passwords
+from roiserve_common.terminal import redact_passwords
 
 _FORMATTER = partial(RawDescriptionHelpFormatter, max_help_position=28)
 
@@ -13,7 +13,7 @@ _FORMATTER = partial(RawDescriptionHelpFormatter, max_help_position=28)
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """A camera's URL may be among the arguments that the message quotes."""
-        super().error(without_passwords(message) if "://" in message else message)
+        super().error(redact_passwords(message) if "://" in message else message)
 
 
 def new_parser(
@@ -24,7 +24,7 @@ def new_parser(
         f"{program} {command}".strip(),
         usage=" ".join(filter(None, ("%(prog)s", arguments, "[options]"))),
         description=description,
-        epilog="\n".join(["Examples:", *(f"  {program} {one}" for one in examples)]),
+        epilog="\n".join(["Examples:", *(f"  {program} {example}" for example in examples)]),
         formatter_class=_FORMATTER,
         add_help=False,
         allow_abbrev=False,

@@ -6,41 +6,41 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from roiserve_client._blocking import BlockingCalls
+from roiserve_client._blocking_client import BlockingClient
 from roiserve_client._options import Options
 from roiserve_client.cli.entries import Entry, ImageOutput, Pixels
 from roiserve_client.cli.outputs import Outputs
-from roiserve_client.cli.printing import JsonList, Table
+from roiserve_client.cli.printers import JsonList, Table
 from roiserve_client.cli.sources import Sources
 from roiserve_client.results import Result, find_model
 from roiserve_common.errors import Error, invalid
 from roiserve_common.terminal import discard_output, printable
 from roiserve_common.thresholds import parse_min_scores
 
-_MAX_QUIET_SHRINKING = 4
+_MAX_QUIET_DOWNSCALE = 4
 
 
 class Job:
     """Made before any image is sent. A source that fails is reported, and the rest go on."""
 
-    def __init__(self, client: BlockingCalls, given: Namespace, sources: Sources) -> None:
+    def __init__(self, client: BlockingClient, args: Namespace, sources: Sources) -> None:
         self.client = client
-        self.model = find_model(given.model, client.list_models())
-        self.settings = _settings(given)
+        self.model = find_model(args.model, client.list_models())
+        self.settings = _settings(args)
         """The keywords of each call."""
-        self.printer = JsonList() if given.json else Table(sources, self.model.labels)
-        self._outputs = Outputs(given, sources, self.model)
+        self.printer = JsonList() if args.json else Table(sources, self.model.labels)
+        self._outputs = Outputs(args, sources, self.model)
         self.drawings = self._outputs.drawings
         self.has_failed = False
-        self._most_shrunk = (0.0, Path())
+        self._largest_downscale = (0.0, Path())
 
     @property
     def saves_images(self) -> bool:
-        return bool(self._outputs.of_pixels)
+        return bool(self._outputs.image_outputs)
 
     def save_images(self, entry: Entry, pixels: Pixels) -> None:
         """Writes the files that need an entry's pixels. Any thread may call it."""
-        for output in self._outputs.of_pixels:
+        for output in self._outputs.image_outputs:
             self._save(output, entry, pixels)
 
     def save_crops(self, entry: Entry, pixels: Pixels) -> None:
@@ -53,25 +53,25 @@ class Job:
         try:
             self.printer.add(entry)
         except BrokenPipeError:
-            if not (self._outputs.of_entries or self.saves_images):
+            if not (self._outputs.entry_outputs or self.saves_images):
                 raise
             discard_output()  # the reader has left, but the files are still wanted
-        for output in self._outputs.of_entries:
+        for output in self._outputs.entry_outputs:
             output.add(entry)
         if isinstance(entry.outcome, Error):
-            self.report(entry.place, entry.outcome)
+            self.report(entry.location, entry.outcome)
         elif not entry.is_map:
-            shrunk = (self._shrinking(entry.outcome), entry.source)
-            self._most_shrunk = max(self._most_shrunk, shrunk)
+            downscale = (self._downscale(entry.outcome), entry.source)
+            self._largest_downscale = max(self._largest_downscale, downscale)
 
-    def report(self, place: object, cause: object) -> None:
+    def report(self, location: object, cause: object) -> None:
         self.has_failed = True
-        print(printable(f"error: {place}: {cause}"), file=sys.stderr)
+        print(printable(f"error: {location}: {cause}"), file=sys.stderr)
 
     def finish(self) -> None:
-        for output in self._outputs.of_entries:
+        for output in self._outputs.entry_outputs:
             output.finish()
-        for line in self._closing_lines():
+        for line in self._summary_lines():
             print(printable(line), file=sys.stderr)
 
     def _save(self, output: ImageOutput, entry: Entry, pixels: Pixels) -> None:
@@ -79,9 +79,9 @@ class Job:
             try:
                 output.save(entry, entry.outcome, pixels)
             except Exception as error:  # Pillow raises many types
-                self.report(entry.place, f"cannot {output.action}: {error}")
+                self.report(entry.location, f"cannot {output.action}: {error}")
 
-    def _shrinking(self, result: Result) -> float:
+    def _downscale(self, result: Result) -> float:
         """How many times smaller the model saw the image, if it was run whole."""
         if not self.model.input_width:
             return 0.0
@@ -89,22 +89,22 @@ class Job:
         input_sides = sorted((self.model.input_width, self.model.input_height))
         return max(side / seen for side, seen in zip(sides, input_sides, strict=True))
 
-    def _closing_lines(self) -> Iterator[str]:
-        factor, source = self._most_shrunk
-        if factor > _MAX_QUIET_SHRINKING and self.settings["tile"] is None and not self.model.tile:
+    def _summary_lines(self) -> Iterator[str]:
+        factor, source = self._largest_downscale
+        if factor > _MAX_QUIET_DOWNSCALE and self.settings["tile"] is None and not self.model.tile:
             tile = max(self.model.input_width, self.model.input_height)
             yield (
                 f"note: the model saw {source} at 1/{factor:.0f} of its size. If its objects are "
                 f"small, try --tile {tile}."
             )
-        for output in self._outputs.of_pixels:
-            yield from output.closing_lines()
+        for output in self._outputs.image_outputs:
+            yield from output.summary_lines()
 
 
-def _settings(given: Namespace) -> dict[str, Any]:
+def _settings(args: Namespace) -> dict[str, Any]:
     try:
-        min_scores = parse_min_scores(given.min_score)
+        min_scores = parse_min_scores(args.min_score)
     except ValueError as error:
         raise invalid(f"--min-score: {error}") from None
-    options = {name: one for name, one in vars(given).items() if name in Options.__annotations__}
-    return {"model": given.model, "min_score": min_scores, **options}
+    options = {name: value for name, value in vars(args).items() if name in Options.__annotations__}
+    return {"model": args.model, "min_score": min_scores, **options}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from roiserve_client._pages import TIFF_SUFFIXES, start_of
+from roiserve_client._pages import TIFF_SUFFIXES, read_head
 from roiserve_client._tiff import Tiff
 from roiserve_common.errors import Error, invalid
 from roiserve_common.image_files import IMAGE_SUFFIXES
@@ -17,15 +17,15 @@ _WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274
 _GEOREFERENCE_TAGS = {33922, 34264, 34735}  # a tie point, a matrix and a coordinate system
 
 
-def is_map(file: Path, given: Namespace) -> bool:
+def is_map(file: Path, args: Namespace) -> bool:
     """With `--geojson` every file is. Otherwise, only one that a single call could not take."""
-    if given.geojson:
+    if args.geojson:
         if (tiff := _as_tiff(file)) and not tiff.is_one_image:
             raise invalid(f"--geojson needs files of one image each, but {file} has several")
         return True
     if file.suffix.lower() in IMAGE_SUFFIXES:
-        return file.suffix.lower() in TIFF_SUFFIXES and _needs_windows(file, bool(given.tile))
-    return file.is_file() and start_of(file).startswith(_MAP_SIGNATURES)
+        return file.suffix.lower() in TIFF_SUFFIXES and _needs_windows(file, bool(args.tile))
+    return file.is_file() and read_head(file).startswith(_MAP_SIGNATURES)
 
 
 def require_geo() -> None:
@@ -50,6 +50,6 @@ def _needs_windows(file: Path, wants_tiles: bool) -> bool:
 
 def _as_tiff(file: Path) -> Tiff | None:
     with suppress(Error):  # whatever reads the file will meet the fault again
-        if file.is_file() and is_tiff(start_of(file)):
+        if file.is_file() and is_tiff(read_head(file)):
             return Tiff(file)
     return None

@@ -9,7 +9,7 @@ from PIL import Image
 from roiserve_client._maps.detection import RasterDetector
 from roiserve_client._rasters.gdal import open_dataset
 from roiserve_client._rasters.raster import Raster, Window
-from roiserve_client.cli.entries import Entry, Pixels, pixels_under
+from roiserve_client.cli.entries import Entry, Pixels, pixel_bounds
 from roiserve_client.cli.job import Job
 from roiserve_common.errors import Error, invalid
 from roiserve_common.geometry import Box
@@ -28,8 +28,8 @@ def detect_map(job: Job, file: Path) -> None:
             def track(windows: Sequence[Window], purpose: str) -> Iterable[Window]:
                 return bar.track(windows, description=purpose)
 
-            bands, tones = settings["bands"] or model.bands, settings["range"] or model.range
-            raster = Raster(dataset, bands, (tones[0], tones[1]) if tones else None, track)
+            bands, levels = settings["bands"] or model.bands, settings["range"] or model.range
+            raster = Raster(dataset, bands, (levels[0], levels[1]) if levels else None, track)
             entry = Entry(file, detector.detect(raster, track), is_map=True)
             job.save_images(entry, _RasterPixels(file, raster))
     except Error as error:
@@ -49,7 +49,7 @@ class _RasterPixels(Pixels):
         return self.crop(Box(*self._raster.whole))
 
     def crop(self, box: Box) -> Image.Image:
-        window = Window(*pixels_under(box, *self._raster.whole.size))
+        window = Window(*pixel_bounds(box, *self._raster.whole.size))
         if math.prod(window.size) > MAX_PIXELS:
             raise invalid(
                 f"that needs an image of more than {MAX_PIXELS:,} pixels. To look at a large map's "

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from roiserve_client import Model
-from roiserve_client.cli.options import connect_as_given
+from roiserve_client.cli.options import connect_from_args
 from roiserve_client.results import find_model
 from roiserve_common.terminal import printable
 
@@ -19,16 +19,16 @@ def add_options(parser: ArgumentParser) -> None:
     add("--json", action="store_true", help="Print JSON instead of a table.")
 
 
-def run(given: Namespace) -> int:
+def run(args: Namespace) -> int:
     """List a running server's models, or one of them with all its classes."""
-    with connect_as_given(given) as client:
+    with connect_from_args(args) as client:
         models = client.list_models()
-    if given.model:
-        models = [find_model(given.model, models)]
-    if given.json:
+    if args.model:
+        models = [find_model(args.model, models)]
+    if args.json:
         print(json.dumps(list(map(asdict, models)), indent=2))
     else:
-        _print_table(models, every_label=bool(given.model))
+        _print_table(models, every_label=bool(args.model))
     return 0
 
 

@@ -35,7 +35,9 @@ def add_shared_options(parser: ArgumentParser) -> None:
         )
 
 
-def between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+def number_between(
+    kind: Callable[[str], float], least: float, most: float
+) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not least <= kind(text) <= most:
             raise ArgumentTypeError(f"must be from {least:g} to {most:g}, not {text}")
@@ -44,7 +46,7 @@ def between(kind: Callable[[str], float], least: float, most: float) -> Callable
     return number
 
 
-def parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
+def argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
     """An argument's type that shows its parser's own `ValueError`, which argparse would hide."""
 
     def value(text: str) -> object:
@@ -56,9 +58,9 @@ def parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
     return value
 
 
-def connect_as_given(given: Namespace) -> Client:
+def connect_from_args(args: Namespace) -> Client:
     """A client of the server that the shared options name."""
-    return connect(given.server, given.token_file, given.ca_file, given.cert_file, given.key_file)
+    return connect(args.server, args.token_file, args.ca_file, args.cert_file, args.key_file)
 
 
 def connect(

@@ -6,7 +6,7 @@ from roiserve_client._coco import CocoResults, coco_results
 from roiserve_client._pages import Page
 from roiserve_client.cli.coco_dataset import CocoDataset
 from roiserve_client.cli.crops import Crops
-from roiserve_client.cli.drawing import Drawings
+from roiserve_client.cli.drawings import Drawings
 from roiserve_client.cli.entries import Entry, ImageOutput, Output
 from roiserve_client.cli.sources import Sources
 from roiserve_client.results import Model
@@ -16,33 +16,33 @@ from roiserve_common.errors import invalid
 class Outputs:
     """Each checks its paths now, so that a fault costs no work."""
 
-    def __init__(self, given: Namespace, sources: Sources, model: Model) -> None:
-        _check_files(given, sources)
-        self.of_entries: list[Output] = []
-        self.of_pixels: list[ImageOutput] = []
+    def __init__(self, args: Namespace, sources: Sources, model: Model) -> None:
+        _check_files(args, sources)
+        self.entry_outputs: list[Output] = []
+        self.image_outputs: list[ImageOutput] = []
         results = coco_results(
-            given.coco, given.annotations, sources.images, model, one_page_each=bool(given.page)
+            args.coco, args.annotations, sources.images, model, one_page_each=bool(args.page)
         )
         if results:
-            self.of_entries.append(_CocoOutput(results))
-        if given.coco_dataset:
-            dataset = CocoDataset(given.coco_dataset, sources, model)
-            self.of_entries.append(dataset)
-            self.of_pixels.append(dataset)
-        if given.geojson:
+            self.entry_outputs.append(_CocoOutput(results))
+        if args.coco_dataset:
+            dataset = CocoDataset(args.coco_dataset, sources, model)
+            self.entry_outputs.append(dataset)
+            self.image_outputs.append(dataset)
+        if args.geojson:
             from roiserve_client.cli.geojson import GeoJson  # it needs an extra
 
-            self.of_entries.append(GeoJson(given.geojson, sources.maps))
-        self.drawings = Drawings(given.draw, sources) if given.draw else None
+            self.entry_outputs.append(GeoJson(args.geojson, sources.maps))
+        self.drawings = Drawings(args.draw, sources) if args.draw else None
         if self.drawings:
-            self.of_pixels.append(self.drawings)
-        self.crops = Crops(given.crops, sources) if given.crops else None
+            self.image_outputs.append(self.drawings)
+        self.crops = Crops(args.crops, sources) if args.crops else None
         if self.crops:
-            self.of_pixels.append(self.crops)
+            self.image_outputs.append(self.crops)
 
 
-def _check_files(given: Namespace, sources: Sources) -> None:
-    files = {"--coco": given.coco, "--coco-dataset": given.coco_dataset, "--geojson": given.geojson}
+def _check_files(args: Namespace, sources: Sources) -> None:
+    files = {"--coco": args.coco, "--coco-dataset": args.coco_dataset, "--geojson": args.geojson}
     files = {flag: path for flag, path in files.items() if path}
     if files and sources.clips:
         raise invalid(f"{min(files)} is for images, but {sources.clips[0]} is a video; use --json")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from roiserve_client._images import MAP_SUFFIXES
-from roiserve_client._pages import TIFF_SUFFIXES, Page, start_of, stored
+from roiserve_client._pages import TIFF_SUFFIXES, Page, as_stored, read_head
 from roiserve_client._pdf import Pdf, is_pdf
 from roiserve_client._tiff import Tiff
 from roiserve_client.cli import video
@@ -41,24 +41,24 @@ class Sources:
         return [*self.stills, *map(Page, self.maps)]
 
 
-def find_sources(given: Namespace) -> Sources:
-    if given.geojson:
+def find_sources(args: Namespace) -> Sources:
+    if args.geojson:
         require_geo()
-    if any(map(video.is_camera, given.paths)):
-        if len(given.paths) > 1:
+    if any(map(video.is_camera, args.paths)):
+        if len(args.paths) > 1:
             raise invalid("a camera never ends, so give each one a command of its own")
-        return Sources([], clips=[CAMERA], camera=video.Camera(given.paths[0]))
-    paths = map(Path, given.paths)
-    outputs = given.draw, given.crops, given.coco_dataset and dataset_images(given.coco_dataset)
-    found = ([one] if one == STDIN else find_images(one, outputs, _SUFFIXES) for one in paths)
+        return Sources([], clips=[CAMERA], camera=video.Camera(args.paths[0]))
+    paths = map(Path, args.paths)
+    outputs = args.draw, args.crops, args.coco_dataset and dataset_images(args.coco_dataset)
+    found = ([path] if path == STDIN else find_images(path, outputs, _SUFFIXES) for path in paths)
     sources = Sources(list(dict.fromkeys(file for some in found for file in some)))
     if STDIN in sources.files:
         sources.stdin = sys.stdin.buffer.read()
     for file in sources.files:
-        if is_map(file, given):
+        if is_map(file, args):
             sources.maps.append(file)
         elif document := _as_document(sources.stdin if file == STDIN else file):
-            numbers = [given.page] if given.page else range(1, document.page_count + 1)
+            numbers = [args.page] if args.page else range(1, document.page_count + 1)
             sources.stills += [Page(file, number) for number in numbers]
             sources.documents[file] = document
         elif video.is_video(file):
@@ -86,11 +86,11 @@ def dataset_images(dataset: Path) -> Path:
 def _as_document(source: Path | bytes) -> Pdf | Tiff | None:
     """A PDF, or a TIFF of several pages. An image's name is believed, to spare opening each one."""
     is_image = isinstance(source, Path) and source.suffix.lower() in IMAGE_SUFFIXES - TIFF_SUFFIXES
-    if is_image or (file := stored(source)) is None:
+    if is_image or (file := as_stored(source)) is None:
         return None
     with suppress(Error):  # its call meets the fault again, and gives it an entry
         if is_pdf(file):
             return Pdf(file)
-        if is_tiff(start_of(file)) and (tiff := Tiff(file)).page_count > 1:
+        if is_tiff(read_head(file)) and (tiff := Tiff(file)).page_count > 1:
             return tiff
     return None

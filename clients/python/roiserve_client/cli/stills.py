@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image
 
-from roiserve_client._folders import Run, outcomes_in_order
-from roiserve_client._pages import Page, Stored, stored
+from roiserve_client._folders import RunProgress, outcomes_in_order
+from roiserve_client._pages import Page, Stored, as_stored
 from roiserve_client._pdf import Pdf, RenderedPage
-from roiserve_client.cli.entries import Entry, Pixels, pixels_under
+from roiserve_client.cli.entries import Entry, Pixels, pixel_bounds
 from roiserve_client.cli.job import Job
 from roiserve_client.cli.sources import STDIN, Sources
 from roiserve_client.results import Result
@@ -26,23 +26,27 @@ def detect_stills(job: Job, sources: Sources) -> None:
         job.save_images(Entry(still.file, result, still.number), pixels)
         return result
 
-    run = Run(sources.stills, progress=not sys.stdout.isatty())  # or the rows show the progress
+    run = RunProgress(
+        sources.stills, progress=not sys.stdout.isatty()
+    )  # or the rows show the progress
     concurrency = _DRAWING_CONCURRENCY if job.saves_images else _CONCURRENCY
     with closing(outcomes_in_order(run, detect, concurrency)) as outcomes:
         for still, outcome in outcomes:
             job.record(Entry(still.file, outcome, still.number))
 
 
-def _detect_image(job: Job, sources: Sources, photo: Page) -> tuple[Result, Pixels]:
-    image: Stored = photo.file
-    if photo.file == STDIN:
+def _detect_image(job: Job, sources: Sources, still: Page) -> tuple[Result, Pixels]:
+    image: Stored = still.file
+    if still.file == STDIN:
         image = sources.stdin
-    elif stored(photo.file) is None:  # a pipe can be read only once, and outputs may need it again
+    elif (
+        as_stored(still.file) is None
+    ):  # a pipe can be read only once, and outputs may need it again
         try:
-            image = photo.file.read_bytes()
+            image = still.file.read_bytes()
         except OSError as error:
             raise invalid(f"cannot read the image: {error}") from None
-    return job.client.detect(image, **job.settings), _pixels_of(job, image)
+    return job.client.detect(image, **job.settings), _image_pixels(job, image)
 
 
 def _detect_page(job: Job, sources: Sources, page: Page) -> tuple[Result, Pixels]:
@@ -53,10 +57,10 @@ def _detect_page(job: Job, sources: Sources, page: Page) -> tuple[Result, Pixels
         result = rendered.annotate(job.client.detect(rendered.image, **settings))
         return result, _PdfPixels(document, rendered)
     image = document.page(page.number)
-    return job.client.detect(image, **settings), _pixels_of(job, image)
+    return job.client.detect(image, **settings), _image_pixels(job, image)
 
 
-def _pixels_of(job: Job, image: Stored) -> Pixels:
+def _image_pixels(job: Job, image: Stored) -> Pixels:
     model, settings = job.model, job.settings
     return Pixels(image, settings["bands"] or model.bands, settings["range"] or model.range)
 
@@ -75,4 +79,4 @@ class _PdfPixels(Pixels):
         across = self._finer.width / self._page.image.width
         down = self._finer.height / self._page.image.height
         scaled = Box(box.x1 * across, box.y1 * down, box.x2 * across, box.y2 * down)
-        return self._finer.crop(pixels_under(scaled, *self._finer.size))
+        return self._finer.crop(pixel_bounds(scaled, *self._finer.size))

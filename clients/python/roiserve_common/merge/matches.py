@@ -1,7 +1,7 @@
-"""Decides which boxes, from different pieces of an image, show the same object.
+"""Decides which boxes, from different crops of an image, show the same object.
 
-Two pieces' boxes are compared only inside the region that both pieces see, where a fragment and its
-object look alike. Two boxes from one piece are never joined, since the model has told them apart.
+Two crops' boxes are compared only inside the region that both crops see, where a fragment and its
+object look alike. Two boxes from one crop are never joined, since the model has told them apart.
 """
 
 from collections.abc import Iterator
@@ -12,28 +12,28 @@ import numpy as np
 from roiserve_common.boxes import (
     Array,
     area,
-    clipped,
+    clip_boxes,
     intersection_area,
     iou,
     sides_inside,
     sides_outside,
 )
-from roiserve_common.merge.pieces import Pieces
+from roiserve_common.merge.crops import CropDetections
 
 _MIN_IOU = 0.4
-_SLACK = 0.025  # of a tile's side: how far apart two pieces may place one side of an object
+_SLACK = 0.025  # of a tile's side: how far apart two crops may place one side of an object
 _MIN_ALIGNMENT = 0.2
 _PAIRS_AT_ONCE = 1 << 16
 
 
-def group_rows(pieces: Pieces) -> list[list[int]]:
-    """Each object's rows, with at most one from any piece. The likeliest matches are made first."""
-    owners, boxes = pieces.owners.tolist(), pieces.boxes
+def group_rows(found: CropDetections) -> list[list[int]]:
+    """Each object's rows, with at most one from any crop. The likeliest matches are made first."""
+    crop_ids, boxes = found.crop_ids.tolist(), found.boxes
     group_of = [
-        _Group({owner: row}, None if is_cut else row)
-        for row, (owner, is_cut) in enumerate(zip(owners, pieces.is_cut.tolist(), strict=True))
+        _Group({crop_id: row}, None if is_cut else row)
+        for row, (crop_id, is_cut) in enumerate(zip(crop_ids, found.is_cut.tolist(), strict=True))
     ]
-    for row, other_row in _matches(pieces):
+    for row, other_row in _matches(found):
         larger, smaller = group_of[row], group_of[other_row]
         if len(larger.rows) < len(smaller.rows):
             larger, smaller = smaller, larger
@@ -52,33 +52,33 @@ def group_rows(pieces: Pieces) -> list[list[int]]:
 @dataclass(slots=True, eq=False)
 class _Group:
     rows: dict[int, int]
-    """By their pieces."""
+    """By their crops."""
     uncut: int | None
     """One of them that shows the whole object."""
 
 
-def _matches(pieces: Pieces) -> list[list[int]]:
+def _matches(found: CropDetections) -> list[list[int]]:
     """The pairs of rows that may be one object, likeliest first."""
     all_pairs, likelihoods = [], []
-    for pairs in _candidates(pieces):
-        likeness = _likeness(pieces, pairs)
-        pairs, likeness = pairs[:, likeness > 0], likeness[likeness > 0]
+    for pairs in _candidates(found):
+        similarity = _similarity(found, pairs)
+        pairs, similarity = pairs[:, similarity > 0], similarity[similarity > 0]
         all_pairs.append(pairs)
-        likelihoods.append(likeness * np.sqrt(pieces.scores[pairs].prod(0)))
+        likelihoods.append(similarity * np.sqrt(found.scores[pairs].prod(0)))
     order = np.argsort(-np.concatenate(likelihoods), kind="stable")
     matches: list[list[int]] = np.concatenate(all_pairs, axis=1).T[order].tolist()
     return matches
 
 
-def _candidates(pieces: Pieces) -> Iterator[Array]:
-    """Batches [2, M] of pairs of rows, from different pieces, that overlap and share a class."""
-    boxes, class_ids, first_rows = pieces.boxes, pieces.class_ids, pieces.first_rows
-    # Each tile meets the boxes of earlier pieces that reach into it.
-    rows, tiles = pieces.tiles_under(boxes)
-    is_earlier = pieces.owners[rows] < tiles
+def _candidates(found: CropDetections) -> Iterator[Array]:
+    """Batches [2, M] of pairs of rows, from different crops, that overlap and share a class."""
+    boxes, class_ids, first_rows = found.boxes, found.class_ids, found.first_rows
+    # Each tile meets the boxes of earlier crops that reach into it.
+    rows, tiles = found.tiles_under(boxes)
+    is_earlier = found.crop_ids[rows] < tiles
     order = np.argsort(tiles[is_earlier], kind="stable")
     rows, tiles = rows[is_earlier][order], tiles[is_earlier][order]
-    starts = tiles.searchsorted(np.arange(len(pieces.crops) + 1))
+    starts = tiles.searchsorted(np.arange(len(found.crops) + 1))
 
     batch, count = [np.empty((2, 0), np.int64)], 0
     for tile in np.unique(tiles).tolist():
@@ -95,16 +95,16 @@ def _candidates(pieces: Pieces) -> Iterator[Array]:
     yield np.concatenate(batch, axis=1)
 
 
-def _likeness(pieces: Pieces, pairs: Array) -> Array:
+def _similarity(found: CropDetections, pairs: Array) -> Array:
     """[M], from 0 to 1, for pairs of rows [2, M]. It is 0 for those that cannot be one object."""
-    boxes, crops = pieces.boxes[pairs], pieces.crops[pieces.owners[pairs]]
-    shared = clipped(*crops)
-    as_boxes = iou(*clipped(boxes, shared))
+    boxes, crops = found.boxes[pairs], found.crops[found.crop_ids[pairs]]
+    shared = clip_boxes(*crops)
+    as_boxes = iou(*clip_boxes(boxes, shared))
 
     # A slanted object fills little of its box, so two clipped boxes of it need not look alike.
-    slack = _SLACK * pieces.tile_size
+    slack = _SLACK * found.tile_size
     as_lines = _alignment(boxes, shared, slack)
-    may_go_on = pieces.is_cut[pairs].any(0) & _reach_each_other(boxes, crops, slack)
+    may_go_on = found.is_cut[pairs].any(0) & _reach_each_other(boxes, crops, slack)
     is_slanted = may_go_on & (as_lines >= _MIN_ALIGNMENT)
     # The cube lets a line outrank a rough match of boxes, which two crossing objects may have.
     return np.asarray(np.maximum(as_boxes**3 * (as_boxes >= _MIN_IOU), as_lines * is_slanted))
@@ -113,7 +113,7 @@ def _likeness(pieces: Pieces, pairs: Array) -> Array:
 def _reach_each_other(boxes: Array, crops: Array, slack: Array) -> Array:
     """bool [M]: whether boxes [2, M, 4] could be two views of one object, of any shape.
 
-    An object touches each side of its box. So if one piece sees all of a side of the other's box,
+    An object touches each side of its box. So if one crop sees all of a side of the other's box,
     its own box must reach that side.
     """
     others, grown = boxes[::-1], boxes + np.concatenate([-slack, slack])

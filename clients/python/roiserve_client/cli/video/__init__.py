@@ -3,7 +3,7 @@
 from roiserve_client.cli.video.camera import Camera, is_camera
 from roiserve_client.cli.video.decoder import Frame
 from roiserve_client.cli.video.probe import is_video
-from roiserve_client.cli.video.reader import DamagedClip, comment_in, frames_of
+from roiserve_client.cli.video.reader import DamagedClip, read_comment, read_frames
 from roiserve_client.cli.video.writer import ClipWriter
 
 __all__ = [
@@ -11,8 +11,8 @@ __all__ = [
     "ClipWriter",
     "DamagedClip",
     "Frame",
-    "comment_in",
-    "frames_of",
     "is_camera",
     "is_video",
+    "read_comment",
+    "read_frames",
 ]

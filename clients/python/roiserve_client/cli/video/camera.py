@@ -15,7 +15,7 @@ from roiserve_client.cli.video.decoder import Decoder, Frame, RawFrame
 from roiserve_client.cli.video.pyav import open_input, require_av
 from roiserve_client.cli.video.renderer import Renderer
 from roiserve_common.errors import Error, invalid
-from roiserve_common.terminal import printable, without_passwords
+from roiserve_common.terminal import printable, redact_passwords
 
 _OPTIONS = {
     "rtsp_flags": "prefer_tcp",  # a lost UDP packet smears the image until the next keyframe
@@ -36,9 +36,9 @@ class Camera:
     """No message of its own holds the URL, and FFmpeg's are cut down to their cause."""
 
     def __init__(self, url: str) -> None:
-        self.name = without_passwords(url)
+        self.name = redact_passwords(url)
         """The URL, as it may be shown."""
-        self._url, self._av = _checked(url), require_av()
+        self._url, self._av = _normalise_url(url), require_av()
         self._newest = SimpleQueue[RawFrame | Exception | None]()
         self._is_stopped = self._is_lost = False
         self._count, self._seconds = 0, 0.0
@@ -125,7 +125,7 @@ class Camera:
         return max(time.monotonic() - self._first_frame_at, self._seconds)
 
 
-def _checked(url: str) -> str:
+def _normalise_url(url: str) -> str:
     """The URL as FFmpeg takes it. It would take a part of a bare password for the host."""
     try:
         parts = urlsplit(url)
@@ -134,7 +134,7 @@ def _checked(url: str) -> str:
         is_sound = False
     if not is_sound:
         raise invalid(
-            f"{without_passwords(url)} has no valid host and port. In a password, write / as %2F, "
+            f"{redact_passwords(url)} has no valid host and port. In a password, write / as %2F, "
             f"? as %3F, # as %23, [ as %5B and ] as %5D"
         )
     return parts.scheme + url[len(parts.scheme) :]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from roiserve_client.cli.video.pyav import require_av, video_stream
-from roiserve_client.cli.video.timeline import Stamped, with_seconds, with_sorted_timestamps
+from roiserve_client.cli.video.timeline import Stamped, assign_seconds, sort_timestamps
 from roiserve_common.errors import invalid
 
 _USUAL_RATE = Fraction(25)
@@ -50,30 +50,30 @@ class Decoder:
         # The container's word wins. Without one the codec's counts, and that may change midway.
         aspect = stream.sample_aspect_ratio
         self._fixed_aspect = aspect if aspect != stream.codec_context.sample_aspect_ratio else None
-        self._origin = None if is_live else _start_of(container, stream)
+        self._origin = None if is_live else _start_time(container, stream)
         self._window = _MAX_B_FRAMES if stream.codec_context.has_b_frames and not is_live else 0
 
     def decode(self, packets: Iterable[Any]) -> Iterator[RawFrame]:
-        stamped = with_sorted_timestamps(map(self._stamped, self._decoded(packets)), self._window)
-        for number, ((pixels, aspect), seconds) in enumerate(with_seconds(stamped, self._origin)):
+        stamped = sort_timestamps(map(self._stamp, self._decode_packets(packets)), self._window)
+        for number, ((pixels, aspect), seconds) in enumerate(assign_seconds(stamped, self._origin)):
             yield RawFrame(number, seconds, pixels, self._rate, aspect)
 
-    def _decoded(self, packets: Iterable[Any]) -> Iterator[Any]:
+    def _decode_packets(self, packets: Iterable[Any]) -> Iterator[Any]:
         try:
             for packet in packets:
-                yield from self._decoded_packet(packet)
+                yield from self._decode_packet(packet)
         except require_av().InvalidDataError:  # the container's, after which nothing can be read
             self.damaged += 1
-            yield from self._decoded_packet(None)
+            yield from self._decode_packet(None)
 
-    def _decoded_packet(self, packet: Any) -> list[Any]:
+    def _decode_packet(self, packet: Any) -> list[Any]:
         try:
             return list(self._codec.decode(packet))
         except require_av().InvalidDataError:
             self.damaged += 1
             return []
 
-    def _stamped(self, pixels: Any) -> Stamped[tuple[Any, float]]:
+    def _stamp(self, pixels: Any) -> Stamped[tuple[Any, float]]:
         tick = float(self.stream.time_base)
         aspect = float(self._fixed_aspect or self._codec.sample_aspect_ratio or 1)
         timestamp = None if pixels.pts is None else pixels.pts * tick
@@ -87,13 +87,13 @@ def _codec_for(stream: Any) -> Any:
     return stream.codec_context
 
 
-def _start_of(container: Any, stream: Any) -> float | None:
+def _start_time(container: Any, stream: Any) -> float | None:
     """Where a player's clock starts: with the earliest stream, which may be the sound."""
     if stream.start_time is None or container.format.name == "avi":  # whose stamps are guesses
         return None
     starts = [
-        one.start_time * float(one.time_base)
-        for one in (stream, *container.streams.audio)
-        if one.start_time is not None
+        track.start_time * float(track.time_base)
+        for track in (stream, *container.streams.audio)
+        if track.start_time is not None
     ]
     return float(min(starts))

@@ -25,7 +25,7 @@ def is_video(path: Path) -> bool:
     """Whether to read a file as a clip. Any other goes to the model as an image."""
     if path.suffix.lower() in IMAGE_SUFFIXES:  # believed, to spare opening each of a million
         return False
-    head = _start_of(path, _HEAD_BYTES)
+    head = _read_head(path, _HEAD_BYTES)
     if not head or _STILL.match(head) or is_tiff(head):
         return False
     if head.startswith(_JPEG_START) and not _is_jpeg_sequence(path):
@@ -41,10 +41,10 @@ def is_video(path: Path) -> bool:
 
 
 def is_playlist(path: Path) -> bool:
-    return bool(_PLAYLIST.match(_start_of(path, _HEAD_BYTES)))
+    return bool(_PLAYLIST.match(_read_head(path, _HEAD_BYTES)))
 
 
-def _start_of(path: Path, size: int) -> bytes:
+def _read_head(path: Path, size: int) -> bytes:
     """Empty for an unreadable file, and for a pipe, whose bytes can be read only once."""
     try:
         if not path.is_file():
@@ -56,7 +56,7 @@ def _start_of(path: Path, size: int) -> bytes:
 
 
 def _is_jpeg_sequence(path: Path) -> bool:
-    first, *others = _NEXT_JPEG.split(_start_of(path, _MAX_JPEG_FRAME_BYTES), maxsplit=1)
+    first, *others = _NEXT_JPEG.split(_read_head(path, _MAX_JPEG_FRAME_BYTES), maxsplit=1)
     return bool(others) and not _MULTI_PICTURE.search(first)
 
 

@@ -43,8 +43,8 @@ class Renderer:
     def _layers(self, raw: RawFrame) -> list[Image.Image]:
         """One image, or one for each band of deep colour."""
         stored = raw.pixels.format
-        has_alpha = stored.has_palette or any(one.is_alpha for one in stored.components)
-        is_grey = sum(not one.is_alpha for one in stored.components) == 1
+        has_alpha = stored.has_palette or any(component.is_alpha for component in stored.components)
+        is_grey = sum(not component.is_alpha for component in stored.components) == 1
         # Deep grey and RGB may be a sensor's counts, so the model's range must see all their bits.
         # Deep YUV and HDR are made for a screen.
         is_deep = stored.components[0].bits > 8 and (is_grey or stored.is_rgb)
@@ -67,10 +67,10 @@ class Renderer:
         converted = self._reformatter.reformat(
             raw.pixels, *size, pixel_format, interpolation=self._flags, **colours
         )
-        return [_image_of(plane, mode) for plane in converted.planes]
+        return [_plane_to_image(plane, mode) for plane in converted.planes]
 
 
-def _image_of(plane: Any, mode: str) -> Image.Image:
+def _plane_to_image(plane: Any, mode: str) -> Image.Image:
     size, row_order = (plane.width, plane.height), -1 if plane.line_size < 0 else 1
     return Image.frombytes(mode, size, plane, "raw", mode, abs(plane.line_size), row_order)
 

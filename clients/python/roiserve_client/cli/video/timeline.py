@@ -14,9 +14,7 @@ class Stamped(NamedTuple, Generic[_Frame]):
     duration: float
 
 
-def with_sorted_timestamps(
-    frames: Iterable[Stamped[_Frame]], window: int
-) -> Iterator[Stamped[_Frame]]:
+def sort_timestamps(frames: Iterable[Stamped[_Frame]], window: int) -> Iterator[Stamped[_Frame]]:
     """Deals out the timestamps in rising order, among `window` frames.
 
     An AVI, or a bare stream that was copied into an MP4, stamps frames in the order that they are
@@ -28,20 +26,20 @@ def with_sorted_timestamps(
         while len(held) > keep:
             yield held.popleft()._replace(timestamp=heapq.heappop(timestamps))
 
-    for one in frames:
-        if one.timestamp is None:
+    for stamped in frames:
+        if stamped.timestamp is None:
             yield from release(keep=0)
-            yield one
+            yield stamped
             continue
-        if timestamps and max(timestamps) - one.timestamp > window * one.duration:
+        if timestamps and max(timestamps) - stamped.timestamp > window * stamped.duration:
             yield from release(keep=0)  # too far back for a B-frame: the clock has started again
-        held.append(one)
-        heapq.heappush(timestamps, one.timestamp)
+        held.append(stamped)
+        heapq.heappush(timestamps, stamped.timestamp)
         yield from release(keep=window)
     yield from release(keep=0)
 
 
-def with_seconds(
+def assign_seconds(
     frames: Iterable[Stamped[_Frame]], origin: float | None
 ) -> Iterator[tuple[_Frame, float]]:
     """Each frame with its seconds from `origin`, or else from the first frame. They never go back.

@@ -1,4 +1,4 @@
-"""The pieces of an image that a model was shown, and the boxes that it found in them."""
+"""The crops of an image that a model was shown, and the boxes that it found in them."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ import numpy as np
 from roiserve_common.boxes import Array, ragged_range, sides_outside
 
 WHOLE = 0
-"""The first piece is the whole image. The tiles follow row by row."""
+"""The first crop is the whole image. The tiles follow row by row."""
 _EDGE_MARGIN = 0.025  # of a tile's side: a box that ends this near to an edge may go on beyond it
 
 
-class Pieces:
-    """P pieces of an image, and the N boxes that they hold, all in the frame of that image."""
+class CropDetections:
+    """P crops of an image, and the N boxes that they hold, all in the frame of that image."""
 
     def __init__(
         self,
@@ -22,15 +22,15 @@ class Pieces:
         scores: Array,
         class_ids: Array,
     ) -> None:
-        """The rows come piece by piece, and `counts` says how many each piece has."""
+        """The rows come crop by crop, and `counts` says how many each crop has."""
         self.crops = np.array(crops, np.float64)
         self.boxes, self.scores = boxes.astype(np.float64), scores.astype(np.float64)
         self.class_ids = class_ids
-        self.owners = np.repeat(np.arange(len(crops)), counts)
-        """[N]: the piece that found each box."""
+        self.crop_ids = np.repeat(np.arange(len(crops)), counts)
+        """[N]: the crop that found each box."""
         self.first_rows = np.cumsum([0, *counts])
-        self.interiors = self.crops_less(_EDGE_MARGIN)
-        self.cut_sides = sides_outside(self.boxes, self.interiors[self.owners])
+        self.interiors = self.inset_crops(_EDGE_MARGIN)
+        self.cut_sides = sides_outside(self.boxes, self.interiors[self.crop_ids])
         """bool [N, 4]: the sides at which each box reaches an edge that may have cut it."""
 
     @property
@@ -45,7 +45,7 @@ class Pieces:
     def are_longer_than_a_tile(self, boxes: Array) -> Array:
         return np.asarray((boxes[:, 2:] - boxes[:, :2] > self.tile_size).any(1))
 
-    def crops_less(self, margin: float) -> Array:
+    def inset_crops(self, margin: float) -> Array:
         """[P, 4]: each crop, less a share of its side at the edges where it may cut an object."""
         starts, ends = self.crops[:, :2], self.crops[:, 2:]
         margins = margin * (ends - starts)
@@ -54,7 +54,7 @@ class Pieces:
         return np.concatenate([inner_starts, inner_ends], axis=1)
 
     def tiles_under(self, boxes: Array) -> tuple[Array, Array]:
-        """Each box and tile that overlap, as the boxes' positions and the tiles' pieces.
+        """Each box and tile that overlap, as the boxes' positions and the tiles' crops.
 
         The tiles form a grid, so each box's columns and rows of them are found by bisection.
         """

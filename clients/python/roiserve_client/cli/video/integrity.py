@@ -13,7 +13,7 @@ _MAX_ID_BYTES, _MAX_SIZE_BYTES = 4, 8
 _UNKNOWN_RIFF_SIZES = (0, 0xFFFF_FFFF)
 
 
-class Packets:
+class CheckedPackets:
     """A video stream's packets, and whether they were all that its file should hold."""
 
     def __init__(self, path: Path, container: Any, stream: Any) -> None:
@@ -27,12 +27,12 @@ class Packets:
             self._has_broken_one |= packet.is_corrupt
             yield packet
 
-    def were_whole(self) -> bool:
+    def were_complete(self) -> bool:
         """Call it after the last packet, while the container is open."""
         if self._format == "mpegts":  # it declares no end, and a join looks like a broken packet
             return True
         size = self._path.stat().st_size
-        index = [one.pos + one.size for one in self._stream.index_entries if one.size]
+        index = [entry.pos + entry.size for entry in self._stream.index_entries if entry.size]
         if self._has_broken_one or max(index, default=0) > size:
             return False
         with self._path.open("rb") as file:

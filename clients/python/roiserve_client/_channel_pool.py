@@ -26,7 +26,7 @@ class Channel:
         """The number of the front end that answered last. Until one has, it counts as a new one."""
 
 
-class Pool:
+class ChannelPool:
     """Gives each call the channel whose front end has the fewest of this client's calls."""
 
     def __init__(self, connect: Callable[[bool], Any]) -> None:
@@ -65,17 +65,17 @@ class Pool:
         """The channels to close. No more are opened after this."""
         with self._lock:
             self._connect = lambda _: self.first.channel
-            return [one.channel for one in self._channels]
+            return [channel.channel for channel in self._channels]
 
     def _choose(self) -> Channel:
         channels = self._channels
         if self._front_ends == 1:
             return self.first
         channels.rotate()  # so that each is used, and is known to have moved if it has
-        best = min(channels, key=lambda one: self._calls[one.front_end])
-        is_one_missing = len({one.front_end for one in channels}) < self._front_ends
-        has_room = len(channels) < _MAX_CHANNELS_PER_FRONT_END * self._front_ends
-        if self._calls[best.front_end] and is_one_missing and has_room:
+        best = min(channels, key=lambda channel: self._calls[channel.front_end])
+        is_one_missing = len({channel.front_end for channel in channels}) < self._front_ends
+        may_add = len(channels) < _MAX_CHANNELS_PER_FRONT_END * self._front_ends
+        if self._calls[best.front_end] and is_one_missing and may_add:
             self.headers = self.headers or ((CALLER_HEADER, secrets.token_hex(8)),)
             channels.append(best := Channel(self._connect(True)))
         return best

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from roiserve_client._pages import Page
-from roiserve_client.cli.marks import names_a_source
+from roiserve_client.cli.provenance import names_a_source
 from roiserve_client.cli.sources import STDIN
 
 _COPY_NUMBER = re.compile(r"-\d+(?=(\.\w+)?$)")
@@ -27,7 +27,7 @@ def distinct_paths(
     return {source: path for path, source in source_of.items()}
 
 
-def own_paths(
+def stable_paths(
     folder: Path,
     suffixes: Mapping[Page, str],
     marks: Mapping[Page, str],
@@ -42,7 +42,9 @@ def own_paths(
     ]
     taken = {path: mark for path in alike if names_a_source(mark := read_mark(path))}
     unclaimed = {mark: path for path, mark in reversed(taken.items())}
-    kept = {one: unclaimed.pop(marks[one]) for one in suffixes if marks[one] in unclaimed}
+    kept = {
+        source: unclaimed.pop(marks[source]) for source in suffixes if marks[source] in unclaimed
+    }
     new = {source: suffix for source, suffix in suffixes.items() if source not in kept}
     return kept | distinct_paths(folder, new, taken)
 

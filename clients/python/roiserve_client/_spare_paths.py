@@ -20,7 +20,7 @@ def path_for_results(path: Path, answered: int, total: int) -> Path:
 def path_beside(path: Path, cause: str) -> Path:
     """An unused path next to one that is kept. A warning names both."""
     names = (f"{path.name}{f'.{copy}' if copy > 1 else ''}{SPARE_SUFFIX}" for copy in count(1))
-    spare = next(one for one in map(path.with_name, names) if not one.exists())
+    spare = next(candidate for candidate in map(path.with_name, names) if not candidate.exists())
     _log.warning("%s", printable(f"warning: kept {path}, since {cause}; this run goes to {spare}"))
     return spare
 

@@ -15,7 +15,7 @@ from roiserve_common.errors import Error
 from roiserve_common.image_files import find_images
 
 
-class BlockingCalls(ABC):
+class BlockingClient(ABC):
     """What a client of a server shares with a client of a model in this process."""
 
     def detect(
@@ -42,8 +42,8 @@ class BlockingCalls(ABC):
         if pdf := as_pdf(image):
             served = find_model(model, self.list_models(timeout))
             page = pdf.render_for(query.page, served, options.get("tile"))
-            return page.annotate(self._ask(query.without_page(), page.image, timeout))
-        return self._ask(query, image, timeout)
+            return page.annotate(self._detect_image(query.without_page(), page.image, timeout))
+        return self._detect_image(query, image, timeout)
 
     def detect_folder(
         self,
@@ -71,7 +71,7 @@ class BlockingCalls(ABC):
         served = find_model(model, self.list_models(timeout))
         run = FolderRun(images, served, progress, coco, annotations)
         for _ in outcomes_in_order(
-            run, lambda image: self._ask(query, image, timeout), concurrency
+            run, lambda image: self._detect_image(query, image, timeout), concurrency
         ):
             pass
         return run.finish()
@@ -89,4 +89,4 @@ class BlockingCalls(ABC):
         self.close()
 
     @abstractmethod
-    def _ask(self, query: Query, image: ImageLike, timeout: float | None) -> Result: ...
+    def _detect_image(self, query: Query, image: ImageLike, timeout: float | None) -> Result: ...

@@ -14,11 +14,11 @@ from roiserve_common.files import atomic_write
 _WITH_SOURCE = re.compile(r".*, from [0-9a-f]{16}")
 
 
-def marks_for(sources: Sources, folder: Path, phrase: str) -> dict[Page, str]:
+def source_marks(sources: Sources, folder: Path, phrase: str) -> dict[Page, str]:
     """Each source's mark. It has a digest of its place, so a shared image gives away no path."""
     root = folder.resolve()
 
-    def place_of(file: Path) -> str:
+    def location(file: Path) -> str:
         if sources.camera:
             return sources.camera.name
         if file == STDIN or not file.is_file():
@@ -26,18 +26,18 @@ def marks_for(sources: Sources, folder: Path, phrase: str) -> dict[Page, str]:
         # Relative, so that the two can be moved together. A link is a source of its own.
         return os.path.relpath(file.parent.resolve() / file.name, root)
 
-    def mark_of(source: Page) -> str:
-        digest = hashlib.sha256(os.fsencode(f"{source.number} {place_of(source.file)}"))
+    def source_mark(source: Page) -> str:
+        digest = hashlib.sha256(os.fsencode(f"{source.number} {location(source.file)}"))
         return f"{phrase}, from {digest.hexdigest()[:16]}"
 
-    return {one: mark_of(one) for one in (*sources.images, *map(Page, sources.clips))}
+    return {source: source_mark(source) for source in (*sources.images, *map(Page, sources.clips))}
 
 
 def names_a_source(mark: str) -> bool:
     return bool(_WITH_SOURCE.fullmatch(mark))
 
 
-def save_marked(image: Image.Image, path: Path, mark: str) -> None:
+def save_with_mark(image: Image.Image, path: Path, mark: str) -> None:
     text = PngImagePlugin.PngInfo()
     text.add_text("comment", mark)
     image.info.clear()  # a colour profile may be for other samples, such as CMYK
@@ -46,7 +46,7 @@ def save_marked(image: Image.Image, path: Path, mark: str) -> None:
         image.save(file, kind, quality=92, comment=mark, pnginfo=text)
 
 
-def mark_in(path: Path) -> str:
+def read_mark(path: Path) -> str:
     try:
         with Image.open(path) as image:
             comment = image.info.get("comment", "")

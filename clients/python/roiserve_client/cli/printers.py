@@ -27,7 +27,7 @@ class Table:
         self._file_width = max(cell_len(printable(name)) for name in ("file", *names))
         longest_label = max(cell_len(printable(name)) for name in (_NOTHING, *labels))
         self._label_width = min(longest_label, _MAX_LABEL_WIDTH)
-        heading = self._place("file", "page", "frame")
+        heading = self._source_cells("file", "page", "frame")
         self._rows = [self._row(heading, "label", "score", "x1", "y1", "x2", "y2")]
 
     def begin(self) -> None:
@@ -37,32 +37,38 @@ class Table:
         if isinstance(entry.outcome, Error):
             return
         frame = entry.frame.number if entry.frame else ""
-        place = self._place(entry.source_name, entry.page or "", frame)
-        for one in entry.outcome.detections:
-            edges = (f"{edge:.0f}" for edge in one.box)
-            self._rows.append(self._row(place, one.label, f"{one.score:.2f}", *edges))
+        source_cells = self._source_cells(entry.source_name, entry.page or "", frame)
+        for detection in entry.outcome.detections:
+            edges = (f"{edge:.0f}" for edge in detection.box)
+            self._rows.append(
+                self._row(source_cells, detection.label, f"{detection.score:.2f}", *edges)
+            )
         if not entry.outcome.detections:
-            self._rows.append(self._row(place, _NOTHING))
+            self._rows.append(self._row(source_cells, _NOTHING))
         print(*self._rows, sep="\n", flush=True)
         self._rows = []
 
     def close(self) -> None:
         """A table has no ending."""
 
-    def _place(self, source: object, page: int | str, frame: int | str) -> str:
-        cells = [_padded(source, self._file_width)]
+    def _source_cells(self, source: object, page: int | str, frame: int | str) -> str:
+        cells = [_pad(source, self._file_width)]
         if self._has_pages:
             cells.append(f"{page:>4}")
         if self._has_frames:
             cells.append(f"{frame:>5}")
         return "  ".join(cells)
 
-    def _row(self, place: str, label: str, *numbers: str) -> str:
-        cells = [place, _padded(label, self._label_width), *(f"{one:>5}" for one in numbers)]
+    def _row(self, source_cells: str, label: str, *numbers: str) -> str:
+        cells = [
+            source_cells,
+            _pad(label, self._label_width),
+            *(f"{number:>5}" for number in numbers),
+        ]
         return "  ".join(cells).rstrip()
 
 
-def _padded(text: object, width: int) -> str:
+def _pad(text: object, width: int) -> str:
     safe = printable(text)
     return set_cell_size(safe, max(width, cell_len(safe)))
 

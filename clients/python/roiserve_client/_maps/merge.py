@@ -10,10 +10,10 @@ from roiserve_client._rasters.raster import Window
 from roiserve_client.results import Detection, Keypoint
 from roiserve_common.boxes import Array
 from roiserve_common.geometry import Box
-from roiserve_common.merge import Pieces, merge_pieces, surest_keypoints
+from roiserve_common.merge import CropDetections, best_keypoints, merge_detections
 
 
-class Answer:
+class WindowResult:
     """One window's objects in the raster's frame. They are arrays, since there may be millions."""
 
     def __init__(
@@ -21,30 +21,35 @@ class Answer:
     ) -> None:
         """`shown_at` is the width and the height of the image that the objects were found in."""
         scale, origin = np.divide(window.size, shown_at), np.array(window[:2])
-        corners = np.array([one.box for one in found]).reshape(-1, 2, 2)
+        corners = np.array([detection.box for detection in found]).reshape(-1, 2, 2)
         self.window = window
         self.boxes = (corners * scale + origin).reshape(-1, 4)
-        self.scores = np.array([one.score for one in found])
-        self.class_ids = np.array([one.class_id for one in found], np.int64)
-        self.masks = [(one.mask, window) for one in found if one.mask]
+        self.scores = np.array([detection.score for detection in found])
+        self.class_ids = np.array([detection.class_id for detection in found], np.int64)
+        self.masks = [(detection.mask, window) for detection in found if detection.mask]
         self.keypoints = [
-            np.array(one.keypoints) * (*scale, 1) + (*origin, 0) for one in found if one.keypoints
+            np.array(detection.keypoints) * (*scale, 1) + (*origin, 0)
+            for detection in found
+            if detection.keypoints
         ]
 
 
-def merged_objects(
-    answers: Sequence[Answer], labels: Sequence[str], min_scores: Mapping[str, float]
+def merge_windows(
+    results: Sequence[WindowResult], labels: Sequence[str], min_scores: Mapping[str, float]
 ) -> Iterator[Detection]:
     """Best score first. The first answer is for the whole raster, and any others are its tiles'."""
-    boxes = np.concatenate([one.boxes for one in answers])
-    scores = np.concatenate([one.scores for one in answers])
-    class_ids = np.concatenate([one.class_ids for one in answers])
-    masks = list(chain.from_iterable(one.masks for one in answers))
-    keypoints = list(chain.from_iterable(one.keypoints for one in answers))
-    windows, counts = [one.window for one in answers], [len(one.scores) for one in answers]
+    boxes = np.concatenate([result.boxes for result in results])
+    scores = np.concatenate([result.scores for result in results])
+    class_ids = np.concatenate([result.class_ids for result in results])
+    masks = list(chain.from_iterable(result.masks for result in results))
+    keypoints = list(chain.from_iterable(result.keypoints for result in results))
+    windows, counts = (
+        [result.window for result in results],
+        [len(result.scores) for result in results],
+    )
 
     for box, score, rows in zip(
-        *merge_pieces(Pieces(windows, counts, boxes, scores, class_ids)), strict=True
+        *merge_detections(CropDetections(windows, counts, boxes, scores, class_ids)), strict=True
     ):
         class_id = int(class_ids[rows[0]])
         if score >= min_scores[labels[class_id]]:
@@ -59,4 +64,4 @@ def merged_objects(
 
 
 def _keypoints(of_fragments: list[Array]) -> tuple[Keypoint, ...]:
-    return tuple(Keypoint(*point) for point in surest_keypoints(np.array(of_fragments)).tolist())
+    return tuple(Keypoint(*point) for point in best_keypoints(np.array(of_fragments)).tolist())

@@ -7,8 +7,8 @@ from roiserve_client._drawing import draw
 from roiserve_client._pages import Page
 from roiserve_client.cli import video
 from roiserve_client.cli.entries import Entry, Pixels
-from roiserve_client.cli.marks import mark_in, marks_for, save_marked
-from roiserve_client.cli.names import own_paths
+from roiserve_client.cli.output_paths import stable_paths
+from roiserve_client.cli.provenance import read_mark, save_with_mark, source_marks
 from roiserve_client.cli.sources import Sources
 from roiserve_client.results import Result
 from roiserve_common.errors import invalid
@@ -23,7 +23,7 @@ class Drawings:
 
     def __init__(self, folder: Path, sources: Sources) -> None:
         self._folder = folder
-        self._marks = marks_for(sources, folder, _PHRASE)
+        self._marks = source_marks(sources, folder, _PHRASE)
         self._paths = _drawing_paths(sources, folder, self._marks)
         self.drawn: list[Path] = []
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,10 +36,12 @@ class Drawings:
 
     def save(self, entry: Entry, result: Result, pixels: Pixels) -> None:
         path = self.path_for(entry.source, entry.page)
-        save_marked(draw(pixels.image, result), path, self._marks[Page(entry.source, entry.page)])
+        save_with_mark(
+            draw(pixels.image, result), path, self._marks[Page(entry.source, entry.page)]
+        )
         self.drawn.append(path)
 
-    def closing_lines(self) -> Iterator[str]:
+    def summary_lines(self) -> Iterator[str]:
         if len(self.drawn) == 1:
             yield f"Drew {self.drawn[0]}"
         elif self.drawn:
@@ -50,10 +52,10 @@ def _drawing_paths(sources: Sources, folder: Path, marks: Mapping[Page, str]) ->
     suffixes = {image: _suffix_for(image.as_file) for image in sources.images}
     suffixes |= {Page(clip): ".mp4" for clip in sources.clips}
     originals = {file.resolve() for file in sources.files}
-    paths = own_paths(folder, suffixes, marks, _comment_in)
+    paths = stable_paths(folder, suffixes, marks, _read_any_mark)
     for source, path in paths.items():
         own = marks[source], _PHRASE  # the first release's drawings name no source
-        if path.resolve() in originals or (path.is_file() and _comment_in(path) not in own):
+        if path.resolve() in originals or (path.is_file() and _read_any_mark(path) not in own):
             raise invalid(f"--draw would overwrite {path}; name another folder")
     return paths
 
@@ -62,7 +64,7 @@ def _suffix_for(image: Path) -> str:
     return image.suffix if image.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
 
 
-def _comment_in(path: Path) -> str:
+def _read_any_mark(path: Path) -> str:
     if not path.is_file():
         return ""
-    return video.comment_in(path) if path.suffix == ".mp4" else mark_in(path)
+    return video.read_comment(path) if path.suffix == ".mp4" else read_mark(path)

@@ -17,7 +17,7 @@ def require_read_ahead(frames: int) -> None:
         raise invalid(f"read_ahead must be a whole number from 1, not {frames!r}")
 
 
-class Frames:
+class PendingFrames:
     """One thread or task adds frames, while another takes their answers."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Frames:
         self._send: Send = lambda _: None
         self._ended = False
         self._lock = threading.Lock()
-        self.fault: BaseException | None = None
+        self.source_error: BaseException | None = None
         """What the source of the frames raised, if anything."""
 
     def add(self, request: messages.DetectRequest | Error) -> None:
