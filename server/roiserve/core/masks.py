@@ -32,14 +32,14 @@ def encode_masks(
 ) -> list[str]:
     """The `counts` of COCO's compressed RLE, for maps [N, side, side] that cover boxes [N, 4]."""
     if rule.whole_pixels:
-        boxes = _on_whole_pixels(boxes, probabilities.shape[-1])
+        boxes = _snap_to_pixels(boxes, probabilities.shape[-1])
     return [
-        compress_runs(_run_lengths(one, box, size, rule.threshold))
-        for one, box in zip(probabilities, boxes.tolist(), strict=True)
+        compress_runs(_run_lengths(mask, box, size, rule.threshold))
+        for mask, box in zip(probabilities, boxes.tolist(), strict=True)
     ]
 
 
-def _on_whole_pixels(boxes: NDArray[np.float32], side: int) -> NDArray[np.float32]:
+def _snap_to_pixels(boxes: NDArray[np.float32], side: int) -> NDArray[np.float32]:
     """The boxes that the maps cover in torchvision.
 
     It grows a box by one cell on each side, truncates the corners, and includes the last pixel.
@@ -79,9 +79,9 @@ def _run_lengths(
     changes = (first + column) * size.height + pixel.astype(np.int64)
 
     # Two changes at one pixel cancel, as when an object runs on into the next column.
-    places, repeats = np.unique(changes, return_counts=True)
-    places = places[(repeats % 2 == 1) & (places < size.area)]
-    runs: NDArray[np.int64] = np.diff(places, prepend=0, append=size.area)
+    edges, repeats = np.unique(changes, return_counts=True)
+    edges = edges[(repeats % 2 == 1) & (edges < size.area)]
+    runs: NDArray[np.int64] = np.diff(edges, prepend=0, append=size.area)
     return runs
 
 

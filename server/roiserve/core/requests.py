@@ -72,7 +72,7 @@ class Call:
     model_version: str = ""
     image_bytes: int = 0
     image_size: Size | None = None
-    """Set once the image is decoded."""
+    """Set once it is known."""
     spans: dict[str, float] = field(default_factory=dict)
     """The seconds that it has spent in each stage."""
     span_starts: dict[str, float] = field(default_factory=dict)

@@ -1,10 +1,11 @@
-"""Hands batches from the models' queues to the devices, and their results back."""
+"""Dynamic batching: hands batches from the models' queues to the devices, and results back."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -12,14 +13,14 @@ from typing import Any
 from roiserve.core.errors import DeviceFailure, DeviceMemoryError, NotServingError
 from roiserve.core.health import Health
 from roiserve.core.images import DecodedImage
-from roiserve.core.jobs import Job, JobResult
+from roiserve.core.jobs import JobResult
 from roiserve.engines.engine import Engine
 from roiserve.scheduler.served_model import QueuedJob, ServedModel
 from roiserve.scheduler.worker import Worker
 
 _log = logging.getLogger(__name__)
 _TOO_LATE = "the job could not finish by its deadline"
-_FAILED = "the server's device has failed, and the server is ending"
+_DEVICE_FAILED = "the server's device has failed, and the server is ending"
 
 
 class Batcher:
@@ -31,26 +32,19 @@ class Batcher:
         """In the order of their turns."""
         self.is_warming_up = True
         """Whether engines may go on preparing shapes between batches."""
-        self.loads_under_way = 0
-        """Shapes that can wait do so during a load, which needs the device's time and memory."""
+        self._is_loading = False
         self._health = health
-        self._running: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    async def run(self, model: ServedModel, job: Job) -> JobResult:
-        queued = self.add(model, job)
-        self.dispatch()
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Puts off the shapes that can wait, since a load needs the device's time and memory."""
+        self._is_loading = True
         try:
-            return await queued.result
+            yield
         finally:
-            model.queue.discard(queued)  # if the caller has left
-            del queued  # or an error's traceback would hold the image in a cycle
-
-    def add(self, model: ServedModel, job: Job) -> QueuedJob:
-        """Queues a job, which waits there until the next `dispatch`."""
-        loaded, result = model.versions[job.version], asyncio.Future[JobResult]()
-        queued = QueuedJob(loaded, job.image, time.monotonic(), job.deadline, job.caller, result)
-        model.queue.add(queued)
-        return queued
+            self._is_loading = False
+            self.dispatch()
 
     async def between_batches(self, worker: Worker, work: Callable[[], object]) -> None:
         """Runs `work` on a worker's thread. It takes no batch meanwhile, so none goes stale."""
@@ -71,27 +65,27 @@ class Batcher:
     def dispatch(self) -> None:
         if self._health.failure:
             for model in self.models:
-                _fail(model.queue.take_late(float("inf")), NotServingError, _FAILED)
+                _fail(model.queue.take_late(float("inf")), NotServingError, _DEVICE_FAILED)
             return
         while free := [worker for worker in self.workers if worker.can_take_a_batch]:
             worker = min(free, key=lambda worker: worker.batches_in_flight)
-            if not (taken := self._take(worker)):
+            if not (next_batch := self._next_batch(worker)):
                 break
             worker.batches_in_flight += 1
-            self._spawn(self._occupy(worker, *taken))
+            self._spawn(self._execute(worker, *next_batch))
         for worker in self.workers:
             if self.is_warming_up and not worker.pauses:
                 self._continue_warm_up(worker)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work, context=Context())
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _continue_warm_up(self, worker: Worker) -> None:
         """Prepares one more shape of batch, if an engine has one that is due."""
-        is_idle = not (worker.batches_in_flight or self.loads_under_way)
-        for model in (one for one in self.models if one.is_loaded):
+        is_idle = not (worker.batches_in_flight or self._is_loading)
+        for model in (model for model in self.models if model.is_loaded):
             engine = model.current.engines[worker.device]
             if images := engine.next_batch_to_prepare(is_idle):
                 worker.pauses += 1
@@ -108,7 +102,7 @@ class Batcher:
                 *(engine.name, len(images), width, height, error),
             )
 
-    def _take(self, worker: Worker) -> tuple[ServedModel, list[QueuedJob]] | None:
+    def _next_batch(self, worker: Worker) -> tuple[ServedModel, list[QueuedJob]] | None:
         """The next model's batch. So a quiet model waits for at most one batch of each other."""
         now = time.monotonic()
         for _ in range(len(self.models)):
@@ -120,19 +114,21 @@ class Batcher:
                 return model, model.queue.take_batch(model.max_batch_size(worker.device), now)
         return None
 
-    async def _occupy(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:
+    async def _execute(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:
         model.images_in_engine += len(batch)
         try:
-            await self._run(worker, model, batch)
+            await self._run_or_split(worker, model, batch)
         except DeviceFailure as failure:
             self._health.fail(failure)
-            _fail(batch, NotServingError, _FAILED)
+            _fail(batch, NotServingError, _DEVICE_FAILED)
         finally:
             model.images_in_engine -= len(batch)
             worker.batches_in_flight -= 1
             self.dispatch()
 
-    async def _run(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:
+    async def _run_or_split(
+        self, worker: Worker, model: ServedModel, batch: list[QueuedJob]
+    ) -> None:
         """Runs a batch, or its halves if it fails: they may fit, or one image may be at fault."""
         now = time.monotonic()
         _fail([job for job in batch if job.deadline <= now], TimeoutError, _TOO_LATE)
@@ -140,7 +136,7 @@ class Batcher:
         if not batch:
             return
         try:
-            await self._run_whole(worker, model, batch)
+            await self._run_batch(worker, model, batch)
             return
         except DeviceFailure:
             raise
@@ -151,9 +147,9 @@ class Batcher:
         model.metrics.split_batches.inc()
         middle = len(batch) // 2
         for half in (batch[:middle], batch[middle:]):
-            await self._run(worker, model, half)
+            await self._run_or_split(worker, model, half)
 
-    async def _run_whole(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:
+    async def _run_batch(self, worker: Worker, model: ServedModel, batch: list[QueuedJob]) -> None:
         started, engine = time.monotonic(), batch[0].loaded.engines[worker.device]
         images = [job.image for job in batch]
         result = await worker.run(engine, images)

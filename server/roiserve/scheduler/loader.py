@@ -7,7 +7,6 @@ from functools import partial
 
 from roiserve.core.errors import DeviceMemoryError, ModelError
 from roiserve.engines.engine import Engine
-from roiserve.engines.hardware import release_memory
 from roiserve.scheduler.batcher import Batcher
 from roiserve.scheduler.interface import ModelVersion
 from roiserve.scheduler.served_model import ServedModel
@@ -18,51 +17,36 @@ _log = logging.getLogger(__name__)
 _LABELS_TO_SHOW = 5
 
 
-class Loader:
-    """Does the work of a load. `ModelManager` decides when."""
-
-    def __init__(self, batcher: Batcher) -> None:
-        self._batcher = batcher
-
-    async def load(self, model: ServedModel) -> None:
-        """Makes the model's files its current version, or raises and changes nothing."""
-        self._batcher.loads_under_way += 1
-        try:
-            await self._load(model)
-        finally:
-            self._batcher.loads_under_way -= 1
-            self._batcher.dispatch()  # the rest of the warm-up starts once a worker is idle
-
-    async def _load(self, model: ServedModel) -> None:
-        source, workers = model.source, self._batcher.workers
-        stamp = model.tried_fingerprint = await asyncio.to_thread(source.fingerprint)
+async def load_version(model: ServedModel, batcher: Batcher) -> None:
+    """Makes the model's files its current version, or raises and changes nothing."""
+    with batcher.loading():
+        source, workers = model.source, batcher.workers
+        fingerprint = model.tried_fingerprint = await asyncio.to_thread(source.fingerprint)
         _log.info("Loading %s", model.name)
         # Each thread that runs PyTorch gets its own OpenMP workers. With more workers than cores,
         # OpenMP stops spinning between layers, which slows inference. So we load models on a
         # temporary thread, whose workers end with it.
         with closing(ThreadPool(1, "load")) as thread:
             devices = (worker.device for worker in workers)
-            engines = {one: await thread.run(partial(source.open, one)) for one in devices}
-        if await asyncio.to_thread(source.fingerprint) != stamp:
+            engines = {device: await thread.run(partial(source.open, device)) for device in devices}
+        if await asyncio.to_thread(source.fingerprint) != fingerprint:
             raise ModelError(f"the files of {model.name} changed while they were being read")
         for worker in workers:
-            await self._warm_up(worker, engines[worker.device])
+            await _warm_up(engines[worker.device], worker, batcher)
         verb = "Reloaded" if model.is_loaded else "Loaded"
         model.switch_to(engines)
-        model.serving_fingerprint = stamp
+        model.serving_fingerprint = fingerprint
         _log.info("%s %s", verb, _describe(model.current.version))
 
-    async def release_memory(self) -> None:
-        await self._batcher.between_batches(self._batcher.workers[0], release_memory)
 
-    async def _warm_up(self, worker: Worker, engine: Engine) -> None:
-        """Runs on the worker's own thread, between real batches, since cuDNN plans by thread."""
-        for images in engine.warm_up_batches():
-            try:
-                await self._batcher.between_batches(worker, partial(engine.prepare, images))
-            except DeviceMemoryError as error:
-                if len(images) == 1:  # larger batches will run in halves
-                    raise ModelError(f"{error}: {engine.name} cannot run even one image") from None
+async def _warm_up(engine: Engine, worker: Worker, batcher: Batcher) -> None:
+    """Runs on the worker's own thread, between real batches, since cuDNN plans by thread."""
+    for images in engine.warm_up_batches():
+        try:
+            await batcher.between_batches(worker, partial(engine.prepare, images))
+        except DeviceMemoryError as error:
+            if len(images) == 1:  # larger batches will run in halves
+                raise ModelError(f"{error}: {engine.name} cannot run even one image") from None
 
 
 def _describe(version: ModelVersion) -> str:

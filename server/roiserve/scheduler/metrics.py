@@ -70,7 +70,7 @@ class ModelMetrics:
         """Starts `model_ready`. A folder that never loads has none, since the server is ready."""
         self._families.ready.labels(self._model).set_function(self._health.is_ready)
 
-    def serves(self, engine: Engine, model_version: str) -> None:
+    def set_model_info(self, engine: Engine, model_version: str) -> None:
         """Replaces the series that say what is served with this engine's."""
         plan = engine.plan
         info = (engine.digest, engine.spec.family, plan.engine, plan.precision)

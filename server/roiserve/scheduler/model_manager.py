@@ -1,4 +1,4 @@
-"""Loads, reloads and removes models as their folders change. Calls go on meanwhile."""
+"""Hot reload: loads, reloads and removes models as their folders change, while calls go on."""
 
 import asyncio
 import logging
@@ -6,92 +6,113 @@ import time
 import weakref
 from collections.abc import Hashable, Sequence
 
-from roiserve.core.errors import DeviceFailure, RoiserveError
+from roiserve.core.errors import DeviceFailure, ModelError, RoiserveError
 from roiserve.core.health import Health
-from roiserve.scheduler.loader import Loader
-from roiserve.scheduler.registry import ModelRegistry
+from roiserve.engines.hardware import release_memory
+from roiserve.scheduler.batcher import Batcher
+from roiserve.scheduler.loader import load_version
+from roiserve.scheduler.metrics import ModelMetrics, SchedulerMetrics
 from roiserve.scheduler.served_model import FindSources, ModelSource, ServedModel
 
 _log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1.0
 _POLL_SECONDS = 0.1
 _OLD_VERSION_SECONDS = 10.0
-_Survey = dict[str, tuple[ModelSource, Hashable]]
-"""The models that should be served, by name, each with the stamp of its files."""
+_Scan = dict[str, tuple[ModelSource, Hashable]]
+"""The models that should be served, by name, each with the fingerprint of its files."""
 
 
 class ModelManager:
-    """Keeps the served models in step with their files, one change at a time."""
+    """Keeps the served models in step with their files, one change at a time.
+
+    A model is added, then listed once it has loaded, then unlisted, and then removed.
+    """
 
     def __init__(
         self,
         named: Sequence[ModelSource],
         find_sources: FindSources,
-        roster: ModelRegistry,
-        loader: Loader,
+        batcher: Batcher,
+        metrics: SchedulerMetrics,
         health: Health,
     ) -> None:
         """The `named` models stay for good. Those of `find_sources` come and go."""
+        self.models: dict[str, ServedModel] = {}
+        self.listed: tuple[str, ...] = ()
+        """The models that take new requests, in the order of their first loads."""
         self._named, self._find_sources = named, find_sources
-        self._roster, self._loader, self._health = roster, loader, health
+        self._batcher, self._metrics, self._health = batcher, metrics, health
         self._found: Sequence[ModelSource] = ()
-        self._finding_fault = ""
-        self._one_at_a_time = asyncio.Lock()
+        self._last_scan_error = ""
+        self._lock = asyncio.Lock()
         for source in named:
-            roster.add(source).metrics.report_readiness()
+            self._add(source).metrics.report_readiness()
 
     async def load(self) -> None:
         """Loads every model for the first time. Raises if a named one cannot be served."""
-        async with self._one_at_a_time:
+        async with self._lock:
             self._found = await asyncio.to_thread(self._find_sources)
-            for model in self._roster.models.values():
-                await self._loader.load(model)
-                self._roster.list(model)
-            await self._loader.release_memory()
+            for model in self.models.values():
+                await self._load_and_list(model)
+            await self._release_memory()
         for source in self._found:
-            if source.name not in self._roster.models:
+            if source.name not in self.models:
                 await self._update(source)
-        if not self._roster.listed:
+        if not self.listed:
             _log.warning("warning: there is no model to serve yet, so health checks fail")
 
     async def reload(self) -> None:
         """Removes the models whose folders have gone, and loads those that are new or changed."""
-        survey = await asyncio.to_thread(self._survey)
-        for name in self._roster.models.keys() - survey.keys():
+        scan = await asyncio.to_thread(self._scan)
+        for name in self.models.keys() - scan.keys():
             await self._remove(name)
-        for source, _ in survey.values():
+        for source, _ in scan.values():
             await self._update(source)
 
     async def watch(self) -> None:
         """As `reload`, but for changes that have stood still, so as not to catch a copy."""
-        before = await asyncio.to_thread(self._survey)
+        before = await asyncio.to_thread(self._scan)
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            survey = await asyncio.to_thread(self._survey)
-            for name in self._roster.models.keys() - survey.keys() - before.keys():
+            scan = await asyncio.to_thread(self._scan)
+            for name in self.models.keys() - scan.keys() - before.keys():
                 await self._remove(name)
-            for name, (source, stamp) in survey.items():
-                model = self._roster.models.get(name)
-                has_settled = name in before and stamp == before[name][1]
-                is_untried = model is None or stamp != model.tried_fingerprint
+            for name, (source, fingerprint) in scan.items():
+                model = self.models.get(name)
+                has_settled = name in before and fingerprint == before[name][1]
+                is_untried = model is None or fingerprint != model.tried_fingerprint
                 if has_settled and is_untried:
                     await self._update(source)
-            before = survey
+            before = scan
 
-    def _survey(self) -> _Survey:
+    def _scan(self) -> _Scan:
         try:
-            self._found, self._finding_fault = self._find_sources(), ""
+            self._found, self._last_scan_error = self._find_sources(), ""
         except RoiserveError as error:  # a volume that is away for a moment must not unload all
-            if str(error) != self._finding_fault:
+            if str(error) != self._last_scan_error:
                 _log.error("The models stay as they were: %s", error)
-            self._finding_fault = str(error)
+            self._last_scan_error = str(error)
         sources = {source.name: source for source in (*self._found, *self._named)}
         return {name: (source, source.fingerprint()) for name, source in sources.items()}
 
+    def _add(self, source: ModelSource) -> ServedModel:
+        if source.name in self.models:
+            raise ModelError(f"two models are named {source.name}; name one as NAME=PATH")
+        model = ServedModel(source, ModelMetrics(self._metrics, source.name, self._health))
+        self.models[model.name] = model
+        self._batcher.models.append(model)
+        return model
+
+    async def _load_and_list(self, model: ServedModel) -> None:
+        await load_version(model, self._batcher)
+        if model.name not in self.listed:
+            self.listed += (model.name,)
+        self._health.set_has_models(True)  # which also announces the new version
+
     async def _update(self, source: ModelSource) -> None:
         """Loads a model that is new or has changed. If that fails, what was served stays."""
-        async with self._one_at_a_time:
-            model = self._roster.models.get(source.name) or self._roster.add(source)
+        async with self._lock:
+            model = self.models.get(source.name) or self._add(source)
             model.tried_fingerprint = await asyncio.to_thread(source.fingerprint)
             if model.tried_fingerprint == model.serving_fingerprint:
                 model.metrics.stale.set(False)
@@ -99,7 +120,7 @@ class ModelManager:
                 return
             old = weakref.ref(model.current) if model.is_loaded else None
             try:
-                await self._loader.load(model)
+                await self._load_and_list(model)
             except DeviceFailure as failure:
                 self._health.fail(failure)
                 return
@@ -107,33 +128,39 @@ class ModelManager:
                 _report_failure(model, error)
                 self._health.notify()
             else:
-                self._roster.list(model)
                 model.metrics.stale.set(False)
                 if old is not None:
                     model.metrics.reloads["loaded"].inc()
                 give_up_at = time.monotonic() + _OLD_VERSION_SECONDS
                 while old and old() and time.monotonic() < give_up_at:  # its last requests hold it
                     await asyncio.sleep(_POLL_SECONDS)
-            await self._loader.release_memory()
+            await self._release_memory()
 
     async def _remove(self, name: str) -> None:
         """Takes no more requests for a model, and frees it once those that it has are answered."""
-        async with self._one_at_a_time:
-            if not (model := self._roster.models.get(name)):
+        async with self._lock:
+            if not (model := self.models.get(name)):
                 return
-            self._roster.unlist(model)
+            self.listed = tuple(other for other in self.listed if other != name)
+            self._health.set_has_models(bool(self.listed))
             while model.holders:
                 await asyncio.sleep(_POLL_SECONDS)
-            self._roster.remove(model)
+            del self.models[name]
+            self._batcher.models.remove(model)
+            self._metrics.forget_model(name)
+            self._health.notify()
             _log.info("Removed %s, since its folder has gone", name)
             del model
-            await self._loader.release_memory()
+            await self._release_memory()
+
+    async def _release_memory(self) -> None:
+        await self._batcher.between_batches(self._batcher.workers[0], release_memory)
 
 
 def _report_failure(model: ServedModel, error: Exception) -> None:
     model.metrics.reloads["failed"].inc()
     model.metrics.stale.set(True)
-    model.has_only_failed = not model.is_loaded
+    model.is_broken = not model.is_loaded
     if model.is_loaded:
         version = model.current.version.model_version
         outcome = f"Cannot reload {model.name}, so version {version:.12} goes on serving"

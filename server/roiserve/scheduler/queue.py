@@ -12,14 +12,14 @@ from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
-from roiserve.system.round_robin import FromCaller, RoundRobinQueue
+from roiserve.system.round_robin import HasCaller, RoundRobinQueue
 
 _MARGIN = 1.25
 _DECAY = 0.8
 _IDLE_SECONDS = 1.0
 
 
-class Queued(FromCaller, Protocol):
+class Queued(HasCaller, Protocol):
     """What the queue needs to know of a job."""
 
     queued_at: float
@@ -78,10 +78,10 @@ class Queue(Generic[_Job]):
     def take_late(self, now: float) -> list[_Job]:
         """Removes the jobs that cannot finish in time. One that found the engine idle may try."""
 
-        def needs(job: _Job) -> float:
+        def seconds_needed(job: _Job) -> float:
             return self._in_engine.mean if job.queued_at < self._last_finish else 0.0
 
-        late = [job for job in self._waiting if job.deadline <= now + needs(job)]
+        late = [job for job in self._waiting if job.deadline <= now + seconds_needed(job)]
         for job in late:
             self._waiting.discard(job)
         return late
@@ -98,9 +98,9 @@ class Queue(Generic[_Job]):
         per_image = self._in_engine.mean * _MARGIN
         for size in range(min(max_size, len(self)), 0, -1):
             ends = {shape: now + per_image * min(size, count) for shape, count in counts.items()}
-            if able := [job for job in in_turn if job.deadline > ends[job.shape]]:
-                alike = (job for job in able if job.shape == able[0].shape)
-                return self._take(list(islice(alike, size)))
+            if in_time := [job for job in in_turn if job.deadline > ends[job.shape]]:
+                same_shape = (job for job in in_time if job.shape == in_time[0].shape)
+                return self._take(list(islice(same_shape, size)))
         return self._take(sorted(in_turn, key=lambda job: job.deadline)[-1:])
 
     def finished(self, batch: Sequence[_Job], started: float, now: float) -> None:

@@ -1,5 +1,6 @@
 """The scheduler that owns this process's devices."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +11,8 @@ from roiserve.core.health import Health
 from roiserve.core.jobs import Job, JobResult
 from roiserve.scheduler.batcher import Batcher
 from roiserve.scheduler.interface import ModelVersion
-from roiserve.scheduler.loader import Loader
 from roiserve.scheduler.metrics import SchedulerMetrics
 from roiserve.scheduler.model_manager import ModelManager
-from roiserve.scheduler.registry import ModelRegistry
 from roiserve.scheduler.served_model import FindSources, ModelSource, QueuedJob
 from roiserve.scheduler.worker import Worker
 
@@ -36,20 +35,18 @@ class DeviceScheduler:
         """
         self.default_model = sources[0].name if sources else None
         self.health, metrics = Health(), SchedulerMetrics(registry)
-        workers = [Worker(one, stuck_seconds, metrics.watch_device(one)) for one in devices]
-        self._batcher = Batcher(workers, self.health)
-        self._roster = ModelRegistry(self._batcher, metrics, self.health)
-        self.models = self._roster.models
-        loader = Loader(self._batcher)
-        self.model_manager = ModelManager(sources, find_sources, self._roster, loader, self.health)
+        workers = [Worker(name, stuck_seconds, metrics.watch_device(name)) for name in devices]
+        self._batcher = batcher = Batcher(workers, self.health)
+        self.model_manager = ModelManager(sources, find_sources, batcher, metrics, self.health)
+        self.models = self.model_manager.models
 
     @property
     def model_names(self) -> Sequence[str]:
-        return self._roster.listed
+        return self.model_manager.listed
 
     @property
     def broken_model_names(self) -> Sequence[str]:
-        return [name for name, model in self.models.items() if model.has_only_failed]
+        return [name for name, model in self.models.items() if model.is_broken]
 
     def version(self, model: str) -> ModelVersion:
         return self.models[model].current.version
@@ -78,11 +75,22 @@ class DeviceScheduler:
         return served.images_in_engine if served else 0
 
     async def run(self, job: Job) -> JobResult:
-        return await self._batcher.run(self.models[job.model], job)
+        queued = self.add(job)
+        queue = self.models[job.model].queue
+        self.dispatch()
+        try:
+            return await queued.result
+        finally:
+            queue.discard(queued)  # if the caller has left
+            del queued  # or an error's traceback would hold the image in a cycle
 
     def add(self, job: Job) -> QueuedJob:
         """Queues a job without a task of its own. Call `dispatch` after adding some."""
-        return self._batcher.add(self.models[job.model], job)
+        model, result = self.models[job.model], asyncio.Future[JobResult]()
+        loaded = model.versions[job.version]
+        queued = QueuedJob(loaded, job.image, time.monotonic(), job.deadline, job.caller, result)
+        model.queue.add(queued)
+        return queued
 
     def dispatch(self) -> None:
         self._batcher.dispatch()

@@ -71,8 +71,8 @@ class ServedModel:
         """The requests that hold any of its versions."""
         self.serving_fingerprint: Hashable = None
         self.tried_fingerprint: Hashable = None
-        """The stamps of the files that are being served, and of those that were last tried."""
-        self.has_only_failed = False
+        """Of the files that are being served, and of those that were last tried."""
+        self.is_broken = False
         """Whether a load has failed, and none has succeeded."""
         self._loads = 0
 
@@ -87,7 +87,7 @@ class ServedModel:
     def switch_to(self, engines: Mapping[str, Engine]) -> None:
         """Makes a new version of these engines, by device, and gives it all new requests."""
         self._loads += 1
-        self.has_only_failed = False
+        self.is_broken = False
         first = next(iter(engines.values()))
         version = ModelVersion(
             name=self.name,
@@ -101,7 +101,7 @@ class ServedModel:
         )
         self.current = LoadedVersion(version, engines)
         self.versions[version.number] = self.current
-        self.metrics.serves(first, version.model_version)
+        self.metrics.set_model_info(first, version.model_version)
 
 
 def _model_version(engines: Sequence[Engine]) -> str:
@@ -109,5 +109,5 @@ def _model_version(engines: Sequence[Engine]) -> str:
     first = engines[0]
     # Defaults are left out, so that a new setting does not change every model's version.
     settings = first.spec.model_dump_json(exclude_defaults=True)
-    approximations = sorted({one for engine in engines for one in engine.approximations})
+    approximations = sorted({name for engine in engines for name in engine.approximations})
     return hashlib.sha256(" ".join([first.digest, settings, *approximations]).encode()).hexdigest()

@@ -18,14 +18,15 @@ from roiserve.service.shared_counters import SharedCounters
 from roiserve.system.resources import cores, memory_budget
 from roiserve.system.threads import WatchedThreadPool
 
+MAX_SMALL_PIXELS = 2_100_000
+"""Just over a 1080p frame. An image of up to this size never waits for a larger one."""
 _MAX_THREADS = 8
 _SPARE_THREADS, _MAX_SLOW_PER_CALLER = 12, 4
-_BYTES_PER_PIXEL = 10  # an image, and a copy or two
-_MAX_BYTES = 40_000_000 * _BYTES_PER_PIXEL
-_MAX_LIGHT_PIXELS = 2_100_000  # just over a 1080p frame
-_MAX_LIGHT_FILE_BYTES = 8 << 20
+_PEAK_BYTES_PER_PIXEL = 10  # an image, and a copy or two
+_MAX_BYTES = 40_000_000 * _PEAK_BYTES_PER_PIXEL
+_MAX_SMALL_FILE_BYTES = 8 << 20
 _Decoded = TypeVar("_Decoded")
-_RoomFor = Callable[[int], AbstractContextManager[object]]
+_ReservePixels = Callable[[int], AbstractContextManager[object]]
 
 
 class PixelBudget:
@@ -37,18 +38,21 @@ class PixelBudget:
     def __init__(self, pixels: int, counters: SharedCounters | None = None) -> None:
         """With `counters`, each front end has a part, and only one at a time may go over it."""
         self._total = self._free = pixels // counters.front_ends if counters else pixels
-        self._alone = counters.alone if counters else nullcontext
-        self._turn = threading.Lock()
+        self._exclusive_lock = counters.exclusive_lock if counters else nullcontext
+        self._head_of_line = threading.Lock()
         self._freed = threading.Condition()
 
     @contextmanager
-    def room_for(self, pixels: int) -> Iterator[None]:
+    def reserve(self, pixels: int) -> Iterator[None]:
         is_over_budget, pixels = pixels > self._total, min(pixels, self._total)
-        with self._turn, self._freed:  # small images must not slip past a large one for ever
+        with (
+            self._head_of_line,
+            self._freed,
+        ):  # small images must not slip past a large one for ever
             self._freed.wait_for(lambda: self._free >= pixels)
             self._free -= pixels
         try:
-            with self._alone() if is_over_budget else nullcontext():
+            with self._exclusive_lock() if is_over_budget else nullcontext():
                 yield
         finally:
             with self._freed:
@@ -56,8 +60,8 @@ class PixelBudget:
                 self._freed.notify()
 
 
-class _TooHeavyError(Exception):
-    """An image does not belong on the light threads."""
+class _LargeImageError(Exception):
+    """An image does not belong on the threads for small ones."""
 
 
 class Decoders:
@@ -70,20 +74,22 @@ class Decoders:
 
     def __init__(self, counters: SharedCounters | None, health: Health) -> None:
         count = min(cores(), _MAX_THREADS)
-        self._light = WatchedThreadPool(count, "decode", health.set_stuck, _SPARE_THREADS)
-        self._heavy = WatchedThreadPool(count, "decode large", health.set_stuck, low_priority=True)
-        self._budget = PixelBudget(memory_budget(0.1, _MAX_BYTES) // _BYTES_PER_PIXEL, counters)
+        self._small = WatchedThreadPool(count, "decode", health.set_stuck, _SPARE_THREADS)
+        self._large = WatchedThreadPool(count, "decode large", health.set_stuck, low_priority=True)
+        self._budget = PixelBudget(
+            memory_budget(0.1, _MAX_BYTES) // _PEAK_BYTES_PER_PIXEL, counters
+        )
 
     async def decode(
         self, image: ImageSource, sizing: SizePolicy, options: DecodeOptions, caller: Hashable
     ) -> DecodedImage:
         return await self._run(partial(decode, image, sizing, options), image, caller)
 
-    async def size_of(self, image: ImageSource, options: DecodeOptions, caller: Hashable) -> Size:
+    async def read_size(self, image: ImageSource, options: DecodeOptions, caller: Hashable) -> Size:
         """The size that an image's header gives. No pixel is decoded."""
         if isinstance(image, RawImage):
             return image.size
-        return await self._light.run(lambda: OpenedImage(image, options=options).size, caller)
+        return await self._small.run(lambda: OpenedImage(image, options=options).size, caller)
 
     async def decode_whole(
         self, image: ImageSource, options: DecodeOptions, caller: Hashable
@@ -93,28 +99,31 @@ class Decoders:
     async def decode_crop(
         self, image: Image.Image, crop: Crop, sizing: SizePolicy, caller: Hashable
     ) -> DecodedImage:
-        threads = self._light if crop.size.area <= _MAX_LIGHT_PIXELS else self._heavy
+        threads = self._small if crop.size.area <= MAX_SMALL_PIXELS else self._large
         return await threads.run(partial(decode_crop, image, crop, sizing), caller)
 
     async def preview(self, image: ImageSource, options: DecodeOptions, caller: Hashable) -> bytes:
         return await self._run(partial(preview_jpeg, image, options), image, caller)
 
     def close(self) -> None:
-        self._light.close()
-        self._heavy.close()
+        self._small.close()
+        self._large.close()
 
     async def _run(
-        self, work: Callable[[_RoomFor], _Decoded], image: ImageSource, caller: Hashable
+        self, work: Callable[[_ReservePixels], _Decoded], image: ImageSource, caller: Hashable
     ) -> _Decoded:
-        is_large_file = isinstance(image, bytes) and len(image) > _MAX_LIGHT_FILE_BYTES
+        is_large_file = isinstance(image, bytes) and len(image) > _MAX_SMALL_FILE_BYTES
         if not is_large_file:
-            with suppress(_TooHeavyError):
-                room_for = partial(self._require_light, caller)
-                return await self._light.run(partial(work, room_for), caller)
-        return await self._heavy.run(partial(work, self._budget.room_for), caller)
+            with suppress(_LargeImageError):
+                require_small = partial(self._require_small, caller)
+                return await self._small.run(partial(work, require_small), caller)
+        return await self._large.run(partial(work, self._budget.reserve), caller)
 
-    def _require_light(self, caller: Hashable, pixels: int) -> AbstractContextManager[object]:
+    def _require_small(self, caller: Hashable, pixels: int) -> AbstractContextManager[object]:
         """A caller whose images keep proving slow would otherwise take every spare thread."""
-        if pixels > _MAX_LIGHT_PIXELS or self._light.slow_tasks_of(caller) >= _MAX_SLOW_PER_CALLER:
-            raise _TooHeavyError
+        if (
+            pixels > MAX_SMALL_PIXELS
+            or self._small.count_slow_tasks(caller) >= _MAX_SLOW_PER_CALLER
+        ):
+            raise _LargeImageError
         return nullcontext()

@@ -100,18 +100,18 @@ class ServiceMetrics:
         ):
             series.cache_clear()
 
-    def observe(self, call: Call, ending: Result | Failure) -> None:
+    def observe(self, call: Call, outcome: Result | Failure) -> None:
         """Counts how one request ended."""
         for stage, stage_seconds in call.spans.items():
             self._stage_duration(call.model, stage).observe(stage_seconds)
-        if isinstance(ending, Result):
+        if isinstance(outcome, Result):
             code, reason = Code.OK, ""
             self._request_duration(call.model).observe(time.monotonic() - call.arrived)
-            self._scores.observe(call.model, ending.instances.scores)
-            for label, count in Tally(ending.instances.labels).items():
+            self._scores.observe(call.model, outcome.instances.scores)
+            for label, count in Tally(outcome.instances.labels).items():
                 self._detections(call.model, label).inc(count)
         else:
-            code, reason = ending.code, ending.reason
+            code, reason = outcome.code, outcome.reason
         self._requests(call.model, code.name).inc()
         if reason:
             self._refusals(call.model, reason).inc()

@@ -24,7 +24,7 @@ class ModelAdmissions:
         self._counters = counters
         self._scheduler, self._limits, self._metrics = scheduler, limits, metrics
         self._by_model: dict[str, Admission] = {}
-        scheduler.health.subscribers.append(self._follow_models)
+        scheduler.health.subscribers.append(self._sync_models)
 
     def __iter__(self) -> Iterator[Admission]:
         return iter(self._by_model.copy().values())  # the metrics are read on another thread
@@ -40,7 +40,7 @@ class ModelAdmissions:
             raise UnknownModelError(f"{cause}; this server has {', '.join(served)}")
         return name, self._by_model[name]
 
-    def _follow_models(self) -> None:
+    def _sync_models(self) -> None:
         served = self._scheduler.model_names
         for name, admission in list(self._by_model.items()):
             if name not in served and not admission.requests:
@@ -49,11 +49,11 @@ class ModelAdmissions:
         for name in served:
             if name not in self._by_model:
                 self._add(name)
-            self._by_model[name].max_bytes = self._limits.bytes_each(len(served))
+            self._by_model[name].max_bytes = self._limits.bytes_per_model(len(served))
 
     def _add(self, model: str) -> None:
-        share = self._counters.model_usage(model) if self._counters else None
-        admission = Admission(self._limits.requests, self._limits.bytes, share)
+        shared_usage = self._counters.model_usage(model) if self._counters else None
+        admission = Admission(self._limits.requests, self._limits.bytes, shared_usage)
         self._by_model[model] = admission
 
         def waiting() -> int:

@@ -31,14 +31,14 @@ class ResultFilter:
 
     def __init__(self, options: Options, spec: ModelSpec) -> None:
         """Raises `RequestError` if the model cannot give what is asked."""
-        self._min_score = _checked_min_score(options.min_score, spec.thresholds.min_score)
+        self._min_score = _resolve_min_score(options.min_score, spec.thresholds.min_score)
         self.class_min_scores = _class_min_scores(options.class_min_scores, self._min_score, spec)
         if self.class_min_scores is not None:
             self._min_score = float(self.class_min_scores.min())
         self._model_cap = spec.thresholds.max_boxes
-        self.tile = _checked_tile(options.tile, spec.tile)
-        most = max(spec.thresholds.max_boxes, MAX_TILED_BOXES if self.tile else 0)
-        self._max_boxes = _checked_max_boxes(options.max_boxes, most)
+        self.tile = _resolve_tile(options.tile, spec.tile)
+        box_limit = max(spec.thresholds.max_boxes, MAX_TILED_BOXES if self.tile else 0)
+        self._max_boxes = _resolve_max_boxes(options.max_boxes, box_limit)
         self.class_mask = _class_mask(options.labels, spec.labels)
         self._boxes_only = options.boxes_only
         self.decode_options = _decode_options(options, spec)
@@ -84,29 +84,29 @@ class ResultFilter:
         return unfinished if 0 < unfinished.sum() < searched.sum() else None
 
 
-def _checked_min_score(asked: float | None, lowest: float) -> float:
+def _resolve_min_score(requested: float | None, lowest: float) -> float:
     floor = min(lowest, c_float(lowest).value)  # gRPC sends a float32, where 0.01 is a little less
-    if asked is None:
+    if requested is None:
         return max(DEFAULT_MIN_SCORE, floor)
-    if not floor <= asked <= 1:
-        raise RequestError(f"min_score must be from {lowest:g} to 1, not {asked:g}")
-    return asked
+    if not floor <= requested <= 1:
+        raise RequestError(f"min_score must be from {lowest:g} to 1, not {requested:g}")
+    return requested
 
 
-def _checked_max_boxes(asked: int | None, highest: int) -> int:
-    if asked is None:
+def _resolve_max_boxes(requested: int | None, highest: int) -> int:
+    if requested is None:
         return highest
-    if not 1 <= asked <= highest:
-        raise RequestError(f"max_boxes must be from 1 to {highest}, not {asked}")
-    return asked
+    if not 1 <= requested <= highest:
+        raise RequestError(f"max_boxes must be from 1 to {highest}, not {requested}")
+    return requested
 
 
-def _checked_tile(asked: int | None, default: int) -> int:
-    if asked is None:
+def _resolve_tile(requested: int | None, default: int) -> int:
+    if requested is None:
         return default
-    if asked and not MIN_TILE <= asked <= MAX_TILE:
-        raise RequestError(f"tile must be 0, or from {MIN_TILE} to {MAX_TILE:,}, not {asked}")
-    return asked
+    if requested and not MIN_TILE <= requested <= MAX_TILE:
+        raise RequestError(f"tile must be 0, or from {MIN_TILE} to {MAX_TILE:,}, not {requested}")
+    return requested
 
 
 def _decode_options(options: Options, spec: ModelSpec) -> DecodeOptions:
@@ -123,23 +123,25 @@ def _decode_options(options: Options, spec: ModelSpec) -> DecodeOptions:
 
 
 def _class_min_scores(
-    asked: Mapping[str, float], otherwise: float, spec: ModelSpec
+    requested: Mapping[str, float], default: float, spec: ModelSpec
 ) -> NDArray[np.float64] | None:
-    if not asked:
+    if not requested:
         return None
-    _require_known(asked, spec.labels)
-    checked = {name: _checked_min_score(asked[name], spec.thresholds.min_score) for name in asked}
-    return np.array([checked.get(name, otherwise) for name in spec.labels])
+    _require_known(requested, spec.labels)
+    by_label = {
+        name: _resolve_min_score(requested[name], spec.thresholds.min_score) for name in requested
+    }
+    return np.array([by_label.get(name, default) for name in spec.labels])
 
 
-def _class_mask(asked: frozenset[str], known: tuple[str, ...]) -> NDArray[np.bool_] | None:
-    if not asked:
+def _class_mask(requested: frozenset[str], known: tuple[str, ...]) -> NDArray[np.bool_] | None:
+    if not requested:
         return None
-    _require_known(asked, known)
-    return np.array([name in asked for name in known])
+    _require_known(requested, known)
+    return np.array([name in requested for name in known])
 
 
-def _require_known(asked: Iterable[str], known: tuple[str, ...]) -> None:
-    if unknown := set(asked).difference(known):
+def _require_known(requested: Iterable[str], known: tuple[str, ...]) -> None:
+    if unknown := set(requested).difference(known):
         listed = ", ".join(known)
         raise RequestError(f"the model has no label {quoted(min(unknown))}, only {listed:.600}")

@@ -21,13 +21,14 @@ from roiserve.service import uploads
 from roiserve.service.admission import Admission, Limits
 from roiserve.service.deadlines import job_deadline, to_failure, until_deadline
 from roiserve.service.decoders import Decoders
-from roiserve.service.masks import MaskEncoders
+from roiserve.service.inference import AdmittedRequest, ImageResult
+from roiserve.service.mask_encoders import MaskEncoders
 from roiserve.service.metrics import ServiceMetrics
 from roiserve.service.model_admissions import ModelAdmissions
 from roiserve.service.request_log import log_request
 from roiserve.service.result_filter import ResultFilter
 from roiserve.service.shared_counters import SharedCounters
-from roiserve.service.tiling import ImageRunner, Work
+from roiserve.service.tiling import Tiler
 from roiserve.system.logs import request_id
 from roiserve_common.limits import MAX_IMAGE_BYTES
 from roiserve_common.protocol import CALLER_HEADER, REQUEST_ID_HEADER
@@ -40,17 +41,14 @@ _SLOW_CALLER_SECONDS = 20.0  # to finish sending a message, or reading its reply
 
 
 class Demand(NamedTuple):
-    """The room that a request needs, and where."""
+    """The capacity that a request needs, and where."""
 
     admission: Admission
     max_memory_bytes: int
     sent_bytes: int
 
-    def fits(self) -> bool:
-        return self.admission.has_room(self.max_memory_bytes, self.sent_bytes)
-
-    def fits_in_half(self) -> bool:
-        return self.admission.has_room(self.max_memory_bytes, self.sent_bytes, fraction=0.5)
+    def fits(self, fraction: float = 1) -> bool:
+        return self.admission.has_capacity(self.max_memory_bytes, self.sent_bytes, fraction)
 
 
 class Service:
@@ -75,10 +73,10 @@ class Service:
         self.observers: list[Callable[[Call, Result | Failure], None]]
         self.observers = [metrics.observe, log_request]
         """Each is told how every request ended."""
-        self._queue_bytes = limits.bytes_each(1)
+        self._queue_bytes = limits.bytes_per_model(1)
         self._admissions = ModelAdmissions(scheduler, limits, metrics, counters)
         self._decoders = Decoders(counters, self.health)
-        self._runner, self._masks = ImageRunner(scheduler, self._decoders), MaskEncoders()
+        self._tiler, self._mask_encoders = Tiler(self._decoders), MaskEncoders()
         self._open_calls: set[asyncio.Task[Any]] = set()
 
     async def detect(
@@ -98,42 +96,35 @@ class Service:
                 call.image_bytes = sent_bytes = request.image_bytes
 
                 # Check.
-                selection = ResultFilter(request.options, version.spec)
+                result_filter = ResultFilter(request.options, version.spec)
                 _require_within_byte_limit(request)
                 ahead = admission.requests_ahead_of(call.caller)
                 wait = self.scheduler.expected_seconds(model, ahead)
 
                 # Admit.
                 max_memory_bytes = _max_memory_bytes(request, version)
-                with admission.admit(call.caller, max_memory_bytes, sent_bytes) as place:
+                with admission.admit(call.caller, max_memory_bytes, sent_bytes) as permit:
                     deadline = job_deadline(call, request.options.queue_timeout, wait)
-                    work = Work(call, request.image, version, selection, place, deadline)
+                    admitted = AdmittedRequest(
+                        call,
+                        request.image,
+                        result_filter,
+                        permit,
+                        self.scheduler,
+                        version,
+                        deadline,
+                    )
 
-                    # Decode, split, run each piece, and merge.
+                    # Decode and run: whole, or as tiles whose results are merged.
                     async with until_deadline(call):
-                        found = await self._runner.run(work)
+                        if result_filter.tile:
+                            found = await self._tiler.run(admitted)
+                        else:
+                            found = await admitted.run_whole(self._decoders)
 
                     # Reply.
                     with call.span("reply"):
-                        instances, masks, polygons = selection.apply(found.instances), None, None
-                        if MASKS in instances.extras and (rule := version.spec.mask_rule):
-                            async with until_deadline(call):
-                                masks = await self._masks.encode(instances, found.size, rule, place)
-                                if request.options.polygons:
-                                    polygons = await self._masks.trace(masks, found.size, place)
-                        result = Result(
-                            model=model,
-                            digest=version.digest,
-                            size=found.size,
-                            instances=instances,
-                            masks=masks,
-                            batch_size=found.batch_size,
-                            model_version=version.model_version,
-                            request_id=call.id,
-                            timings=call.spans,
-                            front_end=self._front_end,
-                            polygons=polygons,
-                        )
+                        result = await self._make_result(admitted, found, request.options.polygons)
                         reply = encode(result)
         except asyncio.CancelledError as cancellation:
             self.refuse(call, to_failure(call, cancellation))
@@ -145,9 +136,34 @@ class Service:
         self._observe(call, result)
         return reply
 
-    def _observe(self, call: Call, ending: Result | Failure) -> None:
+    async def _make_result(
+        self, request: AdmittedRequest, found: ImageResult, needs_polygons: bool
+    ) -> Result:
+        """Picks the objects that were asked for, and encodes their masks."""
+        call, version, permit = request.call, request.version, request.permit
+        instances, masks, polygons = request.filter.apply(found.instances), None, None
+        if MASKS in instances.extras and (rule := version.spec.mask_rule):
+            async with until_deadline(call):
+                masks = await self._mask_encoders.encode(instances, found.size, rule, permit)
+                if needs_polygons:
+                    polygons = await self._mask_encoders.trace(masks, found.size, permit)
+        return Result(
+            model=call.model,
+            digest=version.digest,
+            size=found.size,
+            instances=instances,
+            masks=masks,
+            batch_size=found.batch_size,
+            model_version=version.model_version,
+            request_id=call.id,
+            timings=call.spans,
+            front_end=self._front_end,
+            polygons=polygons,
+        )
+
+    def _observe(self, call: Call, outcome: Result | Failure) -> None:
         for observe in self.observers:
-            observe(call, ending)
+            observe(call, outcome)
 
     def open_call(
         self, connection: Hashable, headers: Mapping[str, object], timeout: float | None = None
@@ -156,15 +172,15 @@ class Service:
 
         The caller's own id is used only if it is too plain to forge a log line with.
         """
-        given_id = str(headers.get(REQUEST_ID_HEADER, ""))
-        call_id = given_id if _PLAIN_ID.fullmatch(given_id) else random.randbytes(8).hex()
+        callers_id = str(headers.get(REQUEST_ID_HEADER, ""))
+        call_id = callers_id if _PLAIN_ID.fullmatch(callers_id) else random.randbytes(8).hex()
         request_id.set(call_id)
         if task := asyncio.current_task():
             self._open_calls.add(task)
             task.add_done_callback(self._open_calls.discard)
         now = time.monotonic()
         deadline = math.inf if timeout is None else now + timeout
-        return Call(call_id, now, deadline, _caller(connection, headers), headers)
+        return Call(call_id, now, deadline, _identify_caller(connection, headers), headers)
 
     async def receive(self, call: Call, reading: Awaitable[_Message]) -> _Message | Failure:
         """Waits for a protocol to read a call's message. If that fails, the call is counted."""
@@ -197,7 +213,7 @@ class Service:
         name, _ = self._admissions.find(model)
         return self.scheduler.version(name)
 
-    def demand_of(self, request: Request | Failure) -> Demand | None:
+    def demand(self, request: Request | Failure) -> Demand | None:
         """What a request would need of its queue, or None if it would never get that far."""
         if isinstance(request, Failure):
             return None
@@ -219,29 +235,27 @@ class Service:
         """
         self.health.set_listening(False)
         self.closing.set()
-        busy_at = time.monotonic()
+        now = asyncio.get_running_loop().time
+        busy_at = now()
         while not ports_closed.done():
             await asyncio.wait([ports_closed], timeout=0.05)
             if self.in_flight:
-                busy_at = time.monotonic()
-            patience = _SLOW_CALLER_SECONDS if self._open_calls else _LINGER_SECONDS
-            if time.monotonic() - busy_at > patience:
+                busy_at = now()
+            if now() - busy_at > (_SLOW_CALLER_SECONDS if self._open_calls else _LINGER_SECONDS):
                 return
 
     def close(self) -> None:
         self._decoders.close()
-        self._runner.close()
-        self._masks.close()
+        self._tiler.close()
+        self._mask_encoders.close()
 
     def _max_upload_bytes(self) -> int:
         """Three eighths of a queue's bytes, and less as the queues fill, to keep the sum low."""
-        admitted = sum(
-            admission.bytes + admission.elsewhere.bytes for admission in self._admissions
-        )
+        admitted = sum(admission.total.bytes for admission in self._admissions)
         return max(uploads.MIN_BYTES, 3 * self._queue_bytes // 8 - admitted // 2)
 
 
-def _caller(connection: Hashable, headers: Mapping[str, object]) -> Hashable:
+def _identify_caller(connection: Hashable, headers: Mapping[str, object]) -> Hashable:
     """A client with several connections gives them one name, so that together they get one turn."""
     name = str(headers.get(CALLER_HEADER, ""))
     return name if name and _PLAIN_ID.fullmatch(name) else connection

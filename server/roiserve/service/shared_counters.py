@@ -5,6 +5,7 @@ Each number has one writer, so there is no lock for a dying process to take with
 
 import fcntl
 import mmap
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -26,24 +27,36 @@ class Usage(NamedTuple):
 
 _FIELDS = len(Usage._fields)
 _NUMBER_BYTES = 8
+_UNUSED = Usage()
 
 
 class SharedUsage:
-    """One front end's row of a slot, beside the others'."""
+    """Every front end's `Usage` of one thing. This front end writes only its own."""
 
     def __init__(self, rows: memoryview, own: int) -> None:
-        starts = range(0, len(rows), _FIELDS)
-        self._others = [rows[start : start + _FIELDS] for start in starts]
-        self._own = self._others.pop(own)
-        self.front_ends = len(starts)
+        self._others = [rows[start : start + _FIELDS] for start in range(0, len(rows), _FIELDS)]
+        self.front_ends = len(self._others)
+        self._own_row, self._own = self._others.pop(own), _UNUSED
+
+    @classmethod
+    def single_process(cls) -> "SharedUsage":
+        return cls(memoryview(array("q", _UNUSED)), own=0)
 
     def publish(self, usage: Usage) -> None:
-        row = self._own
-        row[0], row[1], row[2], row[3] = usage
+        row = self._own_row
+        row[0], row[1], row[2], row[3] = self._own = usage
 
-    def others(self, min_requests: int = 0, min_bytes: int = 0) -> Usage:
-        """The sum over the other front ends, each counted as holding at least the given amounts."""
-        requests = size = large = callers = 0
+    def others(self) -> Usage:
+        return self._add_others(_UNUSED, 0, 0)
+
+    def total(self, min_requests: int = 0, min_bytes: int = 0) -> Usage:
+        """The sum over all front ends, with each other one counted as at least these amounts."""
+        return self._add_others(self._own, min_requests, min_bytes)
+
+    def _add_others(self, usage: Usage, min_requests: int, min_bytes: int) -> Usage:
+        if not self._others:
+            return usage
+        requests, size, large, callers = usage
         for row in self._others:
             requests += max(row[0], min_requests)
             size += max(row[1], min_bytes)
@@ -94,7 +107,7 @@ class SharedCounters:
         self._numbers[(self.slots[model] + 1) * self._slot_length - 1] = int(seconds * 1e9)
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def exclusive_lock(self) -> Iterator[None]:
         """Blocks until no other front end is in such a block. The kernel frees a dead one's."""
         fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
         try:

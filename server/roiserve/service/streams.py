@@ -1,14 +1,16 @@
-"""The images of one batch or stream, which wait for each other and do not fill the queue."""
+"""Backpressure: the images of a batch or stream wait for each other, and never fill the queue."""
 
 import asyncio
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from roiserve.core.errors import Code
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, Result
+from roiserve.service.admission import STREAM_FRACTION
 from roiserve.service.service import Service
 
 STREAM_WINDOW = 16
@@ -18,7 +20,7 @@ _Message = TypeVar("_Message")
 _Reply = TypeVar("_Reply")
 
 
-class _Series(Generic[_Reply]):
+class _ImageTasks(Generic[_Reply]):
     """Starts a task for each image. Together they are one caller, and so take one turn."""
 
     def __init__(self, service: Service, call: Call, tasks: asyncio.TaskGroup) -> None:
@@ -57,16 +59,18 @@ async def answer_batch(
     """Answers each image of a batch. It empties `requests`, to free each image with its reply."""
 
     def may_start_next() -> bool:
-        demand = service.demand_of(requests[0])
-        return not demand or (len(series.unfinished) < _BATCH_WINDOW and demand.fits_in_half())
+        demand = service.demand(requests[0])
+        return not demand or (
+            len(images.unfinished) < _BATCH_WINDOW and demand.fits(STREAM_FRACTION)
+        )
 
     replies, bytes_left = [], sum(map(_image_bytes, requests))
     async with asyncio.TaskGroup() as tasks:
-        series = _Series[_Reply | Failure](service, call, tasks)
+        images = _ImageTasks[_Reply | Failure](service, call, tasks)
         while requests:
-            await series.wait_until(may_start_next, bytes_left)
+            await images.wait_until(may_start_next, bytes_left)
             bytes_left -= _image_bytes(requests[0])
-            replies.append(series.start(service.detect(series.next_call(), requests[0], encode)))
+            replies.append(images.start(service.detect(images.next_call(), requests[0], encode)))
             requests.popleft()
     return [reply.result() for reply in replies]
 
@@ -92,36 +96,36 @@ async def answer_stream(
     window = asyncio.Semaphore(STREAM_WINDOW)
     in_order: asyncio.Queue[asyncio.Task[_Reply | Failure] | None] = asyncio.Queue()
 
-    async def take_frame() -> bool:
+    async def read_frame() -> bool:
         await window.acquire()
         if (message := await read()) is None:
             return False
-        demand = service.demand_of(request_in(message))
+        demand = service.demand(request_in(message))
         if demand and not demand.fits():
-            await series.wait_until(demand.fits, demand.sent_bytes)
-        in_order.put_nowait(series.start(answer(series.next_call(), message)))
+            await images.wait_until(demand.fits, demand.sent_bytes)
+        in_order.put_nowait(images.start(answer(images.next_call(), message)))
         del message  # a waiting stream must not hold its last frame
         if demand:  # the next frame is likely to need the same
-            await series.wait_until(demand.fits_in_half)
-            if not demand.fits_in_half():
-                await demand.admission.wait_for_turn()
+            await images.wait_until(partial(demand.fits, STREAM_FRACTION))
+            if not demand.fits(STREAM_FRACTION):
+                await demand.admission.wait_for_release()
         return True
 
-    async def take_frames() -> None:
-        while await take_frame():
+    async def read_frames() -> None:
+        while await read_frame():
             pass
 
     async with asyncio.TaskGroup() as tasks:
-        series = _Series[_Reply | Failure](service, call, tasks)
-        taking, closed = tasks.create_task(take_frames()), tasks.create_task(service.closing.wait())
-        taking.add_done_callback(lambda _: in_order.put_nowait(None))
-        closed.add_done_callback(lambda _: taking.cancel())
+        images = _ImageTasks[_Reply | Failure](service, call, tasks)
+        reader, closed = tasks.create_task(read_frames()), tasks.create_task(service.closing.wait())
+        reader.add_done_callback(lambda _: in_order.put_nowait(None))
+        closed.add_done_callback(lambda _: reader.cancel())
         while task := await in_order.get():
             if isinstance(reply := await task, Failure):
-                for other in (taking, closed, *series.unfinished):
+                for other in (reader, closed, *images.unfinished):
                     other.cancel()
                 return reply
             await write(reply)
             window.release()
         closed.cancel()
-    return _STOPPING if taking.cancelled() else None
+    return _STOPPING if reader.cancelled() else None

@@ -1,229 +1,125 @@
-"""Takes an admitted image through the model: whole, or as tiles whose results are merged."""
+"""Runs a large image as tiles, each an ordinary job, and merges their results."""
 
 import asyncio
+import math
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
-from itertools import chain, repeat, takewhile
-from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
-from roiserve.core.images import Crop, DecodedImage, ImageSource, RowLimit, Size
-from roiserve.core.instances import Instances
-from roiserve.core.jobs import Job, JobResult
-from roiserve.core.requests import Call
+from roiserve.core.images import Crop
+from roiserve.core.jobs import JobResult
 from roiserve.images.decoder import max_decoded_bytes
 from roiserve.images.limits import BYTES_PER_PIXEL
 from roiserve.images.tiles import inference_crops
-from roiserve.scheduler.interface import ModelVersion, Scheduler
-from roiserve.service.admission import Permit
-from roiserve.service.decoders import Decoders
-from roiserve.service.result_filter import ResultFilter
+from roiserve.service.decoders import MAX_SMALL_PIXELS, Decoders
+from roiserve.service.inference import AdmittedRequest, ImageResult, sum_by_stage
 from roiserve.service.tile_merge import merge
 from roiserve.system.fair_semaphore import FairSemaphore
 from roiserve.system.threads import ThreadPool
 
 _TILES_IN_FLIGHT = 4
-# An image stays decoded until its last tile has run, so only a few may at once.
-_MAX_IMAGES, _MAX_LARGE_IMAGES, _LARGE_IMAGE_PIXELS = 4, 1, 25_000_000
-_SMALL_IMAGE_PIXELS = 2_100_000  # these need no slot, and count towards the queue's bytes
-# A call that yields its slot has to decode again, so its turn is long enough to be worth that.
-_MIN_TURN_SECONDS, _TURN_IN_DECODES = 0.5, 4
+# An image stays decoded until its last tile has run. This many may at once, by their most pixels.
+_SLOTS = {MAX_SMALL_PIXELS: math.inf, 25_000_000: 4, math.inf: 1}
+# A call that yields its slot has to decode again, so its time slice is long enough to be worth it.
+_MIN_SLICE_SECONDS, _SLICE_IN_DECODES = 0.5, 4
 _MAIN_STAGES = ("decode", "queue", "infer")
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
-    """An admitted request."""
+class Tiler:
+    """Bounds the images that are being tiled. Callers share the slots in time slices."""
 
-    call: Call
-    image: ImageSource
-    version: ModelVersion
-    selection: ResultFilter
-    place: Permit
-    deadline: float
-    """For its first job. Once that has run, only the caller's own deadline holds."""
+    def __init__(self, decoders: Decoders) -> None:
+        self._decoders = decoders
+        self._slots = {max_pixels: FairSemaphore(count) for max_pixels, count in _SLOTS.items()}
+        self._merge_thread = ThreadPool(1, "merge")
 
+    async def run(self, request: AdmittedRequest) -> ImageResult:
+        call, sizing = request.call, request.version.sizing
+        with call.span("decode"):
+            options = request.filter.decode_options
+            size = await self._decoders.read_size(request.image, options, call.caller)
+        crops = inference_crops(size, request.filter.tile, sizing)
+        if len(crops) == 1:
+            return await request.run_whole(self._decoders)
 
-class ImageResult(NamedTuple):
-    """An image's objects, in the frame of its upright `size`, before the request's selection."""
+        call.image_size = size
+        # Small images have no limit on their slots, so they count towards the queue's bytes.
+        image_bytes = BYTES_PER_PIXEL * size.area if size.area <= MAX_SMALL_PIXELS else 0
+        tile_bytes = _TILES_IN_FLIGHT * max_decoded_bytes(sizing)
+        request.permit.resize(call.image_bytes + image_bytes + tile_bytes)
 
-    size: Size
-    instances: Instances
-    batch_size: int
+        slots = next(slots for max_pixels, slots in self._slots.items() if size.area <= max_pixels)
+        pending, holder = deque(crops), (call.caller, call.model)
+        results: dict[Crop, JobResult] = {}
+        while pending:
+            with call.span("queue"):
+                await slots.acquire(holder)
+            try:
+                should_yield = partial(slots.should_yield, holder)
+                results |= await self._run_time_slice(request, pending, should_yield)
+            finally:
+                slots.release(holder)
 
-
-class ImageRunner:
-    """Decodes an image, splits it, runs each piece as a job, and merges the results."""
-
-    def __init__(self, scheduler: Scheduler, decoders: Decoders) -> None:
-        self._scheduler, self._decoders = scheduler, decoders
-        self._images, self._large_images = (
-            FairSemaphore(_MAX_IMAGES),
-            FairSemaphore(_MAX_LARGE_IMAGES),
-        )
-        self._merging = ThreadPool(1, "merge")
-
-    async def run(self, work: Work) -> ImageResult:
-        if not work.selection.tile:
-            return await self._run_whole(work)
-        with work.call.span("decode"):
-            size = await self._decoders.size_of(
-                work.image, work.selection.decode_options, work.call.caller
-            )
-        if len(inference_crops(size, work.selection.tile, work.version.sizing)) == 1:
-            return await self._run_whole(work)
-        return await self._run_tiled(work, size)
+        with call.span("reply"):
+            by_crop = {crop: results[crop].instances for crop in crops}
+            instances = await self._merge_thread.run(partial(merge, by_crop), call.caller)
+        return ImageResult(size, instances, max(result.batch_size for result in results.values()))
 
     def close(self) -> None:
-        self._merging.close()
+        self._merge_thread.close()
 
-    async def _run_whole(self, work: Work) -> ImageResult:
-        call = work.call
+    async def _run_time_slice(
+        self, request: AdmittedRequest, pending: deque[Crop], should_yield: Callable[[], bool]
+    ) -> dict[Crop, JobResult]:
+        """Decodes the image, and runs crops until none is left or its slot is due to another.
+
+        A few run at a time, so that other callers keep their turns. A failure stops the rest.
+        """
+        call, started = request.call, time.monotonic()
         with call.span("decode"):
-            image = await self._decoders.decode(
-                work.image, work.version.sizing, work.selection.decode_options, call.caller
-            )
-        call.image_size = image.original
-        work.place.resize(call.image_bytes + image.pixels.nbytes)
-        size = image.original
-        running = self._run_job(work, image, work.selection.row_limit, work.deadline)
-        del image  # so that a scheduler which copies the pixels can free these
-        result = await running
-        for stage, seconds in result.stage_seconds.items():
-            call.add_span(stage, seconds)
-        return ImageResult(size, result.instances, result.batch_size)
-
-    async def _run_tiled(self, work: Work, size: Size) -> ImageResult:
-        call = work.call
-        tiles_bytes = _TILES_IN_FLIGHT * max_decoded_bytes(work.version.sizing)
-        is_small = size.area <= _SMALL_IMAGE_PIXELS
-        picture_bytes = BYTES_PER_PIXEL * size.area if is_small else 0
-        work.place.resize(call.image_bytes + tiles_bytes + picture_bytes)
-
+            options = request.filter.decode_options
+            image = await self._decoders.decode_whole(request.image, options, call.caller)
+        decoded = time.monotonic()
+        slice_ends = started + max(_MIN_SLICE_SECONDS, _SLICE_IN_DECODES * (decoded - started))
         results: dict[Crop, JobResult] = {}
-        is_finished = False
-        while not is_finished:
-            async with self._turn(work, size) as should_yield:
-                is_finished = await self._run_turn(work, results, should_yield)
+        is_yielding = False
 
-        assert call.image_size
-        with call.span("reply"):
-            crops = inference_crops(call.image_size, work.selection.tile, work.version.sizing)
-            by_crop = {crop: results[crop].instances for crop in crops}
-            merging = partial(merge, by_crop)
-            instances = await self._merging.run(merging, call.caller)
-        batch_size = max(result.batch_size for result in results.values())
-        return ImageResult(call.image_size, instances, batch_size)
-
-    @asynccontextmanager
-    async def _turn(self, work: Work, size: Size) -> AsyncIterator[Callable[[], bool]]:
-        """Holds a slot for a decoded image. It gives a test of whether others should have it."""
-        if size.area <= _SMALL_IMAGE_PIXELS:
-            yield lambda: False
-            return
-        slots = self._large_images if size.area > _LARGE_IMAGE_PIXELS else self._images
-        holder = work.call.caller, work.call.model
-        with work.call.span("queue"):
-            await slots.acquire(holder)
-        try:
-            yield partial(slots.should_yield, holder)
-        finally:
-            slots.release(holder)
-
-    async def _run_turn(
-        self, work: Work, results: dict[Crop, JobResult], should_yield: Callable[[], bool]
-    ) -> bool:
-        """Decodes the image, and runs tiles until the turn ends. Returns whether all are done."""
-        call, started = work.call, time.monotonic()
-        with call.span("decode"):
-            image = await self._decoders.decode_whole(
-                work.image, work.selection.decode_options, call.caller
-            )
-        turn_ends = started + max(
-            _MIN_TURN_SECONDS, _TURN_IN_DECODES * (time.monotonic() - started)
-        )
-        done_before = len(results)
-
-        def may_go_on(_: Crop) -> bool:
-            is_due = len(results) > done_before and time.monotonic() >= turn_ends
-            return not (is_due and should_yield())
+        async def run_pending() -> None:
+            nonlocal is_yielding
+            while pending and not is_yielding:
+                crop = pending.popleft()
+                results[crop] = await self._run_crop(request, image, crop)
+                is_yielding |= time.monotonic() >= slice_ends and should_yield()
 
         with closing(image):  # or an error's traceback would keep the pixels
-            size = call.image_size = Size(image.height, image.width)
-            crops = inference_crops(size, work.selection.tile, work.version.sizing)
-            waiting = takewhile(may_go_on, [crop for crop in crops if crop not in results])
-            await self._run_crops(work, image, waiting, results)
-        return all(crop in results for crop in crops)
-
-    async def _run_crops(
-        self,
-        work: Work,
-        picture: Image.Image,
-        waiting: Iterator[Crop],
-        results: dict[Crop, JobResult],
-    ) -> None:
-        """Runs a few at a time, so other callers keep their turns. A failure stops the rest."""
-        call, sizing = work.call, work.version.sizing
-        seconds: defaultdict[str, float] = defaultdict(float)
-        deadlines = chain([] if results else [work.deadline], repeat(call.deadline))
-
-        async def run_waiting() -> None:
-            for crop, deadline in zip(waiting, deadlines, strict=False):
-                started = time.monotonic()
-                image = await self._decoders.decode_crop(picture, crop, sizing, call.caller)
-                seconds["decode"] += time.monotonic() - started
-                result = await self._run_job(work, image, work.selection.tile_row_limit, deadline)
-                results[crop] = result
-                # The merge makes a copy of them all.
-                work.place.resize(work.place.bytes + 2 * result.instances.nbytes)
-                for stage, spent in result.stage_seconds.items():
-                    seconds[stage] += spent
-
-        started = time.monotonic()
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(_TILES_IN_FLIGHT):
-                    group.create_task(run_waiting())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(_TILES_IN_FLIGHT):
+                        group.create_task(run_pending())
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
 
         # The tiles' times overlap, so each stage gets its share of the time that passed.
-        total = sum(seconds[stage] for stage in _MAIN_STAGES)
-        scale = (time.monotonic() - started) / total if total else 0
-        for stage, spent in seconds.items():
-            call.add_span(stage, spent * scale)
+        totals = sum_by_stage(result.stage_seconds for result in results.values())
+        main_seconds = sum(totals[stage] for stage in _MAIN_STAGES)
+        scale = (time.monotonic() - decoded) / main_seconds if main_seconds else 0
+        for stage, seconds in totals.items():
+            call.add_span(stage, seconds * scale)
+        return results
 
-    def _run_job(
-        self, work: Work, image: DecodedImage, row_limit: RowLimit, deadline: float
-    ) -> Awaitable[JobResult]:
-        call, version, class_mask = work.call, work.version, work.selection.class_mask
-        if version.extra_outputs or class_mask is not None:
-            image = replace(image, class_mask=class_mask, row_limit=row_limit)
-        call.span_starts.setdefault("queue", time.monotonic())
-        job = Job(call.model, version.number, image, deadline, call.caller)
-        if work.selection.class_min_scores is None:
-            return self._scheduler.run(job)
-        return self._run_by_class(job, work)
-
-    async def _run_by_class(self, job: Job, work: Work) -> JobResult:
-        """Runs the image again for any classes that the model's cap on boxes has crowded out."""
-        result, parts = await self._scheduler.run(job), []
-        found, seconds = result.instances, defaultdict(float, result.stage_seconds)
-        while (again := work.selection.crowded_out(found, job.image.class_mask)) is not None:
-            parts.append(found[~again[found.class_ids]])
-            job = job._replace(
-                image=replace(job.image, class_mask=again), deadline=work.call.deadline
-            )
-            rerun = await self._scheduler.run(job)
-            found = rerun.instances[again[rerun.instances.class_ids]]
-            for stage, spent in rerun.stage_seconds.items():
-                seconds[stage] += spent
-        together = Instances.concatenate([*parts, found])
-        best_first = np.argsort(-together.scores, kind="stable")
-        return JobResult(together[best_first], result.batch_size, dict(seconds))
+    async def _run_crop(
+        self, request: AdmittedRequest, image: Image.Image, crop: Crop
+    ) -> JobResult:
+        call, started = request.call, time.monotonic()
+        tile = await self._decoders.decode_crop(image, crop, request.version.sizing, call.caller)
+        decode_seconds = time.monotonic() - started
+        is_first_job = crop.size == call.image_size  # the whole image goes before its tiles
+        deadline = request.queue_deadline if is_first_job else call.deadline
+        result = await request.run_job(tile, request.filter.tile_row_limit, deadline)
+        # The merge makes a copy of them all.
+        request.permit.resize(request.permit.bytes + 2 * result.instances.nbytes)
+        return result._replace(stage_seconds={"decode": decode_seconds, **result.stage_seconds})

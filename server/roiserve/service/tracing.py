@@ -27,16 +27,16 @@ class Tracer:
     """Exports requests as the standard `OTEL_*` variables say, from a thread of the SDK's."""
 
     def __init__(self) -> None:
-        ours = Resource({"service.name": "roiserve", "service.version": version("roiserve")})
-        given = Resource.create()
-        is_named = not str(given.attributes["service.name"]).startswith("unknown_service")
-        resource = ours.merge(given) if is_named else given.merge(ours)
+        defaults = Resource({"service.name": "roiserve", "service.version": version("roiserve")})
+        configured = Resource.create()
+        is_named = not str(configured.attributes["service.name"]).startswith("unknown_service")
+        resource = defaults.merge(configured) if is_named else configured.merge(defaults)
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
             self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip())))
         self._tracer = self._provider.get_tracer("roiserve")
 
-    def observe(self, call: Call, ending: Result | Failure) -> None:
+    def observe(self, call: Call, outcome: Result | Failure) -> None:
         """Records a span for the request, under its caller's, and one inside it for each stage."""
         now, epoch_offset = time.monotonic(), time.time() - time.monotonic()
 
@@ -51,10 +51,10 @@ class Tracer:
         )
         if not request.is_recording():
             return
-        fields = {"request_id": call.id, **describe_request(call, ending)}
+        fields = {"request_id": call.id, **describe_request(call, outcome)}
         request.set_attributes({f"roiserve.{name}": value for name, value in fields.items()})
-        if isinstance(ending, Failure):
-            request.set_status(trace.StatusCode.ERROR, ending.code.name)
+        if isinstance(outcome, Failure):
+            request.set_status(trace.StatusCode.ERROR, outcome.code.name)
 
         spans: dict[str, trace.Span] = {}
         next_start = call.arrived

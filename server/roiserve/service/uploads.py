@@ -8,7 +8,6 @@ caller has not read are counted and shed in the same way.
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import TracebackType
 
 from roiserve.core.errors import UploadError
 from roiserve.service.admission import LARGE_BYTES
@@ -44,14 +43,9 @@ class Upload(Interruptible):
     def is_stalled(self) -> bool:
         return self.quiet_ticks >= _STALLED_TICKS
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._uploads.release(self)
-        super().__exit__(kind, error, traceback)
+        super().__exit__(*exception)
 
 
 class UploadBudget:

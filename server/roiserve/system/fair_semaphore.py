@@ -1,4 +1,7 @@
-"""A semaphore that is shared fairly among callers who may hold it for a long time."""
+"""Max-min fairness among callers who each hold a slot for a long time.
+
+`RoundRobinQueue` orders short tasks, and does not know what a caller already holds.
+"""
 
 import asyncio
 from collections import Counter
@@ -8,7 +11,7 @@ from collections.abc import Hashable
 class FairSemaphore:
     """A freed slot goes to the waiting caller who holds the fewest. Used from one event loop."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: float) -> None:
         self._count = count
         self._held = Counter[Hashable]()
         self._waiting: dict[asyncio.Future[None], Hashable] = {}  # oldest first

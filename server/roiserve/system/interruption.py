@@ -1,7 +1,6 @@
 """Ends a task's wait from outside, with an error that says why."""
 
 import asyncio
-from types import TracebackType
 from typing import Self
 
 
@@ -24,15 +23,13 @@ class Interruptible:
             self._error = error
             self._task.cancel()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         task, self._task = self._task, None
         if not (task and self._error):
             return
         is_cancelled_too = task.uncancel() > 0
         try:
-            if kind is asyncio.CancelledError and not is_cancelled_too:
+            if exception[0] is asyncio.CancelledError and not is_cancelled_too:
                 raise self._error from None
         finally:
             self._error = None  # or its traceback would hold the block's data in a cycle

@@ -23,7 +23,7 @@ class _Text(logging.Formatter):
         words = [record.message]
         for name, value in _fields(record).items():
             pairs = value.items() if isinstance(value, dict) else [(name, value)]
-            words += [f"{key}={one}" for key, one in pairs]
+            words += [f"{key}={item}" for key, item in pairs]
         return printable(" ".join(words))
 
     def formatException(self, info: Any) -> str:

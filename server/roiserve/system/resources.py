@@ -27,7 +27,9 @@ def cores(root: Path = _ROOT) -> int:
 def cpu_model() -> list[str]:
     """The lines that name this CPU and its instruction sets, on x86 or on Arm."""
     lines = (_ROOT / "proc/cpuinfo").read_text().splitlines()
-    return sorted({one for one in lines if one.startswith(("model", "flags", "Features", "CPU p"))})
+    return sorted(
+        {line for line in lines if line.startswith(("model", "flags", "Features", "CPU p"))}
+    )
 
 
 def memory_bytes(root: Path = _ROOT) -> int:

@@ -1,15 +1,15 @@
-"""A waiting line in which callers take turns."""
+"""Fair queuing: callers take turns, however much each has queued."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 
-class FromCaller(Protocol):
+class HasCaller(Protocol):
     @property
     def caller(self) -> Hashable: ...
 
 
-_Item = TypeVar("_Item", bound=FromCaller)
+_Item = TypeVar("_Item", bound=HasCaller)
 
 
 class RoundRobinQueue(Generic[_Item]):

@@ -17,21 +17,21 @@ def find_connections(skip: Collection[int] = ()) -> dict[Peer, int]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208 - these are numbers
         if descriptor not in skip:
             with suppress(OSError), _borrowed(descriptor) as connection:
-                found[_peer_of(connection)] = descriptor
+                found[_peer(connection)] = descriptor
     return found
 
 
 def bytes_received(descriptor: int, peer: Peer) -> int | None:
     """All that has come on a connection. None if it has closed, or the kernel does not count."""
     with suppress(OSError, struct.error), _borrowed(descriptor) as connection:
-        if _peer_of(connection) == peer:  # or the descriptor has been reused
+        if _peer(connection) == peer:  # or the descriptor has been reused
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
             count: int = _BYTES_RECEIVED.unpack(info)[0]
             return count or None
     return None
 
 
-def _peer_of(connection: socket.socket) -> Peer:
+def _peer(connection: socket.socket) -> Peer:
     if connection.family not in (socket.AF_INET, socket.AF_INET6):
         raise OSError("not an IP socket")
     host, port, *_ = connection.getpeername()

@@ -28,14 +28,8 @@ class _Task:
     caller: Hashable
     work: Callable[[], Any]
     future: asyncio.Future[Any]
-
-
-@dataclass(slots=True)
-class _Run:
-    """A task that is on a thread."""
-
-    caller: Hashable
     ticks: int = 0
+    """How long it has been on a thread, in a `WatchedThreadPool`."""
 
 
 class ThreadPool:
@@ -46,7 +40,7 @@ class ThreadPool:
         self._count, self._name, self._low_priority = count, name, low_priority
         self._waiting, self._lock = RoundRobinQueue[_Task](), threading.Lock()
         self._wake_ups = SimpleQueue[bool]()  # one for each task; False ends a thread
-        self._running: dict[int, _Run] = {}  # by thread
+        self._running: dict[int, _Task] = {}  # by thread
         for _ in range(count):
             self._start_thread()
 
@@ -78,7 +72,7 @@ class ThreadPool:
             os.nice(_NICENESS)  # on Linux, that of this thread alone
         while self._wake_ups.get():
             with suppress(LookupError, RuntimeError):  # its caller has left, or the loop has closed
-                _do(*self._take(thread))
+                _execute(*self._take(thread))
             if not self._finish(thread):
                 return
 
@@ -91,8 +85,7 @@ class ThreadPool:
         with self._lock:
             if not self._waiting:
                 raise LookupError
-            task = self._waiting.serve_next()
-            self._running[thread] = _Run(task.caller)
+            task = self._running[thread] = self._waiting.serve_next()
         return task.work, task.future
 
 
@@ -113,7 +106,7 @@ class WatchedThreadPool(ThreadPool):
     ) -> None:
         """`set_stuck` is given the pool's name and its new state, on the event loop."""
         self._set_stuck, self._spares = set_stuck, spares
-        self._slow: dict[int, _Run] = {}  # by thread, of those that have been replaced
+        self._slow: dict[int, _Task] = {}  # by thread, of those that have been replaced
         self._is_ticking = self._is_stuck = self._is_closed = False
         super().__init__(count, name, low_priority)
 
@@ -123,11 +116,11 @@ class WatchedThreadPool(ThreadPool):
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         return await super().run(work, caller)
 
-    def slow_tasks_of(self, caller: Hashable) -> int:
+    def count_slow_tasks(self, caller: Hashable) -> int:
         if not self._slow:
             return 0
         with self._lock:
-            return sum(run.caller == caller for run in self._slow.values())
+            return sum(task.caller == caller for task in self._slow.values())
 
     def close(self) -> None:
         self._is_closed = True
@@ -142,13 +135,13 @@ class WatchedThreadPool(ThreadPool):
         if self._is_closed:
             return
         with self._lock:
-            for thread, run in list(self._running.items()):
-                run.ticks += 1
-                if run.ticks >= _SLOW_TICKS and len(self._slow) < self._spares:
+            for thread, task in list(self._running.items()):
+                task.ticks += 1
+                if task.ticks >= _SLOW_TICKS and len(self._slow) < self._spares:
                     with suppress(RuntimeError):  # the system allows no more threads
                         self._start_thread()
                         self._slow[thread] = self._running.pop(thread)
-            stuck_threads = sum(run.ticks >= _STUCK_TICKS for run in self._running.values())
+            stuck_threads = sum(task.ticks >= _STUCK_TICKS for task in self._running.values())
             self._is_ticking = bool(self._running or self._waiting)
         if (is_stuck := stuck_threads == self._count) != self._is_stuck:
             self._is_stuck = is_stuck
@@ -159,7 +152,7 @@ class WatchedThreadPool(ThreadPool):
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
 
-def _do(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
+def _execute(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
     in_loop = future.get_loop().call_soon_threadsafe
     try:
         result = work()

@@ -165,7 +165,7 @@ def test_a_decode_that_proves_slow_stops_holding_up_small_images(endless_decodin
         assert not any(call.done() for call in slow)
         gate.set()
         assert [call.result().width for call in slow] == [130] * 3
-        wait_until(lambda: not s.service._decoders._light._slow)
+        wait_until(lambda: not s.service._decoders._small._slow)
 
 
 def test_one_caller_cannot_take_every_spare_thread(endless_decoding):
@@ -184,7 +184,7 @@ def test_liveness_fails_while_the_decoders_are_stuck(endless_decoding, monkeypat
     monkeypatch.setattr(decoders, "_SPARE_THREADS", 1)
     with scene(open_gate=True) as s:
         calls = [s.send(130)]
-        wait_until(lambda: started and s.service._decoders._light._slow)
+        wait_until(lambda: started and s.service._decoders._small._slow)
         monkeypatch.setattr(threads, "_STUCK_TICKS", 5)
         assert s.server.http_status("/livez") == 200
         calls.append(s.send(130))

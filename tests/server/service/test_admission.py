@@ -145,7 +145,7 @@ def test_large_images_take_turns_to_be_decoded():
     budget, inside, totals, lock = PixelBudget(100), [], [], threading.Lock()
 
     def decode(pixels):
-        with budget.room_for(pixels):
+        with budget.reserve(pixels):
             with lock:
                 inside.append(pixels)
                 totals.append(list(inside))
@@ -162,7 +162,7 @@ def test_small_images_are_decoded_together():
     budget, all_inside = PixelBudget(100), threading.Barrier(3, timeout=PATIENCE)
 
     def decode(pixels):
-        with budget.room_for(pixels):
+        with budget.reserve(pixels):
             return all_inside.wait()
 
     with ThreadPoolExecutor(3) as threads:

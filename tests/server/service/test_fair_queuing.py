@@ -154,7 +154,7 @@ def test_callers_take_turns_to_be_decoded(slow_decoding):
         many = batch_of(s, [encode(Image.new("RGB", (130, 99)))] * 10)
         wait_until(lambda: s.service.in_flight == 10 and order)
         small = s.send(131)
-        wait_until(lambda: len(s.service._decoders._light._waiting) == 10)
+        wait_until(lambda: len(s.service._decoders._small._waiting) == 10)
         gate.set()
         assert (small.result().width, len(many.result().results)) == (131, 10)
     assert order.index(131) == 1

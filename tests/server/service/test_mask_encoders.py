@@ -11,7 +11,7 @@ from roiserve.core.errors import RequestError, TooLargeError
 from roiserve.core.images import Size
 from roiserve.core.instances import Instances
 from roiserve.core.masks import MaskRule, encode_masks
-from roiserve.service import masks
+from roiserve.service import mask_encoders
 from roiserve.service.admission import Admission
 
 RULE = MaskRule(0.5, whole_pixels=False)
@@ -27,10 +27,10 @@ def objects(count, width):
 
 async def encode(instances, width, max_bytes=1 << 30):
     with (
-        closing(masks.MaskEncoders()) as encoders,
-        Admission(9, max_bytes).admit("me", 0, 0) as place,
+        closing(mask_encoders.MaskEncoders()) as encoders,
+        Admission(9, max_bytes).admit("me", 0, 0) as permit,
     ):
-        return await encoders.encode(instances, Size(1000, width), RULE, place)
+        return await encoders.encode(instances, Size(1000, width), RULE, permit)
 
 
 def test_steps_change_no_mask():
@@ -56,7 +56,7 @@ def steps_before_leaving(monkeypatch, step_name, call):
         may_end.set()
         await asyncio.wait([task])
 
-    monkeypatch.setattr(masks, step_name, held)
+    monkeypatch.setattr(mask_encoders, step_name, held)
     asyncio.run(leave())
     return steps
 
@@ -67,8 +67,11 @@ def test_it_stops_within_one_wide_mask_of_its_caller_leaving(monkeypatch):
 
 
 async def trace(texts):
-    with closing(masks.MaskEncoders()) as encoders, Admission(9, 99).admit("me", 0, 0) as place:
-        return await encoders.trace(texts, Size(10, 10), place)
+    with (
+        closing(mask_encoders.MaskEncoders()) as encoders,
+        Admission(9, 99).admit("me", 0, 0) as permit,
+    ):
+        return await encoders.trace(texts, Size(10, 10), permit)
 
 
 def test_tracing_stops_with_its_caller(monkeypatch):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import shutil
 
 import numpy as np
@@ -157,15 +158,16 @@ def test_tiles_go_a_few_at_a_time_and_other_callers_keep_their_turns():
 @pytest.mark.parametrize("needs_a_slot", [False, True])
 def test_long_tiled_calls_take_turns_with_a_short_one(monkeypatch, needs_a_slot):
     if needs_a_slot:
-        for name in ("_SMALL_IMAGE_PIXELS", "_MIN_TURN_SECONDS", "_TURN_IN_DECODES"):
-            monkeypatch.setattr(tiling, name, 0)
+        monkeypatch.setattr(tiling, "_SLOTS", {math.inf: 4})
+        monkeypatch.setattr(tiling, "_MIN_SLICE_SECONDS", 0)
+        monkeypatch.setattr(tiling, "_SLICE_IN_DECODES", 0)
     busy, quiet = StandIn(), StandIn("quiet")
     with scene(busy, quiet) as s, Client(s.server.address) as other:
         long_calls = [send_tiled(s) for _ in range(4)]
         wait_until(lambda: s.jobs == 16)
         quiet.batches = busy.batches  # one record, in order
         short = s.callers.submit(other.detect, image(400), "quiet", tile=200)
-        slots = s.service._runner._images
+        slots = s.service._tiler._slots[math.inf]
         wait_until(lambda: slots._waiting if needs_a_slot else s.jobs > 16)
         busy.gate.set()
         quiet.gate.set()

@@ -29,12 +29,12 @@ class MaskEncoders:
     def __init__(self) -> None:
         self._threads = ThreadPool(_THREADS, "masks")
         # One mask of a very wide image is more than a step, and cannot be split.
-        self._for_wide_images = ThreadPool(1, "wide masks", low_priority=True)
+        self._wide_image_thread = ThreadPool(1, "wide masks", low_priority=True)
 
     async def encode(
-        self, instances: Instances, size: Size, rule: MaskRule, place: Permit
+        self, instances: Instances, size: Size, rule: MaskRule, permit: Permit
     ) -> list[str]:
-        """Each mask's `counts`. Their bytes count towards the request's `place`."""
+        """Each mask's `counts`. Their bytes count towards the request's `permit`."""
         if size.width > MAX_IMAGE_WIDTH:
             raise RequestError(
                 f"masks need an image of at most {MAX_IMAGE_WIDTH:,} pixels across, and this has "
@@ -42,13 +42,13 @@ class MaskEncoders:
             )
         widths = [max(x2 - x1, _MIN_COLUMNS_PER_MASK) for x1, _, x2, _ in instances.boxes.tolist()]
         maps, boxes = instances.extras[MASKS], instances.boxes
-        steps = _steps(widths, _COLUMNS_PER_STEP)
+        steps = _split_into_steps(widths, _COLUMNS_PER_STEP)
         work = (partial(encode_masks, maps[rows], boxes[rows], size, rule) for rows in steps)
-        threads = self._for_wide_images if size.width > _COLUMNS_PER_STEP else self._threads
-        return await _run(work, threads, place)
+        threads = self._wide_image_thread if size.width > _COLUMNS_PER_STEP else self._threads
+        return await _run_steps(work, threads, permit)
 
-    async def trace(self, masks: Sequence[str], size: Size, place: Permit) -> list[str]:
-        """Each mask's polygons, as JSON. Their bytes count towards the request's `place`."""
+    async def trace(self, masks: Sequence[str], size: Size, permit: Permit) -> list[str]:
+        """Each mask's polygons, as JSON. Their bytes count towards the request's `permit`."""
         lengths = list(map(len, masks))
         longest = max(lengths, default=0)
         if longest > _MAX_TRACED_CHARACTERS or sum(lengths) > _MAX_TRACED_CHARACTERS_IN_ALL:
@@ -57,27 +57,27 @@ class MaskEncoders:
                 f"{_MAX_TRACED_CHARACTERS_IN_ALL:,} in all, and these have up to {longest:,} and "
                 f"{sum(lengths):,}. Ask for fewer objects, or trace the masks in the client."
             )
-        steps = _steps(lengths, _CHARACTERS_PER_STEP)
+        steps = _split_into_steps(lengths, _CHARACTERS_PER_STEP)
         work = (partial(_trace, masks[rows], size) for rows in steps)
-        return await _run(work, self._threads, place)
+        return await _run_steps(work, self._threads, permit)
 
     def close(self) -> None:
         self._threads.close()
-        self._for_wide_images.close()
+        self._wide_image_thread.close()
 
 
-async def _run(
-    steps: Iterable[Callable[[], list[str]]], threads: ThreadPool, place: Permit
+async def _run_steps(
+    steps: Iterable[Callable[[], list[str]]], threads: ThreadPool, permit: Permit
 ) -> list[str]:
     texts: list[str] = []
     for step in steps:
-        made = await threads.run(step, place.caller)
-        place.resize(place.bytes + _COPIES_IN_A_REPLY * sum(map(len, made)))
-        texts += made
+        step_texts = await threads.run(step, permit.caller)
+        permit.resize(permit.bytes + _COPIES_IN_A_REPLY * sum(map(len, step_texts)))
+        texts += step_texts
     return texts
 
 
-def _steps(costs: Sequence[float], cost_per_step: float) -> Iterator[slice]:
+def _split_into_steps(costs: Sequence[float], cost_per_step: float) -> Iterator[slice]:
     start, cost_so_far = 0, 0.0
     for end, cost in enumerate(costs, 1):
         cost_so_far += cost
