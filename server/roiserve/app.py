@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import signal
+from asyncio import FIRST_COMPLETED
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
+from ipaddress import ip_address
 from typing import NamedTuple, Self
 
 from prometheus_client import CollectorRegistry
 
-from roiserve.api.http.metrics_server import metrics_port
-from roiserve.api.origins import origin_policy
+from roiserve.api.http.metrics_server import serve_metrics
+from roiserve.api.origins import OriginPolicy, parse_origin
 from roiserve.api.ports import PortSettings, host_and_port, resolve_host
 from roiserve.api.security import Tokens, load_tls
-from roiserve.api.server import transports
+from roiserve.api.server import serve_api
 from roiserve.api.watchdog import watch_port
 from roiserve.core.errors import RoiserveError
 from roiserve.engines.hardware import cap_memory, choose_devices
@@ -34,7 +36,6 @@ _log = logging.getLogger(__name__)
 _QUEUE_BYTES = 1 << 30
 _DEFAULT_MODEL = "rfcn-voc"
 _MIN_CORES_FOR_FRONT_ENDS, _MAX_DEFAULT_FRONT_ENDS = 4, 8
-_LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 
 
 class Addresses(NamedTuple):
@@ -49,11 +50,12 @@ def load_port_settings(settings: Settings) -> PortSettings:
     """The ports' settings, with their files read and checked."""
     tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     tokens = Tokens(settings.token_file) if settings.token_file else None
-    if tokens and not tls and settings.host not in _LOOPBACK:
+    is_loopback = ip_address(resolve_host(settings.host)).is_loopback
+    if tokens and not tls and not is_loopback:
         _log.warning("warning: without --tls-cert, tokens cross the network in the clear")
     if settings.http_port and settings.http_port in (settings.port, settings.metrics_port):
         raise RoiserveError("--http-port must differ from --port and --metrics-port")
-    address = resolve_host(settings.host)
+    allowed = tuple(map(parse_origin, settings.allow_origin or ()))
     return PortSettings(
         host=settings.host,
         port=settings.port,
@@ -61,7 +63,9 @@ def load_port_settings(settings: Settings) -> PortSettings:
         http_port=settings.http_port,
         tls=tls,
         tokens=tokens,
-        origins=origin_policy(settings.allow_origin or (), settings.host, address, bool(tokens)),
+        origins=OriginPolicy(
+            allowed, settings.host.lower(), checks_host=is_loopback and not tokens
+        ),
         connection_seconds=settings.max_connection_age,
     )
 
@@ -125,10 +129,9 @@ class App:
         front_ends = settings.front_ends
         if front_ends is None:
             front_ends = default_front_ends(devices[0].type, cores()) if front_end_command else 0
-        names = list(map(str, devices))
         return cls(
             sources,
-            names,
+            list(map(str, devices)),
             limits,
             settings.stuck_after,
             find_sources,
@@ -154,7 +157,7 @@ class App:
         registry = (front_ends or self.service).registry
         with (
             closing(self),
-            metrics_port(registry, health, settings) as port,
+            serve_metrics(registry, health, settings) as port,
         ):
             metrics_url = f"http://{host_and_port(settings.host, port)}/metrics"
             watchdogs: list[asyncio.Task[None]] = []
@@ -165,14 +168,12 @@ class App:
                 health.set_listening(True)
                 opened = await open_ports()
                 watchdogs.extend(
-                    asyncio.create_task(watch_port(x, health)) for x in opened.values()
+                    asyncio.create_task(watch_port(address, health)) for address in opened.values()
                 )
                 return Addresses(opened["grpc"], metrics_url, opened.get("http"))
 
             ports = (
-                front_ends.transports(settings)
-                if front_ends
-                else transports(self.service, settings)
+                front_ends.serve_api(settings) if front_ends else serve_api(self.service, settings)
             )
             async with ports as open_ports:
                 try:
@@ -182,26 +183,26 @@ class App:
                         watchdog.cancel()
 
     async def serve(
-        self, settings: Settings, listening: PortSettings, announce: Callable[[Addresses], None]
+        self, settings: Settings, port_settings: PortSettings, announce: Callable[[Addresses], None]
     ) -> None:
         """Serves until SIGTERM or SIGINT. Raises if a model cannot be loaded, or a device fails."""
-        stop, hang_up = _catch_signals()
+        stop, sighup = _catch_signals()
         health, model_manager = self.scheduler.health, self.scheduler.model_manager
 
-        async def keep_loaded() -> None:
+        async def load_and_serve() -> None:
             await model_manager.load()
             announce(await open_ports())
             watching = [model_manager.watch()] if settings.watch else []
-            await asyncio.gather(self._reload_on(hang_up, listening.tokens), *watching)
+            await asyncio.gather(self._reload_on_sighup(sighup, port_settings.tokens), *watching)
 
-        async with self.listening(listening) as open_ports:
-            loaded = asyncio.create_task(keep_loaded())
-            endings = [loaded, *(asyncio.create_task(x.wait()) for x in (stop, health.failed))]
-            ended, others = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        async with self.listening(port_settings) as open_ports:
+            serving = asyncio.create_task(load_and_serve())
+            endings = [asyncio.create_task(event.wait()) for event in (stop, health.failed)]
+            ended, others = await asyncio.wait([serving, *endings], return_when=FIRST_COMPLETED)
             for task in others:
                 task.cancel()
-            if loaded in ended:
-                loaded.result()  # it ends only by raising
+            if serving in ended:
+                serving.result()  # it ends only by raising
             if health.is_ready():
                 in_flight = (self.front_ends or self.service).in_flight
                 _log.info("Stopping, with %d requests to finish", in_flight)
@@ -210,14 +211,15 @@ class App:
         if health.failure:
             raise health.failure
 
-    async def _reload_on(self, hang_up: asyncio.Event, tokens: Tokens | None) -> None:
-        while await hang_up.wait():
-            hang_up.clear()
+    async def _reload_on_sighup(self, sighup: asyncio.Event, tokens: Tokens | None) -> None:
+        """Hot reload of the tokens and the models, at each SIGHUP."""
+        while await sighup.wait():
+            sighup.clear()
             try:
                 if tokens:
                     tokens.reload()
                 if tokens and self.front_ends:
-                    self.front_ends.use_tokens(tokens)
+                    self.front_ends.send_tokens(tokens)
             except Error as error:
                 _log.error("The tokens stay as they were: %s", error)
             await self.scheduler.model_manager.reload()
@@ -225,7 +227,7 @@ class App:
 
 def _catch_signals() -> tuple[asyncio.Event, asyncio.Event]:
     """The events that are set by SIGTERM or SIGINT, and by SIGHUP."""
-    stop, hang_up, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+    stop, sighup, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
 
     def interrupt() -> None:
         stop.set()
@@ -234,5 +236,5 @@ def _catch_signals() -> tuple[asyncio.Event, asyncio.Event]:
 
     loop.add_signal_handler(signal.SIGINT, interrupt)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, hang_up.set)
-    return stop, hang_up
+    loop.add_signal_handler(signal.SIGHUP, sighup.set)
+    return stop, sighup

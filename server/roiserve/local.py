@@ -33,7 +33,7 @@ class _Backend:
         self._app, self._process = app, os.getpid()
         self._loop = asyncio.new_event_loop()
         self._is_closed = False
-        self._submitting = threading.RLock()  # so that no call is queued behind the closing
+        self._submit_lock = threading.RLock()  # so that no call is queued behind the closing
         threading.Thread(target=self._run_loop, name="roiserve", daemon=True).start()
         loading = asyncio.run_coroutine_threadsafe(app.scheduler.model_manager.load(), self._loop)
         try:
@@ -49,11 +49,11 @@ class _Backend:
     ) -> messages.DetectResult:
         if os.getpid() != self._process:  # its threads stayed behind, so it would wait for ever
             return write_result(_FORKED)
-        with self._submitting:
+        with self._submit_lock:
             if self._is_closed:
                 return write_result(_CLOSED)
-            detecting = self._detect(request, timeout, headers)
-            future = asyncio.run_coroutine_threadsafe(detecting, self._loop)
+            detection = self._detect(request, timeout, headers)
+            future = asyncio.run_coroutine_threadsafe(detection, self._loop)
         try:
             return future.result()
         finally:
@@ -64,7 +64,7 @@ class _Backend:
 
     def close(self) -> None:
         """Frees the model, once the calls that are under way have ended."""
-        with self._submitting:
+        with self._submit_lock:
             if not self._is_closed:
                 self._is_closed = True
                 asyncio.run_coroutine_threadsafe(self._stop(), self._loop)

@@ -27,42 +27,42 @@ def max_connections() -> int:
 
 
 class IdleConnections:
-    """The connections of one port on which the next move is the caller's. Any thread may use it.
+    """The idle timeouts of one port's connections that wait for their callers. Thread-safe.
 
-    A connection is cut by shutting its socket down. Its owner sees that the caller has gone, in
-    whatever state it is, and closes it.
+    It only shuts a socket down. The socket's owner then sees that the caller has gone, in whatever
+    state it is, and closes it.
     """
 
     def __init__(self) -> None:
-        self._last_ticks: dict[socket.socket, int] = {}  # the longest wait comes first
+        self._deadlines: dict[socket.socket, int] = {}  # the longest wait comes first
         self._ticks = 0
         self._lock = threading.Lock()
 
     def add(self, connection: socket.socket, ticks: int) -> None:
-        """Starts a connection's wait afresh. It is cut unless that ends within `ticks`."""
+        """Starts a connection's wait afresh. It is closed unless that ends within `ticks`."""
         with self._lock:
-            self._last_ticks.pop(connection, None)
-            self._last_ticks[connection] = self._ticks + ticks
+            self._deadlines.pop(connection, None)
+            self._deadlines[connection] = self._ticks + ticks
 
     def discard(self, connection: socket.socket) -> None:
         with self._lock:
-            self._last_ticks.pop(connection, None)
+            self._deadlines.pop(connection, None)
 
     def tick(self) -> None:
         with self._lock:
             self._ticks += 1
-            for overdue in [one for one, last in self._last_ticks.items() if last < self._ticks]:
-                self._cut(overdue)
+            for overdue in [idle for idle, tick in self._deadlines.items() if tick < self._ticks]:
+                self._shut_down(overdue)
 
-    def make_room(self) -> bool:
-        """Cuts the connection that has waited longest. Returns False if none is waiting."""
+    def evict_oldest(self) -> bool:
+        """Closes the connection that has waited longest. Returns False if none is waiting."""
         with self._lock:
-            if not self._last_ticks:
+            if not self._deadlines:
                 return False
-            self._cut(next(iter(self._last_ticks)))
+            self._shut_down(next(iter(self._deadlines)))
             return True
 
-    def _cut(self, connection: socket.socket) -> None:
-        del self._last_ticks[connection]
+    def _shut_down(self, connection: socket.socket) -> None:
+        del self._deadlines[connection]
         with suppress(OSError):  # it has closed already
             connection.shutdown(socket.SHUT_RDWR)

@@ -4,18 +4,19 @@ The dictionaries here have the protocol's own field names, so they suit messages
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roiserve.api import options
+from roiserve.api.options import OPTION_NAMES, parse_options
 from roiserve.core.errors import RequestError, UnknownModelError, quoted
 from roiserve.core.instances import MASKS
 from roiserve.core.requests import Options
 from roiserve.core.results import Result
+from roiserve.scheduler.interface import ModelVersion
 from roiserve.service.service import Service
 
 VERSION = "1"  # clients expect a number; the digest is what tells weights apart
@@ -23,9 +24,9 @@ MAX_ID_LENGTH = 1024  # it is held until the reply, and admission does not count
 _PLATFORM = "roiserve"
 _MAX_LABELS = 30_000
 _CONFIG_TYPES = {"BYTES": "TYPE_STRING", "FP32": "TYPE_FP32"}
-_LISTS = ("labels", "min_score")
+_LIST_OPTIONS = ("labels", "min_score")
 
-_OUR_PARAMETERS = (*options.NAMES, "timeout")
+_OUR_PARAMETERS = (*OPTION_NAMES, "timeout")
 # What stock clients add, to a request or to a tensor. None of these changes what is found.
 _STOCK_PARAMETERS = frozenset(
     {
@@ -65,19 +66,29 @@ class OutputTensor(NamedTuple):
             return {"name": self.name, "datatype": "BYTES", "shape": [len(self.values)]}
         return {"name": self.name, "datatype": "FP32", "shape": self.values.shape}
 
-    def raw(self) -> bytes:
+    def to_bytes(self) -> bytes:
         """Little-endian floats, or strings that each follow their length."""
         if isinstance(self.values, list):
             elements = map(str.encode, self.values)
-            return b"".join(len(one).to_bytes(4, "little") + one for one in elements)
+            return b"".join(len(element).to_bytes(4, "little") + element for element in elements)
         return self.values.astype("<f4", copy=False).tobytes()
 
-    def flat(self) -> list[Any]:
+    def to_list(self) -> list[Any]:
         return self.values if isinstance(self.values, list) else self.values.ravel().tolist()
 
 
 def server_metadata() -> dict[str, Any]:
     return {"name": _PLATFORM, "version": metadata.version("roiserve")}
+
+
+def require_version(version: str) -> None:
+    if version not in ("", VERSION):
+        raise UnknownModelError(f"every model has the one version {VERSION}, not {quoted(version)}")
+
+
+def find_model(service: Service, model: str, version: str) -> ModelVersion:
+    require_version(version)
+    return service.version(model)
 
 
 def is_model_ready(service: Service, model: str, version: str) -> bool:
@@ -86,20 +97,18 @@ def is_model_ready(service: Service, model: str, version: str) -> bool:
     return is_known and service.health.is_ready()
 
 
-def model_metadata(service: Service, model: str, version: str) -> dict[str, Any]:
-    require_version(version)
-    served = service.version(model)
+def model_metadata(model: ModelVersion) -> dict[str, Any]:
     return {
-        "name": served.name,
+        "name": model.name,
         "versions": [VERSION],
         "platform": _PLATFORM,
         "inputs": [_IMAGE._asdict()],
-        "outputs": [tensor._asdict() for tensor in _outputs(service, model)],
-        "properties": {"model_digest": served.digest, "model_version": served.model_version},
+        "outputs": [tensor._asdict() for tensor in _output_specs(model)],
+        "properties": {"model_digest": model.digest, "model_version": model.model_version},
     }
 
 
-def model_config(service: Service, model: str, version: str) -> dict[str, Any]:
+def model_config(model: ModelVersion) -> dict[str, Any]:
     """Triton's extension. `max_batch_size` is 0, since the server batches on its own."""
 
     def describe(tensor: _TensorSpec) -> dict[str, Any]:
@@ -109,13 +118,12 @@ def model_config(service: Service, model: str, version: str) -> dict[str, Any]:
             "dims": tensor.shape,
         }
 
-    require_version(version)
     return {
-        "name": service.version(model).name,
+        "name": model.name,
         "platform": _PLATFORM,
         "max_batch_size": 0,
         "input": [describe(_IMAGE)],
-        "output": [describe(tensor) for tensor in _outputs(service, model)],
+        "output": [describe(tensor) for tensor in _output_specs(model)],
     }
 
 
@@ -124,10 +132,9 @@ def model_index(service: Service, ready_only: bool) -> list[dict[str, str]]:
     ready = {"state": "READY"}
     stopping = {"state": "UNAVAILABLE", "reason": "the server is stopping"}
     broken = {"state": "UNAVAILABLE", "reason": "it cannot be loaded; the log has the cause"}
-    states = dict.fromkeys(
-        service.scheduler.model_names, ready if service.health.is_ready() else stopping
-    )
-    states |= dict.fromkeys(service.scheduler.broken_model_names, broken)
+    scheduler = service.scheduler
+    states = dict.fromkeys(scheduler.model_names, ready if service.health.is_ready() else stopping)
+    states |= dict.fromkeys(scheduler.broken_model_names, broken)
     return [
         {"name": name, "version": VERSION, **state}
         for name, state in states.items()
@@ -135,26 +142,23 @@ def model_index(service: Service, ready_only: bool) -> list[dict[str, str]]:
     ]
 
 
-def _outputs(service: Service, model: str) -> list[_TensorSpec]:
-    extras = service.version(model).extra_outputs
-    extra_outputs = (
+def _output_specs(model: ModelVersion) -> list[_TensorSpec]:
+    extras = (
         _MASKS if name == MASKS else _TensorSpec(name, "FP32", (-1, *shape))
-        for name, shape in extras
+        for name, shape in model.extra_outputs
     )
-    return [*_BOX_OUTPUTS, *extra_outputs]
+    return [*_BOX_OUTPUTS, *extras]
 
 
-def require_version(version: str) -> None:
-    if version not in ("", VERSION):
-        raise UnknownModelError(f"every model has the one version {VERSION}, not {quoted(version)}")
-
-
-def require_short_id(request_id: str) -> None:
-    if len(request_id) > MAX_ID_LENGTH:
+def validate_request(request: Any) -> None:
+    """Checks an inference request, whose gRPC and REST forms have the same attributes."""
+    if len(request.id or "") > MAX_ID_LENGTH:
         raise RequestError(f"id has more than {MAX_ID_LENGTH} characters")
+    _require_known_parameters(request)
+    _require_image_input(request.inputs)
 
 
-def require_known_parameters(request: Any) -> None:
+def _require_known_parameters(request: Any) -> None:
     """Refuses a parameter that would be ignored, whether on a request or on one of its tensors."""
     if unknown := _custom_parameters(request).difference(_OUR_PARAMETERS):
         known = ", ".join(_OUR_PARAMETERS)
@@ -172,8 +176,7 @@ def _custom_parameters(message: Any) -> set[str]:
     return {name for name in names if not name.startswith(_TRITON_PREFIX)}
 
 
-def require_image_input(inputs: Sequence[Any]) -> None:
-    """Checks a request's input tensors, each of which has a name, a datatype and a shape."""
+def _require_image_input(inputs: Sequence[Any]) -> None:
     if len(inputs) != 1 or inputs[0].name != _IMAGE.name:
         raise RequestError("there must be one input, named image")
     datatype, shape = inputs[0].datatype, inputs[0].shape
@@ -191,11 +194,11 @@ def read_raw_element(raw: bytes | memoryview) -> bytes:
     return bytes(raw[4:])
 
 
-def read_output_names(service: Service, model: str, asked: Iterable[str]) -> tuple[str, ...]:
+def read_output_names(service: Service, model: str, request: Any) -> tuple[str, ...]:
     """The outputs that a request names, each once. None at all means every output."""
-    names = tuple(dict.fromkeys(asked))
+    names = tuple(dict.fromkeys(output.name for output in request.outputs or ()))
     if names:
-        known = [tensor.name for tensor in _outputs(service, model)]
+        known = [tensor.name for tensor in _output_specs(service.version(model))]
         if unknown := [name for name in names if name not in known]:
             raise RequestError(f"the outputs are {', '.join(known)}, not {quoted(unknown[0])}")
     return names
@@ -207,14 +210,14 @@ def read_options(parameter: Callable[[str], object | None], outputs: Collection[
     `outputs` are those that the request names. If none is a mask or a keypoint, it gets boxes only.
     """
     # All are read as text, since the protocol has no lists, and its older clients have no floats.
-    texts = {name: str(value) for name in options.NAMES if (value := parameter(name)) is not None}
-    lists = {name: _split(texts[name]) for name in _LISTS if name in texts}
-    asked = options.read_options({**texts, **lists})
+    texts = {name: str(value) for name in OPTION_NAMES if (value := parameter(name)) is not None}
+    lists = {name: _split(texts[name]) for name in _LIST_OPTIONS if name in texts}
+    options = parse_options({**texts, **lists})
     extras = set(outputs) - _BOX_NAMES
-    if asked.boxes_only and extras:
+    if options.boxes_only and extras:
         raise RequestError(f"boxes_only leaves out {min(extras)}, which is among the outputs")
-    return asked._replace(
-        boxes_only=asked.boxes_only or bool(outputs and not extras),
+    return options._replace(
+        boxes_only=options.boxes_only or bool(outputs and not extras),
         queue_timeout=_queue_timeout(parameter("timeout")),
     )
 

@@ -12,18 +12,18 @@ from roiserve.spec import describe_validation_error
 from roiserve_common.proto import messages
 from roiserve_common.thresholds import parse_min_scores, split_min_scores
 
-_UNNAMED = ("class_min_scores", "queue_timeout", "polygons")
-NAMES = tuple(one for one in Options._fields if one not in _UNNAMED)
+_INTERNAL_OPTIONS = ("class_min_scores", "queue_timeout", "polygons")
+OPTION_NAMES = tuple(name for name in Options._fields if name not in _INTERNAL_OPTIONS)
 """The options that a caller may name, where the protocol has no message for them."""
-_OPTIONS = TypeAdapter(Options, config=ConfigDict(allow_inf_nan=False))
+_OPTIONS_ADAPTER = TypeAdapter(Options, config=ConfigDict(allow_inf_nan=False))
 _DEFAULTS = Options()
 _NUMBER_LISTS = ("bands", "range")
-_TOO_MANY_NUMBERS = 4  # enough for the model's check to refuse
+_MAX_NUMBERS = 4  # one more than is ever valid, so that the model's check refuses the list
 # A message's own containers would keep all of it alive, with its image.
 _PLAIN_TYPES: Mapping[str, Callable[[Any], Any]] = {
     "labels": frozenset,
     "class_min_scores": dict,
-    **dict.fromkeys(_NUMBER_LISTS, lambda numbers: tuple(numbers[:_TOO_MANY_NUMBERS])),
+    **dict.fromkeys(_NUMBER_LISTS, lambda numbers: tuple(numbers[:_MAX_NUMBERS])),
 }
 _MESSAGE_FIELDS = [
     (field.name, field.has_presence)
@@ -42,17 +42,17 @@ def read_message_options(message: Message) -> Options:
     return Options(**fields)
 
 
-def read_options(given: Mapping[str, Any]) -> Options:
+def parse_options(values: Mapping[str, Any]) -> Options:
     """Converts values that may be text. The model checks their ranges later.
 
     `min_score` is a number, a mapping from labels to numbers, or a list of texts such as "cat:0.3".
     """
-    fields = {name: value for name, value in given.items() if value is not None}
+    fields = {name: value for name, value in values.items() if value is not None}
     if not fields:
         return _DEFAULTS
     for name in _NUMBER_LISTS:
         if isinstance(text := fields.get(name), str):
-            fields[name] = text.split(",", _TOO_MANY_NUMBERS)
+            fields[name] = text.split(",", _MAX_NUMBERS)
     thresholds = fields.get("min_score")
     if isinstance(thresholds, list):
         try:
@@ -63,6 +63,6 @@ def read_options(given: Mapping[str, Any]) -> Options:
         default, by_class = split_min_scores(thresholds)
         fields |= {"min_score": default, "class_min_scores": by_class}
     try:
-        return _OPTIONS.validate_python({"class_min_scores": {}, **fields})
+        return _OPTIONS_ADAPTER.validate_python({"class_min_scores": {}, **fields})
     except ValidationError as error:
         raise RequestError(describe_validation_error(error)) from None

@@ -5,7 +5,6 @@ point its own host name at this machine, which is DNS rebinding. Only `Host` sho
 """
 
 import ipaddress
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -25,15 +24,15 @@ class OriginPolicy(NamedTuple):
     checks_host: bool = True
     """For a server whose only guard is that it is on loopback."""
 
-    def refusal(self, host: str, origin: str, fetch_site: str) -> Failure | None:
-        """Judges a request's `Host`, `Origin` and `Sec-Fetch-Site`. A missing one is empty."""
+    def check(self, host: str, origin: str, fetch_site: str) -> Failure | None:
+        """Why to refuse a request with these headers, if at all. A missing one is empty."""
         if self.checks_host and not _is_known_host(self, host[:300]):
             cause = f"this server does not answer to the name {quoted(host)}"
-            return _refusal(f"{cause}. Call it as localhost, or name that site in --allow-origin")
+            return _forbidden(f"{cause}. Call it as localhost, or name that site in --allow-origin")
         # The browser's own word holds even behind a proxy that changes `Host`.
         is_own_page = fetch_site == "same-origin" or origin.partition("://")[2] == host != ""
         if origin and not is_own_page and origin not in self.allowed:
-            return _refusal(
+            return _forbidden(
                 f"pages of {quoted(origin)} may not call this server; see --allow-origin"
             )
         return None
@@ -57,20 +56,16 @@ def parse_origin(url: str) -> str:
     )
 
 
-def origin_policy(urls: Sequence[str], host: str, address: str, has_tokens: bool) -> OriginPolicy:
-    """The rule for a server that was told to listen on `host`, which resolves to `address`."""
-    is_loopback = ipaddress.ip_address(address).is_loopback
-    return OriginPolicy(
-        tuple(map(parse_origin, urls)), host.lower(), is_loopback and not has_tokens
-    )
-
-
 @lru_cache(maxsize=64)
 def _is_known_host(origins: OriginPolicy, host: str) -> bool:
     """Whether a `Host` is one that no stranger's DNS can point here."""
     try:
         name = (urlsplit(f"//{host}").hostname or "localhost").removesuffix(".")
-        names = {"localhost", origins.own_name, *(urlsplit(x).hostname for x in origins.allowed)}
+        names = {
+            "localhost",
+            origins.own_name,
+            *(urlsplit(url).hostname for url in origins.allowed),
+        }
         if name not in names and not name.endswith(".localhost"):
             ipaddress.ip_address(name)
     except ValueError:
@@ -78,5 +73,5 @@ def _is_known_host(origins: OriginPolicy, host: str) -> bool:
     return True
 
 
-def _refusal(cause: str) -> Failure:
+def _forbidden(cause: str) -> Failure:
     return Failure(Code.PERMISSION_DENIED, cause, "foreign_origin")

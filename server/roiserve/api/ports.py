@@ -1,14 +1,13 @@
-"""Where and how the server listens, and what every protocol's port can do."""
+"""The ports' settings, and their listening sockets."""
 
 import socket
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from roiserve.api.origins import OriginPolicy
 from roiserve.api.security import Tls, Tokens
 from roiserve.core.errors import RoiserveError
 
-_EVERY_ADDRESS = ("0.0.0.0", "::")
+_WILDCARDS = ("0.0.0.0", "::")
 _BACKLOG = 2048
 
 
@@ -30,26 +29,13 @@ class PortSettings:
     """Whether several front ends listen on the same ports, which their scheduler has reserved."""
 
 
-class Port(Protocol):
-    """One protocol's listening port."""
-
-    async def open(self) -> str:
-        """Starts to take calls, and returns the address for callers."""
-
-    async def close(self) -> None:
-        """Stops taking calls, and returns once the open ones have ended."""
-
-    async def abort(self) -> None:
-        """Cuts the calls that `close` is still waiting for."""
-
-
 def resolve_host(host: str) -> str:
     """One address for a name. Given several, gRPC is content to bind those that are not in use."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), None)
+        entries = socket.getaddrinfo(host.strip("[]"), None)
     except (OSError, UnicodeError) as error:
         raise RoiserveError(f"cannot listen on {host}: {error}. Check --host.") from None
-    _, _, _, _, (address, *_) = min(found, key=lambda entry: entry[0])  # IPv4 sorts first
+    _, _, _, _, (address, *_) = min(entries, key=lambda entry: entry[0])  # IPv4 sorts first
     return str(address)
 
 
@@ -59,7 +45,7 @@ def host_and_port(host: str, port: int) -> str:
 
 def listen(host: str, port: int, flag: str, is_shared: bool = False) -> socket.socket:
     """A listening socket. `flag` is the one that chose the port, for the error."""
-    family, address = _where(host)
+    family, address = _bind_address(host)
     try:
         return socket.create_server(
             (address, port),
@@ -69,7 +55,7 @@ def listen(host: str, port: int, flag: str, is_shared: bool = False) -> socket.s
             dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
         )
     except OSError:
-        raise cannot_listen(host, port, flag) from None
+        raise listen_error(host, port, flag) from None
 
 
 def reserve(host: str, port: int, flag: str) -> socket.socket:
@@ -78,29 +64,33 @@ def reserve(host: str, port: int, flag: str) -> socket.socket:
     Any process of this user could join a shared port. Another server does not, since it first tries
     the port without sharing, as this does.
     """
-    with listen(host, port, flag) as trial:
-        port = trial.getsockname()[1]
-    family, address = _where(host)
-    held = socket.socket(family)
-    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
-    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # old connections may linger
+    with listen(host, port, flag) as unshared:
+        port = unshared.getsockname()[1]
+    family, address = _bind_address(host)
+    reservation = socket.socket(family)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    reservation.setsockopt(
+        socket.SOL_SOCKET, socket.SO_REUSEADDR, True
+    )  # old connections may linger
     try:
-        held.bind((address, port))
+        reservation.bind((address, port))
     except OSError:
-        held.close()
-        raise cannot_listen(host, port, flag) from None
-    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)  # or others could bind it too
-    return held
+        reservation.close()
+        raise listen_error(host, port, flag) from None
+    reservation.setsockopt(
+        socket.SOL_SOCKET, socket.SO_REUSEADDR, False
+    )  # or others could bind it too
+    return reservation
 
 
-def _where(host: str) -> tuple[socket.AddressFamily, str]:
+def _bind_address(host: str) -> tuple[socket.AddressFamily, str]:
     """As in gRPC, either family's name for every address means those of both."""
-    if host in _EVERY_ADDRESS and socket.has_dualstack_ipv6():
+    if host in _WILDCARDS and socket.has_dualstack_ipv6():
         return socket.AF_INET6, "::"
     return socket.AF_INET6 if ":" in host else socket.AF_INET, host
 
 
-def cannot_listen(host: str, port: int, flag: str) -> RoiserveError:
+def listen_error(host: str, port: int, flag: str) -> RoiserveError:
     address = host_and_port(host, port)
     return RoiserveError(
         f"cannot listen on {address}. If a server has it already, stop that or pass another {flag}."

@@ -46,17 +46,13 @@ class Tokens:
 
     def reload(self) -> None:
         """Reads the file again. If it cannot be used, this raises and the old tokens stay."""
-        self._digests = [_digest(token) for token in read_tokens(self._path)]
-
-    def take_over(self, other: "Tokens") -> None:
-        """Accepts what `other` does from now on."""
-        self._digests = other._digests
+        self.digests = [_digest(token) for token in read_tokens(self._path)]
 
     def accepts(self, authorization: str) -> bool:
         """Whether a header holds one of the tokens. The time taken tells nothing of them."""
         scheme, _, token = authorization.partition(" ")
-        given = _digest(token.strip())
-        matches = [hmac.compare_digest(given, known) for known in self._digests]
+        digest = _digest(token.strip())
+        matches = [hmac.compare_digest(digest, known) for known in self.digests]
         return any(matches) and scheme.lower() == "bearer"
 
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from roiserve.api.grpc.server import GrpcPort
 from roiserve.api.http.server import HttpPort
-from roiserve.api.ports import Port, PortSettings
+from roiserve.api.ports import PortSettings, listen
 from roiserve.service.service import Service
 
 OpenPorts = Callable[[], Awaitable[dict[str, str]]]
@@ -14,21 +14,29 @@ OpenPorts = Callable[[], Awaitable[dict[str, str]]]
 
 
 @asynccontextmanager
-async def transports(service: Service, settings: PortSettings) -> AsyncIterator[OpenPorts]:
-    """Checks the ports, and yields what opens them. Leaving drains them."""
-    ports: dict[str, Port] = {}
+async def serve_api(service: Service, settings: PortSettings) -> AsyncIterator[OpenPorts]:
+    """Yields what opens the ports. Leaving drains them.
+
+    It raises at once if a port is in use, so that nobody waits for the models to find that out.
+    """
+    if not settings.is_shared:
+        for number, flag in ((settings.http_port, "--http-port"), (settings.port, "--port")):
+            if number:
+                listen(settings.host, number, flag).close()
+    ports: dict[str, GrpcPort | HttpPort] = {}
+    if settings.http_port is not None:  # first, since it listens without a pause
+        ports["http"] = HttpPort(service, settings, settings.http_port)
+    ports["grpc"] = GrpcPort(service, settings)
 
     async def open_ports() -> dict[str, str]:
-        return {name: await one.open() for name, one in ports.items()}
+        return {name: await port.open() for name, port in ports.items()}
 
     try:
-        if settings.http_port is not None:  # first, since it listens without a pause
-            ports["http"] = HttpPort(service, settings, settings.http_port)
-        ports["grpc"] = GrpcPort(service, settings)
         yield open_ports
     finally:
-        all_closed = asyncio.gather(*(one.close() for one in ports.values()))
+        # A port stops taking calls, and closes once its open ones have ended, or are aborted.
+        all_closed = asyncio.gather(*(port.close() for port in ports.values()))
         await service.drain(all_closed)
-        for one in ports.values():
-            await one.abort()
+        for port in ports.values():
+            await port.abort()
         await all_closed

@@ -7,43 +7,36 @@ from contextlib import closing
 from urllib.parse import urlsplit
 
 from roiserve.core.health import Health
+from roiserve.scheduler.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
-_TICK_SECONDS = 5.0
-_STUCK_TICKS = 12  # longer than it takes to replace a front end that hangs
+_INTERVAL_SECONDS = 5.0
+_STUCK_SECONDS = 60.0  # longer than it takes to replace a front end that hangs
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def watch_port(address: str, health: Health) -> None:
     """Marks a port as stuck for as long as it leaves a new connection waiting, after a minute.
 
-    `address` is one that `Port.open` gave. A port that has never answered is not judged, since a
+    `address` is one that `OpenPorts` gave. A port that has never answered is not judged, since a
     firewall may hide it.
     """
     url = urlsplit(address if "//" in address else f"//{address}")
     host = _LOOPBACK_FOR.get(url.hostname or "", url.hostname)
-    await _knock(host, url.port)
+    watchdog = Watchdog(_STUCK_SECONDS)
+    await _probe(host, url.port)
     while True:
-        await asyncio.sleep(_TICK_SECONDS)
-        async with asyncio.TaskGroup() as group:
-            knock = group.create_task(_knock(host, url.port))
-            if not await _ends_in_time(knock):
-                _log.error("%s has stopped taking connections", address)
-                health.set_stuck(address, True)
-                await knock
-                health.set_stuck(address, False)
+        await asyncio.sleep(_INTERVAL_SECONDS)
+        try:
+            await watchdog.watch(_probe(host, url.port))
+        except TimeoutError:
+            _log.error("%s has stopped taking connections", address)
+            health.set_stuck(address, True)
+            await _probe(host, url.port)
+            health.set_stuck(address, False)
 
 
-async def _ends_in_time(task: asyncio.Task[None]) -> bool:
-    """Counts ticks and not seconds, so that a pause of the whole server does not count."""
-    for _ in range(_STUCK_TICKS):
-        await asyncio.wait([task], timeout=_TICK_SECONDS)
-        if task.done():
-            return True
-    return False
-
-
-async def _knock(host: str | None, port: int | None) -> None:
+async def _probe(host: str | None, port: int | None) -> None:
     """Connects and hangs up. Whatever its protocol, a port that accepts then hangs up too."""
     while True:
         try:
@@ -55,4 +48,4 @@ async def _knock(host: str | None, port: int | None) -> None:
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 return  # a reset is an answer, and a refusal means that a front end is restarting
-        await asyncio.sleep(_TICK_SECONDS)
+        await asyncio.sleep(_INTERVAL_SECONDS)

@@ -1,4 +1,5 @@
 """A server of several processes: front ends that own the protocols, and one scheduler.
 
-`supervisor` and `handle` run in the scheduler's process, and `process` and `remote` in a front end.
+`supervisor`, `handle` and `metrics` run in the scheduler's process. `process` and
+`remote_scheduler` run in a front end.
 """

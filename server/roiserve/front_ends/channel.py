@@ -21,24 +21,20 @@ class Channel(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._inbox = bytearray()
         self._outbox: list[object] = []
-        self._soon: asyncio.Handle | None = None
-        self._later: asyncio.Handle | None = None
+        self._next_turn_flush: asyncio.Handle | None = None
+        self._delayed_flush: asyncio.Handle | None = None
 
     @property
     def unsent(self) -> int:
         return len(self._outbox)
 
-    def send(self, message: object, patience: float = 0) -> None:
-        """Sends a message after this turn of the loop, or within `patience` seconds."""
+    def send(self, message: object, max_delay: float = 0) -> None:
+        """Sends a message after this turn of the loop, or within `max_delay` seconds."""
         self._outbox.append(message)
-        if not patience:
-            self._soon = self._soon or self._loop.call_soon(self._flush)
-        elif not (self._soon or self._later):
-            self._later = self._loop.call_later(patience, self._flush)
-
-    def close(self) -> None:
-        if self._transport:
-            self._transport.close()
+        if not max_delay:
+            self._next_turn_flush = self._next_turn_flush or self._loop.call_soon(self._flush)
+        elif not (self._next_turn_flush or self._delayed_flush):
+            self._delayed_flush = self._loop.call_later(max_delay, self._flush)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -59,9 +55,9 @@ class Channel(asyncio.Protocol):
             self._receive(messages)
 
     def _flush(self) -> None:
-        if self._later:
-            self._later.cancel()
-        self._soon = self._later = None
+        if self._delayed_flush:
+            self._delayed_flush.cancel()
+        self._next_turn_flush = self._delayed_flush = None
         if self._transport and self._outbox:
             if not self._transport.is_closing():
                 body = pickle.dumps(self._outbox, pickle.HIGHEST_PROTOCOL)

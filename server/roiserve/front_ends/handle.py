@@ -41,32 +41,36 @@ class FrontEndHandle:
         self.has_reported = asyncio.Event()
         self._jobs: dict[int, QueuedJob] = {}
         self._leases: dict[tuple[str, int], ExitStack] = {}
-        self._is_lost = asyncio.Event()
-        self._link = Channel(self._receive, on_lost=self._is_lost.set)
+        self._disconnected = asyncio.Event()
+        self._channel = Channel(self._receive, on_lost=self._disconnected.set)
 
         # Admission bounds the images, and twice their bytes allows for gaps between them.
         queued_bytes = max(start.limits.bytes, start.limits.bytes_of_all_models or 0)
         arena = create_arena(2 * queued_bytes + _SPARE_ARENA_BYTES)
-        self._connection, theirs = socket.socketpair()
+        self._socket, child_socket = socket.socketpair()
         try:
             self._arena = mmap.mmap(arena, 0)
             self.process = subprocess.Popen(
-                [*command, str(theirs.fileno())],
+                [*command, str(child_socket.fileno())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), arena, counters.descriptor),
+                pass_fds=(child_socket.fileno(), arena, counters.descriptor),
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
         finally:
-            theirs.close()
+            child_socket.close()
             os.close(arena)
         self.send(start._replace(arena=arena))
         self.send_state()
 
+    @property
+    def is_open(self) -> bool:
+        return self.opened.done() and not isinstance(self.opened.result(), Exception)
+
     async def run(self) -> int:
         """Waits for the process to end, frees all that it held, and returns its status."""
         loop = asyncio.get_running_loop()
-        await loop.create_unix_connection(lambda: self._link, sock=self._connection)
-        await self._is_lost.wait()
+        await loop.create_unix_connection(lambda: self._channel, sock=self._socket)
+        await self._disconnected.wait()
         while (status := self.process.poll()) is None:
             self.process.kill()
             await asyncio.sleep(_POLL_SECONDS)
@@ -76,15 +80,15 @@ class FrontEndHandle:
             self._leases.popitem()[1].close()
         self._counters.clear(self.number)
         self.has_reported.set()
-        del self._link, self._arena  # the memory goes with the last job that an engine has
+        del self._channel, self._arena  # the memory goes with the last job that an engine has
         return status
 
     def send(self, message: object) -> None:
-        if not self._is_lost.is_set():
-            self._link.send(message)
+        if not self._disconnected.is_set():
+            self._channel.send(message)
 
     def send_state(self) -> None:
-        if self._is_lost.is_set():
+        if self._disconnected.is_set():
             return
         scheduler = self._scheduler
         versions = list(map(scheduler.version, scheduler.model_names))
@@ -98,10 +102,10 @@ class FrontEndHandle:
         is_ready, failure = scheduler.health.is_ready(), scheduler.health.failure
         self.send(messages.State(versions, default, broken, slots, is_ready, failure))
 
-    def ask_for_metrics(self) -> None:
-        if not self._is_lost.is_set():
+    def request_metrics(self) -> None:
+        if not self._disconnected.is_set():
             self.has_reported.clear()
-            self.send(messages.Report())
+            self.send(messages.ReportMetrics())
 
     def _receive(self, received: list[Any]) -> None:
         models = set()
@@ -111,9 +115,9 @@ class FrontEndHandle:
                     if message.model not in models:
                         models.add(message.model)
                         self._publish_estimate(message.model)
-                    job = self._scheduler.add(message.job(self._arena))
+                    job = self._scheduler.add(message.unpack(self._arena))
                     self._jobs[message.number] = job
-                    job.result.add_done_callback(partial(self._answer, message.number))
+                    job.result.add_done_callback(partial(self._send_result, message.number))
                 case messages.Withdraw() if message.number in self._jobs:
                     self._scheduler.withdraw(self._jobs[message.number])
                 case messages.Release(model, version):
@@ -121,10 +125,8 @@ class FrontEndHandle:
                 case messages.Metrics():
                     self.metrics = message.families
                     self.has_reported.set()
-                case messages.Opened(addresses):
-                    self.opened.set_result(addresses)
-                case messages.CannotOpen(error):
-                    self.opened.set_result(error)
+                case messages.Opened(outcome):
+                    self.opened.set_result(outcome)
         if models:
             self._scheduler.dispatch()
 
@@ -135,12 +137,12 @@ class FrontEndHandle:
         """
         self._counters.set_seconds_per_image(model, self._scheduler.seconds_per_image(model))
 
-    def _answer(self, number: int, result: asyncio.Future[JobResult]) -> None:
+    def _send_result(self, number: int, result: asyncio.Future[JobResult]) -> None:
         del self._jobs[number]
         if result.cancelled():
             self.send(messages.Failed(number, TimeoutError()))
         elif (error := result.exception()) is None:
-            self.send(messages.Done.of(number, result.result()))
+            self.send(messages.Done.pack(number, result.result()))
         elif isinstance(error, Refusal | TimeoutError):
             self.send(messages.Failed(number, error))
         else:  # the front end logs it, with the request's id, and need not know its class

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roiserve.api.ports import PortSettings
-from roiserve.api.security import Tokens
 from roiserve.core.errors import DeviceFailure
 from roiserve.core.images import DecodedImage, RowLimit, Size
 from roiserve.core.instances import Instances
@@ -23,7 +22,7 @@ class Start(NamedTuple):
     number: int
     front_ends: int
     limits: Limits
-    listening: PortSettings
+    port_settings: PortSettings
     counters: int
     arena: int
     """This and `counters` are file descriptors that the front end has inherited."""
@@ -41,7 +40,7 @@ class State(NamedTuple):
 
 
 class NewTokens(NamedTuple):
-    tokens: Tokens
+    digests: list[bytes]
 
 
 class Open(NamedTuple):
@@ -52,8 +51,8 @@ class Drain(NamedTuple):
     """Asks it to close its ports, finish its requests, and end."""
 
 
-class Report(NamedTuple):
-    """Asks for its metrics."""
+class ReportMetrics(NamedTuple):
+    """Asks for its metrics. The answer is also its heartbeat."""
 
 
 class Done(NamedTuple):
@@ -68,13 +67,16 @@ class Done(NamedTuple):
     stage_seconds: dict[str, float]
 
     @classmethod
-    def of(cls, number: int, result: JobResult) -> "Done":
-        found = result.instances
-        columns = (found.boxes.tobytes(), found.scores.tobytes(), found.class_ids.tobytes())
-        extras = {name: values.tobytes() for name, values in found.extras.items()}
-        return cls(number, *columns, extras, result.batch_size, result.stage_seconds)
+    def pack(cls, number: int, result: JobResult) -> "Done":
+        instances = result.instances
+        boxes, scores = instances.boxes.tobytes(), instances.scores.tobytes()
+        class_ids = instances.class_ids.tobytes()
+        extras = {name: values.tobytes() for name, values in instances.extras.items()}
+        return cls(
+            number, boxes, scores, class_ids, extras, result.batch_size, result.stage_seconds
+        )
 
-    def result(self, version: ModelVersion) -> JobResult:
+    def unpack(self, version: ModelVersion) -> JobResult:
         extras = {
             name: np.frombuffer(self.extras[name], np.float32).reshape(-1, *shape)
             for name, shape in version.extra_outputs
@@ -116,7 +118,7 @@ class Run(NamedTuple):
     row_limit: tuple[float, ...]
 
     @classmethod
-    def of(cls, number: int, job: Job, offset: int) -> "Run":
+    def pack(cls, number: int, job: Job, offset: int) -> "Run":
         image = job.image
         return cls(
             number=number,
@@ -132,16 +134,14 @@ class Run(NamedTuple):
             row_limit=tuple(image.row_limit),
         )
 
-    def job(self, arena: Any) -> Job:
-        sides = self.sides
+    def unpack(self, arena: Any) -> Job:
+        sides, class_mask = self.sides, self.class_mask
         image = DecodedImage(
             np.ndarray(self.shape, self.dtype, arena, self.offset),
             Size(*sides[0:2]),
             Size(*sides[2:4]),
             Size(*sides[4:6]),
-            None
-            if self.class_mask is None
-            else np.frombuffer(bytearray(self.class_mask), np.bool_),
+            None if class_mask is None else np.frombuffer(bytearray(class_mask), np.bool_),
             RowLimit(*self.row_limit),
         )
         return Job(self.model, self.version, image, self.deadline, self.caller)
@@ -159,11 +159,8 @@ class Release(NamedTuple):
 
 
 class Opened(NamedTuple):
-    addresses: dict[str, str]
-
-
-class CannotOpen(NamedTuple):
-    error: Exception
+    outcome: dict[str, str] | Exception
+    """Its ports' addresses, or why it cannot open them."""
 
 
 class Metrics(NamedTuple):

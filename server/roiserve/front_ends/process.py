@@ -1,4 +1,4 @@
-"""A front end's life: it serves the protocols until the scheduler's process tells it to drain."""
+"""A front end's process. It serves the protocols until the scheduler's tells it to drain."""
 
 import asyncio
 import pickle
@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from roiserve.api.server import transports
+from roiserve.api.server import serve_api
 from roiserve.core.errors import RoiserveError
 from roiserve.front_ends import messages
 from roiserve.front_ends.arena import Arena
@@ -26,22 +26,24 @@ class FrontEndProcess:
     """Makes a service when the first message comes, and then does as the messages say."""
 
     def __init__(self) -> None:
-        self._link = Channel(self._receive, on_lost=self._drain_now)
+        self._channel = Channel(self._receive, on_lost=self._drain)
         self._started = asyncio.Event()
-        self._told = asyncio.Event()  # to open, or to drain
+        self._open_or_drain = asyncio.Event()
         self._draining = asyncio.Event()
 
     async def serve(self, connection: socket.socket, process_hooks: ProcessHooks) -> None:
-        await asyncio.get_running_loop().create_unix_connection(lambda: self._link, sock=connection)
+        await asyncio.get_running_loop().create_unix_connection(
+            lambda: self._channel, sock=connection
+        )
         await self._started.wait()
         with closing(self._service), process_hooks(self._service):
-            async with transports(self._service, self._listening) as open_ports:
-                await self._told.wait()
+            async with serve_api(self._service, self._port_settings) as open_ports:
+                await self._open_or_drain.wait()
                 try:
                     if not self._draining.is_set():
-                        self._link.send(messages.Opened(await open_ports()))
+                        self._channel.send(messages.Opened(await open_ports()))
                 except RoiserveError as error:
-                    self._link.send(messages.CannotOpen(error))
+                    self._channel.send(messages.Opened(error))
                 await self._draining.wait()
 
     def _receive(self, received: list[Any]) -> None:
@@ -52,21 +54,21 @@ class FrontEndProcess:
                 case messages.Start():
                     self._start(message)
                 case messages.State():
-                    self._scheduler.follow(message)
-                case messages.Report() if self._is_working():
+                    self._scheduler.apply_state(message)
+                case messages.ReportMetrics() if self._is_working():
                     families = pickle.dumps(list(self._service.registry.collect()))
-                    self._link.send(messages.Metrics(families))
-                case messages.NewTokens() if self._listening.tokens:
-                    self._listening.tokens.take_over(message.tokens)
+                    self._channel.send(messages.Metrics(families))
+                case messages.NewTokens() if self._port_settings.tokens:
+                    self._port_settings.tokens.digests = message.digests
                 case messages.Open():
-                    self._told.set()
+                    self._open_or_drain.set()
                 case messages.Drain():
-                    self._drain_now()
+                    self._drain()
 
     def _start(self, start: messages.Start) -> None:
         counters = SharedCounters(start.counters, start.front_ends, start.number)
-        self._listening = start.listening
-        self._scheduler = RemoteScheduler(self._link, Arena(start.arena), counters)
+        self._port_settings = start.port_settings
+        self._scheduler = RemoteScheduler(self._channel, Arena(start.arena), counters)
         self._service = Service(self._scheduler, start.limits, CollectorRegistry(), counters)
         self._started.set()
 
@@ -75,6 +77,6 @@ class FrontEndProcess:
         health = self._service.health
         return health.is_live() or health.failure is not None
 
-    def _drain_now(self) -> None:
+    def _drain(self) -> None:
         self._draining.set()
-        self._told.set()
+        self._open_or_drain.set()

@@ -16,11 +16,11 @@ from roiserve.scheduler.interface import ModelVersion
 from roiserve.service.shared_counters import SharedCounters
 
 # While more images are being decoded, a job waits a moment to share their message.
-_PATIENCE_SECONDS, _JOBS_PER_MESSAGE = 0.005, 8
-_Key = tuple[str, int]
+_MAX_DELAY_SECONDS, _JOBS_PER_MESSAGE = 0.005, 8
+_VersionKey = tuple[str, int]
 
 
-class _Sent(NamedTuple):
+class _PendingJob(NamedTuple):
     result: asyncio.Future[JobResult]
     version: ModelVersion
     offset: int
@@ -29,19 +29,19 @@ class _Sent(NamedTuple):
 class RemoteScheduler:
     """Mirrors the scheduler's models and health, and sends it the jobs."""
 
-    def __init__(self, link: Channel, arena: Arena, counters: SharedCounters) -> None:
+    def __init__(self, channel: Channel, arena: Arena, counters: SharedCounters) -> None:
         self.health = Health()
         self.model_names: Sequence[str] = ()
         self.default_model: str | None = None
         self.broken_model_names: Sequence[str] = ()
-        self._link, self._arena, self._counters = link, arena, counters
+        self._channel, self._arena, self._counters = channel, arena, counters
         self._current: dict[str, ModelVersion] = {}
-        self._leased: dict[_Key, ModelVersion] = {}
-        self._holders = Counter[_Key]()
+        self._leased: dict[_VersionKey, ModelVersion] = {}
+        self._reference_counts = Counter[_VersionKey]()
         self._numbers = itertools.count()
-        self._sent: dict[int, _Sent] = {}
+        self._pending: dict[int, _PendingJob] = {}
 
-    def follow(self, state: State) -> None:
+    def apply_state(self, state: State) -> None:
         self._current = {version.name: version for version in state.versions}
         self._leased |= {(version.name, version.number): version for version in state.versions}
         self.model_names, self.broken_model_names = tuple(self._current), state.broken
@@ -54,15 +54,15 @@ class RemoteScheduler:
         self.health.set_has_models(bool(state.versions))
         self.health.set_listening(state.is_listening)
 
-    def finish(self, ending: Done | Failed) -> None:
-        result, version, offset = self._sent.pop(ending.number)
+    def finish(self, outcome: Done | Failed) -> None:
+        result, version, offset = self._pending.pop(outcome.number)
         self._arena.free(offset)
         if result.cancelled():
             return
-        if isinstance(ending, Done):
-            result.set_result(ending.result(version))
+        if isinstance(outcome, Done):
+            result.set_result(outcome.unpack(version))
         else:
-            result.set_exception(ending.error)
+            result.set_exception(outcome.error)
 
     def version(self, model: str) -> ModelVersion:
         return self._current[model]
@@ -71,11 +71,11 @@ class RemoteScheduler:
     def hold(self, model: str) -> Iterator[ModelVersion]:
         version = self._current[model]
         key = (model, version.number)
-        self._holders[key] += 1
+        self._reference_counts[key] += 1
         try:
             yield version
         finally:
-            self._holders[key] -= 1
+            self._reference_counts[key] -= 1
             self._release_if_unused(key)
 
     def expected_seconds(self, model: str, ahead: int) -> float:
@@ -88,21 +88,21 @@ class RemoteScheduler:
     async def run(self, job: Job) -> JobResult:
         number, offset = next(self._numbers), self._arena.store(job.image.pixels)
         result = asyncio.Future[JobResult]()
-        self._sent[number] = _Sent(result, self._leased[job.model, job.version], offset)
-        are_more_coming = self._holders.total() > len(self._sent)
-        may_wait = are_more_coming and self._link.unsent + 1 < _JOBS_PER_MESSAGE
-        self._link.send(Run.of(number, job, offset), _PATIENCE_SECONDS if may_wait else 0)
+        self._pending[number] = _PendingJob(result, self._leased[job.model, job.version], offset)
+        are_more_coming = self._reference_counts.total() > len(self._pending)
+        may_wait = are_more_coming and self._channel.unsent + 1 < _JOBS_PER_MESSAGE
+        self._channel.send(Run.pack(number, job, offset), _MAX_DELAY_SECONDS if may_wait else 0)
         del job  # its pixels are in the arena, and admission counts one copy
         try:
             return await result
         finally:
             if result.cancelled():
-                self._link.send(Withdraw(number))
+                self._channel.send(Withdraw(number))
             del result  # or an error's traceback would hold the image in a cycle
 
-    def _release_if_unused(self, key: _Key) -> None:
+    def _release_if_unused(self, key: _VersionKey) -> None:
         model, number = key
         current = self._current.get(model)
-        if not self._holders[key] and not (current and current.number == number):
-            del self._leased[key], self._holders[key]
-            self._link.send(Release(model, number))
+        if not self._reference_counts[key] and not (current and current.number == number):
+            del self._leased[key], self._reference_counts[key]
+            self._channel.send(Release(model, number))

@@ -15,18 +15,19 @@ from roiserve.core.errors import RoiserveError
 from roiserve.front_ends import messages, metrics
 from roiserve.front_ends.handle import FrontEndHandle
 from roiserve.scheduler.scheduler import DeviceScheduler
+from roiserve.scheduler.watchdog import Watchdog
 from roiserve.service.admission import Limits
 from roiserve.service.shared_counters import SharedCounters
 
 _log = logging.getLogger(__name__)
-_TICK_SECONDS = 1.0
-_SILENT_TICKS = 30  # ticks and not seconds, so that a pause of the whole server does not count
+_HEARTBEAT_SECONDS = 1.0
+_HUNG_SECONDS = 30.0
 _RESTART_SECONDS = 0.5
 _SCRAPE_SECONDS = 1.0
 
 
 class Supervisor:
-    """The front ends of one scheduler. They share its ports, and the kernel deals connections."""
+    """The front ends of one scheduler. They share its ports, and the kernel balances the load."""
 
     def __init__(
         self,
@@ -40,6 +41,7 @@ class Supervisor:
         self._command, self._scheduler, self._limits = command, scheduler, limits
         self._counters = SharedCounters.create(count)
         self._handles: dict[int, FrontEndHandle] = {}
+        self._watchdog = Watchdog(_HUNG_SECONDS)
         self._is_open = self._is_draining = False
         self._metrics_of_exited: list[Metric] = []
 
@@ -49,7 +51,7 @@ class Supervisor:
             "roiserve_front_end_restarts", "Front ends that were replaced.", registry=own_metrics
         )
         open_now = Gauge("roiserve_front_ends", "Those that take calls.", registry=own_metrics)
-        open_now.set_function(lambda: sum(map(_takes_calls, self._handles.values())))
+        open_now.set_function(self._count_open)
         self.registry = CollectorRegistry(support_collectors_without_names=True)
         self.registry.register(self)
 
@@ -58,52 +60,51 @@ class Supervisor:
         return self._counters.total_requests()
 
     @asynccontextmanager
-    async def transports(self, settings: PortSettings) -> AsyncIterator[OpenPorts]:
+    async def serve_api(self, settings: PortSettings) -> AsyncIterator[OpenPorts]:
         """Starts the processes, and yields what opens their ports. Leaving drains them."""
         self._loop = asyncio.get_running_loop()
         with ExitStack() as reservations:
 
-            def reserved(port: int, flag: str) -> int:
+            def reserve_port(port: int, flag: str) -> int:
                 held = reservations.enter_context(reserve(settings.host, port, flag))
                 return int(held.getsockname()[1])
 
-            settings = replace(settings, port=reserved(settings.port, "--port"), is_shared=True)
+            settings = replace(settings, port=reserve_port(settings.port, "--port"), is_shared=True)
             if settings.http_port is not None:
-                settings = replace(settings, http_port=reserved(settings.http_port, "--http-port"))
+                settings = replace(
+                    settings, http_port=reserve_port(settings.http_port, "--http-port")
+                )
             self._settings = settings
             self._scheduler.health.subscribers.append(self._send_state)
             handles = list(map(self._start, range(self._counters.front_ends)))
-            keeping = asyncio.gather(*map(self._keep, handles))
+            supervision = asyncio.gather(*map(self._supervise, handles))
             try:
                 yield self._open
             finally:
                 self._is_draining = True
                 self._scheduler.health.set_listening(False)
-                self._send_to_all(messages.Drain())
-                await keeping
+                self._broadcast(messages.Drain())
+                await supervision
 
     async def wait_until_started(self) -> None:
         """Waits until each process has answered once, or has ended."""
         for handle in list(self._handles.values()):
             await handle.has_reported.wait()
 
-    def use_tokens(self, tokens: Tokens) -> None:
-        self._send_to_all(messages.NewTokens(tokens))
+    def send_tokens(self, tokens: Tokens) -> None:
+        self._broadcast(messages.NewTokens(tokens.digests))
 
     def collect(self) -> Iterable[Metric]:
         """Every process's metrics. A scrape's thread calls this."""
-        gathering = asyncio.run_coroutine_threadsafe(self._gather_metrics(), self._loop)
-        return gathering.result(10 * _SCRAPE_SECONDS)
+        families = asyncio.run_coroutine_threadsafe(self._gather_metrics(), self._loop)
+        return families.result(10 * _SCRAPE_SECONDS)
 
     async def _open(self) -> dict[str, str]:
         self._is_open = True
-        self._send_to_all(messages.Open())
-        outcomes = await asyncio.gather(
-            *(asyncio.shield(one.opened) for one in self._handles.values())
-        )
+        self._broadcast(messages.Open())
         addresses = {}
-        for outcome in outcomes:
-            if isinstance(outcome, Exception):
+        for opened in [handle.opened for handle in self._handles.values()]:
+            if isinstance(outcome := await asyncio.shield(opened), Exception):
                 raise outcome
             addresses = outcome
         return addresses
@@ -123,32 +124,35 @@ class Supervisor:
 
     def _check_replacement(self, handle: FrontEndHandle) -> None:
         """Ends one that cannot open its ports, as with changed TLS files, to try another."""
-        if not _takes_calls(handle) and handle.process.poll() is None:
+        if not handle.is_open and handle.process.poll() is None:
             _log.error("A front end cannot take calls: %s", handle.opened.result())
             handle.process.kill()
         self._update_health()
 
+    def _count_open(self) -> int:
+        return sum(handle.is_open for handle in self._handles.values())
+
     def _update_health(self) -> None:
         if self._is_open:
-            self._scheduler.health.set_reachable(any(map(_takes_calls, self._handles.values())))
+            self._scheduler.health.set_reachable(self._count_open() > 0)
 
-    async def _keep(self, handle: FrontEndHandle) -> None:
-        """Keeps one place filled until the server drains."""
+    async def _supervise(self, handle: FrontEndHandle) -> None:
+        """Replaces a front end each time that it ends, until the server drains."""
         while True:
-            watching = asyncio.create_task(_end_if_hung(handle))
+            hang_check = asyncio.create_task(self._kill_if_hung(handle))
             status = await handle.run()
-            watching.cancel()
+            hang_check.cancel()
             number = handle.number
             del self._handles[number]
-            self._metrics_of_exited = metrics.summed(
-                [*self._metrics_of_exited, *metrics.lasting(metrics.unpacked(handle.metrics))]
+            self._metrics_of_exited = metrics.sum_families(
+                [*self._metrics_of_exited, *metrics.cumulative(metrics.unpickle(handle.metrics))]
             )
             if self._is_draining:
                 return
-            ending = f"front end {number} ended with status {status}"
+            exit_report = f"front end {number} ended with status {status}"
             if not handle.opened.done():
-                handle.opened.set_result(RoiserveError(f"{ending} before it took any calls"))
-            _log.error("Replacing a process, since %s", ending)
+                handle.opened.set_result(RoiserveError(f"{exit_report} before it took any calls"))
+            _log.error("Replacing a process, since %s", exit_report)
             self._restarts.inc()
             self._update_health()
             while number not in self._handles:
@@ -160,46 +164,40 @@ class Supervisor:
                 except OSError as error:
                     _log.error("Cannot start a front end: %s", error)
 
+    async def _kill_if_hung(self, handle: FrontEndHandle) -> None:
+        """Asks for its metrics each second, which also keeps them for when it dies."""
+        with suppress(TimeoutError):
+            while True:
+                handle.request_metrics()
+                await self._watchdog.watch(handle.has_reported.wait())
+                await asyncio.sleep(_HEARTBEAT_SECONDS)
+        _log.error(
+            "Ending front end %d, which has not answered for %d s", handle.number, _HUNG_SECONDS
+        )
+        handle.process.kill()
+
     async def _gather_metrics(self) -> list[Metric]:
         """A front end that is too busy to answer is counted as it last reported."""
         for handle in self._handles.values():
-            handle.ask_for_metrics()
+            handle.request_metrics()
         with suppress(TimeoutError):
             async with asyncio.timeout(_SCRAPE_SECONDS):
                 for handle in list(self._handles.values()):
                     await handle.has_reported.wait()
         models = self._scheduler.models
-        metrics.forget_other_models(self._metrics_of_exited, models)
+        metrics.drop_removed_models(self._metrics_of_exited, models)
         families = [*self._own_metrics.collect(), *self._metrics_of_exited]
         for handle in self._handles.values():
-            families += metrics.unpacked(handle.metrics)
-        totals = metrics.summed(families)
+            families += metrics.unpickle(handle.metrics)
+        totals = metrics.sum_families(families)
         in_engine = {name: model.images_in_engine for name, model in models.items()}
-        metrics.take_running_off_queues(totals, in_engine)
+        metrics.subtract_running_from_queue_depth(totals, in_engine)
         return totals
 
     def _send_state(self) -> None:
         for handle in self._handles.values():
             handle.send_state()
 
-    def _send_to_all(self, message: object) -> None:
+    def _broadcast(self, message: object) -> None:
         for handle in self._handles.values():
             handle.send(message)
-
-
-def _takes_calls(handle: FrontEndHandle) -> bool:
-    return handle.opened.done() and not isinstance(handle.opened.result(), Exception)
-
-
-async def _end_if_hung(handle: FrontEndHandle) -> None:
-    """Asks for its metrics each second, which also keeps them for when it dies."""
-    silent_ticks = 0
-    handle.ask_for_metrics()
-    while silent_ticks < _SILENT_TICKS:
-        await asyncio.sleep(_TICK_SECONDS)
-        silent_ticks += 1
-        if handle.has_reported.is_set():
-            silent_ticks = 0
-            handle.ask_for_metrics()
-    _log.error("Ending front end %d, which has not answered for %d s", handle.number, silent_ticks)
-    handle.process.kill()

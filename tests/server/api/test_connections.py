@@ -176,7 +176,7 @@ def test_unread_replies_hold_their_caller_back_and_are_counted_and_dropped(
 ):
     with scene(listening=listening) as s, connect_http(s.server.http_url) as connection:
         send_until_blocked(connection, DESCRIPTION * 1000)
-        wait_until(lambda: any(one.is_stalled for one in s.service.uploads._open.copy()))
+        wait_until(lambda: any(one.is_stalled for one in s.service.uploads._uploads.copy()))
         assert 1 << 16 < s.value("roiserve_upload_bytes") < 2 << 20
         with connect_http(s.server.http_url) as other:
             other.sendall(LIVE)
@@ -236,12 +236,13 @@ def test_both_ports_answer_the_watchdog(listening, monkeypatch):
     monkeypatch.setattr(connections, "FIRST_REQUEST_TICKS", 10 * PATIENCE)
     with scene(listening=listening) as s:
         for url in map(urlsplit, (s.server.http_url, f"//{s.server.address}")):
-            in_loop(watchdog._knock(url.hostname, url.port)).result(PATIENCE)
+            in_loop(watchdog._probe(url.hostname, url.port)).result(PATIENCE)
         assert s.server.metric("roiserve_requests_total") == 0
 
 
 def test_liveness_fails_while_a_port_accepts_nothing(monkeypatch):
-    monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.001)
+    monkeypatch.setattr(watchdog, "_INTERVAL_SECONDS", 0.001)
+    monkeypatch.setattr(watchdog, "_STUCK_SECONDS", 0.02)
     health, changes = Health(), []
     health.subscribers.append(lambda: changes.append(health.is_live()))
     with socket.create_server(("127.0.0.1", 0)) as port:
@@ -249,6 +250,7 @@ def test_liveness_fails_while_a_port_accepts_nothing(monkeypatch):
         port.accept()[0].close()
         wait_until(lambda: changes)
         assert changes == [False]
-        port.accept()[0].close()
+        for _ in range(2):  # the probe that timed out, and the one that took its place
+            port.accept()[0].close()
         wait_until(lambda: True in changes)
         watching.cancel()

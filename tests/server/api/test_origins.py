@@ -2,7 +2,7 @@
 
 import pytest
 
-from roiserve.api.origins import origin_policy, parse_origin
+from roiserve.api.origins import parse_origin
 from roiserve.app import load_port_settings
 from roiserve.core.errors import RoiserveError
 from roiserve.settings import Settings
@@ -48,38 +48,48 @@ def test_who_may_post(s):
         if headers in refused:
             assert "--allow-origin" in response.json()["error"]
             assert "access-control-allow-origin" not in response.headers
-    wanted = {"reason": "foreign_origin"}
-    assert s.server.metric("roiserve_refusals_total", **wanted) >= len(refused)
+    labels = {"reason": "foreign_origin"}
+    assert s.server.metric("roiserve_refusals_total", **labels) >= len(refused)
 
 
 def test_a_foreign_name_reads_nothing_but_the_probes(s):
     with http_client(s.server.metrics_url.removesuffix("metrics")) as metrics:
-        asked = [(s.http, "v1/models"), (s.http, ""), (metrics, "metrics"), (metrics, "livez")]
-        replies = [http.get(path, headers={"host": "stranger.example"}) for http, path in asked]
+        requests = [(s.http, "v1/models"), (s.http, ""), (metrics, "metrics"), (metrics, "livez")]
+        replies = [http.get(path, headers={"host": "stranger.example"}) for http, path in requests]
     assert [reply.status_code for reply in replies] == [403, 403, 403, 200]
 
 
 def test_an_allowed_site_gets_cors_on_preflights_results_and_errors(s):
-    asking = {
+    preflight_headers = {
         "access-control-request-method": "POST",
         "access-control-request-headers": "authorization",
     }
-    preflight = s.http.options("v1/detect", headers={"origin": SITE} | asking)
+    preflight = s.http.options("v1/detect", headers={"origin": SITE} | preflight_headers)
     assert preflight.headers["access-control-allow-headers"] == "authorization"
     posts = [s.http.post("v1/detect", content=x, headers={"origin": SITE}) for x in (image(9), b"")]
     for response, status in zip([preflight, *posts], [200, 200, 400], strict=True):
         assert response.status_code == status
         assert response.headers["access-control-allow-origin"] == SITE
     assert "x-request-id" in posts[0].headers["access-control-expose-headers"]
-    assert s.http.options("v1/detect", headers={"origin": STRANGER} | asking).status_code == 403
+    assert (
+        s.http.options("v1/detect", headers={"origin": STRANGER} | preflight_headers).status_code
+        == 403
+    )
 
 
-def test_any_name_will_do_off_loopback_or_with_tokens_but_no_foreign_page():
-    for address, has_tokens in [("0.0.0.0", False), ("127.0.0.1", True)]:
-        origins = origin_policy([], address, address, has_tokens)
-        assert origins.refusal("roiserve:8051", "http://roiserve:8051", "") is None
-        assert origins.refusal("roiserve:8051", STRANGER, "")
-    assert origin_policy([], "MyBox", "127.0.1.1", False).refusal("mybox:8051", "", "") is None
+def test_any_name_will_do_off_loopback_or_with_tokens_but_no_foreign_page(tmp_path):
+    (tokens := tmp_path / "tokens").write_text("secret")
+    for settings in [Settings(host="0.0.0.0"), Settings(token_file=tokens)]:
+        origins = load_port_settings(settings).origins
+        assert origins.check("roiserve:8051", "http://roiserve:8051", "") is None
+        assert origins.check("roiserve:8051", STRANGER, "")
+
+
+def test_a_server_on_loopback_answers_to_the_name_that_it_was_given(monkeypatch):
+    monkeypatch.setattr("roiserve.app.resolve_host", lambda _: "127.0.1.1")
+    origins = load_port_settings(Settings(host="MyBox")).origins
+    assert origins.check("mybox:8051", "", "") is None
+    assert origins.check("other:8051", "", "")
 
 
 def test_a_site_is_spelt_as_browsers_do_or_refused():

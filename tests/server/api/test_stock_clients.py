@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import grpc
 import pytest
 
-from roiserve.api.grpc.open_inference import SERVICE, inference_pb2
+from roiserve.api.grpc.open_inference import inference_pb2
+from roiserve.api.grpc.open_inference.service import INFERENCE_SERVICE
 from roiserve_client import Detection
 from testing.seeded import encode, photo
 from testing.server_process import PATIENCE, ROOT, assert_same_detections, find_program, http_client
@@ -132,7 +133,7 @@ def test_grpcurl_through_reflection(server, client):
         )
 
     ours, data = "roiserve.v1.DetectionService", base64.b64encode(PHOTO).decode()
-    assert {ours, SERVICE, "grpc.health.v1.Health"} < set(grpcurl("list").split())
+    assert {ours, INFERENCE_SERVICE, "grpc.health.v1.Health"} < set(grpcurl("list").split())
     assert "rpc StreamDetect ( stream" in grpcurl("describe")
     assert "SERVING" in grpcurl("grpc.health.v1.Health/Check")
     expected = [one.label for one in client.detect(PHOTO).detections]
@@ -144,7 +145,7 @@ def test_grpcurl_through_reflection(server, client):
         "shape": [1],
         "contents": {"bytes_contents": [data]},
     }
-    reply = json.loads(grpcurl(f"{SERVICE}/ModelInfer", message={"inputs": [tensor]}))
+    reply = json.loads(grpcurl(f"{INFERENCE_SERVICE}/ModelInfer", message={"inputs": [tensor]}))
     assert reply["outputs"][0]["shape"] == [str(len(expected)), "4"]
     assert list(reply["parameters"]["width"].values()) == ["200"]
 
@@ -155,7 +156,9 @@ def infer(s, tensor=(), **fields):
         tensor
     )
     request = inference_pb2.ModelInferRequest(**{"inputs": [tensor]} | fields)
-    return s.channel.unary_unary(f"/{SERVICE}/ModelInfer").future(request.SerializeToString())
+    return s.channel.unary_unary(f"/{INFERENCE_SERVICE}/ModelInfer").future(
+        request.SerializeToString()
+    )
 
 
 def test_faulty_tensors_are_named():

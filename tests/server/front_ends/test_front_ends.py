@@ -216,7 +216,7 @@ def test_models_come_and_go_and_tokens_change(tmp_path):
         listening.tokens.reload()
 
         async def tell():
-            s.front_ends.use_tokens(listening.tokens)
+            s.front_ends.send_tokens(listening.tokens)
 
         in_loop(tell()).result()
         found[0].gate.set()
@@ -272,11 +272,11 @@ def test_a_dead_scheduler_ends_the_server(ending, status):
 
 def test_a_front_end_that_hangs_is_replaced(monkeypatch):
     with scene(open_gate=True, front_ends=1) as s:
-        member = s.front_ends._handles[0]
-        member.process.send_signal(signal.SIGSTOP)
+        handle = s.front_ends._handles[0]
+        handle.process.send_signal(signal.SIGSTOP)
         with monkeypatch.context() as patch:
-            patch.setattr("roiserve.front_ends.supervisor._SILENT_TICKS", 1)
-            wait_until(lambda: member.process.returncode is not None)
+            patch.setattr(s.front_ends._watchdog, "seconds", 0.02)
+            wait_until(lambda: handle.process.returncode is not None)
         with Client(s.server.address, retry_for=PATIENCE) as client:
             assert client.detect(image(130)).width == 130
 

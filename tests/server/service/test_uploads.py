@@ -130,7 +130,7 @@ def test_stalled_http_uploads_are_shed_and_counted(s):
 
 def test_a_stalled_upload_gives_way_to_a_newer_one_that_moves(s):
     def all_have_stalled():
-        return [one.is_stalled for one in s.service.uploads._open.copy()] == [True, True]
+        return [one.is_stalled for one in s.service.uploads._uploads.copy()] == [True, True]
 
     at = urlsplit(s.server.http_url).netloc
     with over(at, stall_after_bytes=7 * MIB) as stalling, over(at, bytes_per_second=2e7) as steady:

@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 import grpc
 
-from roiserve.api.grpc.handlers import Handlers, attempt
+from roiserve.api.grpc.handlers import HandlerFactory, try_read
 from roiserve.api.grpc.protobuf_parser import parse
 from roiserve.api.messages import describe_models, read_request, write_response, write_result
 from roiserve.core.errors import Code, RequestError
@@ -15,10 +15,10 @@ from roiserve.core.results import Failure
 from roiserve.service.streams import answer_batch
 from roiserve_common.proto import SERVICE, messages
 
-_MAX_BATCH = 256
+_MAX_BATCH_IMAGES = 256
 
 
-def detection_service(handlers: Handlers) -> grpc.GenericRpcHandler:
+def detection_service(handlers: HandlerFactory) -> grpc.GenericRpcHandler:
     service = handlers.service
     detect = partial(service.detect, encode=write_response)
 
@@ -27,7 +27,7 @@ def detection_service(handlers: Handlers) -> grpc.GenericRpcHandler:
     ) -> messages.BatchDetectResponse | Failure:
         replies = await answer_batch(service, call, requests, write_response)
         for reply in replies:
-            if _ends_the_call(reply):
+            if _is_unavailable(reply):
                 return reply
         return messages.BatchDetectResponse(results=map(write_result, replies))
 
@@ -35,7 +35,7 @@ def detection_service(handlers: Handlers) -> grpc.GenericRpcHandler:
         call: Call, request: Request | Failure
     ) -> messages.StreamDetectResponse | Failure:
         reply = await detect(call, request)
-        if _ends_the_call(reply):
+        if _is_unavailable(reply):
             return reply
         return messages.StreamDetectResponse(result=write_result(reply))
 
@@ -43,20 +43,22 @@ def detection_service(handlers: Handlers) -> grpc.GenericRpcHandler:
         return messages.ListModelsResponse(models=describe_models(service))
 
     methods = {
-        "Detect": handlers.unary(_read_one, detect),
+        "Detect": handlers.unary(_read_single, detect),
         "BatchDetect": handlers.unary(_read_batch, detect_batch),
-        "StreamDetect": handlers.stream(partial(attempt, _read_frame), detect_frame, lambda x: x),
+        "StreamDetect": handlers.stream(
+            partial(try_read, _read_frame), detect_frame, lambda request: request
+        ),
         "ListModels": handlers.lookup(messages.ListModelsRequest, list_models),
     }
     return grpc.method_handlers_generic_handler(SERVICE, methods)
 
 
-def _ends_the_call(reply: object) -> TypeGuard[Failure]:
+def _is_unavailable(reply: object) -> TypeGuard[Failure]:
     """Whether a failure is the server's and not the image's. The caller then tries it all again."""
     return isinstance(reply, Failure) and reply.code is Code.UNAVAILABLE
 
 
-def _read_one(data: bytes) -> Request:
+def _read_single(data: bytes) -> Request:
     return read_request(parse(messages.DetectRequest, data))
 
 
@@ -66,6 +68,6 @@ def _read_frame(data: bytes) -> Request:
 
 def _read_batch(data: bytes) -> deque[Request | Failure]:
     requests = parse(messages.BatchDetectRequest, data).requests
-    if len(requests) > _MAX_BATCH:
-        raise RequestError(f"a batch has at most {_MAX_BATCH} images, not {len(requests)}")
-    return deque(attempt(read_request, one) for one in requests)
+    if len(requests) > _MAX_BATCH_IMAGES:
+        raise RequestError(f"a batch has at most {_MAX_BATCH_IMAGES} images, not {len(requests)}")
+    return deque(try_read(read_request, request) for request in requests)

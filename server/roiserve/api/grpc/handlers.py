@@ -1,13 +1,13 @@
 """Makes gRPC method handlers of plain functions: unary calls, lookups and streams."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from roiserve.api.grpc.protobuf_parser import parse
-from roiserve.api.grpc.upload_meter import Context, Inbox, Meter
+from roiserve.api.grpc.upload_meter import Context, GrpcUpload, UploadMeter
 from roiserve.core.errors import Refusal, RequestError, UploadError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
@@ -15,12 +15,13 @@ from roiserve.service.service import Service
 from roiserve.service.streams import answer_stream
 from roiserve_common.protocol import REQUEST_ID_HEADER
 
-Handler = grpc.RpcMethodHandler  # of bytes, which are parsed here so that a fault gets its code
+# Messages cross it as bytes, and are parsed here, so that an invalid one gets its status code.
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 _Message = TypeVar("_Message", bound=Message)
 _Parsed = TypeVar("_Parsed")
 
 
-def attempt(read: Callable[..., _Parsed], *arguments: Any) -> _Parsed | Failure:
+def try_read(read: Callable[..., _Parsed], *arguments: Any) -> _Parsed | Failure:
     """What `read` returns, or else its error as a value."""
     try:
         return read(*arguments)
@@ -38,11 +39,11 @@ async def abort(context: Context, failure: Failure) -> None:
         error.__traceback__ = None
 
 
-class Handlers:
-    """Every method of the port is made here, so that no message escapes the bound on uploads."""
+class HandlerFactory:
+    """Makes every method of the port, so that no message escapes the bound on uploads."""
 
     def __init__(self, service: Service) -> None:
-        self.service, self._meter = service, Meter(service.uploads)
+        self.service, self._meter = service, UploadMeter(service.uploads)
 
     def open_call(self, context: Context) -> Call:
         headers = dict(context.invocation_metadata() or ())
@@ -54,7 +55,7 @@ class Handlers:
         self,
         read: Callable[[bytes], _Parsed],
         answer: Callable[[Call, _Parsed], Awaitable[Message | Failure]],
-    ) -> "Handler[Any, Any]":
+    ) -> Handler:
         """The handler of a call with one message, which `read` parses and `answer` replies to.
 
         On the wire, a unary call is a stream of one. Read as a stream, its message is not kept by
@@ -62,44 +63,44 @@ class Handlers:
         """
 
         async def read_message(context: Context) -> _Parsed:
-            return read(await self._only_message(context))
+            return read(await self._read_only_message(context))
 
-        async def reply_to(context: Context) -> Message | Failure:
+        async def respond(context: Context) -> Message | Failure:
             call = self.open_call(context)
             parsed = await self.service.receive(call, read_message(context))
             return parsed if isinstance(parsed, Failure) else await answer(call, parsed)
 
-        return _handler_of(reply_to)
+        return _unary_handler(respond)
 
     def lookup(
-        self, kind: type[_Message], answer: Callable[[_Message], Message]
-    ) -> "Handler[Any, Any]":
+        self, message_type: type[_Message], answer: Callable[[_Message], Message]
+    ) -> Handler:
         """The handler of a unary call that only asks about the server, and so is not counted."""
 
-        async def reply_to(context: Context) -> Message | Failure:
+        async def respond(context: Context) -> Message | Failure:
             self.open_call(context)
             try:
-                return answer(parse(kind, await self._only_message(context)))
+                return answer(parse(message_type, await self._read_only_message(context)))
             except Exception as error:
                 return Failure.from_error(error)
 
-        return _handler_of(reply_to)
+        return _unary_handler(respond)
 
     def lookup_stream(
         self,
-        kind: type[_Message],
+        message_type: type[_Message],
         answer: Callable[[AsyncIterator[_Message]], AsyncIterator[Message]],
-    ) -> "Handler[Any, Any]":
+    ) -> Handler:
         """The handler of a stream that only asks about the server. Draining does not wait."""
 
-        async def messages_in(inbox: Inbox) -> AsyncIterator[_Message]:
-            while (data := await inbox.read()) is not None:
-                yield parse(kind, data)
+        async def read_messages(upload: GrpcUpload) -> AsyncIterator[_Message]:
+            while (data := await upload.read()) is not None:
+                yield parse(message_type, data)
 
         async def handle(_: Any, context: Context) -> None:
             try:
-                with self._meter.inbox(context, context.peer(), is_stream=True) as inbox:
-                    async for reply in answer(messages_in(inbox)):
+                with GrpcUpload(self._meter, context, is_stream=True) as upload:
+                    async for reply in answer(read_messages(upload)):
                         await context.write(reply.SerializeToString())
                 return
             except Refusal as refusal:
@@ -113,7 +114,7 @@ class Handlers:
         read: Callable[[bytes], _Parsed],
         answer: Callable[[Call, _Parsed], Coroutine[Any, Any, Message | Failure]],
         request_in: Callable[[_Parsed], Request | Failure],
-    ) -> "Handler[Any, Any]":
+    ) -> Handler:
         """The handler of a stream, whose messages are each read and answered as in `unary`.
 
         Neither function may raise. A `Failure` from `answer` ends the stream.
@@ -121,14 +122,14 @@ class Handlers:
 
         async def run(context: Context, call: Call) -> Failure | None:
             async def read_next() -> _Parsed | None:
-                data = await inbox.read()
+                data = await upload.read()
                 return None if data is None else read(data)
 
             async def write(reply: Message) -> None:
                 await context.write(reply.SerializeToString())
 
             try:
-                with self._meter.inbox(context, context.peer(), is_stream=True) as inbox:
+                with GrpcUpload(self._meter, context, is_stream=True) as upload:
                     return await answer_stream(
                         self.service,
                         call,
@@ -149,17 +150,17 @@ class Handlers:
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _only_message(self, context: Context) -> bytes:
-        with self._meter.inbox(context, context.peer()) as inbox:
-            data = await inbox.read()
+    async def _read_only_message(self, context: Context) -> bytes:
+        with GrpcUpload(self._meter, context) as upload:
+            data = await upload.read()
         if data is None:
             raise RequestError("the call has no message")
         return data
 
 
-def _handler_of(reply_to: Callable[[Context], Awaitable[Message | Failure]]) -> "Handler[Any, Any]":
+def _unary_handler(respond: Callable[[Context], Awaitable[Message | Failure]]) -> Handler:
     async def handle(_: Any, context: Context) -> bytes:
-        reply = await reply_to(context)
+        reply = await respond(context)
         if isinstance(reply, Failure):
             await abort(context, reply)
             return b""

@@ -6,23 +6,23 @@ from typing import Any
 import grpc
 
 from roiserve.api import connections
-from roiserve.api.grpc import open_inference
 from roiserve.api.grpc.detection import detection_service
-from roiserve.api.grpc.handlers import Handlers, abort
+from roiserve.api.grpc.handlers import HandlerFactory, abort
 from roiserve.api.grpc.health_and_reflection import (
     HEALTH_SERVICE,
     health_service,
     reflection_service,
 )
+from roiserve.api.grpc.open_inference.service import INFERENCE_SERVICE, open_inference_service
 from roiserve.api.grpc.read_throttle import WINDOW_BYTES
 from roiserve.api.grpc.upload_meter import Context
-from roiserve.api.ports import PortSettings, cannot_listen, host_and_port, listen
+from roiserve.api.ports import PortSettings, host_and_port, listen_error
 from roiserve.api.security import NO_TOKEN, Tls, Tokens
 from roiserve.service.service import Service
 from roiserve_common.limits import MAX_IMAGE_BYTES
 from roiserve_common.proto import SERVICE
 
-_APIS = (SERVICE, open_inference.SERVICE)
+_APIS = (SERVICE, INFERENCE_SERVICE)
 _FOREVER_SECONDS = 1e6
 _MAX_PENDING_CALLS = 1 << 15
 _OPTIONS = (
@@ -48,37 +48,35 @@ _OPTIONS = (
 
 
 class GrpcPort:
-    """The `Port` of gRPC."""
+    """The gRPC server. `api/server.py` opens and drains it."""
 
-    def __init__(self, service: Service, listening: PortSettings) -> None:
-        """Raises if the port is in use, so that nobody waits for the models to find that out."""
-        if not listening.is_shared:
-            listen(listening.host, listening.port, "--port").close()
-        self._listening = listening
+    def __init__(self, service: Service, settings: PortSettings) -> None:
+        self._settings = settings
         handshake_seconds = connections.FIRST_REQUEST_TICKS * connections.TICK_SECONDS
         options = [
             *_OPTIONS,
             # By default, a second server would quietly share the port.
-            ("grpc.so_reuseport", int(listening.is_shared)),
+            ("grpc.so_reuseport", int(settings.is_shared)),
             ("grpc.max_allowed_incoming_connections", connections.max_connections()),
             ("grpc.server_handshake_timeout_ms", round(1000 * handshake_seconds)),
         ]
-        if seconds := listening.connection_seconds:
+        if seconds := settings.connection_seconds:
             options.append(("grpc.max_connection_age_ms", round(1000 * seconds)))
-        handlers = Handlers(service)
+        handlers = HandlerFactory(service)
         self._server = grpc.aio.server(
             handlers=[
                 detection_service(handlers),
-                open_inference.open_inference_service(handlers),
+                open_inference_service(handlers),
                 health_service(handlers, _APIS),
                 reflection_service(handlers, _APIS),
             ],
-            interceptors=[_TokenCheck(listening.tokens, handlers)] if listening.tokens else [],
+            interceptors=[_TokenInterceptor(settings.tokens, handlers)] if settings.tokens else [],
             options=options,
         )
 
     async def open(self) -> str:
-        host, port, tls = self._listening.host, self._listening.port, self._listening.tls
+        """Starts to take calls, and returns the address for callers."""
+        host, port, tls = self._settings.host, self._settings.port, self._settings.tls
         address = host_and_port(host, port)
         try:
             if tls:
@@ -86,7 +84,7 @@ class GrpcPort:
             else:
                 port = self._server.add_insecure_port(address)
         except RuntimeError:
-            raise cannot_listen(host, port, "--port") from None
+            raise listen_error(host, port, "--port") from None
         await self._server.start()
         return host_and_port(host, port)
 
@@ -103,10 +101,10 @@ def _credentials(tls: Tls) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([identity], trusted, require_client_auth=bool(trusted))
 
 
-class _TokenCheck(grpc.aio.ServerInterceptor):
+class _TokenInterceptor(grpc.aio.ServerInterceptor):
     """Refuses a call with no token before reading its message. Health stays open, for probes."""
 
-    def __init__(self, tokens: Tokens, handlers: Handlers) -> None:
+    def __init__(self, tokens: Tokens, handlers: HandlerFactory) -> None:
         self._tokens, self._handlers = tokens, handlers
 
     async def intercept_service(

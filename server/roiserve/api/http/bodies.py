@@ -5,7 +5,7 @@ from python_multipart.multipart import Field, File
 from starlette.requests import Request as HttpRequest
 
 from roiserve.core.errors import RequestError, TooLargeError
-from roiserve.service.uploads import PROGRESS_BYTES, Upload
+from roiserve.service.uploads import Upload
 from roiserve_common.limits import MAX_IMAGE_BYTES
 
 MAX_BODY_BYTES = MAX_IMAGE_BYTES + (1 << 16)  # an image, and what its form or protocol adds
@@ -19,13 +19,12 @@ async def read_body(http: HttpRequest, upload: Upload) -> bytes:
     too_large = f"the body is over the limit of {MAX_IMAGE_BYTES:,} bytes"
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLargeError(too_large)
-    chunks, bytes_at_last_progress = [], 0
+    chunks, upload.is_awaited = [], True
     async for chunk in http.stream():
         upload.bytes += len(chunk)
         if upload.bytes > MAX_BODY_BYTES:
             raise TooLargeError(too_large)
-        if upload.bytes >= bytes_at_last_progress + PROGRESS_BYTES:
-            bytes_at_last_progress, upload.quiet_ticks = upload.bytes, 0
+        upload.report_received(upload.bytes)
         chunks.append(chunk)
     upload.is_awaited = False
     return b"".join(chunks)

@@ -11,22 +11,22 @@ from roiserve.api.origins import OriginPolicy
 from roiserve.service.service import Service
 from roiserve_common.protocol import REQUEST_ID_HEADER
 
-_REPLY_HEADERS = (REQUEST_ID_HEADER, JSON_LENGTH_HEADER, "retry-after", "server-timing")
+_EXPOSED_HEADERS = (REQUEST_ID_HEADER, JSON_LENGTH_HEADER, "retry-after", "server-timing")
 
 
 def cross_origin_middleware(service: Service, origins: OriginPolicy) -> list[Middleware]:
-    check = Middleware(_OriginCheck, service, origins)
+    check = Middleware(_OriginMiddleware, service, origins)
     cors = Middleware(
         CORSMiddleware,
         allow_origins=origins.allowed,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=_REPLY_HEADERS,
+        expose_headers=_EXPOSED_HEADERS,
     )
     return [check, cors] if origins.allowed else [check]
 
 
-class _OriginCheck:
+class _OriginMiddleware:
     """Refuses and counts a foreign request, on any route, before its body is read."""
 
     def __init__(self, app: ASGIApp, service: Service, origins: OriginPolicy) -> None:
@@ -34,7 +34,7 @@ class _OriginCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        failure = self._origins.refusal(
+        failure = self._origins.check(
             host=headers.get(b"host", b"").decode("latin-1"),
             origin=headers.get(b"origin", b"").decode("latin-1"),
             fetch_site=headers.get(b"sec-fetch-site", b"").decode("latin-1"),

@@ -11,11 +11,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from roiserve.api import options
 from roiserve.api.http.bodies import read_body, read_form
-from roiserve.api.http.endpoints import Endpoints, ParsedRequest
+from roiserve.api.http.endpoints import EndpointFactory, ParsedRequest
 from roiserve.api.http.json_bodies import read_json
 from roiserve.api.messages import describe_models
+from roiserve.api.options import OPTION_NAMES, parse_options
 from roiserve.core.errors import RequestError, quoted
 from roiserve.core.instances import KEYPOINTS
 from roiserve.core.requests import Call, Options, Request
@@ -30,34 +30,32 @@ _STARTS_AS_JSON = re.compile(rb"\s{0,1024}\{")  # no image file does
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
 _to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
-_OPTIONS = (*options.NAMES, "polygons")
+_OPTIONS = (*OPTION_NAMES, "polygons")
 _JSON_FIELDS = (_IMAGE_FIELD, "model", *_OPTIONS, "timeout")
 # A query or a form repeats `label`, where JSON and other protocols have a list of `labels`.
 _REPEATABLE = {"label": "labels", "min_score": "min_score"}
-_PARAMETERS = ("model", *("label" if one == "labels" else one for one in _OPTIONS), "timeout")
+_PARAMETERS = ("model", *("label" if name == "labels" else name for name in _OPTIONS), "timeout")
 
 
-class _Routing(BaseModel):
+class _CallParameters(BaseModel):
     """The parameters that are not options of the detection."""
 
     model: str = ""
     timeout: float | None = Field(None, gt=0, le=1e6, allow_inf_nan=False)
 
 
-def detection_routes(endpoints: Endpoints) -> list[Route]:
-    async def list_models(_: HttpRequest, __: Call) -> Response:
-        return JSONResponse({"models": describe_models(endpoints.service)})
-
+def detection_routes(endpoints: EndpointFactory) -> list[Route]:
+    list_models = endpoints.lookup(lambda _: {"models": describe_models(endpoints.service)})
     return [
-        Route("/v1/detect", endpoints.detecting(_read_request), methods=["POST"]),
-        Route("/v1/models", endpoints.guarded(list_models)),
+        Route("/v1/detect", endpoints.detection(_read_request), methods=["POST"]),
+        Route("/v1/models", list_models),
     ]
 
 
 async def _read_request(http: HttpRequest, call: Call, upload: Upload) -> ParsedRequest:
     pairs = http.query_params.multi_items()
-    given = _by_name(pairs)
-    model, asked = _read_parameters(given, call)
+    query = _group_by_name(pairs)
+    model, options = _read_parameters(query, call)
     async with until_deadline(call):
         image = await read_body(http, upload)
 
@@ -65,13 +63,13 @@ async def _read_request(http: HttpRequest, call: Call, upload: Upload) -> Parsed
     content_type = http.headers.get("content-type", "")
     if content_type.lower().startswith("multipart/form-data"):
         image, fields = _split_form(await asyncio.to_thread(read_form, content_type, image))
-        model, asked = _read_parameters(_by_name([*pairs, *fields]), call)
+        model, options = _read_parameters(_group_by_name([*pairs, *fields]), call)
     elif _STARTS_AS_JSON.match(image):
         image, values = await _split_json(image)
-        if repeated := given.keys() & values.keys():
+        if repeated := query.keys() & values.keys():
             raise RequestError(f"{min(repeated)} is given more than once")
-        model, asked = _read_parameters(given | values, call)
-    return ParsedRequest(Request(image, model, asked), _response)
+        model, options = _read_parameters(query | values, call)
+    return ParsedRequest(Request(image, model, options), _write_response)
 
 
 async def _split_json(body: bytes) -> tuple[bytes, dict[str, Any]]:
@@ -107,39 +105,39 @@ def _require_known(name: str, known: Collection[str]) -> None:
         raise RequestError(f"the parameters are {', '.join(known)}, not {quoted(name)}")
 
 
-def _by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
+def _group_by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
     """The fields of a query or a form, as JSON would name them."""
-    given: dict[str, Any] = {}
+    parameters: dict[str, Any] = {}
     for name, value in pairs:
         _require_known(name, _PARAMETERS)
         if not value:  # as from a blank form field, which takes its default
             continue
         if name in _REPEATABLE:
-            given.setdefault(_REPEATABLE[name], []).append(value)
-        elif name in given:
+            parameters.setdefault(_REPEATABLE[name], []).append(value)
+        elif name in parameters:
             raise RequestError(f"{name} is given more than once")
         else:
-            given[name] = value
-    return given
+            parameters[name] = value
+    return parameters
 
 
-def _read_parameters(given: dict[str, Any], call: Call) -> tuple[str, Options]:
+def _read_parameters(parameters: dict[str, Any], call: Call) -> tuple[str, Options]:
     """The model's name and the options. The call gets any deadline."""
     try:
-        routing = _Routing.model_validate(given)
+        parsed = _CallParameters.model_validate(parameters)
     except ValidationError as error:
         raise RequestError(describe_validation_error(error)) from None
-    if routing.timeout:
-        call.deadline = call.arrived + routing.timeout
-    asked = options.read_options({name: given.get(name) for name in _OPTIONS})
-    if asked.polygons and asked.boxes_only:
+    if parsed.timeout:
+        call.deadline = call.arrived + parsed.timeout
+    options = parse_options({name: parameters.get(name) for name in _OPTIONS})
+    if options.polygons and options.boxes_only:
         raise RequestError("boxes_only leaves out the masks that polygons needs")
-    return routing.model, asked
+    return parsed.model, options
 
 
-def _response(result: Result) -> Response:
+def _write_response(result: Result) -> Response:
     """The result as an entry of `detect --json`, but for its file's name."""
-    detections = _detections(result)
+    detections = _describe_detections(result)
     entry = {
         "width": result.size.width,
         "height": result.size.height,
@@ -155,16 +153,20 @@ def _response(result: Result) -> Response:
         return JSONResponse(entry)
     del entry["detections"]
     pairs = zip(detections, result.polygons, strict=True)
-    traced = ",".join(_with_field(one, "polygons", polygons) for one, polygons in pairs)
-    return Response(_with_field(entry, "detections", f"[{traced}]"), media_type="application/json")
+    traced = ",".join(
+        _dump_with_raw_field(fields, "polygons", polygons) for fields, polygons in pairs
+    )
+    return Response(
+        _dump_with_raw_field(entry, "detections", f"[{traced}]"), media_type="application/json"
+    )
 
 
-def _with_field(fields: dict[str, object], name: str, value: str) -> str:
+def _dump_with_raw_field(fields: dict[str, object], name: str, value: str) -> str:
     """The JSON of some fields, and of one more whose value is JSON already."""
     return f'{_to_json(fields).removesuffix("}")},"{name}":{value}}}'
 
 
-def _detections(result: Result) -> list[dict[str, object]]:
+def _describe_detections(result: Result) -> list[dict[str, object]]:
     instances, masks = result.instances, result.masks
     keypoints = instances.extras.get(KEYPOINTS)
     return [

@@ -55,16 +55,16 @@ def error_response(failure: Failure, status: int | None = None) -> Response:
     return JSONResponse(body, status, _HEADERS_BY_STATUS.get(status))
 
 
-class Endpoints:
+class EndpointFactory:
     """Makes Starlette's endpoints of our handlers."""
 
     def __init__(self, service: Service, tokens: Tokens | None) -> None:
         self.service, self._tokens = service, tokens
 
-    def guarded(self, handler: Handler) -> Endpoint:
+    def endpoint(self, handler: Handler) -> Endpoint:
         """An endpoint that checks the token before any body is read, and answers errors in JSON."""
 
-        async def reply_to(http: HttpRequest, call: Call) -> Response | Failure:
+        async def respond(http: HttpRequest, call: Call) -> Response | Failure:
             if self._tokens and not self._tokens.accepts(http.headers.get("authorization", "")):
                 return self.service.refuse(call, NO_TOKEN)
             try:
@@ -72,24 +72,32 @@ class Endpoints:
             except Exception as error:
                 return to_failure(call, error)
 
-        async def endpoint(http: HttpRequest) -> Response:
+        async def serve(http: HttpRequest) -> Response:
             call = self.service.open_call(http.client, http.headers)
-            reply = await reply_to(http, call)
+            reply = await respond(http, call)
             response = error_response(reply) if isinstance(reply, Failure) else reply
             response.headers[REQUEST_ID_HEADER] = call.id
             if call.spans:
                 response.headers["server-timing"] = _server_timing(call)
             return response
 
-        return endpoint
+        return serve
 
-    def detecting(
+    def lookup(self, describe: Callable[[HttpRequest], object]) -> Endpoint:
+        """An endpoint that only asks about the server, and replies with JSON."""
+
+        async def handler(http: HttpRequest, _: Call) -> Response:
+            return JSONResponse(describe(http))
+
+        return self.endpoint(handler)
+
+    def detection(
         self, read: Callable[[HttpRequest, Call, Upload], Awaitable[ParsedRequest]]
     ) -> Endpoint:
-        """A guarded endpoint that sends what `read` returns through the service."""
+        """An endpoint that sends what `read` returns through the service."""
 
         async def read_request(http: HttpRequest, call: Call) -> ParsedRequest:
-            with self.service.uploads.open() as upload:
+            with Upload(self.service.uploads) as upload:
                 return await read(http, call, upload)
 
         async def handler(http: HttpRequest, call: Call) -> Response | Failure:
@@ -98,7 +106,7 @@ class Endpoints:
                 return parsed
             return await self.service.detect(call, *parsed)
 
-        return self.guarded(handler)
+        return self.endpoint(handler)
 
 
 def _server_timing(call: Call) -> str:

@@ -20,7 +20,7 @@ _Message = TypeVar("_Message")
 _STEP_BYTES = 1 << 18
 _LONGEST_ESCAPE = len(r"\u002B")
 _PLACEHOLDER = secrets.token_hex()  # stands for the string that was cut out
-_TOO_MUCH = (
+_TOO_LARGE = (
     f"the JSON has more than {MAX_FIELDS:,} values or {MAX_BYTES_BESIDE_IMAGES:,} bytes beside its "
     "image, which must be one file in base64"
 )
@@ -41,16 +41,16 @@ async def read_json(
     start, end = text.rfind(b'"', 0, len(text) // 2) + 1, text.find(b'"', len(text) // 2)
     is_rest_short = len(text) - (end - start) <= MAX_BYTES_BESIDE_IMAGES
     if not (is_rest_short and text[:start].removesuffix(b'"').rstrip().endswith((b":", b"["))):
-        raise RequestError(_TOO_MUCH)
+        raise RequestError(_TOO_LARGE)
     message = _parse(text[:start] + _PLACEHOLDER.encode() + text[end:], validate)
     if find_image(message) != _PLACEHOLDER:
-        raise RequestError(_TOO_MUCH)
-    return message, await _decode_base64(_unescaped(text, start, end))
+        raise RequestError(_TOO_LARGE)
+    return message, await _decode_base64(_unescape(text, start, end))
 
 
 def _parse(text: bytes, validate: Callable[[bytes], _Message]) -> _Message:
     if sum(text.count(mark) for mark in b",[{") > MAX_FIELDS:
-        raise RequestError(_TOO_MUCH)
+        raise RequestError(_TOO_LARGE)
     try:
         return validate(text)
     except ValidationError as error:
@@ -59,8 +59,8 @@ def _parse(text: bytes, validate: Callable[[bytes], _Message]) -> _Message:
         ) from None
 
 
-def _unescaped(text: bytes, start: int, end: int) -> Iterator[str]:
-    """The pieces of a JSON string. Some encoders escape base64's slashes, pluses or padding."""
+def _unescape(text: bytes, start: int, end: int) -> Iterator[str]:
+    """The chunks of a JSON string. Some encoders escape base64's slashes, pluses or padding."""
     while start < end:
         stop = min(start + _STEP_BYTES, end)
         if stop < end and (escape := text.rfind(b"\\", stop - _LONGEST_ESCAPE, stop)) >= 0:
@@ -69,19 +69,19 @@ def _unescaped(text: bytes, start: int, end: int) -> Iterator[str]:
         start = stop
 
 
-async def _decode_base64(pieces: Iterable[str]) -> bytes:
+async def _decode_base64(chunks: Iterable[str]) -> bytes:
     """Skips line breaks. A space is refused, since it is often a plus that a form has mangled."""
     decoded: list[bytes] = []
-    left_over = b""
+    remainder = b""
     try:
-        for piece in pieces:
+        for chunk in chunks:
             if decoded:
                 await asyncio.sleep(0)
-            letters = left_over + piece.encode("ascii").translate(None, b"\r\n")
+            letters = remainder + chunk.encode("ascii").translate(None, b"\r\n")
             whole = len(letters) - len(letters) % 4
             decoded.append(binascii.a2b_base64(letters[:whole], strict_mode=True))
-            left_over = letters[whole:]
-        if not left_over:
+            remainder = letters[whole:]
+        if not remainder:
             return b"".join(decoded)
     except ValueError:
         pass

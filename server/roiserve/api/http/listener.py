@@ -17,21 +17,23 @@ _RETRY_SECONDS = 0.1
 
 
 class Listener:
-    """Serves a listening socket until it is closed. When the port is full, the idlest gives way."""
+    """Serves a listening socket until it is closed. A full port evicts its idlest connection."""
 
     def __init__(
         self,
-        listening: socket.socket,
+        server_socket: socket.socket,
         tls: ssl.SSLContext | None,
         new_protocol: Callable[[socket.socket, IdleConnections], HttpProtocol],
     ) -> None:
-        self._socket, self._tls, self._new_protocol = listening, tls, new_protocol
+        self._socket, self._tls, self._new_protocol = server_socket, tls, new_protocol
         self._loop = asyncio.get_running_loop()
-        self._waiting, self._places = IdleConnections(), asyncio.Semaphore(max_connections())
-        self._serving: set[asyncio.Task[None]] = set()
-        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
-        listening.setblocking(False)
-        self._own_tasks = [asyncio.create_task(one) for one in (self._accept(), self._tick())]
+        self._idle, self._slots = IdleConnections(), asyncio.Semaphore(max_connections())
+        self._connection_tasks: set[asyncio.Task[None]] = set()
+        server_socket.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_NODELAY, True
+        )  # connections inherit it
+        server_socket.setblocking(False)
+        self._own_tasks = [asyncio.create_task(self._accept()), asyncio.create_task(self._tick())]
 
     async def close(self) -> None:
         """Stops accepting. The open connections stay."""
@@ -47,17 +49,17 @@ class Listener:
             except OSError:  # the process is out of files or memory, which may pass
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            if self._places.locked() and not self._waiting.make_room():
+            if self._slots.locked() and not self._idle.evict_oldest():
                 connection.close()
                 await asyncio.sleep(0)  # or a flood would keep the loop here
             else:
-                await self._places.acquire()
-                self._waiting.add(connection, connections.FIRST_REQUEST_TICKS)
-                self._serving.add(task := asyncio.create_task(self._serve(connection)))
-                task.add_done_callback(self._serving.discard)
+                await self._slots.acquire()
+                self._idle.add(connection, connections.FIRST_REQUEST_TICKS)
+                self._connection_tasks.add(task := asyncio.create_task(self._serve(connection)))
+                task.add_done_callback(self._connection_tasks.discard)
 
     async def _serve(self, connection: socket.socket) -> None:
-        protocol = self._new_protocol(connection, self._waiting)
+        protocol = self._new_protocol(connection, self._idle)
         try:
             with suppress(OSError):  # the caller has left, or its handshake has failed
                 await self._loop.connect_accepted_socket(
@@ -65,10 +67,10 @@ class Listener:
                 )
                 await protocol.closed.wait()
         finally:
-            self._waiting.discard(connection)
-            self._places.release()
+            self._idle.discard(connection)
+            self._slots.release()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(connections.TICK_SECONDS)
-            self._waiting.tick()
+            self._idle.tick()

@@ -28,7 +28,7 @@ class _QuietHandler(WSGIRequestHandler):
 class _Server(ThreadingMixIn, WSGIServer):
     """A WSGI server on a socket that is listening already.
 
-    A connection carries one request, so each counts as waiting until it closes.
+    A connection carries one request, so each counts as idle until it closes.
     """
 
     daemon_threads = True
@@ -39,32 +39,32 @@ class _Server(ThreadingMixIn, WSGIServer):
         self.socket.close()
         self.socket = listener
         self.setup_environ()
-        self._waiting, self._ticked_at = connections.IdleConnections(), time.monotonic()
-        self._places = threading.Semaphore(connections.MAX_METRICS_CONNECTIONS)
+        self._idle, self._ticked_at = connections.IdleConnections(), time.monotonic()
+        self._slots = threading.Semaphore(connections.MAX_METRICS_CONNECTIONS)
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        if not self._places.acquire(blocking=False):
-            self._waiting.make_room()
-            self._places.acquire()
-        self._waiting.add(request, connections.FIRST_REQUEST_TICKS)
+        if not self._slots.acquire(blocking=False):
+            self._idle.evict_oldest()
+            self._slots.acquire()
+        self._idle.add(request, connections.FIRST_REQUEST_TICKS)
         super().process_request(request, client_address)
 
     def shutdown_request(self, request: Any) -> None:
-        self._waiting.discard(request)
+        self._idle.discard(request)
         super().shutdown_request(request)
-        self._places.release()
+        self._slots.release()
 
     def service_actions(self) -> None:
         if time.monotonic() - self._ticked_at >= connections.TICK_SECONDS:
             self._ticked_at = time.monotonic()
-            self._waiting.tick()
+            self._idle.tick()
 
     def handle_error(self, *_: Any) -> None:
         """A caller who leaves or falls silent is no fault of the server's."""
 
 
 @contextmanager
-def metrics_port(
+def serve_metrics(
     registry: CollectorRegistry, health: Health, settings: PortSettings
 ) -> Iterator[int]:
     """Serves /metrics, /livez and /readyz, and yields the port's number. Call it on the loop."""
@@ -75,7 +75,7 @@ def metrics_port(
         path = request["PATH_INFO"].rstrip("/")
         if path in ("/metrics", ""):
             headers = ("HTTP_HOST", "HTTP_ORIGIN", "HTTP_SEC_FETCH_SITE")
-            if refusal := settings.origins.refusal(*(request.get(name, "") for name in headers)):
+            if refusal := settings.origins.check(*(request.get(name, "") for name in headers)):
                 respond("403 Forbidden", [("Content-Type", "text/plain; charset=utf-8")])
                 return [f"{refusal.cause}\n".encode()]
             return metrics(request, respond)
@@ -86,8 +86,8 @@ def metrics_port(
         respond(status, [("Content-Type", "text/plain")])
         return [f"{status}\n".encode()]
 
-    listening = listen(settings.host, settings.metrics_port, "--metrics-port")
-    with _Server(listening) as server, closing(Heartbeat()) as heartbeat:
+    listener = listen(settings.host, settings.metrics_port, "--metrics-port")
+    with _Server(listener) as server, closing(Heartbeat()) as heartbeat:
         server.set_app(application)
         threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
         try:

@@ -26,7 +26,7 @@ _MAX_UNPACED_REQUESTS, _PACE_SECONDS = 8, 0.001
 _PARSED_REQUEST_BYTES = 1 << 12  # about what uvicorn's objects take for each
 
 
-class _Flow(FlowControl):
+class _HoldableFlowControl(FlowControl):
     """Flow control that can be held, since uvicorn resumes reading whenever a request reads."""
 
     _is_held = False
@@ -46,38 +46,36 @@ class _Flow(FlowControl):
 class _Backlog(Upload):
     """The bytes that a connection holds outside any request's body. Shedding them closes it."""
 
-    __slots__ = ("_transport",)
-
     def __init__(self, uploads: UploadBudget, transport: asyncio.Transport) -> None:
-        super().__init__(uploads, is_stream=False)
+        super().__init__(uploads)
         self._transport = transport
 
     def resize(self, size: int) -> None:
-        self.bytes, self.quiet_ticks = size, 0
+        self.bytes, self.idle_ticks = size, 0
         if size > NEGLIGIBLE_BYTES:
-            self._uploads.add(self)
+            self._budget.add(self)
         else:
-            self._uploads.release(self)
+            self._budget.discard(self)
 
     def interrupt(self, error: Exception) -> None:
         self._transport.abort()
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """Reads no further than it has answered, and answers no further than its caller has read."""
+    """Backpressure: reads no further than it has answered, nor answers further than is read."""
 
-    flow: _Flow
+    flow: _HoldableFlowControl
 
     def __init__(
         self,
         server: uvicorn.Server,
         uploads: UploadBudget,
         connection: socket.socket,
-        waiting: IdleConnections,
+        idle: IdleConnections,
     ) -> None:
         super().__init__(server.config, server.server_state, app_state={})
         self.closed = asyncio.Event()
-        self._uploads, self._socket, self._waiting = uploads, connection, waiting
+        self._uploads, self._socket, self._idle = uploads, connection, idle
         self._application, self.app = self.app, self._answer
         self._unanswered = deque[RequestResponseCycle]()
         self._running: asyncio.Task[Any] | None = None
@@ -87,7 +85,10 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(_WRITE_STEP_BYTES)
-        self.flow, self._backlog = _Flow(transport), _Backlog(self._uploads, transport)
+        self.flow, self._backlog = (
+            _HoldableFlowControl(transport),
+            _Backlog(self._uploads, transport),
+        )
 
     def connection_lost(self, exc: Exception | None) -> None:
         for cycle in self._unanswered:  # uvicorn tells only the newest, which may not be running
@@ -106,7 +107,7 @@ class HttpProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._unparsed += data
         self._parse()
-        self._account(is_progress=bool(self._unanswered))  # a trickle of headers is none
+        self._update_accounts(is_progress=bool(self._unanswered))  # a trickle of headers is none
 
     def _parse(self) -> None:
         """Feeds the parser in steps, and stops reading once a request has to wait for another."""
@@ -196,30 +197,30 @@ class HttpProtocol(HttpToolsProtocol):
             self.flow.resume_reading()
         if self._unparsed and not self.pipeline:
             self._parse()
-        self._account()
+        self._update_accounts()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._account()
+        self._update_accounts()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._account()
+        self._update_accounts()
 
-    # Waiting.
+    # Accounting.
 
-    def _account(self, is_progress: bool = True) -> None:
-        """Counts the bytes that are held, and has the caller timed while the move is its own."""
+    def _update_accounts(self, is_progress: bool = True) -> None:
+        """Counts the bytes that are held, and runs the idle timeout while the caller is awaited."""
         if self.closed.is_set():
             return
         is_unread = self.flow.write_paused
-        is_our_move = self._unanswered and not self._unanswered[0].more_body and not is_unread
-        if is_our_move:
-            self._waiting.discard(self._socket)
+        is_working = self._unanswered and not self._unanswered[0].more_body and not is_unread
+        if is_working:
+            self._idle.discard(self._socket)
         elif is_progress:
-            self._waiting.add(self._socket, _IDLE_TICKS)
+            self._idle.add(self._socket, _IDLE_TICKS)
 
         unsent = self._reply_bytes + self.transport.get_write_buffer_size() if is_unread else 0
         queued = len(self._unparsed) + _PARSED_REQUEST_BYTES * len(self.pipeline)
-        self._backlog.is_awaited = not is_our_move
+        self._backlog.is_awaited = not is_working
         self._backlog.resize(self._header_bytes + queued + unsent)

@@ -17,7 +17,7 @@ from starlette.responses import Response
 
 from roiserve.api.http.cors import cross_origin_middleware
 from roiserve.api.http.detection import detection_routes
-from roiserve.api.http.endpoints import Endpoints, error_response
+from roiserve.api.http.endpoints import EndpointFactory, error_response
 from roiserve.api.http.listener import Listener
 from roiserve.api.http.open_inference import open_inference_routes
 from roiserve.api.http.protocol import HttpProtocol
@@ -29,8 +29,8 @@ from roiserve.core.results import Failure
 from roiserve.service.service import Service
 
 
-def http_application(service: Service, listening: PortSettings) -> Starlette:
-    endpoints = Endpoints(service, listening.tokens)
+def http_application(service: Service, settings: PortSettings) -> Starlette:
+    endpoints = EndpointFactory(service, settings.tokens)
     routes = [
         *detection_routes(endpoints),
         *open_inference_routes(endpoints),
@@ -38,7 +38,7 @@ def http_application(service: Service, listening: PortSettings) -> Starlette:
     ]
     return Starlette(
         routes=routes,
-        middleware=cross_origin_middleware(service, listening.origins),
+        middleware=cross_origin_middleware(service, settings.origins),
         exception_handlers={HTTPException: _no_such_route},
     )
 
@@ -62,16 +62,13 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpPort:
-    """The `Port` of HTTP."""
+    """The HTTP server. `api/server.py` opens and drains it."""
 
-    def __init__(self, service: Service, listening: PortSettings, port: int) -> None:
-        """Raises if the port is in use, so that nobody waits for the models to find that out."""
-        if not listening.is_shared:
-            listen(listening.host, port, "--http-port").close()
-        self._host, self._port, self._is_shared = listening.host, port, listening.is_shared
-        self._scheme = "https" if listening.tls else "http"
+    def __init__(self, service: Service, settings: PortSettings, port: int) -> None:
+        self._host, self._port, self._is_shared = settings.host, port, settings.is_shared
+        self._scheme = "https" if settings.tls else "http"
         config = uvicorn.Config(
-            http_application(service, listening),
+            http_application(service, settings),
             http=HttpProtocol,
             ws="none",
             lifespan="off",
@@ -80,7 +77,7 @@ class HttpPort:
             log_config=None,
             log_level=logging.ERROR,  # its warnings are about callers' faults
             access_log=False,
-            **_tls_settings(listening.tls),
+            **_tls_config(settings.tls),
         )
         # Its warnings, too, are about callers' faults, and they quote from the form.
         logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
@@ -89,16 +86,17 @@ class HttpPort:
         self._listener: Listener | None = None
 
     async def open(self) -> str:
+        """Starts to take calls, and returns the URL for callers."""
         config = self._server.config
         try:
             config.load()
         except OSError as error:
             raise RoiserveError(f"cannot use --tls-cert and --tls-key: {error}") from None
-        listening = listen(self._host, self._port, "--http-port", self._is_shared)
+        server_socket = listen(self._host, self._port, "--http-port", self._is_shared)
         # With no socket of its own, uvicorn keeps the date header and drains the connections.
         self._serving = asyncio.create_task(self._server.serve(sockets=[]))
-        self._listener = Listener(listening, config.ssl, self._new_protocol)
-        return f"{self._scheme}://{host_and_port(self._host, listening.getsockname()[1])}/"
+        self._listener = Listener(server_socket, config.ssl, self._new_protocol)
+        return f"{self._scheme}://{host_and_port(self._host, server_socket.getsockname()[1])}/"
 
     async def close(self) -> None:
         if self._listener:
@@ -111,10 +109,10 @@ class HttpPort:
             connection.transport.abort()
 
 
-def _tls_settings(tls: Tls | None) -> dict[str, Any]:
+def _tls_config(tls: Tls | None) -> dict[str, Any]:
     if tls is None:
         return {}
-    settings: dict[str, Any] = {"ssl_certfile": tls.certificate, "ssl_keyfile": tls.key}
+    config: dict[str, Any] = {"ssl_certfile": tls.certificate, "ssl_keyfile": tls.key}
     if tls.client_ca:
-        settings |= {"ssl_ca_certs": str(tls.client_ca), "ssl_cert_reqs": ssl.CERT_REQUIRED}
-    return settings
+        config |= {"ssl_ca_certs": str(tls.client_ca), "ssl_cert_reqs": ssl.CERT_REQUIRED}
+    return config

@@ -10,8 +10,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from roiserve.api.http.bodies import read_body
-from roiserve.api.http.endpoints import Endpoint, Endpoints
+from roiserve.api.http.endpoints import Endpoint, EndpointFactory
 from roiserve.core.requests import Call, Request
+from roiserve.service.uploads import Upload
 
 _HERE = Path(__file__).parent
 _PAGE_FILES = {
@@ -30,11 +31,11 @@ _HEADERS = {
 }
 
 
-def static_routes(endpoints: Endpoints) -> list[Route]:
+def static_routes(endpoints: EndpointFactory) -> list[Route]:
     """The files hold nothing of the server's models, so they need no token."""
 
     async def preview(http: HttpRequest, call: Call) -> Response:
-        with endpoints.service.uploads.open() as upload:
+        with Upload(endpoints.service.uploads) as upload:
             request = Request(await read_body(http, upload), http.query_params.get("model", ""))
         return Response(await endpoints.service.preview(call, request), media_type="image/jpeg")
 
@@ -42,15 +43,17 @@ def static_routes(endpoints: Endpoints) -> list[Route]:
     description["info"]["version"] = version("roiserve")
     return [
         *(
-            Route(path, _serving((_HERE / "page" / name).read_bytes(), media_type))
+            Route(path, _static_endpoint((_HERE / "page" / name).read_bytes(), media_type))
             for path, (name, media_type) in _PAGE_FILES.items()
         ),
-        Route("/page/preview", endpoints.guarded(preview), methods=["POST"]),
-        Route("/openapi.json", _serving(json.dumps(description).encode(), "application/json")),
+        Route("/page/preview", endpoints.endpoint(preview), methods=["POST"]),
+        Route(
+            "/openapi.json", _static_endpoint(json.dumps(description).encode(), "application/json")
+        ),
     ]
 
 
-def _serving(content: bytes, media_type: str) -> Endpoint:
+def _static_endpoint(content: bytes, media_type: str) -> Endpoint:
     async def endpoint(_: HttpRequest) -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
 

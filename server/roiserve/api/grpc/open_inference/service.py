@@ -1,21 +1,23 @@
 """The Open Inference Protocol's gRPC form, `inference.GRPCInferenceService`."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
 from roiserve.api import open_inference as protocol
-from roiserve.api.grpc.handlers import Handlers, attempt
+from roiserve.api.grpc.handlers import Handler, HandlerFactory, try_read
 from roiserve.api.grpc.open_inference import inference_pb2 as messages
 from roiserve.api.grpc.protobuf_parser import parse
 from roiserve.core.errors import RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, Result
+from roiserve.scheduler.interface import ModelVersion
 from roiserve.service.service import Service
 
-SERVICE = "inference.GRPCInferenceService"
+INFERENCE_SERVICE = "inference.GRPCInferenceService"
 
 
 class _Inference(NamedTuple):
@@ -26,86 +28,81 @@ class _Inference(NamedTuple):
     outputs: tuple[str, ...] = ()
 
 
-def open_inference_service(handlers: Handlers) -> grpc.GenericRpcHandler:
+def open_inference_service(handlers: HandlerFactory) -> grpc.GenericRpcHandler:
     service = handlers.service
 
-    async def infer(call: Call, one: _Inference) -> messages.ModelInferResponse | Failure:
-        return await service.detect(call, one.request, partial(_response, one.id, one.outputs))
+    async def infer(call: Call, inference: _Inference) -> messages.ModelInferResponse | Failure:
+        return await service.detect(
+            call, inference.request, partial(_write_response, inference.id, inference.outputs)
+        )
 
-    async def infer_frame(call: Call, one: _Inference) -> messages.ModelStreamInferResponse:
-        reply = await infer(call, one)
+    async def infer_frame(call: Call, inference: _Inference) -> messages.ModelStreamInferResponse:
+        reply = await infer(call, inference)
         if isinstance(reply, Failure):
             return messages.ModelStreamInferResponse(
-                error_message=reply.cause, infer_response=messages.ModelInferResponse(id=one.id)
+                error_message=reply.cause,
+                infer_response=messages.ModelInferResponse(id=inference.id),
             )
         return messages.ModelStreamInferResponse(infer_response=reply)
 
-    def server_live(_: object) -> messages.ServerLiveResponse:
-        return messages.ServerLiveResponse(live=service.health.is_live())
+    def lookup(rpc: str, reply_fields: Callable[[Any], dict[str, Any]]) -> Handler:
+        """The protocol names each RPC's messages after it."""
+        request_type, response_type = (
+            getattr(messages, rpc + end) for end in ("Request", "Response")
+        )
+        return handlers.lookup(request_type, lambda request: response_type(**reply_fields(request)))
 
-    def server_ready(_: object) -> messages.ServerReadyResponse:
-        return messages.ServerReadyResponse(ready=service.health.is_ready())
+    read = partial(_read_request, service)
+    methods = {rpc: lookup(rpc, reply_fields) for rpc, reply_fields in _lookups(service).items()}
+    methods["ModelInfer"] = handlers.unary(read, infer)
+    methods["ModelStreamInfer"] = handlers.stream(read, infer_frame, attrgetter("request"))
+    return grpc.method_handlers_generic_handler(INFERENCE_SERVICE, methods)
 
-    def model_ready(asked: messages.ModelReadyRequest) -> messages.ModelReadyResponse:
-        is_ready = protocol.is_model_ready(service, asked.name, asked.version)
-        return messages.ModelReadyResponse(ready=is_ready)
 
-    def model_metadata(asked: messages.ModelMetadataRequest) -> messages.ModelMetadataResponse:
-        fields = protocol.model_metadata(service, asked.name, asked.version)
-        return messages.ModelMetadataResponse(**fields)
+def _lookups(service: Service) -> dict[str, Callable[[Any], dict[str, Any]]]:
+    """The RPCs that only ask about the server, each with what gives its response's fields."""
+    server_metadata = protocol.server_metadata()
 
-    def model_config(asked: messages.ModelConfigRequest) -> messages.ModelConfigResponse:
-        fields = protocol.model_config(service, asked.name, asked.version)
-        return messages.ModelConfigResponse(config=fields)
+    def model(request: Any) -> ModelVersion:
+        return protocol.find_model(service, request.name, request.version)
 
-    def repository_index(
-        asked: messages.RepositoryIndexRequest,
-    ) -> messages.RepositoryIndexResponse:
-        return messages.RepositoryIndexResponse(models=protocol.model_index(service, asked.ready))
-
-    about = messages.ServerMetadataResponse(**protocol.server_metadata())
-    read = partial(_read, service)
-    methods = {
-        "ServerLive": handlers.lookup(messages.ServerLiveRequest, server_live),
-        "ServerReady": handlers.lookup(messages.ServerReadyRequest, server_ready),
-        "ModelReady": handlers.lookup(messages.ModelReadyRequest, model_ready),
-        "ServerMetadata": handlers.lookup(messages.ServerMetadataRequest, lambda _: about),
-        "ModelMetadata": handlers.lookup(messages.ModelMetadataRequest, model_metadata),
-        "ModelConfig": handlers.lookup(messages.ModelConfigRequest, model_config),
-        "RepositoryIndex": handlers.lookup(messages.RepositoryIndexRequest, repository_index),
-        "ModelInfer": handlers.unary(read, infer),
-        "ModelStreamInfer": handlers.stream(read, infer_frame, attrgetter("request")),
+    return {
+        "ServerLive": lambda _: {"live": service.health.is_live()},
+        "ServerReady": lambda _: {"ready": service.health.is_ready()},
+        "ServerMetadata": lambda _: server_metadata,
+        "ModelReady": lambda request: {
+            "ready": protocol.is_model_ready(service, request.name, request.version)
+        },
+        "ModelMetadata": lambda request: protocol.model_metadata(model(request)),
+        "ModelConfig": lambda request: {"config": protocol.model_config(model(request))},
+        "RepositoryIndex": lambda request: {"models": protocol.model_index(service, request.ready)},
     }
-    return grpc.method_handlers_generic_handler(SERVICE, methods)
 
 
-def _read(service: Service, data: bytes) -> _Inference:
-    """Parses a request. One that is faulty keeps its id, which a stream's error echoes."""
-    message = attempt(parse, messages.ModelInferRequest, data)
+def _read_request(service: Service, data: bytes) -> _Inference:
+    """Parses a request. An invalid one keeps its id, which a stream's error echoes."""
+    message = try_read(parse, messages.ModelInferRequest, data)
     if isinstance(message, Failure):
         return _Inference(message)
     try:
-        protocol.require_short_id(message.id)
         protocol.require_version(message.model_version)
-        protocol.require_known_parameters(message)
-        asked = (output.name for output in message.outputs)
-        outputs = protocol.read_output_names(service, message.model_name, asked)
-        options = protocol.read_options(partial(_parameter, message), outputs)
-        request = Request(_image(message), message.model_name, options)
+        protocol.validate_request(message)
+        outputs = protocol.read_output_names(service, message.model_name, message)
+        options = protocol.read_options(partial(_read_parameter, message), outputs)
+        request = Request(_read_image(message), message.model_name, options)
     except Exception as error:
         return _Inference(Failure.from_error(error), message.id[: protocol.MAX_ID_LENGTH])
     return _Inference(request, message.id, outputs)
 
 
-def _image(message: messages.ModelInferRequest) -> bytes:
-    protocol.require_image_input(message.inputs)
+def _read_image(message: messages.ModelInferRequest) -> bytes:
     raw, typed = message.raw_input_contents, message.inputs[0].contents.bytes_contents
     if len(raw) + len(typed) != 1:
         raise RequestError("image needs one element, in raw_input_contents or in bytes_contents")
     return protocol.read_raw_element(raw[0]) if raw else typed[0]
 
 
-def _parameter(message: messages.ModelInferRequest, name: str) -> object | None:
+def _read_parameter(message: messages.ModelInferRequest, name: str) -> object | None:
     if name not in message.parameters:
         return None
     parameter = message.parameters[name]
@@ -113,7 +110,7 @@ def _parameter(message: messages.ModelInferRequest, name: str) -> object | None:
     return value
 
 
-def _response(
+def _write_response(
     request_id: str, outputs: tuple[str, ...], result: Result
 ) -> messages.ModelInferResponse:
     """A response with raw contents, the only kind that Triton's clients read."""
@@ -127,5 +124,5 @@ def _response(
             response.parameters[name].int64_param = value
     for tensor in protocol.output_tensors(result, outputs):
         response.outputs.add(**tensor.header())
-        response.raw_output_contents.append(tensor.raw())
+        response.raw_output_contents.append(tensor.to_bytes())
     return response
