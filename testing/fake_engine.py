@@ -19,7 +19,7 @@ from roiserve.engines import model_sources
 from roiserve.engines.engine import BatchResult, Engine, blank_batch
 from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.overflow import require_no_overflow
-from testing.seeded import small_spec
+from testing.specs import small_spec
 
 BREAKS_THE_MODEL, BREAKS_THE_DEVICE, HANGS, NEVER_FITS, OVERFLOWS = 113, 114, 115, 116, 117
 

@@ -31,9 +31,9 @@ from roiserve.store.folder import save_model
 from roiserve.training.recipe import default_spec, output_layers, untrained_detector
 from testing.darknet import SHORTCUTS_CFG, write_weights, yolov3_cfg
 from testing.peers import seeding
+from testing.specs import LABELS, small_spec
 
 REVISION = "0" * 40
-LABELS = ("blue", "green", "red")
 
 
 def torchvision_resnet():
@@ -64,18 +64,6 @@ def publish_backbone(hub_cache):
         prefix="body.",
         sha256=hashlib.sha256(data).hexdigest(),
     )
-
-
-def small_spec(backbone, labels=LABELS, family="rfcn"):
-    spec = default_spec(labels, family)
-    preprocessing = spec.preprocessing.model_copy(
-        update={"short_side": 96, "long_side": 128, "canvas_step": 32}
-    )
-    proposals = spec.proposals.model_copy(
-        update={"anchor_sizes": (24.0, 48.0), "post_nms_top_n": 40}
-    )
-    changes = {"backbone": backbone, "preprocessing": preprocessing, "proposals": proposals}
-    return spec.model_copy(update=changes)
 
 
 def write_model(folder, spec):
