@@ -110,7 +110,7 @@ image-check:
 package-check:
 	PYTHON=$(PYTHON) bash tests/deploy/package-check.sh
 
-# Needs Python 3.12. Tests can be chosen: make floor-check ARGS=tests/server/api/test_http.py
+# Needs Python 3.12. Tests can be chosen: make floor-check ARGS=tests/server/api/http
 floor-check:
 	bash tests/deploy/floor-check.sh $(ARGS)
 

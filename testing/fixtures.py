@@ -8,6 +8,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from roiserve.api.ports import PortSettings
+from roiserve.api.security import load_tls
 from roiserve_client import AsyncClient, Client
 from testing import cuda_on_cpu, seeded
 from testing.server_process import running_server
@@ -138,3 +140,10 @@ def spot(shared, tmp_path):
     fields["layers"][-1]["anchors"] = [[8, 8]]
     (folder / "model.json").write_text(json.dumps(fields))
     return folder
+
+
+@pytest.fixture(params=["plain", "tls"])
+def port_settings(request, pem):
+    """Both API ports, without TLS and with it."""
+    tls = load_tls(pem.server, pem.server_key, None) if request.param == "tls" else None
+    return PortSettings(http_port=0, tls=tls)

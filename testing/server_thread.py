@@ -18,7 +18,7 @@ from roiserve_client import Client, Error
 from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import StandIn
 from testing.seeded import encode
-from testing.server_process import PATIENCE, Server, wait_until
+from testing.server_process import PATIENCE, Server, http_client, wait_until
 
 LIMITS = Limits(requests=256, bytes=1 << 30)
 # grpc.aio shares one poller among a process's loops, which it does not do reliably.
@@ -115,6 +115,14 @@ def scene(
                 source.warm_up_gate.set()
             opened.stop()
     served.result(PATIENCE)
+
+
+@contextmanager
+def http_scene(*sources, **settings):
+    """A scene with an HTTP client, `http`, and `post`, which sends an image to /v1/detect."""
+    with scene(*sources, **settings) as s, http_client(s.server.http_url) as s.http:
+        s.post = lambda data, **query: s.http.post("v1/detect", content=data, params=query)
+        yield s
 
 
 def health_of(channel, service=""):

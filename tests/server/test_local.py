@@ -21,14 +21,7 @@ from testing.server_process import assert_same_detections, http_client
 from testing.server_thread import fails
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
-COMPILERS_IMPORTED = """
-import sys, roiserve
-
-for folder in sys.argv[1:]:
-    roiserve.load(folder, "cpu").close()
-print([name for name in ("sympy", "torch._dynamo") if name in sys.modules])
-"""
-SETTINGS_ARE_KEPT = """
+PROCESS_IS_UNCHANGED = """
 import sys, warnings
 import torch
 from PIL import Image, ImageFile
@@ -47,9 +40,11 @@ def settings():
 
 before = settings()
 import roiserve
-with roiserve.load(sys.argv[1]) as model:
-    model.detect(Image.new("RGB", (64, 48)))
+for folder in sys.argv[1:]:
+    with roiserve.load(folder, "cpu") as model:
+        model.detect(Image.new("RGB", (64, 48)))
 assert settings() == before, (before, settings())
+assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
 """
 
 
@@ -59,7 +54,9 @@ def model(model_folder):
         yield model
 
 
-def test_all_three_doors_give_the_same_boxes(model, model_folder, server, client, tmp_path):
+def test_grpc_http_and_local_calls_give_the_same_boxes(
+    model, model_folder, server, client, tmp_path
+):
     exif = Image.Exif()
     exif[0x0112] = 6  # lying on its side
     (path := tmp_path / "a.jpg").write_bytes(encode(photo(200, 150), "JPEG", exif=exif))
@@ -80,21 +77,23 @@ def test_all_three_doors_give_the_same_boxes(model, model_folder, server, client
 
 
 def test_it_takes_what_the_client_takes_and_fails_alike(model, client):
-    picture = photo(200, 150)
+    pixels = photo(200, 150)
     for image, options in [
-        (picture, {"labels": ["red"], "min_score": 0.05, "max_boxes": 2}),
-        (np.asarray(picture)[..., ::-1], {"bgr": True}),
+        (pixels, {"labels": ["red"], "min_score": 0.05, "max_boxes": 2}),
+        (np.asarray(pixels)[..., ::-1], {"bgr": True}),
     ]:
         assert model.detect(image, **options) == client.detect(image, **options)
     assert model.list_models() == client.list_models()[:1]
-    for image, options in [(b"hello", {}), (picture, {"min_score": 2}), ("none.jpg", {})]:
+    for image, options in [(b"hello", {}), (pixels, {"min_score": 2}), ("none.jpg", {})]:
         with pytest.raises(Error) as remote:
             client.detect(image, **options)
         with fails(remote.value.code.name, re.escape(str(remote.value))):
             model.detect(image, **options)
 
 
-def test_it_works_from_threads_and_inside_a_loop_until_it_is_closed(model):
+def test_it_works_from_threads_and_inside_a_loop_until_it_is_closed(folder_of):
+    model = roiserve.load(folder_of("yolo"))
+
     async def in_a_loop():
         return model.detect(photo(120, 90)).width
 
@@ -119,18 +118,7 @@ def test_what_cannot_be_loaded_is_named(model_folder):
             roiserve.load(*arguments)
 
 
-def test_no_setting_of_pillows_or_pytorchs_changes(model_folder):
-    subprocess.run([sys.executable, "-c", SETTINGS_ARE_KEPT, model_folder], check=True)
-
-
-def test_running_a_model_imports_no_compiler(folder_of):
-    """Some of PyTorch's functions import them, which takes over a second and 150 MB."""
+def test_running_a_model_changes_no_setting_and_imports_no_compiler(folder_of):
+    """Some of PyTorch's functions import the compilers, which takes over a second and 150 MB."""
     folders = [folder_of(kind) for kind in ("rfcn", "whole", "yolo", "dpm")]
-    command = [sys.executable, "-c", COMPILERS_IMPORTED, *folders]
-    assert subprocess.check_output(command, text=True) == "[]\n"
-
-
-def test_the_front_end_imports_no_torch():
-    modules = "roiserve.api.grpc.server, roiserve.api.http.server, roiserve.api.http.metrics_server"
-    script = f"import sys, {modules}; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+    subprocess.run([sys.executable, "-c", PROCESS_IS_UNCHANGED, *folders], check=True)

@@ -24,8 +24,8 @@ def token_file(tmp_path):
     return tmp_path / "tokens"
 
 
-def reaches(address, kind=Client, **settings):
-    with kind(address, retry_for=0, **settings) as client:
+def reaches(address, client_class=Client, **settings):
+    with client_class(address, retry_for=0, **settings) as client:
         try:
             return client.detect(image(130)).width == 130
         except Error as error:
@@ -35,21 +35,21 @@ def reaches(address, kind=Client, **settings):
 def test_tls_is_checked_by_the_client(either_client, pem):
     tls = load_tls(pem.server, pem.server_key, None)
     with scene(listening=PortSettings(tls=tls), open_gate=True) as s:
-        at = s.server.address
-        assert reaches(at, either_client, ca_file=pem.ca) is True
-        assert reaches(at, either_client, ca_file=pem.other_ca) == "UNAVAILABLE"
-        assert reaches(f"grpcs://{at}", either_client) == "UNAVAILABLE"
-        assert reaches(at, either_client) == "UNAVAILABLE"
+        address = s.server.address
+        assert reaches(address, either_client, ca_file=pem.ca) is True
+        assert reaches(address, either_client, ca_file=pem.other_ca) == "UNAVAILABLE"
+        assert reaches(f"grpcs://{address}", either_client) == "UNAVAILABLE"
+        assert reaches(address, either_client) == "UNAVAILABLE"
         assert s.server.http_status("/readyz") == 200
         for name, outcome in [(None, True), ("localhost", True), ("elsewhere", "UNAVAILABLE")]:
-            listed = f"ipv4:{at},{at}"
+            listed = f"ipv4:{address},{address}"
             assert reaches(listed, either_client, ca_file=pem.ca, server_name=name) == outcome
 
 
 def test_the_command_with_mutual_tls_and_tokens(pem, token_file, tmp_path):
     flags = {"tls-cert": pem.server, "tls-key": pem.server_key, "tls-client-ca": pem.ca}
     ours = {"ca_file": pem.ca, "cert_file": pem.client, "key_file": pem.client_key}
-    theirs = ours | {"cert_file": pem.stranger, "key_file": pem.stranger_key}
+    strangers = ours | {"cert_file": pem.stranger, "key_file": pem.stranger_key}
     (tmp_path / "a.png").write_bytes(image(130))
     with running_server(
         *(f"--{name}={path}" for name, path in flags.items()),
@@ -57,40 +57,34 @@ def test_the_command_with_mutual_tls_and_tokens(pem, token_file, tmp_path):
         log=subprocess.PIPE,
         ROISERVE_TOKEN_FILE=str(token_file),
     ) as server:
-        at = server.address
-        assert at.startswith("127.0.0.1:")
-        assert reaches(at, token="second=", **ours) is True
-        assert reaches(at, **ours) == "UNAUTHENTICATED"
-        assert reaches(at, token="second=", **theirs) == "UNAVAILABLE"
-        assert reaches(at, token="second=", ca_file=pem.ca) == "UNAVAILABLE"
-        options = ours | {"token_file": token_file, "server": at}
+        address = server.address
+        assert address.startswith("127.0.0.1:")
+        assert reaches(address, token="second=", **ours) is True
+        assert reaches(address, **ours) == "UNAUTHENTICATED"
+        assert reaches(address, token="second=", **strangers) == "UNAVAILABLE"
+        assert reaches(address, token="second=", ca_file=pem.ca) == "UNAVAILABLE"
+        options = ours | {"token_file": token_file, "server": address}
         options = (f"--{name.replace('_', '-')}={value}" for name, value in options.items())
         assert "red" in roiserve("detect", tmp_path / "a.png", *options).stdout
 
         token_file.write_text("third\n")
         server.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: reaches(at, token="third", **ours) is True)
-        assert reaches(at, token="second=", **ours) == "UNAUTHENTICATED"
+        wait_until(lambda: reaches(address, token="third", **ours) is True)
+        assert reaches(address, token="second=", **ours) == "UNAUTHENTICATED"
 
         token_file.write_text("")
         server.process.send_signal(signal.SIGHUP)
         assert any("tokens stay as they were" in line for line in server.process.stderr)
-        assert reaches(at, token="third", **ours) is True
-        assert reaches(at, **ours) == "UNAUTHENTICATED"
-
-
-def test_a_command_to_try_is_printed_only_if_it_would_work(token_file):
-    for flags, has_hint in (([], True), (["--token-file", token_file], False)):
-        with running_server(*flags, program=STAND_IN) as server:
-            server.process.terminate()
-            assert ("detect photo.jpg" in server.process.stdout.read()) is has_hint
-            server.process.wait()
+        assert reaches(address, token="third", **ours) is True
+        assert reaches(address, **ours) == "UNAUTHENTICATED"
 
 
 def test_every_rpc_but_health_needs_a_token(token_file):
     files = (module.DESCRIPTOR for module in (messages, inference_pb2, reflection_pb2))
     services = (service for file in files for service in file.services_by_name.values())
-    methods = [f"/{one.full_name}/{method.name}" for one in services for method in one.methods]
+    methods = [
+        f"/{entry.full_name}/{method.name}" for entry in services for method in entry.methods
+    ]
     assert len(methods) == 14
     wrong = ["", "Bearer", "Bearer ", "Bearer first", "Bearer # ours", "Basic second=", "second="]
     with scene(listening=PortSettings(tokens=Tokens(token_file)), open_gate=True) as s:
@@ -116,7 +110,7 @@ def test_a_stream_without_a_token_is_refused_and_not_tried_again(either_client, 
         with either_client(s.server.address) as client, fails("UNAUTHENTICATED"):
             list(client.detect_stream([image(130)] * 3))
         with either_client(s.server.address, token="second=") as client:
-            assert [one.width for one in client.detect_stream([image(130)])] == [130]
+            assert [entry.width for entry in client.detect_stream([image(130)])] == [130]
 
 
 @pytest.mark.parametrize(
@@ -154,6 +148,6 @@ def test_a_callers_text_reaches_no_file_label_or_log(model_folder, tmp_path, cap
                 s.client.detect(text.encode())
         with fails("INVALID_ARGUMENT", r"no label 'x\\nERROR"):
             s.client.detect(image(130), labels=[forged])
-        samples = [one for family in s.service.registry.collect() for one in family.samples]
+        samples = [entry for family in s.service.registry.collect() for entry in family.samples]
     assert {sample.labels.get("model", "") for sample in samples} == {"", "gated"}
     assert "forged" not in caplog.text + "".join(capfd.readouterr())

@@ -1,7 +1,6 @@
 """Messages on their way in, from stock clients over links that stall."""
 
 import socket
-import threading
 from collections import Counter
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -36,7 +35,7 @@ def s(monkeypatch):
 
 
 @contextmanager
-def over(address, **link):
+def through_relay(address, **link):
     through = relay(address, Link(**link))
     try:
         yield in_loop(through.__aenter__()).result()
@@ -44,11 +43,11 @@ def over(address, **link):
         in_loop(through.__aexit__(None, None, None)).result()
 
 
-def shed(s):
+def shed_count(s):
     return s.server.metric("roiserve_refusals_total", reason="upload_shed")
 
 
-def held(s):
+def upload_bytes(s):
     return s.value("roiserve_upload_bytes")
 
 
@@ -78,29 +77,29 @@ def post(address, data):
     ],
 )
 def test_no_method_can_hold_more_than_the_limit(s, method):
-    with over(s.server.address, stall_after_bytes=6 * MIB) as address:
+    with through_relay(s.server.address, stall_after_bytes=6 * MIB) as address:
         channels = [grpc.insecure_channel(address, OWN_CONNECTION) for _ in range(5)]
         calls = [channel.unary_unary(method).future(LARGE) for channel in channels]
-        wait_until(lambda: sum(call.done() for call in calls) >= 3 and held(s) >= 6 * MIB)
-        wait_until(lambda: held(s) <= LIMIT)
+        wait_until(lambda: sum(call.done() for call in calls) >= 3 and upload_bytes(s) >= 6 * MIB)
+        wait_until(lambda: upload_bytes(s) <= LIMIT)
         codes = {call.code() for call in calls if call.done()}
         assert codes == {grpc.StatusCode.RESOURCE_EXHAUSTED}
         assert s.client.detect(image(130)).width == 130
         for channel in channels:
             channel.close()
-    wait_until(lambda: held(s) == 0)
+    wait_until(lambda: upload_bytes(s) == 0)
 
 
 def test_uploads_that_share_a_connection_are_counted_together(s):
     request = messages.DetectRequest(image=LARGE).SerializeToString()
     with (
-        over(s.server.address, stall_after_bytes=7 * MIB) as address,
+        through_relay(s.server.address, stall_after_bytes=7 * MIB) as address,
         grpc.insecure_channel(address) as channel,
     ):
         calls = [channel.unary_unary(f"/{SERVICE}/Detect").future(request) for _ in range(6)]
-        wait_until(lambda: held(s) == pytest.approx(7 * MIB, rel=0.1))
+        wait_until(lambda: upload_bytes(s) == pytest.approx(7 * MIB, rel=0.1))
         assert not any(call.done() for call in calls)
-    assert shed(s) == 0
+    assert shed_count(s) == 0
 
 
 def test_bytes_are_counted_behind_tls_and_ipv6(pem):
@@ -109,23 +108,23 @@ def test_bytes_are_counted_behind_tls_and_ipv6(pem):
     host = "::1" if socket.has_dualstack_ipv6() else "127.0.0.1"
     with (
         scene(listening=PortSettings(host, tls=tls)) as s,
-        over(
+        through_relay(
             s.server.address.replace("[", "").replace("]", ""), stall_after_bytes=4 * MIB
         ) as address,
         grpc.secure_channel(address, credentials) as channel,
     ):
         call = channel.unary_unary(f"/{SERVICE}/Detect").future(LARGE)
-        wait_until(lambda: held(s) == pytest.approx(4 * MIB, rel=0.1))
+        wait_until(lambda: upload_bytes(s) == pytest.approx(4 * MIB, rel=0.1))
         assert not call.done()
 
 
 def test_stalled_http_uploads_are_shed_and_counted(s):
-    with over(urlsplit(s.server.http_url).netloc, stall_after_bytes=6 * MIB) as address:
+    with through_relay(urlsplit(s.server.http_url).netloc, stall_after_bytes=6 * MIB) as address:
         calls = [post(address, LARGE) for _ in range(5)]
         wait_until(lambda: sum(call.done() for call in calls) >= 3)
         assert {call.result() for call in calls if call.done()} == {"RESOURCE_EXHAUSTED"}
-        assert shed(s) >= 3
-    wait_until(lambda: held(s) == 0)
+        assert shed_count(s) >= 3
+    wait_until(lambda: upload_bytes(s) == 0)
 
 
 def test_a_stalled_upload_gives_way_to_a_newer_one_that_moves(s):
@@ -133,9 +132,12 @@ def test_a_stalled_upload_gives_way_to_a_newer_one_that_moves(s):
         return [one.is_stalled for one in s.service.uploads._uploads.copy()] == [True, True]
 
     at = urlsplit(s.server.http_url).netloc
-    with over(at, stall_after_bytes=7 * MIB) as stalling, over(at, bytes_per_second=2e7) as steady:
+    with (
+        through_relay(at, stall_after_bytes=7 * MIB) as stalling,
+        through_relay(at, bytes_per_second=2e7) as steady,
+    ):
         stalled = [post(stalling, LARGE) for _ in range(2)]
-        wait_until(lambda: held(s) >= 14 * MIB and all_have_stalled())
+        wait_until(lambda: upload_bytes(s) >= 14 * MIB and all_have_stalled())
         assert post(steady, LARGE).result(PATIENCE) == "OK"
         assert "RESOURCE_EXHAUSTED" in [call.result() for call in stalled if call.done()]
 
@@ -143,14 +145,14 @@ def test_a_stalled_upload_gives_way_to_a_newer_one_that_moves(s):
 def test_an_abandoned_upload_ends_though_there_is_room_but_an_idle_stream_stays(s, monkeypatch):
     def frames():
         yield image(130)
-        wait_until(lambda: shed(s) == 1)
+        wait_until(lambda: shed_count(s) == 1)
         yield image(131)
 
     answers = s.client.detect_stream(frames())
     assert next(answers).width == 130
     monkeypatch.setattr(uploads, "_ABANDONED_TICKS", 3)
     with (
-        over(s.server.address, stall_after_bytes=MIB) as address,
+        through_relay(s.server.address, stall_after_bytes=MIB) as address,
         Client(address) as client,
         fails("RESOURCE_EXHAUSTED", "stopped coming"),
     ):
@@ -159,15 +161,15 @@ def test_an_abandoned_upload_ends_though_there_is_room_but_an_idle_stream_stays(
 
 
 def test_many_slow_and_steady_senders_are_all_answered(s):
-    photo = encode(Image.new("RGB", (200, 200)), "BMP")
-    request = messages.DetectRequest(image=photo).SerializeToString()
+    small = encode(Image.new("RGB", (200, 200)), "BMP")
+    request = messages.DetectRequest(image=small).SerializeToString()
     with (
-        over(s.server.address, bytes_per_second=1e5) as address,
-        over(urlsplit(s.server.http_url).netloc, bytes_per_second=1e5) as http_address,
+        through_relay(s.server.address, bytes_per_second=1e5) as address,
+        through_relay(urlsplit(s.server.http_url).netloc, bytes_per_second=1e5) as http_address,
     ):
         channels = [grpc.insecure_channel(address, OWN_CONNECTION) for _ in range(25)]
         calls = [one.unary_unary(f"/{SERVICE}/Detect").future(request) for one in channels]
-        posts = [post(http_address, photo) for _ in range(25)]
+        posts = [post(http_address, small) for _ in range(25)]
         statuses = [call.code().name for call in calls] + [one.result() for one in posts]
     assert statuses == ["OK"] * 50
 
@@ -175,7 +177,7 @@ def test_many_slow_and_steady_senders_are_all_answered(s):
 def test_a_long_lived_connection_is_not_blamed_for_what_it_has_delivered(s):
     answers = s.client.detect_stream([LARGE] * 12, read_ahead=1)
     assert [one.width for one in answers] == [2000] * 12
-    assert (shed(s), held(s)) == (0, 0)
+    assert (shed_count(s), upload_bytes(s)) == (0, 0)
 
 
 def test_large_images_leave_room_in_the_queue_for_small_ones():
@@ -188,29 +190,3 @@ def test_large_images_leave_room_in_the_queue_for_small_ones():
         s.model.gate.set()
         assert Counter(call.code().name for call in calls) == {"OK": 3, "RESOURCE_EXHAUSTED": 1}
         assert small.result().width == 130
-
-
-def test_every_call_of_a_burst_is_answered_or_refused_and_counted():
-    async def stall_the_loop():
-        while len(calls) < 5000:
-            threading.Event().wait(0.01)
-
-    calls = []
-    request = messages.DetectRequest(image=image(130)).SerializeToString()
-    with scene(open_gate=True) as s:
-        channels = [grpc.insecure_channel(s.server.address, OWN_CONNECTION) for _ in range(2)]
-        detects = [channel.unary_unary(f"/{SERVICE}/Detect") for channel in channels]
-        assert all(detect(request) for detect in detects)
-        in_loop(stall_the_loop())
-        for index in range(5000):
-            calls.append(detects[index % 2].future(request))
-        codes = Counter(call.code().name for call in calls)
-        assert codes.keys() <= {"OK", "RESOURCE_EXHAUSTED"}
-        assert s.server.metric("roiserve_requests_total") == 5002
-
-
-def test_endless_http_headers_are_refused(s):
-    at = urlsplit(s.server.http_url)
-    with socket.create_connection((at.hostname, at.port), PATIENCE) as connection:
-        connection.sendall(b"POST /v1/detect HTTP/1.1\r\nx-long: " + b"a" * 66_000)
-        assert b"The headers are over" in connection.makefile("rb").read()

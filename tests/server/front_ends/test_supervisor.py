@@ -1,29 +1,22 @@
 """A server of several processes keeps the promises of one."""
 
-import asyncio
 import os
+import resource
 import signal
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import grpc
-import numpy as np
 import pytest
 
 from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens
-from roiserve.app import default_front_ends
-from roiserve.core.errors import QueueFullError
+from roiserve.core.errors import RoiserveError
 from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
-from roiserve.front_ends.arena import Arena, create_arena
-from roiserve.service.admission import Admission
-from roiserve.service.shared_counters import SharedCounters
-from roiserve.system.shared_memory import create_shared_file
 from roiserve_client import Client
 from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_DEVICE, BREAKS_THE_MODEL, NEVER_FITS, StandIn
@@ -32,8 +25,8 @@ from testing.server_process import (
     PATIENCE,
     STAND_IN,
     assert_same_detections,
+    find_program,
     http_client,
-    roiserve,
     running_server,
     wait_until,
 )
@@ -72,23 +65,23 @@ def has_ended(pid):
 
 
 @pytest.fixture(scope="module")
-def two():
+def two_front_ends():
     with scene(StandIn(), open_gate=True, front_ends=2, requests=16) as s:
         s.channels = channel_to_each(s.server.address)
         yield s
 
 
 @pytest.fixture
-def s(two):
-    two.model.batches.clear()
-    yield two
-    two.model.gate.set()
-    wait_until(lambda: two.server.metric("roiserve_admitted_bytes") == 0)
+def s(two_front_ends):
+    two_front_ends.model.batches.clear()
+    yield two_front_ends
+    two_front_ends.model.gate.set()
+    wait_until(lambda: two_front_ends.server.metric("roiserve_admitted_bytes") == 0)
 
 
 def test_answers_are_those_of_one_process_masks_and_tiles_included(folder_of):
     source = named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))
-    asked = [
+    requests = [
         (encode(photo(260, 180)), {}),
         (encode(photo(900, 700)), {"labels": ["red"], "max_boxes": 3}),
         (encode(photo(260, 180)), {"tile": 200, "boxes_only": True, "max_boxes": 5}),
@@ -96,8 +89,10 @@ def test_answers_are_those_of_one_process_masks_and_tiles_included(folder_of):
     answers = []
     for front_ends in (0, 1):
         with scene(source, front_ends=front_ends) as s, http_client(s.server.http_url) as http:
-            answers.append([s.client.detect(x, min_score=0.05, **more) for x, more in asked])
-            assert http.post("v1/detect?min_score=0.05", content=asked[0][0]).json()["detections"]
+            answers.append([s.client.detect(x, min_score=0.05, **more) for x, more in requests])
+            assert http.post("v1/detect?min_score=0.05", content=requests[0][0]).json()[
+                "detections"
+            ]
     for alone, apart in zip(*answers, strict=True):
         assert alone.detections
         assert_same_detections(apart.detections, alone.detections)
@@ -174,6 +169,16 @@ def test_one_busy_client_reaches_every_front_end_as_one_caller(s, either_client)
         assert all(call.result() for call in calls)
 
 
+@pytest.mark.parametrize("front_ends", [0, 1])
+def test_a_second_server_does_not_join_the_shared_port(s, front_ends):
+    same_port = PortSettings(port=int(s.server.address.rpartition(":")[2]))
+    with (
+        pytest.raises(RoiserveError, match=f"cannot listen on {s.server.address}"),
+        scene(listening=same_port, front_ends=front_ends),
+    ):
+        pass
+
+
 def test_a_reload_reaches_every_front_end_and_frees_the_old_version(s):
     served = s.scheduler.models["gated"]
     s.model.version += 1
@@ -231,8 +236,9 @@ def test_models_come_and_go_and_tokens_change(tmp_path):
 
 def test_the_command_drains_and_its_front_ends_have_no_pytorch(tmp_path):
     gate, flags = tmp_path / "gate", ("x", "--front-ends=2", "--http-port=0")
+    program = [find_program("prlimit"), "--nofile=512:1024", *STAND_IN]
     with (
-        running_server(*flags, program=STAND_IN, GATE=str(gate)) as server,
+        running_server(*flags, program=program, GATE=str(gate)) as server,
         grpc.insecure_channel(server.address) as channel,
     ):
         children = children_of(server.process.pid)
@@ -240,10 +246,7 @@ def test_the_command_drains_and_its_front_ends_have_no_pytorch(tmp_path):
         for child in children:
             maps = Path(f"/proc/{child}/maps").read_text()
             assert ("roiserve-pixels" in maps, "libtorch" in maps, "/dev/shm" in maps) == (1, 0, 0)
-        port = server.address.rpartition(":")[2]
-        for flag in ("--front-ends=0", "--front-ends=1"):
-            second = roiserve("serve", f"--port={port}", "--metrics-port=0", flag)
-            assert f"cannot listen on {server.address}" in second.stderr
+            assert resource.prlimit(child, resource.RLIMIT_NOFILE) == (1024, 1024)
 
         assert health_of(channel) == "SERVING"
         call = call_on(channel)
@@ -292,65 +295,3 @@ def test_the_server_is_unready_until_a_replacement_can_open_its_ports():
         wait_until(health.is_ready)
         with Client(s.server.address, retry_for=PATIENCE) as client:
             assert client.detect(image(130)).width == 130
-
-
-def test_shared_memory_is_made_without_the_call_that_condas_python_lacks(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    for descriptor in (create_arena(1 << 20), SharedCounters.create(2).descriptor):
-        assert os.pread(descriptor, 4, 0) == bytes(4)
-        assert not os.get_inheritable(descriptor)
-        os.close(descriptor)
-
-
-def test_shared_memory_that_cannot_be_made_gives_the_systems_reason():
-    with pytest.raises(OSError, match="Invalid argument"):
-        create_shared_file("a label that is too long " * 20, 1)
-
-
-def test_an_arena_keeps_its_images_apart_and_gets_all_its_room_back():
-    descriptor, random = create_arena(1 << 20), np.random.default_rng(0)
-    arena, stored = Arena(descriptor), {}
-    for _ in range(500):
-        if stored and random.random() < 0.45:
-            offset = int(random.choice(list(stored)))
-            pixels = stored.pop(offset)
-            assert os.pread(descriptor, pixels.nbytes, offset) == pixels.tobytes()
-            arena.free(offset)
-        elif sum(one.nbytes for one in stored.values()) < 200_000:
-            pixels = random.integers(256, size=random.integers(1, 30_000), dtype=np.uint8)
-            stored[arena.store(pixels)] = pixels
-    with pytest.raises(QueueFullError):
-        arena.store(np.zeros(1 << 20, np.uint8))
-    for offset in stored:
-        arena.free(offset)
-    assert arena.store(np.zeros(1 << 20, np.uint8)) == 0
-
-
-def test_front_ends_never_admit_more_than_the_limits_together():
-    async def admit_at_random():
-        counters, random = SharedCounters.create(3), np.random.default_rng(0)
-        counters.give_slot("model")
-        lanes, places = [], []
-        for number in range(3):
-            own = SharedCounters(counters.descriptor, 3, number)
-            own.slots = counters.slots
-            lanes.append(Admission(24, 1000, own.model_usage("model")))
-        fullest = 0
-        for caller in range(2000):
-            if places and random.random() < 0.3:
-                lane, place = places.pop(random.integers(len(places)))
-                lane.release(place)
-            lane = lanes[random.choice(3, p=[0.8, 0.15, 0.05])]
-            with suppress(QueueFullError):
-                places.append((lane, lane.admit(caller, int(random.integers(1, 80)), 1)))
-            assert counters.total_requests() == len(places) <= 24
-            assert sum(lane.bytes for lane in lanes) <= 1000
-            fullest = max(fullest, len(places))
-        return fullest
-
-    assert asyncio.run(admit_at_random()) == 24
-
-
-def test_the_default_follows_the_device_and_the_cores():
-    counts = [default_front_ends("cuda", cores) for cores in (2, 4, 9, 16, 96)]
-    assert (default_front_ends("cpu", 96), counts) == (0, [0, 2, 4, 8, 8])

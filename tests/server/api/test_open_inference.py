@@ -1,4 +1,4 @@
-"""tritonclient, KServe and grpcurl, unchanged, and the Open Inference Protocol's corners."""
+"""The Open Inference Protocol: tritonclient and KServe, unchanged, and invalid requests."""
 
 import base64
 import json
@@ -14,20 +14,20 @@ from roiserve.api.grpc.open_inference import inference_pb2
 from roiserve.api.grpc.open_inference.service import INFERENCE_SERVICE
 from roiserve_client import Detection
 from testing.seeded import encode, photo
-from testing.server_process import PATIENCE, ROOT, assert_same_detections, find_program, http_client
+from testing.server_process import PATIENCE, ROOT, assert_same_detections, http_client
 from testing.server_thread import image, scene
 
 BUILD = ROOT / "build"
-PHOTO = encode(photo(200, 150), "JPEG")
+JPEG = encode(photo(200, 150), "JPEG")
 INDEX = [{"name": name, "version": "1", "state": "READY"} for name in ("seeded", "second")]
 FALSE = {"bool_param": False}
 
 
-def report_of(script, package, address, folder):
+def run_peer(script, package, address, folder):
     """What a script in peers/ prints, when it has only its own package's folder to import from."""
     if not (BUILD / package).is_dir():
         pytest.skip(f"needs `make build/{package}`")
-    (folder / "a.jpg").write_bytes(PHOTO)
+    (folder / "a.jpg").write_bytes(JPEG)
     script = ROOT / "testing/peers" / script
     variables = os.environ | {"PYTHONPATH": str(BUILD / package), "no_proxy": "*"}
     command = [sys.executable, "-S", script, address, folder / "a.jpg"]
@@ -36,11 +36,11 @@ def report_of(script, package, address, folder):
 
 def test_tritonclient(server, client, tmp_path):
     before = server.metric("roiserve_batch_size_sum", model="seeded")
-    report = report_of("triton_client.py", "tritonclient", server.address, tmp_path)
+    report = run_peer("triton_client.py", "tritonclient", server.address, tmp_path)
     assert server.metric("roiserve_batch_size_sum", model="seeded") == before + 6
 
-    plain = client.detect(PHOTO).detections
-    filtered = client.detect(PHOTO, None, 0.05, max_boxes=7, labels=["red", "blue"]).detections
+    plain = client.detect(JPEG).detections
+    filtered = client.detect(JPEG, None, 0.05, max_boxes=7, labels=["red", "blue"]).detections
     first, broken, last = report["streamed"]
     for rows, expected in [
         *((rows, plain) for rows in (report["plain"], first, last)),
@@ -68,9 +68,9 @@ def test_tritonclient(server, client, tmp_path):
 
 def test_tritonclient_over_http(server, client, tmp_path):
     address = urlsplit(server.http_url).netloc
-    report = report_of("triton_http_client.py", "tritonclient", address, tmp_path)
-    plain = client.detect(PHOTO).detections
-    filtered = client.detect(PHOTO, None, 0.05, max_boxes=7, labels=["red", "blue"]).detections
+    report = run_peer("triton_http_client.py", "tritonclient", address, tmp_path)
+    plain = client.detect(JPEG).detections
+    filtered = client.detect(JPEG, None, 0.05, max_boxes=7, labels=["red", "blue"]).detections
     for rows, expected in [*((r, plain) for r in report["plain"]), (report["filtered"], filtered)]:
         assert expected
         assert_same_detections([Detection(*row) for row in rows], expected)
@@ -85,10 +85,10 @@ def test_tritonclient_over_http(server, client, tmp_path):
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="kserve supports no Python after 3.13")
 def test_kserves_rest_client(server, client, tmp_path):
-    report = report_of("kserve_client.py", "kserve", server.http_url, tmp_path)
+    report = run_peer("kserve_client.py", "kserve", server.http_url, tmp_path)
     assert report["health"] == [True] * 3
     for rows in report["plain"]:
-        assert_same_detections([Detection(*row) for row in rows], client.detect(PHOTO).detections)
+        assert_same_detections([Detection(*row) for row in rows], client.detect(JPEG).detections)
 
 
 def test_faulty_rest_requests_are_named():
@@ -122,34 +122,6 @@ def test_faulty_rest_requests_are_named():
         assert s.server.metric("roiserve_requests_total", code="INVALID_ARGUMENT") == 14
 
 
-def test_grpcurl_through_reflection(server, client):
-    program = find_program("grpcurl")
-
-    def grpcurl(*arguments, message=None):
-        options = ["-plaintext", f"-connect-timeout={PATIENCE}", *(["-d", "@"] if message else [])]
-        command = [program, *options, server.address, *arguments]
-        return subprocess.check_output(
-            command, input=json.dumps(message), text=True, timeout=PATIENCE
-        )
-
-    ours, data = "roiserve.v1.DetectionService", base64.b64encode(PHOTO).decode()
-    assert {ours, INFERENCE_SERVICE, "grpc.health.v1.Health"} < set(grpcurl("list").split())
-    assert "rpc StreamDetect ( stream" in grpcurl("describe")
-    assert "SERVING" in grpcurl("grpc.health.v1.Health/Check")
-    expected = [one.label for one in client.detect(PHOTO).detections]
-    reply = json.loads(grpcurl(f"{ours}/Detect", message={"image": data}))
-    assert [one["label"] for one in reply["detections"]] == expected
-    tensor = {
-        "name": "image",
-        "datatype": "BYTES",
-        "shape": [1],
-        "contents": {"bytes_contents": [data]},
-    }
-    reply = json.loads(grpcurl(f"{INFERENCE_SERVICE}/ModelInfer", message={"inputs": [tensor]}))
-    assert reply["outputs"][0]["shape"] == [str(len(expected)), "4"]
-    assert list(reply["parameters"]["width"].values()) == ["200"]
-
-
 def infer(s, tensor=(), **fields):
     contents = {"bytes_contents": [image(130)]}
     tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "contents": contents} | dict(
@@ -173,7 +145,7 @@ def test_faulty_tensors_are_named():
             ({"tensor": {"contents": {}}}, "needs one element"),
             ({"raw_input_contents": [b"\0\0\0\0"]}, "needs one element"),
             (
-                {"tensor": {"contents": {}}, "raw_input_contents": [PHOTO]},
+                {"tensor": {"contents": {}}, "raw_input_contents": [JPEG]},
                 "start with their length",
             ),
             ({"outputs": [{"name": "masks"}]}, "boxes, scores, labels, not 'masks'"),

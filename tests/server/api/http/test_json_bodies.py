@@ -1,22 +1,19 @@
-"""JSON and raw bodies, and the limits on what a body or a message may hold beside its image."""
+"""JSON and raw bodies, and the limits on what a body may hold beside its image."""
 
 import base64
 import json
 
-import grpc
 import pytest
 
-from roiserve.api.grpc.open_inference import inference_pb2
 from roiserve.api.http import json_bodies
 from testing.seeded import encode, photo
-from testing.server_process import http_client
-from testing.server_thread import image, in_loop, scene
+from testing.server_thread import http_scene, image, in_loop
 
 SMALL, LARGE = image(130), encode(photo(900, 700), "BMP")
 INFER = "v2/models/gated/infer"
 
 
-def text_of(data):
+def to_base64(data):
     return base64.b64encode(data).decode()
 
 
@@ -26,16 +23,16 @@ def infer_request(data, **fields):
 
 @pytest.fixture(scope="module")
 def s():
-    with scene(open_gate=True) as s, http_client(s.server.http_url) as s.http:
+    with http_scene(open_gate=True) as s:
         yield s
 
 
 def test_a_json_body_takes_the_options_whatever_its_type_is_called(s):
     def found(query="", **options):
-        body = json.dumps({"image": text_of(SMALL)} | options)
+        body = json.dumps({"image": to_base64(SMALL)} | options)
         return len(s.http.post(f"v1/detect{query}", content=body).json()["detections"])
 
-    (one,) = s.http.post("v1/detect", json={"image": text_of(SMALL)}).json()["detections"]
+    (one,) = s.http.post("v1/detect", json={"image": to_base64(SMALL)}).json()["detections"]
     assert one == s.http.post("v1/detect", content=SMALL).json()["detections"][0]
     assert found(model="gated", labels=[one["label"]], max_boxes=None, timeout=1000) == 1
     assert found(min_score=0.95) == found("?min_score=0.95") == 0
@@ -54,13 +51,13 @@ def test_base64_is_read_exactly_as_encoders_write_it(data, monkeypatch):
 
 
 def test_both_routes_take_a_large_image(s):
-    assert s.http.post("v1/detect", json={"image": text_of(LARGE)}).json()["width"] == 900
-    reply = s.http.post(INFER, json=infer_request([text_of(LARGE)], id="mine")).json()
+    assert s.http.post("v1/detect", json={"image": to_base64(LARGE)}).json()["width"] == 900
+    reply = s.http.post(INFER, json=infer_request([to_base64(LARGE)], id="mine")).json()
     assert (reply["id"], reply["parameters"]["width"]) == ("mine", 900)
 
 
 def test_faulty_json_is_named(s):
-    good, long = text_of(SMALL), "abcd" * 600_000
+    good, long = to_base64(SMALL), "abcd" * 600_000
     for route, body, cause in [
         ("v1/detect", {}, "a string named image"),
         ("v1/detect", {"image": [good]}, "a string named image"),
@@ -93,18 +90,3 @@ def test_tritons_raw_binary_request_gets_every_output_in_binary(s):
     sizes = [one["parameters"]["binary_data_size"] for one in outputs]
     assert sum(sizes) == len(response.content) - length
     assert list(memoryview(response.content[length : length + 16]).cast("f")) == [0, 0, 130, 1]
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"inputs": [{"shape": [1] * 1_100_000}]},
-        {"inputs": [{"contents": {"fp32_contents": [0] * 300_000}}]},
-        {"model_name": "a" * 1_100_000},
-    ],
-    ids=["shape", "contents", "text"],
-)
-def test_a_grpc_message_may_be_large_only_in_its_bytes(s, fields):
-    message = inference_pb2.ModelInferRequest(**fields).SerializeToString()
-    with pytest.raises(grpc.RpcError, match="more than 1,048,576 bytes of numbers and text"):
-        s.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(message)

@@ -18,14 +18,14 @@ from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
 from roiserve_client import Client
 from testing.seeded import encode, photo, small_spec, write_model
-from testing.server_process import PATIENCE, find_program, running_server
+from testing.server_process import PATIENCE, find_program
 from testing.server_thread import image, scene
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=1000 * PATIENCE)
 
-PHOTO = encode(photo(400, 300), "JPEG")
+JPEG = encode(photo(400, 300), "JPEG")
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "color_scheme": "dark"}
 SEND_FILE = """([kind, bytes]) => {
     const files = new DataTransfer();
@@ -43,18 +43,18 @@ def browser():
 
 
 @contextmanager
-def opened(browser, url, **settings):
+def open_page(browser, url, **settings):
     """Fails if a script does, if the page's policy is broken, or if it calls another server."""
-    faults = []
+    errors = []
     with browser.new_context(**settings) as context:
         context.set_default_timeout(1000 * PATIENCE)
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda one: url in one.url or faults.append(one.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
+        page.on("request", lambda one: url in one.url or errors.append(one.url))
         page.goto(url)
         yield page
-    assert faults == []
+    assert errors == []
 
 
 def choose(page, data, name="a.jpg"):
@@ -63,7 +63,7 @@ def choose(page, data, name="a.jpg"):
     chooser.value.set_files({"name": name, "mimeType": "", "buffer": data})
 
 
-def expect_picture(page, caption):
+def expect_image(page, caption):
     expect(page.locator("#caption")).to_have_text(caption)
     page.locator("#picture").evaluate("picture => picture.decode()")
 
@@ -78,14 +78,14 @@ def screenshot(page, name):
 
 
 @pytest.mark.parametrize("settings", [{}, PHONE], ids=["desktop", "phone"])
-def test_the_boxes_lie_over_the_upright_picture(browser, server, client, settings):
+def test_the_boxes_lie_over_the_upright_image(browser, server, client, settings):
     exif = Image.Exif()
     exif[0x0112] = 6
     data = encode(photo(400, 300), "TIFF", exif=exif)  # which no browser can show by itself
     expected = client.detect(data).detections
-    with opened(browser, server.http_url, **settings) as page:
+    with open_page(browser, server.http_url, **settings) as page:
         choose(page, data, "a.tif")
-        expect_picture(page, "a.tif, 300 \N{MULTIPLICATION SIGN} 400")
+        expect_image(page, "a.tif, 300 \N{MULTIPLICATION SIGN} 400")
         screenshot(page, "phone" if settings else "desktop")
         assert listed(page) == [one.label for one in expected] != []
 
@@ -105,14 +105,14 @@ def test_the_slider_the_model_and_the_snippets_agree_with_the_client(
     browser, server, client, tmp_path
 ):
     name = 'it\'s "mine" $HOME.jpg'
-    (tmp_path / name).write_bytes(PHOTO)
-    with opened(browser, server.http_url) as page:
-        choose(page, PHOTO, name)
+    (tmp_path / name).write_bytes(JPEG)
+    with open_page(browser, server.http_url) as page:
+        choose(page, JPEG, name)
         expect(page.locator("#caption")).to_contain_text(name)
         counts = set()
         for score in (0.9, 0.05):
             page.get_by_role("slider").fill(str(score))
-            expected = client.detect(PHOTO, min_score=score).detections
+            expected = client.detect(JPEG, min_score=score).detections
             assert listed(page) == [one.label for one in expected]
             counts.add(len(expected))
         assert len(counts) == 2
@@ -129,7 +129,7 @@ def test_the_slider_the_model_and_the_snippets_agree_with_the_client(
 
 
 def test_dropping_pasting_and_a_file_that_is_no_image(browser):
-    with scene(open_gate=True) as s, opened(browser, s.server.http_url) as page:
+    with scene(open_gate=True) as s, open_page(browser, s.server.http_url) as page:
         screenshot(page, "empty")
         for kind in ("drop", "paste"):
             page.evaluate(SEND_FILE, [kind, list(image(130))])
@@ -143,8 +143,8 @@ def test_dropping_pasting_and_a_file_that_is_no_image(browser):
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
-def test_the_newest_picture_wins(browser):
-    with scene() as s, opened(browser, s.server.http_url) as page:
+def test_the_newest_image_wins(browser):
+    with scene() as s, open_page(browser, s.server.http_url) as page:
         for width in (130, 131):
             with page.expect_request("**/v1/detect*"):
                 choose(page, image(width))
@@ -158,7 +158,7 @@ def test_it_asks_for_a_token_and_never_shows_it(browser, tmp_path):
     listening = PortSettings(http_port=0, tokens=Tokens(tmp_path / "tokens"))
     with (
         scene(listening=listening, open_gate=True) as s,
-        opened(browser, s.server.http_url) as page,
+        open_page(browser, s.server.http_url) as page,
     ):
         field = page.get_by_label("needs a token")
         choose(page, image(130))
@@ -193,12 +193,10 @@ def test_another_sites_page_can_call_only_if_it_is_allowed(browser):
 def test_labels_and_names_stay_text(browser, spec, tmp_path):
     markup = "<b>bold&amp;"
     folder = write_model(tmp_path / "model", small_spec(spec.backbone, [markup]))
-    with (
-        running_server(folder, "--http-port=0") as server,
-        opened(browser, server.http_url) as page,
-    ):
+    source = named_source(str(folder), PlanOptions("torch", "fp32"))
+    with scene(source) as s, open_page(browser, s.server.http_url) as page:
         page.get_by_role("slider").fill("0.05")
-        choose(page, PHOTO, f"{markup}.jpg")
+        choose(page, JPEG, f"{markup}.jpg")
         for part in ("#objects", "#boxes", "#caption", "#curl"):
             expect(page.locator(part)).to_contain_text(markup)
         assert page.locator("b").count() == 0
@@ -209,10 +207,10 @@ def test_masks_and_keypoints_are_drawn(browser, folder_of):
     with (
         scene(source) as s,
         Client(s.server.address) as client,
-        opened(browser, s.server.http_url) as page,
+        open_page(browser, s.server.http_url) as page,
     ):
-        best = client.detect(PHOTO, min_score=0.05).detections[0]
-        choose(page, PHOTO)
+        best = client.detect(JPEG, min_score=0.05).detections[0]
+        choose(page, JPEG)
         page.locator("#min-score").fill("0.05")
         expect(page.locator("#shapes .mask")).to_have_count(20)
         points = [[x + 0.5, y + 0.5] for y in range(0, 300, 7) for x in range(0, 400, 7)]
@@ -226,8 +224,8 @@ def test_masks_and_keypoints_are_drawn(browser, folder_of):
 
 
 def test_no_caption_covers_another(browser, server):
-    with opened(browser, server.http_url) as page:
-        choose(page, PHOTO)
+    with open_page(browser, server.http_url) as page:
+        choose(page, JPEG)
         page.locator("#min-score").fill("0.05")
         page.locator(".box").nth(5).wait_for()
         measure = "all => all.map(one => one.getBoundingClientRect().toJSON())"
@@ -242,7 +240,7 @@ def test_no_caption_covers_another(browser, server):
 def test_tiles_can_be_asked_for(browser, server, client):
     large = encode(photo(1200, 900), "JPEG")
     tiled = client.detect(large, min_score=0.05, tile=512).detections
-    with opened(browser, server.http_url) as page:
+    with open_page(browser, server.http_url) as page:
         page.locator("#tile").select_option("512")
         page.locator("#min-score").fill("0.05")
         choose(page, large)
