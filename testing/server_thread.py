@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 
 import grpc
 import pytest
@@ -23,6 +25,8 @@ from testing.server_process import PATIENCE, Server, http_client, wait_until
 LIMITS = Limits(requests=256, bytes=1 << 30)
 # grpc.aio shares one poller among a process's loops, which it does not do reliably.
 _LOOP = asyncio.new_event_loop()
+_skipped_seconds = 0
+_LOOP.time = lambda: time.monotonic() + _skipped_seconds
 threading.Thread(target=_LOOP.run_forever, daemon=True).start()
 
 
@@ -30,6 +34,19 @@ def in_loop(coroutine):
     return asyncio.run_coroutine_threadsafe(coroutine, _LOOP)
 
 
+def skip_time(seconds):
+    """Moves the servers' timers on, and returns once those that were due have acted."""
+
+    async def skip():
+        global _skipped_seconds
+        _skipped_seconds += seconds
+        for _ in range(10):  # a timer wakes a task, which may wake another
+            await asyncio.sleep(0)
+
+    in_loop(skip()).result(PATIENCE)
+
+
+@cache
 def image(width):
     return encode(Image.new("RGB", (width, 100)))
 
@@ -59,6 +76,15 @@ class Scene:
             messages.DetectResponse.FromString,
         )
         return call.future(messages.DetectRequest(image=image(width), model=model), timeout)
+
+    def send_batch(self, images):
+        """In one call, which our client would split."""
+        call = self.channel.unary_unary(
+            f"/{SERVICE}/BatchDetect",
+            messages.BatchDetectRequest.SerializeToString,
+            messages.BatchDetectResponse.FromString,
+        )
+        return call.future(messages.BatchDetectRequest(requests=[{"image": x} for x in images]))
 
     def queue(self, *widths, model="gated", timeout=None):
         """Sends each once the one before has been queued."""
@@ -123,6 +149,10 @@ def http_scene(*sources, **settings):
     with scene(*sources, **settings) as s, http_client(s.server.http_url) as s.http:
         s.post = lambda data, **query: s.http.post("v1/detect", content=data, params=query)
         yield s
+
+
+def widths(calls):
+    return [call.result().width for call in calls]
 
 
 def health_of(channel, service=""):

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from huggingface_hub import constants
@@ -22,6 +24,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each load of a model runs a full collection, which would walk all of PyTorch
 
 
 @pytest.fixture(scope="session")

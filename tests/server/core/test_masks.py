@@ -1,15 +1,14 @@
-"""Run lengths and keypoints' peaks, beside the frameworks' own ways of making them."""
+"""Run lengths, beside the frameworks' own ways of making them."""
 
 import numpy as np
 import pytest
 import torch
 from pycocotools import mask as coco_masks
 from torch.nn import functional
-from torchvision.models.detection.roi_heads import heatmaps_to_keypoints, paste_masks_in_image
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from roiserve.core.images import Size
 from roiserve.core.masks import MaskRule, encode_masks
-from roiserve.models.two_stage.instance_heads.peaks import ExactPeaks, PeakSearch
 from roiserve_client import Mask
 
 seeds = pytest.mark.parametrize("seed", range(12))
@@ -57,16 +56,3 @@ def test_the_longest_runs_are_written_whole():
     size, box = Size(10_000, 12_800), np.array([[12_000, 9_000, 12_100, 9_050]], np.float32)
     (counts,) = encode_masks(np.ones((1, 28, 28), np.float32), box, size, MaskRule(0.25, False))
     assert coco_masks.toBbox(Mask(size, counts).rle).tolist() == [11_999, 9_000, 102, 50]
-
-
-@seeds
-@pytest.mark.parametrize("peaks", [ExactPeaks(), PeakSearch()], ids=["exact", "search"])
-def test_peaks_are_those_of_the_resized_heatmap(seed, peaks):
-    torch.manual_seed(seed)
-    maps = functional.interpolate(torch.randn(4, 5, 4 + 2 * seed, 4 + 2 * seed), 28, mode="bicubic")
-    maps = functional.interpolate(maps, scale_factor=2, mode="bilinear")
-    sizes = (1000 ** torch.rand(4, 2)).floor()
-    points, scores = heatmaps_to_keypoints(maps, functional.pad(sizes, (2, 0)))
-    pixels, values = peaks(maps, sizes)
-    torch.testing.assert_close(values, scores, rtol=0, atol=1e-4)
-    assert (pixels + 0.5 - points[..., :2]).abs().max() <= 1

@@ -1,15 +1,11 @@
-"""What the metrics and the log say, and what the server makes of a container's limits."""
-
-import json
-import os
+"""What the metrics say of requests and batches."""
 
 import grpc
+import numpy as np
 import pytest
 
-from roiserve.system import resources
-from roiserve_common.proto import SERVICE, messages
-from testing.fake_engine import BREAKS_THE_MODEL
-from testing.server_process import STAND_IN, running_server
+from roiserve_client import Error
+from testing.seeded import encode, photo
 from testing.server_thread import image, scene
 
 
@@ -39,80 +35,66 @@ def test_the_metrics_have_the_values_of_a_known_scene():
         assert 0 < s.value("roiserve_engine_busy_seconds_total", device="cpu") <= first
 
 
-def test_json_logs_carry_the_requests_id(tmp_path):
-    def detect(width, given=None):
-        request = messages.DetectRequest(image=image(width)).SerializeToString()
-        metadata = [("x-request-id", given)] if given else []
-        call = channel.unary_unary(f"/{SERVICE}/Detect").future(request, metadata=metadata)
-        return dict(call.trailing_metadata())["x-request-id"]
-
-    with (
-        (tmp_path / "log").open("w") as log,
-        running_server("m", "--log-format=json", program=STAND_IN, log=log) as server,
-        grpc.insecure_channel(server.address) as channel,
-    ):
-        ids = [detect(130, "mine-1"), detect(130, 'x" level=error'), detect(BREAKS_THE_MODEL)]
-    text = (tmp_path / "log").read_text()
-    lines = [json.loads(line) for line in text.splitlines()]
-    assert ids[0] == "mine-1"
-    assert len(set(ids)) == 3
-    assert "level=error" not in text
-    answered = [(one["request_id"], one["model"], one["code"]) for one in lines if "code" in one]
-    assert answered == list(zip(ids, "mmm", ["OK", "OK", "INTERNAL"], strict=True))
-    (failure,) = (one for one in lines if one["level"] == "error")
-    assert failure["request_id"] == ids[2]
-    assert "a detail for the log alone" in failure["exception"]
+PHOTO = encode(photo(200, 150))
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "cores", "memory"),
-    [
-        ("0::/", {"cpu.max": "250000 100000\n", "memory.max": "2000000\n"}, 2, 2_000_000),
-        ("0::/", {"cpu.max": "max 100000\n", "memory.max": "max\n"}, 64, None),
-        (
-            "0::/pod/own",
-            {"pod/cpu.max": "50000 100000", "pod/own/memory.max": "9", "memory.max": "7"},
-            1,
-            7,
-        ),
-        (
-            "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1\n0::/",
-            {
-                "cpu/cpu.cfs_quota_us": "300000",
-                "cpu/cpu.cfs_period_us": "100000",
-                "memory/memory.limit_in_bytes": "5",
-            },
-            3,
-            5,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64, None),
-    ],
-    ids=["v2", "v2 unlimited", "v2 nested", "v1", "v1 unlimited"],
-)
-def test_a_containers_limits_are_read(tmp_path, monkeypatch, groups, files, cores, memory):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert resources.cores(tmp_path) == cores
-    assert resources.memory_bytes(tmp_path) == (memory or resources.memory_bytes(tmp_path / "none"))
+def test_metrics_count_and_time_every_stage(server, client):
+    stages = ["decode", "queue", "infer", "reply"]
+    parts = ["resize", "backbone", "proposals", "roi_head", "suppression"]
+
+    def read(suffix):
+        name = f"roiserve_stage_duration_seconds_{suffix}"
+        values = {
+            stage: server.metric(name, model="seeded", stage=stage) for stage in stages + parts
+        }
+        whole = server.metric(f"roiserve_request_duration_seconds_{suffix}", model="seeded")
+        return values | {"request": whole}
+
+    counts, sums = read("count"), read("sum")
+    refused = server.metric("roiserve_requests_total", model="", code="NOT_FOUND")
+    client.detect(PHOTO)
+    with pytest.raises(Error):
+        client.detect(PHOTO, "made-up")
+    assert read("count") == {name: count + 1 for name, count in counts.items()}
+    spent = {name: total - sums[name] for name, total in read("sum").items()}
+    assert 0 < sum(spent[part] for part in parts) <= spent["infer"]
+    assert sum(spent[stage] for stage in stages) <= spent["request"]
+    assert server.metric("roiserve_requests_total", model="", code="NOT_FOUND") == refused + 1
+    assert server.metric("roiserve_requests_in_flight") == 0
 
 
-def test_threads_follow_the_limit_unless_they_are_given(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(resources, "cores", lambda: 3)
-    for given, expected in [({}, "3"), ({"OMP_NUM_THREADS": "5"}, "5")]:
-        monkeypatch.setattr(os, "environ", given)
-        resources.limit_threads()
-        assert given["OMP_NUM_THREADS"] == expected
+def test_the_scores_are_counted(server, client):
+    def counts():
+        name = "roiserve_detection_score"
+        return np.array(
+            [
+                server.metric(f"{name}_count", model="seeded"),
+                server.metric(f"{name}_sum", model="seeded"),
+                server.metric(f"{name}_bucket", model="seeded", le="0.3"),
+            ]
+        )
+
+    before = counts()
+    scores = np.array([one.score for one in client.detect(PHOTO, min_score=0.01).detections])
+    assert counts() - before == pytest.approx([len(scores), scores.sum(), (scores <= 0.3).sum()])
 
 
-@pytest.mark.parametrize(
-    ("given", "spins"),
-    [({}, "50000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)],
-)
-def test_idle_threads_spin_briefly_unless_told_otherwise(monkeypatch, given, spins):
-    monkeypatch.setattr(os, "environ", given)
-    resources.limit_threads()
-    assert given.get("GOMP_SPINCOUNT") == spins
+def test_the_timings_are_those_that_the_metrics_count(server, client):
+    def seconds_in(stage):
+        return server.metric("roiserve_stage_duration_seconds_sum", model="second", stage=stage)
+
+    stages = [
+        "decode",
+        "queue",
+        "infer",
+        "backbone",
+        "proposals",
+        "resize",
+        "roi_head",
+        "suppression",
+    ]
+    before = list(map(seconds_in, stages))
+    timings = client.detect(encode(photo(200, 150)), "second").timings
+    assert list(timings) == stages
+    counted = [seconds_in(stage) - earlier for stage, earlier in zip(stages, before, strict=True)]
+    assert list(timings.values()) == pytest.approx(counted)

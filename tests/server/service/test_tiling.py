@@ -20,7 +20,7 @@ from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_MODEL, StandIn
 from testing.seeded import encode, photo, small_spec
 from testing.server_process import assert_same_detections, http_client, roiserve_here, wait_until
-from testing.server_thread import fails, image, scene
+from testing.server_thread import fails, image, scene, skip_time
 from testing.squares import OBJECT
 
 PICTURE = photo(420, 300)
@@ -39,12 +39,18 @@ def send_tiled(s, timeout=None):
     return future
 
 
-def test_every_door_gives_the_same_tiled_answer(server, either_client, tmp_path):
-    (path := tmp_path / "a.png").write_bytes(PHOTO)
-    with either_client(server.address) as client:
+@pytest.fixture(scope="module")
+def result(server):
+    with Client(server.address) as client:
         result = client.detect(PHOTO, min_score=0.01, tile=160)
-        assert len(result.detections) > 100
-        assert (result.width, result.height) == PICTURE.size
+    assert len(result.detections) > 100
+    assert (result.width, result.height) == PICTURE.size
+    return result
+
+
+def test_every_kind_of_call_gives_the_same_tiled_answer(server, result, either_client, tmp_path):
+    (tmp_path / "a.png").write_bytes(PHOTO)
+    with either_client(server.address) as client:
         others = [
             client.detect(PICTURE, min_score=0.01, tile=160),
             *client.detect_batch([PHOTO], min_score=0.01, tile=160),
@@ -54,6 +60,9 @@ def test_every_door_gives_the_same_tiled_answer(server, either_client, tmp_path)
     for other in others:
         assert_same_detections(other.detections[:5], result.detections[:5])
 
+
+def test_every_protocol_gives_the_same_tiled_answer(server, result, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(PHOTO)
     best = pytest.approx(list(result.detections[0].box), abs=0.02)
     flags = ["--server", server.address, "--min-score=0.01", "--tile=160", "--json"]
     assert json.loads(roiserve_here("detect", path, *flags))[0]["detections"][0]["box"] == best
@@ -181,9 +190,11 @@ def test_long_tiled_calls_take_turns_with_a_short_one(monkeypatch, needs_a_slot)
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
 def test_a_call_that_ends_stops_its_other_tiles(ending):
     with scene() as s:
-        call = send_tiled(s, timeout=0.5 if ending == "expired" else None)
+        call = send_tiled(s, timeout=100)
         if ending == "cancelled":
             call.cancel()
+        else:
+            skip_time(100)
         wait_until(lambda: call.done() and not s.value("roiserve_requests_in_flight"))
         s.model.gate.set()
         assert s.client.detect(LARGE, tile=1000).width == 1500

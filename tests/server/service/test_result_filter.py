@@ -1,26 +1,25 @@
-"""A threshold for each class, through every protocol and client."""
+"""A request's thresholds and filters, through every protocol and client."""
 
 import base64
 import json
-import shutil
+import math
 
-import numpy as np
 import pytest
 
-import roiserve
-from roiserve_client import Client
+from roiserve_client import Client, Error
 from testing.seeded import LABELS, encode, photo
 from testing.server_process import assert_same_detections, http_client, roiserve_here
 from testing.server_thread import fails
 
 PHOTO = encode(photo(128, 96))
+LARGER_PHOTO = encode(photo(200, 150))
 
 
 def passing(detections, thresholds):
     return [one for one in detections if one.score >= thresholds.get(one.label, thresholds["*"])]
 
 
-def test_every_door_applies_them(server, either_client, tmp_path):
+def test_every_protocol_applies_them(server, either_client, tmp_path):
     with Client(server.address) as client:
         everything = client.detect(PHOTO, min_score=0.01).detections
     strict, scores = everything[0].label, [one.score for one in everything]
@@ -55,29 +54,6 @@ def test_every_door_applies_them(server, either_client, tmp_path):
     assert next(one["data"] for one in outputs if one["name"] == "labels") == labels
 
 
-@pytest.mark.usefixtures("seeded_hub")
-def test_weak_objects_never_crowd_out_another_class(model_folder, tmp_path):
-    def with_cap(max_boxes):
-        folder = shutil.copytree(model_folder, tmp_path / str(max_boxes))
-        fields = json.loads((folder / "model.json").read_text())
-        fields["thresholds"]["max_boxes"] = max_boxes
-        (folder / "model.json").write_text(json.dumps(fields))
-        return roiserve.load(folder, "cpu", "fp32")
-
-    random, reruns = np.random.default_rng(0), 0
-    with with_cap(2000) as roomy, with_cap(5) as tight:
-        everything = roomy.detect(PHOTO, min_score=0.01).detections
-        scores = np.array([one.score for one in everything[:40]])
-        choices = [1, 0.01, *(scores[1:] + scores[:-1]) / 2]
-        for _ in range(25):
-            thresholds = {name: float(random.choice(choices)) for name in ("*", *LABELS[1:])}
-            thresholds[everything[0].label] = float(random.choice(choices[:4]))
-            expected = passing(everything, thresholds)[:5]
-            assert_same_detections(tight.detect(PHOTO, min_score=thresholds).detections, expected)
-            reruns += any(one not in everything[:5] for one in expected)
-    assert reruns > 3
-
-
 @pytest.mark.parametrize(
     ("thresholds", "cause"),
     [
@@ -107,22 +83,38 @@ def test_a_bad_threshold_in_text_is_explained(server, texts, cause):
     assert cause in reply.json()["error"]
 
 
-def test_a_misspelt_keyword_is_a_type_error(client):
-    with pytest.raises(TypeError, match="max_box"):
-        client.detect(PHOTO, max_box=3)
+def test_min_score_and_max_boxes_cut_the_same_list(client):
+    every = client.detect(LARGER_PHOTO, min_score=0.01).detections
+    likely = [one for one in every if one.score >= 0.5]
+    assert 0 < len(likely) < len(every)
+    assert client.detect(LARGER_PHOTO).detections == likely
+    assert client.detect(LARGER_PHOTO, min_score=every[4].score).detections == every[:5]
+    assert client.detect(LARGER_PHOTO, min_score=0.01, max_boxes=3).detections == every[:3]
 
 
-def test_the_scores_are_counted(server, client):
-    def counts():
-        name = "roiserve_detection_score"
-        return np.array(
-            [
-                server.metric(f"{name}_count", model="seeded"),
-                server.metric(f"{name}_sum", model="seeded"),
-                server.metric(f"{name}_bucket", model="seeded", le="0.3"),
-            ]
-        )
+def test_a_class_filter_leaves_room_for_more_of_its_classes(client):
+    every = client.detect(LARGER_PHOTO, min_score=0.01, max_boxes=8).detections
+    rare = min(LABELS, key=[one.label for one in every].count)
+    only = client.detect(LARGER_PHOTO, min_score=0.01, max_boxes=8, labels=[rare]).detections
+    assert [one.label for one in only] == [rare] * 8
+    shown = [one for one in every if one.label == rare]
+    assert only[: len(shown)] == shown
 
-    before = counts()
-    scores = np.array([one.score for one in client.detect(PHOTO, min_score=0.01).detections])
-    assert counts() - before == pytest.approx([len(scores), scores.sum(), (scores <= 0.3).sum()])
+
+@pytest.mark.parametrize(
+    ("settings", "code", "message"),
+    [
+        ({"min_score": 0}, "INVALID_ARGUMENT", "min_score must be from 0.01 to 1, not 0"),
+        ({"min_score": 50}, "INVALID_ARGUMENT", "min_score"),
+        ({"min_score": math.nan}, "INVALID_ARGUMENT", "min_score"),
+        ({"max_boxes": 0}, "INVALID_ARGUMENT", "max_boxes must be from 1 to 100"),
+        ({"max_boxes": 101}, "INVALID_ARGUMENT", "max_boxes"),
+        ({"labels": ["red", "cat"]}, "INVALID_ARGUMENT", "no label 'cat', only blue, green, red"),
+        ({"model": "other"}, "NOT_FOUND", "this server has seeded, second"),
+        ({"timeout": 0}, "DEADLINE_EXCEEDED", "(?i)deadline"),
+    ],
+)
+def test_bad_settings_are_named(client, settings, code, message):
+    with pytest.raises(Error, match=message) as failure:
+        client.detect(PHOTO, **settings)
+    assert failure.value.code.name == code

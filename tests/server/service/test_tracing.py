@@ -1,6 +1,5 @@
-"""A request's id, its timings, its line in the log, and its trace."""
+"""A request becomes OpenTelemetry spans, which reach a collector."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,74 +7,19 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import grpc
 import pytest
+from huggingface_hub import constants
 
-from roiserve_client import Client, Error
+from roiserve.cli.server_setup import process_hooks
+from roiserve.engines.model_sources import named_source
+from roiserve.engines.plan import PlanOptions
 from roiserve_common.proto import SERVICE, messages
 from testing.seeded import encode, photo
-from testing.server_process import STAND_IN, http_client, running_server, wait_until
-from testing.server_thread import fails, image, scene
+from testing.server_process import http_client, wait_until
+from testing.server_thread import scene
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+
 TRACEPARENT = f"00-{TRACE}-{PARENT}-01"
-
-
-def test_every_kind_of_call_sends_and_reads_an_id(either_client):
-    with scene(open_gate=True) as s, either_client(s.server.address) as client:
-        assert client.detect(image(130), request_id="mine-1").request_id == "mine-1"
-        for detect in (client.detect_batch, client.detect_stream):
-            outcomes = detect([image(130)] * 2, request_id="many.2")
-            assert [one.request_id for one in outcomes] == ["many.2"] * 2
-        first, second = client.detect(image(130)), client.detect(image(130))
-        assert len({first.request_id, second.request_id, ""}) == 3
-        assert first == second
-        with pytest.raises(Error) as failure:
-            client.detect(b"hello", request_id="failing")
-        assert failure.value.request_id == "failing"
-        with fails("INVALID_ARGUMENT", "request_id must be"):
-            client.detect(image(130), request_id="two words")
-
-
-def test_the_timings_are_those_that_the_metrics_count(server, client):
-    def seconds_in(stage):
-        return server.metric("roiserve_stage_duration_seconds_sum", model="second", stage=stage)
-
-    stages = [
-        "decode",
-        "queue",
-        "infer",
-        "backbone",
-        "proposals",
-        "resize",
-        "roi_head",
-        "suppression",
-    ]
-    before = list(map(seconds_in, stages))
-    timings = client.detect(encode(photo(200, 150)), "second").timings
-    assert list(timings) == stages
-    counted = [seconds_in(stage) - earlier for stage, earlier in zip(stages, before, strict=True)]
-    assert list(timings.values()) == pytest.approx(counted)
-
-
-@pytest.mark.parametrize("form", ["json", "text"])
-def test_a_requests_line_explains_it(tmp_path, form):
-    flags = [f"--log-format={form}", "--log-requests"]
-    with (
-        (tmp_path / "log").open("w") as log,
-        running_server("m", *flags, program=STAND_IN, log=log) as server,
-        Client(server.address) as client,
-    ):
-        result = client.detect(image(130), request_id="slow")
-    (line,) = (one for one in (tmp_path / "log").read_text().splitlines() if "slow" in one)
-    expected = {"bytes": len(image(130)), "width": 130, "height": 100, "batch_size": 1}
-    expected |= {"model_version": result.model_version}
-    timings = {stage: round(seconds, 4) for stage, seconds in result.timings.items()}
-    if form == "json":
-        fields = json.loads(line)
-        assert expected.items() <= fields.items()
-        assert timings.items() <= fields["timings"].items()
-    else:
-        words = {f"{name}={value}" for name, value in (expected | timings).items()}
-        assert words <= set(line.split())
 
 
 @contextmanager
@@ -113,22 +57,29 @@ def collector(protocol):
             server.shutdown()
 
 
+@pytest.fixture(scope="module")
+def s(model_folder, hub_cache):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_CACHE", str(hub_cache))
+        source = named_source(str(model_folder), PlanOptions("torch", "fp32", batch_size=1))
+        with scene(source) as s:
+            yield s
+
+
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
-def test_a_request_becomes_a_span_for_each_stage(protocol, seeded_hub, model_folder):
+def test_a_request_becomes_a_span_for_each_stage(s, protocol, monkeypatch):
     data = encode(photo(200, 150))
+    monkeypatch.setattr(s.service, "observers", [])
     with collector(protocol) as (endpoint, exports):
         variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}
         variables |= {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol, "OTEL_BSP_SCHEDULE_DELAY": "10"}
-        flags = ["--http-port=0", "--max-batch-size=1"]
-        with (
-            running_server(model_folder, *flags, **variables) as server,
-            grpc.insecure_channel(server.address) as channel,
-            http_client(server.http_url) as http,
-        ):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        with process_hooks(s.service), http_client(s.server.http_url) as http:
             unsampled = {"traceparent": TRACEPARENT[:-1] + "0"}
             assert http.post("v1/detect", content=data, headers=unsampled).is_success
             request = messages.DetectRequest(image=data).SerializeToString()
-            detect = channel.unary_unary(f"/{SERVICE}/Detect")
+            detect = s.channel.unary_unary(f"/{SERVICE}/Detect")
             reply = detect(request, metadata=[("traceparent", TRACEPARENT)])
             http.post("v1/detect", content=b"hello", headers={"traceparent": TRACEPARENT})
             wait_until(lambda: [span.name for span in spans_of(exports)].count("detect") == 2)

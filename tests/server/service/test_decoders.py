@@ -1,0 +1,85 @@
+"""The decoders' threads, and their budget of pixels."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image
+
+from roiserve.images import decoder
+from roiserve.service import decoders
+from roiserve.service.decoders import PixelBudget
+from testing.seeded import encode
+from testing.server_process import PATIENCE, wait_until
+from testing.server_thread import image, scene
+
+
+def test_large_images_take_turns_to_be_decoded():
+    budget, inside, totals, lock = PixelBudget(100), [], [], threading.Lock()
+
+    def decode(pixels):
+        with budget.reserve(pixels):
+            with lock:
+                inside.append(pixels)
+                totals.append(list(inside))
+            for _ in range(20):
+                time.sleep(0)  # lets the other threads in
+            with lock:
+                inside.remove(pixels)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(decode, [30, 30, 45, 500, 10, 60] * 10))
+    assert all(sum(together) <= 100 or together == [500] for together in totals)
+
+
+def test_small_images_are_decoded_together():
+    budget, all_inside = PixelBudget(100), threading.Barrier(3, timeout=PATIENCE)
+
+    def decode(pixels):
+        with budget.reserve(pixels):
+            return all_inside.wait()
+
+    with ThreadPoolExecutor(3) as threads:
+        assert sorted(threads.map(decode, [30, 30, 40])) == [0, 1, 2]
+
+
+@pytest.fixture
+def slow_decoding(monkeypatch):
+    """One thread in each pool, on which images 100 pixels high are quick and others wait."""
+
+    def shrunk(*arguments):
+        decoded = real(*arguments)
+        order.append(decoded.original.width)
+        if decoded.original.height != 100:
+            assert gate.wait(PATIENCE)
+        return decoded
+
+    real, gate, order = decoder._downscale, threading.Event(), []
+    monkeypatch.setattr(decoder, "_downscale", shrunk)
+    monkeypatch.setattr(decoders, "cores", lambda: 1)
+    monkeypatch.setattr(decoders, "_SPARE_THREADS", 0)
+    yield gate, order
+    gate.set()
+
+
+def test_a_small_image_is_decoded_while_large_ones_are_under_way(slow_decoding):
+    gate, order = slow_decoding
+    with scene(open_gate=True) as s:
+        large = s.send_batch([encode(Image.new("RGB", (2000, 1500)), "PNG")] * 3)
+        wait_until(lambda: order)
+        assert s.client.detect(image(131)).width == 131
+        gate.set()
+        assert [one.response.width for one in large.result().results] == [2000] * 3
+
+
+def test_callers_take_turns_to_be_decoded(slow_decoding):
+    gate, order = slow_decoding
+    with scene(open_gate=True) as s:
+        many = s.send_batch([encode(Image.new("RGB", (130, 99)))] * 10)
+        wait_until(lambda: s.service.in_flight == 10 and order)
+        small = s.send(131)
+        wait_until(lambda: len(s.service._decoders._small._waiting) == 10)
+        gate.set()
+        assert (small.result().width, len(many.result().results)) == (131, 10)
+    assert order.index(131) == 1
