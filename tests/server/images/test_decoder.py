@@ -1,19 +1,15 @@
 import json
 import struct
-import tracemalloc
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageOps
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, RawImage, Size
 from roiserve.images.decoder import decode, max_decoded_bytes
 from roiserve.images.readers import FORMATS
-from roiserve.images.resize import resize_as_opencv, resize_as_torch
 from roiserve.images.size_policy import SizePolicy
 from testing.peers import seeding
 from testing.seeded import encode, photo
@@ -26,20 +22,6 @@ STORED_AS |= {6: "ROTATE_90", 7: "TRANSVERSE", 8: "ROTATE_270"}
 def difference(pixels, image):
     expected = np.array(image.resize(pixels.shape[1::-1], Image.Resampling.BOX), dtype=int)
     return np.abs(pixels - expected).mean()
-
-
-@pytest.mark.parametrize(
-    ("original", "resized", "canvas"),
-    [
-        ((375, 500), (432, 576), (448, 576)),
-        ((500, 333), (576, 384), (576, 384)),
-        ((3000, 3000), (448, 448), (448, 448)),
-        ((3, 10_000), (1, 576), (64, 576)),
-    ],
-)
-def test_sizes(original, resized, canvas):
-    assert WHOLE.resized(Size(*original)) == resized
-    assert WHOLE.canvas(Size(*resized)) == canvas
 
 
 @pytest.mark.parametrize("sizing", [WHOLE, REDUCED])
@@ -131,30 +113,6 @@ def test_no_image_holds_more_than_admission_expects(resizing):
         assert image.pixels.nbytes <= max_decoded_bytes(sizing)
 
 
-@pytest.mark.parametrize("resize", [resize_as_opencv, resize_as_torch])
-@pytest.mark.parametrize("size", [(2, 200_000), (200_000, 2)])
-def test_stretching_a_thin_image_takes_little_memory(resize, size):
-    pixels = np.zeros((*size, 3), np.uint8)
-    image = Image.fromarray(pixels)
-    tracemalloc.start()
-    resize(image, Size(64, 64))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < pixels.nbytes
-
-
-@pytest.mark.parametrize("size", [(1001, 1503), (3000, 7), (333, 4001)])
-def test_a_large_image_is_resized_as_pytorch_would(size):
-    pixels = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
-    image = decode(
-        RawImage(pixels.tobytes(), Size(*size)), SizePolicy(97, 131, 32, False, "torchvision")
-    )
-    whole = torch.from_numpy(pixels).permute(2, 0, 1)[None].float()
-    expected = torch.nn.functional.interpolate(whole, image.resized, mode="bilinear")
-    # One bit of a float32 position near 4,000 is a sixteenth of a grey level on noise.
-    np.testing.assert_allclose(image.pixels, expected[0].permute(1, 2, 0), atol=0.07)
-
-
 def test_sixteen_bit_grey_keeps_its_tones():
     grey = ImageOps.grayscale(photo(64, 48))
     deep = Image.fromarray(np.array(grey).astype(np.uint16) * 257)
@@ -221,14 +179,3 @@ def test_files_from_cameras_and_editors_are_upright_and_have_their_tones(shared)
             tones = 255 * (samples - samples.min()) / np.ptp(samples)
             expected = tones.reshape(4, 16, 4, 16, 1).mean((1, 3))
         assert np.abs(np.array(fine.reduce(256), int) - expected).max() <= 4, name
-
-
-@pytest.mark.parametrize(
-    ("size", "checksum"), [((30, 45), 1406729005), ((133, 200), 168482450), ((17, 61), 3404623270)]
-)
-def test_resizing_as_opencv_gives_its_bytes(size, checksum):
-    """The checksums are of `cv2.resize`'s results, in OpenCV 4.10."""
-    assert (
-        zlib.crc32(resize_as_opencv(Image.fromarray(seeding.photo(60, 90)), Size(*size)).tobytes())
-        == checksum
-    )

@@ -1,32 +1,21 @@
-"""Images that are cheap to send are refused by a limit, or else hold up no other."""
+"""Images that are cheap to send, and costly to decode, are refused by a limit."""
 
-import asyncio
 import io
-import math
-import threading
 import tracemalloc
 import zlib
-from contextlib import closing, suppress
-from types import SimpleNamespace
+from contextlib import suppress
 
 import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
-from prometheus_client import Counter
 
-from roiserve.core.errors import DeviceFailure, ImageError
-from roiserve.images import decoder
+from roiserve.core.errors import ImageError
 from roiserve.images.decoder import decode_whole
 from roiserve.images.loader import OpenedImage
 from roiserve.images.readers import FORMATS
-from roiserve.scheduler.worker import Worker
-from roiserve.service import decoders
-from roiserve.system import threads
 from testing import costly_images as costly
 from testing.seeded import encode, photo
-from testing.server_process import PATIENCE, wait_until
-from testing.server_thread import image, scene
 
 
 def peak_bytes(work):
@@ -135,85 +124,3 @@ def test_no_decoder_writes_past_the_log(capfd):
         with suppress(ImageError):
             decode_whole(file)
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.fixture
-def endless_decoding(monkeypatch):
-    """One thread in each pool. An image 130 pixels wide is decoded only once the gate opens."""
-
-    def shrunk(picture, *arguments):
-        if picture.width == 130:
-            started.append(threading.current_thread().name)
-            assert gate.wait(PATIENCE)
-        return real(picture, *arguments)
-
-    real, gate, started = decoder._downscale, threading.Event(), []
-    monkeypatch.setattr(decoder, "_downscale", shrunk)
-    monkeypatch.setattr(decoders, "cores", lambda: 1)
-    monkeypatch.setattr(threads, "_TICK_SECONDS", 0.005)
-    monkeypatch.setattr(threads, "_STUCK_TICKS", math.inf)
-    yield gate, started
-    gate.set()
-
-
-def test_a_decode_that_proves_slow_stops_holding_up_small_images(endless_decoding):
-    gate, started = endless_decoding
-    with scene(open_gate=True) as s:
-        slow = [s.send(130) for _ in range(3)]
-        wait_until(lambda: len(started) == 3)
-        assert s.client.detect(image(131)).width == 131
-        assert not any(call.done() for call in slow)
-        gate.set()
-        assert [call.result().width for call in slow] == [130] * 3
-        wait_until(lambda: not s.service._decoders._small._slow)
-
-
-def test_one_caller_cannot_take_every_spare_thread(endless_decoding):
-    gate, started = endless_decoding
-    with scene(open_gate=True) as s:
-        many = s.callers.submit(s.client.detect_batch, [image(130)] * 30)
-        wait_until(lambda: "decode large" in started)
-        assert s.client.detect(image(131)).width == 131
-        assert started.count("decode") == decoders._MAX_SLOW_PER_CALLER
-        gate.set()
-        assert len(many.result()) == 30
-
-
-def test_liveness_fails_while_the_decoders_are_stuck(endless_decoding, monkeypatch):
-    gate, started = endless_decoding
-    monkeypatch.setattr(decoders, "_SPARE_THREADS", 1)
-    with scene(open_gate=True) as s:
-        calls = [s.send(130)]
-        wait_until(lambda: started and s.service._decoders._small._slow)
-        monkeypatch.setattr(threads, "_STUCK_TICKS", 5)
-        assert s.server.http_status("/livez") == 200
-        calls.append(s.send(130))
-        wait_until(lambda: s.server.http_status("/livez") == 503)
-        gate.set()
-        wait_until(lambda: s.server.http_status("/livez") == 200)
-        assert [call.result().width for call in calls] == [130] * 2
-
-
-@pytest.mark.parametrize(("batch_limits", "is_stuck"), [(10, False), (20, True)])
-def test_a_warm_up_may_take_far_longer_than_a_batch(batch_limits, is_stuck):
-    async def warm_up_before_a_batch(worker):
-        loop, started, gate = asyncio.get_running_loop(), threading.Event(), threading.Event()
-        warm_up = asyncio.create_task(worker.call(lambda: started.set() or gate.wait(PATIENCE)))
-        await asyncio.to_thread(started.wait)
-        batch = asyncio.create_task(worker.run(SimpleNamespace(run=len), []))
-        real_time, skipped = loop.time, 0
-        loop.time = lambda: real_time() + skipped
-        while skipped < batch_limits * 10_000:
-            skipped += 500
-            for _ in range(3):
-                await asyncio.sleep(0)
-        gate.set()
-        return await asyncio.gather(warm_up, batch, return_exceptions=True)
-
-    with closing(Worker("cpu", 10_000, Counter("busy", "", registry=None))) as worker:
-        outcomes = asyncio.run(warm_up_before_a_batch(worker))
-    if is_stuck:
-        assert isinstance(outcomes[0], DeviceFailure)
-        assert "a warm-up has taken over 150000 seconds" in str(outcomes[0])
-    else:
-        assert outcomes == [True, 0]

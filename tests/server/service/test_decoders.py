@@ -1,5 +1,6 @@
 """The decoders' threads, and their budget of pixels."""
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from PIL import Image
 from roiserve.images import decoder
 from roiserve.service import decoders
 from roiserve.service.decoders import PixelBudget
+from roiserve.system import threads
 from testing.seeded import encode
 from testing.server_process import PATIENCE, wait_until
 from testing.server_thread import image, scene
@@ -83,3 +85,60 @@ def test_callers_take_turns_to_be_decoded(slow_decoding):
         gate.set()
         assert (small.result().width, len(many.result().results)) == (131, 10)
     assert order.index(131) == 1
+
+
+@pytest.fixture
+def endless_decoding(monkeypatch):
+    """One thread in each pool. An image 130 pixels wide is decoded only once the gate opens."""
+
+    def shrunk(picture, *arguments):
+        if picture.width == 130:
+            started.append(threading.current_thread().name)
+            assert gate.wait(PATIENCE)
+        return real(picture, *arguments)
+
+    real, gate, started = decoder._downscale, threading.Event(), []
+    monkeypatch.setattr(decoder, "_downscale", shrunk)
+    monkeypatch.setattr(decoders, "cores", lambda: 1)
+    monkeypatch.setattr(threads, "_TICK_SECONDS", 0.005)
+    monkeypatch.setattr(threads, "_STUCK_TICKS", math.inf)
+    yield gate, started
+    gate.set()
+
+
+def test_a_decode_that_proves_slow_stops_holding_up_small_images(endless_decoding):
+    gate, started = endless_decoding
+    with scene(open_gate=True) as s:
+        slow = [s.send(130) for _ in range(3)]
+        wait_until(lambda: len(started) == 3)
+        assert s.client.detect(image(131)).width == 131
+        assert not any(call.done() for call in slow)
+        gate.set()
+        assert [call.result().width for call in slow] == [130] * 3
+        wait_until(lambda: not s.service._decoders._small._slow)
+
+
+def test_one_caller_cannot_take_every_spare_thread(endless_decoding):
+    gate, started = endless_decoding
+    with scene(open_gate=True) as s:
+        many = s.callers.submit(s.client.detect_batch, [image(130)] * 30)
+        wait_until(lambda: "decode large" in started)
+        assert s.client.detect(image(131)).width == 131
+        assert started.count("decode") == decoders._MAX_SLOW_PER_CALLER
+        gate.set()
+        assert len(many.result()) == 30
+
+
+def test_liveness_fails_while_the_decoders_are_stuck(endless_decoding, monkeypatch):
+    gate, started = endless_decoding
+    monkeypatch.setattr(decoders, "_SPARE_THREADS", 1)
+    with scene(open_gate=True) as s:
+        calls = [s.send(130)]
+        wait_until(lambda: started and s.service._decoders._small._slow)
+        monkeypatch.setattr(threads, "_STUCK_TICKS", 5)
+        assert s.server.http_status("/livez") == 200
+        calls.append(s.send(130))
+        wait_until(lambda: s.server.http_status("/livez") == 503)
+        gate.set()
+        wait_until(lambda: s.server.http_status("/livez") == 200)
+        assert [call.result().width for call in calls] == [130] * 2

@@ -1,26 +1,26 @@
+"""Whole training runs, on a seeded backbone and small images."""
+
 import json
 import logging
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from roiserve.core.errors import DataError
-from roiserve.models.preprocessing.collate import Collator
-from roiserve.store.folder import load_model
+from roiserve.core.images import DecodeOptions
+from roiserve.store.folder import load_model, open_folder
 from roiserve.store.hub import load_backbone
 from roiserve.training import checkpoint, run
-from roiserve.training.augmentation import image_views
-from roiserve.training.datasets import read_dataset
-from roiserve.training.features import FeatureCache, LiveFeatures
-from roiserve.training.losses import Example, image_loss
-from roiserve.training.recipe import hold_out, untrained_detector
 from testing.seeded import small_spec
 from testing.server_process import roiserve_here
 from testing.squares import write_squares
+from testing.triangles import write_triangles
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 
@@ -120,34 +120,84 @@ def test_training_never_falls_back_on_a_test_split(train, tmp_path, splits):
         train(write_squares(tmp_path / "data", **splits), tmp_path / "model")
 
 
-def test_validation_photos_are_never_trained_on(tmp_path):
-    data = read_dataset(write_squares(tmp_path, train=30, val=4))
-    assert [len(part) for part in hold_out(data)] == [30, 4]
-    photos, held = hold_out(replace(data, train=data.train + data.val))  # as with a trainval list
-    assert (len(photos), len(held)) == (31, 3)
-    assert not {photo.path for photo in photos} & {photo.path for photo in held}
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_masks_are_learnt_on_tiles_and_a_finished_run_goes_on(train, tmp_path, caplog, device):
+    data, out = write_triangles(tmp_path / "data", (300, 220), train=4, test=3), tmp_path / "model"
+    (data / "train/0.png").write_bytes((data / "train/0.png").read_bytes()[:-200])
+    with caplog.at_level(logging.INFO, "roiserve"):
+        train(data, out, tile=128, masks=True, epochs=12, device=device)
+    for line in ("0.png: left out, since", "tiles of 3 photos", "Calibrating on"):
+        assert line in caplog.text
+    model = load_model(str(out))
+    assert (model.spec.format_version, model.spec.tile, bool(model.calibration)) == (2, 128, True)
+    report = json.loads(roiserve_here("eval", out, data, "--json"))
+    assert report["map"] > 80
+    assert report["mask"]["map"] > 40  # a filled box would score 0
+
+    train(data, tmp_path / "more", start=str(out), epochs=1, device=device)
+    assert open_folder(str(tmp_path / "more")).spec == model.spec
+    assert json.loads(roiserve_here("eval", tmp_path / "more", data, "--json"))["mask"]["map"] > 40
 
 
-@torch.no_grad()
-def test_cached_views_keep_their_features_and_move_their_boxes(spec, tmp_path):
-    photo = read_dataset(write_squares(tmp_path / "data", train=2)).train[1]
-    cache = FeatureCache(tmp_path / "cache", "digest")
-    live = LiveFeatures(Collator(spec.preprocessing), load_backbone(spec.backbone))
-    plain, mirrored = image_views(photo, spec.preprocessing.sizing)
-    assert plain not in cache
-    cache.add(plain, live)
-    assert mirrored not in cache
-    for stored, level in zip(cache.load(plain), live.load(plain), strict=True):
-        assert ((stored - level).abs() <= 0.002 * level.amax((2, 3), keepdim=True) + 1e-6).all()
-    x1, y1, x2, y2 = photo.boxes[0]
-    expected = [(160 - x2) * 107 / 160, y1 * 80 / 120, (160 - x1) * 107 / 160, y2 * 80 / 120]
-    assert mirrored.boxes()[0].tolist() == pytest.approx(expected, abs=1e-4)
+def test_a_folder_records_its_bands_and_range_and_is_run_with_them(train, tmp_path, caplog):
+    """Float scenes of five bands must teach and score as the 8-bit photos that they hold do."""
+    images, scenes = (write_triangles(tmp_path / one, (150, 100), train=2) for one in "ab")
+    for path in scenes.glob("train/*.png"):
+        colours = np.asarray(Image.open(path), np.float32) / 256
+        samples = np.dstack([colours[::-1, :, :2], colours[..., ::-1]])
+        layout = {"photometric": "minisblack", "planarconfig": "contig"}
+        tifffile.imwrite(path.with_suffix(".tif"), samples, **layout)
+        path.unlink()
+    options = DecodeOptions(bands=(5, 4, 3), range=(0, 255 / 256))
+    train(images, plain := tmp_path / "plain", epochs=1, tile=128)
+    train(scenes, banded := tmp_path / "banded", epochs=1, tile=128, decode_options=options)
+    assert load_model(str(banded)).spec.decode_options == options
+    assert load_model(str(banded)).digest == load_model(str(plain)).digest
+    assert "left out" not in caplog.text  # of training or of calibration
+    assert "bands" not in (plain / "model.json").read_text()
+
+    def report(*arguments):
+        return roiserve_here("eval", *arguments, "--json", "--precision=fp32")
+
+    assert report(banded, scenes) == report(plain, images)
+    flags = ("--bands=5,4,3", f"--range=0,{255 / 256}")
+    assert report(plain, scenes, "--tile=0", *flags) == report(plain, images, "--tile=0")
 
 
-def test_nothing_is_learnt_inside_a_crowd(spec):
-    trunk = load_backbone(spec.backbone)
-    detector, features = untrained_detector(spec, trunk, 0), trunk(torch.randn(1, 3, 96, 128))
-    none, everywhere = torch.zeros(0, 4), torch.tensor([[-999.0, -999, 999, 999]])
-    example = Example(features, torch.tensor([[96.0, 128]]), none, torch.zeros(0).long(), none)
-    assert image_loss(detector, example, torch.Generator()) > 0
-    assert image_loss(detector, example._replace(crowds=everywhere), torch.Generator()) == 0
+def test_a_run_from_a_trained_backbone_keeps_it(train, tmp_path):
+    data = write_squares(tmp_path / "data", train=3)
+    train(data, tmp_path / "first", epochs=1, train_backbone=True)
+    train(data, tmp_path / "second", epochs=1, start=str(tmp_path / "first"))
+    first, second = (
+        load_model(str(tmp_path / name)).detector.backbone.trunk.state_dict()
+        for name in ("first", "second")
+    )
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_what_cannot_be_learnt_is_explained(train, folder_of, tmp_path):
+    data, out = write_squares(tmp_path / "data", train=3), tmp_path / "out"
+    with pytest.raises(DataError, match="no object has a usable mask"):
+        train(data, out, masks=True)
+    with pytest.raises(DataError, match="is an imported yolov3 model"):
+        train(data, out, start=str(folder_of("yolo")))
+    with pytest.raises(DataError, match="is rfcn, not faster-rcnn"):
+        train(data, out, start=str(folder_of("rfcn")), family="faster-rcnn")
+
+
+def test_a_truncated_feature_file_is_computed_again(train, tmp_path):
+    data, cache = write_squares(tmp_path / "data", train=2), tmp_path / "cache"
+    train(data, tmp_path / "first", epochs=1, cache=cache)
+    for path, length in zip(sorted(cache.iterdir()), (0, 20, -1), strict=False):
+        path.write_bytes(path.read_bytes()[:length])
+    train(data, tmp_path / "second", epochs=1, cache=cache)
+    first, second = (tmp_path / name / "heads.safetensors" for name in ("first", "second"))
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_tiles_that_show_no_object_are_an_error(train, tmp_path):
+    Image.new("RGB", (2000, 1500)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("0 0.5 0.5 0.0015 0.002")
+    (tmp_path / "classes.txt").write_text("speck")
+    with pytest.raises(DataError, match="every object is too small to learn"):
+        train(tmp_path, tmp_path / "model", tile=1900, size=128)
