@@ -8,6 +8,7 @@ wrote. So, like a real one, it sees new input only in its own buffers, and runs 
 
 from contextlib import nullcontext
 
+import pytest
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -104,3 +105,14 @@ def install(monkeypatch):
     for name in ("conv2d", "linear"):
         monkeypatch.setattr(functional, name, _in_float32(getattr(functional, name)))
     return torch.device("cpu")
+
+
+def cases(names, everywhere, gpu_only):
+    """Parametrises a test of the `gpu` fixture. The stand-ins are slow, so they run fewer."""
+
+    def row(device, case, *marks):
+        return pytest.param(device, *(case if isinstance(case, tuple) else [case]), marks=marks)
+
+    rows = [row("on_cpu", case) for case in everywhere]
+    rows += [row("real", case, pytest.mark.gpu) for case in (*everywhere, *gpu_only)]
+    return pytest.mark.parametrize(f"gpu, {names}", rows, indirect=["gpu"])

@@ -90,3 +90,9 @@ def write_weights(cfg, path):
             parts.append(random.standard_normal(outputs * inputs, np.float32) / inputs**0.5)
             file.writelines(part.astype("<f4").tobytes() for part in parts)
     return path
+
+
+def write_small(folder):
+    """Returns the paths of `SMALL_CFG` and of its weights."""
+    (cfg := folder / "small.cfg").write_text(SMALL_CFG)
+    return cfg, write_weights(cfg, folder / "small.weights")

@@ -49,7 +49,7 @@ def main() -> None:
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # gives each tensor bounds of its own
         selection = ["-m", "gpu", *_TINY]
     elif IS_REHEARSAL:
-        selection = ["--numprocesses=1", *_TINY, "tests/server/engines/test_cuda_engine.py"]
+        selection = ["--numprocesses=1", *_TINY, "tests/server/engines/pytorch/test_cuda.py"]
     else:
         selection = ["--numprocesses=auto", "--maxprocesses=8", "-m", "gpu"]
         selection += ["tests/ops", "tests/server"]

@@ -17,7 +17,7 @@ main_job=(
   tests/server/cli/test_commands.py
   tests/server/cli/test_help_and_arguments.py
   tests/client/test_drawing.py
-  tests/server/engines/test_model_sources.py
+  tests/server/scheduler/test_model_directory.py
   tests/server/engines/test_onnx_runtime.py
   tests/server/system/test_telemetry.py
   tests/client/test_video.py

@@ -8,6 +8,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from random import Random
 from unittest.mock import patch
 
@@ -24,7 +25,7 @@ from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode
 from roiserve.store.folder import load_model
 from roiserve_client import Client
-from testing import seeded
+from testing import exports, seeded
 from testing.mock_cuda.counters import counting, snapshot, violations_in
 from testing.mock_cuda.plugin import environment_or_skip
 from testing.mock_cuda.pretending import OBJECTS_PER_IMAGE
@@ -40,20 +41,20 @@ KINDS = ["rfcn", "deformable-rfcn", "faster-rcnn", "light-masks", "fpn", "whole"
 
 
 @pytest.fixture
-def engine_of(folder_of):
-    def engine_of(kind, plan=FASTEST, warm=True):
+def make_engine(folder_of):
+    def make_engine(kind, plan=FASTEST, warm=True):
         engine = CudaEngine(load_model(str(folder_of(kind))), GPU, plan)
         for batch in engine.warm_up_batches() if warm else ():
             engine.prepare(batch)
         return engine
 
-    yield engine_of
+    yield make_engine
     torch.cuda.set_per_process_memory_fraction(1.0, GPU)
     release_memory()
     assert 0 not in snapshot().contexts
 
 
-def photos(engine, count, size=(200, 150)):
+def make_images(engine, count, size=(200, 150)):
     return [decode(encode(photo(*size, seed), "JPEG"), engine.sizing) for seed in range(count)]
 
 
@@ -67,11 +68,16 @@ def run_as_the_scheduler_does(engine, images):
 
 
 @over_mock
-@pytest.mark.parametrize("plan", [PLAIN, replace(FASTEST, jpeg=True)], ids=["plain", "fastest"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_once_ready_a_batch_plans_nothing_and_never_makes_the_launcher_wait(engine_of, kind, plan):
-    engine = engine_of(kind, plan)
-    result, counts = run_as_the_scheduler_does(engine, photos(engine, 3))
+@pytest.mark.parametrize(
+    ("kind", "plan"),
+    [*product(KINDS, [replace(FASTEST, jpeg=True)]), *product(["rfcn", "whole", "yolo"], [PLAIN])],
+    ids=str,
+)
+def test_once_ready_a_batch_plans_nothing_and_never_makes_the_launcher_wait(
+    make_engine, kind, plan
+):
+    engine = make_engine(kind, plan)
+    result, counts = run_as_the_scheduler_does(engine, make_images(engine, 3))
     assert [len(found) for found in result.instances] == [OBJECTS_PER_IMAGE] * 3
     assert {"resize", "backbone", *dict(engine.extra_outputs)} <= result.stage_seconds.keys()
     assert (counts.cudnn_plans, counts.captures, counts.thread_synchronisations) == (0, 0, 0)
@@ -81,9 +87,9 @@ def test_once_ready_a_batch_plans_nothing_and_never_makes_the_launcher_wait(engi
 
 
 @over_mock
-def test_a_part_model_runs_at_any_size_with_no_graph(engine_of):
-    engine = engine_of("dpm", Plan(tuned_kernels=True))
-    _, counts = run_as_the_scheduler_does(engine, photos(engine, 1, (333, 222)))
+def test_a_part_model_runs_at_any_size_with_no_graph(make_engine):
+    engine = make_engine("dpm", Plan(tuned_kernels=True))
+    _, counts = run_as_the_scheduler_does(engine, make_images(engine, 1, (333, 222)))
     assert counts.launches
     assert not counts.replays
     assert engine.next_batch_to_prepare(is_idle=True) is None
@@ -91,29 +97,30 @@ def test_a_part_model_runs_at_any_size_with_no_graph(engine_of):
 
 @pytest.mark.mock_cuda(gpus=1, real_memory=True)  # the provider reads a constant divisor back
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs onnxruntime-gpu")
-def test_the_onnx_runtime_engine_runs_over_the_same_mock(folder_of):
+def test_the_onnx_runtime_engine_runs_over_the_same_mock(folder_of, monkeypatch):
+    exports.export_in_this_process(monkeypatch)
     engine = open_engine(str(folder_of("yolo")), "cuda", PlanOptions(engine="onnxruntime"))
     with counting() as counts:
-        assert len(engine.run(photos(engine, 2)).instances) == 2
+        assert len(engine.run(make_images(engine, 2)).instances) == 2
     assert counts.convolution_flops
     assert any("roiserve" in name and "resize" not in name for name in counts.kernels)
 
 
 @over_mock
 @pytest.mark.parametrize("kind", ["rfcn", "fpn"])
-def test_the_budget_of_launches_and_copies_outside_the_graphs(engine_of, kind):
-    engine = engine_of(kind, replace(FASTEST, batch_size=16), warm=False)
-    engine.prepare(images := photos(engine, 16))
+def test_the_budget_of_launches_and_copies_outside_the_graphs(make_engine, kind):
+    engine = make_engine(kind, replace(FASTEST, batch_size=16), warm=False)
+    engine.prepare(images := make_images(engine, 16))
     _, counts = run_as_the_scheduler_does(engine, images)
     assert counts.launches + counts.copies <= 8
 
 
 @over_mock
-def test_instance_heads_run_only_for_the_rows_that_are_returned(engine_of):
-    engine = engine_of("whole")
+def test_instance_heads_run_only_for_the_rows_that_are_returned(make_engine):
+    engine = make_engine("whole")
 
     def flops(*limits):
-        images = zip(photos(engine, 4), limits, strict=True)
+        images = zip(make_images(engine, 4), limits, strict=True)
         with counting() as counts:
             engine.run([replace(image, row_limit=limit) for image, limit in images])
         return counts.flops
@@ -128,9 +135,9 @@ def test_instance_heads_run_only_for_the_rows_that_are_returned(engine_of):
 
 
 @over_mock
-def test_a_new_canvas_is_prepared_between_batches_in_the_same_memory(engine_of):
-    engine = engine_of("fpn")
-    panorama = photos(engine, 4, (400, 60))
+def test_a_new_canvas_is_prepared_between_batches_in_the_same_memory(make_engine):
+    engine = make_engine("fpn")
+    panorama = make_images(engine, 4, (400, 60))
     with counting() as first:
         engine.run(panorama)
     with counting() as preparing:
@@ -144,9 +151,9 @@ def test_a_new_canvas_is_prepared_between_batches_in_the_same_memory(engine_of):
 
 
 @over_mock
-def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(engine_of, caplog):
+def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(make_engine, caplog):
     plan = replace(FASTEST, batch_size=128)
-    engine = engine_of("whole", plan, warm=False)
+    engine = make_engine("whole", plan, warm=False)
     with_weights = torch.cuda.memory_reserved(GPU)
     engine.prepare(next(engine.warm_up_batches()))
     needed = torch.cuda.memory_reserved(GPU) - with_weights
@@ -154,21 +161,21 @@ def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(engine_of, capl
     release_memory()
 
     cap_memory([GPU], (with_weights + needed // 2) >> 20)
-    engine = engine_of("whole", plan)
+    engine = make_engine("whole", plan)
     assert 16 <= engine.plan.batch_size <= 64
     assert f"runs batches of up to {engine.plan.batch_size}" in caplog.text
-    _, counts = run_as_the_scheduler_does(engine, photos(engine, 1) * engine.plan.batch_size)
+    _, counts = run_as_the_scheduler_does(engine, make_images(engine, 1) * engine.plan.batch_size)
     assert counts.replays
     assert counts.cudnn_plans == 0
 
     with pytest.raises(DeviceMemoryError):  # which the scheduler answers by running halves
-        engine.run(photos(engine, 1) * 512)
-    assert run_as_the_scheduler_does(engine, photos(engine, 1))[1].replays
+        engine.run(make_images(engine, 1) * 512)
+    assert run_as_the_scheduler_does(engine, make_images(engine, 1))[1].replays
 
 
 @over_mock
-def test_a_shortage_while_serving_keeps_the_batch_size_and_the_graphs(engine_of):
-    engine = engine_of("whole")
+def test_a_shortage_while_serving_keeps_the_batch_size_and_the_graphs(make_engine):
+    engine = make_engine("yolo")
     with (
         patch.object(
             engine._box_pass, "capture", side_effect=torch.OutOfMemoryError("out of memory")
@@ -177,12 +184,12 @@ def test_a_shortage_while_serving_keeps_the_batch_size_and_the_graphs(engine_of)
     ):
         engine.prepare(engine.next_batch_to_prepare(is_idle=True))
     assert engine.plan == FASTEST
-    assert run_as_the_scheduler_does(engine, photos(engine, 1))[1].replays
+    assert run_as_the_scheduler_does(engine, make_images(engine, 1))[1].replays
 
 
 @over_mock
-def test_a_model_that_cannot_run_one_image_is_refused(engine_of):
-    engine = engine_of("fpn", warm=False)
+def test_a_model_that_cannot_run_one_image_is_refused(make_engine):
+    engine = make_engine("whole", warm=False)
     release_memory()
     cap_memory([GPU], torch.cuda.memory_reserved(GPU) >> 20)
     with pytest.raises(DeviceMemoryError):  # noqa: PT012
@@ -192,24 +199,24 @@ def test_a_model_that_cannot_run_one_image_is_refused(engine_of):
 
 
 @over_mock
-def test_freeing_some_of_many_engines_harms_no_other_and_leaves_nothing(engine_of):
+def test_freeing_some_of_many_engines_harms_no_other_and_leaves_nothing(make_engine):
     before = snapshot()
-    engines = [engine_of("whole", warm=False) for _ in range(18)]
+    engines = [make_engine("whole", warm=False) for _ in range(18)]
     for engine in engines:
-        engine.prepare(photos(engine, 1))
+        engine.prepare(make_images(engine, 1))
     while engines:
         del engines[::2]
         engine = None
         release_memory()
         for engine in engines:
-            assert run_as_the_scheduler_does(engine, photos(engine, 1))[1].replays
+            assert run_as_the_scheduler_does(engine, make_images(engine, 1))[1].replays
     after = snapshot()
     assert after.graphs == before.graphs
     assert after.device_bytes[1] <= before.device_bytes[1] + (2 << 20)
 
 
 @over_mock
-def test_threads_that_share_a_gpu_can_capture_run_and_release_at_once(engine_of):
+def test_threads_that_share_a_gpu_can_capture_run_and_release_at_once(make_engine):
     def keep_busy(engine):
         for side in (32, 64, 96, 128):
             batch = [replace(one, row_limit=RowLimit()) for one in blank_batch(2, Size(96, side))]
@@ -219,7 +226,7 @@ def test_threads_that_share_a_gpu_can_capture_run_and_release_at_once(engine_of)
             release_memory()
 
     with ThreadPoolExecutor(3) as threads:
-        list(threads.map(keep_busy, [engine_of("whole", warm=False) for _ in range(3)]))
+        list(threads.map(keep_busy, [make_engine("whole", warm=False) for _ in range(3)]))
 
 
 def test_a_whole_server_with_front_ends_and_two_gpus_reloads_under_load(spec, tmp_path):

@@ -164,3 +164,8 @@ def test_auto_takes_the_first_gpu_that_works(host, caplog):
 def test_a_gpu_that_is_not_there(host):
     with pytest.raises(ModelError, match="cannot use cuda:1: PyTorch finds 1 CUDA devices"):
         choose_device("cuda:1")
+
+
+def test_a_name_that_is_no_device():
+    with pytest.raises(ModelError, match="must be auto, cpu, cuda or cuda:N"):
+        choose_device("gpu")

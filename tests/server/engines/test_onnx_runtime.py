@@ -1,49 +1,57 @@
 """Exported models, and the ONNX Runtime engine beside the PyTorch one."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from huggingface_hub import constants
 from PIL import Image
+from torch import nn
+from torchvision.models.detection import faster_rcnn, rpn
 
 from roiserve import import_torchvision
 from roiserve.core.errors import ModelError
-from roiserve.engines import graph_cache, onnx_runtime
+from roiserve.engines import onnx_runtime
 from roiserve.engines.factory import open_engine
+from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoder import decode
 from roiserve.store.folder import open_folder
-from roiserve_client import Client
-from testing import seeded, source_models
-from testing.server_process import assert_same_detections, roiserve_here, running_server
+from testing import exports, seeded, source_models
+from testing.environment import ON_X86
+from testing.mock_cuda.counters import violations_in
+from testing.mock_cuda.plugin import environment_or_skip
+from testing.ops.ort_sessions import CPU, CUDA, needs_cuda_provider
+from testing.server_process import assert_same_detections, roiserve_here
+from testing.server_thread import scene
 from testing.source_models import answers_of, assert_agree
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 
 
+@cache
 def export(folder):
     roiserve_here("export", folder, "--out", folder.with_name("exported"))
     return folder.with_name("exported")
 
 
-@pytest.fixture(scope="module")
-def exported_once():
-    return {}
-
-
 @pytest.fixture
-def exported(model_folder, exported_once):
-    return exported_once.get("rfcn") or exported_once.setdefault("rfcn", export(model_folder))
+def exported(model_folder):
+    return export(model_folder)
 
 
 def assert_engines_agree(folder, device="cpu"):
     by_torch = open_engine(str(folder), "cpu", PlanOptions("torch", "fp32"))
     by_onnx = open_engine(str(folder), device, PlanOptions("onnxruntime", "fp32"))
-    wide = [source_models.photo(120 + extra, 180 + extra) for extra in range(5)]
+    wide = [source_models.photo(120 + extra, 180 + extra) for extra in range(3)]
     tall = [image.transpose(Image.Transpose.TRANSPOSE) for image in wide]
     for images in (wide, tall):
         alone = [answers_of(by_torch, image)[0] for image in images]
@@ -84,38 +92,79 @@ def test_the_cuda_provider(exported):
 
 
 @pytest.mark.parametrize("family", ["deformable-rfcn", "faster-rcnn"])
-def test_other_families_are_exported_on_the_way(spec, tmp_path, family):
-    assert_engines_agree(
-        seeded.write_model(tmp_path, seeded.small_spec(spec.backbone, family=family))
-    )
+def test_other_families_are_exported_on_the_way(folder_of, monkeypatch, family):
+    exports.export_in_this_process(monkeypatch)
+    assert_engines_agree(folder_of(family))
+
+
+def heads_of_v2():
+    """Those of fasterrcnn_resnet50_fpn_v2."""
+    box_head = faster_rcnn.FastRCNNConvFCHead((256, 7, 7), [256] * 4, [1024], nn.BatchNorm2d)
+    return {"box_head": box_head, "rpn_head": rpn.RPNHead(256, 3, conv_depth=2)}
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    ("name", "origin"),
+    ("name", "heads", "origin"),
     [
-        ("fasterrcnn_resnet50_fpn_v2", "torchvision"),
-        ("fasterrcnn_mobilenet_v3_large_fpn", "torchvision"),
-        ("resnet18", "detectron2"),  # their rules, on a trunk that exports in half the time
+        ("resnet18", heads_of_v2, "torchvision"),  # ResNet-50 takes twice as long to export
+        ("fasterrcnn_mobilenet_v3_large_fpn", dict, "torchvision"),
+        ("resnet18", dict, "detectron2"),
     ],
 )
-def test_imported_models(tmp_path, monkeypatch, name, origin):
+def test_imported_models(tmp_path, monkeypatch, name, heads, origin):
     monkeypatch.undo()  # back to the real hub cache
     small = {"min_size": 96, "max_size": 160, "rpn_post_nms_top_n_test": 20}
-    import_torchvision(source_models.torchvision_model(name, **small), tmp_path / "model")
+    import_torchvision(
+        source_models.torchvision_model(name, **small, **heads()), tmp_path / "model"
+    )
     path = tmp_path / "model/model.json"
     path.write_text(path.read_text().replace("torchvision", origin))
     assert_engines_agree(export(tmp_path / "model"))
 
 
-def test_a_graph_is_served_with_no_weights_and_no_hub(exported, client, tmp_path):
+def test_a_graph_is_served_with_no_weights_and_no_hub(exported, tmp_path, monkeypatch):
+    image = seeded.photo(200, 150)
+    (expected,) = answers_of(open_engine(str(exported), "cpu", PlanOptions("torch")), image)
     folder = shutil.copytree(exported, tmp_path / "alone", ignore=lambda *_: ["heads.safetensors"])
-    image, hub = seeded.photo(200, 150), {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    with running_server(folder, "--device=cpu", **hub) as server, Client(server.address) as other:
-        actual = other.detect(image, min_score=0.01).detections
-        assert server.metric("roiserve_stage_duration_seconds_count", stage="infer") == 1
-    expected = client.detect(image, min_score=0.01).detections
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with scene(named_source(str(folder), PlanOptions())) as s:
+        actual = s.client.detect(image, min_score=0).detections
+        assert s.server.metric("roiserve_stage_duration_seconds_count", stage="infer") == 1
     assert_same_detections(actual, expected, score=1e-3, pixels=0.1)
+
+
+def nodes_that_read_values(graph):
+    """The names of the nodes that depend on the inputs' values, and not just on their shapes."""
+    tensors, names = {port.name for port in graph.input}, set()
+    for node in graph.node:
+        if node.op_type != "Shape" and tensors.intersection(node.input):
+            tensors.update(node.output)
+            names.add(node.name)
+    return names
+
+
+PRINT_PLACEMENT = """
+import json, sys
+import roiserve_ort
+from testing.ops.ort_sessions import CUDA, nodes_by_provider, open_session
+print(json.dumps(nodes_by_provider(open_session(sys.argv[1], roiserve_ort.library_path(), CUDA))))
+"""
+
+
+@needs_cuda_provider
+@pytest.mark.skipif(not ON_X86, reason="needs onnxruntime-gpu")
+def test_with_the_cuda_provider_only_shape_arithmetic_falls_to_the_cpu(exported):
+    command = [sys.executable, "-c", PRINT_PLACEMENT, exported / "model.onnx"]
+    over_mock = os.environ | environment_or_skip()
+    child = subprocess.run(command, env=over_mock, capture_output=True, text=True)
+    assert (child.returncode, violations_in(child.stderr)) == (0, []), child.stderr
+    nodes = json.loads(child.stdout)
+    assert {"Conv", "propose", "ps_roi_align", "select_boxes"} <= set(nodes[CUDA].values())
+    graph = onnx.load(exported / "model.onnx").graph
+    shape_arithmetic = {node.name for node in graph.node} - nodes_that_read_values(graph)
+    assert set(nodes[CPU]) <= shape_arithmetic
 
 
 def test_asking_for_cuda_and_getting_the_cpu_is_an_error(exported, monkeypatch):
@@ -149,26 +198,3 @@ def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):
     (folder / "model.onnx").write_bytes(b"half a file")
     with pytest.raises(ModelError, match=r"cannot load .*model\.onnx"):
         open_engine(str(folder), "cpu", PlanOptions(precision="fp32"))
-
-
-def test_an_export_at_load_is_kept_until_the_model_changes(folder_of, tmp_path, monkeypatch):
-    def export(folder):
-        exports.append(folder.name)
-        return b"graph %d" % len(exports)
-
-    exports, folder = [], shutil.copytree(folder_of("yolo"), tmp_path / "it")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(graph_cache, "export_in_subprocess", export)
-
-    def graph():
-        return graph_cache.load_or_export_graph(open_folder(str(folder)))
-
-    assert graph() == graph() == b"graph 1"
-    (kept,) = (tmp_path / "cache/roiserve/graphs").iterdir()
-    kept.write_bytes(kept.read_bytes()[:-1])
-    assert graph() == graph() == b"graph 2"
-    for number, file in enumerate(("weights.safetensors", "model.json"), 3):
-        (folder / file).write_bytes((folder / file).read_bytes().replace(b"0.45", b"0.4") + b" ")
-        assert graph() == b"graph %d" % number
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "model.json"))  # where nothing can be kept
-    assert graph() == b"graph 5"

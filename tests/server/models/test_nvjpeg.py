@@ -19,8 +19,8 @@ FILES = [encode(photo(160, 120, seed), kind) for seed, kind in enumerate(["JPEG"
 
 
 def pixels(sizing, device="cpu"):
-    batching = Collator(SETTINGS, torch.device(device))
-    return batching([decode(data, sizing) for data in FILES]).pixels.cpu()
+    collator = Collator(SETTINGS, torch.device(device))
+    return collator([decode(data, sizing) for data in FILES]).pixels.cpu()
 
 
 def test_only_plain_jpegs_are_left_encoded():
@@ -40,7 +40,7 @@ def test_only_plain_jpegs_are_left_encoded():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_mixed_batch_has_the_same_pictures(device):
+def test_a_mixed_batch_has_the_same_pixels(device):
     with patch("roiserve.models.preprocessing.nvjpeg._warn_once", side_effect=AssertionError):
         tones_apart = 58 * (pixels(KEEPING, device) - pixels(SETTINGS.sizing)).abs()
     assert tones_apart.mean() < 1.5

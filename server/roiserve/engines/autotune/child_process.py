@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Self, TypeVar, cast
 
 from roiserve.core.errors import DeviceMemoryError, RoiserveError
-from roiserve.engines.autotune.search import (
+from roiserve.engines.autotune.errors import (
     CandidateError,
     OutOfResourcesError,
     TransientCandidateError,

@@ -16,13 +16,12 @@ from roiserve.core.errors import ModelError
 from roiserve.core.instances import Instances
 from roiserve.engines import disk_cache
 from roiserve.engines.autotune.child_process import ChildProcess, run_in_process
-from roiserve.engines.autotune.measurement import measure, reference_answers
-from roiserve.engines.autotune.search import (
-    AutotuneResult,
+from roiserve.engines.autotune.errors import (
     CandidateError,
     OutOfResourcesError,
-    search_plans,
 )
+from roiserve.engines.autotune.measurement import measure, reference_answers
+from roiserve.engines.autotune.search import AutotuneResult, search_plans
 from roiserve.engines.autotune.self_check import check_kernels
 from roiserve.engines.hardware import release_memory
 from roiserve.engines.memory_estimate import default_batch_size

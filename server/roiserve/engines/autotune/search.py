@@ -12,22 +12,14 @@ from typing import NamedTuple
 
 from roiserve.core.errors import ModelError
 from roiserve.core.instances import Instances
+from roiserve.engines.autotune.errors import (
+    CandidateError,
+    TransientCandidateError,
+)
 from roiserve.engines.autotune.parity import find_mismatch
 from roiserve.engines.plan import FAST_PATHS, Plan, PlanOptions
 
 _MAX_SLOWDOWN = 1.05  # timings are noisy
-
-
-class CandidateError(Exception):
-    """A candidate could not be measured, or its measurement rules it out."""
-
-
-class TransientCandidateError(CandidateError):
-    """The same, for a cause that a busy GPU could explain: time, or memory."""
-
-
-class OutOfResourcesError(TransientCandidateError):
-    """The child could not start, or ran out of memory. The server's own process may manage."""
 
 
 class Measurement(NamedTuple):

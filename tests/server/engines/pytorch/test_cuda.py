@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from random import Random
 from unittest.mock import patch
 
@@ -38,7 +39,7 @@ def model(folder_of):
     return lambda kind="rfcn": load_model(str(folder_of(kind)))
 
 
-def pictures(engine, count, size=(200, 150)):
+def make_images(engine, count, size=(200, 150)):
     return [decode(encode(photo(*size, seed)), engine.sizing) for seed in range(count)]
 
 
@@ -50,11 +51,17 @@ def assert_plain_answers(model, images, answers):
         source_models.assert_agree(found, expected, model.spec, at_least=3)
 
 
-@pytest.mark.parametrize("kind", ["rfcn", "deformable-rfcn", "faster-rcnn", "fpn", "yolo"])
-@pytest.mark.parametrize("plan", [Plan(batch_size=6), FASTEST], ids=["plain", "fastest"])
+@cuda_on_cpu.cases(
+    "kind, plan",
+    [
+        *product(["deformable-rfcn", "faster-rcnn", "rfcn", "fpn", "yolo"], ["fastest"]),
+        *product(["rfcn", "yolo"], ["plain"]),
+    ],
+    gpu_only=product(["deformable-rfcn", "faster-rcnn", "fpn"], ["plain"]),
+)
 def test_every_family_gives_the_plain_models_answers(gpu, model, kind, plan):
-    engine = CudaEngine(model(kind), gpu, plan)
-    images = pictures(engine, 2)
+    engine = CudaEngine(model(kind), gpu, FASTEST if plan == "fastest" else Plan(batch_size=6))
+    images = make_images(engine, 2)
     engine.prepare(images[::-1])
     result = engine.run(images)
     assert_plain_answers(model(kind), images, result.instances)
@@ -63,7 +70,7 @@ def test_every_family_gives_the_plain_models_answers(gpu, model, kind, plan):
 
 def test_a_part_model_is_neither_padded_nor_captured(gpu, model):
     engine = CudaEngine(model("dpm"), gpu, Plan(batch_size=6, tuned_kernels=True))
-    images = pictures(engine, 1)
+    images = make_images(engine, 1)
     assert_plain_answers(model("dpm"), images, engine.run(images).instances)
     assert {len(batch) for batch in engine.warm_up_batches()} == {1}
 
@@ -77,8 +84,8 @@ def test_overlapping_replays_of_mixed_batches_give_the_plain_answers(gpu, model,
     for _ in range(20):
         sizes = [(random.randint(50, 300), 100) for _ in range(random.randint(1, 6))]
         images = [decode(encode(photo(*size, size[0])), engine.sizing) for size in sizes]
-        filters = random.choices([None, None, np.array([True, False])], k=len(images))
-        batches.append([replace(a, class_mask=b) for a, b in zip(images, filters, strict=True)])
+        masks = random.choices([None, None, np.array([True, False])], k=len(images))
+        batches.append([replace(a, class_mask=b) for a, b in zip(images, masks, strict=True)])
     under_way = [engine.start(batch) for batch in batches]
     plain = model("yolo")
     for batch, finish in zip(batches, under_way, strict=True):
@@ -87,21 +94,21 @@ def test_overlapping_replays_of_mixed_batches_give_the_plain_answers(gpu, model,
 
 def test_a_canvas_without_a_graph_runs_eagerly(gpu, model):
     engine = CudaEngine(model(), gpu, FASTEST)
-    engine.prepare(pictures(engine, 1))
-    upright = pictures(engine, 1, (150, 200))
+    engine.prepare(make_images(engine, 1))
+    upright = make_images(engine, 1, (150, 200))
     assert_plain_answers(model(), upright, engine.run(upright).instances)
 
 
-def with_row_limits(images, *max_rows):
+def limit_rows(images, *max_rows):
     limits = [RowLimit(max_rows=rows) for rows in max_rows]
     return [replace(image, row_limit=one) for image, one in zip(images, limits, strict=True)]
 
 
 def test_instance_heads_keep_their_own_batch_when_the_next_has_run(gpu, model):
     engine = CudaEngine(model("whole"), gpu, FASTEST)
-    images = pictures(engine, 6)
+    images = make_images(engine, 6)
     engine.prepare(images[:3])
-    batches = [with_row_limits(images[:3], 20, 0, 7), with_row_limits(images[3:], 1, 20, 20)]
+    batches = [limit_rows(images[:3], 20, 0, 7), limit_rows(images[3:], 1, 20, 20)]
     one_at_a_time = [engine.run(batch).instances for batch in batches]
 
     box_waits = [engine.start(batch) for batch in batches]
@@ -114,12 +121,20 @@ def test_instance_heads_keep_their_own_batch_when_the_next_has_run(gpu, model):
             np.testing.assert_array_equal(masks, alone.extras["masks"])
 
 
-@pytest.mark.parametrize("fusion", [False, True])
-@pytest.mark.parametrize("kind", ["rfcn", "deformable-rfcn", "faster-rcnn", "whole", "yolo"])
+@cuda_on_cpu.cases(
+    "kind, fusion",
+    [
+        ("rfcn", True),
+        ("deformable-rfcn", False),
+        ("faster-rcnn", True),
+        *product(["whole", "yolo"], [False, True]),
+    ],
+    gpu_only=[("rfcn", False), ("deformable-rfcn", True), ("faster-rcnn", False)],
+)
 def test_an_overflow_in_any_layer_is_an_error_and_never_an_answer(gpu, model, kind, fusion):
     plan = replace(FASTEST, precision="fp16", graphs=False, fusion=fusion)
     engine = CudaEngine(model(kind), gpu, plan)
-    images = pictures(engine, 1, (64, 16))
+    images = make_images(engine, 1, (64, 16))
     assert len(engine.run(images).instances[0])
 
     def overflow(_layer, _inputs, output):
@@ -146,7 +161,7 @@ def test_a_graph_notices_the_overflow_of_one_batch_alone(gpu, model):
     with torch.no_grad():
         first.weight.copy_(first.weight.abs() / first.weight.abs().max() * 60_000)
     engine = CudaEngine(loud, gpu, replace(FASTEST, precision="fp16"))
-    (bright,) = pictures(engine, 1, engine.sizing.largest[::-1])
+    (bright,) = make_images(engine, 1, engine.sizing.largest[::-1])
     black = replace(bright, pixels=0 * bright.pixels)
     engine.prepare([black])
     with pytest.raises(PrecisionOverflowError, match="--precision fp32"):
@@ -209,7 +224,7 @@ def test_fusion_does_not_read_uninitialised_memory(gpu, dtype):
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_batch_over_the_memory_cap_is_told_apart_and_a_smaller_one_runs(model, graphs):
     engine = CudaEngine(model(), CUDA, replace(FASTEST, graphs=graphs))
-    images = pictures(engine, 1)
+    images = make_images(engine, 1)
     engine.prepare(images)
     expected = engine.run(images).instances[0]
     release_memory()
