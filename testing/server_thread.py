@@ -52,6 +52,8 @@ def image(width):
 
 
 class Scene:
+    """A running server's parts, a client of it, and ways to fill its queue in a known order."""
+
     def __init__(self, sources, app, addresses, channel, client, callers):
         self.model, self.server = sources[0], Server(*addresses)
         self.scheduler, self.front_ends = app.scheduler, app.front_ends
@@ -108,6 +110,11 @@ def scene(
     front_ends=0,
     **limits,
 ):
+    """Serves `sources`, or one `StandIn`, for the block. Yields the `Scene`.
+
+    A stand-in's batches wait until its `gate` is set, which `open_gate` does at the start. `limits`
+    are fields of `Limits`.
+    """
     sources, started, stop = sources or [StandIn()], Future(), asyncio.Event()
     command = child_command("roiserve.cli.front_end", "0", "0")
     limits = LIMITS._replace(**limits)

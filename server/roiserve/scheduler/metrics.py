@@ -18,28 +18,30 @@ class SchedulerMetrics:
     """The scheduler's metric families."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        ours: dict[str, Any] = {"namespace": "roiserve", "registry": registry}
+        common: dict[str, Any] = {"namespace": "roiserve", "registry": registry}
         model = ["model"]
         self.batch_size = Histogram(
-            "batch_size", "Images in each batch.", model, buckets=_BATCH_SIZES, **ours
+            "batch_size", "Images in each batch.", model, buckets=_BATCH_SIZES, **common
         )
-        self.pixels = Counter("canvas_pixels", "Pixels that the model ran on.", model, **ours)
-        self.padding = Counter("padding_pixels", "Those that were padding.", model, **ours)
+        self.pixels = Counter("canvas_pixels", "Pixels that the model ran on.", model, **common)
+        self.padding = Counter("padding_pixels", "Those that were padding.", model, **common)
         self.split_batches = Counter(
-            "split_batches", "Batches that failed, and were tried again in halves.", model, **ours
+            "split_batches", "Batches that failed, and were tried again in halves.", model, **common
         )
-        self.reloads = Counter("reloads", "Tries at a changed model.", [*model, "outcome"], **ours)
-        self.ready = Gauge("model_ready", "1 while it should be sent calls.", model, **ours)
-        self.stale = Gauge("model_stale", "1 while its files fail to load.", model, **ours)
+        self.reloads = Counter(
+            "reloads", "Tries at a changed model.", [*model, "outcome"], **common
+        )
+        self.ready = Gauge("model_ready", "1 while it should be sent calls.", model, **common)
+        self.stale = Gauge("model_stale", "1 while its files fail to load.", model, **common)
         plan = ["digest", "family", "engine", "precision"]
-        self.model_info = Gauge("model_info", "What is served.", [*model, *plan], **ours)
+        self.model_info = Gauge("model_info", "What is served.", [*model, *plan], **common)
         self.model_version = Gauge(
-            "model_version_info", "Its weights and settings.", [*model, "version"], **ours
+            "model_version_info", "Its weights and settings.", [*model, "version"], **common
         )
-        self._busy = Counter("engine_busy_seconds", "Time with a batch.", ["device"], **ours)
-        self._gpu_memory = Gauge("gpu_memory_bytes", "By kind.", ["device", "kind"], **ours)
+        self._busy = Counter("engine_busy_seconds", "Time with a batch.", ["device"], **common)
+        self._gpu_memory = Gauge("gpu_memory_bytes", "By kind.", ["device", "kind"], **common)
         versions = {"version": version("roiserve"), "torch": version("torch")}
-        Info("build", "Versions.", **ours).info(versions)
+        Info("build", "Versions.", **common).info(versions)
 
     def forget_model(self, model: str) -> None:
         for family in (

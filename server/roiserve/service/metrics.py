@@ -37,25 +37,25 @@ class ServiceMetrics:
         upload_bytes: Callable[[], int],
     ) -> None:
         ProcessCollector(registry=registry)
-        ours: dict[str, Any] = {"namespace": "roiserve", "registry": registry}
+        common: dict[str, Any] = {"namespace": "roiserve", "registry": registry}
         model = ["model"]
         request_duration = Histogram(
             "request_duration_seconds",
             "Time from a request's arrival to its reply, for those that succeed.",
             model,
             buckets=_SECONDS,
-            **ours,
+            **common,
         )
         stage_duration = Histogram(
             "stage_duration_seconds",
             "Time that a request spends in each stage.",
             [*model, "stage"],
             buckets=_SECONDS,
-            **ours,
+            **common,
         )
-        requests = Counter("requests", "Finished images.", [*model, "code"], **ours)
-        refusals = Counter("refusals", "Images turned away.", [*model, "reason"], **ours)
-        detections = Counter("detections", "Boxes returned.", [*model, "label"], **ours)
+        requests = Counter("requests", "Finished images.", [*model, "code"], **common)
+        refusals = Counter("refusals", "Images turned away.", [*model, "reason"], **common)
+        detections = Counter("detections", "Boxes returned.", [*model, "label"], **common)
         # Each of these gives one series. They are cached, since `labels` is slow.
         self._request_duration = cache(request_duration.labels)
         self._stage_duration = cache(stage_duration.labels)
@@ -65,12 +65,12 @@ class ServiceMetrics:
 
         self._scores = ScoreHistogram()
         registry.register(self._scores)
-        self._waiting = Gauge("queue_depth", "Admitted and not yet in a batch.", model, **ours)
-        self._admitted_bytes = Gauge("admitted_bytes", "What requests may hold.", model, **ours)
-        Gauge("requests_in_flight", "Admitted and not yet answered.", **ours).set_function(
+        self._waiting = Gauge("queue_depth", "Admitted and not yet in a batch.", model, **common)
+        self._admitted_bytes = Gauge("admitted_bytes", "What requests may hold.", model, **common)
+        Gauge("requests_in_flight", "Admitted and not yet answered.", **common).set_function(
             in_flight
         )
-        Gauge("upload_bytes", "Received and not yet admitted.", **ours).set_function(upload_bytes)
+        Gauge("upload_bytes", "Received and not yet admitted.", **common).set_function(upload_bytes)
         self._refusals("", UploadError.reason)
         self._families_by_model = (
             *(request_duration, stage_duration, requests, refusals, detections),

@@ -6,9 +6,13 @@ from collections import Counter
 
 import grpc
 
+from roiserve.api.ports import PortSettings
 from roiserve_common.proto import SERVICE, messages
-from testing.server_process import PATIENCE
-from testing.server_thread import image, in_loop, scene
+from testing.server_process import (
+    PATIENCE,
+    wait_until,
+)
+from testing.server_thread import image, in_loop, scene, under_load
 
 OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
@@ -52,3 +56,27 @@ def test_a_client_may_ping_an_idle_connection_as_often_as_it_likes():
                 assert header[3] != goaway, payload
                 if (header[3], header[4], payload) == (ping, 1, number.to_bytes(8)):
                     break
+
+
+def test_an_old_connection_is_replaced_and_no_call_fails():
+    def wait_for_replacements(channel):
+        states = []
+        channel.subscribe(states.append)
+        wait_until(lambda: states.count(grpc.ChannelConnectivity.READY) >= 3)
+        channel.unsubscribe(states.append)
+
+    with scene(listening=PortSettings(connection_seconds=0.2), open_gate=True) as s:
+        with under_load(lambda: s.send(130).result(), callers=2):
+            wait_for_replacements(s.channel)
+        with under_load(lambda: s.client.detect(image(130))):
+            wait_for_replacements(s.client._pool.first.channel)
+
+
+def test_a_call_outlives_its_connections_age():
+    with scene(listening=PortSettings(connection_seconds=0.1)) as s:
+        (call,), states = s.queue(130), []
+        s.channel.subscribe(states.append)
+        wait_until(lambda: grpc.ChannelConnectivity.IDLE in states)  # it has been told to go
+        s.channel.unsubscribe(states.append)
+        s.model.gate.set()
+        assert call.result().width == 130

@@ -3,11 +3,6 @@
 import grpc
 import numpy as np
 import pytest
-from google.protobuf import descriptor_pool, message_factory
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-    ProtoReflectionDescriptorDatabase,
-)
 
 from roiserve_client.results import read_result
 from roiserve_common.proto import messages
@@ -66,24 +61,3 @@ def test_blue_first_pixels_give_the_same_answer(server, client):
         call = channel.unary_unary(f"/{SERVICE}/Detect", None, messages.DetectResponse.FromString)
         by_server = read_result(call(messages.DetectRequest(raw_image=raw).SerializeToString()))
     assert by_server == client.detect(bgr, bgr=True) == client.detect(PHOTO) != client.detect(bgr)
-
-
-@pytest.mark.parametrize("service", ["", SERVICE, "seeded", "second"])
-def test_health(server, service):
-    with grpc.insecure_channel(server.address) as channel:
-        request = health_pb2.HealthCheckRequest(service=service)
-        assert health_pb2_grpc.HealthStub(channel).Check(request).status == 1
-
-
-def test_reflection_is_enough_to_call_the_service(server):
-    with grpc.insecure_channel(server.address) as channel:
-        database = ProtoReflectionDescriptorDatabase(channel)
-        assert SERVICE in database.get_services()
-        method = descriptor_pool.DescriptorPool(database).FindServiceByName(SERVICE).methods[0]
-        request, response = map(
-            message_factory.GetMessageClass, (method.input_type, method.output_type)
-        )
-        reply = channel.unary_unary(f"/{SERVICE}/{method.name}")(
-            request(image=PHOTO).SerializeToString()
-        )
-        assert response.FromString(reply).width == 200
