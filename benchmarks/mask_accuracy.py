@@ -16,7 +16,6 @@ from PIL import Image
 from benchmarks.penn_fudan import DATA_FOLDER, WEIGHTS_FILE, mask_rcnn
 from roiserve.cli.main import app
 from roiserve.comparison.predictions import Predictions
-from roiserve.convert.importers.rcnn.checking import torchvisions_answer
 from roiserve.core.instances import Detection
 from roiserve.engines.engine import Engine
 from roiserve.engines.factory import open_engine
@@ -27,6 +26,7 @@ from roiserve.system.allocator import keep_freed_memory
 from roiserve.training.coco_eval import coco_box_ap, coco_mask_ap
 from roiserve.training.datasets import LabelledImage, read_dataset
 from testing.rounding_engine import RoundingEngine
+from testing.source_models import torchvision_predictions
 
 
 def _import(out: Path) -> str:
@@ -65,7 +65,7 @@ def main(out: Path) -> None:
     print("| | Box AP | Mask AP |")
     _print_row(
         "torchvision",
-        lambda x: torchvisions_answer(model, Image.open(x.path).convert("RGB"), spec),
+        lambda x: torchvision_predictions(model, Image.open(x.path).convert("RGB"), spec),
         images,
     )
     for precision in ("fp32", "int8", "bf16"):

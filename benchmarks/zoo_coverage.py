@@ -10,10 +10,10 @@ from typing import Any
 import typer
 
 from roiserve.convert.importers.rcnn.configs.detectron2 import read_detectron2
-from roiserve.convert.importers.rcnn.configs.files import load_file
+from roiserve.convert.importers.rcnn.configs.loader import load_config
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
-from roiserve.convert.importers.rcnn.configs.tree import Unsupported
-from roiserve.convert.importers.rcnn.settings import Choices, Settings
+from roiserve.convert.importers.rcnn.configs.node import UnsupportedSettingError
+from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.core.errors import ModelError
 
 _NOT_MODELS = ("_base_", "common", "quick_schedules", "Base-")
@@ -28,16 +28,16 @@ def _is_two_stage(values: dict[str, Any]) -> bool:
 
 def _import_outcome(path: Path) -> str | None:
     """None for a model of another kind."""
-    settings = Settings(Choices())
+    settings = ImportSettings(ImportOptions())
     try:
-        if not _is_two_stage(values := load_file(path)):
+        if not _is_two_stage(values := load_config(path)):
             return None
         (read_mmdetection if path.suffix == ".py" else read_detectron2)(values, settings)
-    except Unsupported as error:
+    except UnsupportedSettingError as error:
         return f"Refused: {error.cause or error.key}"
     except ModelError:
         return "Not read" if "rcnn" in path.name else None
-    is_cut_short = any(head in settings.claims for head in settings.unsupported)
+    is_cut_short = any(head in settings.expected for head in settings.unsupported)
     return "Boxes only" if is_cut_short else "Served"
 
 

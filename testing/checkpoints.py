@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torchvision.models import resnet18
 
+from roiserve.convert.importers.rcnn.configs.node import merge_configs
 from testing.peers import seeding
 from testing.server_process import roiserve_here
 
@@ -39,6 +40,24 @@ _LAYERS = {  # torchvision's name, Detectron2's and MMDetection's
     "deltas": (*["roi_heads.box_predictor.bbox_pred"] * 2, "roi_head.bbox_head.fc_reg"),
 }
 _ORIGINS = ("torchvision", "detectron2", "mmdetection")
+DETECTRON2 = {
+    "MODEL": {
+        "BACKBONE": {"NAME": "build_resnet_fpn_backbone"},
+        "FPN": {"IN_FEATURES": ["res2", "res3", "res4", "res5"]},
+        "RESNETS": {"DEPTH": 18},
+        "ANCHOR_GENERATOR": {"SIZES": [[32], [64], [128], [256], [512]]},
+        "RPN": {"IN_FEATURES": ["p2", "p3", "p4", "p5", "p6"]},
+        "ROI_HEADS": {"NAME": "StandardROIHeads", "IN_FEATURES": ["p2", "p3", "p4", "p5"]},
+        "ROI_BOX_HEAD": {"NAME": "FastRCNNConvFCHead", "POOLER_RESOLUTION": 7},
+    }
+}
+
+
+def changed(values, path, value):
+    """A configuration with one dotted key set."""
+    for key in reversed(path.split(".")):
+        value = {key: value}
+    return merge_configs(values, value)
 
 
 def state_dict(origin, classes=2):

@@ -16,9 +16,10 @@ from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms.functional import to_tensor
 
-from roiserve.comparison.predictions import Predictions
+from roiserve.comparison.predictions import UNUSED, Predictions
+from roiserve.comparison.recordings import CocoResult
 from roiserve.comparison.summary import Comparison
-from roiserve.convert.importers.rcnn.checking import torchvisions_answer
+from roiserve.convert.importers.recorder import run_torchvision
 from roiserve.core.images import Size
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
@@ -136,6 +137,15 @@ def recorded_answer(recorded, size, spec):
     return Predictions(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
 
 
+def torchvision_predictions(model, image, spec):
+    """The model's own result, under the spec's labels."""
+    numbers = spec.coco_ids if spec.roi_head.unused_classes else range(1, len(spec.labels) + 1)
+    names = dict(zip(numbers, spec.labels, strict=True))
+    rows = [CocoResult(image_id=0, **one) for one in run_torchvision(model, image)]
+    detections = [row.detection(names.get(row.category_id, UNUSED)) for row in rows]
+    return Predictions(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
+
+
 def save_as_detectron2(weights, path):
     path.write_bytes(pickle.dumps({"model": weights, "__author__": "tests"}, protocol=2))
 
@@ -182,8 +192,8 @@ def assert_agree_whole(engine, image, theirs, at_least=15):
         np.testing.assert_allclose(*scores, rtol=2e-3, atol=1e-5)
 
 
-def assert_gives_torchvisions_answers(folder, model, engine="torch"):
+def assert_matches_torchvision(folder, model, engine="torch"):
     engine = open_engine(str(folder), "cpu", PlanOptions(engine, "fp32"))
     for image in (photo(113, 150), photo(700, 400)):
-        assert_agree_whole(engine, image, torchvisions_answer(model, image, engine.spec))
+        assert_agree_whole(engine, image, torchvision_predictions(model, image, engine.spec))
     return engine.spec

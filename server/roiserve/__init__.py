@@ -51,10 +51,10 @@ def import_torchvision(
         labels: Class names in order, with or without the background. By default they are
             numbers.
     """
-    from roiserve.convert.importers.rcnn.live import save_live_model
+    from roiserve.convert.importers.rcnn.from_module import import_live_model
     from roiserve.system.files import whole_folder
 
     with whole_folder(Path(out)) as staging:
-        left_out = save_live_model(model, labels, staging)
+        left_out = import_live_model(model, labels, staging)
     for warning in left_out:
         warnings.warn(f"In the imported model, {warning}", stacklevel=2)

@@ -16,8 +16,8 @@ from roiserve.cli.compare_runner import compare_and_report
 from roiserve.cli.options import tell
 from roiserve.convert.importers import recorder
 from roiserve.convert.importers.pretrained import published_model
-from roiserve.convert.importers.rcnn import checking
-from roiserve.convert.importers.rcnn.files import ImportedFile
+from roiserve.convert.importers.rcnn import torchvision_reference
+from roiserve.convert.importers.rcnn.from_file import ImportedFile
 from roiserve.core.errors import ImageError, ModelError
 from roiserve.images.decoder import decode_whole
 from roiserve_common.terminal import printable
@@ -35,31 +35,29 @@ class Check(NamedTuple):
     source_python: Path | None
 
 
-def check_file(
-    folder: Path, file: ImportedFile, checkpoint: Path, config: Path | None, check: Check
-) -> None:
+def check_file(folder: Path, file: ImportedFile, checkpoint: Path, check: Check) -> None:
     """Raises `ModelError` unless the folder gives the answers of the checkpoint's framework."""
-    spec = file.model.spec
-    if spec.origin == "torchvision":
-        model = checking.rebuild(spec, file.layout, file.settings.peek("epsilon"))
+    source = file.state_dict.source
+    if not source.has_config_files:  # only torchvision, which we can build here
+        model = torchvision_reference.rebuild(file)
         _check_torchvision(folder, model, check)
         tell(
             "The check shows that the weights arrived whole. It cannot see a wrong setting, since "
             "torchvision ran with the same ones, guesses included."
         )
         return
-    if not file.config:
+    if not file.has_config:
         raise ModelError(
             "--check runs the source on its own configuration. Name that file after the checkpoint."
         )
     if not check.source_python:  # never a default, since the source runs the code in its files
         raise ModelError(
-            f"--check needs --source-python with an interpreter that has {spec.origin}. If that is "
-            f"on another machine, `roiserve recorder` prints a script to run there."
+            f"--check needs --source-python with an interpreter that has {source.origin}. If that "
+            f"is on another machine, `roiserve recorder` prints a script to run there."
         )
-    if spec.origin == "detectron2":  # the file may have been found beside the checkpoint
-        config = Path(file.config)
-    record = partial(_run_recorder, check.source_python, spec.origin, checkpoint, config)
+    record = partial(
+        _run_recorder, check.source_python, source.origin, checkpoint, file.config_file
+    )
     advice = ". It ran on its own configuration and its usual copy of the weights, with no flags."
     _check(folder, check.images, record, advice)
 

@@ -15,7 +15,7 @@ from roiserve_common.image_files import find_images
 
 if TYPE_CHECKING:
     from roiserve.cli.import_check import Check
-    from roiserve.convert.importers.rcnn.settings import Choices
+    from roiserve.convert.importers.rcnn.settings import ImportOptions
 
 _MAX_IMAGES = 8
 _DARKNET_SUFFIXES = {
@@ -96,10 +96,10 @@ def import_model(
     from roiserve.cli.import_check import Check
     from roiserve.convert.calibrate import calibrate_folder
     from roiserve.convert.importers.labels import read_labels
-    from roiserve.convert.importers.rcnn.settings import Choices
+    from roiserve.convert.importers.rcnn.settings import ImportOptions
 
     tune_process()
-    choices = Choices(
+    options = ImportOptions(
         labels=read_labels(labels) if labels else None,
         short_side=short_side,
         long_side=long_side,
@@ -113,14 +113,14 @@ def import_model(
         mean=_numbers("--mean", mean),
         std=_numbers("--std", std),
     )
-    if any(values and 0 < max(values) < 1 for values in (choices.mean, choices.std)):
+    if any(values and 0 < max(values) < 1 for values in (options.mean, options.std)):
         raise BadParameter("--mean and --std are on the scale 0 to 255: multiply yours by 255")
     if source_python and not check:
         raise BadParameter("--source-python needs --check PHOTOS")
     proof = Check(find_images(check)[:_MAX_IMAGES], source_python) if check else None
     typical = find_images(calibrate or [])
     with whole_folder(out) as staging:
-        _write(sources, choices, proof, letterbox, staging)
+        _write(sources, options, proof, letterbox, staging)
         if typical:
             tell(*calibrate_folder(staging, typical))
     announce_folder(out)
@@ -135,12 +135,16 @@ def print_recorder() -> None:
 
 
 def _write(
-    sources: list[str], choices: "Choices", check: "Check | None", letterbox: bool | None, out: Path
+    sources: list[str],
+    options: "ImportOptions",
+    check: "Check | None",
+    letterbox: bool | None,
+    out: Path,
 ) -> None:
     from roiserve.cli.import_rcnn import import_rcnn
     from roiserve.convert.importers.dpm import importer as dpm
-    from roiserve.convert.importers.rcnn.configs.files import SUFFIXES
-    from roiserve.convert.importers.rcnn.settings import Choices
+    from roiserve.convert.importers.rcnn.configs.loader import SUFFIXES
+    from roiserve.convert.importers.rcnn.settings import ImportOptions
     from roiserve.store.folder import SPEC_FILE, built_in_names, open_folder, save_model
 
     configs = [Path(source) for source in sources if Path(source).suffix.lower() in SUFFIXES]
@@ -154,19 +158,19 @@ def _write(
     if letterbox is not None and not is_darknet:
         raise ModelError("--letterbox and --stretch are for Darknet's models")
     if not (is_darknet or is_dpm or is_folder):
-        import_rcnn(sources[0], configs[0] if configs else None, choices, check, out)
-    elif check or configs or choices != Choices(labels=choices.labels):
+        import_rcnn(sources[0], configs[0] if configs else None, options, check, out)
+    elif check or configs or options != ImportOptions(labels=options.labels):
         raise ModelError(
             "--check, a configuration and the settings' flags are for an R-CNN's checkpoint"
         )
     elif is_darknet:
-        _import_darknet(list(map(Path, sources)), choices.labels, letterbox, out)
+        _import_darknet(list(map(Path, sources)), options.labels, letterbox, out)
     elif is_folder:
-        if choices.labels is not None:
+        if options.labels is not None:
             raise ModelError(f"{first} is a model folder; its labels are in its {SPEC_FILE}")
         open_folder(sources[0]).copy_to(out)
     else:
-        spec, detector = dpm.from_dpm(_existing(first), choices.labels)
+        spec, detector = dpm.from_dpm(_existing(first), options.labels)
         tell(f"This is a DPM. Its label is {spec.labels[0]}.")
         save_model(out, spec, detector)
 

@@ -8,68 +8,62 @@ from typing import Any
 from roiserve.cli.import_check import Check, check_file, check_published
 from roiserve.cli.options import tell
 from roiserve.convert.importers.pretrained import PUBLISHED, published_labels, published_model
-from roiserve.convert.importers.rcnn.files import ImportedFile, checkpoint_in, from_file
-from roiserve.convert.importers.rcnn.live import save_live_model
-from roiserve.convert.importers.rcnn.settings import FLAGS, Choices, flag_of
+from roiserve.convert.importers.rcnn.from_file import ImportedFile, find_checkpoint, import_file
+from roiserve.convert.importers.rcnn.from_module import import_live_model
+from roiserve.convert.importers.rcnn.settings import FLAGS, ImportOptions, flag_for
 from roiserve.core.errors import ModelError
 from roiserve.spec import ImportedSpec
 from roiserve.store.folder import save_model
 
 _log = logging.getLogger(__name__)
-_FRAMEWORKS = {
-    "torchvision": "torchvision",
-    "detectron2": "Detectron2",
-    "mmdetection": "MMDetection",
-}
 
 
 def import_rcnn(
-    source: str, config: Path | None, choices: Choices, check: Check | None, out: Path
+    source: str, config: Path | None, options: ImportOptions, check: Check | None, out: Path
 ) -> None:
     if Path(source).is_dir() and source not in PUBLISHED:
-        source = str(checkpoint_in(Path(source)))
+        source = str(find_checkpoint(Path(source)))
         tell(f"The folder's checkpoint is {source}.")
     if Path(source).is_file():
-        file = from_file(Path(source), choices, config)
+        file = import_file(Path(source), options, config)
         tell(*_report(file))
-        for warning in file.settings.warnings:
+        for warning in file.description.settings.warnings:
             _log.warning("warning: %s", warning)
         save_model(out, file.model.spec, file.model.detector)
         if check:
-            check_file(out, file, Path(source), config, check)
+            check_file(out, file, Path(source), check)
     elif source not in PUBLISHED:
         raise ModelError(f"{source} is neither a file nor one of {', '.join(PUBLISHED)}")
-    elif config or choices != Choices(labels=choices.labels):
+    elif config or options != ImportOptions(labels=options.labels):
         raise ModelError(f"{source} has settings of its own, so it takes only --labels")
     else:
-        save_live_model(published_model(source), choices.labels or published_labels(source), out)
+        import_live_model(published_model(source), options.labels or published_labels(source), out)
         if check:
             check_published(out, source, check)
 
 
 def _report(file: ImportedFile) -> Iterator[str]:
-    spec = file.model.spec
-    yield f"This is {_FRAMEWORKS[spec.origin]}'s {_kind(spec)}, on {_trunk(spec)}."
-    if file.layout.choice:
-        yield file.layout.choice
-    yield f"Its class names ({len(spec.labels)} in all) are {file.labels.source}."
-    if file.config:
-        yield f"Its configuration was read from {file.config}."
+    spec, source, settings = file.model.spec, file.state_dict.source, file.description.settings
+    yield f"This is {source.title}'s {_detector_name(spec)}, on {_trunk_name(spec)}."
+    if file.state_dict.note:
+        yield file.state_dict.note
+    yield f"Its class names ({len(spec.labels)} in all) are {file.description.labels.source}."
+    if file.has_config:
+        yield f"Its configuration was read from {file.config_file or 'the checkpoint'}."
     yield "Its weights cannot reveal these settings:"
-    lines = {_spelling(name, one.value): one.source for name, one in file.settings.used.items()}
+    lines = {_format_setting(name, value): basis for name, (value, basis) in settings.used.items()}
     flags_first = sorted(lines, key=lambda line: "--" not in line)
-    for source in ("given", "read", "guessed"):
-        yield from (f"  {source:8} {line}" for line in flags_first if lines[line] == source)
+    for basis in ("given", "read", "guessed"):
+        yield from (f"  {basis:8} {line}" for line in flags_first if lines[line] == basis)
     if "guessed" in lines.values():
-        fix = "its flag" if spec.origin == "torchvision" else "its flag or the configuration file"
+        fix = "its flag or the configuration file" if source.has_config_files else "its flag"
         yield f"A wrong guess gives worse answers, and no error. Use {fix}, or edit model.json."
-    if file.settings.used["preprocessing.short_side"].source == "guessed":
+    if settings.used["preprocessing.short_side"].basis == "guessed":
         yield "Check --short-side and --long-side first, since training often changes them."
-    if spec.backbone.trunk.startswith("mobilenet"):
-        yield "The 320 model needs --short-side 320 --long-side 640 --proposals 150."
+    yield from settings.hints
 
 
-def _kind(spec: ImportedSpec) -> str:
+def _detector_name(spec: ImportedSpec) -> str:
     heads = {
         "Cascade": spec.roi_head.later_delta_weights,
         "Mask": spec.mask_head,
@@ -78,7 +72,7 @@ def _kind(spec: ImportedSpec) -> str:
     return f"{' '.join(name for name, head in heads.items() if head) or 'Faster'} R-CNN"
 
 
-def _trunk(spec: ImportedSpec) -> str:
+def _trunk_name(spec: ImportedSpec) -> str:
     backbone = spec.backbone
     name: str = backbone.trunk
     if backbone.groups > 1:
@@ -86,21 +80,21 @@ def _trunk(spec: ImportedSpec) -> str:
     return f"{name} with GroupNorm" if backbone.norm_groups else name
 
 
-def _spelling(name: str, value: Any) -> str:
+def _format_setting(name: str, value: Any) -> str:
     """A setting as its flag would give it, or else by its name in `model.json`."""
     if name == "backbone.stride_in_1x1":
         return "--caffe-style" if value else "--no-caffe-style"
     if name in FLAGS and not name.endswith("top_n"):
-        return f"{flag_of(name)} {_text(value)}"
-    return f"{name} {_text(value)}" + (" (--proposals)" if name in FLAGS else "")
+        return f"{flag_for(name)} {_format_value(value)}"
+    return f"{name} {_format_value(value)}" + (" (--proposals)" if name in FLAGS else "")
 
 
-def _text(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, Sequence):
         return f"{value:g}"
-    parts = list(map(_text, value))
+    parts = list(map(_format_value, value))
     if isinstance(value[0], Sequence) and len(set(parts)) == 1:  # the same on every level
         return parts[0]
     return ",".join(parts)

@@ -12,7 +12,6 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_masks
 
-from roiserve.convert.importers.rcnn.checking import torchvisions_answer
 from roiserve.core.errors import RequestError, TooLargeError
 from roiserve.core.images import Size
 from roiserve.core.instances import Instances
@@ -28,7 +27,7 @@ from testing.seeded import LABELS, encode, photo, torchvision_whole
 from testing.server_process import http_client
 from testing.server_process import roiserve_here as roiserve
 from testing.server_thread import scene
-from testing.source_models import assert_same_answer
+from testing.source_models import assert_same_answer, torchvision_predictions
 
 RULE = MaskRule(0.5, whole_pixels=False)
 
@@ -126,7 +125,7 @@ def found(served):
 
 def test_grpc_gives_torchvisions_answers(folder_of, found):
     spec = open_folder(str(folder_of("whole"))).spec
-    theirs = torchvisions_answer(torchvision_whole(), PICTURE, spec)
+    theirs = torchvision_predictions(torchvision_whole(), PICTURE, spec)
     assert all(one.mask and len(one.keypoints) == 3 for one in [*found, *theirs.detections])
     assert_same_answer(theirs, theirs._replace(detections=found), at_least=20)
     for one in found:

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from roiserve.convert.importers.labels import read_labels
-from roiserve.convert.importers.rcnn.configs.files import load_file
-from roiserve.convert.importers.resource_limits import Caps, run_capped
+from roiserve.convert.importers.rcnn.configs.loader import load_config
+from roiserve.convert.importers.resource_limits import ResourceLimits, run_with_limits
 from roiserve.core.errors import DataError, ModelError
 from roiserve.training.datasets import read_dataset
 from roiserve_client import Mask
@@ -33,7 +33,7 @@ def test_absurd_yaml_is_refused(tmp_path, cause):
     with pytest.raises(DataError, match=cause):
         read_dataset(tmp_path)
     with pytest.raises(ModelError, match=cause):
-        load_file(tmp_path / "data.yaml")
+        load_config(tmp_path / "data.yaml")
 
 
 def test_configurations_that_build_on_each_other_twice_over_are_refused(tmp_path):
@@ -41,7 +41,7 @@ def test_configurations_that_build_on_each_other_twice_over_are_refused(tmp_path
         (tmp_path / f"{number}.py").write_text(f"_base_ = ['{number + 1}.py', '{number + 1}.py']")
     (tmp_path / "28.py").write_text("a = 1")
     with pytest.raises(ModelError, match="more than 100 bases"):
-        load_file(tmp_path / "0.py")
+        load_config(tmp_path / "0.py")
 
 
 @pytest.mark.parametrize("suffix", [".yaml", ".py"])
@@ -54,7 +54,7 @@ def test_a_mutated_configuration_is_read_or_explained(tmp_path, suffix):
     for data in mutations(text, 300):
         path.write_bytes(data)
         try:
-            load_file(path)
+            load_config(path)
         except ModelError:
             refused += 1
     assert 0 < refused < 300
@@ -81,8 +81,8 @@ SEEDS = {
         coco("a.jpg", segmentation={"size": [50, 100], "counts": "5o2"}),
     ),
     "a.cfg": (read_darknet, SHORTCUTS_CFG),
-    "a.py": (load_file, "n = 2\nm = dict(a=[1, n * 3], b='x')\nm.update(c=m['a'])\n"),
-    "a.yaml": (load_file, "MODEL:\n  SIZES: [[32, 64]]\n  NAME: (1, 2)\n"),
+    "a.py": (load_config, "n = 2\nm = dict(a=[1, n * 3], b='x')\nm.update(c=m['a'])\n"),
+    "a.yaml": (load_config, "MODEL:\n  SIZES: [[32, 64]]\n  NAME: (1, 2)\n"),
 }
 
 
@@ -93,4 +93,4 @@ def test_no_parser_takes_far_more_than_its_files_size(tmp_path, name):
     if read is read_darknet:
         write_weights(path, tmp_path / "w.weights")
     contents = list(amplifications(text, 15))
-    run_capped(partial(read_or_explain_each, read, path, contents), Caps(30, 256 << 20))
+    run_with_limits(partial(read_or_explain_each, read, path, contents), ResourceLimits(30, 256 << 20))

@@ -34,7 +34,7 @@ def published_model(name: str) -> "FasterRCNN":
 
     import torchvision  # slow to import
 
-    from roiserve.convert.importers.rcnn.unpickling import read_checkpoint
+    from roiserve.convert.importers.rcnn.sources.unpickler import read_checkpoint
 
     weights = torchvision.models.get_model_weights(name).COCO_V1
     file = _download(weights.url)
@@ -102,12 +102,12 @@ def fetch_if_published(model: str) -> str:
 
 
 def _import_into_cache(name: str) -> None:
-    from roiserve.convert.importers.rcnn.live import save_live_model
+    from roiserve.convert.importers.rcnn.from_module import import_live_model
 
     folder = cached_folder(name)
     try:
         with whole_folder(folder) as staging:
-            save_live_model(published_model(name), published_labels(name), staging)
+            import_live_model(published_model(name), published_labels(name), staging)
     except OSError as error:
         raise ModelError(
             f"cannot store {name} in {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to a "

@@ -1,4 +1,4 @@
-"""Reads users' files in a child process, under a cap on time and memory.
+"""Reads users' files in a child process, under limits on time and memory.
 
 A few bytes of a pickle or a configuration can stand for any amount of work, in more ways than a
 parser can list. A damaged file can also crash a library's reader.
@@ -19,24 +19,24 @@ from roiserve.core.errors import ModelError
 
 _Result = TypeVar("_Result")
 # Each child is forked from a process that has imported these once.
-_READERS = ["roiserve.convert.importers.rcnn.files", "scipy.io"]
+_READERS = ["roiserve.convert.importers.rcnn.from_file", "scipy.io"]
 
 
-class Caps(NamedTuple):
+class ResourceLimits(NamedTuple):
     cpu_seconds: float
     memory_bytes: int
 
 
-class CapError(ModelError):
-    """The reader went past a cap, or crashed."""
+class ResourceLimitError(ModelError):
+    """The reader went past a limit, or crashed."""
 
 
-def run_capped(read: Callable[[], _Result], caps: Caps) -> _Result:
-    """Gives the result of a call that can be pickled, or raises its error or a `CapError`."""
+def run_with_limits(read: Callable[[], _Result], limits: ResourceLimits) -> _Result:
+    """Gives a picklable call's result, or raises its error or a `ResourceLimitError`."""
     context = get_context("forkserver")
     context.set_forkserver_preload(_READERS)
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_read_and_send, args=(read, caps, sender), daemon=True)
+    child = context.Process(target=_read_and_send, args=(read, limits, sender), daemon=True)
     with receiver:
         with sender:
             child.start()
@@ -44,7 +44,7 @@ def run_capped(read: Callable[[], _Result], caps: Caps) -> _Result:
             outcome = receiver.recv()
         except EOFError:
             child.join()
-            raise CapError(_cause_of_exit(child.exitcode or 0, caps)) from None
+            raise ResourceLimitError(_cause_of_exit(child.exitcode or 0, limits)) from None
         finally:
             child.kill()
     if isinstance(outcome, Exception):
@@ -52,21 +52,21 @@ def run_capped(read: Callable[[], _Result], caps: Caps) -> _Result:
     return cast(_Result, outcome)
 
 
-def _cause_of_exit(status: int, caps: Caps) -> str:
+def _cause_of_exit(status: int, limits: ResourceLimits) -> str:
     if status == -signal.SIGXCPU:
-        return f"reading it takes more than {caps.cpu_seconds:.0f} seconds"
+        return f"reading it takes more than {limits.cpu_seconds:.0f} seconds"
     ending = signal.Signals(-status).name if status < 0 else f"status {status}"
     return f"its reader ended with {ending}"
 
 
-def _read_and_send(read: Callable[[], object], caps: Caps, sender: Connection) -> None:
-    _apply(caps)
+def _read_and_send(read: Callable[[], object], limits: ResourceLimits, sender: Connection) -> None:
+    _apply(limits)
     try:
         outcome = read()
     except Exception as error:
         outcome = error
         if _was_for_memory(error):
-            outcome = CapError(f"it asks for more than {caps.memory_bytes >> 20} MiB")
+            outcome = ResourceLimitError(f"it asks for more than {limits.memory_bytes >> 20} MiB")
     sender.send(outcome)
 
 
@@ -79,13 +79,13 @@ def _was_for_memory(error: BaseException | None) -> bool:
     return False
 
 
-def _apply(caps: Caps) -> None:
+def _apply(limits: ResourceLimits) -> None:
     data_pages = int(Path("/proc/self/statm").read_text().split()[5])
-    limits = {
-        resource.RLIMIT_DATA: data_pages * resource.getpagesize() + caps.memory_bytes,
-        resource.RLIMIT_CPU: math.ceil(time.process_time() + caps.cpu_seconds),
+    by_kind = {
+        resource.RLIMIT_DATA: data_pages * resource.getpagesize() + limits.memory_bytes,
+        resource.RLIMIT_CPU: math.ceil(time.process_time() + limits.cpu_seconds),
         resource.RLIMIT_CORE: 0,
     }
-    for kind, limit in limits.items():
+    for kind, limit in by_kind.items():
         with suppress(ValueError):  # it is lower already
             resource.setrlimit(kind, (limit, resource.getrlimit(kind)[1]))

@@ -4,18 +4,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from roiserve.convert.importers.resource_limits import CapError, Caps, run_capped
+from roiserve.convert.importers.resource_limits import (
+    ResourceLimitError,
+    ResourceLimits,
+    run_with_limits,
+)
 from roiserve.core.errors import ModelError
 
-_CAPS = Caps(cpu_seconds=3, memory_bytes=256 << 20)
+_CAPS = ResourceLimits(cpu_seconds=3, memory_bytes=256 << 20)
 _DAMAGED = "it is damaged, or not a MATLAB file"
 
 
 def load_variable(path: Path, name: str) -> Any:
     """The file's variable of this name, with structures as objects, or None."""
     try:
-        return run_capped(partial(_read_variable, path, name), _CAPS)
-    except CapError as error:
+        return run_with_limits(partial(_read_variable, path, name), _CAPS)
+    except ResourceLimitError as error:
         raise ModelError(f"{_DAMAGED}: {error}") from None
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
 
 import roiserve_ort
-from roiserve.convert.importers.rcnn.assembling import Imported
-from roiserve.convert.importers.rcnn.load_weights import LUMA
+from roiserve.convert.importers.rcnn.assembly.assemble import ImportedModel
+from roiserve.convert.importers.rcnn.assembly.load_weights import LUMA
 from roiserve.core.errors import ModelError
 from roiserve.models.detector import ImageBatch
 from roiserve.store.folder import GRAPH_FILE, Model, save_spec
@@ -53,7 +53,7 @@ class ExportedBackbone(nn.Module):
         return {"0": maps} if isinstance(maps, Tensor) else maps
 
 
-def save_as_graph(imported: Imported, out: Path) -> None:
+def save_as_graph(imported: ImportedModel, out: Path) -> None:
     """Writes a folder with a graph and no weights, once the graph has given the right score."""
     import onnxruntime  # these two are slow to import
 

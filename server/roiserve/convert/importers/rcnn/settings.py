@@ -9,7 +9,7 @@ DELTA_WEIGHTS = ((10, 10, 5, 5), (20, 20, 10, 10), (30, 30, 15, 15))
 
 
 @dataclass(frozen=True)
-class Choices:
+class ImportOptions:
     """What the user gave as flags. None leaves a setting to be read or guessed."""
 
     labels: Sequence[str] | None = None
@@ -41,42 +41,46 @@ FLAGS = {
     "backbone.stride_in_1x1": "caffe_style",
     "epsilon": "epsilon",
 }
-"""The field of `Choices` that gives each setting."""
+"""The field of `ImportOptions` that gives each setting."""
 
 
-def flag_of(name: str) -> str:
+def flag_for(name: str) -> str:
     """The flag that gives a setting, as it is typed."""
     return f"--{FLAGS[name].replace('_', '-')}"
 
 
 class Setting(NamedTuple):
     value: Any
-    source: Literal["given", "read", "guessed"]
+    basis: Literal["given", "read", "guessed"]
 
 
-class Settings:
+class ImportSettings:
     """One import's settings, named by their paths in `model.json` where they have one.
 
-    A flag beats a value that was read, and the first value that is read beats later ones.
+    The first value of a setting stands. So flags come first, then what is read, and then guesses.
     """
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         self._known = {
             name: Setting(value, "given")
             for name, field in FLAGS.items()
-            if (value := getattr(choices, field)) is not None
+            if (value := getattr(options, field)) is not None
         }
-        self.boxes_only = choices.boxes_only
+        self.boxes_only = options.boxes_only
         self.used: dict[str, Setting] = {}
         """Those that the import has asked for."""
-        self.claims: dict[str, tuple[Any, str]] = {}
-        """What a configuration says of the weights, each with the name of its key there."""
+        self.expected: dict[str, tuple[Any, str]] = {}
+        """What a configuration says that the weights are, each with its key there."""
         self.switched_off: dict[str, str] = {}
         """The instance heads that the source does not run, each with the cause."""
         self.unsupported: dict[str, str] = {}
         """The instance heads that we cannot run, each with the cause."""
         self.class_names: dict[str, Sequence[str]] = {}
         """A configuration's class names, under the words for where they came from."""
+        self.layer_epsilons: dict[str, float] = {}
+        """A live model's epsilon for each normalisation, by the key of its weight."""
+        self.hints: list[str] = []
+        """Advice on the guesses."""
         self.warnings: list[str] = []
 
     def read(self, values: Mapping[str, Any], section: str = "") -> None:
@@ -84,21 +88,31 @@ class Settings:
         for name, value in values.items():
             self._known.setdefault(f"{section}.{name}" if section else name, Setting(value, "read"))
 
-    def give(self, name: str, value: Any) -> None:
+    def guess(self, values: Mapping[str, Any]) -> None:
+        """Records a source's usual values."""
+        for name, value in values.items():
+            self._known.setdefault(name, Setting(value, "guessed"))
+
+    def override(self, name: str, value: Any) -> None:
         """Sets a value as a flag would."""
         self._known[name] = Setting(value, "given")
 
     def is_given(self, name: str) -> bool:
-        return name in self._known and self._known[name].source == "given"
+        return name in self._known and self._known[name].basis == "given"
 
     def peek(self, name: str) -> Any:
         """A setting's value so far, or None."""
         return self._known[name].value if name in self._known else None
 
-    def get(self, name: str, guess: Any) -> Any:
+    def use(self, name: str, guess: Any) -> Any:
+        """A setting's value, or else `guess`. The import's report lists it."""
         self.used[name] = self._known.setdefault(name, Setting(guess, "guessed"))
         return self.used[name].value
 
-    def section(self, section: str, **guesses: Any) -> dict[str, Any]:
-        """`get` for several fields of one section."""
-        return {name: self.get(f"{section}.{name}", guess) for name, guess in guesses.items()}
+    def use_if_set(self, name: str, default: Any) -> Any:
+        """The same for a setting that only some sources have. The others take `default`."""
+        return self.use(name, default) if name in self._known else default
+
+    def use_section(self, section: str, **guesses: Any) -> dict[str, Any]:
+        """`use` for several fields of one section."""
+        return {name: self.use(f"{section}.{name}", guess) for name, guess in guesses.items()}

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from roiserve.convert.importers.rcnn.configs.tree import (
-    Node,
+from roiserve.convert.importers.rcnn.configs.node import (
+    ConfigNode,
     SomeNumbers,
-    Unsupported,
-    instance_head,
-    unless_given,
+    UnsupportedSettingError,
+    optional_head,
+    overridable_by_flags,
 )
-from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, Settings
+from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.spec.coco import COCO_NAMES
 from roiserve.spec.common import Count
@@ -47,9 +47,9 @@ _BUILT_IN_DATASETS = {
 _SomeDeltaWeights = Annotated[list[DeltaWeights], Field(min_length=1)]
 
 
-def read_detectron2(values: dict[str, Any], settings: Settings) -> None:
+def read_detectron2(values: dict[str, Any], settings: ImportSettings) -> None:
     """Adds to `settings`, or raises `ModelError` for a setting that cannot be honoured."""
-    root = Node(values)
+    root = ConfigNode(values)
     if not any(str(key).isupper() for key in values):
         raise ModelError(
             "its configuration has no MODEL section. Detectron2's LazyConfig files cannot be read, "
@@ -82,13 +82,15 @@ def read_detectron2(values: dict[str, Any], settings: Settings) -> None:
         settings.warnings.append(f"these are not Detectron2's settings, and are not used: {listed}")
 
 
-def _require_whole(model: Node) -> None:
+def _require_whole(model: ConfigNode) -> None:
     """Refuses a file of overrides, which the user's script lays over one of the zoo's."""
-    parts = {name: Node(model.raw(name) or {}, model.name(name)) for name in _OF_EVERY_BASE}
+    parts = {name: ConfigNode(model.raw(name) or {}, model.name(name)) for name in _OF_EVERY_BASE}
     if (heads := parts["ROI_HEADS"]).raw("NAME") == "Res5ROIHeads":
-        raise Unsupported(heads.name("NAME"), "Res5ROIHeads", _NO_PYRAMID)
+        raise UnsupportedSettingError(heads.name("NAME"), "Res5ROIHeads", _NO_PYRAMID)
     if "res5" in str(heads.raw("IN_FEATURES")):
-        raise Unsupported(heads.name("IN_FEATURES"), heads.raw("IN_FEATURES"), _NO_PYRAMID)
+        raise UnsupportedSettingError(
+            heads.name("IN_FEATURES"), heads.raw("IN_FEATURES"), _NO_PYRAMID
+        )
     for name, keys in _OF_EVERY_BASE.items():
         if missing := [key for key in keys if key not in parts[name]]:
             raise ModelError(
@@ -99,7 +101,7 @@ def _require_whole(model: Node) -> None:
             )
 
 
-def _read_class_names(datasets: Node, settings: Settings) -> None:
+def _read_class_names(datasets: ConfigNode, settings: ImportSettings) -> None:
     """A configuration has no names, but Detectron2's own data sets have known ones."""
     trained_on = datasets.raw("TRAIN")
     if not trained_on or not isinstance(trained_on, list | tuple):
@@ -109,19 +111,19 @@ def _read_class_names(datasets: Node, settings: Settings) -> None:
             settings.class_names[f"from COCO, which {datasets.name('TRAIN')} names"] = names
 
 
-def _read_backbone(model: Node, settings: Settings) -> None:
+def _read_backbone(model: ConfigNode, settings: ImportSettings) -> None:
     backbone, resnet, pyramid = map(model.child, ("BACKBONE", "RESNETS", "FPN"))
     name = backbone.get("NAME", "build_resnet_backbone")
     if name != "build_resnet_fpn_backbone":
         cause = _NO_PYRAMID if name == "build_resnet_backbone" else "its backbone"
-        raise Unsupported(backbone.name("NAME"), name, cause)
+        raise UnsupportedSettingError(backbone.name("NAME"), name, cause)
     resnet.require("DEFORM_ON_PER_STAGE", [False] * 4, cause="deformable convolution")
     resnet.require("RES5_DILATION", 1, cause="a dilated backbone")
     resnet.require("STEM_OUT_CHANNELS", 64)
     pyramid.require("IN_FEATURES", _STAGES)
     pyramid.require("FUSE_TYPE", "sum")
     norm = resnet.require("NORM", *_BATCH_NORMS, "GN")
-    settings.claims |= {
+    settings.expected |= {
         "trunk": (f"resnet{resnet.get('DEPTH', 50)}", resnet.name("DEPTH")),
         "groups": (resnet.get("NUM_GROUPS", 1), resnet.name("NUM_GROUPS")),
         "trunk norm": (_NORMS[norm], resnet.name("NORM")),
@@ -135,27 +137,27 @@ def _read_backbone(model: Node, settings: Settings) -> None:
     pyramid.ignore("OUT_CHANNELS")
 
 
-def _read_input(model: Node, image: Node, settings: Settings) -> None:
+def _read_input(model: ConfigNode, image: ConfigNode, settings: ImportSettings) -> None:
     is_bgr = image.require("FORMAT", "BGR", "RGB", "L") == "BGR"
     to_rgb = slice(None, None, -1 if is_bgr else 1)
     for ours, key, default in (
         ("preprocessing.short_side", "MIN_SIZE_TEST", 800),  # zero would not resize
         ("preprocessing.long_side", "MAX_SIZE_TEST", 1333),
     ):
-        with unless_given(settings, ours):
+        with overridable_by_flags(settings, ours):
             settings.read({ours: image.get(key, default, PositiveInt)})
     for ours, key, defaults in (
         ("preprocessing.mean", "PIXEL_MEAN", [103.53, 116.28, 123.675]),
         ("preprocessing.std", "PIXEL_STD", [1.0, 1.0, 1.0]),
     ):
-        with unless_given(settings, ours):
+        with overridable_by_flags(settings, ours):
             settings.read({ours: model.get(key, defaults, SomeNumbers)[to_rgb]})
     settings.read({"canvas_step": 32}, "preprocessing")
     settings.read({"bgr": is_bgr})
     image.ignore(*_OF_TRAINING, "RANDOM_FLIP", "CROP", "MASK_FORMAT")
 
 
-def _read_proposals(model: Node, settings: Settings) -> None:
+def _read_proposals(model: ConfigNode, settings: ImportSettings) -> None:
     generator, anchors, rpn = map(model.child, ("PROPOSAL_GENERATOR", "ANCHOR_GENERATOR", "RPN"))
 
     def for_each_level(key: str, default: list[list[float]]) -> list[Any]:
@@ -173,13 +175,13 @@ def _read_proposals(model: Node, settings: Settings) -> None:
         ("proposals.anchor_sizes", "SIZES", [[32.0, 64, 128, 256, 512]]),
         ("proposals.anchor_ratios", "ASPECT_RATIOS", [[0.5, 1, 2]]),
     ):
-        with unless_given(settings, ours):
+        with overridable_by_flags(settings, ours):
             settings.read({ours: for_each_level(key, lists)})
     for ours, key, count in (
         ("proposals.pre_nms_top_n", "PRE_NMS_TOPK_TEST", 6000),
         ("proposals.post_nms_top_n", "POST_NMS_TOPK_TEST", 1000),
     ):
-        with unless_given(settings, ours):
+        with overridable_by_flags(settings, ours):
             settings.read({ours: rpn.get(key, count, Count)})
     proposals = {
         "iou_threshold": rpn.get("NMS_THRESH", 0.7),
@@ -194,7 +196,7 @@ def _read_proposals(model: Node, settings: Settings) -> None:
     rpn.ignore(*_OF_TRAINING, "BOUNDARY_THRESH", "CONV_DIMS")
 
 
-def _read_box_head(model: Node, settings: Settings) -> int:
+def _read_box_head(model: ConfigNode, settings: ImportSettings) -> int:
     """Returns the number of levels that all the heads pool from."""
     heads, box, cascade = map(model.child, ("ROI_HEADS", "ROI_BOX_HEAD", "ROI_BOX_CASCADE_HEAD"))
     # PointRend's first version had heads of its own, whose boxes are the standard ones.
@@ -214,7 +216,7 @@ def _read_box_head(model: Node, settings: Settings) -> int:
         "iou_threshold": heads.get("NMS_THRESH_TEST", 0.5),
     }
     settings.read(thresholds, "thresholds")
-    settings.claims |= {
+    settings.expected |= {
         "classes": (heads.get("NUM_CLASSES", 80), heads.name("NUM_CLASSES")),
         "stages": (len(weights), heads.name("NAME")),
         "bins": (box.get("POOLER_RESOLUTION", 14), box.name("POOLER_RESOLUTION")),
@@ -225,17 +227,17 @@ def _read_box_head(model: Node, settings: Settings) -> int:
     return levels
 
 
-def _read_instance_heads(model: Node, levels: int, settings: Settings) -> None:
+def _read_instance_heads(model: ConfigNode, levels: int, settings: ImportSettings) -> None:
     for output, kind, usual_name in (
         ("masks", "MASK", "MaskRCNNConvUpsampleHead"),
         ("keypoints", "KEYPOINT", "KRCNNConvDeconvUpsampleHead"),
     ):
         switch, head = f"{kind}_ON", model.child(f"ROI_{kind}_HEAD")
         if model.get(switch, False):
-            settings.claims[output] = True, model.name(switch)
+            settings.expected[output] = True, model.name(switch)
         else:
             settings.switched_off[output] = f"{model.name(switch)} is off"
-        with instance_head(settings, output):
+        with optional_head(settings, output):
             head.require("NAME", usual_name)
             head.require("NORM", *_NORMS)
             settings.read(_pooling(head, levels), f"{kind.lower()}_head")
@@ -243,7 +245,7 @@ def _read_instance_heads(model: Node, levels: int, settings: Settings) -> None:
     settings.read({"threshold": 0.5}, "mask_head")
 
 
-def _pooling(head: Node, levels: int) -> dict[str, Any]:
+def _pooling(head: ConfigNode, levels: int) -> dict[str, Any]:
     return {
         "levels": levels,
         "canonical_scale": 224,

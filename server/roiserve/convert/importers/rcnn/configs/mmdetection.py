@@ -9,17 +9,17 @@ from pydantic import PositiveFloat, conlist
 
 from roiserve.convert.importers.rcnn.configs.mmdetection_input import read_input
 from roiserve.convert.importers.rcnn.configs.mmdetection_parts import (
+    class_name,
     read_norm,
     require_type,
-    type_of,
 )
-from roiserve.convert.importers.rcnn.configs.tree import (
-    Node,
-    Unsupported,
-    instance_head,
-    unless_given,
+from roiserve.convert.importers.rcnn.configs.node import (
+    ConfigNode,
+    UnsupportedSettingError,
+    optional_head,
+    overridable_by_flags,
 )
-from roiserve.convert.importers.rcnn.settings import Settings
+from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.spec.common import Count
 from roiserve.spec.imported import DeltaWeights
@@ -38,21 +38,21 @@ _LAST_WITH_NMS_POST = (2, 9)
 _PositiveNumbers: Any = conlist(PositiveFloat, min_length=1)
 
 
-def read_mmdetection(values: dict[str, Any], settings: Settings) -> None:
+def read_mmdetection(values: dict[str, Any], settings: ImportSettings) -> None:
     """Adds to `settings`, or raises `ModelError` for a setting that cannot be honoured."""
-    root = Node(values)
+    root = ConfigNode(values)
     if "model" not in root:
         raise ModelError("its configuration has no model")
     model, preprocessor = _detector(root.child("model"), settings)
     require_type(model, *_MODELS, part="detector")
-    if "bbox_roi_extractor" in model or "anchor_scales" in Node(model.raw("rpn_head") or {}):
+    if "bbox_roi_extractor" in model or "anchor_scales" in ConfigNode(model.raw("rpn_head") or {}):
         raise ModelError(
             "its configuration has MMDetection 1's layout, which does not say whether the weights "
             "use that version's box arithmetic"
         )
     test = (model if "test_cfg" in model else root).child("test_cfg")  # before 2.8 it stood alone
     if test.raw("type") == "TestLoop":
-        test = Node({})
+        test = ConfigNode({})
 
     _read_backbone(model.child("backbone"), settings)
     _read_neck(model, settings)
@@ -60,7 +60,7 @@ def read_mmdetection(values: dict[str, Any], settings: Settings) -> None:
     heads, last_steps = model.child("roi_head"), test.child("rcnn")
     require_type(heads, *_ROI_HEADS, part="ROI head")
     _read_box_head(heads, last_steps, settings)
-    with instance_head(settings, "masks"):
+    with optional_head(settings, "masks"):
         _read_mask_head(heads, last_steps, settings)
     read_input(root, preprocessor, settings)
     model.ignore("train_cfg", "test_cfg")
@@ -68,26 +68,26 @@ def read_mmdetection(values: dict[str, Any], settings: Settings) -> None:
         part.require_all_read()
 
 
-def _detector(model: Node, settings: Settings) -> tuple[Node, Node]:
+def _detector(model: ConfigNode, settings: ImportSettings) -> tuple[ConfigNode, ConfigNode]:
     """The detector and its data preprocessor, from inside any model that wraps them."""
     preprocessor = model.child("data_preprocessor")
     if "detector" not in model:
         return model, preprocessor
-    if type_of(model) in _SEMI_SUPERVISED:
+    if class_name(model) in _SEMI_SUPERVISED:
         predict_on = model.child("semi_test_cfg").raw("predict_on", "teacher")
         settings.read({"copy": "teacher" if predict_on == "teacher" else "student"})
     else:
-        settings.warnings.append(f"only the detector inside its {type_of(model)!a} is imported")
+        settings.warnings.append(f"only the detector inside its {class_name(model)!a} is imported")
     detector = model.child("detector")
     detector.ignore("data_preprocessor")  # the wrapper's own prepares the images
     if "data_preprocessor" not in model:
         preprocessor = detector.child("data_preprocessor")
-    elif type_of(preprocessor) == "MultiBranchDataPreprocessor":
+    elif class_name(preprocessor) == "MultiBranchDataPreprocessor":
         preprocessor = preprocessor.child("data_preprocessor")
     return detector, preprocessor
 
 
-def _read_backbone(resnet: Node, settings: Settings) -> None:
+def _read_backbone(resnet: ConfigNode, settings: ImportSettings) -> None:
     require_type(resnet, "ResNet", "ResNeXt", part="backbone")
     resnet.require("dcn", None, cause="deformable convolution")
     resnet.require("plugins", None, [], cause="an attention block in the backbone")
@@ -104,7 +104,7 @@ def _read_backbone(resnet: Node, settings: Settings) -> None:
     settings.read({"stride_in_1x1": is_caffe, "norm_groups": groups}, "backbone")
     settings.read({"epsilon": 1e-5})
     if "depth" in resnet:
-        settings.claims |= {
+        settings.expected |= {
             "trunk": (f"resnet{resnet.get('depth', 50)}", resnet.name("depth")),
             "groups": (resnet.get("groups", 1), resnet.name("groups")),
             "trunk norm": (norm, resnet.name("norm_cfg")),
@@ -113,10 +113,10 @@ def _read_backbone(resnet: Node, settings: Settings) -> None:
     resnet.ignore("in_channels", "base_width", "stage_with_dcn")
 
 
-def _read_neck(model: Node, settings: Settings) -> None:
+def _read_neck(model: ConfigNode, settings: ImportSettings) -> None:
     if isinstance(necks := model.raw("neck"), list):
-        raise Unsupported(
-            model.name("neck"), [Node(one).raw("type") for one in necks], "a second neck"
+        raise UnsupportedSettingError(
+            model.name("neck"), [ConfigNode(one).raw("type") for one in necks], "a second neck"
         )
     neck = model.child("neck")
     require_type(neck, "FPN", part="neck")
@@ -131,7 +131,7 @@ def _read_neck(model: Node, settings: Settings) -> None:
     neck.ignore("in_channels", "out_channels", "relu_before_extra_convs", "extra_convs_on_inputs")
 
 
-def _read_proposals(rpn: Node, test: Node, settings: Settings) -> None:
+def _read_proposals(rpn: ConfigNode, test: ConfigNode, settings: ImportSettings) -> None:
     require_type(rpn, "RPNHead", part="proposal network")
     loss = rpn.child("loss_cls")
     loss.require("use_sigmoid", True, cause="a softmax in the proposal network")
@@ -148,7 +148,7 @@ def _read_proposals(rpn: Node, test: Node, settings: Settings) -> None:
         ("proposals.post_nms_top_n", _key_of_post_nms(test, settings.peek("mmdet_version"))),
     ):
         if key in test:
-            with unless_given(settings, ours):
+            with overridable_by_flags(settings, ours):
                 settings.read({ours: test.get(key, 0, Count)})
     own = _read_nms(test) | {"min_score": 0, "min_side": max(0, test.get("min_bbox_size", 0.0))}
     if "nms_thr" in test:
@@ -156,7 +156,7 @@ def _read_proposals(rpn: Node, test: Node, settings: Settings) -> None:
     settings.read(own, "proposals")
 
 
-def _key_of_post_nms(test: Node, version: tuple[int, int] | None) -> str:
+def _key_of_post_nms(test: ConfigNode, version: tuple[int, int] | None) -> str:
     """Up to 2.9, `nms_post` limits the proposals, and `max_num` does nothing. Then they swap."""
     is_old = version <= _LAST_WITH_NMS_POST if version else "max_per_img" not in test
     if is_old and "nms" not in test:  # that came with 2.10, so it marks a newer file
@@ -165,7 +165,7 @@ def _key_of_post_nms(test: Node, version: tuple[int, int] | None) -> str:
     return test.spelling("max_per_img", "max_num")
 
 
-def _read_anchors(generator: Node, settings: Settings) -> None:
+def _read_anchors(generator: ConfigNode, settings: ImportSettings) -> None:
     require_type(generator, "AnchorGenerator", part="anchor")
     generator.require("strides", _STRIDES)
     generator.require("scale_major", True)
@@ -174,14 +174,14 @@ def _read_anchors(generator: Node, settings: Settings) -> None:
     generator.ignore(
         "use_box_type", "base_sizes", "scales", "octave_base_scale", "scales_per_octave"
     )
-    with unless_given(settings, "proposals.anchor_sizes"):
+    with overridable_by_flags(settings, "proposals.anchor_sizes"):
         settings.read({"anchor_sizes": _anchor_sizes(generator)}, "proposals")
-    with unless_given(settings, "proposals.anchor_ratios"):
+    with overridable_by_flags(settings, "proposals.anchor_ratios"):
         ratios: list[float] = generator.get("ratios", [], _PositiveNumbers)
         settings.read({"anchor_ratios": [ratios] * len(_STRIDES)}, "proposals")
 
 
-def _anchor_sizes(generator: Node) -> list[list[float]]:
+def _anchor_sizes(generator: ConfigNode) -> list[list[float]]:
     bases = generator.get("base_sizes", None, _PositiveNumbers | None) or _STRIDES
     if "scales" in generator:
         scales: list[float] = generator.get("scales", [], _PositiveNumbers)
@@ -192,7 +192,7 @@ def _anchor_sizes(generator: Node) -> list[list[float]]:
     return [[base * scale for scale in scales] for base in bases]
 
 
-def _delta_weights(head: Node, default_stds: DeltaWeights) -> tuple[float, ...]:
+def _delta_weights(head: ConfigNode, default_stds: DeltaWeights) -> tuple[float, ...]:
     coder = head.child("bbox_coder")
     require_type(coder, "DeltaXYWHBBoxCoder", part="box coder")
     coder.require("target_means", [0] * 4)
@@ -203,7 +203,7 @@ def _delta_weights(head: Node, default_stds: DeltaWeights) -> tuple[float, ...]:
     return tuple(1 / std for std in coder.get("target_stds", default, DeltaWeights))
 
 
-def _read_nms(test: Node) -> dict[str, float]:
+def _read_nms(test: ConfigNode) -> dict[str, float]:
     nms = test.child("nms")
     require_type(nms, "nms", part="suppression")
     nms.require("class_agnostic", False, cause="suppression across classes")
@@ -212,18 +212,18 @@ def _read_nms(test: Node) -> dict[str, float]:
     return {"iou_threshold": nms.get(key, 0.5)} if key in nms else {}
 
 
-def _read_box_head(heads: Node, test: Node, settings: Settings) -> None:
+def _read_box_head(heads: ConfigNode, test: ConfigNode, settings: ImportSettings) -> None:
     heads.require("shared_head", None, cause="a backbone with no feature pyramid (C4 or DC5)")
     if "bbox_roi_extractor" in heads:
         pooling = _pooling(heads, "bbox_roi_extractor")
-        settings.claims["bins"] = pooling["bins"], heads.name("bbox_roi_extractor")
+        settings.expected["bins"] = pooling["bins"], heads.name("bbox_roi_extractor")
         settings.read(pooling, "roi_head")
     if "bbox_head" in heads:
         stages = heads.children("bbox_head")
         stages *= heads.get("num_stages", 1) if len(stages) == 1 else 1
         first, *later = (_read_stage(stage, settings) for stage in stages)
         settings.read({"delta_weights": first, "later_delta_weights": later}, "roi_head")
-        settings.claims["stages"] = len(stages), heads.name("bbox_head")
+        settings.expected["stages"] = len(stages), heads.name("bbox_head")
     heads.ignore("num_stages", "stage_loss_weights", *_COPIED_IN)
 
     thresholds: dict[str, Any] = _read_nms(test)
@@ -234,7 +234,7 @@ def _read_box_head(heads: Node, test: Node, settings: Settings) -> None:
     settings.read(thresholds, "thresholds")
 
 
-def _read_stage(stage: Node, settings: Settings) -> tuple[float, ...]:
+def _read_stage(stage: ConfigNode, settings: ImportSettings) -> tuple[float, ...]:
     """Reads one box head, and returns its deltas' weights."""
     require_type(stage, *_BOX_HEADS, part="box head")
     loss = stage.child("loss_cls")
@@ -252,26 +252,28 @@ def _read_stage(stage: Node, settings: Settings) -> tuple[float, ...]:
     stage.require("predict_box_type", "hbox")
     settings.read({"norm_groups": read_norm(stage, settings)[1]}, "roi_head")
     if "num_classes" in stage:
-        settings.claims["classes"] = stage.get("num_classes", 80), stage.name("num_classes")
+        settings.expected["classes"] = stage.get("num_classes", 80), stage.name("num_classes")
     stage.ignore("*_channels", "num_shared_*", "roi_feat_size", "reg_class_agnostic")
     stage.ignore("loss_bbox", "reg_decoded_bbox")
     return _delta_weights(stage, (0.1, 0.1, 0.2, 0.2))
 
 
-def _read_mask_head(heads: Node, test: Node, settings: Settings) -> None:
+def _read_mask_head(heads: ConfigNode, test: ConfigNode, settings: ImportSettings) -> None:
     # These have nodes of their own, so that a key which is not read costs only the masks.
     keys = ("mask_head", "mask_roi_extractor", "mask_iou_head")
-    masks = Node({key: heads.raw(key) for key in keys}, heads.path)
+    masks = ConfigNode({key: heads.raw(key) for key in keys}, heads.path)
     threshold = test.get("mask_thr_binary", 0.5)
     if "mask_head" not in masks:
         if "bbox_roi_extractor" in heads:  # or the configuration is only a fragment
             settings.switched_off["masks"] = f"{heads.path} has no mask_head"
         return
-    settings.claims["masks"] = True, masks.name("mask_head")
+    settings.expected["masks"] = True, masks.name("mask_head")
     if "mask_iou_head" in masks:
-        raise Unsupported(masks.name("mask_iou_head"), "set", "Mask Scoring R-CNN's mask head")
+        raise UnsupportedSettingError(
+            masks.name("mask_iou_head"), "set", "Mask Scoring R-CNN's mask head"
+        )
     if not 0 < threshold <= 1:
-        raise Unsupported(test.name("mask_thr_binary"), threshold, "a soft mask")
+        raise UnsupportedSettingError(test.name("mask_thr_binary"), threshold, "a soft mask")
     for head in masks.children("mask_head"):
         require_type(head, "FCNMaskHead", part="mask head")
         require_type(head.child("predictor_cfg"), "Conv", "Conv2d", part="mask classifier")
@@ -288,15 +290,17 @@ def _read_mask_head(heads: Node, test: Node, settings: Settings) -> None:
     masks.require_all_read()
 
 
-def _pooling(heads: Node, key: str) -> dict[str, Any]:
+def _pooling(heads: ConfigNode, key: str) -> dict[str, Any]:
     """One extractor's settings. A cascade may list one for each stage, if they are alike."""
-    first, *others = map(_read_extractor, heads.children(key) or [Node({})])
+    first, *others = map(_read_extractor, heads.children(key) or [ConfigNode({})])
     if any(other != first for other in others):
-        raise Unsupported(heads.name(key), "a list", "pooling that differs from stage to stage")
+        raise UnsupportedSettingError(
+            heads.name(key), "a list", "pooling that differs from stage to stage"
+        )
     return first
 
 
-def _read_extractor(extractor: Node) -> dict[str, Any]:
+def _read_extractor(extractor: ConfigNode) -> dict[str, Any]:
     require_type(extractor, "SingleRoIExtractor", part="ROI extractor")
     layer = extractor.child("roi_layer")
     require_type(layer, "RoIAlign", part="ROI pooling")

@@ -10,9 +10,14 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from roiserve.convert.importers.rcnn.configs.mmdetection_parts import require_type, type_of
-from roiserve.convert.importers.rcnn.configs.tree import MISSING, Node, Unsupported, unless_given
-from roiserve.convert.importers.rcnn.settings import Settings
+from roiserve.convert.importers.rcnn.configs.mmdetection_parts import class_name, require_type
+from roiserve.convert.importers.rcnn.configs.node import (
+    MISSING,
+    ConfigNode,
+    UnsupportedSettingError,
+    overridable_by_flags,
+)
+from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.spec.coco import COCO_NAMES
 
 _CELL, _WHITE = 32, 255
@@ -33,7 +38,7 @@ _Std = tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 _TOO_LITTLE_PADDING = f"padding to less than a multiple of {_CELL}"
 
 
-def read_input(root: Node, preprocessor: Node, settings: Settings) -> None:
+def read_input(root: ConfigNode, preprocessor: ConfigNode, settings: ImportSettings) -> None:
     datasets = list(_test_datasets(root))
     _read_class_names(datasets[-1], settings)
     # The innermost data set's pipeline runs first.
@@ -43,7 +48,7 @@ def read_input(root: Node, preprocessor: Node, settings: Settings) -> None:
     steps = [step for owner, key in pipelines for step in owner.children(key)]
 
     # Version 2 wraps its steps in one that sets their scale, and has no data preprocessor.
-    wrapper = next((step for step in steps if type_of(step) == "MultiScaleFlipAug"), None)
+    wrapper = next((step for step in steps if class_name(step) == "MultiScaleFlipAug"), None)
     if wrapper:
         wrapper.require("flip", False, cause="augmentation at test time")
         wrapper.ignore("flip_direction", "img_scale", "scale_factor")
@@ -61,13 +66,15 @@ def read_input(root: Node, preprocessor: Node, settings: Settings) -> None:
 
     if steps and not pixels.is_resized:
         owner, key = pipelines[0]
-        with unless_given(settings, *_SIDES):
-            raise Unsupported(f"a Resize in {owner.name(key)}", MISSING, "an image at its own size")
+        with overridable_by_flags(settings, *_SIDES):
+            raise UnsupportedSettingError(
+                f"a Resize in {owner.name(key)}", MISSING, "an image at its own size"
+            )
     if wrapper:
         wrapper.require_all_read()
         if not pixels.is_padded:
             name = wrapper.name("transforms")
-            raise Unsupported(f"a Pad in {name}", MISSING, _TOO_LITTLE_PADDING)
+            raise UnsupportedSettingError(f"a Pad in {name}", MISSING, _TOO_LITTLE_PADDING)
     if wrapper or pixels.is_normalised:  # or the configuration is only a fragment
         pixels.record()
 
@@ -75,22 +82,22 @@ def read_input(root: Node, preprocessor: Node, settings: Settings) -> None:
 class _Pixels:
     """What the steps so far have done to an image. Its normalisations add up to one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ImportSettings) -> None:
         self._settings = settings
         self._mean, self._std = np.zeros(1), np.ones(1)  # in RGB order
         self.is_bgr = True
         self.may_be_deep = False  # whether the loader keeps more than 8 bits
         self.is_resized = self.is_normalised = self.is_padded = False
 
-    def normalise(self, step: Node, swaps_channels: bool) -> None:
+    def normalise(self, step: ConfigNode, swaps_channels: bool) -> None:
         self.is_bgr ^= swaps_channels
         to_rgb = slice(None, None, -1 if self.is_bgr else 1)
-        with unless_given(self._settings, "preprocessing.mean"):
+        with overridable_by_flags(self._settings, "preprocessing.mean"):
             mean = step.get("mean", None, _Mean | None) or [0]
             if self.may_be_deep and not self.is_normalised and max(mean) > _WHITE:
-                raise Unsupported(step.name("mean"), mean, "input of more than 8 bits")
+                raise UnsupportedSettingError(step.name("mean"), mean, "input of more than 8 bits")
             self._mean = self._mean + self._std * mean[to_rgb]
-        with unless_given(self._settings, "preprocessing.std"):
+        with overridable_by_flags(self._settings, "preprocessing.std"):
             std = step.get("std", None, _Std | None) or [1]
             self._std = self._std * std[to_rgb]
         self.is_normalised = True
@@ -101,31 +108,35 @@ class _Pixels:
         self._settings.read({"bgr": self.is_bgr})
 
 
-def _test_datasets(root: Node) -> Iterator[Node]:
+def _test_datasets(root: ConfigNode) -> Iterator[ConfigNode]:
     """The data sets that wrap each other, outermost first."""
     if loader := next((key for key in ("test_dataloader", "val_dataloader") if key in root), None):
         dataset = root.child(loader)
     else:
-        dataset = (root.child("data").children("test") or [Node({})])[0]
+        dataset = (root.child("data").children("test") or [ConfigNode({})])[0]
     yield dataset
     while key := next((key for key in ("dataset", "datasets") if key in dataset), None):
-        dataset = (dataset.children(key) or [Node({})])[0]
+        dataset = (dataset.children(key) or [ConfigNode({})])[0]
         yield dataset
 
 
-def _read_class_names(dataset: Node, settings: Settings) -> None:
+def _read_class_names(dataset: ConfigNode, settings: ImportSettings) -> None:
     metainfo = dataset.child("metainfo")
     names = metainfo.raw("classes") or metainfo.raw("CLASSES") or dataset.raw("classes")
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
         settings.class_names["from its configuration"] = names
-    elif not names and type_of(dataset) == "CocoDataset":  # it then loads only COCO's classes
+    elif not names and class_name(dataset) == "CocoDataset":  # it then loads only COCO's classes
         settings.class_names["from COCO, as in its CocoDataset"] = COCO_NAMES
 
 
-def _read_step(step: Node, wrapper: Node | None, pixels: _Pixels, settings: Settings) -> None:
+def _read_step(
+    step: ConfigNode, wrapper: ConfigNode | None, pixels: _Pixels, settings: ImportSettings
+) -> None:
     name = require_type(step, *_STEPS, part="step in the test pipeline")
     if pixels.is_padded and name not in ("RandomFlip", *_LEAVE_PIXELS_ALONE):
-        raise Unsupported(step.name("type"), name, "a change to an image after its padding")
+        raise UnsupportedSettingError(
+            step.name("type"), name, "a change to an image after its padding"
+        )
     if name in _LOADERS:
         colours = step.require("color_type", "color", "grayscale", "unchanged")
         pixels.may_be_deep = colours == "unchanged"
@@ -143,7 +154,9 @@ def _read_step(step: Node, wrapper: Node | None, pixels: _Pixels, settings: Sett
         pixels.normalise(step, step.get("to_rgb", True))
     elif name == "Pad":
         if not wrapper:  # version 3's also moves the edges that boxes are clipped to
-            raise Unsupported(step.name("type"), name, "padding before the data preprocessor")
+            raise UnsupportedSettingError(
+                step.name("type"), name, "padding before the data preprocessor"
+            )
         step.require("pad_val", 0, {"img": 0, "masks": 0, "seg": 255})
         step.require("size", None, cause="padding to a fixed size")
         _read_padding(step, "size_divisor", settings)
@@ -153,19 +166,23 @@ def _read_step(step: Node, wrapper: Node | None, pixels: _Pixels, settings: Sett
     step.require_all_read()
 
 
-def _read_resizing(step: Node, wrapper: Node | None, pixels: _Pixels, settings: Settings) -> None:
-    name = type_of(step)
+def _read_resizing(
+    step: ConfigNode, wrapper: ConfigNode | None, pixels: _Pixels, settings: ImportSettings
+) -> None:
+    name = class_name(step)
     if pixels.is_normalised:
-        raise Unsupported(step.name("type"), name, "resizing after normalisation")
+        raise UnsupportedSettingError(step.name("type"), name, "resizing after normalisation")
     step.require("backend", "cv2")
     step.require("interpolation", "bilinear")
     step.ignore("*clip_*border")
-    with unless_given(settings, *_SIDES):
+    with overridable_by_flags(settings, *_SIDES):
         if name != "Resize" or pixels.is_resized:
             cause = "a second resizing" if pixels.is_resized else "this kind of resizing"
-            raise Unsupported(step.name("type"), name, cause)
+            raise UnsupportedSettingError(step.name("type"), name, cause)
         if not step.get("keep_ratio", wrapper is not None):
-            raise Unsupported(step.name("keep_ratio"), False, "stretching to a fixed size")
+            raise UnsupportedSettingError(
+                step.name("keep_ratio"), False, "stretching to a fixed size"
+            )
         sides = _sides(wrapper, "img_scale") if wrapper else _sides(step, "scale")
         settings.read(dict(zip(_SIDES, sorted(sides), strict=True)))
     if wrapper:  # it has decided the scale
@@ -175,7 +192,7 @@ def _read_resizing(step: Node, wrapper: Node | None, pixels: _Pixels, settings: 
     pixels.is_resized = True
 
 
-def _sides(step: Node, key: str) -> Sequence[int]:
+def _sides(step: ConfigNode, key: str) -> Sequence[int]:
     if key not in step:
         step.require("scale_factor", None, cause="resizing by a factor")
     step.ignore("scale_factor")
@@ -186,10 +203,12 @@ def _sides(step: Node, key: str) -> Sequence[int]:
     return sides
 
 
-def _read_preprocessor(preprocessor: Node, pixels: _Pixels, settings: Settings) -> None:
+def _read_preprocessor(preprocessor: ConfigNode, pixels: _Pixels, settings: ImportSettings) -> None:
     require_type(preprocessor, "DetDataPreprocessor", part="data preprocessor")
     if pixels.is_padded:
-        raise Unsupported(preprocessor.path, "set", "a change to an image after its padding")
+        raise UnsupportedSettingError(
+            preprocessor.path, "set", "a change to an image after its padding"
+        )
     swaps_channels = preprocessor.get("bgr_to_rgb", False) | preprocessor.get("rgb_to_bgr", False)
     pixels.normalise(preprocessor, swaps_channels)
     preprocessor.require("pad_value", 0)
@@ -199,8 +218,8 @@ def _read_preprocessor(preprocessor: Node, pixels: _Pixels, settings: Settings) 
     preprocessor.ignore("batch_augments")
 
 
-def _read_padding(node: Node, key: str, settings: Settings) -> None:
+def _read_padding(node: ConfigNode, key: str, settings: ImportSettings) -> None:
     step = node.get(key, 1)
     if step % _CELL:
-        raise Unsupported(node.name(key), step, _TOO_LITTLE_PADDING)
+        raise UnsupportedSettingError(node.name(key), step, _TOO_LITTLE_PADDING)
     settings.read({"canvas_step": step}, "preprocessing")

@@ -3,8 +3,13 @@
 import re
 from typing import Any
 
-from roiserve.convert.importers.rcnn.configs.tree import Code, Node, Unsupported, unless_given
-from roiserve.convert.importers.rcnn.settings import Settings
+from roiserve.convert.importers.rcnn.configs.node import (
+    CodePlaceholder,
+    ConfigNode,
+    UnsupportedSettingError,
+    overridable_by_flags,
+)
+from roiserve.convert.importers.rcnn.settings import ImportSettings
 
 # The user's words for a kind of part that we lack, by a piece of its class's name.
 _CAUSES = {
@@ -27,25 +32,29 @@ _BATCH_NORMS = (
 _GROUP_NORMS = ("GN", "GroupNorm")
 
 
-def type_of(node: Node, default: str = "") -> Any:
+def class_name(node: ConfigNode, default: str = "") -> Any:
     """A part's class without its module. A file may give the class itself, in place of a name."""
     named = node.raw("type", default)
-    if isinstance(named, Code) and re.fullmatch(r"[\w.]+", named.text):
+    if isinstance(named, CodePlaceholder) and re.fullmatch(r"[\w.]+", named.text):
         named = named.text
     return named.rpartition(".")[2] if isinstance(named, str) else named
 
 
-def require_type(node: Node, *allowed: str, part: str = "") -> str:
+def require_type(node: ConfigNode, *allowed: str, part: str = "") -> str:
     """A part's class, which must be one of `allowed`. The first is the default."""
-    name = type_of(node, allowed[0])
+    name = class_name(node, allowed[0])
     if name not in allowed:
         causes = (cause for piece, cause in _CAUSES.items() if piece in str(name))
-        raise Unsupported(node.name("type"), name, next(causes, part and f"this kind of {part}"))
+        raise UnsupportedSettingError(
+            node.name("type"), name, next(causes, part and f"this kind of {part}")
+        )
     node.ignore("init_cfg", "pretrained", "_scope_")
     return str(name)
 
 
-def read_norm(node: Node, settings: Settings, default: str = "no norm") -> tuple[str, int]:
+def read_norm(
+    node: ConfigNode, settings: ImportSettings, default: str = "no norm"
+) -> tuple[str, int]:
     """A part's kind of normalisation, and its groups. It also requires plain convolutions."""
     require_type(conv := node.child("conv_cfg"), "Conv2d", "Conv", part="convolution")
     conv.require_all_read()
@@ -57,6 +66,6 @@ def read_norm(node: Node, settings: Settings, default: str = "no norm") -> tuple
     if name in _GROUP_NORMS:
         norm.require("eps", 1e-5)
         return "GroupNorm", norm.get("num_groups", 32)
-    with unless_given(settings, "epsilon"):
+    with overridable_by_flags(settings, "epsilon"):
         norm.require("eps", 1e-5)
     return "BatchNorm", 0

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +10,28 @@ from torch import nn
 from torchvision.models import detection
 from torchvision.ops import MultiScaleRoIAlign
 
-from roiserve.convert.importers.labels import Labels, choose_labels
-from roiserve.convert.importers.rcnn.assembling import (
-    Imported,
+from roiserve.convert.importers.labels import choose_labels
+from roiserve.convert.importers.rcnn.assembly.assemble import (
+    ImportedModel,
     UnsupportedHeadError,
     assemble,
-    checked_class_count,
 )
+from roiserve.convert.importers.rcnn.description import Description, Weights
 from roiserve.convert.importers.rcnn.exported_backbone import ExportedBackbone, save_as_graph
-from roiserve.convert.importers.rcnn.layouts import Layout, recognise, without_wrappers
-from roiserve.convert.importers.rcnn.probing import has_same_pyramid, require_same_heads
-from roiserve.convert.importers.rcnn.renaming import our_names
-from roiserve.convert.importers.rcnn.settings import Choices, Settings
+from roiserve.convert.importers.rcnn.module_parity import has_same_pyramid, require_same_heads
+from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
+from roiserve.convert.importers.rcnn.sources.state_dict import find_state_dict, without_wrappers
+from roiserve.convert.importers.rcnn.sources.unsupported import refuse_other_layers
 from roiserve.core.errors import ModelError, quoted
 from roiserve.store.folder import save_model
 
 _PARTS = ("backbone.", "rpn.", "roi_heads.")
+_NORM_GROUPS = {
+    "backbone.body": "backbone.norm_groups",
+    "backbone.fpn": "backbone.pyramid_norm_groups",
+    "roi_heads.box_head": "roi_head.norm_groups",
+    "roi_heads.mask_head": "mask_head.norm_groups",
+}
 # Each part whose code we do not read, with its class and the methods that decide its answers.
 _STOCK_PARTS = {
     "": (detection.FasterRCNN, ["forward"]),
@@ -40,7 +45,7 @@ _STOCK_PARTS = {
 }
 
 
-def save_live_model(
+def import_live_model(
     model: detection.FasterRCNN, labels: Sequence[str] | None, out: Path
 ) -> list[str]:
     """Writes a model folder, and returns a warning for each thing that it leaves out."""
@@ -48,19 +53,22 @@ def save_live_model(
         raise ModelError(f"the model must be torchvision's FasterRCNN, not {type(model).__name__}")
     model = copy.deepcopy(model).cpu().float().eval()
     try:
-        layout, warnings = _own_parts(recognise(model.state_dict()))
-        warnings += _own_code(model)
-        heads = _without_backbone(layout)
-        names = choose_labels(checked_class_count(heads), labels, {}, background_first=True)
+        weights, warnings = _drop_added_parts(find_state_dict(model.state_dict()).weights)
+        warnings += _find_custom_code(model)
+        heads = weights.without(lambda name: name.startswith("backbone."))
+        refuse_other_layers(heads.file_keys.values())
+        names = choose_labels(heads.class_count, labels, {}, background_first=True)
         backbone = ExportedBackbone(model)
         settings = _read_settings(model, backbone)
-        if imported := _on_our_backbone(model, layout, settings, names):
+        if imported := _try_our_backbone(
+            model, Description("torchvision", weights, settings, names)
+        ):
             require_same_heads(model, imported, names.rows)
             save_model(out, imported.spec, imported.detector)
         else:
             settings = _read_settings(model, backbone)
             settings.read({"exported_strides": list(backbone.strides.values())}, "backbone")
-            imported = assemble(heads, settings, names, backbone)
+            imported = assemble(Description("torchvision", heads, settings, names), backbone)
             require_same_heads(model, imported, names.rows)
             save_as_graph(imported, out)
     except UnsupportedHeadError as error:
@@ -72,31 +80,32 @@ def save_live_model(
     return warnings + settings.warnings
 
 
-def _on_our_backbone(
-    model: detection.FasterRCNN, layout: Layout, settings: Settings, labels: Labels
-) -> Imported | None:
+def _try_our_backbone(
+    model: detection.FasterRCNN, description: Description
+) -> ImportedModel | None:
     """The model on our own layers, which every engine and precision can run, if they fit it."""
     try:
-        imported = assemble(layout, settings, labels)
+        imported = assemble(description)
     except ModelError:
         return None
     return imported if has_same_pyramid(model, imported) else None
 
 
-def _own_parts(layout: Layout) -> tuple[Layout, list[str]]:
-    """Drops the weights that a subclass has added beside torchvision's parts."""
+def _drop_added_parts(weights: Weights) -> tuple[Weights, list[str]]:
+    """Drops the weights that a subclass has added beside torchvision's parts, with warnings."""
     added = {
-        name for name, key in layout.keys.items() if not without_wrappers(key).startswith(_PARTS)
+        name: key.partition(".")[0]
+        for name, key in weights.file_keys.items()
+        if not without_wrappers(key).startswith(_PARTS)
     }
-    weights = {name: value for name, value in layout.weights.items() if name not in added}
-    modules = sorted({layout.keys[name].partition(".")[0] for name in added})
     warnings = [
-        f"its {quoted(name)} is left out, since it is no part of an R-CNN" for name in modules
+        f"its {quoted(module)} is left out, since it is no part of an R-CNN"
+        for module in sorted(set(added.values()))
     ]
-    return replace(layout, weights=weights), warnings
+    return weights.without(lambda name: name in added), warnings
 
 
-def _own_code(model: detection.FasterRCNN) -> Iterator[str]:
+def _find_custom_code(model: detection.FasterRCNN) -> Iterator[str]:
     for name, (stock, methods) in _STOCK_PARTS.items():
         part = model.get_submodule(name)
         for method in methods:
@@ -106,17 +115,11 @@ def _own_code(model: detection.FasterRCNN) -> Iterator[str]:
             yield f"the hooks on its {type(part).__name__} are left out"
 
 
-def _without_backbone(layout: Layout) -> Layout:
-    keys = {name: key for name, key in layout.keys.items() if not name.startswith("backbone.")}
-    weights = {name: value for name, value in layout.weights.items() if name in keys}
-    return replace(layout, weights=weights, keys=keys)
-
-
-def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> Settings:
+def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> ImportSettings:
     transform, rpn, heads = model.transform, model.rpn, model.roi_heads
     if transform.fixed_size is not None:
         raise ModelError("it stretches images to a fixed size")
-    settings = Settings(Choices())
+    settings = ImportSettings(ImportOptions())
     preprocessing = {
         "short_side": transform.min_size[-1],
         "long_side": transform.max_size,
@@ -181,21 +184,13 @@ def _pooling(pool: MultiScaleRoIAlign, strides: Mapping[str, int]) -> dict[str, 
     }
 
 
-def _read_norms(model: detection.FasterRCNN, settings: Settings) -> None:
+def _read_norms(model: detection.FasterRCNN, settings: ImportSettings) -> None:
     """Reads each normalisation's epsilon, and each part's groups."""
-    parts = {
-        "backbone.trunk": "backbone.norm_groups",
-        "backbone.neck": "backbone.pyramid_norm_groups",
-        "roi_head": "roi_head.norm_groups",
-        "masks": "mask_head.norm_groups",
-    }
-    norms = {f"{name}.weight": one for name, one in model.named_modules() if hasattr(one, "eps")}
-    plain = {key: without_wrappers(key) for key in norms}
-    names = our_names(plain.values(), "torchvision")
-    for key, norm in norms.items():
-        name = names[plain[key]].removesuffix(".weight")
-        settings.read({"epsilon": norm.eps}, name)
-        if isinstance(norm, nn.GroupNorm):
-            settings.read(
-                {x: norm.num_groups for part, x in parts.items() if name.startswith(part)}
-            )
+    weight_keys = {without_wrappers(key): key for key in model.state_dict()}
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.GroupNorm):
+            for part, setting in _NORM_GROUPS.items():
+                if without_wrappers(name).startswith(part):
+                    settings.read({setting: layer.num_groups})
+        elif hasattr(layer, "eps") and (key := weight_keys.get(without_wrappers(f"{name}.weight"))):
+            settings.layer_epsilons[key] = layer.eps

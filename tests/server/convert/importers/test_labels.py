@@ -13,10 +13,9 @@ from roiserve.convert.importers.labels import choose_labels
 from roiserve.spec import ImportedSpec
 from roiserve.spec.coco import COCO_IDS, COCO_NAMES, are_coco_names
 from roiserve_client import Error
-from testing.checkpoints import import_saved, state_dict
+from testing.checkpoints import DETECTRON2, changed, import_saved, state_dict
 from testing.server_process import roiserve_here as roiserve
 from testing.source_models import SMALL_FLAGS, photo
-from tests.server.convert.test_import_settings import DETECTRON2, changed
 
 PUBLISHED = FasterRCNN_ResNet50_FPN_Weights.COCO_V1
 SLOTS = PUBLISHED.meta["categories"]

@@ -3,7 +3,7 @@
 import pytest
 
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
-from roiserve.convert.importers.rcnn.settings import Choices, Settings
+from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.core.errors import ModelError
 from testing.checkpoints import import_saved, state_dict
 from testing.environment import SHARED
@@ -29,7 +29,7 @@ def version_2(*steps, load=LOAD, **scale):
 
 
 def read(config, *names, **flags):
-    read_mmdetection(config, settings := Settings(Choices(**flags)))
+    read_mmdetection(config, settings := ImportSettings(ImportOptions(**flags)))
     return [settings.peek(name if name == "bgr" else f"preprocessing.{name}") for name in names]
 
 

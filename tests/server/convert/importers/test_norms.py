@@ -9,15 +9,14 @@ from safetensors.torch import load_file
 from torchvision.models import detection
 
 from roiserve.core.errors import ModelError
-from testing.checkpoints import import_saved, state_dict
+from testing.checkpoints import DETECTRON2, changed, import_saved, state_dict
 from testing.seeded import even_out_levels
 from testing.source_models import (
     SMALL,
     SMALL_FLAGS,
-    assert_gives_torchvisions_answers,
+    assert_matches_torchvision,
     torchvision_model,
 )
-from tests.server.convert.test_import_settings import DETECTRON2, changed
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +35,7 @@ def test_a_frozen_resnet_50_is_guessed_to_have_no_epsilon(tmp_path, caplog, tune
     _, printed = import_saved(tmp_path, tuned_from_coco.state_dict(), *SMALL_FLAGS)
     assert "guessed  --epsilon 0\n" in printed
     assert "the epsilon changes this model's answers" in caplog.text
-    assert_gives_torchvisions_answers(tmp_path / "out", tuned_from_coco)
+    assert_matches_torchvision(tmp_path / "out", tuned_from_coco)
 
 
 @pytest.mark.hub

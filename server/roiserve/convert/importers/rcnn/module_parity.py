@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import FasterRCNN
 
-from roiserve.convert.importers.rcnn.assembling import Imported
+from roiserve.convert.importers.rcnn.assembly.assemble import ImportedModel
 from roiserve.core.errors import ModelError
 
 _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def has_same_pyramid(model: FasterRCNN, imported: Imported) -> bool:
+def has_same_pyramid(model: FasterRCNN, imported: ImportedModel) -> bool:
     channels = len(model.transform.image_mean)
     pixels = _random(1, channels, 64, 96)
     theirs = model.backbone(pixels)
@@ -26,7 +26,7 @@ def has_same_pyramid(model: FasterRCNN, imported: Imported) -> bool:
 
 
 @torch.no_grad()
-def require_same_heads(model: FasterRCNN, imported: Imported, rows: Sequence[int]) -> None:
+def require_same_heads(model: FasterRCNN, imported: ImportedModel, rows: Sequence[int]) -> None:
     """`rows` has each label's place among the model's classes."""
     for head, ours, theirs in _outputs(model, imported, 1 + rows[0]):
         if not _are_close(ours, theirs):
@@ -34,7 +34,7 @@ def require_same_heads(model: FasterRCNN, imported: Imported, rows: Sequence[int
 
 
 def _outputs(
-    model: FasterRCNN, imported: Imported, first_class: int
+    model: FasterRCNN, imported: ImportedModel, first_class: int
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each head's name, with an output of ours and of theirs. One label stands for all."""
     spec, heads = imported.spec, model.roi_heads

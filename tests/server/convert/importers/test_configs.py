@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from roiserve.convert.importers.rcnn.configs.detectron2 import read_detectron2
-from roiserve.convert.importers.rcnn.configs.files import load_file, load_stored
+from roiserve.convert.importers.rcnn.configs.loader import load_config, parse_stored_config
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
-from roiserve.convert.importers.rcnn.configs.tree import Code, merged
-from roiserve.convert.importers.rcnn.layouts import Layout
-from roiserve.convert.importers.rcnn.settings import Choices, Settings
-from roiserve.convert.importers.rcnn.stored import read_buffers, read_stored_config, read_version
+from roiserve.convert.importers.rcnn.configs.node import CodePlaceholder
+from roiserve.convert.importers.rcnn.description import Weights
+from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
+from roiserve.convert.importers.rcnn.sources.detectron2 import Detectron2
+from roiserve.convert.importers.rcnn.sources.mmdetection import MMDetection
 from roiserve.core.errors import ModelError
-from testing.checkpoints import import_saved, state_dict
+from testing.checkpoints import DETECTRON2, changed, import_saved, state_dict
 from testing.server_process import roiserve_here as roiserve
 from testing.source_models import restore_recorded
 
@@ -45,29 +46,12 @@ model = dict(
     rpn_head=dict(anchor_generator=dict(ratios=[1.0, 3.0], scales=[2, 8])))
 test_cfg = dict(rpn=dict(nms_pre=3000))
 """
-DETECTRON2 = {
-    "MODEL": {
-        "BACKBONE": {"NAME": "build_resnet_fpn_backbone"},
-        "FPN": {"IN_FEATURES": ["res2", "res3", "res4", "res5"]},
-        "RESNETS": {"DEPTH": 18},
-        "ANCHOR_GENERATOR": {"SIZES": [[32], [64], [128], [256], [512]]},
-        "RPN": {"IN_FEATURES": ["p2", "p3", "p4", "p5", "p6"]},
-        "ROI_HEADS": {"NAME": "StandardROIHeads", "IN_FEATURES": ["p2", "p3", "p4", "p5"]},
-        "ROI_BOX_HEAD": {"NAME": "FastRCNNConvFCHead", "POOLER_RESOLUTION": 7},
-    }
-}
-
-
-def changed(values, path, value):
-    for key in reversed(path.split(".")):
-        value = {key: value}
-    return merged(values, value)
 
 
 @pytest.mark.parametrize("text", [VERSION_2, VERSION_3], ids=["2", "3"])
 def test_mmdetections_stored_configuration(text):
-    settings = Settings(Choices(long_side=700))
-    assert read_stored_config({"meta": {"config": text}}, settings)
+    settings = ImportSettings(ImportOptions(long_side=700))
+    assert MMDetection().read_config({"meta": {"config": text}}, None, settings)
     expected = {
         "preprocessing.short_side": 480,
         "preprocessing.long_side": 700,
@@ -84,8 +68,8 @@ def test_mmdetections_stored_configuration(text):
         "thresholds.iou_threshold": 0.3,
         "thresholds.max_boxes": 500,
     }
-    assert {name: settings.get(name, None) for name in expected} == expected
-    assert [name for name, one in settings.used.items() if one.source != "read"] == [
+    assert {name: settings.use(name, None) for name in expected} == expected
+    assert [name for name, one in settings.used.items() if one.basis != "read"] == [
         "preprocessing.long_side"
     ]
 
@@ -101,9 +85,9 @@ def test_mmdetections_stored_configuration(text):
     ],
 )
 def test_the_limit_on_proposals_follows_the_version(version, more, expected):
-    read_version({"meta": {"mmdet_version": version}}, settings := Settings(Choices()))
     rpn = {"nms_post": 300, "max_num": 400} | more
-    read_mmdetection({"model": {}, "test_cfg": {"rpn": rpn}}, settings)
+    meta = {"mmdet_version": version, "cfg": {"model": {}, "test_cfg": {"rpn": rpn}}}
+    MMDetection().read_config({"meta": meta}, None, settings := ImportSettings(ImportOptions()))
     assert settings.peek("proposals.post_nms_top_n") == expected
 
 
@@ -121,7 +105,7 @@ def test_the_limit_on_proposals_follows_the_version(version, more, expected):
 )
 def test_a_stored_configuration_that_cannot_be_used_stops_the_import(config, cause):
     with pytest.raises(ModelError, match=f"{cause}.* A configuration file, named after"):
-        read_stored_config({"meta": {"cfg": config}}, Settings(Choices()))
+        MMDetection().read_config({"meta": {"cfg": config}}, None, ImportSettings(ImportOptions()))
 
 
 def test_a_file_takes_the_place_of_the_stored_configuration(tmp_path):
@@ -135,8 +119,8 @@ def test_a_file_takes_the_place_of_the_stored_configuration(tmp_path):
 )
 def test_a_norm_may_be_named_by_its_class(norm):
     text = f"model = dict(backbone=dict(depth=50, norm_cfg=dict(type={norm})))"
-    read_mmdetection(load_stored(text), settings := Settings(Choices()))
-    assert settings.claims["trunk norm"][0] == "BatchNorm"
+    read_mmdetection(parse_stored_config(text), settings := ImportSettings(ImportOptions()))
+    assert settings.expected["trunk norm"][0] == "BatchNorm"
 
 
 @pytest.mark.parametrize(
@@ -173,7 +157,7 @@ def test_a_detector_inside_a_wrapper(tmp_path, role, flags, expected):
         ("neck.add_extra_convs", "on_input", "which is not supported"),
         ("rpn_head.anchor_generator.type", "LegacyAnchorGenerator", "MMDetection 1's"),
         ("rpn_head.anchor_generator.center_offset", 0.5, "which is not supported"),
-        ("rpn_head.anchor_generator.ratios", Code("mine()"), "which is code"),
+        ("rpn_head.anchor_generator.ratios", CodePlaceholder("mine()"), "which is code"),
         ("roi_head.bbox_head.loss_cls.use_sigmoid", True, "a sigmoid"),
         ("roi_head.bbox_head.bbox_coder.target_stds", [0, 1, 1, 1], "which is not supported"),
         ("test_cfg.rcnn.nms.type", "soft_nms", "Soft-NMS"),
@@ -181,9 +165,9 @@ def test_a_detector_inside_a_wrapper(tmp_path, role, flags, expected):
     ],
 )
 def test_mmdetections_settings_are_refused_by_name(key, value, cause):
-    values = changed(load_stored(VERSION_3), f"model.{key}", value)
+    values = changed(parse_stored_config(VERSION_3), f"model.{key}", value)
     with pytest.raises(ModelError, match=cause) as refusal:
-        read_mmdetection(values, Settings(Choices()))
+        read_mmdetection(values, ImportSettings(ImportOptions()))
     assert f"model.{key} is" in str(refusal.value)
 
 
@@ -201,7 +185,7 @@ def test_mmdetections_settings_are_refused_by_name(key, value, cause):
 )
 def test_detectron2s_settings_are_refused_by_name(key, value, cause):
     with pytest.raises(ModelError, match=cause) as refusal:
-        read_detectron2(changed(DETECTRON2, key, value), Settings(Choices()))
+        read_detectron2(changed(DETECTRON2, key, value), ImportSettings(ImportOptions()))
     assert f"{key} is" in str(refusal.value)
 
 
@@ -209,20 +193,20 @@ def test_detectron2s_settings_are_refused_by_name(key, value, cause):
     ("key", "value", "name", "flags"),
     [
         ("INPUT.MIN_SIZE_TEST", 0, "preprocessing.short_side", {"short_side": 9}),
-        ("MODEL.PIXEL_STD", Code("eval"), "preprocessing.std", {"std": [9]}),
+        ("MODEL.PIXEL_STD", CodePlaceholder("eval"), "preprocessing.std", {"std": [9]}),
         (
             "MODEL.ANCHOR_GENERATOR.SIZES",
-            Code("x"),
+            CodePlaceholder("x"),
             "proposals.anchor_sizes",
             {"anchor_sizes": [9]},
         ),
         ("MODEL.RPN.PRE_NMS_TOPK_TEST", 10**6, "proposals.pre_nms_top_n", {"proposals": 9}),
         ("model.test_cfg.rpn.nms_pre", -1, "proposals.pre_nms_top_n", {"proposals": 9}),
-        ("model.data_preprocessor.mean", Code("x"), "preprocessing.mean", {"mean": [9]}),
+        ("model.data_preprocessor.mean", CodePlaceholder("x"), "preprocessing.mean", {"mean": [9]}),
         ("model.backbone.norm_cfg.eps", 1e-3, "epsilon", {"epsilon": 1e-3}),
         (
             "model.rpn_head.anchor_generator.scales",
-            Code("x"),
+            CodePlaceholder("x"),
             "proposals.anchor_sizes",
             {"anchor_sizes": [9]},
         ),
@@ -230,11 +214,11 @@ def test_detectron2s_settings_are_refused_by_name(key, value, cause):
 )
 def test_a_flag_wins_over_an_unsupported_value(key, value, name, flags):
     read = read_detectron2 if key.isupper() else read_mmdetection
-    values = changed(DETECTRON2 if key.isupper() else load_stored(VERSION_3), key, value)
+    values = changed(DETECTRON2 if key.isupper() else parse_stored_config(VERSION_3), key, value)
     ((flag, given),) = flags.items()
     with pytest.raises(ModelError, match=f"{key} is .* pass --{flag.replace('_', '-')}"):
-        read(values, Settings(Choices()))
-    read(values, settings := Settings(Choices(**flags)))
+        read(values, ImportSettings(ImportOptions()))
+    read(values, settings := ImportSettings(ImportOptions(**flags)))
     assert settings.peek(name) == given
 
 
@@ -248,11 +232,13 @@ def test_a_flag_wins_over_an_unsupported_value(key, value, name, flags):
 )
 def test_overrides_need_their_base(overrides):
     with pytest.raises(ModelError, match=r"holds only overrides.*_BASE_"):
-        read_detectron2(overrides, Settings(Choices()))
+        read_detectron2(overrides, ImportSettings(ImportOptions()))
 
 
 def test_detectron2s_unknown_keys_get_a_warning():
-    read_detectron2(changed(DETECTRON2, "MODEL.RPN.MINE", 1), settings := Settings(Choices()))
+    read_detectron2(
+        changed(DETECTRON2, "MODEL.RPN.MINE", 1), settings := ImportSettings(ImportOptions())
+    )
     assert settings.warnings[0].endswith("are not used: MODEL.RPN.MINE")
 
 
@@ -263,8 +249,8 @@ def test_a_chain_of_yaml_files(tmp_path):
     )
     text = "\ufeff_BASE_: ../base.yaml\r\nA:\r\n  B: 1e-3\r\nE: !!python/tuple [3]\r\n"
     (tmp_path / "mine/x.yaml").write_text(text, "utf-8")
-    expected = {"A": {"B": 0.001, "C": (1, 2)}, "D": Code("object/apply:open"), "E": [3]}
-    assert load_file(tmp_path / "mine/x.yaml") == expected
+    expected = {"A": {"B": 0.001, "C": (1, 2)}, "D": CodePlaceholder("object/apply:open"), "E": [3]}
+    assert load_config(tmp_path / "mine/x.yaml") == expected
     assert not (tmp_path / "ran").exists()
 
 
@@ -278,10 +264,10 @@ def test_a_chain_of_python_files(tmp_path):
         "a = dict(b={{_base_.a.c.d}} * -2, e=dict(_delete_=True, h=len('xy')))\n"
         "_base_.steps[0].g = 7\n"
     )
-    values = load_file(tmp_path / "x.py")
+    values = load_config(tmp_path / "x.py")
     assert values["a"] == {"b": -4, "c": {"d": 2}, "e": {"h": 2}}
     assert values["steps"] == [{"g": 7}]
-    assert type(values["ran"]) is type(values["huge"]) is Code
+    assert type(values["ran"]) is type(values["huge"]) is CodePlaceholder
     assert not (tmp_path / "ran").exists()
 
 
@@ -298,7 +284,7 @@ def test_a_chain_of_python_files(tmp_path):
 def test_files_that_cannot_be_read(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(ModelError, match=cause):
-        load_file(tmp_path / name)
+        load_config(tmp_path / name)
 
 
 def test_a_configuration_must_fit_the_weights_and_our_heads(tmp_path):
@@ -318,7 +304,7 @@ def test_detectron2s_buffers():
     anchors = torch.tensor([[-8.0, -2, 8, 2], [-4, -4, 4, 4]])
     buffers = {f"cell_anchors.{level}": anchors * 2**level for level in range(2)}
     buffers["pixel_std"] = torch.tensor([4.0, 5, 6]).view(3, 1, 1)
-    read_buffers(Layout("detectron2", buffers, {}, {}), settings := Settings(Choices()))
+    Detectron2().add_defaults(Weights({}, {}), buffers, settings := ImportSettings(ImportOptions()))
     assert settings.peek("proposals.anchor_sizes") == [[8], [16]]
     assert settings.peek("proposals.anchor_ratios") == [[0.25, 1]] * 2
     assert settings.peek("preprocessing.std") == [6, 5, 4]

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from roiserve.convert.importers.rcnn.configs.python_values import PythonConfig
-from roiserve.convert.importers.rcnn.configs.tree import Code, merged
+from roiserve.convert.importers.rcnn.configs.node import CodePlaceholder, merge_configs
+from roiserve.convert.importers.rcnn.configs.python_config import PythonConfig
 from roiserve.core.errors import ModelError, quoted
 from roiserve.system.parsers import parse_yaml, read_small
 
@@ -21,7 +21,7 @@ _PATH_LINE = re.compile(r"^(?:(?:/|[A-Za-z]:\\).*|[\w./\\+-]+)\.py\r?$", re.MULT
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads YAML whose Python tags become `Code` placeholders. Only tuples are built."""
+    """Reads YAML whose Python tags become placeholders. Only tuples are built."""
 
 
 def _construct_tuple(loader: _Loader, node: Any) -> list[Any]:
@@ -29,10 +29,12 @@ def _construct_tuple(loader: _Loader, node: Any) -> list[Any]:
 
 
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _construct_tuple)
-_Loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda _, suffix, __: Code(suffix))
+_Loader.add_multi_constructor(
+    "tag:yaml.org,2002:python/", lambda _, suffix, __: CodePlaceholder(suffix)
+)
 
 
-def load_file(path: Path) -> dict[str, Any]:
+def load_config(path: Path) -> dict[str, Any]:
     """Reads Detectron2's YAML, or MMDetection's Python."""
     return _load(path, files_read=itertools.count(1))
 
@@ -47,14 +49,14 @@ def _load(path: Path, files_read: Iterator[int]) -> dict[str, Any]:
         values = _parse_yaml(read_small(path))
         base = values.pop("_BASE_", None)
         inherited = _load_bases(path, [base] if base else [], files_read)
-        return dict(merged(inherited, values))
+        return dict(merge_configs(inherited, values))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ModelError(f"cannot read {path}: {error}") from None
 
 
-def load_stored(text: str) -> dict[str, Any]:
+def parse_stored_config(text: str) -> dict[str, Any]:
     """Reads the configuration in an MMDetection checkpoint. Raises `ModelError` if it cannot."""
     values: dict[str, Any] = {}
     try:

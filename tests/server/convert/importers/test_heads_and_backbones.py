@@ -12,7 +12,6 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign
 
 import roiserve as package
-from roiserve.convert.importers.rcnn.checking import torchvisions_answer
 from roiserve.core.errors import ModelError
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
@@ -22,11 +21,12 @@ from testing.source_models import (
     SMALL,
     SMALL_FLAGS,
     assert_agree_whole,
-    assert_gives_torchvisions_answers,
+    assert_matches_torchvision,
     photo,
     recorded_answer,
     restore_recorded,
     torchvision_model,
+    torchvision_predictions,
 )
 
 FEW = SMALL | {"box_detections_per_img": 20}
@@ -68,13 +68,13 @@ def test_torchvisions_keypoints(tmp_path):
     photo(200, 300).save(tmp_path / "mine.jpg")
     flags = ("--out", tmp_path / "out", "--check", tmp_path / "mine.jpg", *SMALL_FLAGS)
     assert "pixels in a keypoint" in roiserve("import", tmp_path / "x.pth", *flags)
-    assert_gives_torchvisions_answers(tmp_path / "out", model)
+    assert_matches_torchvision(tmp_path / "out", model)
 
 
 def test_torchvisions_group_norm(tmp_path):
     model = torchvision_model("resnet18", norm=partial(nn.GroupNorm, 16), **FEW)
     package.import_torchvision(model, tmp_path / "out")
-    assert assert_gives_torchvisions_answers(tmp_path / "out", model).backbone.norm_groups == 16
+    assert assert_matches_torchvision(tmp_path / "out", model).backbone.norm_groups == 16
 
 
 @pytest.mark.hub
@@ -91,7 +91,7 @@ def test_a_stem_of_one_channel(tmp_path):
     package.import_torchvision(model, tmp_path / "live")
     for folder in ("file", "live"):
         engine = open_engine(str(tmp_path / folder), "cpu", PlanOptions("torch", "fp32"))
-        assert_agree_whole(engine, grey, torchvisions_answer(model, grey, engine.spec))
+        assert_agree_whole(engine, grey, torchvision_predictions(model, grey, engine.spec))
 
 
 class OddBackbone(nn.Module):
@@ -125,7 +125,7 @@ def test_any_other_backbone_is_exported_under_our_heads(tmp_path):
     model = on_another_backbone(OddBackbone())
     package.import_torchvision(model, tmp_path / "out")
     assert {file.name for file in (tmp_path / "out").iterdir()} == {"model.json", "model.onnx"}
-    assert_gives_torchvisions_answers(tmp_path / "out", model, engine="auto")
+    assert_matches_torchvision(tmp_path / "out", model, engine="auto")
     with pytest.raises(ModelError, match="only --engine onnxruntime can run it"):
         open_engine(str(tmp_path / "out"), "cpu", PlanOptions("torch"))
 

@@ -1,7 +1,7 @@
 """Works out the values in one of MMDetection's Python files, without running it.
 
 It knows assignments, containers, arithmetic and the names of earlier values. Any other expression
-becomes a `Code` placeholder, which is an error only if a setting that matters depends on it.
+becomes a `CodePlaceholder`, which is an error only if a setting that matters depends on it.
 """
 
 import ast
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from roiserve.convert.importers.rcnn.configs.tree import Code, merged
+from roiserve.convert.importers.rcnn.configs.node import CodePlaceholder, merge_configs
 from roiserve.core.errors import quoted
 
 _BASE = "_base_"
@@ -60,7 +60,7 @@ class PythonConfig:
                     f"line {statement.lineno}, {line}, cannot be followed without running it. The "
                     f"trainer writes a plain copy of the configuration beside its checkpoints."
                 ) from None
-        return dict(merged(inherited, self._names))
+        return dict(merge_configs(inherited, self._names))
 
     def _follow(self, statement: ast.stmt) -> None:
         match statement:
@@ -77,7 +77,7 @@ class PythonConfig:
                 # What comes from a base is MMEngine's own dictionary, whose update goes deep.
                 is_inherited = ast.unparse(target).startswith(_BASE)
                 holder[key] = (
-                    merged(holder[key], changes) if is_inherited else holder[key] | changes
+                    merge_configs(holder[key], changes) if is_inherited else holder[key] | changes
                 )
             case ast.Import() | ast.Expr(ast.Constant()):
                 pass
@@ -100,7 +100,7 @@ class PythonConfig:
     def _value(self, node: ast.expr) -> Any:
         with suppress(*_UNREADABLE):
             return self._known_value(node)
-        return Code(ast.unparse(node))
+        return CodePlaceholder(ast.unparse(node))
 
     def _known_value(self, node: ast.expr) -> Any:
         match node:

@@ -13,7 +13,6 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign
 
 import roiserve as package
-from roiserve.convert.importers.rcnn.checking import torchvisions_answer
 from roiserve.core.errors import ModelError
 from roiserve.core.instances import Detection
 from roiserve.engines.factory import open_engine
@@ -26,10 +25,11 @@ from testing.source_models import (
     answers_of,
     assert_agree,
     assert_agree_whole,
-    assert_gives_torchvisions_answers,
+    assert_matches_torchvision,
     photo,
     recorded,
     torchvision_model,
+    torchvision_predictions,
 )
 
 pytestmark = pytest.mark.hub
@@ -72,7 +72,7 @@ def test_torchvision_files(tmp_path, name, wrap):
     assert "given    --short-side 160" in printed
     assert "It cannot see a wrong setting" in printed
     assert "They agree" in printed
-    spec = assert_gives_torchvisions_answers(tmp_path / "out", model)
+    spec = assert_matches_torchvision(tmp_path / "out", model)
     assert spec.labels == tuple("1234567")
 
 
@@ -91,7 +91,7 @@ def test_flags_supply_what_a_file_cannot(tmp_path):
     flags = ("--anchor-sizes=8,12,16,24,32,48,64,96,128,192", "--anchor-ratios=1,3")
     more = ("--mean=51,102,153", "--std=51,51,51", "--epsilon=1e-3")
     roiserve(*command, *flags, *more, "--labels", tmp_path / "labels.txt")
-    assert assert_gives_torchvisions_answers(tmp_path / "out", model).labels[:2] == (
+    assert assert_matches_torchvision(tmp_path / "out", model).labels[:2] == (
         "red fox",
         "hare",
     )
@@ -112,7 +112,7 @@ def test_a_live_model_brings_its_own_settings(tmp_path):
     detection._utils.overwrite_eps(model, 1e-3)
     package.import_torchvision(model.train(), tmp_path / "out", labels=list("abcdefg"))
     assert model.training
-    spec = assert_gives_torchvisions_answers(tmp_path / "out", model.eval())
+    spec = assert_matches_torchvision(tmp_path / "out", model.eval())
     assert (spec.labels[0], spec.thresholds.max_boxes) == ("a", 30)
 
 
@@ -167,7 +167,7 @@ def test_coco_weights_by_name(tmp_path, in_torchvisions_cache, name, short_side)
         engine.spec,
         photo(100, 400),
     )
-    assert_agree_whole(engine, image, torchvisions_answer(model, image, spec))
+    assert_agree_whole(engine, image, torchvision_predictions(model, image, spec))
     assert spec.preprocessing.short_side == short_side
     ids = dict(zip(spec.labels, spec.coco_ids, strict=True))
     assert (len(ids), ids["person"], ids["stop sign"], ids["toothbrush"]) == (80, 1, 13, 90)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from roiserve.core.errors import quoted
+from roiserve.core.errors import ModelError, quoted
 
 _OTHER_MODELS = {
     r"ctrness|conv_centerness": "FCOS, or a one-stage detector like it",
@@ -30,14 +30,15 @@ _OTHER_LAYERS = {
 }
 
 
-def other_model(keys: Iterable[str]) -> str | None:
+def name_other_model(keys: Iterable[str]) -> str | None:
     """What a state dict with no region proposal network of ours is, if that can be told."""
     return _first_match(_OTHER_MODELS, keys)
 
 
-def other_layers(keys: Iterable[str]) -> str | None:
-    """A known kind of layer, among these keys, that we do not run."""
-    return _first_match(_OTHER_LAYERS, keys)
+def refuse_other_layers(keys: Iterable[str]) -> None:
+    """Raises `ModelError` if these keys show a known kind of layer that we do not run."""
+    if cause := _first_match(_OTHER_LAYERS, keys):
+        raise ModelError(f"it has {cause}")
 
 
 def _first_match(causes: dict[str, str], keys: Iterable[str]) -> str | None:

@@ -11,13 +11,12 @@ from collections import defaultdict
 import pytest
 import torch
 
-from roiserve.convert.importers.rcnn.files import checkpoint_in
-from roiserve.convert.importers.rcnn.layouts import recognise
+from roiserve.convert.importers.rcnn.from_file import find_checkpoint
+from roiserve.convert.importers.rcnn.sources.state_dict import find_state_dict
 from roiserve.core.errors import ModelError
-from testing.checkpoints import state_dict
+from testing.checkpoints import DETECTRON2, changed, state_dict
 from testing.seeded import torchvision_whole
 from testing.server_process import roiserve_here as roiserve
-from tests.server.convert.test_import_settings import DETECTRON2, changed
 
 
 class Colour(enum.Enum):
@@ -100,14 +99,14 @@ def test_detectron2s_output_folder(tmp_path):
 @pytest.mark.parametrize("note", ["b.pth", "/elsewhere/work/b.pth\n", "C:\\work\\b.pth"])
 def test_a_trainers_last_checkpoint(tmp_path, note):
     with pytest.raises(ModelError, match="neither a checkpoint nor"):
-        checkpoint_in(tmp_path)
+        find_checkpoint(tmp_path)
     (tmp_path / "a.pth").touch()
-    assert checkpoint_in(tmp_path).name == "a.pth"
+    assert find_checkpoint(tmp_path).name == "a.pth"
     (tmp_path / "b.pth").touch()
     with pytest.raises(ModelError, match=r"such as 'a.pth', 'b.pth'. Name one"):
-        checkpoint_in(tmp_path)
+        find_checkpoint(tmp_path)
     (tmp_path / "last_checkpoint").write_text(note)
-    assert checkpoint_in(tmp_path) == tmp_path / "b.pth"
+    assert find_checkpoint(tmp_path) == tmp_path / "b.pth"
 
 
 def test_objects_beside_the_weights_are_inert(imported, weights, plain, caplog):
@@ -145,5 +144,5 @@ def test_the_moving_average_is_taken_and_named(imported, weights, plain):
 
 def test_mmdetection_keeps_its_average_in_the_usual_place():
     one, two = ({"rpn_head.rpn_cls.weight": torch.tensor(value)} for value in (1, 2))
-    layout = recognise({"ema_state_dict": renamed(one, "", "module."), "state_dict": two})
-    assert layout.weights == {"proposals.objectness.weight": 2}
+    found = find_state_dict({"ema_state_dict": renamed(one, "", "module."), "state_dict": two})
+    assert found.weights.tensors == {"proposals.objectness.weight": 2}

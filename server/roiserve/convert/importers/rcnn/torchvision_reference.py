@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from PIL import Image
 from torch import nn
 from torchvision.models import mobilenet_v3_large, resnet
 from torchvision.models.detection import (
@@ -16,43 +15,39 @@ from torchvision.models.detection import (
 )
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
-from roiserve.comparison.predictions import UNUSED, Predictions
-from roiserve.comparison.recordings import CocoResult
-from roiserve.convert.importers.rcnn.infer_spec import FIRST_STAGE, STEM, class_count, is_grey
-from roiserve.convert.importers.rcnn.layouts import Layout
-from roiserve.convert.importers.recorder import run_torchvision
+from roiserve.convert.importers.rcnn.assembly.backbone import takes_grey
+from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, FIRST_STAGE
+from roiserve.convert.importers.rcnn.from_file import ImportedFile
 from roiserve.core.errors import ModelError
+from roiserve.models.backbones.registry import TRUNKS
 from roiserve.models.backbones.resnet import BLOCKS, WITH_BASIC_BLOCKS
-from roiserve.spec import ImportedSpec
+from roiserve.spec import BackboneSpec
 from roiserve.spec.imported import PoolerSpec
 
 _Norm = Callable[[int], nn.Module] | None
 
 
-def torchvisions_answer(model: FasterRCNN, image: Image.Image, spec: ImportedSpec) -> Predictions:
-    """The model's own result, under the spec's labels."""
-    numbers = spec.coco_ids if spec.roi_head.unused_classes else range(1, len(spec.labels) + 1)
-    names = dict(zip(numbers, spec.labels, strict=True))
-    rows = [CocoResult(image_id=0, **one) for one in run_torchvision(model, image)]
-    detections = [row.detection(names.get(row.category_id, UNUSED)) for row in rows]
-    return Predictions(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
-
-
-def rebuild(spec: ImportedSpec, layout: Layout, epsilon: float) -> FasterRCNN:
+def rebuild(file: ImportedFile) -> FasterRCNN:
     """torchvision's model for a checkpoint, on the settings that the import used."""
+    spec, weights = file.model.spec, file.description.weights
+    if spec.backbone.trunk not in _TRUNK_BUILDERS:
+        raise ModelError(
+            f"--check cannot build torchvision's {spec.backbone.trunk}. Record its answers with "
+            f"the script that `roiserve recorder` prints, and give them to `roiserve compare`."
+        )
+    batch_norm = partial(FrozenBatchNorm2d, eps=file.description.settings.peek("epsilon"))
 
     def norm_after(layer: str, groups: int) -> _Norm:
         if groups:
             return partial(nn.GroupNorm, groups)
-        has_norm = f"{layer}.norm.weight" in layout.weights
-        return partial(FrozenBatchNorm2d, eps=epsilon) if has_norm else None
+        return batch_norm if weights.has_norm(layer) else None
 
     sizing, proposals, head = spec.preprocessing, spec.proposals, spec.roi_head
-    channels, width, classes = (
-        1 if is_grey(layout) else 3,
-        spec.backbone.channels,
-        class_count(layout),
-    )
+    channels = 1 if takes_grey(spec.backbone, weights) else 3
+    width, classes = spec.backbone.channels, weights.class_count
+    groups = spec.backbone.norm_groups
+    trunk_norm = partial(nn.GroupNorm, groups) if groups else batch_norm
+    pyramid_norm = norm_after(FIRST_LATERAL, spec.backbone.pyramid_norm_groups)
     anchors = rpn.AnchorGenerator(proposals.anchor_sizes, proposals.anchor_ratios)
     if head.convolutions or len(head.hidden_widths) != 2:
         norm = norm_after(f"{FIRST_STAGE}.convolutions.0", head.norm_groups)
@@ -61,7 +56,7 @@ def rebuild(spec: ImportedSpec, layout: Layout, epsilon: float) -> FasterRCNN:
     else:
         box_head = faster_rcnn.TwoMLPHead(width * head.bins**2, head.hidden_widths[0])
     model = FasterRCNN(
-        _backbone(spec, channels, norm_after, epsilon),
+        _backbone(spec.backbone, channels, trunk_norm, pyramid_norm),
         min_size=sizing.short_side,
         max_size=sizing.long_side,
         image_mean=[value / 255 for value in sizing.mean[:channels]],
@@ -91,7 +86,7 @@ def rebuild(spec: ImportedSpec, layout: Layout, epsilon: float) -> FasterRCNN:
         heads.keypoint_head = keypoint_rcnn.KeypointRCNNHeads(width, points.widths)
         heads.keypoint_predictor = keypoint_rcnn.KeypointRCNNPredictor(inputs, points.keypoints)
     try:  # it may hold a head that the import has left out
-        missing = model.load_state_dict(layout.state_dict, strict=False).missing_keys
+        missing = model.load_state_dict(file.state_dict.tensors, strict=False).missing_keys
     except RuntimeError as error:
         missing = [str(error)]
     if missing:
@@ -100,28 +95,35 @@ def rebuild(spec: ImportedSpec, layout: Layout, epsilon: float) -> FasterRCNN:
 
 
 def _backbone(
-    spec: ImportedSpec, channels: int, norm_after: Callable[[str, int], _Norm], epsilon: float
+    spec: BackboneSpec, channels: int, trunk_norm: _Norm, pyramid_norm: _Norm
 ) -> nn.Module:
-    settings = spec.backbone
-    pyramid_norm = norm_after("backbone.neck.lateral.0", settings.pyramid_norm_groups)
-    if settings.trunk in BLOCKS:
-        trunk = resnet.ResNet(
-            resnet.BasicBlock if settings.trunk in WITH_BASIC_BLOCKS else resnet.Bottleneck,
-            BLOCKS[settings.trunk],
-            groups=settings.groups,
-            width_per_group=settings.width_per_group,
-            norm_layer=norm_after(STEM, settings.norm_groups),
-        )
-        stem = trunk.conv1
-        layers = {f"layer{index + 1}": str(index) for index in range(4)}
-        widths = [64 * trunk.layer1[0].expansion << index for index in range(4)]
-    else:
-        trunk = mobilenet_v3_large(norm_layer=partial(FrozenBatchNorm2d, eps=epsilon)).features
-        stem, layers, widths = trunk[0][0], {"13": "0", "16": "1"}, [160, 960]
-    stem.weight = nn.Parameter(stem.weight[:, :channels].clone())
+    trunk, output_layers = _TRUNK_BUILDERS[spec.trunk](spec, trunk_norm)
+    stem = trunk.get_submodule(TRUNKS[spec.trunk].stem)
+    stem.weight = nn.Parameter(stem.get_parameter("weight")[:, :channels].clone())
+    level_names = {layer: str(index) for index, layer in enumerate(output_layers)}
+    widths = [level.channels for level in TRUNKS[spec.trunk].maps]
     return backbone_utils.BackboneWithFPN(  # type: ignore[no-any-return]
-        trunk, layers, widths, settings.channels, norm_layer=pyramid_norm
+        trunk, level_names, widths, spec.channels, norm_layer=pyramid_norm
     )
+
+
+def _resnet(spec: BackboneSpec, norm: _Norm) -> tuple[nn.Module, list[str]]:
+    trunk = resnet.ResNet(
+        resnet.BasicBlock if spec.trunk in WITH_BASIC_BLOCKS else resnet.Bottleneck,
+        BLOCKS[spec.trunk],
+        groups=spec.groups,
+        width_per_group=spec.width_per_group,
+        norm_layer=norm,
+    )
+    return trunk, ["layer1", "layer2", "layer3", "layer4"]
+
+
+def _mobilenet(_: BackboneSpec, norm: _Norm) -> tuple[nn.Module, list[str]]:
+    return mobilenet_v3_large(norm_layer=norm).features, ["13", "16"]
+
+
+_TRUNK_BUILDERS = {**dict.fromkeys(BLOCKS, _resnet), "mobilenet_v3_large": _mobilenet}
+"""Each gives torchvision's own trunk, and the names of the layers whose outputs are its maps."""
 
 
 def _pool(settings: PoolerSpec) -> MultiScaleRoIAlign:

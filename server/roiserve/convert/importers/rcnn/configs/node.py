@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from roiserve.convert.importers.rcnn.settings import Settings, flag_of
+from roiserve.convert.importers.rcnn.settings import ImportSettings, flag_for
 from roiserve.core.errors import ModelError, quoted
 
 _Value = TypeVar("_Value")
@@ -18,20 +18,20 @@ MISSING = object()
 
 
 @dataclass(frozen=True)
-class Code:
+class CodePlaceholder:
     """Stands for a value that only running the configuration could give."""
 
     text: str
 
 
-class Unsupported(ModelError):
+class UnsupportedSettingError(ModelError):
     """A setting that would change the answers, and that we cannot honour."""
 
     def __init__(self, key: str, value: Any, cause: str = "") -> None:
         self.key, self.cause = key, cause
         if value is MISSING:
             super().__init__(f"{cause} is not supported ({key} is missing)")
-        elif isinstance(value, Code):
+        elif isinstance(value, CodePlaceholder):
             super().__init__(f"{key} is {quoted(value.text)}, which is code. Write its value there")
         elif cause:
             super().__init__(f"{cause} is not supported ({key} is {value!a:.100})")
@@ -39,15 +39,15 @@ class Unsupported(ModelError):
             super().__init__(f"{key} is {value!a:.100}, which is not supported")
 
 
-class Node:
+class ConfigNode:
     """One dictionary of a configuration. Each of its keys is to be read, required or ignored."""
 
     def __init__(self, values: Any, path: str = "") -> None:
         if not isinstance(values, Mapping):
-            raise Unsupported(path or "the configuration", values)
+            raise UnsupportedSettingError(path or "the configuration", values)
         self._values, self.path = values, path
         self._seen: set[str] = set()
-        self._children: list[Node] = []
+        self._children: list[ConfigNode] = []
 
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
@@ -67,7 +67,7 @@ class Node:
         try:
             checked: _Value = TypeAdapter(kind or type(default)).validate_python(value)
         except ValidationError:
-            raise Unsupported(self.name(key), value) from None
+            raise UnsupportedSettingError(self.name(key), value) from None
         return checked
 
     def spelling(self, *keys: str) -> str:
@@ -79,7 +79,7 @@ class Node:
         """A value that must be one of `allowed`, the first of which is the source's default."""
         value = self.raw(key, allowed[0])
         if (list(value) if isinstance(value, tuple) else value) not in allowed:
-            raise Unsupported(self.name(key), value, cause)
+            raise UnsupportedSettingError(self.name(key), value, cause)
         return value
 
     def ignore(self, *patterns: str) -> None:
@@ -88,16 +88,16 @@ class Node:
             if any(fnmatchcase(str(key), pattern) for pattern in patterns):
                 self._seen.add(key)
 
-    def child(self, key: str) -> "Node":
+    def child(self, key: str) -> "ConfigNode":
         """The dictionary under a key. A missing one is empty."""
-        self._children.append(Node(self.raw(key) or {}, self.name(key)))
+        self._children.append(ConfigNode(self.raw(key) or {}, self.name(key)))
         return self._children[-1]
 
-    def children(self, key: str) -> list["Node"]:
+    def children(self, key: str) -> list["ConfigNode"]:
         """The dictionaries in a list, or the one that stands in its place."""
         if not isinstance(values := self.raw(key), list | tuple):
             return [self.child(key)]
-        nodes = [Node(one, f"{self.name(key)}[{index}]") for index, one in enumerate(values)]
+        nodes = [ConfigNode(one, f"{self.name(key)}[{index}]") for index, one in enumerate(values)]
         self._children += nodes
         return nodes
 
@@ -111,38 +111,38 @@ class Node:
 
     def require_all_read(self) -> None:
         for name, value in self.unread():
-            raise Unsupported(name, value)
+            raise UnsupportedSettingError(name, value)
 
 
 @contextmanager
-def instance_head(settings: Settings, head: str) -> Iterator[None]:
+def optional_head(settings: ImportSettings, head: str) -> Iterator[None]:
     """Reads an instance head's settings. An unsupported one is noted, for `--boxes-only`."""
     try:
         yield
-    except Unsupported as error:
+    except UnsupportedSettingError as error:
         settings.unsupported.setdefault(head, str(error))
 
 
 @contextmanager
-def unless_given(settings: Settings, *names: str) -> Iterator[None]:
+def overridable_by_flags(settings: ImportSettings, *names: str) -> Iterator[None]:
     """Reads settings that flags can give. With those flags, an unsupported value does no harm."""
     try:
         yield
-    except Unsupported as error:
-        flags = " and ".join(dict.fromkeys(map(flag_of, names)))
+    except UnsupportedSettingError as error:
+        flags = " and ".join(dict.fromkeys(map(flag_for, names)))
         if not all(map(settings.is_given, names)):
             error.args = (f"{error}. To use another value in its place, pass {flags}.",)
             raise
         settings.warnings.append(f"{error.key} is set aside for {flags}")
 
 
-def merged(base: Any, changes: Any) -> Any:
+def merge_configs(base: Any, changes: Any) -> Any:
     """`base` with `changes` laid over it, key by key. MMDetection's `_delete_` starts afresh."""
     if not isinstance(changes, Mapping):
         return changes
     if isinstance(base, list) and changes and all(str(key).isdecimal() for key in changes):
         by_index = {int(key): value for key, value in changes.items()}
-        return [merged(x, by_index[i]) if i in by_index else x for i, x in enumerate(base)]
+        return [merge_configs(x, by_index[i]) if i in by_index else x for i, x in enumerate(base)]
     start = base if isinstance(base, Mapping) and not changes.get("_delete_") else {}
-    own = {key: merged(start.get(key), x) for key, x in changes.items() if key != "_delete_"}
+    own = {key: merge_configs(start.get(key), x) for key, x in changes.items() if key != "_delete_"}
     return {**start, **own}

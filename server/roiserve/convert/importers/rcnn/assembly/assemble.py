@@ -1,0 +1,118 @@
+"""Builds our network for another framework's weights, and checks that the two belong together."""
+
+import copy
+import re
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from torch import nn
+
+from roiserve.convert.importers.rcnn.assembly.backbone import infer_backbone, stem_name
+from roiserve.convert.importers.rcnn.assembly.infer_spec import infer_spec
+from roiserve.convert.importers.rcnn.assembly.load_weights import load_weights
+from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, Description, Weights
+from roiserve.convert.importers.rcnn.settings import ImportSettings
+from roiserve.core.errors import ModelError
+from roiserve.models.families import build_imported, validate_imported
+from roiserve.models.two_stage.detector import TwoStageDetector
+from roiserve.spec import ImportedSpec, describe_validation_error
+
+# For each instance head: the start of all its keys, and the form of those that we understand.
+_INSTANCE_HEADS = {
+    "masks": (r"masks\.|roi_heads?\.mask_", r"masks\.predictors\.\d\."),
+    "keypoints": (r"keypoints\.|roi_heads?\.keypoint_", r"keypoints\.predictor\."),
+}
+_USUAL_LAYERS = r"(convolutions\.\d+(\.norm)?|upsample|logits)\.\w+"
+
+
+class UnsupportedHeadError(ModelError):
+    """A mask head or a keypoint head cannot be imported, though the boxes can."""
+
+
+class ImportedModel(NamedTuple):
+    spec: ImportedSpec
+    detector: TwoStageDetector
+
+
+def assemble(description: Description, exported: nn.Module | None = None) -> ImportedModel:
+    """Raises `ModelError` if a weight is missing or left over. `exported` is a backbone to keep.
+
+    The error is an `UnsupportedHeadError` if the boxes alone could be imported.
+    """
+    settings = description.settings
+    try:
+        return _assemble(description, exported)
+    except ModelError as error:
+        starts = "|".join(start for start, _ in _INSTANCE_HEADS.values())
+        has_heads = any(re.match(starts, name) for name in description.weights.tensors)
+        if settings.boxes_only or not (has_heads or settings.unsupported):
+            raise
+        without_heads = copy.deepcopy(settings)
+        without_heads.boxes_only = True
+        _assemble(description._replace(settings=without_heads), exported)  # its error matters more
+        raise UnsupportedHeadError(str(error).rstrip(".")) from None
+
+
+def _assemble(description: Description, exported: nn.Module | None) -> ImportedModel:
+    weights = _drop_unused_heads(description.weights, description.settings)
+    try:
+        backbone, weights = infer_backbone(weights, description.settings)
+        description = description._replace(weights=weights)
+        spec = infer_spec(description, backbone)
+    except ValidationError as error:
+        cause = describe_validation_error(error)
+        raise ModelError(f"its settings are not valid. {cause}") from None
+    validate_imported(spec)
+    _require_config_fits_weights(description, spec)
+    detector = build_imported(spec, exported)
+    load_weights(detector, spec, description)
+    return ImportedModel(spec, detector.eval())
+
+
+def _drop_unused_heads(weights: Weights, settings: ImportSettings) -> Weights:
+    """Leaves out the instance heads that the user or the source has switched off.
+
+    Raises `ModelError` if we cannot run one of the others.
+    """
+    for head, (start, usual_start) in _INSTANCE_HEADS.items():
+        names = [name for name in weights.tensors if re.match(start, name)]
+        if settings.boxes_only or head in settings.switched_off:
+            settings.expected.pop(head, None)
+            if names and not settings.boxes_only:
+                settings.warnings.append(f"its {head} are left out: {settings.switched_off[head]}")
+            weights = weights.without(re.compile(start).match)
+            continue
+        cause = settings.unsupported.get(head)
+        unusual = [name for name in names if not re.fullmatch(usual_start + _USUAL_LAYERS, name)]
+        if unusual and not cause:
+            cause = f"their head has layers that we lack, such as {weights.quoted_key(unusual[0])}"
+        if cause:
+            raise ModelError(f"its {head} cannot be imported, since {cause}")
+    return weights
+
+
+def _require_config_fits_weights(description: Description, spec: ImportedSpec) -> None:
+    weights = description.weights
+
+    def kind_of_norm(layer: str) -> str:
+        if weights.has_group_norm(layer):
+            return "GroupNorm"
+        return "BatchNorm" if weights.has_norm(layer) else "no norm"
+
+    found: dict[str, Any] = {
+        "trunk": spec.backbone.trunk,
+        "groups": spec.backbone.groups,
+        "classes": weights.class_count,
+        "stages": 1 + len(spec.roi_head.later_delta_weights),
+        "bins": spec.roi_head.bins,
+        "masks": spec.mask_head is not None,
+        "keypoints": spec.keypoint_head is not None,
+        "trunk norm": kind_of_norm(stem_name(spec.backbone) or ""),
+        "pyramid norm": kind_of_norm(FIRST_LATERAL),
+    }
+    for name, (expected, config_key) in description.settings.expected.items():
+        if expected != found[name]:
+            raise ModelError(
+                f"its configuration is for other weights. By {config_key} it has {name}: "
+                f"{expected}, but by its weights {found[name]}."
+            )

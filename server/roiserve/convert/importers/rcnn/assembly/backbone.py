@@ -1,0 +1,67 @@
+"""Finds a checkpoint's trunk and neck in the table of backbones."""
+
+import re
+from typing import Any
+
+from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, NECK, TRUNK, Weights
+from roiserve.convert.importers.rcnn.settings import ImportSettings
+from roiserve.core.errors import ModelError
+from roiserve.models.backbones.registry import NECKS, TRUNKS
+from roiserve.spec import BackboneSpec
+from roiserve.spec.imported import EXPORTED
+
+_USUAL_NORM_GROUPS = 32
+_WAY_OUT = "For a torchvision model, roiserve.import_torchvision takes any backbone"
+
+
+def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[BackboneSpec, Weights]:
+    """The backbone's settings, and the weights with the trunk's own key mapping applied."""
+    fields: dict[str, Any] = {
+        "channels": weights.shape("proposals.objectness.weight", rank=4)[1],
+        "stride_in_1x1": settings.use_if_set("backbone.stride_in_1x1", False),
+    }
+    if strides := settings.peek("backbone.exported_strides"):
+        return BackboneSpec(trunk=EXPORTED, exported_strides=strides, **fields), weights
+
+    neck = _recognise_neck(weights)
+    trunk, weights = _recognise_trunk(weights)
+    stem = f"{TRUNK}.{TRUNKS[trunk].stem}"
+    for field, layer in (("pyramid_norm_groups", FIRST_LATERAL), ("norm_groups", stem)):
+        fields[field] = infer_norm_groups(weights, settings, layer, f"backbone.{field}")
+    fields |= TRUNKS[trunk].infer_fields(weights.shapes_in(TRUNK))
+    return BackboneSpec(trunk=trunk, neck=neck, **fields), weights
+
+
+def infer_norm_groups(weights: Weights, settings: ImportSettings, layer: str, setting: str) -> int:
+    """The groups of a layer's GroupNorm, or zero if it has none."""
+    return int(settings.use(setting, _USUAL_NORM_GROUPS)) if weights.has_group_norm(layer) else 0
+
+
+def stem_name(backbone: BackboneSpec) -> str | None:
+    """Our name for the convolution that reads the pixels, unless the backbone is exported."""
+    return None if backbone.trunk == EXPORTED else f"{TRUNK}.{TRUNKS[backbone.trunk].stem}"
+
+
+def takes_grey(backbone: BackboneSpec, weights: Weights) -> bool:
+    stem = stem_name(backbone)
+    return stem is not None and weights.shape(f"{stem}.weight", rank=4)[1] == 1
+
+
+def _recognise_neck(weights: Weights) -> str:
+    for name, neck in NECKS.items():
+        if neck.recognise(weights.shapes_in(NECK)):
+            return name
+    raise ModelError(f"its backbone has no feature pyramid. {_WAY_OUT}")
+
+
+def _recognise_trunk(weights: Weights) -> tuple[str, Weights]:
+    for name, trunk in TRUNKS.items():
+        if trunk.recognise(weights.shapes_in(TRUNK)):
+            new_names = {key: key for key in weights.tensors}
+            for key in weights.shapes_in(TRUNK):
+                new_key = key
+                for pattern, replacement in trunk.key_mapping.items():
+                    new_key = re.sub(pattern, replacement, new_key)
+                new_names[f"{TRUNK}.{key}"] = f"{TRUNK}.{new_key}"
+            return name, weights.renamed(new_names)
+    raise ModelError(f"its backbone is none of {', '.join(TRUNKS)}, nor a ResNeXt. {_WAY_OUT}")

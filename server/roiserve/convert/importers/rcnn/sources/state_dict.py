@@ -1,0 +1,126 @@
+"""Finds the state dict in a checkpoint, and tells which source it is from."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roiserve.convert.importers.rcnn.description import Weights
+from roiserve.convert.importers.rcnn.sources.base import Source
+from roiserve.convert.importers.rcnn.sources.detectron2 import Detectron2
+from roiserve.convert.importers.rcnn.sources.metadata import nested_dicts
+from roiserve.convert.importers.rcnn.sources.mmdetection import MMDetection
+from roiserve.convert.importers.rcnn.sources.torchvision import Torchvision
+from roiserve.convert.importers.rcnn.sources.unsupported import name_other_model
+from roiserve.core.errors import ModelError, quoted
+
+SOURCES = (Torchvision(), Detectron2(), MMDetection())
+# What `torch.compile`, `DataParallel` and their like put into keys, wherever they wrap a module.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_(checkpoint|fsdp)_wrapped_module)\.")
+_NOT_WEIGHTS = re.compile(
+    r"num_batches_tracked|cell_anchors|^(pixel_|data_preprocessor\.|ema_|n_averaged$)"
+)
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|teacher|averaged", re.IGNORECASE)
+
+
+class NoWeightsError(ModelError):
+    """A checkpoint holds no state dict at all."""
+
+
+class _Copy(NamedTuple):
+    """One set of a detector's weights: the keys of `holder` that start with `prefix`."""
+
+    holder: Mapping[str, Any]
+    prefix: str
+    source: Source
+
+
+class StateDict(NamedTuple):
+    """One detector's tensors, as they were found in a checkpoint."""
+
+    source: Source
+    tensors: dict[str, Tensor]
+    """Under the framework's own names, with no prefix or wrapper."""
+    weights: Weights
+    """The same under our names, without the buffers that are no weights."""
+    note: str
+    """If the file has several copies of the weights, a sentence on which one this is."""
+
+
+def find_state_dict(checkpoint: Any, chosen: str | None = None, role: str = "") -> StateDict:
+    """`chosen` is the name of the copy to take. Otherwise one whose name ends in `role` wins."""
+    copies = dict(_find_copies(checkpoint))
+    if not copies:
+        raise _explain_no_copies(checkpoint)
+    in_role = [name for name in copies if role and name.rpartition(".")[2] == role]
+    name = chosen or min(in_role or copies, key=lambda name: _rank(name, copies[name].source))
+    listed = ", ".join(map(quoted, copies))
+    if name not in copies:
+        raise ModelError(f"--weights must be one of {listed}")
+    note = f"It has {len(copies)} copies of the weights: {listed}. This is {quoted(name)}"
+    note += "." if chosen else ", and --weights takes another."
+
+    holder, prefix, source = copies[name]
+    other_prefixes = (copy.prefix for copy in copies.values() if copy.holder is holder)
+    nested = tuple(other for other in other_prefixes if len(other) > len(prefix))
+    file_keys = {
+        plain.removeprefix(prefix): key
+        for key, plain in _tensor_keys(holder).items()
+        if plain.startswith(prefix) and not plain.startswith(nested)
+    }
+    tensors = {own: _as_tensor(holder[key], key) for own, key in file_keys.items()}
+    our_names = source.rename_keys(own for own in tensors if not _NOT_WEIGHTS.search(own))
+    weights = Weights(tensors, file_keys).renamed(our_names)
+    return StateDict(source, tensors, weights, note if len(copies) > 1 else "")
+
+
+def without_wrappers(key: str) -> str:
+    return _WRAPPERS.sub("", key)
+
+
+def _find_copies(checkpoint: Any) -> Iterator[tuple[str, _Copy]]:
+    for path, holder in nested_dicts(checkpoint):
+        for plain in _tensor_keys(holder).values():
+            for source in SOURCES:
+                if plain.endswith(source.marker_key):
+                    prefix = plain.removesuffix(source.marker_key)
+                    yield f"{path}{prefix}".rstrip(".") or ".", _Copy(holder, prefix, source)
+
+
+def _rank(name: str, source: Source) -> tuple[bool, bool]:
+    """Lowest for the copy that its source would predict with: a moving average, if there is one."""
+    if name.startswith(source.training_only_copies):
+        return True, True
+    return not _AVERAGED.search(name), name.partition(".")[0] not in ("", "model", "state_dict")
+
+
+def _tensor_keys(holder: Mapping[Any, Any]) -> dict[str, str]:
+    """The keys of a dictionary's tensors, each with its form without wrappers."""
+    return {
+        key: without_wrappers(key)
+        for key, value in holder.items()
+        if isinstance(key, str) and isinstance(value, Tensor | np.ndarray)
+    }
+
+
+def _as_tensor(value: Tensor | np.ndarray[Any, Any], key: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    if value.dtype.kind not in "fiub":
+        raise ModelError(f"{quoted(key)} does not hold numbers")
+    return torch.from_numpy(value.astype(np.float32))
+
+
+def _explain_no_copies(checkpoint: Any) -> ModelError:
+    holders = [holder for _, holder in nested_dicts(checkpoint)]
+    is_whole_module = any("_modules" in holder for holder in holders)
+    keys = [] if is_whole_module else [key for holder in holders for key in _tensor_keys(holder)]
+    if cause := name_other_model(keys):
+        return ModelError(f"it is {cause}")
+    return (ModelError if keys else NoWeightsError)(
+        "it is not a Faster R-CNN from torchvision, Detectron2 or MMDetection: "
+        "it has none of their region proposal networks"
+    )

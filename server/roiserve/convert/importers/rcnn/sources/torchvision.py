@@ -1,0 +1,119 @@
+"""torchvision's checkpoints, which hold weights and no settings."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, TRUNK, Weights
+from roiserve.convert.importers.rcnn.settings import ImportSettings
+from roiserve.convert.importers.rcnn.sources.base import (
+    BEFORE_TENSOR,
+    BOX_HEADS,
+    KEYPOINT_HEAD,
+    MASK_HEADS,
+    KeyMapping,
+    Source,
+    counting_from,
+)
+from roiserve.core.errors import ModelError
+from roiserve.models.backbones.registry import TRUNKS
+
+_KEY_MAPPING: KeyMapping = {
+    # A convolution and its normalisation are entries 0 and 1 of a `Sequential`.
+    rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.0{BEFORE_TENSOR}": r"\1.plain",
+    rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.1{BEFORE_TENSOR}": r"\1.plain.norm",
+    r"^roi_heads\.box_head\.(\d+)\.plain": rf"{BOX_HEADS}.0.convolutions.\1",
+    r"\.plain": "",
+    r"\.bn(\d)": r".conv\1.norm",
+    r"^backbone\.body": "backbone.trunk",
+    r"^backbone\.fpn\.inner_blocks": "backbone.neck.lateral",
+    r"^backbone\.fpn\.layer_blocks": "backbone.neck.output",
+    rf"^rpn\.head\.conv{BEFORE_TENSOR}": "proposals.hidden.0",  # an older spelling
+    r"^rpn\.head\.conv": "proposals.hidden",
+    r"^rpn\.head\.cls_logits": "proposals.objectness",
+    r"^rpn\.head\.bbox_pred": "proposals.deltas",
+    r"^roi_heads\.box_head\.fc(\d)": counting_from(6, BOX_HEADS + ".0.hidden.{}"),
+    r"^roi_heads\.box_predictor\.cls_score": f"{BOX_HEADS}.0.logits",
+    r"^roi_heads\.box_predictor\.bbox_pred": f"{BOX_HEADS}.0.deltas",
+    r"^roi_heads\.mask_head\.mask_fcn(\d+)": counting_from(1, MASK_HEADS + ".0.convolutions.{}"),
+    r"^roi_heads\.mask_head(?=\.\d)": f"{MASK_HEADS}.0.convolutions",
+    r"^roi_heads\.mask_predictor\.conv5_mask": f"{MASK_HEADS}.0.upsample",
+    r"^roi_heads\.mask_predictor\.mask_fcn_logits": f"{MASK_HEADS}.0.logits",
+    r"^roi_heads\.keypoint_head\.(\d*[02468])\b": lambda match: (
+        f"{KEYPOINT_HEAD}.convolutions.{int(match[1]) // 2}"
+    ),
+    r"^roi_heads\.keypoint_predictor\.kps_score_lowres": f"{KEYPOINT_HEAD}.upsample",
+}
+_NUMBERED_LINEAR = re.compile(rf"^roi_heads\.box_head\.(\d+){BEFORE_TENSOR}")
+_POOLERS = ("roi_head", "mask_head", "keypoint_head")
+
+
+class Torchvision(Source):
+    origin, title = "torchvision", "torchvision"
+    has_config_files = False
+    marker_key = "rpn.head.cls_logits.weight"
+    key_mapping = _KEY_MAPPING
+
+    def rename_keys(self, keys: Iterable[str]) -> dict[str, str]:
+        """In a convolutional box head, the linear layers count on from the convolutions."""
+        names = super().rename_keys(keys)
+        matches = filter(None, map(_NUMBERED_LINEAR.match, names.values()))
+        numbers = sorted({int(match[1]) for match in matches})
+
+        def our_name(match: re.Match[str]) -> str:
+            return f"{BOX_HEADS}.0.hidden.{numbers.index(int(match[1]))}"
+
+        return {key: _NUMBERED_LINEAR.sub(our_name, name) for key, name in names.items()}
+
+    def read_config(self, checkpoint: Any, file: Path | None, settings: ImportSettings) -> bool:
+        if settings.peek("backbone.stride_in_1x1"):
+            raise ModelError("it is torchvision's, which has no Caffe style")
+        if file:
+            raise ModelError("it is torchvision's, which has no configuration file; use the flags")
+        return False
+
+    def add_defaults(
+        self, weights: Weights, state_dict: dict[str, Tensor], settings: ImportSettings
+    ) -> Weights:
+        settings.guess({f"{head}.sampling_ratio": 2 for head in _POOLERS})
+        if TRUNKS["mobilenet_v3_large"].recognise(weights.shapes_in(TRUNK)):
+            settings.guess({"proposals.min_score": 0.05})
+            settings.hints.append(
+                "The 320 model needs --short-side 320 --long-side 640 --proposals 150."
+            )
+        if _is_like_first_coco_models(weights, state_dict):
+            settings.guess({"epsilon": 0.0})
+        return weights
+
+    def published_names(self, path: Path, checkpoint: Any, classes: int) -> Sequence[str] | None:
+        """The name of each file that torchvision publishes ends with the start of its SHA-256."""
+        from torchvision.models import detection, get_model_weights, list_models
+
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        for name in list_models(detection):
+            for weights in get_model_weights(name):
+                if weights.url.endswith(f"-{digest[:8]}.pth"):
+                    return list(weights.meta["categories"][1:])
+        return None
+
+
+def _is_like_first_coco_models(weights: Weights, state_dict: dict[str, Tensor]) -> bool:
+    """Those run with an epsilon of 0, and so does whatever is tuned from them.
+
+    They have a ResNet-50 whose norms count no batches, and no norms in their pyramid.
+    """
+    resnet_50, shapes = TRUNKS["resnet50"], weights.shapes_in(TRUNK)
+    variances = [value for name, value in weights.tensors.items() if name.endswith("running_var")]
+    return (
+        resnet_50.recognise(shapes)
+        and resnet_50.infer_fields(shapes) == {"groups": 1, "width_per_group": 64}
+        and "conv1.norm.running_var" in shapes
+        and not any(key.endswith("num_batches_tracked") for key in state_dict)
+        and not weights.has_norm(FIRST_LATERAL)
+        and all((variance > 0).all() for variance in variances)  # or 0 would give infinity
+    )
