@@ -7,16 +7,17 @@ add_link_options(${sanitizers})
 include(../../ops/kernels.cmake)
 include_directories(.)
 
+# Most of the time for nanobind and the bindings goes on headers, which this reads only once.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 roiserve_add_kernels(NB_DOMAIN emulated NOSTRIP NOMINSIZE)
 target_sources(kernels PRIVATE grid.cpp ${ROISERVE_CUDA_SOURCES})
 set_source_files_properties(${ROISERVE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 target_compile_definitions(kernels PUBLIC ROISERVE_CUDA ROISERVE_EMULATED)
 target_compile_options(kernels PUBLIC ${sanitizers} -g1 -Wno-unknown-pragmas)
-
-# Compiling takes longer than the tests, so only the kernels are optimised. Most of the rest's time
-# goes on headers, which a unity build reads once.
-target_compile_options(kernels PRIVATE -O1)
-set_target_properties(_kernels roiserve_ort PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(kernels PRIVATE -O1)  # the bindings would only compile more slowly
+set_target_properties(kernels PROPERTIES UNITY_BUILD OFF)  # their private names would collide
 
 add_executable(self_test self_test.cpp grid.cpp)
 target_compile_options(self_test PRIVATE ${sanitizers})

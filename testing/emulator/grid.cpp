@@ -14,30 +14,54 @@ namespace {
 constexpr unsigned kWarp = 32, kMaxThreads = 1024;
 enum class State { kReady, kAtBlockBarrier, kAtWarpBarrier, kFinished };
 
+using Context = void* [5];  // as `__builtin_setjmp` fills it
+
 struct Fiber {
   alignas(64) char stack[16 << 10];
-  ucontext_t context;
+  Context context;
   State state;
 };
 
 Fiber fibers[kMaxThreads];
 int offered[kMaxThreads], shared[kMaxThreads];
-ucontext_t scheduler;
+Context scheduler;
 const std::function<void()>* running_kernel;
 std::minstd_rand shuffler;
+
+// These switch without `swapcontext`, whose system call costs more than most threads' work. ASan
+// must not see the jump, or it would forget what it knows of the stack.
+[[gnu::noipa, gnu::no_sanitize("address", "undefined")]] void jump_to(Context to) {
+  __builtin_longjmp(to, 1);
+}
+
+[[gnu::noipa, gnu::no_sanitize("address", "undefined")]] void switch_context(Context from,
+                                                                             Context to) {
+  if (!__builtin_setjmp(from)) jump_to(to);
+}
 
 void pause_as(State state) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.state = state;
-  swapcontext(&fiber.context, &scheduler);
+  switch_context(fiber.context, scheduler);
 }
 
 // A fiber outlives its block, since making a context costs more than most threads' work.
 void run_threads_forever() {
   for (;;) {
-    (*running_kernel)();
     pause_as(State::kFinished);
+    (*running_kernel)();
   }
+}
+
+// Runs a fiber from the bottom of its stack, as far as its first pause.
+[[gnu::noipa, gnu::no_sanitize("address", "undefined")]] void start_fiber(unsigned thread) {
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack.ss_sp = fibers[thread].stack;
+  start.uc_stack.ss_size = sizeof fibers[thread].stack;
+  makecontext(&start, run_threads_forever, 0);
+  threadIdx.x = thread;
+  if (!__builtin_setjmp(scheduler)) setcontext(&start);
 }
 
 bool all_are(State state, unsigned first, unsigned count) {
@@ -59,7 +83,7 @@ void run_warp(unsigned first) {
     std::shuffle(lanes, lanes + kWarp, shuffler);
     for (const unsigned thread : lanes) {
       threadIdx.x = thread;
-      swapcontext(&scheduler, &fibers[thread].context);
+      switch_context(scheduler, fibers[thread].context);
     }
     if (!all_are(State::kAtWarpBarrier, first, kWarp)) return;
     std::copy_n(offered + first, kWarp, shared + first);
@@ -87,13 +111,7 @@ cudaError_t run_grid(unsigned blocks, unsigned threads, const std::function<void
   running_kernel = &kernel;
   blockDim = threads;
   for (unsigned thread = 0; thread < threads; ++thread) {
-    Fiber& fiber = fibers[thread];
-    if (fiber.state == State::kFinished) continue;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {.ss_sp = fiber.stack, .ss_flags = 0, .ss_size = sizeof fiber.stack};
-    makecontext(&fiber.context, run_threads_forever, 0);
-    // ASan wipes what it knows of this stack at every switch, unless it cannot tell where it is.
-    fiber.context.uc_stack = {};
+    if (fibers[thread].state != State::kFinished) start_fiber(thread);
   }
   std::vector<unsigned> order(blocks);
   std::iota(order.begin(), order.end(), 0);

@@ -49,6 +49,13 @@ def store_sideways(photo):
     sideways.save(photo, exif=exif, quality=95)
 
 
+def freeze_large_layers(model):
+    """A ResNet's last layers hold nearly all of its weights, and the shapes do not need them."""
+    for weight in model.parameters():
+        if weight.ndim == 4 and weight.numel() > 250_000:
+            weight.requires_grad_(False)
+
+
 def _polygon(corners, size, random):
     radius = random.uniform(0.17, 0.3) * min(size)
     centre = random.uniform(radius, np.subtract(size, radius))

@@ -5,6 +5,7 @@ from detectron2 import model_zoo
 from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import DefaultTrainer, default_setup
 from detectron2.evaluation import COCOEvaluator
+from shapes import freeze_large_layers
 
 CHANGES = {
     "OUTPUT_DIR": "output",
@@ -41,6 +42,7 @@ CHANGES = {
 class Trainer(DefaultTrainer):
     @classmethod
     def build_optimizer(cls, cfg, model):
+        freeze_large_layers(model)
         return torch.optim.Adam(model.parameters(), lr=0.002)
 
     @classmethod

@@ -5,7 +5,7 @@ from pathlib import Path
 import mmdet
 from mmengine import Config
 from mmengine.runner import Runner
-from shapes import CLASSES
+from shapes import CLASSES, freeze_large_layers
 
 ZOO = Path(mmdet.__file__).parent / ".mim/configs"
 CHANGES = {
@@ -50,4 +50,6 @@ if __name__ == "__main__":
         loader.dataset.update(data_root="", ann_file=f"{name}.json", data_prefix={"img": name})
         loader.dataset.metainfo = {"classes": list(CLASSES)}
     cfg.test_dataloader = cfg.val_dataloader
-    Runner.from_cfg(cfg).train()
+    runner = Runner.from_cfg(cfg)
+    freeze_large_layers(runner.model)
+    runner.train()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from pycocotools.coco import COCO
-from shapes import CLASSES
+from shapes import CLASSES, freeze_large_layers
 from torchvision.io import read_image
 from torchvision.models import resnet18
 from torchvision.models.detection import backbone_utils, faster_rcnn, mask_rcnn
@@ -37,6 +37,7 @@ def examples():
 
 
 def train(model):
+    freeze_large_layers(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
     for batch in torch.utils.data.DataLoader(list(examples()), BATCH_SIZE, collate_fn=list):
         optimizer.zero_grad()

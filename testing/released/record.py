@@ -36,6 +36,7 @@ from testing.server_process import roiserve_here, running_server
 
 MODELS = ("trained", "imported", "exported", "yolo", "dpm")
 TRAINING = {"family": "faster-rcnn", "epochs": 2, "validate": False, "tile": 128, "masks": True}
+OPTIONS = {"max_boxes": 5, "tile": 0}  # the rule that merges tiles is not stored, and may improve
 PERIOD = 509
 
 
@@ -169,7 +170,7 @@ def record_answers(root):
         Client(server.address) as client,
     ):
         for model in client.list_models():
-            result = client.detect(root / "photo.png", model.name, model.min_score, max_boxes=5)
+            result = client.detect(root / "photo.png", model.name, model.min_score, **OPTIONS)
             answers[model.name] = {
                 "digest": result.model_digest,
                 "detections": [(d.label, d.score, d.box) for d in result.detections],

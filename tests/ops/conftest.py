@@ -18,6 +18,13 @@ VARIANTS = {  # the kernels that these leave out have their default variant
     f"{CUDA}-plain": {"pooling": "plain", "selection": "plain"},
 }
 
+_KERNEL_FIXTURES = {"device", "default_device", "cuda_device", "cpu_device", "ort_library"}
+
+
+def pytest_collection_modifyitems(items):
+    if SANITIZED:  # the other tests would only run the ordinary build again
+        items[:] = [item for item in items if _KERNEL_FIXTURES.intersection(item.fixturenames)]
+
 
 @cache
 def sanitized_kernels():

@@ -11,6 +11,7 @@ import pytest
 from testing.emulator import build as emulator
 
 HERE = Path(__file__).parent
+ASAN_OPTIONS = "detect_leaks=0:quarantine_size_mb=32"  # a larger one has PyTorch touch fresh pages
 KERNEL_TESTS = (
     *("pooling", "odd_boxes", "selection", "grids", "parts", "shared_cases", "onnx_nodes"),
     *("resizing", "serving_kernels", "tiny_cases", "budgets"),
@@ -18,7 +19,7 @@ KERNEL_TESTS = (
 
 
 def run(*command, **variables):
-    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"} | variables
+    environment = os.environ | {"ASAN_OPTIONS": ASAN_OPTIONS} | variables
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import roiserve_ops as ops
 from testing.ops import references
+from testing.ops.memoisation import call_once
 from testing.ops.poolers import POOLERS, every_pooler
 
 LAYOUTS = {
@@ -34,25 +35,29 @@ def random_case(seed, groups=(1, 1), classes=1):
     return maps, torch.cat([torch.randint(images, (6, 1)), boxes], dim=1).to(dtype)
 
 
+def value_and_gradients(operator, tensors, settings):
+    """With gradients for all tensors but the boxes, which come second."""
+    leaves = [tensor.detach().requires_grad_(i != 1) for i, tensor in enumerate(tensors)]
+    pooled = operator(*leaves, *settings)
+    del leaves[1]
+    seeded = torch.Generator().manual_seed(1)
+    grad = torch.randn(pooled.shape, dtype=pooled.dtype, generator=seeded).to(pooled.device)
+    return pooled.detach(), *torch.autograd.grad(pooled, leaves, grad, materialize_grads=True)
+
+
 @pytest.fixture
 def assert_same_both_ways(device):
-    """Compares values, and gradients for all but the boxes, which come second."""
-
-    def results(operator, tensors, settings, grad):
-        leaves = [tensor.detach().requires_grad_(i != 1) for i, tensor in enumerate(tensors)]
-        pooled = operator(*leaves, *settings)
-        del leaves[1]
-        grad = grad.to(pooled.device)
-        return pooled, *torch.autograd.grad(pooled, leaves, grad, materialize_grads=True)
+    """Compares values and gradients, in each layout."""
 
     def check(ours, theirs, tensors, *settings):
-        grad = torch.randn_like(theirs(*tensors, *settings))
-        expected = results(theirs, tensors, settings, grad)
+        expected = call_once(value_and_gradients, theirs, tensors, settings)
         for name, layout in LAYOUTS.items():
             laid_out = [layout(tensor) if tensor.ndim == 4 else tensor for tensor in tensors]
             try:
                 torch.use_deterministic_algorithms(name == "strided")  # other kernels, on CUDA
-                actual = results(ours, [tensor.to(device) for tensor in laid_out], settings, grad)
+                actual = value_and_gradients(
+                    ours, [tensor.to(device) for tensor in laid_out], settings
+                )
             finally:
                 torch.use_deterministic_algorithms(False)
             assert_close(actual, expected, check_device=False)

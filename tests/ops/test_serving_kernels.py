@@ -12,6 +12,7 @@ from roiserve_ops.serving import winograd
 from roiserve_ops.serving.epilogue import finish_convolution_
 from roiserve_ops.serving.voting import pool_and_vote
 from testing.ops import references
+from testing.ops.memoisation import call_once
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 
@@ -56,7 +57,7 @@ def test_a_vote_is_the_mean_of_the_pooled_bins(device, dtype, channels, bins, de
     if deformable:
         offset = torch.randn(3, 2, bins, bins)
         settings = ((bins, bins), 0.25, (bins, bins), 2, 0.1)
-        pooled = references.deform_ps_roi_pool(maps.float(), rois, offset, *settings)
+        pooled = call_once(references.deform_ps_roi_pool, maps.float(), rois, offset, *settings)
     else:
         offset, pooled = None, torchvision.ops.ps_roi_align(maps.float(), rois, bins, 0.25, 2)
     votes = pool_and_vote(

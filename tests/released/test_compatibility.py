@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pycocotools.mask
 import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
+import roiserve
 from roiserve.convert.export import settings_digest
 from roiserve.models.families import FAMILIES
 from roiserve.store.folder import load_model, open_folder
 from roiserve.training import checkpoint, features, run
-from roiserve_client import Client, Detection
+from roiserve_client import Client, Detection, Mask
 from testing.environment import ROOT
 from testing.released.surface import public_surface
 from testing.seeded import small_spec
@@ -53,16 +53,22 @@ def release(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(release):
     """Each model's result, and then the metrics."""
-    folders, image = (release.folder / name for name in MODELS), release.folder / "photo.png"
-    with (
-        running_server(*folders, "--device=cpu", "--precision=fp32") as server,
-        Client(server.address) as client,
-    ):
-        results = {
-            model.name: client.detect(image, model.name, model.min_score, max_boxes=5)
+
+    def results_of(client):
+        image = release.folder / "photo.png"
+        return {
+            model.name: client.detect(image, model.name, model.min_score, max_boxes=5, tile=0)
             for model in client.list_models()
         }
-        return results, server.scrape()
+
+    # By default the server would spend seconds on exporting the YOLO.
+    folders = (release.folder / name for name in MODELS if name != "exported")
+    with (
+        running_server(*folders, "--device=cpu", "--precision=fp32", "--engine=torch") as server,
+        Client(server.address) as client,
+        roiserve.load(str(release.folder / "exported"), device="cpu", precision="fp32") as exported,
+    ):
+        return results_of(client) | results_of(exported), server.scrape()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -75,7 +81,7 @@ def test_a_folder_gives_the_answers_that_it_gave(release, served, name):
 
     masks = [detection.mask.to_array() for detection in result.detections if detection.mask]
     for mask, rle in zip(masks, recorded.get("masks", []), strict=True):
-        recorded_mask = pycocotools.mask.decode(rle)
+        recorded_mask = Mask(tuple(rle["size"]), rle["counts"]).to_array()
         assert (mask != recorded_mask).sum() <= 0.01 * recorded_mask.sum()
     keypoints = [detection.keypoints for detection in result.detections if detection.keypoints]
     np.testing.assert_allclose(keypoints, recorded.get("keypoints", []), rtol=1e-3, atol=0.02)

@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from roiserve.cli.main import app
 from roiserve.core.errors import ModelError
 from testing import source_models
 from testing.frameworks import shapes
-from testing.server_process import PATIENCE, ROOT, roiserve, roiserve_here, running_server
+from testing.server_process import PATIENCE, ROOT, roiserve_here, running_server
 
 SIZES = [(96, 72), (150, 113), (60, 90), (400, 300), (200, 90), (120, 160)]
 STRIPS = [(1333, 64), (1200, 60), (70, 1500), (64, 1400)]  # cheap at torchvision's default size
@@ -79,11 +81,11 @@ def trained(tmp_path_factory):
     shutil.rmtree(root)
 
 
-def compared(*arguments):
-    run = roiserve("compare", *arguments, "--json")
-    assert run.stdout, run.stderr
-    report = json.loads(run.stdout)
-    assert run.returncode == (not report["agrees"])
+def compare(*arguments):
+    command = ["compare", *map(str, arguments), "--json"]
+    result = CliRunner().invoke(app, command, catch_exceptions=False)
+    report = json.loads(result.stdout)
+    assert result.exit_code == (not report["agrees"])
     return report
 
 
@@ -102,7 +104,7 @@ def test_served_with_no_flags_it_gives_the_frameworks_answers(trained, tmp_path,
     roiserve_here("import", folder / "output" / files.checkpoint, "--out", tmp_path / "model")
     with running_server(tmp_path / "model") as server:
         for recording in recordings:
-            report = compared(recording, server.address, folder / "photos")
+            report = compare(recording, server.address, folder / "photos")
             assert report["agrees"], report
             assert report["matched"] >= 2 * report["photos"]
             assert len(report["classes"]) == len(shapes.CLASSES)
@@ -139,7 +141,7 @@ def test_a_recording_catches_a_wrong_guess(trained, tmp_path):
     flags = ("--short-side=72", "--long-side=112", "--proposals=100", "--std=58,57,57")
     printed = roiserve_here("import", alone, "--out", tmp_path / "model", *flags)
     assert "guessed  --anchor-sizes 32,64,128,256,512" in printed
-    assert not compared(folder / "answers.json", tmp_path / "model", folder / "photos")["agrees"]
+    assert not compare(folder / "answers.json", tmp_path / "model", folder / "photos")["agrees"]
 
 
 def test_the_recorder_refuses_to_run_on_random_weights(trained, tmp_path):
