@@ -10,8 +10,8 @@ from PIL import Image
 _ASCII, _LONG = 2, 4
 
 
-def _saved(picture: Image.Image, format: str, **settings: object) -> bytes:
-    picture.save(file := io.BytesIO(), format, **settings)
+def _saved(image: Image.Image, format: str, **settings: object) -> bytes:
+    image.save(file := io.BytesIO(), format, **settings)
     return file.getvalue()
 
 
@@ -63,7 +63,7 @@ def empty_bmp_rows() -> bytes:
 
 
 def shared_exif_values(format: str) -> bytes:
-    """A picture whose 2,000 EXIF tags each claim the same 36 kB."""
+    """An image whose 2,000 EXIF tags each claim the same 36 kB."""
     tags = b"".join(struct.pack("<HHII", 1000 + n, 7, 36_000, 8) for n in range(2000))
     exif = (b"II*\0\x08\0\0\0" + struct.pack("<H", 2000) + tags).ljust(40_000, b"\0")
     harmless = b"II*\0\x08\0\0\0\1\0" + struct.pack("<HHII", 1000, 7, len(exif) - 26, 26)

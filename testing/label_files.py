@@ -27,7 +27,7 @@ def voc(*boxes, size=(100, 50), more=""):
 
 
 def coco(*names, **changes):
-    """The first photo has a box."""
+    """The first image has a box."""
     images = [
         {"id": 5 * i, "file_name": n, "width": 100, "height": 50} for i, n in enumerate(names)
     ]

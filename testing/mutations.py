@@ -12,30 +12,30 @@ _TOKEN = re.compile(r'"[^"]*"|[\w.+-]+|\[[^][]*\]')
 
 def mutations(text, count):
     """Copies with a value or two replaced, a part cut out, or a byte changed."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(count):
         mutated = text
-        for _ in range(dice.randint(1, 2)):
+        for _ in range(rng.randint(1, 2)):
             tokens = list(_TOKEN.finditer(mutated)) or [re.match("", "")]
-            start, end = dice.choice(tokens).span()
-            if dice.random() < 0.15:
-                end = dice.randint(start, len(mutated))
-            mutated = mutated[:start] + dice.choice(_ODD_VALUES) + mutated[end:]
+            start, end = rng.choice(tokens).span()
+            if rng.random() < 0.15:
+                end = rng.randint(start, len(mutated))
+            mutated = mutated[:start] + rng.choice(_ODD_VALUES) + mutated[end:]
         data = bytearray(mutated.encode())
-        if data and dice.random() < 0.1:
-            data[dice.randrange(len(data))] = dice.randrange(256)
+        if data and rng.random() < 0.1:
+            data[rng.randrange(len(data))] = rng.randrange(256)
         yield bytes(data)
 
 
 def amplifications(text, count):
     """Copies of some hundred kilobytes, in which a token, a line or a bracket is repeated."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     tokens, lines = list(_TOKEN.finditer(text)), list(re.finditer(r".*\n", text + "\n"))
     for _ in range(count):
-        start, end = dice.choice(dice.choice([tokens, lines])).span()
+        start, end = rng.choice(rng.choice([tokens, lines])).span()
         part = text[start:end]
         times = 150_000 // (len(part) + 2)
-        grown = dice.choice(
+        grown = rng.choice(
             [
                 part * times,
                 f"{part}, " * times + part,

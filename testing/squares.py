@@ -12,7 +12,7 @@ OBJECT = (
 
 
 def write_squares(folder, **splits):
-    """A VOC folder of coloured squares on grey. The first photo has none."""
+    """A VOC folder of coloured squares on grey. The first image has none."""
     random = np.random.default_rng(0)
     for part in ("Annotations", "JPEGImages", "ImageSets/Main"):
         (folder / part).mkdir(parents=True)

@@ -4,8 +4,9 @@ import pytest
 from PIL import Image
 
 from roiserve.core.errors import DataError
+from roiserve_client import Error
 from testing.seeded import LABELS
-from testing.server_process import roiserve, roiserve_here
+from testing.server_process import roiserve_here
 from testing.squares import OBJECT, write_squares
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
@@ -17,15 +18,16 @@ def test_a_server_scores_as_the_model_does_in_process(model_folder, server, clie
         found = client.detect(path, min_score=0.01).detections[::3]
         objects = "".join(OBJECT.format(one.label, *one.box) for one in found)
         (data / f"Annotations/{path.stem}.xml").write_text(f"<annotation>{objects}</annotation>")
-    here = json.loads(roiserve("eval", model_folder, data, "--json", "--precision=fp32").stdout)
-    printed = roiserve("eval", "seeded", data, "--server", server.address).stdout
+    here = json.loads(roiserve_here("eval", model_folder, data, "--json", "--precision=fp32"))
+    printed = roiserve_here("eval", "seeded", data, "--server", server.address)
     *table, _, advice = printed.splitlines()
     assert "--min-score=red:" in advice
     assert 10 < here["map"] < 100
     means = [part["map"] for part in (here, here["coco"], here["coco50"], here["coco75"])]
     assert table[-1].split() == ["mAP", "on", "3", "photos", *(f"{x:.1f}" for x in means)]
     assert [line.split()[0] for line in table[1:-1]] == list(here["ap"])
-    assert "has seeded, second" in roiserve("eval", "x", data, "--server", server.address).stderr
+    with pytest.raises(Error, match="has seeded, second"):
+        roiserve_here("eval", "x", data, "--server", server.address)
 
 
 def test_an_image_that_cannot_be_run_as_asked_ends_the_evaluation(model_folder, server, tmp_path):
@@ -33,7 +35,7 @@ def test_an_image_that_cannot_be_run_as_asked_ends_the_evaluation(model_folder, 
     (tmp_path / "large.xml").write_text(
         f"<annotation>{OBJECT.format(LABELS[0], 1, 1, 50, 50)}</annotation>"
     )
-    for model in ([model_folder], ["seeded", "--server", server.address]):
+    for model in ([model_folder, "--precision=fp32"], ["seeded", "--server", server.address]):
         with pytest.raises(DataError, match=r"large\.png: tile=32 cuts .* the limit is 2,000"):
             roiserve_here("eval", *model, tmp_path, "--tile=32")
 
@@ -45,10 +47,11 @@ def test_labels_that_are_not_the_models_are_shown_beside_its_own(server, tmp_pat
         roiserve_here("eval", "seeded", tmp_path, "--server", server.address)
 
 
-def test_eval_warns_of_training_images(model_folder, tmp_path):
+def test_eval_warns_of_training_images(model_folder, tmp_path, caplog):
     data = write_squares(tmp_path, val=3)
     (data / "ImageSets/Main/trainval.txt").write_text("val1\nval2")
-    assert "2 of these 3 photos are in the training" in roiserve("eval", model_folder, data).stderr
+    roiserve_here("eval", model_folder, data, "--precision=fp32")
+    assert "2 of these 3 photos are in the training" in caplog.text
 
 
 def test_eval_helps_to_choose_a_threshold_and_draws_the_worst_images(

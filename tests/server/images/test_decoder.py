@@ -24,16 +24,17 @@ def difference(pixels, image):
     return np.abs(pixels - expected).mean()
 
 
-@pytest.mark.parametrize("sizing", [WHOLE, REDUCED])
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", STORED_AS)
-def test_images_come_out_upright(orientation, format, sizing):
+def test_images_come_out_upright(orientation, format):
     upright, exif = photo(400, 240), Image.Exif()
     exif[0x0112] = orientation
     stored = upright.transpose(Image.Transpose[STORED_AS[orientation]])
-    image = decode(encode(stored, format, exif=exif.tobytes()), sizing)
-    assert image.original == (240, 400)
-    assert difference(image.pixels, upright) < 4
+    data = encode(stored, format, exif=exif.tobytes())
+    for sizing in (WHOLE, REDUCED):
+        image = decode(data, sizing)
+        assert image.original == (240, 400)
+        assert difference(image.pixels, upright) < 4
 
 
 @pytest.mark.parametrize("size", [(200_000, 1), (3, 50_000)])

@@ -22,7 +22,7 @@ from testing.seeded import encode
 WHOLE, REDUCED = SizePolicy(448, 576, 64, False), SizePolicy(24, 32, 32, True)
 COLOURS = np.random.default_rng(0).integers(256, size=(40, 50, 3))
 COLOURS[0, :2] = [[0], [255]]
-PICTURE = Image.fromarray(seeding.photo(96, 128))
+IMAGE = Image.fromarray(seeding.photo(96, 128))
 
 
 def pixels(data, sizing=WHOLE):
@@ -136,7 +136,7 @@ def test_a_big_endian_bigtiff_is_read():
 
 
 def test_a_kind_of_file_that_we_lack_is_not_called_damaged():
-    jpeg = bytearray(encode(PICTURE, "JPEG"))
+    jpeg = bytearray(encode(IMAGE, "JPEG"))
     jpeg[jpeg.index(b"\xff\xc0") + 4] = 12
     with pytest.raises(ImageError, match=r"^this kind of JPEG is not supported.*12-bit"):
         pixels(bytes(jpeg))
@@ -159,7 +159,7 @@ def test_a_kind_of_file_that_we_lack_is_not_called_damaged():
     ids=["long text", "large profile", "stale checksum", "short resolution"],
 )
 def test_a_png_is_read_whatever_its_metadata(metadata, place, tmp_path):
-    png = encode(PICTURE)
+    png = encode(IMAGE)
     (path := tmp_path / "a.png").write_bytes(png[:place] + metadata + png[place:])
     assert (pixels(path.read_bytes()) == pixels(png)).all()
     assert read_header(path) == ((96, 128), None)
@@ -176,7 +176,7 @@ def test_a_png_s_orientation_is_known_from_its_header(form, place, tmp_path):
         text.add_text("Raw profile type exif", f"\nexif\n  32\n{exif.tobytes().hex()}\n", zip=True)
     else:
         text.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>', zip=form != "XMP")
-    png = encode(PICTURE)
+    png = encode(IMAGE)
     (path := tmp_path / "a.png").write_bytes(png[:place] + chunk(*text.chunks[0][:2]) + png[place:])
     assert read_header(path) == ((128, 96), Image.Transpose.ROTATE_270)
 
@@ -188,7 +188,7 @@ def test_a_png_s_orientation_is_known_from_its_header(form, place, tmp_path):
 def test_a_jpeg_is_read_upright_whatever_its_metadata(marker, body):
     exif = Image.Exif()
     exif[0x0112] = 6
-    jpeg = encode(PICTURE, "JPEG", exif=exif)
+    jpeg = encode(IMAGE, "JPEG", exif=exif)
     odd = jpeg[:2] + struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body + jpeg[2:]
     assert pixels(odd).shape == (128, 96, 3)
     assert (pixels(odd) == pixels(jpeg)).all()
@@ -205,7 +205,7 @@ def test_a_tiff_is_read_whatever_its_metadata(tag):
 @pytest.mark.parametrize("sizing", [WHOLE, REDUCED])
 @pytest.mark.parametrize("settings", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
 def test_a_jpeg_needs_its_pixels_but_not_its_end_marker(settings, sizing):
-    jpeg = encode(PICTURE, "JPEG", **settings)
+    jpeg = encode(IMAGE, "JPEG", **settings)
     for lost in (1, 2):
         assert (pixels(jpeg[:-lost], sizing) == pixels(jpeg, sizing)).all()
     for lost in range(40, len(jpeg) - 40, 53):

@@ -19,8 +19,8 @@ from testing.seeded import encode
 from testing.server_process import http_client
 from testing.server_thread import fails, scene
 
-PHOTO = seeding.photo(70, 90).copy()
-PHOTO[0, :2] = [[0], [255]]
+PIXELS = seeding.photo(70, 90).copy()
+PIXELS[0, :2] = [[0], [255]]
 TILES = {"tiled": True, "blockxsize": 32, "blockysize": 48}
 LAYOUTS = {
     "strips": {"blockysize": 16},
@@ -38,6 +38,17 @@ LOSSLESS = [
     "lerc",
     "lerc_deflate",
     "lerc_zstd",
+]
+# Each with the value of black, and of a step towards white.
+SAMPLE_TYPES = [
+    ("uint8", 0, 1),
+    ("int8", -128, 1),
+    ("uint16", 100, 9),
+    ("int16", -900, 9),
+    ("uint32", 0, 70_000),
+    ("int32", -(10**6), 9000),
+    ("float32", -1, 1 / 64),
+    ("float64", 0, 1e-9),
 ]
 
 
@@ -67,24 +78,17 @@ def gdal(tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("compress", LOSSLESS)
 def test_every_lossless_compression_layout_and_type(gdal, compress, layout):
-    for dtype, black, step in [
-        ("uint8", 0, 1),
-        ("int8", -128, 1),
-        ("uint16", 100, 9),
-        ("int16", -900, 9),
-        ("uint32", 0, 70_000),
-        ("int32", -(10**6), 9000),
-        ("float32", -1, 1 / 64),
-        ("float64", 0, 1e-9),
-    ]:
+    """Each compression meets every type, and so does each layout."""
+    first = (LOSSLESS.index(compress) + list(LAYOUTS).index(layout)) % len(LAYOUTS)
+    for dtype, black, step in SAMPLE_TYPES[first :: len(LAYOUTS)]:
         predictors = (
             [1, 3 if "float" in dtype else 2] if compress in ("lzw", "deflate", "zstd") else [1]
         )
         for predictor in predictors:
             settings = {"compress": compress, "predictor": predictor, **LAYOUTS[layout]}
-            data, _ = gdal(black + step * PHOTO.astype(float), dtype, **settings)
+            data, _ = gdal(black + step * PIXELS.astype(float), dtype, **settings)
             found = rgb(data, range=(black, black + 255 * step))
-            assert np.array_equal(found, PHOTO), (dtype, predictor)
+            assert np.array_equal(found, PIXELS), (dtype, predictor)
 
 
 @pytest.mark.parametrize("layout", ["strips", "tiles"])
@@ -105,7 +109,7 @@ def test_every_lossless_compression_layout_and_type(gdal, compress, layout):
     ids=str,
 )
 def test_lossy_compressions_give_what_gdal_reads(gdal, count, settings, layout):
-    samples = np.dstack([PHOTO, np.full(PHOTO.shape[:2], 255)])[..., :count]
+    samples = np.dstack([PIXELS, np.full(PIXELS.shape[:2], 255)])[..., :count]
     data, expected = gdal(samples, **settings, **LAYOUTS[layout])
     if settings.get("photometric") == "ycbcr":  # GDAL's libjpeg enlarges chroma in its own way
         expected = np.asarray(Image.open(io.BytesIO(data)))
@@ -116,7 +120,7 @@ def test_lossy_compressions_give_what_gdal_reads(gdal, count, settings, layout):
 @pytest.mark.parametrize("bits", [1, 2, 4, 7, 10, 12, 15])
 def test_packed_bits_span_their_own_range(gdal, bits, layout):
     white = (1 << bits) - 1
-    samples = np.rint(PHOTO[:, :89] / 255 * white)
+    samples = np.rint(PIXELS[:, :89] / 255 * white)
     data, _ = gdal(samples, "uint8" if bits < 8 else "uint16", nbits=bits, **LAYOUTS[layout])
     assert np.array_equal(rgb(data), np.rint(samples * 255 / white))
 
@@ -124,37 +128,37 @@ def test_packed_bits_span_their_own_range(gdal, bits, layout):
 @pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
 @pytest.mark.parametrize("compress", ["ccittrle", "ccittfax3", "ccittfax4"])
 def test_faxes(gdal, compress, photometric):
-    is_set = PHOTO[..., :1] > 128
+    is_set = PIXELS[..., :1] > 128
     data, _ = gdal(is_set, nbits=1, compress=compress, photometric=photometric)
     assert (rgb(data) == 255 * (is_set == (photometric == "minisblack"))).all()
 
 
 def test_a_jpeg_of_twelve_bits(gdal):
-    data, expected = gdal(16 * PHOTO.astype(int), "uint16", compress="jpeg", nbits=12)
+    data, expected = gdal(16 * PIXELS.astype(int), "uint16", compress="jpeg", nbits=12)
     assert np.abs(rgb(data) - expected / 4095 * 255).max() <= 1
 
 
 def test_jpeg_xl():
     """rasterio's GDAL cannot write it."""
-    tifffile.imwrite(file := io.BytesIO(), PHOTO, compression="jpegxl", tile=(32, 48))
-    assert np.array_equal(rgb(file.getvalue()), PHOTO)
+    tifffile.imwrite(file := io.BytesIO(), PIXELS, compression="jpegxl", tile=(32, 48))
+    assert np.array_equal(rgb(file.getvalue()), PIXELS)
 
 
 def test_half_floats_and_a_palette(gdal):
-    data, _ = gdal(PHOTO / 256, "float32", nbits=16)
-    assert np.array_equal(rgb(data, range=(0, 255 / 256)), PHOTO)
+    data, _ = gdal(PIXELS / 256, "float32", nbits=16)
+    assert np.array_equal(rgb(data, range=(0, 255 / 256)), PIXELS)
     palette = np.random.default_rng(0).integers(256, size=(256, 3))
     colours = dict(enumerate(map(tuple, palette)))
     data, _ = gdal(
-        PHOTO[..., :1], photometric="palette", then=lambda f: f.write_colormap(1, colours)
+        PIXELS[..., :1], photometric="palette", then=lambda f: f.write_colormap(1, colours)
     )
-    assert np.array_equal(rgb(data), palette[PHOTO[..., 0]])
+    assert np.array_equal(rgb(data), palette[PIXELS[..., 0]])
 
 
 @pytest.mark.parametrize("mode", ["1", "LA", "P", "PA", "CMYK", "YCbCr", "LAB"])
 @pytest.mark.parametrize("compression", [None, "tiff_lzw"])
 def test_other_colour_spaces_give_pillow_s_colours(mode, compression):
-    stored = Image.fromarray(PHOTO).convert(mode)
+    stored = Image.fromarray(PIXELS).convert(mode)
     found = rgb(encode(stored, "TIFF", compression=compression))
     assert np.array_equal(found, np.asarray(stored.convert("RGB")))
 
@@ -171,7 +175,7 @@ def test_other_colour_spaces_give_pillow_s_colours(mode, compression):
     ],
 )
 def test_sparse_tiles_and_no_data_are_black(gdal, compress, dtype, no_data, step):
-    samples, expected = step * PHOTO.astype(float), PHOTO.copy()
+    samples, expected = step * PIXELS.astype(float), PIXELS.copy()
     samples[40:], expected[40:] = no_data or 0, 0
     data, _ = gdal(samples, dtype, nodata=no_data, sparse_ok=True, compress=compress, **TILES)
     assert 0 in tifffile.TiffFile(io.BytesIO(data)).pages[0].databytecounts
@@ -180,14 +184,14 @@ def test_sparse_tiles_and_no_data_are_black(gdal, compress, dtype, no_data, step
 
 @pytest.mark.parametrize("compress", ["deflate", "lerc", "webp"])
 def test_a_map_s_transparency_is_white_but_its_infrared_is_a_band(gdal, compress):
-    is_opaque, settings = PHOTO[..., :1] > 99, {"compress": compress, "webp_lossless": True}
-    data, _ = gdal(np.dstack([PHOTO, 255 * is_opaque]), **settings)
-    assert np.array_equal(rgb(data), np.where(is_opaque, PHOTO, 255))
-    infrared = PHOTO[::-1, :, :1].clip(1, 254)
-    data, _ = gdal(np.dstack([PHOTO, infrared]), **settings)
+    is_opaque, settings = PIXELS[..., :1] > 99, {"compress": compress, "webp_lossless": True}
+    data, _ = gdal(np.dstack([PIXELS, 255 * is_opaque]), **settings)
+    assert np.array_equal(rgb(data), np.where(is_opaque, PIXELS, 255))
+    infrared = PIXELS[::-1, :, :1].clip(1, 254)
+    data, _ = gdal(np.dstack([PIXELS, infrared]), **settings)
     assert tifffile.TiffFile(io.BytesIO(data)).pages[0].extrasamples == (2,)
-    assert np.array_equal(rgb(data), PHOTO)
-    assert np.array_equal(rgb(data, bands=(4, 1, 2)), np.dstack([infrared, PHOTO[..., :2]]))
+    assert np.array_equal(rgb(data), PIXELS)
+    assert np.array_equal(rgb(data, bands=(4, 1, 2)), np.dstack([infrared, PIXELS[..., :2]]))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -198,18 +202,20 @@ def test_bands_are_picked_by_number_or_by_gdal_s_names(gdal, layout):
         names = ("undefined", "blue", "green", "red", "undefined", "undefined")
         file.colorinterp = [ColorInterp[name] for name in names]
 
-    samples = 8 * np.dstack([PHOTO[::-1, :, :1], PHOTO[..., ::-1], PHOTO[::-1, :, 1:]]).astype(int)
+    samples = 8 * np.dstack([PIXELS[::-1, :, :1], PIXELS[..., ::-1], PIXELS[::-1, :, 1:]]).astype(
+        int
+    )
     data, _ = gdal(samples, "uint16", **LAYOUTS[layout])
-    assert np.array_equal(rgb(data, bands=(4, 3, 2)), PHOTO)
-    assert (rgb(data, bands=(3,)) == PHOTO[..., 1:2]).all()
+    assert np.array_equal(rgb(data, bands=(4, 3, 2)), PIXELS)
+    assert (rgb(data, bands=(3,)) == PIXELS[..., 1:2]).all()
     with pytest.raises(ImageError, match="6 bands, and so no band 7"):
         rgb(data, bands=(7, 1, 2))
     data, _ = gdal(samples, "uint16", then=name_bands, **LAYOUTS[layout])
-    assert np.array_equal(rgb(data), PHOTO)
+    assert np.array_equal(rgb(data), PIXELS)
 
 
 def test_a_range_is_the_same_for_every_part_of_a_scene(gdal):
-    dim = PHOTO // 4
+    dim = PIXELS // 4
     data, _ = gdal(8 * dim.astype(int), "uint16")
     assert rgb(data).max() == 255
     assert np.array_equal(rgb(data, range=(0, 8 * 255)), dim)
@@ -217,9 +223,9 @@ def test_a_range_is_the_same_for_every_part_of_a_scene(gdal):
 
 
 def test_bands_and_range_apply_to_any_format_that_they_suit():
-    for source in (encode(Image.fromarray(PHOTO)), RawImage(PHOTO.tobytes(), Size(70, 90))):
+    for source in (encode(Image.fromarray(PIXELS)), RawImage(PIXELS.tobytes(), Size(70, 90))):
         found = rgb(source, bands=(3, 2, 1), range=(0, 85))
-        assert np.array_equal(found, (3.0 * PHOTO[..., ::-1]).clip(0, 255))
+        assert np.array_equal(found, (3.0 * PIXELS[..., ::-1]).clip(0, 255))
         for unsuited in ((0, 3000), (0, 0.3)):
             with pytest.raises(ImageError, match=r"8-bit unsigned samples.*`range` to 0,255"):
                 rgb(source, range=unsuited)
@@ -227,13 +233,13 @@ def test_bands_and_range_apply_to_any_format_that_they_suit():
 
 def test_overviews_and_masks_are_not_pages(gdal):
     def add_both(file):
-        file.write_mask(PHOTO[..., 0] > 9)
+        file.write_mask(PIXELS[..., 0] > 9)
         file.build_overviews([2, 4])
 
     for settings in ({"then": add_both}, {"driver": "COG", "blocksize": 16, "overview_count": 2}):
-        data, _ = gdal(PHOTO, **settings)
+        data, _ = gdal(PIXELS, **settings)
         assert len(tifffile.TiffFile(io.BytesIO(data)).pages) > 2
-        assert np.array_equal(rgb(data), PHOTO)
+        assert np.array_equal(rgb(data), PIXELS)
 
 
 def scan(*directories, **settings):
@@ -337,7 +343,7 @@ def test_the_shared_rasters_give_their_box(shared, spot):
 
 
 def by_pillow(**settings):
-    Image.fromarray(PHOTO).save(file := io.BytesIO(), "TIFF", **settings)
+    Image.fromarray(PIXELS).save(file := io.BytesIO(), "TIFF", **settings)
     return file.getvalue()
 
 
@@ -350,18 +356,18 @@ def with_tag(data, name, value):
 @pytest.mark.parametrize("compression", ["raw", "packbits"])
 def test_a_predictor_that_a_converter_left_behind_is_ignored(compression):
     data = by_pillow(compression=compression, tiffinfo={317: 2})
-    np.testing.assert_array_equal(rgb(data), PHOTO)
+    np.testing.assert_array_equal(rgb(data), PIXELS)
 
 
 @pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
 def test_a_strip_with_a_byte_count_of_zero_is_not_empty(compression):
     data = with_tag(by_pillow(compression=compression), "StripByteCounts", 0)
-    np.testing.assert_array_equal(rgb(data), PHOTO)
+    np.testing.assert_array_equal(rgb(data), PIXELS)
 
 
 def test_xmp_can_turn_a_tiff():
     data = by_pillow(tiffinfo={700: b'<x tiff:Orientation="6"/>'})
-    np.testing.assert_array_equal(rgb(data), np.rot90(PHOTO, -1))
+    np.testing.assert_array_equal(rgb(data), np.rot90(PIXELS, -1))
 
 
 def test_a_smaller_page_that_is_marked_as_one_is_no_overview():

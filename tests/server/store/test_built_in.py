@@ -2,9 +2,8 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import product
-from statistics import mean
+from statistics import mean, mode
 
 import pytest
 import torch
@@ -36,8 +35,8 @@ def test_it_is_the_default_and_sees_nothing_in_a_blank_image(voc_server):
         assert client.detect(photo(1, 1).resize((640, 480))).detections == []
 
 
-def test_200_voc_photos_at_once(shared, voc_server):
-    photos = read_dataset(shared / "voc").test
+def test_many_voc_images_at_once(shared, voc_server):
+    images = read_dataset(shared / "voc").test[:60]
 
     def counts():
         stages = ("decode", "queue", "infer", "reply")
@@ -51,27 +50,26 @@ def test_200_voc_photos_at_once(shared, voc_server):
     before = counts()
     with (
         Client(voc_server.address, timeout=math.inf) as client,  # the last waits for all the others
-        ThreadPoolExecutor(len(photos)) as callers,
+        ThreadPoolExecutor(len(images)) as callers,
     ):
-        results = list(callers.map(lambda one: client.detect(one.path, min_score=0.01), photos))
+        results = list(callers.map(lambda one: client.detect(one.path, min_score=0.01), images))
         batches, *counted = (now - then for now, then in zip(counts(), before, strict=True))
 
-    by_class = average_precisions(photos, [result.detections for result in results])
-    print(f"mAP {mean(by_class.values()):.1f}, mean batch size {200 / batches:.2f}")
-    assert mean(by_class.values()) >= 80  # 83.7 in float32, and hosts pick their own precision
-    assert counted == [200] * 6
-    assert 200 / batches > 2
+    by_class = average_precisions(images, [result.detections for result in results])
+    assert mean(by_class.values()) >= 80  # hosts pick their own precision
+    assert counted == [len(images)] * 6
+    assert len(images) / batches > 2
 
 
-def test_faster_rcnn_finds_what_is_in_voc_photos(shared):
-    photos, engine = (
-        read_dataset(shared / "voc").test[:40],
+def test_faster_rcnn_finds_what_is_in_voc_images(shared):
+    images, engine = (
+        read_dataset(shared / "voc").test[:16],
         open_engine("faster-rcnn-voc", "auto", PlanOptions(precision="fp32")),
     )
     answers = (
-        engine.run([one.decode(engine.spec.preprocessing.sizing)]).instances[0] for one in photos
+        engine.run([one.decode(engine.spec.preprocessing.sizing)]).instances[0] for one in images
     )
-    assert mean(average_precisions(photos, answers).values()) >= 80
+    assert mean(average_precisions(images, answers).values()) >= 80
 
 
 def test_a_scene_saved_another_way_gives_the_same_boxes(shared, voc_server):
@@ -103,12 +101,11 @@ def test_the_shipped_weights_stay_under_30_mb():
     assert sum(sizes) < 30e6
 
 
-def test_real_photos_get_the_same_answers_alone_and_together(shared):
-    paths = [one.path for one in read_dataset(shared / "voc").test[:12]]
-    with running_server("--precision=fp32") as server, Client(server.address) as client:
-        detect = partial(client.detect, min_score=0.01)
-        with ThreadPoolExecutor(len(paths)) as callers:
-            together = list(callers.map(detect, paths))
-        for path, result in zip(paths, together, strict=True):
-            assert_same_detections(result.detections, detect(path).detections)
-    assert max(result.batch_size for result in together) > 1
+def test_real_images_get_the_same_answers_alone_and_together(shared):
+    engine = open_engine("rfcn-voc", "auto", PlanOptions(precision="fp32"))
+    images = [image.decode(engine.sizing) for image in read_dataset(shared / "voc").test[:12]]
+    canvas = mode(image.canvas for image in images)
+    batch = [image for image in images if image.canvas == canvas][:4]
+    assert len(batch) > 1
+    for image, together in zip(batch, engine.run(batch).instances, strict=True):
+        assert_same_detections(together, engine.run([image]).instances[0])

@@ -1,6 +1,7 @@
 """Absurd and damaged model folders get a message, and take no memory to speak of."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -53,9 +54,10 @@ def anchors(count):
     ],
 )
 def test_an_absurd_model_is_refused_before_it_is_built(folder_of, tmp_path, kind, change, cause):
-    folder = shutil.copytree(folder_of(kind), tmp_path / "it")
+    folder = shutil.copytree(folder_of(kind), tmp_path / "it", copy_function=os.symlink)
     fields = json.loads((folder / "model.json").read_text())
     change(fields)
+    (folder / "model.json").unlink()
     (folder / "model.json").write_text(json.dumps(fields))
     with pytest.raises(ModelError, match=cause), NoRealTensors():
         load_model(str(folder))

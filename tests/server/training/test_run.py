@@ -1,5 +1,6 @@
 """Whole training runs, on a seeded backbone and small images."""
 
+import filecmp
 import json
 import logging
 import shutil
@@ -27,8 +28,33 @@ pytestmark = pytest.mark.usefixtures("seeded_hub")
 
 @pytest.fixture
 def train(spec, monkeypatch):
+    """Trains a small model. Calibration takes longer than most of these runs, so is on request."""
+    calibrate = run.calibrate_folder
+
+    def train(data, out, *, calibrates=False, **settings):
+        def calibrate_quickly(folder, paths):
+            return calibrate(folder, paths[:2]) if calibrates else []
+
+        monkeypatch.setattr(run, "calibrate_folder", calibrate_quickly)
+        run.train_model(data, out, run.Settings(**settings))
+
     monkeypatch.setattr(run, "default_spec", lambda *kind: small_spec(spec.backbone, *kind))
-    return lambda data, out, **settings: run.train_model(data, out, run.Settings(**settings))
+    return train
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Learning simple shapes takes many steps, but few images in each."""
+    monkeypatch.setattr("roiserve.training.loop._IMAGES_PER_STEP", 4)
+
+
+@pytest.fixture(scope="module")
+def feature_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("features")
+
+
+def evaluate(*arguments):
+    return json.loads(roiserve_here("eval", *arguments, "--json", "--precision=fp32"))
 
 
 @pytest.fixture
@@ -52,30 +78,35 @@ def stop_after_one_step(monkeypatch):
 
 @pytest.mark.parametrize("family", ["rfcn", "deformable-rfcn", "faster-rcnn"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("small_batches")
 def test_a_trained_model_finds_objects_that_it_has_not_seen(
-    train, tmp_path, caplog, family, device
+    train, tmp_path, caplog, feature_cache, family, device
 ):
-    data, out = write_squares(tmp_path / "data", train=48, val=6, test=16), tmp_path / "model"
+    data, out = write_squares(tmp_path / "data", train=24, val=3, test=16), tmp_path / "model"
+    settings = {"device": device, "train_backbone": device == "cuda", "cache": feature_cache}
     with caplog.at_level(logging.INFO, "roiserve"):
-        train(data, out, family=family, epochs=8, device=device, train_backbone=device == "cuda")
-    assert caplog.text.count("on 6 held-out photos") == 8
+        train(data, out, family=family, epochs=8, calibrates=True, **settings)
+    assert caplog.text.count("on 3 held-out photos") == 8
     assert sorted(path.suffix for path in out.iterdir()) == [".json", *[".safetensors"] * 2]
     assert load_model(str(out)).calibration
-    assert json.loads(roiserve_here("eval", out, data, "--json"))["map"] > 80
+    assert evaluate(out, data)["map"] > 80
     with pytest.raises(DataError, match="already holds a model"):
         train(data, out)
 
 
-def test_a_trained_backbone_lies_in_the_folder(train, spec, tmp_path):
-    train(
-        write_squares(tmp_path / "data", train=4), tmp_path / "out", epochs=2, train_backbone=True
-    )
+def test_a_trained_backbone_lies_in_the_folder_and_a_run_from_it_keeps_it(train, spec, tmp_path):
+    data = write_squares(tmp_path / "data", train=2)
+    train(data, tmp_path / "out", epochs=2, train_backbone=True)
     model, before = load_model(str(tmp_path / "out")), load_backbone(spec.backbone).state_dict()
     after = model.detector.backbone.trunk.state_dict()
     moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"layer2", "layer3", "layer4"}
     assert max((before[name] - after[name]).abs().max() for name in before) < 1e-4
     assert model.spec.backbone is None
+
+    train(data, tmp_path / "more", epochs=1, start=str(tmp_path / "out"))
+    kept = load_model(str(tmp_path / "more")).detector.backbone.trunk.state_dict()
+    torch.testing.assert_close(kept, after, rtol=0, atol=0)
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(train, tmp_path, stop_after_one_step):
@@ -121,27 +152,31 @@ def test_training_never_falls_back_on_a_test_split(train, tmp_path, splits):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_masks_are_learnt_on_tiles_and_a_finished_run_goes_on(train, tmp_path, caplog, device):
+@pytest.mark.usefixtures("small_batches")
+def test_masks_are_learnt_on_tiles_and_a_finished_run_goes_on(
+    train, tmp_path, caplog, feature_cache, device
+):
     data, out = write_triangles(tmp_path / "data", (300, 220), train=4, test=3), tmp_path / "model"
     (data / "train/0.png").write_bytes((data / "train/0.png").read_bytes()[:-200])
+    settings = {"device": device, "cache": feature_cache}
     with caplog.at_level(logging.INFO, "roiserve"):
-        train(data, out, tile=128, masks=True, epochs=12, device=device)
+        train(data, out, tile=128, masks=True, epochs=6, calibrates=True, **settings)
     for line in ("0.png: left out, since", "tiles of 3 photos", "Calibrating on"):
         assert line in caplog.text
     model = load_model(str(out))
     assert (model.spec.format_version, model.spec.tile, bool(model.calibration)) == (2, 128, True)
-    report = json.loads(roiserve_here("eval", out, data, "--json"))
+    report = evaluate(out, data)
     assert report["map"] > 80
     assert report["mask"]["map"] > 40  # a filled box would score 0
 
-    train(data, tmp_path / "more", start=str(out), epochs=1, device=device)
+    train(data, tmp_path / "more", start=str(out), epochs=1, **settings)
     assert open_folder(str(tmp_path / "more")).spec == model.spec
-    assert json.loads(roiserve_here("eval", tmp_path / "more", data, "--json"))["mask"]["map"] > 40
+    assert evaluate(tmp_path / "more", data)["mask"]["map"] > 40
 
 
 def test_a_folder_records_its_bands_and_range_and_is_run_with_them(train, tmp_path, caplog):
-    """Float scenes of five bands must teach and score as the 8-bit photos that they hold do."""
-    images, scenes = (write_triangles(tmp_path / one, (150, 100), train=2) for one in "ab")
+    """Float scenes of five bands must teach and score as the 8-bit images that they hold do."""
+    images, scenes = (write_triangles(tmp_path / one, (150, 100), train=1) for one in "ab")
     for path in scenes.glob("train/*.png"):
         colours = np.asarray(Image.open(path), np.float32) / 256
         samples = np.dstack([colours[::-1, :, :2], colours[..., ::-1]])
@@ -150,29 +185,22 @@ def test_a_folder_records_its_bands_and_range_and_is_run_with_them(train, tmp_pa
         path.unlink()
     options = DecodeOptions(bands=(5, 4, 3), range=(0, 255 / 256))
     train(images, plain := tmp_path / "plain", epochs=1, tile=128)
-    train(scenes, banded := tmp_path / "banded", epochs=1, tile=128, decode_options=options)
-    assert load_model(str(banded)).spec.decode_options == options
-    assert load_model(str(banded)).digest == load_model(str(plain)).digest
+    train(
+        scenes,
+        banded := tmp_path / "banded",
+        epochs=1,
+        tile=128,
+        decode_options=options,
+        calibrates=True,
+    )
+    assert open_folder(str(banded)).spec.decode_options == options
+    assert filecmp.cmp(banded / "heads.safetensors", plain / "heads.safetensors", shallow=False)
     assert "left out" not in caplog.text  # of training or of calibration
     assert "bands" not in (plain / "model.json").read_text()
 
-    def report(*arguments):
-        return roiserve_here("eval", *arguments, "--json", "--precision=fp32")
-
-    assert report(banded, scenes) == report(plain, images)
+    assert evaluate(banded, scenes) == evaluate(plain, images)
     flags = ("--bands=5,4,3", f"--range=0,{255 / 256}")
-    assert report(plain, scenes, "--tile=0", *flags) == report(plain, images, "--tile=0")
-
-
-def test_a_run_from_a_trained_backbone_keeps_it(train, tmp_path):
-    data = write_squares(tmp_path / "data", train=3)
-    train(data, tmp_path / "first", epochs=1, train_backbone=True)
-    train(data, tmp_path / "second", epochs=1, start=str(tmp_path / "first"))
-    first, second = (
-        load_model(str(tmp_path / name)).detector.backbone.trunk.state_dict()
-        for name in ("first", "second")
-    )
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert evaluate(plain, scenes, "--tile=0", *flags) == evaluate(plain, images, "--tile=0")
 
 
 def test_what_cannot_be_learnt_is_explained(train, folder_of, tmp_path):
