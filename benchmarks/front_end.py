@@ -23,7 +23,7 @@ from benchmarks.server import Server
 from roiserve.cli import main as command
 from roiserve.core.images import DecodedImage
 from roiserve.core.instances import Instances
-from roiserve.engines.engine import BatchResult, Engine, Wait
+from roiserve.engines.engine import BatchResult, Engine, WaitFn
 from roiserve.engines.plan import Plan
 from roiserve.store.folder import open_folder
 from roiserve_client import AsyncClient
@@ -40,7 +40,7 @@ class _FreeEngine(Engine):
         boxes, scores = np.array([[1, 2, 30, 40]] * 3, np.float32), np.full(3, 0.9, np.float32)
         self._instances = Instances(boxes, scores, np.arange(3), self.spec.labels)
 
-    def _start(self, images: Sequence[DecodedImage]) -> Wait:
+    def _start(self, images: Sequence[DecodedImage]) -> WaitFn:
         return lambda: BatchResult([self._instances] * len(images), {})
 
 

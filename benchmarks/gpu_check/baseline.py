@@ -19,7 +19,7 @@ from benchmarks.compare.models import decode
 from benchmarks.gpu_check.results import DEVICE, IMAGES, IS_REHEARSAL, MODELS, record
 from benchmarks.timing import median_milliseconds
 from roiserve.models.layers.boxes import apply_deltas
-from roiserve.models.two_stage.box_heads.base import BINS, DELTA_SCALE, SAMPLES
+from roiserve.models.two_stage.box_heads.base import BINS, DELTA_SCALE, SAMPLING_RATIO
 from roiserve.store.folder import load_model
 
 _BATCH_SIZES = (1,) if IS_REHEARSAL else (1, 8, 16)
@@ -67,7 +67,7 @@ class TorchvisionRfcn(nn.Module):
 
     def _vote(self, maps: Tensor, boxes: Sequence[Tensor]) -> Sequence[Tensor]:
         scale = self.network.roi_head.scale
-        pooled: Tensor = ops.ps_roi_align(maps.float(), list(boxes), BINS, scale, SAMPLES)
+        pooled: Tensor = ops.ps_roi_align(maps.float(), list(boxes), BINS, scale, SAMPLING_RATIO)
         return torch.split(pooled.mean((2, 3)), [len(some) for some in boxes])
 
     def _suppress(self, boxes: Tensor, votes: Tensor, objectness: Tensor) -> dict[str, Tensor]:

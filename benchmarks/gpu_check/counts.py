@@ -17,7 +17,7 @@ from torchvision.models import detection
 import roiserve
 from benchmarks.gpu_check.results import record
 from roiserve.core.images import DecodedImage, RowLimit
-from roiserve.engines.engine import BatchResult, Engine, Launch, blank_batch
+from roiserve.engines.engine import BatchResult, Engine, LaunchFn, blank_batch
 from roiserve.engines.hardware import release_memory
 from roiserve.engines.plan import PlanOptions
 from roiserve.engines.planner import choose_plan
@@ -104,7 +104,7 @@ def rfcn_counts(folder: Path) -> Iterator[Count]:
     jpegs = decoded_images(engine, _BATCH_SIZE)
     assert all(image.is_encoded for image in jpegs)
     waits = 0
-    step: BatchResult | Launch = lambda: engine.start(jpegs)  # noqa: E731
+    step: BatchResult | LaunchFn = lambda: engine.start(jpegs)  # noqa: E731
     while not isinstance(step, BatchResult):
         with counting() as counts:
             wait = step()

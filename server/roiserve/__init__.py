@@ -52,9 +52,9 @@ def import_torchvision(
             numbers.
     """
     from roiserve.convert.importers.rcnn.from_module import import_live_model
-    from roiserve.system.files import whole_folder
+    from roiserve.system.files import atomic_folder
 
-    with whole_folder(Path(out)) as staging:
+    with atomic_folder(Path(out)) as staging:
         left_out = import_live_model(model, labels, staging)
     for warning in left_out:
         warnings.warn(f"In the imported model, {warning}", stacklevel=2)

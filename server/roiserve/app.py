@@ -20,7 +20,7 @@ from roiserve.api.security import Tokens, load_tls
 from roiserve.api.server import serve_api
 from roiserve.api.watchdog import watch_port
 from roiserve.core.errors import RoiserveError
-from roiserve.engines.hardware import cap_memory, choose_devices
+from roiserve.engines.hardware import choose_devices, set_gpu_memory_limit
 from roiserve.engines.model_sources import named_source, sources_in
 from roiserve.engines.plan import PlanOptions
 from roiserve.front_ends.supervisor import Supervisor
@@ -66,7 +66,7 @@ def load_port_settings(settings: Settings) -> PortSettings:
         origins=OriginPolicy(
             allowed, settings.host.lower(), checks_host=is_loopback and not tokens
         ),
-        connection_seconds=settings.max_connection_age,
+        max_connection_age_seconds=settings.max_connection_age,
     )
 
 
@@ -108,7 +108,7 @@ class App:
         if settings.cuda_jpeg and len(devices) > 1:  # torchvision leaks a decoder at each change
             raise RoiserveError("--cuda-jpeg works with one GPU; run a server for each")
         if settings.max_gpu_mib:
-            cap_memory(devices, settings.max_gpu_mib)
+            set_gpu_memory_limit(devices, settings.max_gpu_mib)
         options = PlanOptions(
             engine=settings.engine.value,
             precision=settings.precision.value,

@@ -5,7 +5,12 @@ import os
 import threading
 from collections.abc import Mapping
 
-from roiserve.api.messages import describe_models, read_request, write_response, write_result
+from roiserve.api.messages import (
+    describe_models,
+    read_request,
+    to_detect_response,
+    to_detect_result,
+)
 from roiserve.app import App
 from roiserve.core.errors import ModelError, NotServingError
 from roiserve.core.results import Failure
@@ -48,10 +53,10 @@ class _Backend:
         self, request: messages.DetectRequest, timeout: float | None, headers: Mapping[str, str]
     ) -> messages.DetectResult:
         if os.getpid() != self._process:  # its threads stayed behind, so it would wait for ever
-            return write_result(_FORKED)
+            return to_detect_result(_FORKED)
         with self._submit_lock:
             if self._is_closed:
-                return write_result(_CLOSED)
+                return to_detect_result(_CLOSED)
             detection = self._detect(request, timeout, headers)
             future = asyncio.run_coroutine_threadsafe(detection, self._loop)
         try:
@@ -74,7 +79,9 @@ class _Backend:
     ) -> messages.DetectResult:
         service = self._app.service
         call = service.open_call(None, headers, timeout)
-        return write_result(await service.detect(call, read_request(request), write_response))
+        return to_detect_result(
+            await service.detect(call, read_request(request), to_detect_response)
+        )
 
     async def _stop(self) -> None:
         self._app.scheduler.stop_warming_up()

@@ -31,7 +31,7 @@ class LogFormat(StrEnum):
 
 _MODELS, _NETWORK, _LOAD = "Models", "Network", "Load"
 _GPU, _SECURITY, _LOG = "On a GPU", "Security", "The log"
-COMPUTING = "How the model runs"
+RUNTIME_PANEL = "How the model runs"
 """The title of a group of flags in the help, as are those above."""
 
 
@@ -57,12 +57,13 @@ def _seconds(group: str, name: str, help: str, **rules: Any) -> Any:
 
 
 EngineOption = Annotated[
-    EngineName, _option(COMPUTING, "engine", "By default the faster for the model and hardware.")
+    EngineName,
+    _option(RUNTIME_PANEL, "engine", "By default the faster for the model and hardware."),
 ]
 PrecisionOption = Annotated[
     Precision,
     _option(
-        COMPUTING,
+        RUNTIME_PANEL,
         "precision",
         "By default fp16 on CUDA. On a CPU fp32, or the fastest that a calibration allows.",
     ),
@@ -110,12 +111,12 @@ class Settings:
     ] = 300
 
     device: Annotated[
-        str, _option(COMPUTING, "device", "cpu, cuda, or cuda:0,cuda:1.", metavar="NAME")
+        str, _option(RUNTIME_PANEL, "device", "cpu, cuda, or cuda:0,cuda:1.", metavar="NAME")
     ] = "auto"
     engine: EngineOption = EngineName.AUTO
     precision: PrecisionOption = Precision.AUTO
     stuck_after: Annotated[
-        float, _seconds(COMPUTING, "stuck-after", "A batch this long ends the server.", min=0.1)
+        float, _seconds(RUNTIME_PANEL, "stuck-after", "A batch this long ends the server.", min=0.1)
     ] = 120
 
     max_batch_size: Annotated[

@@ -20,7 +20,7 @@ from rasterio.transform import Affine
 from scipy import ndimage
 
 from roiserve.core.images import DecodeOptions
-from roiserve.images.decoder import decode_whole
+from roiserve.images.decoder import decode_full_size
 from roiserve_client import Mask
 from roiserve_client._maps.masks import union
 from roiserve_client._rasters.gdal import open_dataset
@@ -302,7 +302,7 @@ def test_a_window_looks_as_it_does_to_the_server(samples, options, asked, tmp_pa
     with open_dataset(source) as dataset:
         raster = Raster(dataset, decoding.bands, decoding.range, lambda windows, _: windows)
         image, _ = raster.read(window)
-    assert image.tobytes() == decode_whole(source.read_bytes(), decoding).crop(window).tobytes()
+    assert image.tobytes() == decode_full_size(source.read_bytes(), decoding).crop(window).tobytes()
 
 
 def test_the_union_of_masks_is_that_of_their_pixels():

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 
 from roiserve.core.images import DecodeOptions
-from roiserve.images.decoder import decode_whole
+from roiserve.images.decoder import decode_full_size
 from roiserve_client import _tiff, draw
 from roiserve_client._tiff import Tiff
 from testing.pdfs import detect_ink, ink_model, save_scan, sheet
@@ -129,14 +129,14 @@ def test_a_page_is_drawn_and_cropped_as_the_server_sees_it(shape, dtype, options
     if options.get("planarconfig") == "separate":
         samples = np.moveaxis(samples, 2, 0)
     data = written([samples], **{"photometric": "minisblack"} | options)
-    seen = decode_whole(data, DecodeOptions(bands=bands, range=tones))
+    seen = decode_full_size(data, DecodeOptions(bands=bands, range=tones))
     assert draw(data, [], bands=bands, range=tones).tobytes() == seen.convert("RGB").tobytes()
 
 
 @pytest.mark.parametrize("name", ["infrared", "sparse", "nodata-rgb"])
 def test_the_shared_rasters_are_drawn_as_the_server_sees_them(shared, name):
     path = shared / f"inputs/rasters/{name}.tif"
-    seen = decode_whole(path.read_bytes(), DecodeOptions())
+    seen = decode_full_size(path.read_bytes(), DecodeOptions())
     assert draw(path, []).tobytes() == seen.convert("RGB").tobytes()
 
 

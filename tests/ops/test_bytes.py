@@ -28,19 +28,19 @@ def test_pooling_bytes_is_pooling_their_values(channels, sampling_ratio, aligned
     values = [(level.float() - 120) * 0.1 for level in levels]
     exact = (roiserve_ops.pyramid_roi_align(values, *settings) / 0.07 + 90).clamp(0, 255)
     pooled = quantised.pyramid_roi_align(
-        levels, *settings, of_levels=(0.1, 120), of_result=(0.07, 90)
+        levels, *settings, input_qparams=(0.1, 120), output_qparams=(0.07, 90)
     )
     assert (pooled - exact).abs().max() <= 0.501
     assert (pooled[:2] == 90).all()
 
 
-def convolved(input, weight, bias, relu, of_input, of_result):
-    values = (input.double() - of_input[1]) * of_input[0]
+def convolved(input, weight, bias, relu, input_qparams, output_qparams):
+    values = (input.double() - input_qparams[1]) * input_qparams[0]
     sums = functional.conv2d(values, weight.double(), bias.double(), padding=1)
-    exact = ((sums.relu() if relu else sums) / of_result[0] + of_result[1]).clamp(0, 255)
+    exact = ((sums.relu() if relu else sums) / output_qparams[0] + output_qparams[1]).clamp(0, 255)
     filters = winograd_int8.transform_filters(weight)
     ours = winograd_int8.convolve(
-        input, filters, bias, relu, of_input=of_input, of_result=of_result
+        input, filters, bias, relu, input_qparams=input_qparams, output_qparams=output_qparams
     )
     return ours, exact
 

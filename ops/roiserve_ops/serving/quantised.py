@@ -9,11 +9,11 @@ from roiserve_ops import _native
 from roiserve_ops._checks import dense, require_between, require_shape
 from roiserve_ops._linear_pooling import _pyramid_roi_align
 
-Quantiser = tuple[float, int]
+QuantParams = tuple[float, int]
 """A scale and a zero point: the byte q stands for (q - zero point) * scale."""
 
 
-def quantise(maps: Tensor, quantiser: Quantiser) -> Tensor:
+def quantise(maps: Tensor, quantiser: QuantParams) -> Tensor:
     """Turns maps [N, C, H, W] into channels-last uint8, in one pass."""
     require_shape("maps", maps, "N", "C", "H", "W")
     if not maps.is_cpu:
@@ -34,8 +34,8 @@ def pyramid_roi_align(
     canonical_scale: float,
     canonical_level: int,
     *,
-    of_levels: Quantiser,
-    of_result: Quantiser,
+    input_qparams: QuantParams,
+    output_qparams: QuantParams,
 ) -> Tensor:
     """As the public operator, from uint8 levels to channels-last uint8 [K, C, bins, bins]."""
     variant = _pyramid_roi_align(
@@ -56,8 +56,8 @@ def pyramid_roi_align(
         [dense(maps, torch.uint8, channels_last=True) for maps in levels],
         dense(boxes, torch.float32),
         variant,
-        of_levels[1],
-        of_result[1],
-        of_levels[0] / of_result[0],
+        input_qparams[1],
+        output_qparams[1],
+        input_qparams[0] / output_qparams[0],
     )
     return pooled

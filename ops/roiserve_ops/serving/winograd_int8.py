@@ -7,7 +7,7 @@ from torch import Tensor
 
 from roiserve_ops import _native
 from roiserve_ops._checks import dense, require_between, require_shape
-from roiserve_ops.serving.quantised import Quantiser
+from roiserve_ops.serving.quantised import QuantParams
 
 CHANNEL_MULTIPLE = 32
 _POINTS = 36
@@ -44,14 +44,16 @@ def transform_filters(weight: Tensor) -> Filters:
     outputs, inputs, _, _ = weight.shape
     if outputs % CHANNEL_MULTIPLE or inputs % CHANNEL_MULTIPLE:
         raise ValueError(f"the channels must be multiples of {CHANNEL_MULTIPLE}")
-    of_filter, of_input = (
+    of_filter, input_qparams = (
         torch.kron(one_axis, one_axis)
         for one_axis in map(torch.Tensor, (_FILTER_TRANSFORM, _INPUT_TRANSFORM))
     )
     points = (of_filter @ weight.float().flatten(0, 1).flatten(1).T).view(_POINTS, outputs, inputs)
 
     # The inputs span 255, with zero somewhere among them. Rounding may add a half to each weight.
-    max_inputs = 255 * torch.maximum(of_input.clamp(min=0).sum(1), -of_input.clamp(max=0).sum(1))
+    max_inputs = 255 * torch.maximum(
+        input_qparams.clamp(min=0).sum(1), -input_qparams.clamp(max=0).sum(1)
+    )
     max_sums = 0.999 * 2**31 / max_inputs - inputs / 2
     magnitudes = points.abs()
     scales = torch.maximum(magnitudes.sum(2) / max_sums[:, None], magnitudes.amax(2) / 32_767)
@@ -67,25 +69,25 @@ def convolve(
     bias: Tensor,
     relu: bool,
     *,
-    of_input: Quantiser,
-    of_result: Quantiser,
+    input_qparams: QuantParams,
+    output_qparams: QuantParams,
 ) -> Tensor:
     """Convolves uint8 maps [N, C, H, W] with a padding of 1, into channels-last uint8."""
     require_shape("input", input, "N", 2 * filters.values.shape[2], "H", "W")
     require_shape("bias", bias, filters.scales.shape[1])
-    require_between(0, 255, input_zero_point=of_input[1], result_zero_point=of_result[1])
+    require_between(0, 255, input_zero_point=input_qparams[1], result_zero_point=output_qparams[1])
     if input.dtype != torch.uint8 or not (input.is_cpu and filters.values.is_cpu and bias.is_cpu):
         raise ValueError("this convolution takes uint8 maps, on a CPU")
     images, _, height, width = input.shape
     output = torch.empty(images, height, width, len(bias), dtype=torch.uint8).permute(0, 3, 1, 2)
-    scale, zero_point = of_result
+    scale, zero_point = output_qparams
     _native.kernels.winograd_bytes(
         dense(input, torch.uint8, channels_last=True),
         filters.values,
         filters.scales,
         bias.float() / scale + zero_point,
-        of_input[1],
-        of_input[0] / scale,
+        input_qparams[1],
+        input_qparams[0] / scale,
         zero_point if relu else 0,
         output,
     )

@@ -27,7 +27,7 @@ def _read_image(message: messages.DetectRequest) -> ImageSource:
     return RawImage(raw.data, Size(raw.height, raw.width), raw.format == messages.PIXEL_FORMAT_BGR)
 
 
-def write_response(result: Result) -> messages.DetectResponse:
+def to_detect_response(result: Result) -> messages.DetectResponse:
     response = messages.DetectResponse(
         width=result.size.width,
         height=result.size.height,
@@ -60,7 +60,7 @@ def write_response(result: Result) -> messages.DetectResponse:
     return response
 
 
-def write_result(reply: messages.DetectResponse | Failure) -> messages.DetectResult:
+def to_detect_result(reply: messages.DetectResponse | Failure) -> messages.DetectResult:
     """One image's entry in a batch or a stream, where it can fail alone."""
     if isinstance(reply, Failure):
         return messages.DetectResult(error=messages.Status(code=reply.code, message=reply.cause))

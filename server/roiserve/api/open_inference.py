@@ -28,7 +28,7 @@ _LIST_OPTIONS = ("labels", "min_score")
 
 _OUR_PARAMETERS = (*OPTION_NAMES, "timeout")
 # What stock clients add, to a request or to a tensor. None of these changes what is found.
-_STOCK_PARAMETERS = frozenset(
+_IGNORED_PARAMETERS = frozenset(
     {
         *("binary_data", "binary_data_output", "binary_data_size", "content_type", "headers"),
         *("priority", "sequence_id", "sequence_start", "sequence_end"),
@@ -172,7 +172,7 @@ def _require_known_parameters(request: Any) -> None:
 
 
 def _custom_parameters(message: Any) -> set[str]:
-    names = set(message.parameters or ()) - _STOCK_PARAMETERS
+    names = set(message.parameters or ()) - _IGNORED_PARAMETERS
     return {name for name in names if not name.startswith(_TRITON_PREFIX)}
 
 

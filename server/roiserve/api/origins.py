@@ -19,7 +19,7 @@ class OriginPolicy(NamedTuple):
     """The sites whose pages may call, beside the server's own."""
 
     allowed: tuple[str, ...] = ()
-    own_name: str = "localhost"
+    listen_host: str = "localhost"
     """The host that the server was told to listen on."""
     checks_host: bool = True
     """For a server whose only guard is that it is on loopback."""
@@ -63,7 +63,7 @@ def _is_known_host(origins: OriginPolicy, host: str) -> bool:
         name = (urlsplit(f"//{host}").hostname or "localhost").removesuffix(".")
         names = {
             "localhost",
-            origins.own_name,
+            origins.listen_host,
             *(urlsplit(url).hostname for url in origins.allowed),
         }
         if name not in names and not name.endswith(".localhost"):

@@ -23,9 +23,9 @@ class PortSettings:
     tls: Tls | None = None
     tokens: Tokens | None = None
     origins: OriginPolicy = field(default_factory=OriginPolicy)
-    connection_seconds: float = 0
+    max_connection_age_seconds: float = 0
     """A gRPC connection this old takes no new calls, and its caller makes another. 0 is never."""
-    is_shared: bool = False
+    uses_reuseport: bool = False
     """Whether several front ends listen on the same ports, which their scheduler has reserved."""
 
 
@@ -43,7 +43,7 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(host: str, port: int, flag: str, is_shared: bool = False) -> socket.socket:
+def listen(host: str, port: int, flag: str, uses_reuseport: bool = False) -> socket.socket:
     """A listening socket. `flag` is the one that chose the port, for the error."""
     family, address = _bind_address(host)
     try:
@@ -51,7 +51,7 @@ def listen(host: str, port: int, flag: str, is_shared: bool = False) -> socket.s
             (address, port),
             family=family,
             backlog=_BACKLOG,
-            reuse_port=is_shared,
+            reuse_port=uses_reuseport,
             dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
         )
     except OSError:

@@ -9,7 +9,7 @@ from roiserve.core.errors import Code, RoiserveError
 from roiserve.core.results import Failure
 from roiserve_common.credentials import read_authorities, read_identity, read_tokens
 
-NO_TOKEN = Failure(
+UNAUTHENTICATED_FAILURE = Failure(
     Code.UNAUTHENTICATED,
     "this server needs one of its tokens, sent as `authorization: Bearer TOKEN`",
     "unauthenticated",

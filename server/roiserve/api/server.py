@@ -19,7 +19,7 @@ async def serve_api(service: Service, settings: PortSettings) -> AsyncIterator[O
 
     It raises at once if a port is in use, so that nobody waits for the models to find that out.
     """
-    if not settings.is_shared:
+    if not settings.uses_reuseport:
         for number, flag in ((settings.http_port, "--http-port"), (settings.port, "--port")):
             if number:
                 listen(settings.host, number, flag).close()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import roiserve
-from roiserve.cli.options import tell
+from roiserve.cli.options import print_lines
 from roiserve.comparison.predictions import Predictions
 from roiserve.comparison.recordings import Recording, read_recording
 from roiserve.comparison.report import report_json, report_lines
@@ -48,10 +48,10 @@ class ComparisonRun(NamedTuple):
     """Those of the first side that is a model, to draw the images with."""
 
     def print_text(self) -> None:
-        tell(f"A is {self.sides[0]}.", f"B is {self.sides[1]}.")
+        print_lines(f"A is {self.sides[0]}.", f"B is {self.sides[1]}.")
         if self.min_score:
-            tell(f"Only objects that score {self.min_score:g} or more are compared.")
-        tell("", *report_lines(self.comparison))
+            print_lines(f"Only objects that score {self.min_score:g} or more are compared.")
+        print_lines("", *report_lines(self.comparison))
 
     def print_json(self) -> None:
         heading = {"a": self.sides[0], "b": self.sides[1], "min_score": self.min_score}
@@ -94,7 +94,7 @@ def run_comparison(
             for name in names
             if name not in live
         }
-        _check_numberings({recording.numbering for recording in recorded.values()})
+        _check_class_id_schemes({recording.numbering for recording in recorded.values()})
         min_score = max(
             [options.min_score, *(side.guessed_min_score for side in recorded.values())]
         )
@@ -136,7 +136,7 @@ def _open(name: str, options: SideOptions, stack: ExitStack) -> _LiveSide:
     return _LiveSide(name, client, find_model(served_name, client.list_models()))
 
 
-def _check_numberings(numberings: set[str]) -> None:
+def _check_class_id_schemes(numberings: set[str]) -> None:
     if len(numberings) > 1:
         raise DataError(
             f"one file numbers its classes {max(numberings)}, and the other does not. Pass "

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from statistics import mean
 from typing import NamedTuple
 
-from roiserve.cli.options import tell
-from roiserve.cli.predictions import Results
+from roiserve.cli.options import print_lines
+from roiserve.cli.predictions import EvalPredictions
 from roiserve.service.result_filter import MAX_TILED_BOXES
 from roiserve.training import coco_eval, voc_eval
 from roiserve.training.operating_points import OperatingPoint, best_f1_point, operating_point
@@ -39,7 +39,7 @@ class Report(NamedTuple):
         return {name: best.threshold for name, best in self.best_points.items() if best}
 
 
-def build_report(results: Results) -> Report:
+def build_report(results: EvalPredictions) -> Report:
     images, boxes, masks = results.images, results.detections, results.masks
     matches = voc_eval.match_by_class(images, boxes)
     max_boxes = MAX_TILED_BOXES if results.is_tiled else coco_eval.MAX_BOXES
@@ -98,10 +98,10 @@ def print_table(report: Report) -> None:
     rows.append([f"mAP on {report.images} photos", *means])
     width = max(len(name) for name, *_ in rows)
     for name, *cells in rows:
-        tell(" ".join([f"{name:{width}}", *(f"{text:>9}" for text in cells)]))
+        print_lines(" ".join([f"{name:{width}}", *(f"{text:>9}" for text in cells)]))
     thresholds = (f"--min-score={name}:{score:g}" for name, score in report.best_thresholds.items())
     if flags := shlex.join(thresholds):
-        tell("", f"For the best F1, pass detect these: {flags}")
+        print_lines("", f"For the best F1, pass detect these: {flags}")
 
 
 def print_json(report: Report) -> None:
@@ -116,4 +116,4 @@ def print_json(report: Report) -> None:
         **entries,
         "operating_points": points,
     }
-    tell(*json.dumps(document, indent=2).splitlines())
+    print_lines(*json.dumps(document, indent=2).splitlines())

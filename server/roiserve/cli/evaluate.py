@@ -23,7 +23,7 @@ from roiserve.cli.options import (
 )
 from roiserve.cli.process_setup import tune_process
 from roiserve.core.errors import DataError
-from roiserve.settings import COMPUTING, EngineName, EngineOption, Precision, PrecisionOption
+from roiserve.settings import RUNTIME_PANEL, EngineName, EngineOption, Precision, PrecisionOption
 from roiserve_client.cli.options import connect
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def evaluate(
         Option(
             min=0,
             help="Cut large photos into tiles of N pixels. 0 runs them whole.",
-            rich_help_panel=COMPUTING,
+            rich_help_panel=RUNTIME_PANEL,
         ),
     ] = None,
     bands: BandsOption = None,

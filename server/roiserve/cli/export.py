@@ -13,8 +13,8 @@ def export(
 ) -> None:
     """Write a model as one ONNX graph, in a folder that either engine can serve."""
     from roiserve.convert.export import export_folder
-    from roiserve.convert.importers.pretrained import fetch_if_published
+    from roiserve.convert.importers.pretrained import resolve_pretrained
     from roiserve.store.folder import open_folder
 
-    export_folder(open_folder(fetch_if_published(model)), out)
+    export_folder(open_folder(resolve_pretrained(model)), out)
     announce_folder(out, "--engine", "onnxruntime")

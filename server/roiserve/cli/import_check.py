@@ -13,35 +13,35 @@ from typing import Any, NamedTuple
 import torch
 
 from roiserve.cli.compare_runner import compare_and_report
-from roiserve.cli.options import tell
+from roiserve.cli.options import print_lines
 from roiserve.convert.importers import recorder
-from roiserve.convert.importers.pretrained import published_model
+from roiserve.convert.importers.pretrained import pretrained_model
 from roiserve.convert.importers.rcnn import torchvision_reference
 from roiserve.convert.importers.rcnn.from_file import ImportedFile
 from roiserve.core.errors import ImageError, ModelError
-from roiserve.images.decoder import decode_whole
+from roiserve.images.decoder import decode_full_size
 from roiserve_common.terminal import printable
 
 _log = logging.getLogger(__name__)
-_LINES_OF_A_FAILURE = 20
+_STDERR_TAIL_LINES = 20
 _Record = Callable[[Sequence[Path]], dict[str, Any]]
 """Runs the source on image files, and gives its recording."""
 
 
-class Check(NamedTuple):
+class CheckOptions(NamedTuple):
     """What the user asked to check on."""
 
     images: list[Path]
     source_python: Path | None
 
 
-def check_file(folder: Path, file: ImportedFile, checkpoint: Path, check: Check) -> None:
+def check_file(folder: Path, file: ImportedFile, checkpoint: Path, check: CheckOptions) -> None:
     """Raises `ModelError` unless the folder gives the answers of the checkpoint's framework."""
     source = file.state_dict.source
     if not source.has_config_files:  # only torchvision, which we can build here
         model = torchvision_reference.rebuild(file)
         _check_torchvision(folder, model, check)
-        tell(
+        print_lines(
             "The check shows that the weights arrived whole. It cannot see a wrong setting, since "
             "torchvision ran with the same ones, guesses included."
         )
@@ -62,12 +62,12 @@ def check_file(folder: Path, file: ImportedFile, checkpoint: Path, check: Check)
     _check(folder, check.images, record, advice)
 
 
-def check_published(folder: Path, name: str, check: Check) -> None:
+def check_published(folder: Path, name: str, check: CheckOptions) -> None:
     """The same for one of torchvision's published models."""
-    _check_torchvision(folder, published_model(name), check)
+    _check_torchvision(folder, pretrained_model(name), check)
 
 
-def _check_torchvision(folder: Path, model: Any, check: Check) -> None:
+def _check_torchvision(folder: Path, model: Any, check: CheckOptions) -> None:
     advice = ""
     if check.source_python:
         advice = (
@@ -97,7 +97,7 @@ def _check(folder: Path, images: list[Path], record: _Record, advice: str) -> No
 
 def _save_decoded(photo: Path, copy: Path) -> None:
     try:
-        image = decode_whole(photo.read_bytes())
+        image = decode_full_size(photo.read_bytes())
     except ImageError as error:
         raise ImageError(f"{photo}: {error}") from error
     image.info.clear()
@@ -116,7 +116,7 @@ def _record_torchvision(model: Any, python: Path | None, images: Sequence[Path])
 def _run_recorder(
     python: Path, framework: str, checkpoint: Path, config: Path | None, images: Sequence[Path]
 ) -> dict[str, Any]:
-    tell(f"Running {framework} with {python}.")
+    print_lines(f"Running {framework} with {python}.")
     with TemporaryDirectory() as scratch:
         script = shutil.copy(recorder.__file__, scratch)  # or its neighbours could be imported
         out = Path(scratch, "answers.json")
@@ -132,7 +132,7 @@ def _run_recorder(
             raise ModelError(f"cannot run --source-python {python}: {error.strerror}") from None
         if run.returncode or not out.is_file():
             *context, cause = run.stderr.strip().splitlines() or [f"status {run.returncode}"]
-            for line in context[-_LINES_OF_A_FAILURE:]:
+            for line in context[-_STDERR_TAIL_LINES:]:
                 _log.warning("%s", printable(line))
             raise ModelError(f"{python} could not run {framework}: {cause.removeprefix('error: ')}")
         recording: dict[str, Any] = json.loads(out.read_text())

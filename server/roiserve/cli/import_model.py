@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from roiserve.cli.options import OutOption, announce_folder, tell
+from roiserve.cli.options import OutOption, announce_folder, print_lines
 from roiserve.cli.process_setup import tune_process
 from roiserve.core.errors import ModelError
-from roiserve.system.files import whole_folder
+from roiserve.system.files import atomic_folder
 from roiserve_common.image_files import find_images
 
 if TYPE_CHECKING:
-    from roiserve.cli.import_check import Check
     from roiserve.convert.importers.rcnn.settings import ImportOptions
 
 _MAX_IMAGES = 8
@@ -27,7 +26,7 @@ _DARKNET_SUFFIXES = {
 }
 
 
-def _hidden_setting(help: str, **options: Any) -> Any:
+def _rcnn_option(help: str, **options: Any) -> Any:
     return Option(help=help, rich_help_panel="What an R-CNN's weights cannot reveal", **options)
 
 
@@ -63,37 +62,33 @@ def import_model(
     letterbox: Annotated[
         bool | None, Option("--letterbox/--stretch", help="How a YOLO model takes an image.")
     ] = None,
-    short_side: Annotated[
-        int | None, _hidden_setting("Of the input. By default 800.", min=1)
-    ] = None,
-    long_side: Annotated[
-        int | None, _hidden_setting("Of the input. By default 1333.", min=1)
-    ] = None,
+    short_side: Annotated[int | None, _rcnn_option("Of the input. By default 800.", min=1)] = None,
+    long_side: Annotated[int | None, _rcnn_option("Of the input. By default 1333.", min=1)] = None,
     anchor_sizes: Annotated[
         str | None,
-        _hidden_setting("Finest level first. By default 32,64,128,256,512.", metavar="LIST"),
+        _rcnn_option("Finest level first. By default 32,64,128,256,512.", metavar="LIST"),
     ] = None,
     anchor_ratios: Annotated[
-        str | None, _hidden_setting("Height over width. By default 0.5,1,2.", metavar="LIST")
+        str | None, _rcnn_option("Height over width. By default 0.5,1,2.", metavar="LIST")
     ] = None,
     proposals: Annotated[
-        int | None, _hidden_setting("Before and after NMS. By default 1000.", min=1)
+        int | None, _rcnn_option("Before and after NMS. By default 1000.", min=1)
     ] = None,
-    mean: Annotated[str | None, _hidden_setting("On the scale 0 to 255.", metavar="R,G,B")] = None,
-    std: Annotated[str | None, _hidden_setting("On the same scale.", metavar="R,G,B")] = None,
+    mean: Annotated[str | None, _rcnn_option("On the scale 0 to 255.", metavar="R,G,B")] = None,
+    std: Annotated[str | None, _rcnn_option("On the same scale.", metavar="R,G,B")] = None,
     epsilon: Annotated[
         float | None,
-        _hidden_setting("Of batch normalisation. By default 1e-5 or 0.", min=0, metavar="X"),
+        _rcnn_option("Of batch normalisation. By default 1e-5 or 0.", min=0, metavar="X"),
     ] = None,
     caffe_style: Annotated[
-        bool | None, _hidden_setting("BGR input, and strides in the 1x1 convolutions.")
+        bool | None, _rcnn_option("BGR input, and strides in the 1x1 convolutions.")
     ] = None,
     weights: Annotated[
         str | None, Option(metavar="NAME", help="Which copy to take, if a checkpoint has several.")
     ] = None,
 ) -> None:
     """Turn an R-CNN, a YOLOv3 or a DPM into a model folder."""
-    from roiserve.cli.import_check import Check
+    from roiserve.cli.import_check import CheckOptions
     from roiserve.convert.calibrate import calibrate_folder
     from roiserve.convert.importers.labels import read_labels
     from roiserve.convert.importers.rcnn.settings import ImportOptions
@@ -117,12 +112,12 @@ def import_model(
         raise BadParameter("--mean and --std are on the scale 0 to 255: multiply yours by 255")
     if source_python and not check:
         raise BadParameter("--source-python needs --check PHOTOS")
-    proof = Check(find_images(check)[:_MAX_IMAGES], source_python) if check else None
-    typical = find_images(calibrate or [])
-    with whole_folder(out) as staging:
-        _write(sources, options, proof, letterbox, staging)
-        if typical:
-            tell(*calibrate_folder(staging, typical))
+    check_options = CheckOptions(find_images(check)[:_MAX_IMAGES], source_python) if check else None
+    calibration_images = find_images(calibrate or [])
+    with atomic_folder(out) as staging:
+        _write(sources, options, check_options, letterbox, staging)
+        if calibration_images:
+            print_lines(*calibrate_folder(staging, calibration_images))
     announce_folder(out)
 
 
@@ -137,7 +132,7 @@ def print_recorder() -> None:
 def _write(
     sources: list[str],
     options: "ImportOptions",
-    check: "Check | None",
+    check: "CheckOptions | None",
     letterbox: bool | None,
     out: Path,
 ) -> None:
@@ -171,7 +166,7 @@ def _write(
         open_folder(sources[0]).copy_to(out)
     else:
         spec, detector = dpm.from_dpm(_existing(first), options.labels)
-        tell(f"This is a DPM. Its label is {spec.labels[0]}.")
+        print_lines(f"This is a DPM. Its label is {spec.labels[0]}.")
         save_model(out, spec, detector)
 
 
@@ -193,9 +188,11 @@ def _import_darknet(
     labels = read_labels(names[0]) if names else labels
     spec, detector = from_darknet(cfgs[0], weights[0], labels, letterbox)
     canvas = spec.preprocessing
-    tell(f"This is a YOLO model, for {canvas.width} by {canvas.height} pixels ({canvas.fit}).")
+    print_lines(
+        f"This is a YOLO model, for {canvas.width} by {canvas.height} pixels ({canvas.fit})."
+    )
     if labels is None:
-        tell("Its classes are numbered, since no .names file was given.")
+        print_lines("Its classes are numbered, since no .names file was given.")
     save_model(out, spec, detector)
 
 

@@ -5,9 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from roiserve.cli.import_check import Check, check_file, check_published
-from roiserve.cli.options import tell
-from roiserve.convert.importers.pretrained import PUBLISHED, published_labels, published_model
+from roiserve.cli.import_check import CheckOptions, check_file, check_published
+from roiserve.cli.options import print_lines
+from roiserve.convert.importers.pretrained import (
+    PRETRAINED_MODELS,
+    pretrained_labels,
+    pretrained_model,
+)
 from roiserve.convert.importers.rcnn.from_file import ImportedFile, find_checkpoint, import_file
 from roiserve.convert.importers.rcnn.from_module import import_live_model
 from roiserve.convert.importers.rcnn.settings import FLAGS, ImportOptions, flag_for
@@ -19,25 +23,27 @@ _log = logging.getLogger(__name__)
 
 
 def import_rcnn(
-    source: str, config: Path | None, options: ImportOptions, check: Check | None, out: Path
+    source: str, config: Path | None, options: ImportOptions, check: CheckOptions | None, out: Path
 ) -> None:
-    if Path(source).is_dir() and source not in PUBLISHED:
+    if Path(source).is_dir() and source not in PRETRAINED_MODELS:
         source = str(find_checkpoint(Path(source)))
-        tell(f"The folder's checkpoint is {source}.")
+        print_lines(f"The folder's checkpoint is {source}.")
     if Path(source).is_file():
         file = import_file(Path(source), options, config)
-        tell(*_report(file))
+        print_lines(*_report(file))
         for warning in file.description.settings.warnings:
             _log.warning("warning: %s", warning)
         save_model(out, file.model.spec, file.model.detector)
         if check:
             check_file(out, file, Path(source), check)
-    elif source not in PUBLISHED:
-        raise ModelError(f"{source} is neither a file nor one of {', '.join(PUBLISHED)}")
+    elif source not in PRETRAINED_MODELS:
+        raise ModelError(f"{source} is neither a file nor one of {', '.join(PRETRAINED_MODELS)}")
     elif config or options != ImportOptions(labels=options.labels):
         raise ModelError(f"{source} has settings of its own, so it takes only --labels")
     else:
-        import_live_model(published_model(source), options.labels or published_labels(source), out)
+        import_live_model(
+            pretrained_model(source), options.labels or pretrained_labels(source), out
+        )
         if check:
             check_published(out, source, check)
 

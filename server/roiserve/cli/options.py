@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from roiserve.settings import COMPUTING
+from roiserve.settings import RUNTIME_PANEL
 from roiserve_common.bands import parse_bands, parse_range
 from roiserve_common.terminal import discard_output, printable
 
@@ -31,7 +31,7 @@ DeviceOption = Annotated[
         metavar="NAME",
         envvar="ROISERVE_DEVICE",
         help="cpu, cuda or cuda:N.",
-        rich_help_panel=COMPUTING,
+        rich_help_panel=RUNTIME_PANEL,
     ),
 ]
 OutOption = Annotated[
@@ -92,7 +92,7 @@ def decode_options(bands: str | None, sample_range: str | None) -> "DecodeOption
         raise BadParameter(f"--{error}") from None
 
 
-def tell(*lines: str) -> None:
+def print_lines(*lines: str) -> None:
     """Prints part of a command's report. If its reader has left, the command's work goes on."""
     try:
         print(*map(printable, lines), sep="\n", flush=True)
@@ -103,4 +103,4 @@ def tell(*lines: str) -> None:
 def announce_folder(folder: Path, *flags: str) -> None:
     """Says that a model folder has been written, and how to serve it."""
     command = shlex.join(["roiserve", "serve", str(folder.absolute()), *flags])
-    tell(f"Wrote {folder}. To serve it: {command}")
+    print_lines(f"Wrote {folder}. To serve it: {command}")

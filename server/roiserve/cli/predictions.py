@@ -16,7 +16,7 @@ from roiserve.core.images import DecodedImage, DecodeOptions
 from roiserve.core.instances import MASKS, Detection, Instances
 from roiserve.core.requests import Options
 from roiserve.engines.engine import Engine
-from roiserve.images.decoder import decode, decode_crop, decode_whole
+from roiserve.images.decoder import decode, decode_crop, decode_full_size
 from roiserve.images.size_policy import SizePolicy
 from roiserve.images.tiles import inference_crops
 from roiserve.service.result_filter import ResultFilter
@@ -33,7 +33,7 @@ _MAX_LIST_LENGTH = 200
 _Found = Sequence[roiserve_client.Detection]
 
 
-class Results(NamedTuple):
+class EvalPredictions(NamedTuple):
     """All that a model finds in the images that could be read, down to its lowest score."""
 
     images: list[LabelledImage]
@@ -46,12 +46,12 @@ class Results(NamedTuple):
 
 def predict_locally(
     engine: Engine, images: Sequence[LabelledImage], tile: int | None, decoding: DecodeOptions
-) -> Results:
+) -> EvalPredictions:
     """Runs the images on the engine itself, since a service would refuse a file of over 64 MiB."""
     spec, lowest = engine.spec, engine.spec.thresholds.min_score
-    images = set_decode_options(decoding.fill_from(spec.decode_options), images)
+    images = set_decode_options(decoding.with_defaults(spec.decode_options), images)
     _check_labels(spec.labels, images)
-    scores_masks = _scores_masks(spec.mask_rule is not None, images)
+    scores_masks = _should_score_masks(spec.mask_rule is not None, images)
     result_filter = ResultFilter(Options(lowest, tile=tile, boxes_only=not scores_masks), spec)
 
     def run(image: DecodedImage) -> Instances:
@@ -71,7 +71,7 @@ def _detect(
     crops = inference_crops(image.size, tile, sizing) if tile else []
     if len(crops) < 2:
         return run(decode(image.path.read_bytes(), sizing, image.decode_options))
-    pixels = decode_whole(image.path.read_bytes(), image.decode_options)
+    pixels = decode_full_size(image.path.read_bytes(), image.decode_options)
     return merge({crop: run(decode_crop(pixels, crop, sizing)) for crop in crops})
 
 
@@ -81,12 +81,12 @@ def predict_on_server(
     images: Sequence[LabelledImage],
     tile: int | None,
     decoding: DecodeOptions,
-) -> Results:
+) -> EvalPredictions:
     served = find_model(name, client.list_models())
     defaults = DecodeOptions.from_model(served.bands, served.range)
-    images = set_decode_options(decoding.fill_from(defaults), images)
+    images = set_decode_options(decoding.with_defaults(defaults), images)
     _check_labels(served.labels, images)
-    scores_masks = _scores_masks(MASKS in served.extra_outputs, images)
+    scores_masks = _should_score_masks(MASKS in served.extra_outputs, images)
 
     def predict(image: LabelledImage) -> _Found:
         try:
@@ -127,8 +127,8 @@ def _collect(
     scores_masks: bool,
     lowest_score: float,
     is_tiled: bool,
-) -> Results:
-    results = Results([], [], [], lowest_score, is_tiled)
+) -> EvalPredictions:
+    results = EvalPredictions([], [], [], lowest_score, is_tiled)
     for image, found in zip(
         images, track_progress(attempts, len(images), "Evaluating"), strict=True
     ):
@@ -160,7 +160,7 @@ def _quote(labels: Iterable[str]) -> str:
     return shorten(", ".join(map(repr, labels)), _MAX_LIST_LENGTH)
 
 
-def _scores_masks(has_masks: bool, images: Sequence[LabelledImage]) -> bool:
+def _should_score_masks(has_masks: bool, images: Sequence[LabelledImage]) -> bool:
     are_labelled = any(any(image.segmentations) for image in images)
     if has_masks and not are_labelled:
         _log.warning("warning: the model gives masks, but the labels have none to score them by")

@@ -38,7 +38,7 @@ def serve(**flags: Any) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     settings = Settings(**flags)
-    _fill_standard_streams()
+    _reopen_closed_stdio()
     as_json = settings.log_format is LogFormat.JSON
     logs_requests = as_json if settings.log_requests is None else settings.log_requests
     start_logging(as_json, logs_requests)
@@ -69,7 +69,7 @@ serve.__signature__ = inspect.signature(Settings)  # type: ignore[attr-defined]
 serve.__annotations__ = Settings.__annotations__
 
 
-def _fill_standard_streams() -> None:
+def _reopen_closed_stdio() -> None:
     """Opens /dev/null for any that is closed, or else a caller's socket would get its number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from roiserve.core.errors import RoiserveError
-from roiserve.system.allocator import HeapRelief
+from roiserve.system.allocator import HeapTrimmer
 from roiserve.system.logs import NonBlockingHandler, set_up_logging
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def run_and_exit(serve: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
 @contextmanager
 def process_hooks(service: "Service") -> Iterator[None]:
     """Gives a service its process's tracer, and has it relieve the heap in a flood."""
-    uploads, relief = service.uploads, HeapRelief()
+    uploads, relief = service.uploads, HeapTrimmer()
     uploads.on_tick.append(lambda: relief.update(uploads.is_flooded))
     if tracer := _tracer():
         service.observers.append(tracer.observe)

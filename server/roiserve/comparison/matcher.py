@@ -22,18 +22,18 @@ class Tolerance(NamedTuple):
     """
 
     score: float = 1e-3
-    share_of_score: float = 0.0
+    score_rtol: float = 0.0
     pixels: float = 0.5
     """For each edge of the box."""
-    share_of_side: float = 0.0
+    box_rtol: float = 0.0
     """For the box's edges and its keypoints."""
     keypoint_pixels: float = 1.0
     mask_iou: float = 0.99
-    share_of_objects: float = 0.0
+    max_mismatch_rate: float = 0.0
     """How many of the objects may differ by more than all this."""
 
     def for_score(self, score: float) -> float:
-        return max(self.score, self.share_of_score * score)
+        return max(self.score, self.score_rtol * score)
 
 
 class DetectionArrays:
@@ -75,7 +75,7 @@ def match_detections(
     ) -> NDArray[np.float64]:
         x1, y1, x2, y2 = det.box
         sides = np.array([x2 - x1, y2 - y1] * 2)
-        max_offsets = np.maximum(tolerance.pixels, tolerance.share_of_side * sides)
+        max_offsets = np.maximum(tolerance.pixels, tolerance.box_rtol * sides)
         offsets = np.abs(boxes[rows] - det.box)
         score_differences = np.abs(scores[rows] - det.score)
         is_within = (offsets <= max_offsets).all(1)

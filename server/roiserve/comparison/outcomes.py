@@ -13,10 +13,10 @@ from roiserve_client import Detection
 
 # A recording does not state its NMS threshold, but those in use are round numbers.
 _NMS_THRESHOLDS = np.arange(0.3, 0.81, 0.05)
-_WEAK_SCORE, _SHARE_FROM_PROPOSALS = 0.1, 0.25
-_IOU_ROUNDING = 1e-3
-_PEAK_ROUNDING = 0.01
-_LOGIT_PER_SCORE = 10  # a keypoint's score may be a logit, whose range is wider
+_WEAK_SCORE, _PROPOSAL_TIE_RTOL = 0.1, 0.25
+_IOU_ATOL = 1e-3
+_KEYPOINT_SCORE_ATOL = 0.01
+_KEYPOINT_TOLERANCE_FACTOR = 10  # a keypoint's score may be a logit, whose range is wider
 
 
 class MatchStatus(StrEnum):
@@ -109,7 +109,7 @@ def _near_ties(
     def tie_width(score: float) -> float:
         # A tie among the proposals gives an object another proposal, and so a slightly other score.
         # That cannot be told from a real change, so only weak objects get the benefit of the doubt.
-        from_proposals = _SHARE_FROM_PROPOSALS * score if score < _WEAK_SCORE else 0.0
+        from_proposals = _PROPOSAL_TIE_RTOL * score if score < _WEAK_SCORE else 0.0
         return max(tolerance.for_score(score), from_proposals)
 
     def won_a_tie(rival: Detection) -> bool:
@@ -122,7 +122,7 @@ def _near_ties(
         is_no_weaker = winners.scores >= det.score - tie_width(det.score)
         lost_to_a_winner = (winners.ious(det)[is_no_weaker] >= _NMS_THRESHOLDS[0]).any()
         with_stronger = neighbours.ious(det)[neighbours.scores > det.score]
-        is_at_nms_threshold = (abs(with_stronger[:, None] - _NMS_THRESHOLDS) <= _IOU_ROUNDING).any()
+        is_at_nms_threshold = (abs(with_stronger[:, None] - _NMS_THRESHOLDS) <= _IOU_ATOL).any()
         if lost_to_a_winner or is_at_nms_threshold:
             yield det
 
@@ -140,11 +140,14 @@ def _compare_extras(expected: Detection, found: Detection, tolerance: Tolerance)
         # torchvision truncates a box before it pastes the mask, which can move it by a pixel.
         changes_are_ties.append(differences.mask.pixels <= sides.sum())
     if differences.keypoints is not None:
-        max_offsets = np.maximum(tolerance.keypoint_pixels, tolerance.share_of_side * sides)
+        max_offsets = np.maximum(tolerance.keypoint_pixels, tolerance.box_rtol * sides)
         moved = differences.keypoints[(differences.keypoints[:, :2] > max_offsets).any(1)]
-        changes_are_ties += (moved[:, 2] <= _PEAK_ROUNDING).tolist()  # two peaks of one height
+        changes_are_ties += (
+            moved[:, 2] <= _KEYPOINT_SCORE_ATOL
+        ).tolist()  # two peaks of one height
         if (
-            differences.keypoints[:, 2] > max(_PEAK_ROUNDING, _LOGIT_PER_SCORE * tolerance.score)
+            differences.keypoints[:, 2]
+            > max(_KEYPOINT_SCORE_ATOL, _KEYPOINT_TOLERANCE_FACTOR * tolerance.score)
         ).any():
             changes_are_ties.append(False)
     status = MatchStatus.MATCHED

@@ -25,7 +25,7 @@ from roiserve_common.masks import run_lengths
 _USUAL_MIN_SCORES = (0.5, 0.3, 0.05, 0.0)
 _USUAL_MAX_BOXES = 100
 _VISIBILITY_FLAGS = {0, 1, 2}
-_PASS_ANNOTATIONS = "Pass --annotations with the data set that it was made from."
+_ANNOTATIONS_HINT = "Pass --annotations with the data set that it was made from."
 
 
 class _Record(BaseModel):
@@ -161,7 +161,7 @@ def read_recording(
             return _from_coco(file, index.image_ids(images, annotations), model)
         ids = ids_from_names(images)
         if rows and {row.image_id for row in rows}.isdisjoint(ids.values()):
-            raise ValueError(f"its image ids are not the photos' names. {_PASS_ANNOTATIONS}")
+            raise ValueError(f"its image ids are not the photos' names. {_ANNOTATIONS_HINT}")
         return _from_coco(_CocoFile(images=[], annotations=rows), ids, model)
     except ValidationError as error:
         raise DataError(
@@ -232,7 +232,7 @@ def _labels(file: _CocoFile, model: Model | None) -> Mapping[int, str]:
     elif set(names.values()).isdisjoint(model.labels) and len(names) == len(model.labels):
         names = dict(zip(sorted(names), model.labels, strict=True))  # as the frameworks number them
     if unknown := numbers - names.keys():
-        raise ValueError(f"no class is known for its category {min(unknown)}. {_PASS_ANNOTATIONS}")
+        raise ValueError(f"no class is known for its category {min(unknown)}. {_ANNOTATIONS_HINT}")
     return names
 
 

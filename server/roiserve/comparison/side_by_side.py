@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from roiserve.core.errors import DataError
 from roiserve.core.images import DEFAULT_DECODE_OPTIONS, DecodeOptions
-from roiserve.images.decoder import decode_whole
+from roiserve.images.decoder import decode_full_size
 from roiserve_client import Box
 from roiserve_common.drawing import CaptionedBox, draw_boxes
 
@@ -46,7 +46,7 @@ def save_ranked(figures: Iterable[SideBySide], folder: Path) -> None:
 
 
 def _draw(figure: SideBySide) -> Image.Image:
-    image = decode_whole(figure.image.read_bytes(), figure.decode_options)
+    image = decode_full_size(figure.image.read_bytes(), figure.decode_options)
     longest = max(image.size)
     scale = min(max(longest, _MIN_SIDE), _MAX_SIDE) / longest
     width, height = (max(1, round(side * scale)) for side in image.size)

@@ -12,10 +12,10 @@ from roiserve.comparison.outcomes import MISMATCHES, MatchStatus, Outcome, compa
 from roiserve.comparison.predictions import Predictions
 
 EXACT = Tolerance()
-LOOSE = Tolerance(score=0.02, pixels=1, share_of_side=0.02, mask_iou=0.9, share_of_objects=0.05)
+LOOSE = Tolerance(score=0.02, pixels=1, box_rtol=0.02, mask_iou=0.9, max_mismatch_rate=0.05)
 """For a side that has run in fp16 or TF32, as on a GPU."""
 MAX_SHARE_OF_NEAR_TIES = 0.02
-_TIES_BY_CHANCE = 2  # one tie can leave an object alone on each side
+_TIES_ALWAYS_ALLOWED = 2  # one tie can leave an object alone on each side
 _MAX_WORST_IMAGES = 20
 
 
@@ -99,12 +99,13 @@ class Comparison:
     def has_too_many_ties(self) -> bool:
         """One moved box looks like a near tie. Many mean that the sides place boxes differently."""
         ties, matched = self.counts[MatchStatus.NEAR_TIE], self.counts[MatchStatus.MATCHED]
-        share = MAX_SHARE_OF_NEAR_TIES + self.tolerance.share_of_objects
-        if ties > min(matched / 2, max(_TIES_BY_CHANCE, share * self.objects)):
+        share = MAX_SHARE_OF_NEAR_TIES + self.tolerance.max_mismatch_rate
+        if ties > min(matched / 2, max(_TIES_ALWAYS_ALLOWED, share * self.objects)):
             return True
         # Each class has its own box regression, so a rare one can be wrong alone.
         return any(
-            counts[MatchStatus.NEAR_TIE] > max(_TIES_BY_CHANCE, counts[MatchStatus.MATCHED] / 2)
+            counts[MatchStatus.NEAR_TIE]
+            > max(_TIES_ALWAYS_ALLOWED, counts[MatchStatus.MATCHED] / 2)
             for counts in self.by_class.values()
         )
 
@@ -120,5 +121,5 @@ class Comparison:
     @property
     def agrees(self) -> bool:
         """Two empty answers prove nothing, so they do not agree."""
-        is_close = self.differences <= self.tolerance.share_of_objects * self.objects
+        is_close = self.differences <= self.tolerance.max_mismatch_rate * self.objects
         return is_close and self.objects > 0 and not (self.unanswered or self.has_lost_extras)

@@ -7,13 +7,17 @@ from pathlib import Path
 
 import torch
 
-from roiserve.convert.precision_check import BEST_ROWS, measure_drift, predict_in_precision
+from roiserve.convert.precision_check import (
+    TOP_INSTANCES_LIMIT,
+    measure_drift,
+    predict_in_precision,
+)
 from roiserve.core.errors import DataError, ImageError, ModelError
 from roiserve.core.images import DecodedImage, Size
-from roiserve.images.decoder import decode, decode_crop, decode_whole
+from roiserve.images.decoder import decode, decode_crop, decode_full_size
 from roiserve.images.tiles import tile_grid
 from roiserve.models.preprocessing.collate import Collator
-from roiserve.optimize import runs_on_this_cpu
+from roiserve.optimize import cpu_supports_precision
 from roiserve.optimize.calibration import Calibration, collect_statistics, quantisable_convolutions
 from roiserve.spec import ModelSpec
 from roiserve.store.calibration_file import LOWER_PRECISIONS, CalibrationFile, serialise
@@ -38,7 +42,7 @@ def calibrate_folder(folder: Path, paths: Sequence[Path]) -> list[str]:
     exact = predict_in_precision("fp32", model, ranges, images)
     allowed, report = [], []
     for precision in (name for name in LOWER_PRECISIONS if ranges or name != "int8"):
-        if not runs_on_this_cpu(precision):
+        if not cpu_supports_precision(precision):
             report.append(f"{precision} is not allowed, since this CPU cannot try it.")
             continue
         drift = measure_drift(exact, predict_in_precision(precision, model, ranges, images))
@@ -57,7 +61,7 @@ def calibrate_folder(folder: Path, paths: Sequence[Path]) -> list[str]:
 def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration:
     collator = Collator(model.spec.preprocessing)
     batches = (
-        collator([replace(image, row_limit=BEST_ROWS)], limit_rows=True)
+        collator([replace(image, row_limit=TOP_INSTANCES_LIMIT)], limit_rows=True)
         for image in track_progress(images, len(images), "Measuring ranges")
     )
     model.detector.eval().to(memory_format=torch.channels_last)
@@ -83,6 +87,6 @@ def _decode(file: bytes, spec: ModelSpec, share: float) -> DecodedImage:
     sizing = spec.preprocessing.sizing
     if not spec.tile:
         return decode(file, sizing, spec.decode_options)
-    image = decode_whole(file, spec.decode_options)
+    image = decode_full_size(file, spec.decode_options)
     tiles = tile_grid(Size(image.height, image.width), spec.tile, sizing)
     return decode_crop(image, tiles[int(share * len(tiles))], sizing)

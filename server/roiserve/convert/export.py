@@ -20,7 +20,7 @@ from roiserve.models.detector import BOX_OUTPUTS, Detector, ImageBatch
 from roiserve.spec import ModelSpec
 from roiserve.store.checksums import append_graph_checksum
 from roiserve.store.folder import GRAPH_FILE, Model, ModelFolder, load_model
-from roiserve.system.files import whole_folder
+from roiserve.system.files import atomic_folder
 from roiserve.system.subprocesses import child_command
 
 SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
@@ -43,7 +43,7 @@ class _ExportWrapper(nn.Module):
 
 def export_folder(folder: ModelFolder, out: Path) -> None:
     """Writes a copy of the folder with an ONNX graph in it, which either engine can serve."""
-    with whole_folder(out) as staging:
+    with atomic_folder(out) as staging:
         graph = export_graph(_load_exportable(folder))
         folder.copy_to(staging)
         (staging / GRAPH_FILE).write_bytes(graph)

@@ -21,10 +21,10 @@ from roiserve.store.folder import Model
 from roiserve_common.progress import track_progress
 
 _ROWS_WITH_MASKS = 8
-BEST_ROWS = RowLimit(min_score=0.0, max_rows=_ROWS_WITH_MASKS)
+TOP_INSTANCES_LIMIT = RowLimit(min_score=0.0, max_rows=_ROWS_WITH_MASKS)
 """Runs the instance heads on every image, but on few objects."""
 _CONFIDENT_SCORE, _OBJECTS_TO_COMPARE, _MIN_OBJECTS = 0.3, 50, 10
-_TOLERANCE = Tolerance(score=0, share_of_score=0.25, pixels=2, share_of_side=0.15, mask_iou=0.7)
+_TOLERANCE = Tolerance(score=0, score_rtol=0.25, pixels=2, box_rtol=0.15, mask_iou=0.7)
 _MIN_SHARE_KEPT, _MAX_SHARE_OF_TIES = 0.9, 0.1
 
 
@@ -64,7 +64,7 @@ def predict_in_precision(
     collator = Collator(model.spec.preprocessing, torch.device("cpu"), dtype)
     answers = []
     for image in track_progress(images, len(images), f"Running in {precision}"):
-        batch = collator([replace(image, row_limit=BEST_ROWS)], limit_rows=True)
+        batch = collator([replace(image, row_limit=TOP_INSTANCES_LIMIT)], limit_rows=True)
         (found,) = detector(batch).instances([image], model.spec.labels)
         best = Predictions.from_instances(found[:_ROWS_WITH_MASKS], image.original, model.spec)
         others = Predictions.from_instances(

@@ -14,7 +14,7 @@ class Health:
     """
 
     def __init__(self) -> None:
-        self._listening, self._reachable, self._has_models = False, True, False
+        self._listening, self._has_front_ends, self._has_models = False, True, False
         self._stuck: set[str] = set()
         self.failure: DeviceFailure | None = None
         self.failed = asyncio.Event()
@@ -25,16 +25,16 @@ class Health:
         return self.failure is None and not self._stuck
 
     def is_ready(self) -> bool:
-        return self._listening and self._reachable and self._has_models and self.is_live()
+        return self._listening and self._has_front_ends and self._has_models and self.is_live()
 
     def set_listening(self, listening: bool) -> None:
         """False until the ports are open, and again from when the server is told to stop."""
         self._listening = listening
         self.notify()
 
-    def set_reachable(self, reachable: bool) -> None:
+    def set_has_front_ends(self, has_front_ends: bool) -> None:
         """False while every front end is being replaced."""
-        self._reachable = reachable
+        self._has_front_ends = has_front_ends
         self.notify()
 
     def set_has_models(self, has_models: bool) -> None:

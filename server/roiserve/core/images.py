@@ -69,7 +69,7 @@ class DecodeOptions(NamedTuple):
         """From a listed model's fields, either of which may be empty."""
         return cls(None, tuple(bands), (range[0], range[1]) if range else None)
 
-    def fill_from(self, defaults: "DecodeOptions") -> "DecodeOptions":
+    def with_defaults(self, defaults: "DecodeOptions") -> "DecodeOptions":
         """With a model's bands and range, where these have none."""
         return DecodeOptions(self.page, self.bands or defaults.bands, self.range or defaults.range)
 

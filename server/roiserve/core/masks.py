@@ -18,7 +18,7 @@ MAX_IMAGE_WIDTH = 65_535
 _BITS_PER_CHARACTER, _MAX_CHARACTERS = 5, 7
 
 
-class MaskRule(NamedTuple):
+class MaskPasteConfig(NamedTuple):
     """How a map of probabilities becomes a mask."""
 
     threshold: float
@@ -28,7 +28,10 @@ class MaskRule(NamedTuple):
 
 
 def encode_masks(
-    probabilities: NDArray[np.float32], boxes: NDArray[np.float32], size: Size, rule: MaskRule
+    probabilities: NDArray[np.float32],
+    boxes: NDArray[np.float32],
+    size: Size,
+    rule: MaskPasteConfig,
 ) -> list[str]:
     """The `counts` of COCO's compressed RLE, for maps [N, side, side] that cover boxes [N, 4]."""
     if rule.whole_pixels:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from roiserve.core.images import ImageSource, RawImage, Size
 
-MAX_FIELDS, MAX_BYTES_BESIDE_IMAGES = 30_000, 1 << 20
+MAX_FIELDS, MAX_NON_IMAGE_BYTES = 30_000, 1 << 20
 """For a message or a JSON body. Two bytes make a field, which takes a hundred once it is parsed."""
 
 
@@ -78,7 +78,7 @@ class Call:
     span_starts: dict[str, float] = field(default_factory=dict)
     """When it entered each stage that it timed itself. The engine's follow those directly."""
 
-    def for_next_image(self, caller: Hashable) -> "Call":
+    def child_context(self, caller: Hashable) -> "Call":
         """The record of one image in a batch or a stream, with the same id and deadline."""
         return Call(self.id, time.monotonic(), self.deadline, caller, self.headers)
 

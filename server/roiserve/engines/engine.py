@@ -14,7 +14,7 @@ from roiserve.core.images import DecodedImage, RowLimit, Size
 from roiserve.core.instances import ExtraOutput, Instances
 from roiserve.engines.device_errors import translate_device_errors
 from roiserve.engines.plan import Plan
-from roiserve.optimize.roi_chunks import ROWS_FOR_EVERY_CHUNK
+from roiserve.optimize.roi_chunks import WARMUP_ROI_COUNT
 from roiserve.spec import ModelSpec
 
 DTYPES = {
@@ -37,9 +37,9 @@ class BatchResult(NamedTuple):
     """Where the batch's time went, if the engine can tell."""
 
 
-Wait: TypeAlias = Callable[[], "BatchResult | Launch"]
+WaitFn: TypeAlias = Callable[[], "BatchResult | LaunchFn"]
 """Blocks until queued work is done, on any thread. It gives the result, or the next round."""
-Launch: TypeAlias = Callable[[], Wait]
+LaunchFn: TypeAlias = Callable[[], WaitFn]
 """Queues a round of a batch's work, on the thread that started the batch."""
 
 
@@ -66,7 +66,7 @@ class Engine:
         self.on_gpu = device.type == "cuda"
 
     @property
-    def approximations(self) -> tuple[str, ...]:
+    def precision_tags(self) -> tuple[str, ...]:
         """What moves its answers away from those of its weights and settings in float32."""
         rounding = () if self.plan.precision == "fp32" else (self.plan.precision,)
         return (*rounding, "nvjpeg") if self.plan.jpeg else rounding
@@ -77,7 +77,7 @@ class Engine:
         for index, (count, canvas) in enumerate(shapes):
             batch = blank_batch(count, canvas)
             if index == 0:  # the instance heads do not depend on the shape, so they run once
-                batch[0] = replace(batch[0], row_limit=RowLimit(0, ROWS_FOR_EVERY_CHUNK))
+                batch[0] = replace(batch[0], row_limit=RowLimit(0, WARMUP_ROI_COUNT))
             yield batch
 
     def next_batch_to_prepare(self, is_idle: bool) -> list[DecodedImage] | None:
@@ -95,22 +95,22 @@ class Engine:
             outcome = outcome()()
         return outcome
 
-    def start(self, images: Sequence[DecodedImage]) -> Wait:
+    def start(self, images: Sequence[DecodedImage]) -> WaitFn:
         """Queues a batch's first round."""
         return self._launch(partial(self._start, images))
 
-    def _start(self, images: Sequence[DecodedImage]) -> Wait:
+    def _start(self, images: Sequence[DecodedImage]) -> WaitFn:
         raise NotImplementedError
 
-    def _next_round(self, launch: Launch) -> Launch:
-        """What a `Wait` returns if the batch has more to queue."""
+    def _next_round(self, launch: LaunchFn) -> LaunchFn:
+        """What a `WaitFn` returns if the batch has more to queue."""
         return partial(self._launch, launch)
 
-    def _launch(self, launch: Launch) -> Wait:
+    def _launch(self, launch: LaunchFn) -> WaitFn:
         with self._on_device(), torch.inference_mode():
             wait = launch()
 
-        def wait_on_device() -> BatchResult | Launch:
+        def wait_on_device() -> BatchResult | LaunchFn:
             with self._on_device(), torch.inference_mode():
                 return wait()
 

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from functools import cache
 
-from roiserve.convert.importers.pretrained import fetch_if_published
+from roiserve.convert.importers.pretrained import resolve_pretrained
 from roiserve.engines.autotune.cuda import autotune_on_cuda, require_tuned_kernels
 from roiserve.engines.builder import build_engine
 from roiserve.engines.engine import Engine
@@ -23,7 +23,7 @@ def open_engine(
 ) -> Engine:
     """Loads a folder, or a built-in or published model, with the best plan for the device."""
     torch_device = choose_device(device)
-    folder = replace(open_folder(fetch_if_published(model)), alias=name)
+    folder = replace(open_folder(resolve_pretrained(model)), alias=name)
     load = cache(folder.load)
     plan = choose_plan(folder, load, torch_device, options)
     require_memory(folder, torch_device, plan)

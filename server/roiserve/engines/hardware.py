@@ -48,23 +48,23 @@ def choose_devices(names: str) -> list[torch.device]:
     return devices
 
 
-def cap_memory(devices: list[torch.device], mebibytes: int) -> None:
+def set_gpu_memory_limit(devices: list[torch.device], mebibytes: int) -> None:
     """Limits the memory of all this process's tensors, on each of the GPUs."""
     for device in (device for device in devices if device.type == "cuda"):
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, (mebibytes << 20) / total), device)
 
 
-def memory_cap(device: torch.device) -> int:
+def gpu_memory_limit(device: torch.device) -> int:
     """The bytes of a GPU's memory that this process may use."""
     total: int = torch.cuda.get_device_properties(device).total_memory
     return int(total * torch.cuda.get_per_process_memory_fraction(device))
 
 
-def free_memory(device: torch.device) -> int:
+def free_gpu_bytes(device: torch.device) -> int:
     """The bytes that this process could still take from a GPU."""
     free_on_device, _ = torch.cuda.mem_get_info(device)
-    return min(free_on_device, memory_cap(device) - torch.cuda.memory_reserved(device))
+    return min(free_on_device, gpu_memory_limit(device) - torch.cuda.memory_reserved(device))
 
 
 def gpu_memory(device: str) -> dict[str, Callable[[], int]]:
@@ -75,7 +75,7 @@ def gpu_memory(device: str) -> dict[str, Callable[[], int]]:
     return {
         "allocated": partial(torch.cuda.memory_allocated, torch_device),
         "reserved": partial(torch.cuda.memory_reserved, torch_device),
-        "limit": partial(memory_cap, torch_device),
+        "limit": partial(gpu_memory_limit, torch_device),
     }
 
 

@@ -4,7 +4,7 @@ import torch
 
 from roiserve.core.errors import ModelError
 from roiserve.engines.engine import DTYPES
-from roiserve.engines.hardware import memory_cap
+from roiserve.engines.hardware import gpu_memory_limit
 from roiserve.engines.plan import Plan
 from roiserve.models.families import FAMILIES
 from roiserve.spec import ModelSpec
@@ -24,22 +24,24 @@ def default_batch_size(spec: ModelSpec, device: torch.device, precision: str) ->
         return 1
     if device.type != "cuda":
         return _CPU_BATCH_SIZE
-    bytes_per_image = _values_per_image(spec) * DTYPES[precision].itemsize
-    budget = _DEFAULT_SHARE_OF_GPU * memory_cap(device)
+    bytes_per_image = _activations_per_image(spec) * DTYPES[precision].itemsize
+    budget = _DEFAULT_SHARE_OF_GPU * gpu_memory_limit(device)
     return next((size for size in _GPU_BATCH_SIZES if size * bytes_per_image <= budget), 1)
 
 
-def _values_per_image(spec: ModelSpec) -> int:
-    return spec.preprocessing.sizing.largest.area * FAMILIES[spec.family].values_per_pixel(spec)
+def _activations_per_image(spec: ModelSpec) -> int:
+    return spec.preprocessing.sizing.largest.area * FAMILIES[spec.family].activations_per_pixel(
+        spec
+    )
 
 
 def require_memory(folder: ModelFolder, device: torch.device, plan: Plan) -> None:
     """Raises unless one image of the largest size fits."""
     size = folder.spec.preprocessing.sizing.largest
-    values = _values_per_image(folder.spec)
+    values = _activations_per_image(folder.spec)
     available: float
     if device.type == "cuda":
-        needed, available = values * DTYPES[plan.precision].itemsize, memory_cap(device)
+        needed, available = values * DTYPES[plan.precision].itemsize, gpu_memory_limit(device)
     else:
         needed = values * torch.float32.itemsize
         available = min(available_memory_bytes(), _MAX_SHARE_OF_MEMORY * memory_bytes())

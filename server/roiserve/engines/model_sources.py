@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from roiserve.convert.importers.pretrained import cached_folder, is_published
+from roiserve.convert.importers.pretrained import cached_folder, is_pretrained_name
 from roiserve.core.errors import ModelError
 from roiserve.engines import factory
 from roiserve.engines.engine import Engine
@@ -53,7 +53,7 @@ def named_source(argument: str, options: PlanOptions) -> FolderSource:
 
 
 def _resolve_source(name: str, model: str, options: PlanOptions) -> FolderSource:
-    if is_published(model):
+    if is_pretrained_name(model):
         return FolderSource(name or model, cached_folder(model), options, published=model)
     path = find_folder(model)
     return FolderSource(name or printable(path.name), path, options)

@@ -14,9 +14,9 @@ from roiserve.convert.export import INPUT_NAMES, SETTINGS_KEY, WEIGHTS_KEY, sett
 from roiserve.core.errors import ModelError
 from roiserve.core.images import DecodedImage, Size
 from roiserve.core.instances import ExtraOutput
-from roiserve.engines.engine import BatchResult, Engine, Wait
+from roiserve.engines.engine import BatchResult, Engine, WaitFn
 from roiserve.engines.graph_cache import load_or_export_graph
-from roiserve.engines.hardware import memory_cap
+from roiserve.engines.hardware import gpu_memory_limit
 from roiserve.engines.plan import Plan
 from roiserve.models.detector import BOX_OUTPUTS, Detections
 from roiserve.models.preprocessing.collate import Collator
@@ -69,10 +69,10 @@ class OnnxRuntimeEngine(Engine):
             "user_compute_stream": str(self._stream.cuda_stream),
             "use_tf32": "0",
             "cudnn_conv_algo_search": "HEURISTIC",  # the default tunes inside a request
-            "gpu_mem_limit": str(memory_cap(self.device)),
+            "gpu_mem_limit": str(gpu_memory_limit(self.device)),
         }
 
-    def _start(self, images: Sequence[DecodedImage]) -> Wait:
+    def _start(self, images: Sequence[DecodedImage]) -> WaitFn:
         with self._stream or nullcontext():
             batch = self._collator(images, limit_rows=bool(self.extra_outputs))
             if not self._takes_class_mask:

@@ -9,7 +9,7 @@ from roiserve.engines.autotune.cpu import autotune_on_cpu
 from roiserve.engines.memory_estimate import default_batch_size
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.models.families import FAMILIES
-from roiserve.optimize import runs_on_this_cpu
+from roiserve.optimize import cpu_supports_precision
 from roiserve.optimize.calibration import quantisable_convolutions
 from roiserve.optimize.int8 import has_int8
 from roiserve.optimize.onednn import has_onednn
@@ -62,7 +62,7 @@ def choose_plan(
 def _cpu_precisions(folder: ModelFolder, load: Callable[[], Model]) -> list[str]:
     """The precisions that the folder allows, and that may be the fastest here."""
     allowed = load().precisions if (folder.path / CALIBRATION_FILE).exists() else ()
-    usable = list(filter(runs_on_this_cpu, allowed))
+    usable = list(filter(cpu_supports_precision, allowed))
     # Many CPUs are slower in bf16 than in float32, but all that we know are faster in int8.
     return usable if "int8" in usable else ["fp32", *usable]
 
@@ -91,7 +91,7 @@ def _require_precision(
 def _is_faster_in_onnx_runtime(folder: ModelFolder) -> bool:
     """Whether ONNX Runtime beats PyTorch for this model, in float32 on a CPU."""
     family = FAMILIES[folder.spec.family]
-    if family.has_tiny_layers(folder.spec):
+    if family.is_overhead_bound(folder.spec):
         return True
-    gains_from_winograd = family.has_large_maps(folder.spec) and has_onednn()
+    gains_from_winograd = family.prefers_winograd(folder.spec) and has_onednn()
     return folder.graph.exists() and not gains_from_winograd

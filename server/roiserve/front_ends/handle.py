@@ -75,7 +75,7 @@ class FrontEndHandle:
             self.process.kill()
             await asyncio.sleep(_POLL_SECONDS)
         for job in list(self._jobs.values()):
-            self._scheduler.withdraw(job)
+            self._scheduler.cancel_job(job)
         while self._leases:
             self._leases.popitem()[1].close()
         self._counters.clear(self.number)
@@ -96,7 +96,7 @@ class FrontEndHandle:
             self._counters.give_slot(version.name)
             if (key := (version.name, version.number)) not in self._leases:
                 self._leases[key] = ExitStack()
-                self._leases[key].enter_context(scheduler.hold(version.name))
+                self._leases[key].enter_context(scheduler.lease_version(version.name))
         slots = {name: self._counters.slots[name] for name in scheduler.model_names}
         default, broken = scheduler.default_model, scheduler.broken_model_names
         is_ready, failure = scheduler.health.is_ready(), scheduler.health.failure
@@ -111,16 +111,16 @@ class FrontEndHandle:
         models = set()
         for message in received:
             match message:
-                case messages.Run():
+                case messages.SubmitJob():
                     if message.model not in models:
                         models.add(message.model)
                         self._publish_estimate(message.model)
                     job = self._scheduler.add(message.unpack(self._arena))
                     self._jobs[message.number] = job
                     job.result.add_done_callback(partial(self._send_result, message.number))
-                case messages.Withdraw() if message.number in self._jobs:
-                    self._scheduler.withdraw(self._jobs[message.number])
-                case messages.Release(model, version):
+                case messages.CancelJob() if message.number in self._jobs:
+                    self._scheduler.cancel_job(self._jobs[message.number])
+                case messages.ReleaseVersion(model, version):
                     self._leases.pop((model, version)).close()
                 case messages.Metrics():
                     self.metrics = message.families

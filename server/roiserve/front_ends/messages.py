@@ -101,7 +101,7 @@ class Failed(NamedTuple):
 # From a front end.
 
 
-class Run(NamedTuple):
+class SubmitJob(NamedTuple):
     """A `Job` whose pixels lie in the arena, where they stay until it is answered."""
 
     number: int
@@ -118,7 +118,7 @@ class Run(NamedTuple):
     row_limit: tuple[float, ...]
 
     @classmethod
-    def pack(cls, number: int, job: Job, offset: int) -> "Run":
+    def pack(cls, number: int, job: Job, offset: int) -> "SubmitJob":
         image = job.image
         return cls(
             number=number,
@@ -147,11 +147,11 @@ class Run(NamedTuple):
         return Job(self.model, self.version, image, self.deadline, self.caller)
 
 
-class Withdraw(NamedTuple):
+class CancelJob(NamedTuple):
     number: int
 
 
-class Release(NamedTuple):
+class ReleaseVersion(NamedTuple):
     """It will send no more jobs for this version."""
 
     model: str

@@ -55,7 +55,7 @@ class FrontEndProcess:
                     self._start(message)
                 case messages.State():
                     self._scheduler.apply_state(message)
-                case messages.ReportMetrics() if self._is_working():
+                case messages.ReportMetrics() if self._should_send_heartbeat():
                     families = pickle.dumps(list(self._service.registry.collect()))
                     self._channel.send(messages.Metrics(families))
                 case messages.NewTokens() if self._port_settings.tokens:
@@ -72,7 +72,7 @@ class FrontEndProcess:
         self._service = Service(self._scheduler, start.limits, CollectorRegistry(), counters)
         self._started.set()
 
-    def _is_working(self) -> bool:
+    def _should_send_heartbeat(self) -> bool:
         """If its decoders are stuck, it falls silent, and so is replaced as one that hangs."""
         health = self._service.health
         return health.is_live() or health.failure is not None

@@ -11,7 +11,7 @@ from roiserve.core.health import Health
 from roiserve.core.jobs import Job, JobResult
 from roiserve.front_ends.arena import Arena
 from roiserve.front_ends.channel import Channel
-from roiserve.front_ends.messages import Done, Failed, Release, Run, State, Withdraw
+from roiserve.front_ends.messages import CancelJob, Done, Failed, ReleaseVersion, State, SubmitJob
 from roiserve.scheduler.interface import ModelVersion
 from roiserve.service.shared_counters import SharedCounters
 
@@ -68,7 +68,7 @@ class RemoteScheduler:
         return self._current[model]
 
     @contextmanager
-    def hold(self, model: str) -> Iterator[ModelVersion]:
+    def lease_version(self, model: str) -> Iterator[ModelVersion]:
         version = self._current[model]
         key = (model, version.number)
         self._reference_counts[key] += 1
@@ -91,13 +91,15 @@ class RemoteScheduler:
         self._pending[number] = _PendingJob(result, self._leased[job.model, job.version], offset)
         are_more_coming = self._reference_counts.total() > len(self._pending)
         may_wait = are_more_coming and self._channel.unsent + 1 < _JOBS_PER_MESSAGE
-        self._channel.send(Run.pack(number, job, offset), _MAX_DELAY_SECONDS if may_wait else 0)
+        self._channel.send(
+            SubmitJob.pack(number, job, offset), _MAX_DELAY_SECONDS if may_wait else 0
+        )
         del job  # its pixels are in the arena, and admission counts one copy
         try:
             return await result
         finally:
             if result.cancelled():
-                self._channel.send(Withdraw(number))
+                self._channel.send(CancelJob(number))
             del result  # or an error's traceback would hold the image in a cycle
 
     def _release_if_unused(self, key: _VersionKey) -> None:
@@ -105,4 +107,4 @@ class RemoteScheduler:
         current = self._current.get(model)
         if not self._reference_counts[key] and not (current and current.number == number):
             del self._leased[key], self._reference_counts[key]
-            self._channel.send(Release(model, number))
+            self._channel.send(ReleaseVersion(model, number))

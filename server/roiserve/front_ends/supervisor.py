@@ -69,7 +69,9 @@ class Supervisor:
                 held = reservations.enter_context(reserve(settings.host, port, flag))
                 return int(held.getsockname()[1])
 
-            settings = replace(settings, port=reserve_port(settings.port, "--port"), is_shared=True)
+            settings = replace(
+                settings, port=reserve_port(settings.port, "--port"), uses_reuseport=True
+            )
             if settings.http_port is not None:
                 settings = replace(
                     settings, http_port=reserve_port(settings.http_port, "--http-port")
@@ -134,7 +136,7 @@ class Supervisor:
 
     def _update_health(self) -> None:
         if self._is_open:
-            self._scheduler.health.set_reachable(self._count_open() > 0)
+            self._scheduler.health.set_has_front_ends(self._count_open() > 0)
 
     async def _supervise(self, handle: FrontEndHandle) -> None:
         """Replaces a front end each time that it ends, until the server drains."""

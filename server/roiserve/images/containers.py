@@ -12,7 +12,7 @@ from contextlib import suppress
 from roiserve.core.errors import ImageError
 from roiserve.images.orientation import Orientation, read_orientation
 
-MAX_PARTS = 100_000
+MAX_CHUNKS = 100_000
 
 PNG_START = b"\x89PNG\r\n\x1a\n"
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
@@ -94,13 +94,13 @@ def strip_gif(data: bytes) -> bytes:
 
 def strip_avif(data: bytes) -> bytes:
     """The AVIF with its EXIF renamed, so that it is not loaded. Its boxes give its orientation."""
-    check_items(data)
+    check_heif_item_count(data)
     return _EXIF_ITEM.sub(rb"\1skip", data)
 
 
-def check_items(data: bytes) -> None:
+def check_heif_item_count(data: bytes) -> None:
     """Limits the items of an AVIF or a HEIC, each of which a decoder may look up among all."""
-    if data.count(b"infe") > (limit := MAX_PARTS // 10):
+    if data.count(b"infe") > (limit := MAX_CHUNKS // 10):
         raise ImageError(f"the image has more than {limit:,} items; save it again")
 
 
@@ -116,5 +116,5 @@ def check_webp(data: bytes) -> None:
 
 def _bounded_steps(format_name: str, parts: str) -> Iterator[int]:
     """Counts a loop's steps, and refuses the file if the loop has not ended by the limit."""
-    yield from range(MAX_PARTS)
-    raise ImageError(f"the {format_name} has more than {MAX_PARTS:,} {parts}; save it again")
+    yield from range(MAX_CHUNKS)
+    raise ImageError(f"the {format_name} has more than {MAX_CHUNKS:,} {parts}; save it again")

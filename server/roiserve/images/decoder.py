@@ -40,13 +40,13 @@ def decode(
 ) -> DecodedImage:
     """Reads one image, or raises `ImageError` with the cause."""
     opened = OpenedImage(source, sizing if sizing.reduced_decoding else None, options)
-    if sizing.keeps_jpegs and (encoded := _keep_encoded(source, opened, sizing)):
+    if sizing.decodes_jpegs_on_device and (encoded := _keep_encoded(source, opened, sizing)):
         return encoded
     with reserve_pixels(opened.pixels_to_decode):
         return _downscale(opened.load(), opened.size, sizing)
 
 
-def decode_whole(
+def decode_full_size(
     source: ImageSource,
     options: DecodeOptions = DEFAULT_DECODE_OPTIONS,
     reserve_pixels: PixelReserver = nullcontext,
@@ -66,7 +66,7 @@ def decode_crop(image: Image.Image, crop: Crop, sizing: SizePolicy) -> DecodedIm
     factors = _reduction_factors(crop.size, resized := sizing.resized(crop.size))
     if factors == (1, 1) or (not sizing.reduced_decoding and max(factors) < _ALWAYS_REDUCE_FACTOR):
         return _downscale(image.crop(crop), crop.size, sizing)
-    pixels = _queued_pixels(image.reduce(factors, crop), resized, sizing)
+    pixels = _to_bounded_array(image.reduce(factors, crop), resized, sizing)
     return DecodedImage(pixels, crop.size, resized, sizing.canvas(resized))
 
 
@@ -87,7 +87,7 @@ def _keep_encoded(
 
     The file must end properly, since nvJPEG would accept a truncated one.
     """
-    if not (opened.is_plain_jpeg and isinstance(source, bytes) and source.endswith(JPEG_END)):
+    if not (opened.is_baseline_jpeg and isinstance(source, bytes) and source.endswith(JPEG_END)):
         return None
     size, resized = opened.size, sizing.resized(opened.size)
     if (
@@ -110,11 +110,11 @@ def _downscale(image: Image.Image, original: Size, sizing: SizePolicy) -> Decode
     if sizing.reduced_decoding and factors != (1, 1):
         image = image.reduce(factors)
     return DecodedImage(
-        _queued_pixels(image, resized, sizing), original, resized, sizing.canvas(resized)
+        _to_bounded_array(image, resized, sizing), original, resized, sizing.canvas(resized)
     )
 
 
-def _queued_pixels(
+def _to_bounded_array(
     image: Image.Image, resized: Size, sizing: SizePolicy
 ) -> NDArray[np.uint8] | NDArray[np.float32]:
     """The pixels to queue. They are resized here only if they are too large to wait as they are."""

@@ -18,9 +18,9 @@ MAX_SCANS = 100
 """Each is a pass over the whole image, however few its bytes. Encoders write about ten."""
 
 _START_OF_IMAGE, _END_OF_IMAGE, _START_OF_SCAN, _EXIF_OR_XMP = 0xD8, 0xD9, 0xDA, 0xE1
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
-_TABLES = (0xC4, 0xDB)
+_SOF_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE_SOF_MARKERS = (0xC2, 0xC6, 0xCA, 0xCE)
+_DHT_DQT_MARKERS = (0xC4, 0xDB)
 _ADOBE, _MIN_ADOBE_BYTES = 0xEE, 16  # its segment says which colours the samples are
 _XMP_START = b"http://ns.adobe.com/xap/1.0/\0"
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # a decoder passes over any other
@@ -48,14 +48,14 @@ def parse_jpeg(data: bytes, max_segments: int = MAX_SEGMENTS) -> JpegHeader:
     frame = first_scan = adobe = exif = xmp = b""
     segments, is_progressive = _segments(data, max_segments), False
     for marker, start, end in segments:
-        if marker in _TABLES:
+        if marker in _DHT_DQT_MARKERS:
             continue
         segment = data[start:end]
         if marker == _START_OF_SCAN:
             first_scan = segment
             break
-        if marker in _FRAMES and not frame:
-            frame, is_progressive = segment, marker in _PROGRESSIVE_FRAMES
+        if marker in _SOF_MARKERS and not frame:
+            frame, is_progressive = segment, marker in _PROGRESSIVE_SOF_MARKERS
         elif marker == _ADOBE and segment.startswith(b"Adobe", 4):
             adobe = segment if len(segment) >= _MIN_ADOBE_BYTES else adobe
         elif marker == _EXIF_OR_XMP and segment.startswith(EXIF_START, 4):
@@ -101,7 +101,9 @@ def _segments(data: bytes, limit: int) -> Iterator[tuple[int, int, int]]:
     raise ImageError(f"the JPEG has more than {limit:,} segments; save it again")
 
 
-def repair_ending(data: bytes, jpeg: JpegHeader, load: Callable[[bytes], Image.Image]) -> bytes:
+def repair_missing_eoi(
+    data: bytes, jpeg: JpegHeader, load: Callable[[bytes], Image.Image]
+) -> bytes:
     """A JPEG that lacks only its end marker, made loadable. Raises if it lacks pixels too.
 
     If two different endings give the same image, none of its pixels came from them.

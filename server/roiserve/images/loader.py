@@ -51,7 +51,7 @@ class OpenedImage:
         self.orientation, self.pixels_to_decode = reader.orientation, reader.pixels_to_decode
         self.size = upright_size(reader.size, reader.orientation)
         """Upright, and unshrunk."""
-        self.is_plain_jpeg = reader.is_plain_jpeg and reader.orientation is None
+        self.is_baseline_jpeg = reader.is_baseline_jpeg and reader.orientation is None
         """Whether it is an upright, baseline YCbCr JPEG that is being decoded whole."""
 
     def load(self) -> Image.Image:

@@ -19,7 +19,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, ImageSource, RawImage, Size
 from roiserve.images import containers
-from roiserve.images.jpeg import JPEG_START, JpegHeader, parse_jpeg, repair_ending
+from roiserve.images.jpeg import JPEG_START, JpegHeader, parse_jpeg, repair_missing_eoi
 from roiserve.images.limits import check_size, page_index
 from roiserve.images.orientation import Orientation, read_orientation
 from roiserve.images.rgb_conversion import COLOURS_BY_COUNT, RgbConverter, SampleLayout, to_rgb
@@ -29,7 +29,7 @@ from roiserve_common.tiff_pages import is_tiff
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF")
 _PNG_DEPTH = slice(24, 25)
 _AVIF_BRANDS = (b"avif", b"avis")
-_BMP_RUN_LENGTHS = (1, 2)
+_BMP_RLE_COMPRESSIONS = (1, 2)
 _MAX_RUN_LENGTH_PIXELS, _MAX_RUN_LENGTH_BYTES = 4_000_000, 2 << 20  # Pillow loops over them
 
 
@@ -39,7 +39,7 @@ class Reader(Protocol):
     orientation: Orientation
     pixels_to_decode: int
     """The pixels that decoding will hold, or as many ordinary ones as would cost the same."""
-    is_plain_jpeg: bool
+    is_baseline_jpeg: bool
     """Whether it is a baseline YCbCr JPEG that is being decoded whole, and as it is."""
 
     def load(self) -> Image.Image:
@@ -62,7 +62,7 @@ def open_reader(
     if source.startswith(containers.PNG_START):
         stripped, orientation = containers.strip_png(source)
         if stripped[_PNG_DEPTH] == b"\x10":
-            return _DeepPngReader(stripped, options, orientation)
+            return _Png16Reader(stripped, options, orientation)
         return _PillowReader(PngImageFile(io.BytesIO(stripped)), options, orientation)
     image = _open_other(source)
     orientation = read_orientation(image.info.get("exif") or b"", image.info.get("xmp") or b"")
@@ -70,7 +70,7 @@ def open_reader(
 
 
 class _PillowReader:
-    is_plain_jpeg = False
+    is_baseline_jpeg = False
 
     def __init__(
         self, image: Image.Image, options: DecodeOptions, orientation: Orientation = None
@@ -94,7 +94,7 @@ class _JpegReader(_PillowReader):
             image.draft(None, self._draft_size[::-1])
         if len(jpeg.scans) == 1 and not jpeg.is_progressive:  # others hold all, even when shrunk
             self.pixels_to_decode = image.width * image.height
-            self.is_plain_jpeg = (
+            self.is_baseline_jpeg = (
                 (image.mode, self.pixels_to_decode) == ("RGB", self.size.area)
                 and image.info.get("adobe_transform", 1) == 1
                 and not (options.bands or options.range)
@@ -108,12 +108,12 @@ class _JpegReader(_PillowReader):
             # A shrunk image would not show that a progressive file's last scans are missing.
             size = None if self._jpeg.is_progressive else self._draft_size
             load = partial(_load_jpeg, self._jpeg, draft_size=size)
-            repaired = repair_ending(self._data, self._jpeg, load)
+            repaired = repair_missing_eoi(self._data, self._jpeg, load)
             self._image = _load_jpeg(self._jpeg, repaired, self._draft_size)
         return super().load()
 
 
-class _DeepPngReader(_PillowReader):
+class _Png16Reader(_PillowReader):
     """A PNG of 16 bits, whose colours Pillow would cut to 8."""
 
     def __init__(self, data: bytes, options: DecodeOptions, orientation: Orientation) -> None:
@@ -166,7 +166,7 @@ def _open_other(data: bytes) -> Image.Image:
         if any(brand in brands for brand in _AVIF_BRANDS):
             return AvifImageFile(io.BytesIO(containers.strip_avif(data)))
         if pillow_heif.is_supported(data[:256]):
-            containers.check_items(data)
+            containers.check_heif_item_count(data)
             open_heif: Callable[[io.BytesIO], Image.Image] = pillow_heif.HeifImageFile
             return open_heif(io.BytesIO(data))
     raise ImageError(f"the data is not an image in any of {', '.join(FORMATS)}")
@@ -175,7 +175,7 @@ def _open_other(data: bytes) -> Image.Image:
 def _open_bmp(data: bytes) -> Image.Image:
     image = BmpImageFile(io.BytesIO(data))
     is_large = image.width * image.height > _MAX_RUN_LENGTH_PIXELS
-    if image.info["compression"] in _BMP_RUN_LENGTHS and (
+    if image.info["compression"] in _BMP_RLE_COMPRESSIONS and (
         is_large or len(data) > _MAX_RUN_LENGTH_BYTES
     ):
         raise ImageError(

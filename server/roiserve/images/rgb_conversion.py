@@ -57,10 +57,10 @@ class RgbConverter:
         has_alpha = len(self.bands) > self._shown and is_transparency(
             alpha, layout.bits, layout.is_georeferenced
         )
-        black_and_white = self._range or automatic_range(shown, layout.bits, layout.no_data)
+        value_range = self._range or automatic_range(shown, layout.bits, layout.no_data)
         image = Image.new("RGB", samples.shape[1::-1], "white")
         for rows in strips(samples):
-            levels = to_eight_bits(shown[rows], black_and_white, layout.no_data)
+            levels = to_eight_bits(shown[rows], value_range, layout.no_data)
             levels = ~levels if layout.is_inverted else levels
             strip, mask = Image.fromarray(levels if self._shown > 1 else levels[..., 0]), None
             if has_alpha:

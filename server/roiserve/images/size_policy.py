@@ -27,7 +27,7 @@ class SizePolicy:
     """Whether a large image may be shrunk by a whole factor while it is decoded."""
     resizing: Resizing = "roiserve"
     """Whose rounding and resampling to follow. A pixel's difference moves an imported model."""
-    keeps_jpegs: bool = False
+    decodes_jpegs_on_device: bool = False
     """Whether the engine wants ordinary JPEGs as they came, to decode on its device."""
 
     @property

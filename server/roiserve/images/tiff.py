@@ -36,7 +36,7 @@ _MAX_METADATA = 1 << 20
 class TiffReader:
     """A page whose tags have been read, and are within the limits."""
 
-    is_plain_jpeg = False
+    is_baseline_jpeg = False
 
     def __init__(self, data: bytes, options: DecodeOptions) -> None:
         self._page = page = _open_page(data, options.page)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tifffile import COMPRESSION, PHOTOMETRIC, TiffPage
 
 from roiserve.core.errors import ImageError
-from roiserve.images.containers import MAX_PARTS
+from roiserve.images.containers import MAX_CHUNKS
 from roiserve.images.jpeg import MAX_SEGMENTS, parse_jpeg
 from roiserve.images.limits import BYTES_PER_PIXEL, MAX_SAMPLE_BYTES
 
@@ -49,8 +49,8 @@ class Segments:
         if page.compression not in _WITH_PREDICTORS:
             page.predictor = 1  # a converter may have left the tag behind, and libtiff ignores it
         self._lengths = _byte_counts(page, len(data))
-        is_whole_jpeg = page.compression in _JPEGS and page.planarconfig == 1
-        self.converts_to_rgb = is_whole_jpeg and page.photometric == PHOTOMETRIC.YCBCR
+        is_interleaved_jpeg = page.compression in _JPEGS and page.planarconfig == 1
+        self.converts_to_rgb = is_interleaved_jpeg and page.photometric == PHOTOMETRIC.YCBCR
         self._count = math.prod(page.chunked)
         self.cost_in_pixels = self._check_cost()
         """The count of ordinary pixels that would take as much time and memory."""
@@ -60,9 +60,9 @@ class Segments:
         # A tile is decoded whole, however little of it the image covers.
         decoded_bytes = self._count * math.prod(map(int, page.chunks)) * self.dtype.itemsize
         stored_bytes = sum(self._lengths)
-        if self._count > MAX_PARTS:
+        if self._count > MAX_CHUNKS:
             raise ImageError(
-                f"the TIFF has more than {MAX_PARTS:,} strips or tiles; use larger ones"
+                f"the TIFF has more than {MAX_CHUNKS:,} strips or tiles; use larger ones"
             )
         if decoded_bytes > MAX_SAMPLE_BYTES:
             raise ImageError(

@@ -13,7 +13,7 @@ from roiserve.models.backbones.base import Backbone
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.backbones.single_level_neck import MaskNeck, SingleLevelNeck
 from roiserve.models.detector import Detector
-from roiserve.models.dpm.detector import PartDetector
+from roiserve.models.dpm.detector import DpmDetector
 from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.box_heads.cascade import CascadeHead
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
@@ -110,7 +110,7 @@ class Family(Generic[_Spec]):
     """The form of its `model.json`."""
     build: Callable[[_Spec], Detector]
     """Makes the network, whose weights are still to be loaded."""
-    values_per_pixel: Callable[[_Spec], int]
+    activations_per_pixel: Callable[[_Spec], int]
     """An estimate of the memory that running it takes, in values for each pixel of its input.
 
     One image takes 66 in R-FCN and 96 in an R50-FPN. The rest allows for several canvases.
@@ -119,9 +119,9 @@ class Family(Generic[_Spec]):
     """Which of our kernels it uses, and so which are checked on a GPU."""
     hub_trunk: Callable[[_Spec], BackboneSource | None] = lambda _: None
     """Where the trunk's weights come from, if the folder holds only the heads'."""
-    has_tiny_layers: Callable[[_Spec], bool] = lambda _: False
+    is_overhead_bound: Callable[[_Spec], bool] = lambda _: False
     """Whether PyTorch's calls would cost more than the layers' work."""
-    has_large_maps: Callable[[_Spec], bool] = lambda _: False
+    prefers_winograd: Callable[[_Spec], bool] = lambda _: False
     """Whether its maps are large enough for Winograd's convolution, which only PyTorch has."""
     validate: Callable[[_Spec], None] = lambda _: None
     """Raises `ModelError` for settings that do not fit the network, which a spec cannot tell."""
@@ -135,17 +135,17 @@ FAMILIES: dict[str, Family[Any]] = {
     "faster-rcnn-fpn": Family(
         ImportedSpec,
         build_imported,
-        lambda spec: backbones.values_per_pixel(spec.backbone),
-        has_large_maps=lambda spec: backbones.has_large_maps(spec.backbone),
+        lambda spec: backbones.activations_per_pixel(spec.backbone),
+        prefers_winograd=lambda spec: backbones.prefers_winograd(spec.backbone),
         validate=validate_imported,
     ),
     "yolov3": Family(
         DarknetSpec,
         YoloDetector,
-        lambda spec: 50 if spec.has_groups else 150,
+        lambda spec: 50 if spec.has_grouped_convs else 150,
         "yolo",
-        has_tiny_layers=lambda spec: spec.has_groups,
-        has_large_maps=lambda spec: not spec.has_groups,
+        is_overhead_bound=lambda spec: spec.has_grouped_convs,
+        prefers_winograd=lambda spec: not spec.has_grouped_convs,
     ),
-    "dpm": Family(DpmSpec, PartDetector, lambda _: 0, "dpm"),  # its sides are only a limit
+    "dpm": Family(DpmSpec, DpmDetector, lambda _: 0, "dpm"),  # its sides are only a limit
 }

@@ -18,14 +18,14 @@ from roiserve.optimize.calibration import Calibration
 from roiserve.optimize.fused_rfcn_head import FusedRfcnHead
 from roiserve.optimize.fusion import fold_shortcut_biases, fuse_layer
 from roiserve.optimize.int8 import Int8Conv, has_int8
-from roiserve.optimize.int8_pyramid import quantise_from_pyramid
+from roiserve.optimize.int8_pyramid import quantise_fpn_and_heads
 from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
 from roiserve.optimize.roi_chunks import ChunkedRoiNetwork
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
 
 
-def runs_on_this_cpu(precision: str) -> bool:
+def cpu_supports_precision(precision: str) -> bool:
     """Whether this CPU has kernels for int8, or for bf16. They may be no faster than float32's."""
     return has_int8() if precision == "int8" else has_onednn_bfloat16()
 
@@ -35,10 +35,10 @@ def optimize_for_cpu(
 ) -> None:
     """Swaps in the fastest convolutions, and quantises those that `int8` names."""
     module.eval().requires_grad_(False)
-    _convert(module, torch.device("cpu"), dtype)
+    _to_device_and_dtype(module, torch.device("cpu"), dtype)
     uses_onednn = has_onednn() if dtype == torch.float32 else has_onednn_bfloat16()
     if int8:
-        quantise_from_pyramid(module, int8)
+        quantise_fpn_and_heads(module, int8)
     for name, layer in list(module.named_modules()):
         if isinstance(layer, Conv) and int8 and name in int8:
             module.set_submodule(name, Int8Conv(layer, int8[name]))
@@ -70,14 +70,14 @@ def optimize_for_cuda(
             module.set_submodule(name, FusedRfcnHead(layer))
     if fusion:
         fold_shortcut_biases(module)  # before the weights are rounded
-    _convert(module, device, dtype)
+    _to_device_and_dtype(module, device, dtype)
     if fusion:
         for name, layer in list(module.named_modules()):
             if (replacement := fuse_layer(layer)) is not layer:
                 module.set_submodule(name, replacement)
 
 
-def _convert(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def _to_device_and_dtype(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     module.to(device)
     for parameter in module.parameters():  # buffers hold box geometry, which stays float32
         layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format

@@ -36,7 +36,7 @@ def quantisable_convolutions(detector: nn.Module) -> dict[str, Conv]:
     return {
         name: conv
         for name, conv in detector.named_modules()
-        if isinstance(conv, Conv) and conv.int8 is not Int8Mode.NOTHING
+        if isinstance(conv, Conv) and conv.int8 is not Int8Mode.UNQUANTISED
     }
 
 
@@ -46,7 +46,7 @@ def collect_statistics(detector: nn.Module, images: Iterable[ImageBatch]) -> Cal
 
     def record(name: str, _: Conv, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls[name].append(
-            ActivationStatistics(_limits(inputs[0]), _limits(output), inputs[0].mean((0, 2, 3)))
+            ActivationStatistics(_min_max(inputs[0]), _min_max(output), inputs[0].mean((0, 2, 3)))
         )
 
     by_image: dict[str, list[ActivationStatistics]] = defaultdict(list)
@@ -56,7 +56,7 @@ def collect_statistics(detector: nn.Module, images: Iterable[ImageBatch]) -> Cal
         for image in images:
             detector(image)
             for name in list(calls):
-                by_image[name].append(_widest(calls.pop(name)))
+                by_image[name].append(_merge_statistics(calls.pop(name)))
     return {
         name: ActivationStatistics(
             *(torch.stack(field).mean(0) for field in zip(*rows, strict=True))
@@ -65,13 +65,13 @@ def collect_statistics(detector: nn.Module, images: Iterable[ImageBatch]) -> Cal
     }
 
 
-def _widest(calls: list[ActivationStatistics]) -> ActivationStatistics:
+def _merge_statistics(calls: list[ActivationStatistics]) -> ActivationStatistics:
     """Joins the ranges of one convolution's calls, as on each level of a pyramid."""
     inputs, outputs, means = (torch.stack(field) for field in zip(*calls, strict=True))
-    return ActivationStatistics(_limits(inputs), _limits(outputs), means.mean(0))
+    return ActivationStatistics(_min_max(inputs), _min_max(outputs), means.mean(0))
 
 
-def _limits(values: Tensor) -> Tensor:
+def _min_max(values: Tensor) -> Tensor:
     return torch.stack([values.min(), values.max()])
 
 

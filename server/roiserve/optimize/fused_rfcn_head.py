@@ -9,9 +9,9 @@ from torch.nn import functional
 import roiserve_ops
 from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefineThenClassifyHead
+from roiserve.models.two_stage.box_heads.base import BINS, SAMPLING_RATIO, RefineThenClassifyHead
 from roiserve.models.two_stage.box_heads.rfcn import (
-    DEFORMABLE_SAMPLES,
+    SAMPLES_PER_PART,
     DeformableHead,
     PositionSensitiveHead,
 )
@@ -36,14 +36,14 @@ class FusedRfcnHead(RefineThenClassifyHead):
         if self.offset_maps is not None:
             maps = self.offset_maps(features).float()
             offsets = roiserve_ops.ps_roi_align(
-                maps, boxes_to_rois(boxes), BINS, self.scale, SAMPLES
+                maps, boxes_to_rois(boxes), BINS, self.scale, SAMPLING_RATIO
             )
         return self._vote(self.class_maps(features), boxes, self._class_channels, offsets)
 
     def _vote(
         self, maps: Tensor, boxes: Tensor, channels: int, offsets: Tensor | None = None
     ) -> Tensor:
-        samples = SAMPLES if offsets is None else DEFORMABLE_SAMPLES
+        samples = SAMPLING_RATIO if offsets is None else SAMPLES_PER_PART
         votes = pool_and_vote(
             maps,
             boxes_to_rois(boxes),

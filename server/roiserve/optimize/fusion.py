@@ -14,7 +14,7 @@ from roiserve_ops.serving.epilogue import CHANNEL_MULTIPLE, finish_convolution_
 def fold_shortcut_biases(module: nn.Module) -> None:
     """Moves each ResNet shortcut's bias to the convolution that it is added to, saving a pass."""
     for resnet in (one for one in module.modules() if isinstance(one, ResNet)):
-        for shortcut, last in resnet.projections():
+        for shortcut, last in resnet.projection_shortcuts():
             cast(Tensor, last.bias).add_(cast(Tensor, shortcut.bias))
             shortcut.bias = None
 
@@ -25,7 +25,7 @@ def fuse_layer(layer: nn.Module) -> nn.Module:
         return ChannelsLastGroupNorm(layer)
     if not isinstance(layer, Conv) or layer.bias is None:
         return layer
-    if layer.relu and not layer.leak and not layer.residual_last:
+    if layer.relu and not layer.negative_slope and not layer.residual_last:
         # In fp16, cuDNN's input is read once more, to check for overflow. Our pass reads and writes
         # the output instead, which is less if the layer narrows the maps.
         is_narrowing = layer.in_channels > 2 * layer.out_channels
@@ -43,7 +43,7 @@ class CudnnConv(nn.Module):
     def __init__(self, conv: Conv) -> None:
         super().__init__()
         self._weight = conv.weight.data
-        self._rest: tuple[Any, ...] = (
+        self._conv_args: tuple[Any, ...] = (
             conv.bias,
             conv.stride,
             conv.padding,
@@ -54,8 +54,10 @@ class CudnnConv(nn.Module):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         input = input.contiguous(memory_format=torch.channels_last)
         if residual is None:
-            return torch.cudnn_convolution_relu(input, self._weight, *self._rest)
-        return torch.cudnn_convolution_add_relu(input, self._weight, residual, 1.0, *self._rest)
+            return torch.cudnn_convolution_relu(input, self._weight, *self._conv_args)
+        return torch.cudnn_convolution_add_relu(
+            input, self._weight, residual, 1.0, *self._conv_args
+        )
 
 
 class EpilogueConv(nn.Module):
@@ -71,7 +73,7 @@ class EpilogueConv(nn.Module):
         self._weight = weight.contiguous(memory_format=torch.channels_last)
         self._bias = functional.pad(cast(Tensor, conv.bias).data, (0, padding))
         self._geometry: tuple[Any, ...] = (conv.stride, conv.padding, conv.dilation, conv.groups)
-        self.relu, self._slope = conv.relu, conv.leak if conv.relu else 1.0
+        self.relu, self._slope = conv.relu, conv.negative_slope if conv.relu else 1.0
         self._sums_last = conv.residual_last or not conv.relu
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from roiserve.models.layers.conv import Conv, Int8Mode
 from roiserve.optimize.calibration import ActivationStatistics
 from roiserve.optimize.onednn import has_onednn
 from roiserve.optimize.operator_check import operator_check, require_close
-from roiserve.optimize.packed_weights import PackedWeights, deduplicate
+from roiserve.optimize.packed_weights import PackedWeights, get_or_create_shared
 from roiserve.optimize.winograd_int8 import WinogradInt8
 from roiserve_ops.serving import quantised
 
@@ -17,14 +17,14 @@ _MAX_PAIR_SUM = 127
 _MIN_SCALE = 1e-12
 
 
-class Quantiser(NamedTuple):
+class QuantParams(NamedTuple):
     """An affine quantisation, in which the byte q stands for (q - zero_point) * scale."""
 
     scale: float
     zero_point: int
 
     @classmethod
-    def spanning(cls, limits: Tensor) -> Self:
+    def from_range(cls, limits: Tensor) -> Self:
         """The quantiser that covers zero and `limits`, a least and a greatest value."""
         low, high = limits.tolist()
         scale = max((max(high, 0) - min(low, 0)) / 255, _MIN_SCALE)
@@ -39,7 +39,7 @@ class QuantisedTensor(NamedTuple):
 
     values: Tensor
     """uint8 [N, C, H, W]"""
-    quantiser: Quantiser
+    quantiser: QuantParams
 
     def floats(self) -> Tensor:
         return (self.values.float() - self.quantiser.zero_point) * self.quantiser.scale
@@ -62,18 +62,18 @@ class Int8Conv(nn.Module):
     """A quantised `Conv`, with its residual sum and ReLU inside oneDNN's kernel."""
 
     def __init__(
-        self, conv: Conv, statistics: ActivationStatistics, gives_bytes: bool = False
+        self, conv: Conv, statistics: ActivationStatistics, quantised_output: bool = False
     ) -> None:
-        """With `gives_bytes`, the output is a plain uint8 tensor that spans the output's limits.
+        """With `quantised_output`, the output is a plain uint8 tensor over its own range.
 
         Any such input must span the input's limits, and any such residual the output's.
         """
         super().__init__()
-        self._gives_bytes = gives_bytes
-        self._input = Quantiser.spanning(statistics.input_limits)
+        self._quantised_output = quantised_output
+        self._input = QuantParams.from_range(statistics.input_limits)
         self._output = (
-            Quantiser.spanning(statistics.output_limits)
-            if gives_bytes or conv.int8 is Int8Mode.BOTH
+            QuantParams.from_range(statistics.output_limits)
+            if quantised_output or conv.int8 is Int8Mode.INPUT_AND_OUTPUT
             else None
         )
         self._winograd = WinogradInt8.of(conv) if self._output else None
@@ -82,14 +82,16 @@ class Int8Conv(nn.Module):
         weight, scales = quantise_weights(conv.weight)
         self._weight_quantisers = (scales, torch.zeros_like(scales, dtype=torch.int64))
         # Rounding the weights shifts each output's mean, and the bias can take that back.
-        lost = (conv.weight - weight * scales.view(-1, 1, 1, 1)).sum((2, 3))
+        rounding_error = (conv.weight - weight * scales.view(-1, 1, 1, 1)).sum((2, 3))
         input_means = statistics.input_means.view(conv.groups, -1, 1)
-        by_group = lost.unflatten(0, (conv.groups, -1)) @ input_means
+        by_group = rounding_error.unflatten(0, (conv.groups, -1)) @ input_means
         self._bias = cast(Tensor, conv.bias) + by_group.flatten()
         pack = torch.ops.onednn.qconv_prepack
         # Only whether there is a zero point matters to the layout.
         settings = (scales, 1.0, int(self._input.zero_point != 0), *self._geometry)
-        self._packed_weights = deduplicate(PackedWeights, pack, weight.contiguous(), *settings)
+        self._packed_weights = get_or_create_shared(
+            PackedWeights, pack, weight.contiguous(), *settings
+        )
 
     def forward(
         self, input: Tensor | QuantisedTensor, residual: Tensor | QuantisedTensor | None = None
@@ -102,7 +104,7 @@ class Int8Conv(nn.Module):
         values, quantiser = input
         if self._winograd and self._output and residual is None and self._winograd.suits(values):
             sums = self._winograd(values, quantiser, self._output)
-            return sums if self._gives_bytes else QuantisedTensor(sums, self._output)
+            return sums if self._quantised_output else QuantisedTensor(sums, self._output)
         values = values.contiguous(memory_format=torch.channels_last)
         packed_weight = self._packed_weights.for_input(values)
         operands = (values, *quantiser, packed_weight, *self._weight_quantisers)
@@ -119,7 +121,7 @@ class Int8Conv(nn.Module):
             summing = (*added_quantiser, "sum", 1.0)
             sums = convolve.binary(*operands, added, *operands_after, *summing, *self._activation)
         if output:
-            return sums if self._gives_bytes else QuantisedTensor(sums, output)
+            return sums if self._quantised_output else QuantisedTensor(sums, output)
         return self._output.quantise(sums) if self._output else sums
 
 
@@ -133,8 +135,11 @@ def has_int8() -> bool:
     statistics = ActivationStatistics(
         torch.tensor([0.0, 1.0]), torch.tensor([0.0, 3.0]), torch.full((16,), 0.5)
     )
-    quantised_residual = Quantiser.spanning(statistics.input_limits).quantise(residual)
-    for int8, added in ((Int8Mode.INPUT, residual.clone()), (Int8Mode.BOTH, quantised_residual)):
+    quantised_residual = QuantParams.from_range(statistics.input_limits).quantise(residual)
+    for int8, added in (
+        (Int8Mode.INPUT, residual.clone()),
+        (Int8Mode.INPUT_AND_OUTPUT, quantised_residual),
+    ):
         plain = Conv(16, 16, 3, relu=True, int8=int8)
         in_int8 = Int8Conv(plain, statistics)
         require_close(_as_floats(in_int8(input)), plain(input), tolerance=0.05)

@@ -22,7 +22,7 @@ class PooledInt8Linear(nn.Module):
         return convolve_rows(self._conv, pooled.permute(0, 2, 3, 1).flatten(1))
 
 
-class RowScaledInt8Linear(nn.Module):
+class DynamicInt8Linear(nn.Module):
     """A later layer, on floats [rows, C] from a ReLU.
 
     Each row is scaled by its own peak. That needs no calibration, and no row affects another.

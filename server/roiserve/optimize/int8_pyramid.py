@@ -23,37 +23,39 @@ from roiserve.optimize.calibration import (
     Calibration,
     quantisable_convolutions,
 )
-from roiserve.optimize.int8 import Int8Conv, Quantiser
-from roiserve.optimize.int8_linear import PooledInt8Linear, RowScaledInt8Linear
+from roiserve.optimize.int8 import Int8Conv, QuantParams
+from roiserve.optimize.int8_linear import DynamicInt8Linear, PooledInt8Linear
 from roiserve_ops.serving import quantised
 
 _Part = TypeVar("_Part", bound=nn.Module)
 _StatisticsByLayer = dict[Conv, ActivationStatistics]
 
 
-class _BytePooler(Pooler):
-    def __init__(self, plain: Pooler, level_limits: Tensor, result_limits: Tensor) -> None:
+class _QuantisedPooler(Pooler):
+    def __init__(self, plain: Pooler, fpn_activation_range: Tensor, result_limits: Tensor) -> None:
         self.levels, self.arguments = plain.levels, plain.arguments
-        self._of_levels, self._of_result = map(Quantiser.spanning, (level_limits, result_limits))
+        self._input_qparams, self._output_qparams = map(
+            QuantParams.from_range, (fpn_activation_range, result_limits)
+        )
 
     def __call__(self, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
         return quantised.pyramid_roi_align(
             levels[self.levels],
             rois,
             *self.arguments,
-            of_levels=self._of_levels,
-            of_result=self._of_result,
+            input_qparams=self._input_qparams,
+            output_qparams=self._output_qparams,
         )
 
 
-class _EverySecondCell(nn.Module):
+class _StridedSubsample(nn.Module):
     """PyTorch's pooling takes no large maps of bytes."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps[:, :, ::2, ::2]
 
 
-def level_limits(detector: nn.Module, calibration: Calibration) -> Tensor | None:
+def fpn_activation_range(detector: nn.Module, calibration: Calibration) -> Tensor | None:
     """The range of the pyramid's bytes, or None if this detector's pyramid must give floats."""
     pyramid = _find(detector, FeaturePyramidNetwork)
     if pyramid is None or not isinstance(pyramid.output[0], Conv):
@@ -66,9 +68,9 @@ def level_limits(detector: nn.Module, calibration: Calibration) -> Tensor | None
     return _level_statistics(detector, _by_layer(detector, calibration)).input_limits
 
 
-def quantise_from_pyramid(detector: nn.Module, calibration: Calibration) -> None:
-    """Swaps the layers from the pyramid on, in place, if `level_limits` allows it."""
-    if (limits := level_limits(detector, calibration)) is None:
+def quantise_fpn_and_heads(detector: nn.Module, calibration: Calibration) -> None:
+    """Swaps the layers from the pyramid on, in place, if `fpn_activation_range` allows it."""
+    if (limits := fpn_activation_range(detector, calibration)) is None:
         return
     statistics = _by_layer(detector, calibration)
     level_means = _level_statistics(detector, statistics).input_means
@@ -83,7 +85,7 @@ def quantise_from_pyramid(detector: nn.Module, calibration: Calibration) -> None
             _quantise_mask_head(part, statistics, limits)
         elif isinstance(part, KeypointHead):
             pooled = statistics[_first_conv(part.predictor)].input_limits
-            part.pool = _BytePooler(part.pool, limits, pooled)
+            part.pool = _QuantisedPooler(part.pool, limits, pooled)
             _quantise_stack(part.predictor.convolutions, statistics, ends_in_bytes=False)
 
 
@@ -105,13 +107,13 @@ def _quantise_pyramid(
 ) -> None:
     """The merged maps share one range, so that each can be added to the next as it is."""
     laterals, outputs = (cast(list[Conv], list(part)) for part in (pyramid.lateral, pyramid.output))
-    merged = _widest([statistics[conv].output_limits for conv in laterals])
+    merged = _union_range([statistics[conv].output_limits for conv in laterals])
     for index, (lateral, output) in enumerate(zip(laterals, outputs, strict=True)):
         ranges = statistics[lateral]._replace(output_limits=merged)
-        pyramid.lateral[index] = Int8Conv(lateral, ranges, gives_bytes=True)
+        pyramid.lateral[index] = Int8Conv(lateral, ranges, quantised_output=True)
         ranges = statistics[output]._replace(input_limits=merged, output_limits=limits)
-        pyramid.output[index] = Int8Conv(output, ranges, gives_bytes=True)
-    pyramid.subsample = _EverySecondCell()
+        pyramid.output[index] = Int8Conv(output, ranges, quantised_output=True)
+    pyramid.subsample = _StridedSubsample()
 
 
 def _quantise_rpn(rpn: PyramidRpn, statistics: _StatisticsByLayer) -> None:
@@ -129,7 +131,7 @@ def _quantise_box_head(
     pooled, last = limits, head.convolutions[-1] if head.convolutions else None
     if last is not None:
         pooled = statistics[_first_conv(head)].input_limits
-    head.pool = _BytePooler(head.pool, limits, pooled)
+    head.pool = _QuantisedPooler(head.pool, limits, pooled)
     takes_bytes = bool(head.hidden) and (last is None or isinstance(last, Conv))
     if takes_bytes:
         if isinstance(last, Conv):
@@ -139,15 +141,15 @@ def _quantise_box_head(
     for index in range(1, len(head.hidden)):
         linear = cast(nn.Linear, head.hidden[index])
         if linear.in_features % 2 == 0:  # weights are quantised in pairs
-            head.hidden[index] = RowScaledInt8Linear(linear)
+            head.hidden[index] = DynamicInt8Linear(linear)
     _quantise_stack(head.convolutions, statistics, ends_in_bytes=takes_bytes)
 
 
 def _quantise_mask_head(head: MaskHead, statistics: _StatisticsByLayer, limits: Tensor) -> None:
     predictors = cast(Sequence[MaskPredictor], head.predictors)
     first_convs = [_first_conv(predictor) for predictor in predictors]
-    pooled = _widest([statistics[conv].input_limits for conv in first_convs])
-    head.pool = _BytePooler(head.pool, limits, pooled)
+    pooled = _union_range([statistics[conv].input_limits for conv in first_convs])
+    head.pool = _QuantisedPooler(head.pool, limits, pooled)
     for predictor, first in zip(predictors, first_convs, strict=True):
         statistics[first] = statistics[first]._replace(input_limits=pooled)
         _quantise_stack(predictor.convolutions, statistics, ends_in_bytes=True)
@@ -162,14 +164,14 @@ def _quantise_stack(
     """Quantises convolutions in a row. Each one's output has the range of the next one's input."""
     for index, layer in enumerate(stack):
         if isinstance(layer, Conv):  # and not one with group normalisation, which needs floats
-            gives_bytes = ends_in_bytes or index < len(stack) - 1
-            stack[index] = Int8Conv(layer, statistics[layer], gives_bytes)
+            quantised_output = ends_in_bytes or index < len(stack) - 1
+            stack[index] = Int8Conv(layer, statistics[layer], quantised_output)
 
 
 def _first_conv(head: nn.Module) -> Conv:
     return next(layer for layer in head.modules() if isinstance(layer, Conv))
 
 
-def _widest(limits: Sequence[Tensor]) -> Tensor:
+def _union_range(limits: Sequence[Tensor]) -> Tensor:
     every = torch.cat(list(limits))
     return torch.stack([every.min(), every.max()])

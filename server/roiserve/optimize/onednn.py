@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv, apply_relu
 from roiserve.optimize.operator_check import operator_check, require_close
-from roiserve.optimize.packed_weights import PackedWeights, deduplicate
+from roiserve.optimize.packed_weights import PackedWeights, get_or_create_shared
 
 _MIN_LINEAR_WEIGHTS = 1 << 20
 
@@ -20,13 +20,15 @@ class OneDnnConv(nn.Module):
     def __init__(self, conv: Conv) -> None:
         super().__init__()
         self._geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        self._activated = partial(apply_relu, relu=conv.relu, leak=conv.leak)
-        name = "leaky_relu" if conv.leak else "relu" if conv.relu else "none"
-        self._activation = (name, [conv.leak] if conv.leak else [], "")
+        self._activated = partial(apply_relu, relu=conv.relu, negative_slope=conv.negative_slope)
+        name = "leaky_relu" if conv.negative_slope else "relu" if conv.relu else "none"
+        self._activation = (name, [conv.negative_slope] if conv.negative_slope else [], "")
         self._bias = cast(Tensor, conv.bias).data
         self._residual_last = conv.residual_last
         pack = torch.ops.mkldnn._reorder_convolution_weight
-        self._packed_weights = deduplicate(PackedWeights, pack, conv.weight.data, *self._geometry)
+        self._packed_weights = get_or_create_shared(
+            PackedWeights, pack, conv.weight.data, *self._geometry
+        )
         self.weight = self._packed_weights.weight
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -82,7 +84,7 @@ def convolve_rows(pointwise_conv: nn.Module, rows: Tensor) -> Tensor:
 def has_onednn() -> bool:
     if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
         return False
-    _require_plain_answers(torch.float32, tolerance=1e-4)
+    _check_against_reference(torch.float32, tolerance=1e-4)
     return True
 
 
@@ -91,16 +93,16 @@ def has_onednn_bfloat16() -> bool:
     """Whether oneDNN's convolutions work in bf16, even if only by emulation."""
     if not (has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
-    _require_plain_answers(torch.bfloat16, tolerance=0.1)
+    _check_against_reference(torch.bfloat16, tolerance=0.1)
     return True
 
 
-def _require_plain_answers(dtype: torch.dtype, tolerance: float) -> None:
+def _check_against_reference(dtype: torch.dtype, tolerance: float) -> None:
     input, residual = (
         torch.randn(2, 16, 6, 5).to(dtype, memory_format=torch.channels_last) for _ in range(2)
     )
-    for relu, leak in ((False, 0.0), (True, 0.0), (True, 0.1)):
-        plain = Conv(16, 16, 3, relu=relu, leak=leak).to(dtype)
+    for relu, negative_slope in ((False, 0.0), (True, 0.0), (True, 0.1)):
+        plain = Conv(16, 16, 3, relu=relu, negative_slope=negative_slope).to(dtype)
         fused = OneDnnConv(plain)
         require_close(fused(input), plain(input), tolerance)
         require_close(fused(input, residual.clone()), plain(input, residual), tolerance)

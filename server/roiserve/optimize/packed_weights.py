@@ -13,7 +13,7 @@ _Shared = TypeVar("_Shared")
 _IN_USE = WeakValueDictionary[Hashable, Any]()
 
 
-def deduplicate(make: Callable[..., _Shared], *arguments: Any) -> _Shared:
+def get_or_create_shared(make: Callable[..., _Shared], *arguments: Any) -> _Shared:
     """`make(*arguments)`, or what an equal call gave, if that is still in use.
 
     Tensors count by their values. So models that have the same backbone hold it once, and so do two

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 _MAX_CHUNK = 16
-ROWS_FOR_EVERY_CHUNK = 2 * _MAX_CHUNK - 1
+WARMUP_ROI_COUNT = 2 * _MAX_CHUNK - 1
 """One call with this many rows runs a chunk of each size, and so warms them all up."""
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.onednn import OneDnnConv
 from roiserve.optimize.operator_check import operator_check, require_close
-from roiserve.optimize.packed_weights import deduplicate
+from roiserve.optimize.packed_weights import get_or_create_shared
 from roiserve_ops.serving import winograd
 
 # A thread reads all of the filters, which takes longer than the products of fewer tiles would.
@@ -23,14 +23,14 @@ class WinogradConv(nn.Module):
     def __init__(self, conv: Conv, direct: OneDnnConv) -> None:
         super().__init__()
         self._weight, self._bias = direct.weight, cast(Tensor, conv.bias).data
-        self._slope = conv.leak if conv.relu else 1.0
+        self._slope = conv.negative_slope if conv.relu else 1.0
         self._sums_last = conv.residual_last or not conv.relu
         self._direct = direct.forward
 
     @cached_property
     def _filters(self) -> Tensor:
         """Made at warm-up, and only if the maps are large enough to need them."""
-        return deduplicate(winograd.transform_filters, self._weight)
+        return get_or_create_shared(winograd.transform_filters, self._weight)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         is_small = winograd.count_tiles(input) < _MIN_TILES_PER_THREAD * torch.get_num_threads()

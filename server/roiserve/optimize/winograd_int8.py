@@ -8,7 +8,7 @@ from torch import Tensor
 
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.operator_check import operator_check, require_close
-from roiserve.optimize.packed_weights import deduplicate
+from roiserve.optimize.packed_weights import get_or_create_shared
 from roiserve_ops.serving import quantised, winograd, winograd_int8
 
 _MIN_TILES_PER_THREAD = 24
@@ -39,16 +39,24 @@ class WinogradInt8:
         return winograd.count_tiles(input[:1]) >= _MIN_TILES_PER_THREAD * torch.get_num_threads()
 
     def __call__(
-        self, input: Tensor, of_input: quantised.Quantiser, of_result: quantised.Quantiser
+        self,
+        input: Tensor,
+        input_qparams: quantised.QuantParams,
+        output_qparams: quantised.QuantParams,
     ) -> Tensor:
         return winograd_int8.convolve(
-            input, self._filters, self._bias, self._relu, of_input=of_input, of_result=of_result
+            input,
+            self._filters,
+            self._bias,
+            self._relu,
+            input_qparams=input_qparams,
+            output_qparams=output_qparams,
         )
 
     @cached_property
     def _filters(self) -> winograd_int8.Filters:
         """Made at warm-up, and only if the maps are large enough to need them."""
-        filters = deduplicate(winograd_int8.transform_filters, self._weight)
+        filters = get_or_create_shared(winograd_int8.transform_filters, self._weight)
         del self._weight
         return filters
 

@@ -48,7 +48,7 @@ class Batcher:
 
     async def between_batches(self, worker: Worker, work: Callable[[], object]) -> None:
         """Runs `work` on a worker's thread. It takes no batch meanwhile, so none goes stale."""
-        worker.pauses += 1
+        worker.pending_maintenance += 1
         await self._run_paused(worker, work)
 
     async def _run_paused(self, worker: Worker, work: Callable[[], object]) -> None:
@@ -59,13 +59,13 @@ class Batcher:
             self._health.fail(failure)
             raise
         finally:
-            worker.pauses -= 1
+            worker.pending_maintenance -= 1
             self.dispatch()
 
     def dispatch(self) -> None:
         if self._health.failure:
             for model in self.models:
-                _fail(model.queue.take_late(float("inf")), NotServingError, _DEVICE_FAILED)
+                _fail(model.queue.pop_expired(float("inf")), NotServingError, _DEVICE_FAILED)
             return
         while free := [worker for worker in self.workers if worker.can_take_a_batch]:
             worker = min(free, key=lambda worker: worker.batches_in_flight)
@@ -74,7 +74,7 @@ class Batcher:
             worker.batches_in_flight += 1
             self._spawn(self._execute(worker, *next_batch))
         for worker in self.workers:
-            if self.is_warming_up and not worker.pauses:
+            if self.is_warming_up and not worker.pending_maintenance:
                 self._continue_warm_up(worker)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -88,7 +88,7 @@ class Batcher:
         for model in (model for model in self.models if model.is_loaded):
             engine = model.current.engines[worker.device]
             if images := engine.next_batch_to_prepare(is_idle):
-                worker.pauses += 1
+                worker.pending_maintenance += 1
                 self._spawn(self._prepare(worker, engine, images))
                 return
 
@@ -109,7 +109,7 @@ class Batcher:
             self.models.rotate(-1)
             model = self.models[-1]
             if model.queue:
-                _fail(model.queue.take_late(now), TimeoutError, _TOO_LATE)
+                _fail(model.queue.pop_expired(now), TimeoutError, _TOO_LATE)
             if model.queue:
                 return model, model.queue.take_batch(model.max_batch_size(worker.device), now)
         return None
@@ -154,7 +154,7 @@ class Batcher:
         images = [job.image for job in batch]
         result = await worker.run(engine, images)
         now = time.monotonic()
-        model.queue.finished(batch, started, now)
+        model.queue.record_batch(batch, started, now)
         model.metrics.observe_batch(images)
         stages = {"infer": now - started, **result.stage_seconds}
         for job, instances in zip(batch, result.instances, strict=True):

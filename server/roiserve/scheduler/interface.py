@@ -50,7 +50,7 @@ class Scheduler(Protocol):
     def version(self, model: str) -> ModelVersion:
         """The version that a new request would get."""
 
-    def hold(self, model: str) -> AbstractContextManager[ModelVersion]:
+    def lease_version(self, model: str) -> AbstractContextManager[ModelVersion]:
         """The current version, which takes jobs until the block ends, even across a reload."""
 
     def expected_seconds(self, model: str, ahead: int) -> float:

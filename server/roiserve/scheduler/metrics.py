@@ -50,7 +50,7 @@ class SchedulerMetrics:
         ):
             family.remove_by_labels({"model": model})
 
-    def watch_device(self, device: str) -> Counter:
+    def register_device(self, device: str) -> Counter:
         """Starts reporting a device's memory, and returns the counter of its busy seconds."""
         for kind, measure in gpu_memory(device).items():
             self._gpu_memory.labels(device, kind).set_function(measure)

@@ -40,9 +40,9 @@ class ModelManager:
         self.models: dict[str, ServedModel] = {}
         self.listed: tuple[str, ...] = ()
         """The models that take new requests, in the order of their first loads."""
-        self._named, self._find_sources = named, find_sources
+        self._static_sources, self._find_sources = named, find_sources
         self._batcher, self._metrics, self._health = batcher, metrics, health
-        self._found: Sequence[ModelSource] = ()
+        self._discovered_sources: Sequence[ModelSource] = ()
         self._last_scan_error = ""
         self._lock = asyncio.Lock()
         for source in named:
@@ -51,11 +51,11 @@ class ModelManager:
     async def load(self) -> None:
         """Loads every model for the first time. Raises if a named one cannot be served."""
         async with self._lock:
-            self._found = await asyncio.to_thread(self._find_sources)
+            self._discovered_sources = await asyncio.to_thread(self._find_sources)
             for model in self.models.values():
                 await self._load_and_list(model)
             await self._release_memory()
-        for source in self._found:
+        for source in self._discovered_sources:
             if source.name not in self.models:
                 await self._update(source)
         if not self.listed:
@@ -87,12 +87,14 @@ class ModelManager:
 
     def _scan(self) -> _Scan:
         try:
-            self._found, self._last_scan_error = self._find_sources(), ""
+            self._discovered_sources, self._last_scan_error = self._find_sources(), ""
         except RoiserveError as error:  # a volume that is away for a moment must not unload all
             if str(error) != self._last_scan_error:
                 _log.error("The models stay as they were: %s", error)
             self._last_scan_error = str(error)
-        sources = {source.name: source for source in (*self._found, *self._named)}
+        sources = {
+            source.name: source for source in (*self._discovered_sources, *self._static_sources)
+        }
         return {name: (source, source.fingerprint()) for name, source in sources.items()}
 
     def _add(self, source: ModelSource) -> ServedModel:
@@ -143,7 +145,7 @@ class ModelManager:
                 return
             self.listed = tuple(other for other in self.listed if other != name)
             self._health.set_has_models(bool(self.listed))
-            while model.holders:
+            while model.lease_count:
                 await asyncio.sleep(_POLL_SECONDS)
             del self.models[name]
             self._batcher.models.remove(model)

@@ -53,8 +53,8 @@ class Queue(Generic[_Job]):
 
     def __init__(self) -> None:
         self._waiting = RoundRobinQueue[_Job]()
-        self._in_engine = _SecondsPerImage()
-        self._in_backlog = _SecondsPerImage()  # counts every device, and other models' turns
+        self._mean_infer_time = _SecondsPerImage()
+        self._mean_drain_time = _SecondsPerImage()  # counts every device, and other models' turns
         self._last_finish = -math.inf
 
     def __len__(self) -> int:
@@ -72,14 +72,14 @@ class Queue(Generic[_Job]):
     def expected_seconds(self, ahead: int, now: float) -> float:
         """The time until a new request is answered, or zero if no backlog has been measured."""
         if not ahead and now - self._last_finish > _IDLE_SECONDS:
-            self._in_backlog = _SecondsPerImage()
-        return (ahead + 1) * self._in_backlog.mean * _MARGIN if ahead else 0.0
+            self._mean_drain_time = _SecondsPerImage()
+        return (ahead + 1) * self._mean_drain_time.mean * _MARGIN if ahead else 0.0
 
-    def take_late(self, now: float) -> list[_Job]:
+    def pop_expired(self, now: float) -> list[_Job]:
         """Removes the jobs that cannot finish in time. One that found the engine idle may try."""
 
         def seconds_needed(job: _Job) -> float:
-            return self._in_engine.mean if job.queued_at < self._last_finish else 0.0
+            return self._mean_infer_time.mean if job.queued_at < self._last_finish else 0.0
 
         late = [job for job in self._waiting if job.deadline <= now + seconds_needed(job)]
         for job in late:
@@ -95,7 +95,7 @@ class Queue(Generic[_Job]):
         if len(in_turn) == 1:
             return self._take(in_turn)
         counts = Counter(job.shape for job in in_turn)
-        per_image = self._in_engine.mean * _MARGIN
+        per_image = self._mean_infer_time.mean * _MARGIN
         for size in range(min(max_size, len(self)), 0, -1):
             ends = {shape: now + per_image * min(size, count) for shape, count in counts.items()}
             if in_time := [job for job in in_turn if job.deadline > ends[job.shape]]:
@@ -103,12 +103,12 @@ class Queue(Generic[_Job]):
                 return self._take(list(islice(same_shape, size)))
         return self._take(sorted(in_turn, key=lambda job: job.deadline)[-1:])
 
-    def finished(self, batch: Sequence[_Job], started: float, now: float) -> None:
-        self._in_engine.add(now - started, len(batch))
+    def record_batch(self, batch: Sequence[_Job], started: float, now: float) -> None:
+        self._mean_infer_time.add(now - started, len(batch))
         if self._waiting:
-            self._in_backlog.add(now - max(self._last_finish, batch[0].queued_at), len(batch))
+            self._mean_drain_time.add(now - max(self._last_finish, batch[0].queued_at), len(batch))
         else:  # or one stall would have every backlog refused, and none measured again
-            self._in_backlog.halve()
+            self._mean_drain_time.halve()
         self._last_finish = now
 
     def _take(self, jobs: list[_Job]) -> list[_Job]:

@@ -35,7 +35,7 @@ class DeviceScheduler:
         """
         self.default_model = sources[0].name if sources else None
         self.health, metrics = Health(), SchedulerMetrics(registry)
-        workers = [Worker(name, stuck_seconds, metrics.watch_device(name)) for name in devices]
+        workers = [Worker(name, stuck_seconds, metrics.register_device(name)) for name in devices]
         self._batcher = batcher = Batcher(workers, self.health)
         self.model_manager = ModelManager(sources, find_sources, batcher, metrics, self.health)
         self.models = self.model_manager.models
@@ -52,14 +52,14 @@ class DeviceScheduler:
         return self.models[model].current.version
 
     @contextmanager
-    def hold(self, model: str) -> Iterator[ModelVersion]:
+    def lease_version(self, model: str) -> Iterator[ModelVersion]:
         served = self.models[model]
         loaded = served.current  # this reference is what keeps its engines alive
-        served.holders += 1
+        served.lease_count += 1
         try:
             yield loaded.version
         finally:
-            served.holders -= 1
+            served.lease_count -= 1
 
     def expected_seconds(self, model: str, ahead: int) -> float:
         return self.models[model].queue.expected_seconds(ahead, time.monotonic())
@@ -95,7 +95,7 @@ class DeviceScheduler:
     def dispatch(self) -> None:
         self._batcher.dispatch()
 
-    def withdraw(self, job: QueuedJob) -> None:
+    def cancel_job(self, job: QueuedJob) -> None:
         """Cancels a job that still waits. One that an engine has taken runs to its end."""
         model = self.models.get(job.loaded.version.name)
         if model and job in model.queue:

@@ -67,7 +67,7 @@ class ServedModel:
         self.images_in_engine = 0
         self.versions = WeakValueDictionary[int, LoadedVersion]()
         """By number: the current version, and older ones for as long as a request holds them."""
-        self.holders = 0
+        self.lease_count = 0
         """The requests that hold any of its versions."""
         self.serving_fingerprint: Hashable = None
         self.tried_fingerprint: Hashable = None
@@ -109,5 +109,5 @@ def _model_version(engines: Sequence[Engine]) -> str:
     first = engines[0]
     # Defaults are left out, so that a new setting does not change every model's version.
     settings = first.spec.model_dump_json(exclude_defaults=True)
-    approximations = sorted({name for engine in engines for name in engine.approximations})
-    return hashlib.sha256(" ".join([first.digest, settings, *approximations]).encode()).hexdigest()
+    precision_tags = sorted({name for engine in engines for name in engine.precision_tags})
+    return hashlib.sha256(" ".join([first.digest, settings, *precision_tags]).encode()).hexdigest()

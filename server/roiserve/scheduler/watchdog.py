@@ -17,9 +17,11 @@ class Watchdog:
     SIGSTOP or in a frozen container, counts as one tick however long it is.
     """
 
-    def __init__(self, seconds: float, is_excused: Callable[[], bool] = lambda: False) -> None:
-        """Time does not count while `is_excused` holds."""
-        self.seconds, self._is_excused = seconds, is_excused
+    def __init__(
+        self, seconds: float, should_pause_timer: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Time does not count while `should_pause_timer` holds."""
+        self.seconds, self._should_pause_timer = seconds, should_pause_timer
         self._ticks_waited: dict[Interruptible, int] = {}
         self._is_ticking = False
 
@@ -36,7 +38,7 @@ class Watchdog:
 
     def _tick(self) -> None:
         for wait, ticks in self._ticks_waited.items():
-            if self._is_excused():
+            if self._should_pause_timer():
                 break
             if ticks == _TICKS:
                 wait.interrupt(TimeoutError())

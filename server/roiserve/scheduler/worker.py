@@ -9,12 +9,12 @@ from prometheus_client import Counter
 
 from roiserve.core.errors import DeviceFailure
 from roiserve.core.images import DecodedImage
-from roiserve.engines.engine import BatchResult, Engine, Launch
+from roiserve.engines.engine import BatchResult, Engine, LaunchFn
 from roiserve.scheduler.watchdog import Watchdog
 from roiserve.system.threads import ThreadPool
 
 _Result = TypeVar("_Result")
-_BATCHES_PER_WARM_UP = 15  # the first batch of a shape may tune, compile and capture
+_WARM_UP_TIMEOUT_FACTOR = 15  # the first batch of a shape may tune, compile and capture
 
 
 class Worker:
@@ -25,29 +25,29 @@ class Worker:
         # With two, the host prepares one batch while a GPU runs the other.
         self.max_batches_in_flight = 2 if device.startswith("cuda") else 1
         self.batches_in_flight = 0
-        self.pauses = 0
+        self.pending_maintenance = 0
         """The jobs between batches, such as a warm-up's, that wait for its thread or are on it."""
         self._busy, self._counted_until = busy, 0.0
         self._is_between_batches = False
         # A batch's next round may have to wait for a warm-up, which is no fault of its own.
         self._batch_watchdog = Watchdog(stuck_seconds, lambda: self._is_between_batches)
-        self._warm_up_watchdog = Watchdog(_BATCHES_PER_WARM_UP * stuck_seconds)
+        self._warm_up_watchdog = Watchdog(_WARM_UP_TIMEOUT_FACTOR * stuck_seconds)
         self._launcher = ThreadPool(1, "engine")
-        self._collector = ThreadPool(self.max_batches_in_flight, "results")
+        self._wait_threads = ThreadPool(self.max_batches_in_flight, "results")
 
     @property
     def can_take_a_batch(self) -> bool:
-        return not self.pauses and self.batches_in_flight < self.max_batches_in_flight
+        return not self.pending_maintenance and self.batches_in_flight < self.max_batches_in_flight
 
     async def run(self, engine: Engine, images: Sequence[DecodedImage]) -> BatchResult:
         started = time.monotonic()
         try:
             if self.max_batches_in_flight == 1:  # then this thread can wait for the result
                 return await self._step(self._launcher, lambda: engine.run(images))
-            step: BatchResult | Launch = partial(engine.start, images)
+            step: BatchResult | LaunchFn = partial(engine.start, images)
             while not isinstance(step, BatchResult):
                 wait = await self._step(self._launcher, step)
-                step = await self._step(self._collector, wait)
+                step = await self._step(self._wait_threads, wait)
             return step
         finally:  # batches may overlap, and a moment counts once
             now = time.monotonic()
@@ -83,5 +83,5 @@ class Worker:
         )
 
     def close(self) -> None:
-        for thread in (self._launcher, self._collector):
+        for thread in (self._launcher, self._wait_threads):
             thread.close()

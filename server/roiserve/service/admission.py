@@ -23,7 +23,7 @@ _RESERVE_FOR_SMALL = 1 / 8
 _RESERVE_FOR_FRONT_ENDS = 1 / 4
 # Large messages are copied and decoded whole, which takes memory beyond what is counted here.
 _FRACTION_FOR_LARGE, _MIN_BYTES_FOR_LARGE = 1 / 4, 128 << 20
-_LEAD_TO_EVICT = 16  # a caller with this many more requests than another gives way to it
+_EVICTION_MARGIN = 16  # a caller with this many more requests than another gives way to it
 
 
 class Limits(NamedTuple):
@@ -44,13 +44,13 @@ class Limits(NamedTuple):
 class Permit(Interruptible):
     """An admitted request's part of the limits, for a `with` block that eviction may interrupt."""
 
-    __slots__ = ("_admission", "bytes", "caller", "large_sent_bytes")
+    __slots__ = ("_admission", "bytes", "caller", "large_payload_bytes")
 
     def __init__(
-        self, admission: "Admission", caller: Hashable, memory_bytes: int, sent_bytes: int
+        self, admission: "Admission", caller: Hashable, memory_bytes: int, payload_bytes: int
     ) -> None:
         self._admission, self.caller, self.bytes = admission, caller, memory_bytes
-        self.large_sent_bytes = sent_bytes if sent_bytes > LARGE_BYTES else 0
+        self.large_payload_bytes = payload_bytes if payload_bytes > LARGE_BYTES else 0
 
     def resize(self, memory_bytes: int) -> None:
         """Corrects the bytes that the request holds, or raises a `Refusal`."""
@@ -74,10 +74,10 @@ class Admission:
         self._by_caller: dict[Hashable, dict[Permit, None]] = {}  # oldest first
         self._waiting_streams = deque[asyncio.Future[None]]()
 
-    def has_capacity(self, memory_bytes: int, sent_bytes: int, fraction: float = 1) -> bool:
+    def has_capacity(self, memory_bytes: int, payload_bytes: int, fraction: float = 1) -> bool:
         """Whether one more request would leave the queue within this fraction of its limits.
 
-        `memory_bytes` is the most that the request can hold, of which `sent_bytes` came from its
+        `memory_bytes` is the most that the request can hold, of which `payload_bytes` came from its
         caller.
         """
         max_requests, max_bytes = fraction * self.max_requests, fraction * self.max_bytes
@@ -86,9 +86,9 @@ class Admission:
             if self._shared.front_ends > 1:
                 reserve = _RESERVE_FOR_FRONT_ENDS / self._shared.front_ends
                 used = self._shared.total(int(reserve * max_requests), int(reserve * max_bytes))
-            if sent_bytes > LARGE_BYTES:
+            if payload_bytes > LARGE_BYTES:
                 max_large = max(_FRACTION_FOR_LARGE * max_bytes, fraction * _MIN_BYTES_FOR_LARGE)
-                if used.large_sent_bytes + sent_bytes > max_large:
+                if used.large_payload_bytes + payload_bytes > max_large:
                     return False
                 max_bytes *= 1 - _RESERVE_FOR_SMALL
         return used.requests + 1 <= max_requests and used.bytes + memory_bytes <= max_bytes
@@ -98,15 +98,15 @@ class Admission:
         """What all the front ends hold."""
         return self._shared.total()
 
-    def admit(self, caller: Hashable, memory_bytes: int, sent_bytes: int) -> Permit:
+    def admit(self, caller: Hashable, memory_bytes: int, payload_bytes: int) -> Permit:
         """Gives a request its permit, or raises a `Refusal` at once."""
-        may_evict = sent_bytes <= LARGE_BYTES and memory_bytes <= self.max_bytes
-        while not self.has_capacity(memory_bytes, sent_bytes):
+        may_evict = payload_bytes <= LARGE_BYTES and memory_bytes <= self.max_bytes
+        while not self.has_capacity(memory_bytes, payload_bytes):
             if not (may_evict and self._evict_from_busiest_caller(caller)):
                 raise self._refusal(memory_bytes)
-        permit = Permit(self, caller, memory_bytes, sent_bytes)
+        permit = Permit(self, caller, memory_bytes, payload_bytes)
         self._by_caller.setdefault(caller, {})[permit] = None
-        self._count(1, permit.bytes, permit.large_sent_bytes)
+        self._count(1, permit.bytes, permit.large_payload_bytes)
         total = self.total  # another front end may have taken the same capacity just now
         if total.requests > self.max_requests or total.bytes > self.max_bytes:
             self.release(permit)
@@ -127,7 +127,7 @@ class Admission:
         del self._by_caller[permit.caller][permit]
         if not self._by_caller[permit.caller]:
             del self._by_caller[permit.caller]
-        self._count(-1, -permit.bytes, -permit.large_sent_bytes)
+        self._count(-1, -permit.bytes, -permit.large_payload_bytes)
         if self._waiting_streams:
             self._wake_streams(permit)
 
@@ -157,16 +157,18 @@ class Admission:
         """False from its eviction, though its request may run for a few more steps."""
         return permit in self._by_caller.get(permit.caller, ())
 
-    def _count(self, requests: int, memory_bytes: int, large_sent_bytes: int) -> None:
+    def _count(self, requests: int, memory_bytes: int, large_payload_bytes: int) -> None:
         self.requests += requests
         self.bytes += memory_bytes
-        self._large_sent_bytes += large_sent_bytes
+        self._large_sent_bytes += large_payload_bytes
         usage = Usage(self.requests, self.bytes, self._large_sent_bytes, len(self._by_caller))
         self._shared.publish(usage)
 
     def _wake_streams(self, freed: Permit) -> None:
         """One stream replaces the request that left, and another joins if there is capacity."""
-        count = 2 if self.has_capacity(freed.bytes, freed.large_sent_bytes, STREAM_FRACTION) else 1
+        count = (
+            2 if self.has_capacity(freed.bytes, freed.large_payload_bytes, STREAM_FRACTION) else 1
+        )
         if not self.requests:  # no later release would wake them
             count = len(self._waiting_streams)
         while count and self._waiting_streams:
@@ -177,7 +179,7 @@ class Admission:
     def _evict_from_busiest_caller(self, newcomer: Hashable) -> bool:
         """Refuses the newest request of the caller who has most, if that is far more."""
         busiest = max(self._by_caller.values(), key=len, default={})
-        lead = max(2, _LEAD_TO_EVICT // self._shared.front_ends)
+        lead = max(2, _EVICTION_MARGIN // self._shared.front_ends)
         if len(busiest) < len(self._by_caller.get(newcomer, ())) + lead:
             return False
         newest = next(reversed(busiest))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from roiserve.core.health import Health
 from roiserve.core.images import Crop, DecodedImage, DecodeOptions, ImageSource, RawImage, Size
-from roiserve.images.decoder import decode, decode_crop, decode_whole
+from roiserve.images.decoder import decode, decode_crop, decode_full_size
 from roiserve.images.loader import OpenedImage
 from roiserve.images.preview import preview_jpeg
 from roiserve.images.size_policy import SizePolicy
@@ -91,10 +91,10 @@ class Decoders:
             return image.size
         return await self._small.run(lambda: OpenedImage(image, options=options).size, caller)
 
-    async def decode_whole(
+    async def decode_full_size(
         self, image: ImageSource, options: DecodeOptions, caller: Hashable
     ) -> Image.Image:
-        return await self._run(partial(decode_whole, image, options), image, caller)
+        return await self._run(partial(decode_full_size, image, options), image, caller)
 
     async def decode_crop(
         self, image: Image.Image, crop: Crop, sizing: SizePolicy, caller: Hashable

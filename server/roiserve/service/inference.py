@@ -71,7 +71,7 @@ class AdmittedRequest:
         """Runs the image again for any classes that the model's cap on boxes has crowded out."""
         runs, parts = [await self.scheduler.run(job)], []
         found, image = runs[0].instances, job.image
-        while (class_mask := self.filter.crowded_out(found, image.class_mask)) is not None:
+        while (class_mask := self.filter.classes_to_rerun(found, image.class_mask)) is not None:
             parts.append(found[~class_mask[found.class_ids]])
             image = replace(image, class_mask=class_mask)
             rerun = await self.scheduler.run(job._replace(image=image, deadline=self.call.deadline))

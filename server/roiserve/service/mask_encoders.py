@@ -7,7 +7,7 @@ from functools import partial
 from roiserve.core.errors import RequestError
 from roiserve.core.images import Size
 from roiserve.core.instances import MASKS, Instances
-from roiserve.core.masks import MAX_IMAGE_WIDTH, MaskRule, encode_masks
+from roiserve.core.masks import MAX_IMAGE_WIDTH, MaskPasteConfig, encode_masks
 from roiserve.service.admission import Permit
 from roiserve.system.threads import ThreadPool
 from roiserve_common.masks import Mask
@@ -32,7 +32,7 @@ class MaskEncoders:
         self._wide_image_thread = ThreadPool(1, "wide masks", low_priority=True)
 
     async def encode(
-        self, instances: Instances, size: Size, rule: MaskRule, permit: Permit
+        self, instances: Instances, size: Size, rule: MaskPasteConfig, permit: Permit
     ) -> list[str]:
         """Each mask's `counts`. Their bytes count towards the request's `permit`."""
         if size.width > MAX_IMAGE_WIDTH:
@@ -47,7 +47,9 @@ class MaskEncoders:
         threads = self._wide_image_thread if size.width > _COLUMNS_PER_STEP else self._threads
         return await _run_steps(work, threads, permit)
 
-    async def trace(self, masks: Sequence[str], size: Size, permit: Permit) -> list[str]:
+    async def masks_to_polygons(
+        self, masks: Sequence[str], size: Size, permit: Permit
+    ) -> list[str]:
         """Each mask's polygons, as JSON. Their bytes count towards the request's `permit`."""
         lengths = list(map(len, masks))
         longest = max(lengths, default=0)

@@ -77,7 +77,7 @@ class ServiceMetrics:
             *(self._waiting, self._admitted_bytes),
         )
 
-    def watch_model(
+    def register_model(
         self, model: str, *, waiting: Callable[[], int], admitted_bytes: Callable[[], int]
     ) -> None:
         """Starts a model's series. Counters start at zero, so that a rate sees their first step."""

@@ -59,4 +59,4 @@ class ModelAdmissions:
         def waiting() -> int:
             return max(0, admission.requests - self._scheduler.images_in_engine(model))
 
-        self._metrics.watch_model(model, waiting=waiting, admitted_bytes=lambda: admission.bytes)
+        self._metrics.register_model(model, waiting=waiting, admitted_bytes=lambda: admission.bytes)

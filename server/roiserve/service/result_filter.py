@@ -67,7 +67,7 @@ class ResultFilter:
         count = min(passing, self._max_boxes)
         return instances if count == len(instances) else instances[:count]
 
-    def crowded_out(
+    def classes_to_rerun(
         self, found: Instances, searched: NDArray[np.bool_] | None
     ) -> NDArray[np.bool_] | None:
         """The classes to look for again, if the model's cap may have cut off some of their objects.

@@ -40,15 +40,15 @@ _LINGER_SECONDS = 2.0
 _SLOW_CALLER_SECONDS = 20.0  # to finish sending a message, or reading its reply
 
 
-class Demand(NamedTuple):
+class CapacityRequest(NamedTuple):
     """The capacity that a request needs, and where."""
 
     admission: Admission
     max_memory_bytes: int
-    sent_bytes: int
+    payload_bytes: int
 
     def fits(self, fraction: float = 1) -> bool:
-        return self.admission.has_capacity(self.max_memory_bytes, self.sent_bytes, fraction)
+        return self.admission.has_capacity(self.max_memory_bytes, self.payload_bytes, fraction)
 
 
 class Service:
@@ -88,12 +88,12 @@ class Service:
         the caller's protocol.
         """
         if isinstance(request, Failure):
-            return self.refuse(call, request)
+            return self.record_failure(call, request)
         try:
             model, admission = self._admissions.find(request.model)
-            with self.scheduler.hold(model) as version:
+            with self.scheduler.lease_version(model) as version:
                 call.model, call.model_version = model, version.model_version
-                call.image_bytes = sent_bytes = request.image_bytes
+                call.image_bytes = payload_bytes = request.image_bytes
 
                 # Check.
                 result_filter = ResultFilter(request.options, version.spec)
@@ -103,7 +103,7 @@ class Service:
 
                 # Admit.
                 max_memory_bytes = _max_memory_bytes(request, version)
-                with admission.admit(call.caller, max_memory_bytes, sent_bytes) as permit:
+                with admission.admit(call.caller, max_memory_bytes, payload_bytes) as permit:
                     deadline = job_deadline(call, request.options.queue_timeout, wait)
                     admitted = AdmittedRequest(
                         call,
@@ -127,10 +127,10 @@ class Service:
                         result = await self._make_result(admitted, found, request.options.polygons)
                         reply = encode(result)
         except asyncio.CancelledError as cancellation:
-            self.refuse(call, to_failure(call, cancellation))
+            self.record_failure(call, to_failure(call, cancellation))
             raise
         except Exception as error:
-            return self.refuse(call, to_failure(call, error))
+            return self.record_failure(call, to_failure(call, error))
 
         # Observe.
         self._observe(call, result)
@@ -146,7 +146,9 @@ class Service:
             async with until_deadline(call):
                 masks = await self._mask_encoders.encode(instances, found.size, rule, permit)
                 if needs_polygons:
-                    polygons = await self._mask_encoders.trace(masks, found.size, permit)
+                    polygons = await self._mask_encoders.masks_to_polygons(
+                        masks, found.size, permit
+                    )
         return Result(
             model=call.model,
             digest=version.digest,
@@ -187,14 +189,14 @@ class Service:
         try:
             message = await reading
         except asyncio.CancelledError as cancellation:
-            self.refuse(call, to_failure(call, cancellation))
+            self.record_failure(call, to_failure(call, cancellation))
             raise
         except Exception as error:
-            return self.refuse(call, to_failure(call, error))
+            return self.record_failure(call, to_failure(call, error))
         call.arrived = time.monotonic()  # an upload's time is the network's, and not ours
         return message
 
-    def refuse(self, call: Call, failure: Failure) -> Failure:
+    def record_failure(self, call: Call, failure: Failure) -> Failure:
         """Counts a request that ends without a result."""
         self._observe(call, failure)
         return failure
@@ -204,8 +206,8 @@ class Service:
         name, admission = self._admissions.find(request.model)
         options = ResultFilter(request.options, self.scheduler.version(name).spec).decode_options
         _require_within_byte_limit(request)
-        sent_bytes = request.image_bytes
-        with admission.admit(call.caller, sent_bytes + MAX_PREVIEW_BYTES, sent_bytes):
+        payload_bytes = request.image_bytes
+        with admission.admit(call.caller, payload_bytes + MAX_PREVIEW_BYTES, payload_bytes):
             return await self._decoders.preview(request.image, options, call.caller)
 
     def version(self, model: str) -> ModelVersion:
@@ -213,7 +215,7 @@ class Service:
         name, _ = self._admissions.find(model)
         return self.scheduler.version(name)
 
-    def demand(self, request: Request | Failure) -> Demand | None:
+    def capacity_request(self, request: Request | Failure) -> CapacityRequest | None:
         """What a request would need of its queue, or None if it would never get that far."""
         if isinstance(request, Failure):
             return None
@@ -222,7 +224,7 @@ class Service:
         except UnknownModelError:
             return None
         size = _max_memory_bytes(request, self.scheduler.version(name))
-        return Demand(admission, size, request.image_bytes)
+        return CapacityRequest(admission, size, request.image_bytes)
 
     @property
     def in_flight(self) -> int:

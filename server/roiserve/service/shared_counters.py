@@ -21,7 +21,7 @@ class Usage(NamedTuple):
 
     requests: int = 0
     bytes: int = 0
-    large_sent_bytes: int = 0
+    large_payload_bytes: int = 0
     callers: int = 0
 
 

@@ -29,7 +29,7 @@ class _ImageTasks(Generic[_Reply]):
         self.unfinished: set[asyncio.Task[_Reply]] = set()
 
     def next_call(self) -> Call:
-        return self._call.for_next_image(self._caller)
+        return self._call.child_context(self._caller)
 
     def start(self, answer: Coroutine[Any, Any, _Reply]) -> asyncio.Task[_Reply]:
         task = self._tasks.create_task(answer)
@@ -59,9 +59,9 @@ async def answer_batch(
     """Answers each image of a batch. It empties `requests`, to free each image with its reply."""
 
     def may_start_next() -> bool:
-        demand = service.demand(requests[0])
-        return not demand or (
-            len(images.unfinished) < _BATCH_WINDOW and demand.fits(STREAM_FRACTION)
+        capacity_request = service.capacity_request(requests[0])
+        return not capacity_request or (
+            len(images.unfinished) < _BATCH_WINDOW and capacity_request.fits(STREAM_FRACTION)
         )
 
     replies, bytes_left = [], sum(map(_image_bytes, requests))
@@ -84,7 +84,7 @@ async def answer_stream(
     call: Call,
     *,
     read: Callable[[], Awaitable[_Message | None]],
-    request_in: Callable[[_Message], Request | Failure],
+    get_request: Callable[[_Message], Request | Failure],
     answer: Callable[[Call, _Message], Coroutine[Any, Any, _Reply | Failure]],
     write: Callable[[_Reply], Awaitable[None]],
 ) -> Failure | None:
@@ -100,15 +100,15 @@ async def answer_stream(
         await window.acquire()
         if (message := await read()) is None:
             return False
-        demand = service.demand(request_in(message))
-        if demand and not demand.fits():
-            await images.wait_until(demand.fits, demand.sent_bytes)
+        capacity_request = service.capacity_request(get_request(message))
+        if capacity_request and not capacity_request.fits():
+            await images.wait_until(capacity_request.fits, capacity_request.payload_bytes)
         in_order.put_nowait(images.start(answer(images.next_call(), message)))
         del message  # a waiting stream must not hold its last frame
-        if demand:  # the next frame is likely to need the same
-            await images.wait_until(partial(demand.fits, STREAM_FRACTION))
-            if not demand.fits(STREAM_FRACTION):
-                await demand.admission.wait_for_release()
+        if capacity_request:  # the next frame is likely to need the same
+            await images.wait_until(partial(capacity_request.fits, STREAM_FRACTION))
+            if not capacity_request.fits(STREAM_FRACTION):
+                await capacity_request.admission.wait_for_release()
         return True
 
     async def read_frames() -> None:

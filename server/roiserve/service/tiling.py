@@ -23,9 +23,9 @@ from roiserve.system.threads import ThreadPool
 
 _TILES_IN_FLIGHT = 4
 # An image stays decoded until its last tile has run. This many may at once, by their most pixels.
-_SLOTS = {MAX_SMALL_PIXELS: math.inf, 25_000_000: 4, math.inf: 1}
+_CONCURRENCY_BY_PIXELS = {MAX_SMALL_PIXELS: math.inf, 25_000_000: 4, math.inf: 1}
 # A call that yields its slot has to decode again, so its time slice is long enough to be worth it.
-_MIN_SLICE_SECONDS, _SLICE_IN_DECODES = 0.5, 4
+_MIN_SLICE_SECONDS, _SLICE_TO_DECODE_RATIO = 0.5, 4
 _MAIN_STAGES = ("decode", "queue", "infer")
 
 
@@ -34,7 +34,9 @@ class Tiler:
 
     def __init__(self, decoders: Decoders) -> None:
         self._decoders = decoders
-        self._slots = {max_pixels: FairSemaphore(count) for max_pixels, count in _SLOTS.items()}
+        self._slots = {
+            max_pixels: FairSemaphore(count) for max_pixels, count in _CONCURRENCY_BY_PIXELS.items()
+        }
         self._merge_thread = ThreadPool(1, "merge")
 
     async def run(self, request: AdmittedRequest) -> ImageResult:
@@ -82,9 +84,9 @@ class Tiler:
         call, started = request.call, time.monotonic()
         with call.span("decode"):
             options = request.filter.decode_options
-            image = await self._decoders.decode_whole(request.image, options, call.caller)
+            image = await self._decoders.decode_full_size(request.image, options, call.caller)
         decoded = time.monotonic()
-        slice_ends = started + max(_MIN_SLICE_SECONDS, _SLICE_IN_DECODES * (decoded - started))
+        slice_ends = started + max(_MIN_SLICE_SECONDS, _SLICE_TO_DECODE_RATIO * (decoded - started))
         results: dict[Crop, JobResult] = {}
         is_yielding = False
 

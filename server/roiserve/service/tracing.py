@@ -19,7 +19,7 @@ from roiserve.core.results import Failure, Result
 from roiserve.service.request_log import describe_request
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
-_OWN_STAGES = ("decode", "queue", "infer", "reply")  # any other is a part of `infer`
+_TOP_LEVEL_STAGES = ("decode", "queue", "infer", "reply")  # any other is a part of `infer`
 _FLUSH_SECONDS = 3
 
 
@@ -59,7 +59,7 @@ class Tracer:
         spans: dict[str, trace.Span] = {}
         next_start = call.arrived
         for stage, seconds in call.spans.items():
-            parent = request if stage in _OWN_STAGES else spans["infer"]
+            parent = request if stage in _TOP_LEVEL_STAGES else spans["infer"]
             start = call.span_starts.get(stage, next_start)
             context = trace.set_span_in_context(parent)
             spans[stage] = self._tracer.start_span(stage, context, start_time=nanoseconds(start))

@@ -34,7 +34,7 @@ class Upload(Interruptible):
         self._budget, self.is_stream = budget, is_stream
         self.bytes = 0
         """What it holds now. Its protocol keeps this up to date."""
-        self.is_awaited = False
+        self.is_waiting_for_client = False
         """Whether the server is waiting for the caller. Only then can the upload stall."""
         self.idle_ticks = self._received_at_last_progress = 0
 
@@ -109,7 +109,7 @@ class UploadBudget:
         for callback in self.on_tick:
             callback()
         for upload in list(self._uploads):
-            upload.idle_ticks = upload.idle_ticks + 1 if upload.is_awaited else 0
+            upload.idle_ticks = upload.idle_ticks + 1 if upload.is_waiting_for_client else 0
             if upload.idle_ticks > _ABANDONED_TICKS and not upload.is_stream:
                 self._shed(upload, "the message has stopped coming for a minute")
         self._shed_excess()

@@ -1,7 +1,7 @@
 """What `model.json` holds. docs/models.md describes each field."""
 
 from roiserve.spec.common import (
-    FORMAT_VERSION,
+    BASE_FORMAT_VERSION,
     NEWEST_FORMAT_VERSION,
     Thresholds,
     describe_validation_error,
@@ -23,7 +23,7 @@ ModelSpec = TrainedSpec | ImportedSpec | DarknetSpec | DpmSpec
 AnyPreprocessing = Preprocessing | FixedCanvas | NativeSize
 
 __all__ = [
-    "FORMAT_VERSION",
+    "BASE_FORMAT_VERSION",
     "NEWEST_FORMAT_VERSION",
     "AnyPreprocessing",
     "BackboneSource",

@@ -18,7 +18,9 @@ COCO_NAMES = (
 # fmt: on
 _GAPS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 COCO_IDS = tuple(number for number in range(1, 91) if number not in _GAPS)
-_MAX_RESPELT = 8  # Darknet's list has six of Pascal VOC's words, such as "sofa" and "tvmonitor"
+_MAX_NAME_MISMATCHES = (
+    8  # Darknet's list has six of Pascal VOC's words, such as "sofa" and "tvmonitor"
+)
 
 
 def are_coco_names(labels: Sequence[str]) -> bool:
@@ -26,4 +28,7 @@ def are_coco_names(labels: Sequence[str]) -> bool:
     if len(labels) != len(COCO_NAMES):
         return False
     plain = (label.replace("_", " ").lower() for label in labels)
-    return sum(ours != cocos for ours, cocos in zip(plain, COCO_NAMES, strict=True)) <= _MAX_RESPELT
+    return (
+        sum(ours != cocos for ours, cocos in zip(plain, COCO_NAMES, strict=True))
+        <= _MAX_NAME_MISMATCHES
+    )

@@ -13,36 +13,36 @@ from pydantic import (
 )
 
 from roiserve.core.images import DecodeOptions
-from roiserve.core.masks import MaskRule
+from roiserve.core.masks import MaskPasteConfig
 from roiserve.images.tiles import MAX_TILE, MIN_TILE
 from roiserve.spec.coco import COCO_IDS, are_coco_names
 from roiserve_common.bands import parse_bands, parse_range
 
-FORMAT_VERSION = 1
+BASE_FORMAT_VERSION = 1
 NEWEST_FORMAT_VERSION = 2
 """Version 2 only adds fields, so a model that needs none of them still writes version 1."""
-_LATER_FIELDS = ("tile", "mask_head")
+_VERSION_2_FIELDS = ("tile", "mask_head")
 _FIELDS_WRITTEN_IF_SET = ("bands", "range")
 
 MAX_LABELS = 50_000
-_MAX_FAULTS = 8
+_MAX_VALIDATION_ERRORS = 8
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(gt=0, le=20_000)]
 Side = Annotated[int, Field(gt=0, le=8192)]
 
 
-class Section(BaseModel):
+class FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Thresholds(Section):
+class Thresholds(FrozenModel):
     min_score: Annotated[Fraction, Field(gt=0)]
     iou_threshold: Fraction
     max_boxes: Count
 
 
-class Spec(Section):
+class Spec(FrozenModel):
     native_size: ClassVar[bool] = False
     """Whether each image runs at its own size: unpadded, alone, in float32 and in no CUDA graph."""
 
@@ -62,7 +62,7 @@ class Spec(Section):
 
     def to_json(self) -> str:
         """The text of `model.json`. It leaves out unused fields that its version once lacked."""
-        optional = _FIELDS_WRITTEN_IF_SET + (_LATER_FIELDS if self.format_version == 1 else ())
+        optional = _FIELDS_WRITTEN_IF_SET + (_VERSION_2_FIELDS if self.format_version == 1 else ())
         unused = {name for name in optional if not getattr(self, name, None)}
         return self.model_dump_json(indent=2, exclude=unused)
 
@@ -72,7 +72,7 @@ class Spec(Section):
         return DecodeOptions(bands=self.bands, range=self.range)
 
     @property
-    def mask_rule(self) -> MaskRule | None:
+    def mask_rule(self) -> MaskPasteConfig | None:
         """How its masks are laid over an image, if it has any."""
         return None
 
@@ -85,6 +85,6 @@ class Spec(Section):
 def describe_validation_error(error: ValidationError) -> str:
     faults = (
         (".".join(map(str, one["loc"])), one["msg"].removeprefix("Value error, "))
-        for one in error.errors()[:_MAX_FAULTS]
+        for one in error.errors()[:_MAX_VALIDATION_ERRORS]
     )
     return "; ".join(f"{field}: {cause}" if field else cause for field, cause in faults)

@@ -15,13 +15,13 @@ class Conventions(NamedTuple):
 
     background_first: bool = False
     """The background is class 0, and has deltas and a mask too. Otherwise it is the last logit."""
-    whole_anchors: bool = False
+    rounds_anchors: bool = False
     """Corners are rounded, and a stride is the canvas's side over the map's, rounded down."""
     sizes_first: bool = False
     """A cell's anchors are ordered by size and then ratio, and otherwise the other way."""
     aligned: bool = True
     """ROI align puts a pixel's centre at half a pixel, unless a head's settings say otherwise."""
-    min_log_growth: float = -math.inf
+    min_log_scale: float = -math.inf
     """The least dw or dh, which limits how far deltas may shrink a box."""
     min_proposal_side: float = _ABOVE_ZERO
     min_side_before_nms: float = 0.0
@@ -37,7 +37,7 @@ class Conventions(NamedTuple):
 CONVENTIONS: dict[Origin, Conventions] = {
     "torchvision": Conventions(
         background_first=True,
-        whole_anchors=True,
+        rounds_anchors=True,
         aligned=False,
         min_proposal_side=1e-3,
         min_side_before_nms=1e-2,
@@ -46,5 +46,5 @@ CONVENTIONS: dict[Origin, Conventions] = {
     "detectron2": Conventions(
         sizes_first=True, min_side_after_nms=_ABOVE_ZERO, normalises_keypoints=True
     ),
-    "mmdetection": Conventions(min_log_growth=-math.log(1000 / 16), averages_logits=True),
+    "mmdetection": Conventions(min_log_scale=-math.log(1000 / 16), averages_logits=True),
 }

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from roiserve.core.images import Size
 from roiserve.images.size_policy import FixedSizePolicy
-from roiserve.spec.common import Count, Section, Side, Spec
+from roiserve.spec.common import Count, FrozenModel, Side, Spec
 
 _Small = Annotated[int, Field(gt=0, le=64)]
 _BOX_FIELDS = 5
@@ -17,10 +17,10 @@ _MAX_LAYERS = 2000
 _MAX_VALUES_PER_PIXEL, _VALUES_ALWAYS_ALLOWED = 256, 1 << 24
 
 
-class FixedCanvas(Section):
+class FixedCanvas(FrozenModel):
     mean: ClassVar = (0.0, 0.0, 0.0)
     std: ClassVar = (255.0, 255.0, 255.0)
-    border: ClassVar[float | None] = 0.5
+    letterbox_value: ClassVar[float | None] = 0.5
 
     width: Side
     height: Side
@@ -34,7 +34,7 @@ class FixedCanvas(Section):
         )
 
 
-class _Layer(Section):
+class _Layer(FrozenModel):
     def sources(self, index: int) -> Sequence[int]:
         """The layers that it reads, if it is number `index`. The pixels are number -1."""
         return (index - 1,)
@@ -106,7 +106,7 @@ def shapes(layers: Sequence[Layer], canvas: FixedCanvas) -> dict[int, Shape]:
         if any(isinstance(layers[source], Yolo) for source in layer.sources(index) if source >= 0):
             raise ValueError(f"layer {index} ({layer.kind}) reads a yolo layer's output")
         inputs = [known[source] for source in layer.sources(index)]
-        if not (shape := _output(layer, inputs)) or min(shape) < 1:
+        if not (shape := _output_shape(layer, inputs)) or min(shape) < 1:
             listed = " and ".join("x".join(map(str, one)) for one in inputs)
             odd = canvas.width % 32 or canvas.height % 32
             hint = "; most networks need a width and height that 32 divides" if odd else ""
@@ -120,7 +120,7 @@ def shapes(layers: Sequence[Layer], canvas: FixedCanvas) -> dict[int, Shape]:
     return known
 
 
-def _output(layer: Layer, inputs: Sequence[Shape]) -> Shape | None:
+def _output_shape(layer: Layer, inputs: Sequence[Shape]) -> Shape | None:
     channels, *sides = inputs[0]
     match layer:
         case Convolution() if channels % layer.groups or layer.filters % layer.groups:
@@ -148,7 +148,7 @@ class DarknetSpec(Spec):
     ]
 
     @property
-    def has_groups(self) -> bool:
+    def has_grouped_convs(self) -> bool:
         return any(isinstance(one, Convolution) and one.groups > 1 for one in self.layers)
 
     @model_validator(mode="after")

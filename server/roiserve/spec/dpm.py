@@ -5,15 +5,15 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from roiserve.images.size_policy import NativeSizePolicy
-from roiserve.spec.common import Section, Side, Spec
+from roiserve.spec.common import FrozenModel, Side, Spec
 
 _Cells = Annotated[int, Field(gt=0, le=64)]
 
 
-class NativeSize(Section):
+class NativeSize(FrozenModel):
     mean: ClassVar = (0.0, 0.0, 0.0)
     std: ClassVar = (1.0, 1.0, 1.0)
-    border: ClassVar[float | None] = None
+    letterbox_value: ClassVar[float | None] = None
 
     short_side: Side
     long_side: Side
@@ -23,7 +23,7 @@ class NativeSize(Section):
         return NativeSizePolicy(self.short_side, self.long_side, 1, True, "detectron2")
 
 
-class Component(Section):
+class Component(FrozenModel):
     """One view of the object. Pairs are rows and columns."""
 
     window: tuple[_Cells, _Cells]

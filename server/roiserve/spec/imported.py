@@ -8,10 +8,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from roiserve.core.masks import MaskRule
-from roiserve.spec.common import Count, Fraction, Section, Side, Spec
+from roiserve.core.masks import MaskPasteConfig
+from roiserve.spec.common import Count, Fraction, FrozenModel, Side, Spec
 from roiserve.spec.conventions import CONVENTIONS, Conventions, Origin
-from roiserve.spec.two_stage import Numbers, Preprocessing
+from roiserve.spec.two_stage import PositiveFloats, Preprocessing
 
 DeltaWeights = tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat]
 EXPORTED = "exported"
@@ -21,7 +21,7 @@ _NormGroups = Annotated[int, Field(ge=0, le=8192)]
 """The groups of a part's GroupNorm layers. Zero means that it has none."""
 
 
-class BackboneSpec(Section):
+class BackboneSpec(FrozenModel):
     """A trunk and a neck, by their names in `models/backbones/registry.py`, and their settings."""
 
     trunk: str
@@ -37,17 +37,17 @@ class BackboneSpec(Section):
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
-        _require_whole_groups(self.norm_groups, 64, self.groups * self.width_per_group)
-        _require_whole_groups(self.pyramid_norm_groups, self.channels)
+        _require_divisible_by_groups(self.norm_groups, 64, self.groups * self.width_per_group)
+        _require_divisible_by_groups(self.pyramid_norm_groups, self.channels)
         return self
 
 
-class RpnSpec(Section):
+class RpnSpec(FrozenModel):
     """The region proposal network, with a list of anchor sizes and ratios for each level."""
 
     convolutions: Annotated[int, Field(ge=1, le=8)]
-    anchor_sizes: Annotated[tuple[Numbers, ...], Field(max_length=_MAX_LEVELS)]
-    anchor_ratios: Annotated[tuple[Numbers, ...], Field(max_length=_MAX_LEVELS)]
+    anchor_sizes: Annotated[tuple[PositiveFloats, ...], Field(max_length=_MAX_LEVELS)]
+    anchor_ratios: Annotated[tuple[PositiveFloats, ...], Field(max_length=_MAX_LEVELS)]
     pre_nms_top_n: Count
     post_nms_top_n: Count
     iou_threshold: Fraction
@@ -55,7 +55,7 @@ class RpnSpec(Section):
     min_side: NonNegativeFloat = 0
 
 
-class PoolerSpec(Section):
+class PoolerSpec(FrozenModel):
     """How a head takes its regions' features from the pyramid."""
 
     levels: Annotated[int, Field(ge=1, le=8)]
@@ -86,7 +86,7 @@ class BoxHeadSpec(PoolerSpec):
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
-        _require_whole_groups(self.norm_groups, self.convolution_width)
+        _require_divisible_by_groups(self.norm_groups, self.convolution_width)
         return self
 
 
@@ -99,7 +99,7 @@ class InstanceHeadSpec(PoolerSpec):
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
-        _require_whole_groups(self.norm_groups, *self.widths)
+        _require_divisible_by_groups(self.norm_groups, *self.widths)
         return self
 
 
@@ -133,10 +133,12 @@ class ImportedSpec(Spec):
         return CONVENTIONS[self.origin]
 
     @property
-    def mask_rule(self) -> MaskRule | None:
+    def mask_rule(self) -> MaskPasteConfig | None:
         if self.mask_head is None:
             return None
-        return MaskRule(self.mask_head.threshold, whole_pixels=self.conventions.whole_pixel_masks)
+        return MaskPasteConfig(
+            self.mask_head.threshold, whole_pixels=self.conventions.whole_pixel_masks
+        )
 
     @property
     def coco_ids(self) -> Sequence[int]:
@@ -152,6 +154,6 @@ class ImportedSpec(Spec):
         return self
 
 
-def _require_whole_groups(groups: int, *widths: int) -> None:
+def _require_divisible_by_groups(groups: int, *widths: int) -> None:
     if groups and any(width % groups for width in widths):
         raise ValueError(f"its channels cannot be normalised in {groups} equal groups")

@@ -4,17 +4,17 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from roiserve.core.masks import MaskRule
+from roiserve.core.masks import MaskPasteConfig
 from roiserve.images.size_policy import Resizing, SizePolicy
-from roiserve.spec.common import Count, Fraction, Section, Side, Spec
+from roiserve.spec.common import Count, Fraction, FrozenModel, Side, Spec
 
 TrainedFamily = Literal["rfcn", "deformable-rfcn", "faster-rcnn"]
 
-Numbers = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=64)]
+PositiveFloats = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=64)]
 
 
-class Preprocessing(Section):
-    border: ClassVar[float | None] = None
+class Preprocessing(FrozenModel):
+    letterbox_value: ClassVar[float | None] = None
     """Otherwise an image is centred on a canvas of this value, after normalisation."""
 
     short_side: Side
@@ -31,7 +31,7 @@ class Preprocessing(Section):
         return SizePolicy(*sides, self.reduced_decoding, self.resizing)
 
 
-class BackboneSource(Section):
+class BackboneSource(FrozenModel):
     """A safetensors file on the Hugging Face hub that holds a ResNet-50 under `prefix`."""
 
     repository: str
@@ -41,15 +41,15 @@ class BackboneSource(Section):
     sha256: str
 
 
-class SingleLevelRpnSpec(Section):
-    anchor_sizes: Numbers
-    anchor_ratios: Numbers
+class SingleLevelRpnSpec(FrozenModel):
+    anchor_sizes: PositiveFloats
+    anchor_ratios: PositiveFloats
     pre_nms_top_n: Count
     post_nms_top_n: Count
     iou_threshold: Fraction
 
 
-class LightMaskHeadSpec(Section):
+class LightMaskHeadSpec(FrozenModel):
     """The mask head that `train --masks` adds."""
 
     threshold: Annotated[Fraction, Field(gt=0)]
@@ -66,7 +66,7 @@ class TrainedSpec(Spec):
     mask_head: LightMaskHeadSpec | None = None
 
     @property
-    def mask_rule(self) -> MaskRule | None:
+    def mask_rule(self) -> MaskPasteConfig | None:
         if self.mask_head is None:
             return None
-        return MaskRule(self.mask_head.threshold, whole_pixels=False)
+        return MaskPasteConfig(self.mask_head.threshold, whole_pixels=False)

@@ -25,7 +25,7 @@ from roiserve.store import calibration_file
 from roiserve.store.calibration_file import CalibrationFile
 from roiserve.store.checksums import load_tensors, save_tensors
 from roiserve.store.hub import load_backbone
-from roiserve.system.parsers import parse_json, read_small
+from roiserve.system.parsers import parse_json, read_bounded
 from roiserve_common.files import write_atomically
 
 _log = logging.getLogger(__name__)
@@ -190,7 +190,7 @@ def find_folder(name_or_folder: str) -> Path:
 
 def _read_spec(path: Path) -> ModelSpec:
     try:
-        fields = parse_json(read_small(path))
+        fields = parse_json(read_bounded(path))
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
     if not isinstance(fields, dict):

@@ -32,7 +32,7 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-class HeapRelief:
+class HeapTrimmer:
     """Undoes `keep_freed_memory` while memory is under pressure.
 
     In a flood of uploads, small buffers split the holes that large messages leave, and the heap

@@ -30,17 +30,17 @@ class FairSemaphore:
 
     def release(self, caller: Hashable) -> None:
         self._held -= Counter([caller])
-        self._grant(behind=caller)
+        self._grant(last_holder=caller)
 
     def should_yield(self, caller: Hashable) -> bool:
         """Whether someone who holds fewer slots than this caller is waiting."""
         return any(self._held[other] < self._held[caller] for other in self._waiting.values())
 
-    def _grant(self, behind: Hashable = None) -> None:
-        """Among equals, the caller `behind` goes last, since it has just had its turn."""
+    def _grant(self, last_holder: Hashable = None) -> None:
+        """Among equals, the caller `last_holder` goes last, since it has just had its turn."""
 
         def rank(granted: asyncio.Future[None]) -> tuple[int, bool]:
-            return self._held[self._waiting[granted]], self._waiting[granted] == behind
+            return self._held[self._waiting[granted]], self._waiting[granted] == last_holder
 
         while self._waiting and self._held.total() < self._count:
             granted = min(self._waiting, key=rank)

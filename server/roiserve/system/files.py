@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `path` only if the block succeeds."""
     path = path.resolve()
     name = f".{uuid5(NAMESPACE_URL, path.as_uri()).hex}{_PARTIAL}"  # the same for a rerun
@@ -33,13 +33,13 @@ def whole_folder(path: Path) -> Iterator[Path]:
         partial = path / name
         for leftover in path.glob(f"*{_PARTIAL}"):
             if _PARTIAL_NAME.fullmatch(leftover.name) and leftover.is_dir():
-                with _claimed(leftover, path):
+                with _locked_staging_dir(leftover, path):
                     pass  # which removes it
     else:
         partial = path.with_name(name)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise RoiserveError(f"{path} already exists; name another folder, or delete it")
-    with _claimed(partial, path):
+    with _locked_staging_dir(partial, path):
         yield partial
         if path.exists():
             move_files(partial, path)
@@ -48,7 +48,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _claimed(partial: Path, target: Path) -> Iterator[None]:
+def _locked_staging_dir(partial: Path, target: Path) -> Iterator[None]:
     """Makes a folder of partial work ours and empty, and removes it afterwards.
 
     The lock ends with its process, which tells what a killed run has left from a run under way.

@@ -18,7 +18,7 @@ _MAX_YAML_VALUES, _MAX_YAML_DEPTH = 100_000, 64
 _CHARACTERS_PER_VALUE = 64  # a longer text counts as several values
 
 
-def read_small(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> bytes:
+def read_bounded(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> bytes:
     """A file's bytes. Raises `ValueError` if there are more than its kind of file ever has."""
     with path.open("rb") as file:
         data = file.read(max_bytes + 1)

@@ -15,7 +15,7 @@ def cores(root: Path = _ROOT) -> int:
     A fraction of a core is rounded down, since one throttled thread holds up all the others.
     """
     quotas = [len(os.sched_getaffinity(0))]
-    for group in _groups("cpu", root):
+    for group in _cgroups("cpu", root):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # absent, or "max"
                 quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
@@ -34,7 +34,7 @@ def cpu_model() -> list[str]:
 
 def memory_bytes(root: Path = _ROOT) -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for group in _groups("memory", root):
+    for group in _cgroups("memory", root):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
                 limits.append(int((group / name).read_text()))
@@ -69,7 +69,7 @@ def limit_threads() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "50000")
 
 
-def _groups(controller: str, root: Path) -> Iterator[Path]:
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's control group and those above it, in either version of the interface."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

@@ -59,7 +59,7 @@ class RoundRobinQueue(Generic[_Item]):
             self._served_last.append(item.caller)
             self.discard(item)
 
-    def serve_next(self) -> _Item:
+    def pop_next_item(self) -> _Item:
         """Removes and returns the first item. There must be one."""
         self._send_served_to_the_back()
         first_line = next(iter(self._by_caller.values()))

@@ -85,7 +85,7 @@ class ThreadPool:
         with self._lock:
             if not self._waiting:
                 raise LookupError
-            task = self._running[thread] = self._waiting.serve_next()
+            task = self._running[thread] = self._waiting.pop_next_item()
         return task.work, task.future
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from roiserve.core.errors import DataError, ImageError, RequestError
 from roiserve.core.images import Crop, DecodedImage, DecodeOptions, Size
-from roiserve.images.decoder import decode_crop, decode_whole
+from roiserve.images.decoder import decode_crop, decode_full_size
 from roiserve.images.size_policy import SizePolicy
 from roiserve.images.tiles import inference_crops
 from roiserve.models.backbones.resnet import ResNet
@@ -23,16 +23,16 @@ from roiserve.models.preprocessing.collate import Collator
 from roiserve.training.datasets import LabelledImage
 
 _MIRRORED_SCALE = 5 / 6
-_LIVE_SCALES = (1, 5 / 6, 7 / 6, 2 / 3, 4 / 3)
+_MULTISCALE_FACTORS = (1, 5 / 6, 7 / 6, 2 / 3, 4 / 3)
 _MIN_ZOOM, _MAX_ZOOM = 0.7, 2.0
-_EMPTY_TILES_PER_FULL = 0.25
+_NEGATIVE_TILE_RATIO = 0.25
 # A crop's object is neither learnt nor background if the crop shows too little of it.
 _MIN_VISIBLE_SHARE = 0.4
 _MIN_SIDE_AT_INPUT = 8
 
 
 @dataclass(frozen=True)
-class View:
+class AugmentedView:
     """One way of showing an image, or a crop of it, to the trunk."""
 
     image: LabelledImage
@@ -84,32 +84,34 @@ class View:
         return decode_crop(image, self.crop, self.sizing)
 
 
-def image_views(image: LabelledImage, sizing: SizePolicy, *, cached: bool = True) -> list[View]:
+def image_views(
+    image: LabelledImage, sizing: SizePolicy, *, cached: bool = True
+) -> list[AugmentedView]:
     """The first is as it is served. Each cached view costs disk, so one has two augmentations."""
-    scales = (1, _MIRRORED_SCALE) if cached else _LIVE_SCALES * 2
+    scales = (1, _MIRRORED_SCALE) if cached else _MULTISCALE_FACTORS * 2
     return [
-        View(image, _scale_policy(sizing, scale), mirrored=index % 2 == 1)
+        AugmentedView(image, _scale_policy(sizing, scale), mirrored=index % 2 == 1)
         for index, scale in enumerate(scales)
     ]
 
 
 def tile_views(
     images: Sequence[LabelledImage], sizing: SizePolicy, tile: int, *, cached: bool = True
-) -> list[list[View]]:
+) -> list[list[AugmentedView]]:
     """A row of views for each crop that a tiled request would run, the first as it is served.
 
     Most tiles of a large image are empty and teach little, so only some of those are kept.
     """
     sizing = _scale_policy(sizing, 1)
     served = [
-        View(image, sizing, False, crop)
+        AugmentedView(image, sizing, False, crop)
         for image in images
         for crop in _inference_crops(image, tile, sizing)
     ]
     is_kept = np.array([not view.cropped.crowd.all() for view in served], np.bool_)
     empty = np.random.default_rng(0).permutation(np.flatnonzero(~is_kept))
-    is_kept[empty[: round(_EMPTY_TILES_PER_FULL * is_kept.sum())]] = True
-    count = 2 if cached else 2 * len(_LIVE_SCALES)
+    is_kept[empty[: round(_NEGATIVE_TILE_RATIO * is_kept.sum())]] = True
+    count = 2 if cached else 2 * len(_MULTISCALE_FACTORS)
     return [
         [view, *(_random_crop(view, index) for index in range(1, count))]
         for view in compress(served, is_kept)
@@ -123,7 +125,7 @@ def _inference_crops(image: LabelledImage, tile: int, sizing: SizePolicy) -> lis
         raise DataError(f"{image.path}: {error}") from error
 
 
-def _random_crop(view: View, index: int) -> View:
+def _random_crop(view: AugmentedView, index: int) -> AugmentedView:
     """Another crop near a tile, larger or smaller. It is the same in every run, for the cache."""
     assert view.crop is not None
     random = np.random.default_rng([zlib.crc32(view.image.boxes.tobytes()), *view.crop, index])
@@ -136,7 +138,7 @@ def _random_crop(view: View, index: int) -> View:
     centre = view.crop[:2] + (target[:2] + target[2:]) / 2
     start = (centre - sides * random.uniform(0.2, 0.8, 2)).round().clip(0, limits - sides)
     crop = Crop(*map(int, (*start, *(start + sides))))
-    return View(view.image, view.sizing, index % 2 == 1, crop)
+    return AugmentedView(view.image, view.sizing, index % 2 == 1, crop)
 
 
 def _scale_policy(sizing: SizePolicy, scale: float) -> SizePolicy:
@@ -171,7 +173,7 @@ def _crop_labels(image: LabelledImage, crop: Crop, scale: float) -> LabelledImag
 @lru_cache(maxsize=4)  # an image's tiles are cached one after another, by a few threads
 def _decode_cached(path: Path, options: DecodeOptions) -> Image.Image:
     try:
-        return decode_whole(path.read_bytes(), options)
+        return decode_full_size(path.read_bytes(), options)
     except ImageError as error:
         raise DataError(f"{path}: {error}") from error
 

@@ -19,7 +19,7 @@ from roiserve.core.images import DEFAULT_DECODE_OPTIONS
 from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
-from roiserve.training.augmentation import View
+from roiserve.training.augmentation import AugmentedView
 from roiserve_common.files import write_atomically
 from roiserve_common.progress import track_progress
 
@@ -31,13 +31,13 @@ _BYTES_FOR_THE_MODEL = 200e6  # with its checkpoints
 
 
 @dataclass(frozen=True)
-class LiveFeatures:
+class FeatureExtractor:
     """Runs the trunk for each view."""
 
     collator: Collator
     trunk: ResNet
 
-    def load(self, view: View) -> list[Tensor]:
+    def load(self, view: AugmentedView) -> list[Tensor]:
         """C3, C4 and C5, as a batch of one."""
         return self.trunk.forward(view.batch(self.collator).pixels)[1:]
 
@@ -51,7 +51,7 @@ class FeatureCache:
         self._image_digests: dict[Path, hashlib._Hash] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
-    def __contains__(self, view: View) -> bool:
+    def __contains__(self, view: AugmentedView) -> bool:
         """A file that has been cut short counts as absent, and so is computed again."""
         try:
             with safe_open(self._path(view), "pt") as file:
@@ -59,7 +59,9 @@ class FeatureCache:
         except (OSError, SafetensorError):
             return False
 
-    def fill(self, views: Sequence[View], live: LiveFeatures, workers: Executor) -> None:
+    def fill(
+        self, views: Sequence[AugmentedView], live: FeatureExtractor, workers: Executor
+    ) -> None:
         """Computes the features of the views that are not there yet."""
         missing = [view for view in views if view not in self]
         if not missing:
@@ -72,7 +74,7 @@ class FeatureCache:
         for _ in track_progress(added, len(missing), "Features"):
             pass
 
-    def _check_disk_space(self, views: Sequence[View]) -> None:
+    def _check_disk_space(self, views: Sequence[AugmentedView]) -> None:
         canvases = (view.sizing.canvas(view.resized) for view in views)
         needed = sum(
             height * width * _BYTES_PER_PIXEL + _BYTES_PER_FILE for height, width in canvases
@@ -85,7 +87,7 @@ class FeatureCache:
             )
 
     @torch.inference_mode()
-    def add(self, view: View, live: LiveFeatures) -> None:
+    def add(self, view: AugmentedView, live: FeatureExtractor) -> None:
         stored = {}
         for name, level in zip(_LEVELS, live.load(view), strict=True):
             cells = level.permute(0, 2, 3, 1)  # never negative: each level ends in a ReLU
@@ -94,7 +96,7 @@ class FeatureCache:
             stored[f"{name}.step"] = scale
         write_atomically(self._path(view), save(stored))
 
-    def load(self, view: View) -> list[Tensor]:
+    def load(self, view: AugmentedView) -> list[Tensor]:
         path = self._path(view)
         try:
             stored = load_file(path)
@@ -105,7 +107,7 @@ class FeatureCache:
             for name in _LEVELS
         ]
 
-    def _path(self, view: View) -> Path:
+    def _path(self, view: AugmentedView) -> Path:
         image = view.image.path
         if image not in self._image_digests:
             self._image_digests[image] = hashlib.sha256(image.read_bytes())
@@ -119,4 +121,4 @@ class FeatureCache:
         return self._folder / f"{key.hexdigest()[:32]}.safetensors"
 
 
-Features = LiveFeatures | FeatureCache
+Features = FeatureExtractor | FeatureCache

@@ -17,7 +17,7 @@ from roiserve.core.instances import Instances
 from roiserve.models.detector import Detections
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import TrainedSpec
-from roiserve.training.augmentation import View
+from roiserve.training.augmentation import AugmentedView
 from roiserve.training.checkpoint import Checkpoint
 from roiserve.training.features import Features
 from roiserve.training.losses import Example, image_loss
@@ -64,8 +64,8 @@ class Trainer:
     def train(
         self,
         features: Features,
-        views: Sequence[Sequence[View]],
-        validation: Sequence[View],
+        views: Sequence[Sequence[AugmentedView]],
+        validation: Sequence[AugmentedView],
         epochs: int,
         seed: int,
         workers: Executor,
@@ -111,7 +111,9 @@ class Trainer:
         self._optimiser.step(grads, self._steps_done, rate, workers)
         return loss
 
-    def _loss_and_gradients(self, features: Features, view: View, seed: int) -> _LossAndGradients:
+    def _loss_and_gradients(
+        self, features: Features, view: AugmentedView, seed: int
+    ) -> _LossAndGradients:
         random, levels = torch.Generator().manual_seed(seed), []
         for level in features.load(view):
             kept = torch.rand(level.shape[1], 1, 1, generator=random) >= _CHANNEL_DROPOUT
@@ -121,7 +123,7 @@ class Trainer:
         # The mask head is unused on an image with no masks.
         return loss.item(), torch.autograd.grad(loss, weights, materialize_grads=True)
 
-    def _example(self, view: View, levels: list[Tensor]) -> Example:
+    def _example(self, view: AugmentedView, levels: list[Tensor]) -> Example:
         cropped, boxes = view.cropped, view.boxes()
         crowd = torch.from_numpy(cropped.crowd)
         classes = [self._labels.index(name) for name in compress(cropped.labels, ~cropped.crowd)]
@@ -142,9 +144,11 @@ class Trainer:
         }
         return Example(levels, size, objects, class_ids, crowds, masks)
 
-    def _validate(self, features: Features, views: Sequence[View], workers: Executor) -> str:
+    def _validate(
+        self, features: Features, views: Sequence[AugmentedView], workers: Executor
+    ) -> str:
         @torch.no_grad()
-        def detect(view: View) -> Instances:
+        def detect(view: AugmentedView) -> Instances:
             maps = self._detector.backbone.neck(features.load(view))
             detections = self._detector.detect(maps, _size_tensor(view).to(self._device))
             return Detections.unpacked(detections.packed().cpu()).instances([view], self._labels)[0]
@@ -156,7 +160,7 @@ class Trainer:
         return f", mAP {mean(by_class.values()):.1f} on {len(views)} held-out {kind}{plural}"
 
 
-def _size_tensor(view: View) -> Tensor:
+def _size_tensor(view: AugmentedView) -> Tensor:
     return torch.tensor([view.resized], dtype=torch.float32)
 
 

@@ -70,7 +70,7 @@ def _best_match(boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     return overlaps.max(1)
 
 
-def _is_counted(boxes: Tensor, targets: Tensor, crowds: Tensor) -> Tensor:
+def _not_ignored(boxes: Tensor, targets: Tensor, crowds: Tensor) -> Tensor:
     """False for what would be background, but lies at least half in a crowd."""
     parts_inside = boxes[:, None].clamp(crowds[:, [0, 1, 0, 1]], crowds[:, [2, 3, 2, 3]])
     is_in_crowd: Tensor = (box_area(parts_inside) / box_area(boxes)[:, None] >= 0.5).any(1)
@@ -93,7 +93,7 @@ def _rpn_loss(scores: RpnOutput, example: Example) -> Tensor:
         chosen = (anchor_gious + box_ious).topk(_ANCHORS_PER_OBJECT).indices
         quality = box_ious.gather(1, chosen).flatten()
         targets = torch.zeros_like(logits).scatter_reduce_(0, chosen.flatten(), quality, "amax")
-        is_counted = _is_counted(boxes, targets, example.crowds)
+        is_counted = _not_ignored(boxes, targets, example.crowds)
     # The quality focal loss (Li et al., 2020).
     errors = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
     objectness = (is_counted * errors * (logits.sigmoid() - targets).square()).sum()
@@ -117,7 +117,7 @@ def _roi_loss(
     true_classes = functional.pad(example.classes + 1, (0, 1))[match, None]
     class_terms = log_probabilities.gather(1, true_classes)[:, 0]
     likelihoods = soft_label * class_terms + (1 - soft_label) * log_probabilities[:, 0]
-    class_loss = -(likelihoods * _is_counted(refined[0], soft_label, example.crowds)).sum()
+    class_loss = -(likelihoods * _not_ignored(refined[0], soft_label, example.crowds)).sum()
     return class_loss / 16 + _BOX_WEIGHT * box_loss
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from roiserve.core.errors import DataError
-from roiserve.models.two_stage.instance_heads.light_masks import SIDE
-from roiserve.training.augmentation import View
+from roiserve.models.two_stage.instance_heads.light_masks import MASK_SIZE
+from roiserve.training.augmentation import AugmentedView
 from roiserve.training.datasets import LabelledImage
 from roiserve.training.datasets.segmentations import Segmentation
 
@@ -40,12 +40,12 @@ def drop_unusable_masks(images: Sequence[LabelledImage]) -> list[LabelledImage]:
     return checked
 
 
-def mask_target(view: View, segmentation: Segmentation, box: Tensor) -> Tensor:
-    """The share of each cell [SIDE, SIDE] that the mask covers, for a box in the view's pixels.
+def mask_target(view: AugmentedView, segmentation: Segmentation, box: Tensor) -> Tensor:
+    """How much of each cell [MASK_SIZE, MASK_SIZE] is covered, for a box in the view's pixels.
 
     It looks points up in the run lengths, so it makes no array of the image's size.
     """
-    steps = (torch.arange(_SAMPLES * SIDE) + 0.5) / (_SAMPLES * SIDE)
+    steps = (torch.arange(_SAMPLES * MASK_SIZE) + 0.5) / (_SAMPLES * MASK_SIZE)
     x1, y1, x2, y2 = box
     x, y = view.to_image_coordinates(torch.lerp(x1, x2, steps), torch.lerp(y1, y2, steps))
     height, width = view.image.size
@@ -53,4 +53,4 @@ def mask_target(view: View, segmentation: Segmentation, box: Tensor) -> Tensor:
 
     run_ends = torch.tensor(segmentation.runs(view.image.size)).cumsum(0)
     is_object = torch.searchsorted(run_ends, pixels, right=True) % 2
-    return is_object.float().view(SIDE, _SAMPLES, SIDE, _SAMPLES).mean((1, 3))
+    return is_object.float().view(MASK_SIZE, _SAMPLES, MASK_SIZE, _SAMPLES).mean((1, 3))

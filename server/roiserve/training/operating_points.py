@@ -37,11 +37,11 @@ def best_f1_point(matches: ClassMatches, lowest: float) -> OperatingPoint | None
     f1[:-1][scores[:-1] == scores[1:]] = 0  # no threshold can part equal scores
     last_kept = int(f1.argmax())
     return operating_point(
-        matches, _short_number(float(next_scores[last_kept]), float(scores[last_kept]))
+        matches, _round_within(float(next_scores[last_kept]), float(scores[last_kept]))
     )
 
 
-def _short_number(above: float, at_most: float) -> float:
+def _round_within(above: float, at_most: float) -> float:
     """A number near the middle of a range, with as few decimals as will do."""
     middles = (round((above + at_most) / 2, decimals) for decimals in range(2, 8))
     return next((middle for middle in middles if above < middle <= at_most), at_most)

@@ -46,11 +46,11 @@ class Optimiser:
         def update(name: str, grad: Tensor) -> None:
             weight, grad = self._weights[name], grad * scale
             momentum = self.state[f"momentum.{name}"].lerp_(grad, 1 - _MOMENTUM)
-            if (squares := self.state.get(f"squares.{name}")) is None:
+            if (exp_avg_sq := self.state.get(f"squares.{name}")) is None:
                 direction = _muon_direction(grad.lerp(momentum, _MOMENTUM))
             else:
-                squares.lerp_(grad.square(), 1 - _BETA_2)
-                denominator = (squares / (1 - _BETA_2**number)).sqrt() + 1e-8
+                exp_avg_sq.lerp_(grad.square(), 1 - _BETA_2)
+                denominator = (exp_avg_sq / (1 - _BETA_2**number)).sqrt() + 1e-8
                 direction = momentum / (1 - _MOMENTUM**number) / denominator
             scaled_rate = rate * self._rate_multiplier(name)
             if weight.ndim > 1:

@@ -14,7 +14,7 @@ from roiserve.models.families import build_trained
 from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import (
-    FORMAT_VERSION,
+    BASE_FORMAT_VERSION,
     NEWEST_FORMAT_VERSION,
     LightMaskHeadSpec,
     Preprocessing,
@@ -29,7 +29,7 @@ from roiserve.training.datasets import Dataset, LabelledImage
 DEFAULT_SIZE = 576
 _SHORT_SIDE_SHARE = 448 / 576
 MASK_LOGITS = "masks.predictor.logits"
-_IMAGES_TO_SEE = 3200
+_TARGET_SAMPLE_COUNT = 3200
 MAX_HELD_OUT = 200
 
 
@@ -85,14 +85,14 @@ def apply_options(
         "bands": decode_options.bands,
         "range": decode_options.range,
     }
-    version = NEWEST_FORMAT_VERSION if any(newer_fields.values()) else FORMAT_VERSION
+    version = NEWEST_FORMAT_VERSION if any(newer_fields.values()) else BASE_FORMAT_VERSION
     fields = {"format_version": version, "preprocessing": preprocessing, **newer_fields}
     return spec.model_copy(update=fields)
 
 
 def default_epochs(images: int) -> int:
     """A small data set needs more passes to get through enough steps."""
-    return min(max(6, math.ceil(_IMAGES_TO_SEE / images)), 100)
+    return min(max(6, math.ceil(_TARGET_SAMPLE_COUNT / images)), 100)
 
 
 def hold_out(data: Dataset) -> tuple[list[LabelledImage], list[LabelledImage]]:

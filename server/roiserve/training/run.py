@@ -20,11 +20,11 @@ from roiserve.spec import TrainedFamily, TrainedSpec
 from roiserve.store.folder import SPEC_FILE, Model, save_model
 from roiserve.store.hub import load_backbone
 from roiserve.system.files import move_files
-from roiserve.training.augmentation import View, clear_image_cache, image_views, tile_views
+from roiserve.training.augmentation import AugmentedView, clear_image_cache, image_views, tile_views
 from roiserve.training.checkpoint import Checkpoint
 from roiserve.training.datasets import LabelledImage, read_dataset
 from roiserve.training.datasets.annotations import drop_unreadable, set_decode_options
-from roiserve.training.features import FeatureCache, Features, LiveFeatures
+from roiserve.training.features import FeatureCache, FeatureExtractor, Features
 from roiserve.training.finetune import copy_pretrained_weights, load_pretrained
 from roiserve.training.loop import Trainer
 from roiserve.training.mask_targets import drop_unusable_masks
@@ -72,7 +72,7 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     start, spec, options = None, None, settings.decode_options
     if settings.start:
         start, spec = load_pretrained(settings.start, settings.family)
-        options = options.fill_from(spec.decode_options)
+        options = options.with_defaults(spec.decode_options)
     images, held_out = _load_images(data, settings.validate, options)
     labels = _class_names(data, images)
     if spec is None:
@@ -119,7 +119,7 @@ def train_model(data: Path, out: Path, settings: Settings) -> None:
     }
     checkpoint = Checkpoint(work_folder / "checkpoint.safetensors", run_settings)
     trainer = Trainer(detector, spec, checkpoint, inherited)
-    live = LiveFeatures(Collator(spec.preprocessing, device), trunk)
+    live = FeatureExtractor(Collator(spec.preprocessing, device), trunk)
     with image_workers(device) as workers:
         features: Features = live
         if cached:
@@ -170,7 +170,7 @@ def _class_names(folder: Path, images: Sequence[LabelledImage]) -> tuple[str, ..
 
 def _make_views(
     images: Sequence[LabelledImage], spec: TrainedSpec, cached: bool
-) -> list[list[View]]:
+) -> list[list[AugmentedView]]:
     sizing = spec.preprocessing.sizing
     if spec.tile:
         return tile_views(images, sizing, spec.tile, cached=cached)

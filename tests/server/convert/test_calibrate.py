@@ -69,7 +69,7 @@ def model_version(folder, precision):
 def test_a_cpu_stays_in_float32_without_leave_whatever_it_could_run(
     model_folder, calibrated, monkeypatch
 ):
-    monkeypatch.setattr(planner, "runs_on_this_cpu", lambda _: True)
+    monkeypatch.setattr(planner, "cpu_supports_precision", lambda _: True)
     assert served_precision(calibrated) == "int8"
     assert served_precision(model_folder) == served_precision(allow(calibrated)) == "fp32"
     assert (
@@ -93,7 +93,7 @@ def test_the_fastest_is_timed_once(calibrated, monkeypatch, tmp_path, allowed, s
         return {plan: seconds[plan.precision] for plan in plans}
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(planner, "runs_on_this_cpu", lambda _: True)
+    monkeypatch.setattr(planner, "cpu_supports_precision", lambda _: True)
     monkeypatch.setattr(cpu, "_time_plans", time_plans)
     allow(calibrated, *allowed)
     assert [served_precision(calibrated), served_precision(calibrated)] == [fastest] * 2
@@ -105,7 +105,7 @@ def test_the_fastest_is_timed_once(calibrated, monkeypatch, tmp_path, allowed, s
 
 def test_real_engines_are_timed(calibrated, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(planner, "runs_on_this_cpu", lambda _: True)
+    monkeypatch.setattr(planner, "cpu_supports_precision", lambda _: True)
     monkeypatch.setattr(cpu, "_ROUNDS", 1)
     precision = served_precision(allow(calibrated, "int8", "bf16"))
     (record,) = (tmp_path / "cache/roiserve/timings").iterdir()

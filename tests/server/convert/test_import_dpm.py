@@ -28,7 +28,7 @@ def run_import(file):
 
 def test_mirrored_features_are_the_mirrors_features():
     image = 255 * torch.rand(3, 32, 48)
-    expected = hog(image, 8).flip(2)[voc_release5._MIRRORED[:-1]]
+    expected = hog(image, 8).flip(2)[voc_release5._FLIP_PERMUTATION[:-1]]
     torch.testing.assert_close(hog(image.flip(2), 8), expected)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from roiserve.core.images import Size
-from roiserve.core.masks import MaskRule, encode_masks
+from roiserve.core.masks import MaskPasteConfig, encode_masks
 from roiserve_client import Mask
 
 seeds = pytest.mark.parametrize("seed", range(12))
@@ -39,7 +39,9 @@ def sampled(maps, boxes, size):
 
 
 @seeds
-@pytest.mark.parametrize("rule", [MaskRule(0.5, True), MaskRule(0.5, False), MaskRule(0.2, False)])
+@pytest.mark.parametrize(
+    "rule", [MaskPasteConfig(0.5, True), MaskPasteConfig(0.5, False), MaskPasteConfig(0.2, False)]
+)
 def test_run_lengths_are_those_of_the_pasted_mask(seed, rule):
     maps, boxes, size = random_case(seed)
     paste = paste_masks_in_image if rule.whole_pixels else sampled
@@ -54,5 +56,7 @@ def test_run_lengths_are_those_of_the_pasted_mask(seed, rule):
 
 def test_the_longest_runs_are_written_whole():
     size, box = Size(10_000, 12_800), np.array([[12_000, 9_000, 12_100, 9_050]], np.float32)
-    (counts,) = encode_masks(np.ones((1, 28, 28), np.float32), box, size, MaskRule(0.25, False))
+    (counts,) = encode_masks(
+        np.ones((1, 28, 28), np.float32), box, size, MaskPasteConfig(0.25, False)
+    )
     assert coco_masks.toBbox(Mask(size, counts).rle).tolist() == [11_999, 9_000, 102, 50]

@@ -19,7 +19,7 @@ from roiserve.core.errors import DeviceMemoryError
 from roiserve.core.images import RowLimit, Size
 from roiserve.engines.engine import BatchResult, blank_batch
 from roiserve.engines.factory import open_engine
-from roiserve.engines.hardware import cap_memory, release_memory
+from roiserve.engines.hardware import release_memory, set_gpu_memory_limit
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode
@@ -160,7 +160,7 @@ def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(make_engine, ca
     del engine
     release_memory()
 
-    cap_memory([GPU], (with_weights + needed // 2) >> 20)
+    set_gpu_memory_limit([GPU], (with_weights + needed // 2) >> 20)
     engine = make_engine("whole", plan)
     assert 16 <= engine.plan.batch_size <= 64
     assert f"runs batches of up to {engine.plan.batch_size}" in caplog.text
@@ -191,7 +191,7 @@ def test_a_shortage_while_serving_keeps_the_batch_size_and_the_graphs(make_engin
 def test_a_model_that_cannot_run_one_image_is_refused(make_engine):
     engine = make_engine("whole", warm=False)
     release_memory()
-    cap_memory([GPU], torch.cuda.memory_reserved(GPU) >> 20)
+    set_gpu_memory_limit([GPU], torch.cuda.memory_reserved(GPU) >> 20)
     with pytest.raises(DeviceMemoryError):  # noqa: PT012
         for batch in engine.warm_up_batches():
             engine.prepare(batch)

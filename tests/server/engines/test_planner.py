@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("seeded_hub")
 def plan_for(folder_of, monkeypatch):
     def plan_for(kind, mebibytes=14_500, **options):
         monkeypatch.setattr(
-            "roiserve.engines.memory_estimate.memory_cap", lambda device: mebibytes << 20
+            "roiserve.engines.memory_estimate.gpu_memory_limit", lambda device: mebibytes << 20
         )
         folder = open_folder(str(folder_of(kind)))
         return choose_plan(folder, folder.load, torch.device("cuda", 0), PlanOptions(**options))

@@ -207,7 +207,7 @@ def test_a_front_end_that_dies_is_replaced_and_leaks_nothing(s):
     wait_until(lambda: s.server.metric("roiserve_front_ends") == 2)
     s.channels = channel_to_each(s.server.address)
     assert descriptors() == held > 0
-    assert s.scheduler.models["gated"].holders == 2
+    assert s.scheduler.models["gated"].lease_count == 2
 
 
 def test_models_come_and_go_and_tokens_change(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from roiserve.core.errors import ImageError
-from roiserve.images.decoder import decode_whole
+from roiserve.images.decoder import decode_full_size
 from roiserve.images.loader import OpenedImage
 from roiserve.images.readers import FORMATS
 from testing import costly_images as costly
@@ -56,19 +56,19 @@ def test_scans_are_counted_as_a_decoder_meets_them():
         with pytest.raises(ImageError, match="more than 100 scans"):
             OpenedImage(jpeg[:second_scan] + disguise + jpeg[second_scan:])
     with_a_clip = costly.repeated_scans(0, side=64) + b"\xff\xda\x00\x02" * 500
-    assert decode_whole(with_a_clip).size == (64, 64)
+    assert decode_full_size(with_a_clip).size == (64, 64)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF"])
 def test_exif_tags_are_never_loaded(format):
     data = costly.shared_exif_values(format)
-    assert peak_bytes(lambda: decode_whole(data)) < 20 * len(data)
+    assert peak_bytes(lambda: decode_full_size(data)) < 20 * len(data)
 
 
 def test_a_png_s_metadata_is_never_inflated(monkeypatch):
     data = costly.inflating_png_profiles()
     monkeypatch.delattr(zlib, "decompressobj")
-    assert decode_whole(data).getpixel((0, 0)) == (0, 128, 128)
+    assert decode_full_size(data).getpixel((0, 0)) == (0, 128, 128)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_png_s_metadata_is_never_inflated(monkeypatch):
 def test_a_tile_cannot_decode_to_more_than_its_tags_say(compression, encoder):
     def refused():
         with pytest.raises(ImageError, match="damaged"):
-            decode_whole(data)
+            decode_full_size(data)
 
     data = costly.one_tile(bytes(encoder(np.zeros((2000, 2000), np.uint8))), compression)
     refused()  # for its imports
@@ -122,5 +122,5 @@ def test_no_decoder_writes_past_the_log(capfd):
     assert "Fax3" in capfd.readouterr().err  # so the file is one that makes libtiff print
     for file in files:
         with suppress(ImageError):
-            decode_whole(file)
+            decode_full_size(file)
     assert capfd.readouterr() == ("", "")

@@ -11,7 +11,7 @@ from PIL import Image
 import roiserve
 from roiserve.core.errors import ImageError
 from roiserve.core.images import DecodeOptions, RawImage, Size
-from roiserve.images.decoder import decode_whole
+from roiserve.images.decoder import decode_full_size
 from roiserve_client import Error
 from roiserve_common.tiff_pages import tiff_pages
 from testing.peers import seeding
@@ -53,7 +53,7 @@ SAMPLE_TYPES = [
 
 
 def rgb(data, **options):
-    return np.asarray(decode_whole(data, DecodeOptions(**options))).astype(int)
+    return np.asarray(decode_full_size(data, DecodeOptions(**options))).astype(int)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from roiserve.models.preprocessing.nvjpeg import can_decode_jpegs
 from testing.seeded import encode, photo, small_spec
 
 SETTINGS = small_spec(None).preprocessing
-KEEPING = replace(SETTINGS.sizing, keeps_jpegs=True)
+KEEPING = replace(SETTINGS.sizing, decodes_jpegs_on_device=True)
 FILES = [encode(photo(160, 120, seed), kind) for seed, kind in enumerate(["JPEG", "PNG", "JPEG"])]
 
 

@@ -17,9 +17,9 @@ from roiserve.images.decoder import decode
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import optimize_for_cpu
 from roiserve.optimize.calibration import collect_statistics
-from roiserve.optimize.int8 import QuantisedTensor, Quantiser
-from roiserve.optimize.int8_linear import PooledInt8Linear, RowScaledInt8Linear
-from roiserve.optimize.int8_pyramid import level_limits
+from roiserve.optimize.int8 import QuantisedTensor, QuantParams
+from roiserve.optimize.int8_linear import DynamicInt8Linear, PooledInt8Linear
+from roiserve.optimize.int8_pyramid import fpn_activation_range
 from roiserve.store.folder import load_model
 from testing import seeded, source_models
 from testing.environment import ON_X86
@@ -64,8 +64,8 @@ def error_in_int8(folder):
     pixels, fast = Collator(settings)([image]).pixels, copy.deepcopy(plain)
     optimize_for_cpu(fast, int8=model.calibration)
     exact, near = (tree_leaves(one.backbone(pixels)) for one in (plain, fast))
-    if (limits := level_limits(plain, model.calibration)) is not None:
-        near = [QuantisedTensor(level, Quantiser.spanning(limits)).floats() for level in near]
+    if (limits := fpn_activation_range(plain, model.calibration)) is not None:
+        near = [QuantisedTensor(level, QuantParams.from_range(limits)).floats() for level in near]
     return mean(float((a - b).norm() / b.norm()) for a, b in zip(near, exact, strict=True))
 
 
@@ -104,7 +104,7 @@ def test_a_box_head_of_odd_width_runs_in_int8(photos, tmp_path):
     assert best[0] == pytest.approx(best[1], rel=0.1)
     layers = on_cpu(folder, "int8")._detector.roi_head.hidden
     assert isinstance(layers[0], PooledInt8Linear)
-    assert not isinstance(layers[1], RowScaledInt8Linear)
+    assert not isinstance(layers[1], DynamicInt8Linear)
 
 
 def test_a_bad_photo_is_named_and_left_out(model_folder, photos, caplog):
@@ -147,7 +147,7 @@ def test_the_heads_in_int8_stay_near_the_plain_ones(name, photos, tmp_path, fold
     optimize_for_cpu(fast, int8=calibration)
 
     # Both start from the plain pyramid, and take the plain model's boxes.
-    batch, quantiser = batches[0], Quantiser.spanning(level_limits(plain, calibration))
+    batch, quantiser = batches[0], QuantParams.from_range(fpn_activation_range(plain, calibration))
     levels = plain.backbone(batch.pixels)
     in_bytes = [quantiser.quantise(level).values for level in levels]
     proposals = plain.proposals(levels, batch.sizes, batch.pixels.shape[2:])

@@ -15,7 +15,13 @@ from roiserve.models.backbones.resnet import StemPool
 from roiserve.models.layers.conv import Conv, Int8Mode
 from roiserve.optimize import nnpack, onednn, optimize_for_cpu
 from roiserve.optimize.calibration import ActivationStatistics
-from roiserve.optimize.int8 import Int8Conv, QuantisedTensor, Quantiser, has_int8, quantise_weights
+from roiserve.optimize.int8 import (
+    Int8Conv,
+    QuantisedTensor,
+    QuantParams,
+    has_int8,
+    quantise_weights,
+)
 from roiserve.optimize.operator_check import require_close
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import has_winograd
@@ -166,17 +172,17 @@ def test_the_greatest_inputs_do_not_saturate(kernel, stride, sign):
 
 
 @on_x86
-@pytest.mark.parametrize("int8", [Int8Mode.INPUT, Int8Mode.BOTH])
+@pytest.mark.parametrize("int8", [Int8Mode.INPUT, Int8Mode.INPUT_AND_OUTPUT])
 @pytest.mark.parametrize("relu", [False, True])
 @pytest.mark.parametrize("residual", ["none", "float", "like the output"])
 def test_int8_is_within_its_rounding_of_the_plain_answer(int8, relu, residual):
     conv, input = Conv(32, 48, 3, relu=relu, int8=int8), maps(2, 32, 7, 9).clamp(-4, 4)
     added = [] if residual == "none" else [maps(2, 48, 7, 9)]
-    if residual == "like the output" and int8 is Int8Mode.BOTH:
-        added = [Quantiser(0.04, 120).quantise(added[0])]
+    if residual == "like the output" and int8 is Int8Mode.INPUT_AND_OUTPUT:
+        added = [QuantParams(0.04, 120).quantise(added[0])]
     expected = conv(input, *map(as_floats, added))
     actual = in_int8(conv)(input, *added)
-    assert isinstance(actual, QuantisedTensor) == (int8 is Int8Mode.BOTH)
+    assert isinstance(actual, QuantisedTensor) == (int8 is Int8Mode.INPUT_AND_OUTPUT)
     assert_close(as_floats(actual), expected, atol=0.08, rtol=0)
 
 

@@ -28,7 +28,7 @@ def simulate(machine, load, patience, shapes=("wide",), stall=0):
     while now < duration:
         now = min(arrival, ends)
         if now == ends:
-            queue.finished(batch, started, now)
+            queue.record_batch(batch, started, now)
             answered += [job for job in batch if job.deadline >= now]
             batch, ends = [], math.inf
         else:
@@ -40,7 +40,7 @@ def simulate(machine, load, patience, shapes=("wide",), stall=0):
                 queue.add(job)
             arrival += random.expovariate(load * peak)
         if not batch:
-            queue.take_late(now)
+            queue.pop_expired(now)
             if batch := queue.take_batch(size, now):
                 started, ends = now, now + fixed + each * len(batch)
                 if len(answered) > 20:
@@ -78,8 +78,8 @@ def test_a_rare_canvas_is_answered_as_often_as_it_is_sent():
 def test_one_slow_batch_is_not_held_against_an_idle_engine():
     queue, slow = Queue(), Job(0, math.inf, "wide")
     queue.add(Job(0, 50, "wide"))
-    queue.finished([slow], 0, 60)
-    assert len(queue.take_late(60)) == 1
+    queue.record_batch([slow], 0, 60)
+    assert len(queue.pop_expired(60)) == 1
     assert queue.expected_seconds(0, 70) == queue.expected_seconds(1, 70) == 0
     queue.add(job := Job(70, 71, "wide"))
-    assert (queue.take_late(70), queue.take_batch(4, 70)) == ([], [job])
+    assert (queue.pop_expired(70), queue.take_batch(4, 70)) == ([], [job])

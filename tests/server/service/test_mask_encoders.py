@@ -15,7 +15,7 @@ from pycocotools import mask as coco_masks
 from roiserve.core.errors import RequestError, TooLargeError
 from roiserve.core.images import Size
 from roiserve.core.instances import Instances
-from roiserve.core.masks import MaskRule, encode_masks
+from roiserve.core.masks import MaskPasteConfig, encode_masks
 from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
 from roiserve.service import mask_encoders
@@ -29,7 +29,7 @@ from testing.server_process import roiserve_here as roiserve
 from testing.server_thread import scene
 from testing.source_models import assert_same_answer, torchvision_predictions
 
-RULE = MaskRule(0.5, whole_pixels=False)
+RULE = MaskPasteConfig(0.5, whole_pixels=False)
 
 
 def objects(count, width):
@@ -86,7 +86,7 @@ async def trace(texts):
         closing(mask_encoders.MaskEncoders()) as encoders,
         Admission(9, 99).admit("me", 0, 0) as permit,
     ):
-        return await encoders.trace(texts, Size(10, 10), permit)
+        return await encoders.masks_to_polygons(texts, Size(10, 10), permit)
 
 
 def test_tracing_stops_with_its_caller(monkeypatch):

@@ -167,9 +167,9 @@ def test_tiles_go_a_few_at_a_time_and_other_callers_keep_their_turns():
 @pytest.mark.parametrize("needs_a_slot", [False, True])
 def test_long_tiled_calls_take_turns_with_a_short_one(monkeypatch, needs_a_slot):
     if needs_a_slot:
-        monkeypatch.setattr(tiling, "_SLOTS", {math.inf: 4})
+        monkeypatch.setattr(tiling, "_CONCURRENCY_BY_PIXELS", {math.inf: 4})
         monkeypatch.setattr(tiling, "_MIN_SLICE_SECONDS", 0)
-        monkeypatch.setattr(tiling, "_SLICE_IN_DECODES", 0)
+        monkeypatch.setattr(tiling, "_SLICE_TO_DECODE_RATIO", 0)
     busy, quiet = StandIn(), StandIn("quiet")
     with scene(busy, quiet) as s, Client(s.server.address) as other:
         long_calls = [send_tiled(s) for _ in range(4)]

@@ -6,13 +6,13 @@ import sys
 import pytest
 
 from roiserve.core.errors import RoiserveError
-from roiserve.system.files import whole_folder
+from roiserve.system.files import atomic_folder
 
 FILL_AND_WAIT = """
 import sys, time
 from pathlib import Path
-from roiserve.system.files import whole_folder
-with whole_folder(Path(sys.argv[1])) as staging:
+from roiserve.system.files import atomic_folder
+with atomic_folder(Path(sys.argv[1])) as staging:
     (staging / "half").touch()
     print(flush=True)
     time.sleep(1e4)
@@ -29,10 +29,10 @@ def test_a_killed_run_does_not_block_its_rerun_but_a_live_one_does(tmp_path, exi
     ) as run:
         try:
             run.stdout.readline()
-            with pytest.raises(RoiserveError, match="another process"), whole_folder(out):
+            with pytest.raises(RoiserveError, match="another process"), atomic_folder(out):
                 pass
         finally:
             run.kill()
-    with whole_folder(out) as staging:
+    with atomic_folder(out) as staging:
         (staging / "whole").touch()
     assert sorted(tmp_path.rglob("*")) == [out, out / "whole"]

@@ -93,4 +93,6 @@ def test_no_parser_takes_far_more_than_its_files_size(tmp_path, name):
     if read is read_darknet:
         write_weights(path, tmp_path / "w.weights")
     contents = list(amplifications(text, 15))
-    run_with_limits(partial(read_or_explain_each, read, path, contents), ResourceLimits(30, 256 << 20))
+    run_with_limits(
+        partial(read_or_explain_each, read, path, contents), ResourceLimits(30, 256 << 20)
+    )

@@ -21,7 +21,7 @@ def test_a_newcomer_waits_for_at_most_one_item_of_each_caller_and_nobody_starves
             turns.add(item)
         else:
             first = next(iter(turns))
-            assert turns.serve_next() is first
+            assert turns.pop_next_item() is first
             assert first is next(one for one in waiting if one.caller == first.caller)
             waiting.remove(first)
             passed_by.pop(first.caller, None)

@@ -3,7 +3,7 @@ import torch
 
 from roiserve.core.images import Crop, Size
 from roiserve.models.preprocessing.collate import Collator
-from roiserve.training.augmentation import View, tile_views
+from roiserve.training.augmentation import AugmentedView, tile_views
 from roiserve.training.datasets import LabelledImage, read_dataset
 from roiserve.training.mask_targets import mask_target
 from testing.triangles import write_triangles
@@ -30,7 +30,7 @@ def test_a_crop_ignores_slivers_and_learns_what_no_tile_could_show_whole(spec):
     )
     flags = np.zeros(4, bool)
     whole = LabelledImage(None, Size(999, 999), boxes, tuple("abcd"), flags, flags, (None,) * 4)
-    cropped = View(whole, spec.preprocessing.sizing, False, Crop(0, 0, 128, 96)).cropped
+    cropped = AugmentedView(whole, spec.preprocessing.sizing, False, Crop(0, 0, 128, 96)).cropped
     assert dict(zip(cropped.labels, cropped.crowd, strict=True)) == {
         "a": False,
         "b": True,

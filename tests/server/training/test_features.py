@@ -5,7 +5,7 @@ from roiserve.models.preprocessing.collate import Collator
 from roiserve.store.hub import load_backbone
 from roiserve.training.augmentation import image_views
 from roiserve.training.datasets import read_dataset
-from roiserve.training.features import FeatureCache, LiveFeatures
+from roiserve.training.features import FeatureCache, FeatureExtractor
 from testing.squares import write_squares
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("seeded_hub")
 def test_cached_views_keep_their_features_and_move_their_boxes(spec, tmp_path):
     image = read_dataset(write_squares(tmp_path / "data", train=2)).train[1]
     cache = FeatureCache(tmp_path / "cache", "digest")
-    live = LiveFeatures(Collator(spec.preprocessing), load_backbone(spec.backbone))
+    live = FeatureExtractor(Collator(spec.preprocessing), load_backbone(spec.backbone))
     plain, mirrored = image_views(image, spec.preprocessing.sizing)
     assert plain not in cache
     cache.add(plain, live)

@@ -8,7 +8,12 @@ import grpc
 
 from roiserve.api.grpc.handlers import HandlerFactory, try_read
 from roiserve.api.grpc.protobuf_parser import parse
-from roiserve.api.messages import describe_models, read_request, write_response, write_result
+from roiserve.api.messages import (
+    describe_models,
+    read_request,
+    to_detect_response,
+    to_detect_result,
+)
 from roiserve.core.errors import Code, RequestError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure
@@ -20,16 +25,16 @@ _MAX_BATCH_IMAGES = 256
 
 def detection_service(handlers: HandlerFactory) -> grpc.GenericRpcHandler:
     service = handlers.service
-    detect = partial(service.detect, encode=write_response)
+    detect = partial(service.detect, encode=to_detect_response)
 
     async def detect_batch(
         call: Call, requests: deque[Request | Failure]
     ) -> messages.BatchDetectResponse | Failure:
-        replies = await answer_batch(service, call, requests, write_response)
+        replies = await answer_batch(service, call, requests, to_detect_response)
         for reply in replies:
             if _is_unavailable(reply):
                 return reply
-        return messages.BatchDetectResponse(results=map(write_result, replies))
+        return messages.BatchDetectResponse(results=map(to_detect_result, replies))
 
     async def detect_frame(
         call: Call, request: Request | Failure
@@ -37,7 +42,7 @@ def detection_service(handlers: HandlerFactory) -> grpc.GenericRpcHandler:
         reply = await detect(call, request)
         if _is_unavailable(reply):
             return reply
-        return messages.StreamDetectResponse(result=write_result(reply))
+        return messages.StreamDetectResponse(result=to_detect_result(reply))
 
     def list_models(_: messages.ListModelsRequest) -> messages.ListModelsResponse:
         return messages.ListModelsResponse(models=describe_models(service))

@@ -86,7 +86,7 @@ class HandlerFactory:
 
         return _unary_handler(respond)
 
-    def lookup_stream(
+    def metadata_stream_handler(
         self,
         message_type: type[_Message],
         answer: Callable[[AsyncIterator[_Message]], AsyncIterator[Message]],
@@ -113,7 +113,7 @@ class HandlerFactory:
         self,
         read: Callable[[bytes], _Parsed],
         answer: Callable[[Call, _Parsed], Coroutine[Any, Any, Message | Failure]],
-        request_in: Callable[[_Parsed], Request | Failure],
+        get_request: Callable[[_Parsed], Request | Failure],
     ) -> Handler:
         """The handler of a stream, whose messages are each read and answered as in `unary`.
 
@@ -134,12 +134,12 @@ class HandlerFactory:
                         self.service,
                         call,
                         read=read_next,
-                        request_in=request_in,
+                        get_request=get_request,
                         answer=answer,
                         write=write,
                     )
             except UploadError as error:
-                return self.service.refuse(call, Failure.from_error(error))
+                return self.service.record_failure(call, Failure.from_error(error))
 
         async def handle(_: Any, context: Context) -> None:
             try:

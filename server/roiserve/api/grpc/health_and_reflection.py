@@ -51,7 +51,7 @@ def health_service(handlers: HandlerFactory, apis: Sequence[str]) -> grpc.Generi
     service.health.subscribers.append(wake_watchers)
     methods = {
         "Check": handlers.lookup(_Request, check),
-        "Watch": handlers.lookup_stream(_Request, watch),
+        "Watch": handlers.metadata_stream_handler(_Request, watch),
     }
     return grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)
 
@@ -62,7 +62,7 @@ def reflection_service(handlers: HandlerFactory, apis: Sequence[str]) -> grpc.Ge
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     names = (*apis, HEALTH_SERVICE, reflection.SERVICE_NAME)
     describe: Any = reflection.aio.ReflectionServicer(names, pool).ServerReflectionInfo
-    method = handlers.lookup_stream(
+    method = handlers.metadata_stream_handler(
         reflection_pb2.ServerReflectionRequest, lambda requests: describe(requests, None)
     )
     return grpc.method_handlers_generic_handler(

@@ -6,7 +6,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from roiserve.core.errors import RequestError
-from roiserve.core.requests import MAX_BYTES_BESIDE_IMAGES, MAX_FIELDS
+from roiserve.core.requests import MAX_FIELDS, MAX_NON_IMAGE_BYTES
 
 _Message = TypeVar("_Message", bound=Message)
 _MAX_UNCHECKED_BYTES = 1 << 18
@@ -48,9 +48,9 @@ def _require_within_limits(message_type: type[Message], data: bytes) -> None:
                 offset += _FIXED_BYTES[tag & 7]
         if offset > end:
             raise DecodeError
-    if other_bytes > MAX_BYTES_BESIDE_IMAGES:
+    if other_bytes > MAX_NON_IMAGE_BYTES:
         raise RequestError(
-            f"the message has more than {MAX_BYTES_BESIDE_IMAGES:,} bytes of numbers and text; "
+            f"the message has more than {MAX_NON_IMAGE_BYTES:,} bytes of numbers and text; "
             "an image must be sent as bytes"
         )
 

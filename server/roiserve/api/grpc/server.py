@@ -17,7 +17,7 @@ from roiserve.api.grpc.open_inference.service import INFERENCE_SERVICE, open_inf
 from roiserve.api.grpc.read_throttle import WINDOW_BYTES
 from roiserve.api.grpc.upload_meter import Context
 from roiserve.api.ports import PortSettings, host_and_port, listen_error
-from roiserve.api.security import NO_TOKEN, Tls, Tokens
+from roiserve.api.security import UNAUTHENTICATED_FAILURE, Tls, Tokens
 from roiserve.service.service import Service
 from roiserve_common.limits import MAX_IMAGE_BYTES
 from roiserve_common.proto import SERVICE
@@ -56,11 +56,11 @@ class GrpcPort:
         options = [
             *_OPTIONS,
             # By default, a second server would quietly share the port.
-            ("grpc.so_reuseport", int(settings.is_shared)),
+            ("grpc.so_reuseport", int(settings.uses_reuseport)),
             ("grpc.max_allowed_incoming_connections", connections.max_connections()),
             ("grpc.server_handshake_timeout_ms", round(1000 * handshake_seconds)),
         ]
-        if seconds := settings.connection_seconds:
+        if seconds := settings.max_connection_age_seconds:
             options.append(("grpc.max_connection_age_ms", round(1000 * seconds)))
         handlers = HandlerFactory(service)
         self._server = grpc.aio.server(
@@ -118,4 +118,4 @@ class _TokenInterceptor(grpc.aio.ServerInterceptor):
 
     async def _refuse(self, _: Any, context: Context) -> None:
         call = self._handlers.open_call(context)
-        await abort(context, self._handlers.service.refuse(call, NO_TOKEN))
+        await abort(context, self._handlers.service.record_failure(call, UNAUTHENTICATED_FAILURE))

@@ -30,7 +30,7 @@ class _Connection:
     peer: Peer
     uploads: set[Upload] = field(default_factory=set)
     descriptor: int | None = None
-    accounted_bytes: int = 0
+    consumed_bytes: int = 0
     """Of all that have come, those that gRPC no longer holds."""
     received_bytes: int = 0
     last_message_bytes: float = math.inf
@@ -44,8 +44,8 @@ class _Connection:
                 upload.idle_ticks = 0
             return 0
         new_bytes, self.received_bytes = received - self.received_bytes, received
-        held = min(max(0, received - self.accounted_bytes), MAX_IMAGE_BYTES * len(self.uploads))
-        self.accounted_bytes = received - held
+        held = min(max(0, received - self.consumed_bytes), MAX_IMAGE_BYTES * len(self.uploads))
+        self.consumed_bytes = received - held
 
         # New bytes are shared equally, so an upload that has just begun is not blamed for old ones.
         before = sum(upload.bytes for upload in self.uploads)
@@ -106,16 +106,16 @@ class GrpcUpload(Upload):
         try:
             if connection.last_message_bytes > WINDOW_BYTES:  # so this one may be large too
                 await throttle.acquire(self)
-            self.is_awaited = True
+            self.is_waiting_for_client = True
             # grpc.aio leaks the message of a read that is cancelled. This one ends with its call.
             data = await asyncio.shield(self._context.read())
         finally:
-            self.is_awaited = False
+            self.is_waiting_for_client = False
             throttle.release(self)
         if not isinstance(data, bytes):
             return None
         connection.last_message_bytes = len(data)
-        connection.accounted_bytes += int(len(data) * (1 + _OVERHEAD_SHARE)) + _OVERHEAD_BYTES
+        connection.consumed_bytes += int(len(data) * (1 + _OVERHEAD_SHARE)) + _OVERHEAD_BYTES
         self.bytes = max(0, self.bytes - len(data)) if self.is_stream else 0
         return data
 
@@ -127,7 +127,7 @@ class GrpcUpload(Upload):
     def __exit__(self, *error: Any) -> None:
         connection = self._connection
         connection.uploads.remove(self)
-        connection.accounted_bytes += self.bytes  # gRPC drops what the call has not read
+        connection.consumed_bytes += self.bytes  # gRPC drops what the call has not read
         if not connection.uploads:
             self._meter.active.remove(connection)
             if self.bytes:

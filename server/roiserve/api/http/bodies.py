@@ -19,14 +19,14 @@ async def read_body(http: HttpRequest, upload: Upload) -> bytes:
     too_large = f"the body is over the limit of {MAX_IMAGE_BYTES:,} bytes"
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLargeError(too_large)
-    chunks, upload.is_awaited = [], True
+    chunks, upload.is_waiting_for_client = [], True
     async for chunk in http.stream():
         upload.bytes += len(chunk)
         if upload.bytes > MAX_BODY_BYTES:
             raise TooLargeError(too_large)
         upload.report_received(upload.bytes)
         chunks.append(chunk)
-    upload.is_awaited = False
+    upload.is_waiting_for_client = False
     return b"".join(chunks)
 
 

@@ -43,5 +43,5 @@ class _OriginMiddleware:
             await self._app(scope, receive, send)
             return
         http = HttpRequest(scope)
-        self._service.refuse(self._service.open_call(http.client, http.headers), failure)
+        self._service.record_failure(self._service.open_call(http.client, http.headers), failure)
         await error_response(failure)(scope, receive, send)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
-from roiserve.api.security import NO_TOKEN, Tokens
+from roiserve.api.security import UNAUTHENTICATED_FAILURE, Tokens
 from roiserve.core.errors import Code, DeviceMemoryError, TooLargeError
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, Result
@@ -66,7 +66,7 @@ class EndpointFactory:
 
         async def respond(http: HttpRequest, call: Call) -> Response | Failure:
             if self._tokens and not self._tokens.accepts(http.headers.get("authorization", "")):
-                return self.service.refuse(call, NO_TOKEN)
+                return self.service.record_failure(call, UNAUTHENTICATED_FAILURE)
             try:
                 return await handler(http, call)
             except Exception as error:

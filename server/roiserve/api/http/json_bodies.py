@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from roiserve.core.errors import RequestError
-from roiserve.core.requests import MAX_BYTES_BESIDE_IMAGES, MAX_FIELDS
+from roiserve.core.requests import MAX_FIELDS, MAX_NON_IMAGE_BYTES
 from roiserve.spec import describe_validation_error
 
 _Message = TypeVar("_Message")
@@ -21,7 +21,7 @@ _STEP_BYTES = 1 << 18
 _LONGEST_ESCAPE = len(r"\u002B")
 _PLACEHOLDER = secrets.token_hex()  # stands for the string that was cut out
 _TOO_LARGE = (
-    f"the JSON has more than {MAX_FIELDS:,} values or {MAX_BYTES_BESIDE_IMAGES:,} bytes beside its "
+    f"the JSON has more than {MAX_FIELDS:,} values or {MAX_NON_IMAGE_BYTES:,} bytes beside its "
     "image, which must be one file in base64"
 )
 
@@ -32,14 +32,14 @@ async def read_json(
     find_image: Callable[[_Message], str | None] = lambda _: None,
 ) -> tuple[_Message, bytes | None]:
     """The message that `validate` makes, and the file in the string that `find_image` gives."""
-    if len(text) <= 2 * MAX_BYTES_BESIDE_IMAGES:
+    if len(text) <= 2 * MAX_NON_IMAGE_BYTES:
         message = _parse(text, validate)
         encoded = find_image(message)
         return message, None if encoded is None else await _decode_base64([encoded])
 
     # The image is over half of the text, so it covers the middle. Base64 has no quotes.
     start, end = text.rfind(b'"', 0, len(text) // 2) + 1, text.find(b'"', len(text) // 2)
-    is_rest_short = len(text) - (end - start) <= MAX_BYTES_BESIDE_IMAGES
+    is_rest_short = len(text) - (end - start) <= MAX_NON_IMAGE_BYTES
     if not (is_rest_short and text[:start].removesuffix(b'"').rstrip().endswith((b":", b"["))):
         raise RequestError(_TOO_LARGE)
     message = _parse(text[:start] + _PLACEHOLDER.encode() + text[end:], validate)

@@ -22,7 +22,7 @@ _IDLE_TICKS = 75  # longer than a proxy keeps an idle connection, so that it clo
 _MAX_HEADER_BYTES, _MAX_HEADERS = 1 << 16, 256
 _PARSE_STEP_BYTES = 1 << 12
 _WRITE_STEP_BYTES = 1 << 16
-_MAX_UNPACED_REQUESTS, _PACE_SECONDS = 8, 0.001
+_MAX_UNTHROTTLED_PIPELINE, _PACE_SECONDS = 8, 0.001
 _PARSED_REQUEST_BYTES = 1 << 12  # about what uvicorn's objects take for each
 
 
@@ -43,7 +43,7 @@ class _HoldableFlowControl(FlowControl):
             super().resume_reading()
 
 
-class _Backlog(Upload):
+class _ConnectionBuffers(Upload):
     """The bytes that a connection holds outside any request's body. Shedding them closes it."""
 
     def __init__(self, uploads: UploadBudget, transport: asyncio.Transport) -> None:
@@ -80,14 +80,14 @@ class HttpProtocol(HttpToolsProtocol):
         self._unanswered = deque[RequestResponseCycle]()
         self._running: asyncio.Task[Any] | None = None
         self._unparsed = b""
-        self._header_bytes = self._body_bytes_due = self._reply_bytes = 0
+        self._header_bytes = self._body_bytes_remaining = self._reply_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(_WRITE_STEP_BYTES)
         self.flow, self._backlog = (
             _HoldableFlowControl(transport),
-            _Backlog(self._uploads, transport),
+            _ConnectionBuffers(self._uploads, transport),
         )
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -107,13 +107,15 @@ class HttpProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._unparsed += data
         self._parse()
-        self._update_accounts(is_progress=bool(self._unanswered))  # a trickle of headers is none
+        self._update_idle_timer_and_bytes(
+            is_progress=bool(self._unanswered)
+        )  # a trickle of headers is none
 
     def _parse(self) -> None:
         """Feeds the parser in steps, and stops reading once a request has to wait for another."""
         rest = memoryview(self._unparsed)
         while rest and not self.pipeline and not self.transport.is_closing():
-            step = rest[: self._body_bytes_due + _PARSE_STEP_BYTES]
+            step = rest[: self._body_bytes_remaining + _PARSE_STEP_BYTES]
             self._header_bytes += len(step)
             try:
                 self.parser.feed_data(step)
@@ -147,13 +149,13 @@ class HttpProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             self._header_bytes = 0
-            self._body_bytes_due = int(dict(self.headers).get(b"content-length", 0))
+            self._body_bytes_remaining = int(dict(self.headers).get(b"content-length", 0))
             super().on_headers_complete()
             self._unanswered.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
-        self._body_bytes_due = max(0, self._body_bytes_due - len(body))
+        self._body_bytes_remaining = max(0, self._body_bytes_remaining - len(body))
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -181,7 +183,7 @@ class HttpProtocol(HttpToolsProtocol):
         try:
             if self.flow.write_paused:
                 await self.flow.drain()
-            if len(self.pipeline) > _MAX_UNPACED_REQUESTS:
+            if len(self.pipeline) > _MAX_UNTHROTTLED_PIPELINE:
                 await asyncio.sleep(_PACE_SECONDS)  # or one connection would keep the loop busy
             await self._application(scope, receive, send_in_steps)
         except asyncio.CancelledError:
@@ -197,19 +199,19 @@ class HttpProtocol(HttpToolsProtocol):
             self.flow.resume_reading()
         if self._unparsed and not self.pipeline:
             self._parse()
-        self._update_accounts()
+        self._update_idle_timer_and_bytes()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._update_accounts()
+        self._update_idle_timer_and_bytes()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._update_accounts()
+        self._update_idle_timer_and_bytes()
 
     # Accounting.
 
-    def _update_accounts(self, is_progress: bool = True) -> None:
+    def _update_idle_timer_and_bytes(self, is_progress: bool = True) -> None:
         """Counts the bytes that are held, and runs the idle timeout while the caller is awaited."""
         if self.closed.is_set():
             return
@@ -222,5 +224,5 @@ class HttpProtocol(HttpToolsProtocol):
 
         unsent = self._reply_bytes + self.transport.get_write_buffer_size() if is_unread else 0
         queued = len(self._unparsed) + _PARSED_REQUEST_BYTES * len(self.pipeline)
-        self._backlog.is_awaited = not is_working
+        self._backlog.is_waiting_for_client = not is_working
         self._backlog.resize(self._header_bytes + queued + unsent)

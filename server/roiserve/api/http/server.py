@@ -65,7 +65,7 @@ class HttpPort:
     """The HTTP server. `api/server.py` opens and drains it."""
 
     def __init__(self, service: Service, settings: PortSettings, port: int) -> None:
-        self._host, self._port, self._is_shared = settings.host, port, settings.is_shared
+        self._host, self._port, self._is_shared = settings.host, port, settings.uses_reuseport
         self._scheme = "https" if settings.tls else "http"
         config = uvicorn.Config(
             http_application(service, settings),

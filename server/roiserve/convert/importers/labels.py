@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from roiserve.core.errors import ModelError
 from roiserve.spec.coco import COCO_IDS, COCO_NAMES, are_coco_names
-from roiserve.system.parsers import MAX_TEXT_BYTES, read_small
+from roiserve.system.parsers import MAX_TEXT_BYTES, read_bounded
 
 _UNUSED = "N/A"  # torchvision keeps a class for each gap in COCO's category ids
 
@@ -16,7 +16,7 @@ def read_labels(path: Path) -> list[str]:
     if str(path) == "coco" and not path.is_file():
         return list(COCO_NAMES)
     try:
-        lines = read_small(path, MAX_TEXT_BYTES).decode("utf-8-sig").splitlines()
+        lines = read_bounded(path, MAX_TEXT_BYTES).decode("utf-8-sig").splitlines()
     except UnicodeError:
         raise ModelError(f"{path} is not UTF-8 text") from None
     except ValueError as error:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from roiserve.core.errors import ModelError, RoiserveError, quoted
 from roiserve.spec import NEWEST_FORMAT_VERSION
 from roiserve.store.folder import SPEC_FILE
-from roiserve.system.files import cache_folder, whole_folder
+from roiserve.system.files import atomic_folder, cache_folder
 from roiserve.system.subprocesses import child_command
 
 if TYPE_CHECKING:
     from torchvision.models.detection import FasterRCNN
 
 _log = logging.getLogger(__name__)
-PUBLISHED = (
+PRETRAINED_MODELS = (
     "fasterrcnn_resnet50_fpn",
     "fasterrcnn_resnet50_fpn_v2",
     "fasterrcnn_mobilenet_v3_large_fpn",
@@ -28,7 +28,7 @@ PUBLISHED = (
 )
 
 
-def published_model(name: str) -> "FasterRCNN":
+def pretrained_model(name: str) -> "FasterRCNN":
     """torchvision's model with its COCO weights, which are read as any other checkpoint is."""
     from unittest.mock import patch
 
@@ -70,25 +70,25 @@ def _download(url: str) -> Path:
     return file
 
 
-def published_labels(name: str) -> list[str]:
+def pretrained_labels(name: str) -> list[str]:
     """The model's class names without the background. Unused ids are named N/A."""
     import torchvision
 
     return list(torchvision.models.get_model_weights(name).COCO_V1.meta["categories"][1:])
 
 
-def is_published(model: str) -> bool:
+def is_pretrained_name(model: str) -> bool:
     """Whether an argument means a published model. A folder of that name wins."""
-    return model in PUBLISHED and not os.path.lexists(Path(model, SPEC_FILE))
+    return model in PRETRAINED_MODELS and not os.path.lexists(Path(model, SPEC_FILE))
 
 
 def cached_folder(name: str) -> Path:
     return cache_folder() / "models" / f"v{NEWEST_FORMAT_VERSION}" / name
 
 
-def fetch_if_published(model: str) -> str:
+def resolve_pretrained(model: str) -> str:
     """The cached folder of a published name, made if it is not there. Any other stays as it is."""
-    if not is_published(model):
+    if not is_pretrained_name(model):
         return model
     folder = cached_folder(model)
     if not (folder / SPEC_FILE).is_file():
@@ -106,8 +106,8 @@ def _import_into_cache(name: str) -> None:
 
     folder = cached_folder(name)
     try:
-        with whole_folder(folder) as staging:
-            import_live_model(published_model(name), published_labels(name), staging)
+        with atomic_folder(folder) as staging:
+            import_live_model(pretrained_model(name), pretrained_labels(name), staging)
     except OSError as error:
         raise ModelError(
             f"cannot store {name} in {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to a "

@@ -210,7 +210,7 @@ def run_lengths(mask: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def upright(photo: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
+def exif_transposed(photo: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
     """The photo or a turned copy, with its size. Not every framework's reader heeds EXIF."""
     with Image.open(photo) as image, tempfile.TemporaryDirectory() as scratch:
         if image.getexif().get(EXIF_ORIENTATION, 1) == 1:
@@ -228,7 +228,7 @@ def record(source: Source, photos: Iterable[Path]) -> dict[str, Any]:
     """The source's answers, as a COCO data set whose `category_id` is its own class number."""
     images, objects = [], []
     for number, photo in enumerate(photos, 1):
-        with upright(photo) as (file, (width, height)):
+        with exif_transposed(photo) as (file, (width, height)):
             objects += [{"image_id": number, **one} for one in source.detect(file)]
         name = photo.as_posix()
         images.append({"id": number, "file_name": name, "width": width, "height": height})

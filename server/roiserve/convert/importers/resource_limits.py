@@ -19,7 +19,7 @@ from roiserve.core.errors import ModelError
 
 _Result = TypeVar("_Result")
 # Each child is forked from a process that has imported these once.
-_READERS = ["roiserve.convert.importers.rcnn.from_file", "scipy.io"]
+_PRELOADED_MODULES = ["roiserve.convert.importers.rcnn.from_file", "scipy.io"]
 
 
 class ResourceLimits(NamedTuple):
@@ -34,7 +34,7 @@ class ResourceLimitError(ModelError):
 def run_with_limits(read: Callable[[], _Result], limits: ResourceLimits) -> _Result:
     """Gives a picklable call's result, or raises its error or a `ResourceLimitError`."""
     context = get_context("forkserver")
-    context.set_forkserver_preload(_READERS)
+    context.set_forkserver_preload(_PRELOADED_MODULES)
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_read_and_send, args=(read, limits, sender), daemon=True)
     with receiver:

@@ -50,7 +50,7 @@ def autotune_on_cuda(
             result = _search_safely(name, folder, device, fastest, options)
         except (ModelError, CandidateError) as error:
             raise ModelError(f"refusing to run {name}: {error}. --device cpu avoids it.") from None
-        if result.is_lasting:
+        if result.is_cacheable:
             disk_cache.write_entry(entry, _RESULT.dump_json(result))
     for line in result.timings:
         _log.info("%s in %s", name, line)
@@ -74,7 +74,7 @@ def _search_safely(
 
     def search(run: Callable[[Callable[[], Any]], Any], up_to: Plan) -> AutotuneResult:
         try:
-            reference = run(partial(_start_search, folder.path, device))
+            reference = run(partial(_init_gpu_and_get_reference, folder.path, device))
         except CandidateError as error:  # nothing of the model has run on the GPU yet
             raise OutOfResourcesError(str(error)) from None
         result = search_plans(
@@ -98,10 +98,10 @@ def _search_safely(
     cautious = replace(fastest, graphs=graphs, tuned_kernels=False, fusion=fusion)
     result = search(run_in_process, cautious)
     release_memory()
-    return replace(result, is_lasting=False)
+    return replace(result, is_cacheable=False)
 
 
-def _start_search(path: Path, device: torch.device) -> list[Instances]:
+def _init_gpu_and_get_reference(path: Path, device: torch.device) -> list[Instances]:
     """Opens the GPU, which may admit no second process, and gives the CPU's answers."""
     torch.empty(1, device=device)
     return reference_answers(path)

@@ -13,7 +13,7 @@ MIN_SCORE = 1e-9
 _BOXES_TO_COMPARE = 20
 ROWS_WITH_EXTRAS = 10
 """The objects whose masks and keypoints are compared. A CPU is slow at those."""
-_TOLERANCE = Tolerance(score=0, share_of_score=0.15, pixels=1, share_of_side=0.06)
+_TOLERANCE = Tolerance(score=0, score_rtol=0.15, pixels=1, box_rtol=0.06)
 _MAX_RELATIVE_ERROR_OF_EXTRAS = 0.1
 # Rounding can decide a near tie either way, in NMS or between a heatmap's peaks.
 _MIN_AGREEING_SHARE = 0.75
@@ -26,7 +26,7 @@ def find_mismatch(reference: Instances, found: Instances) -> str | None:
         paired_rows = {pair[side] for pair in same}
         is_clear_of_threshold = instances.scores[:_BOXES_TO_COMPARE] > 2 * MIN_SCORE
         best_rows = np.flatnonzero(is_clear_of_threshold).tolist()
-        if mismatch := _check_share("best boxes", [row in paired_rows for row in best_rows]):
+        if mismatch := _check_match_rate("best boxes", [row in paired_rows for row in best_rows]):
             return mismatch
 
     with_extras = [pair for pair in same if max(pair) < ROWS_WITH_EXTRAS]
@@ -40,12 +40,12 @@ def find_mismatch(reference: Instances, found: Instances) -> str | None:
             if name == KEYPOINTS
             else _values_agree(*pair)
         )
-        if mismatch := _check_share(name, agrees.ravel().tolist()):
+        if mismatch := _check_match_rate(name, agrees.ravel().tolist()):
             return mismatch
     return None
 
 
-def _check_share(what: str, agrees: Sequence[bool]) -> str | None:
+def _check_match_rate(what: str, agrees: Sequence[bool]) -> str | None:
     if sum(agrees) >= _MIN_AGREEING_SHARE * len(agrees):
         return None
     return f"only {sum(agrees) / len(agrees):.0%} of its {what} match the CPU's"
@@ -56,7 +56,7 @@ def _keypoints_agree(
 ) -> NDArray[np.bool_]:
     """For keypoints [M, J, 3] in boxes [M, 4], whether each is in its place: [M, J]."""
     sides = boxes[:, None, 2:] - boxes[:, None, :2]
-    max_offsets = np.maximum(_TOLERANCE.pixels, _TOLERANCE.share_of_side * sides)
+    max_offsets = np.maximum(_TOLERANCE.pixels, _TOLERANCE.box_rtol * sides)
     return np.asarray((np.abs(found - reference)[..., :2] <= max_offsets).all(-1))
 
 

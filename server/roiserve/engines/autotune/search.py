@@ -42,7 +42,7 @@ class AutotuneResult:
     """A line for each candidate that was measured."""
     warnings: list[str] = field(default_factory=list)
     """Each follows the model's name."""
-    is_lasting: bool = True
+    is_cacheable: bool = True
     """Whether another search on this machine would end the same way."""
 
 
@@ -64,7 +64,7 @@ def search_plans(
     def measure_and_record(plan: Plan) -> Measurement:
         measurement = measure(plan)
         result.timings.append(f"{plan}: {_describe(measurement)}")
-        result.is_lasting &= not measurement.was_short_of_memory
+        result.is_cacheable &= not measurement.was_short_of_memory
         return measurement
 
     best = measure_and_record(baseline)
@@ -81,7 +81,7 @@ def search_plans(
             result.plan, best = candidate, measurement
         except CandidateError as error:
             result.warnings.append(f"runs without {fast_path}: {error}")
-            result.is_lasting &= not isinstance(error, TransientCandidateError)
+            result.is_cacheable &= not isinstance(error, TransientCandidateError)
 
     reduced = replace(baseline, precision=fastest.precision)
     if reduced != baseline and options.precision == "auto":

@@ -18,7 +18,11 @@ from roiserve_ops.serving.build import use_tuned_kernels
 _log = logging.getLogger(__name__)
 _Random = Callable[..., Tensor]
 _Cases = dict[str, tuple[Callable[..., Any], list[Tensor]]]
-_LIMITS: dict[str, Any] = {"iou_threshold": 0.5, "pre_nms_top_n": 2000, "post_nms_top_n": 300}
+_NMS_ARGUMENTS: dict[str, Any] = {
+    "iou_threshold": 0.5,
+    "pre_nms_top_n": 2000,
+    "post_nms_top_n": 300,
+}
 
 
 def select_kernels(device: torch.device, family: str) -> None:
@@ -97,14 +101,22 @@ def _two_stage_cases(random: _Random) -> _Cases:
         ),
         "ps_roi_align": (partial(roiserve_ops.ps_roi_align, **pooling), [maps, rois]),
         "backward": (gradient, [maps, rois]),
-        "select_boxes": (partial(roiserve_ops.select_boxes, **_LIMITS), [boxes, scores, labels]),
-        "propose": (partial(roiserve_ops.propose, **_LIMITS), [scores, deltas, boxes[0], sizes]),
+        "select_boxes": (
+            partial(roiserve_ops.select_boxes, **_NMS_ARGUMENTS),
+            [boxes, scores, labels],
+        ),
+        "propose": (
+            partial(roiserve_ops.propose, **_NMS_ARGUMENTS),
+            [scores, deltas, boxes[0], sizes],
+        ),
     }
 
 
 def _yolo_cases(random: _Random) -> _Cases:
     def select(anchors: Tensor, *grids: Tensor) -> roiserve_ops.Selected:
-        return roiserve_ops.select_from_grids(grids, anchors, (448, 576), min_score=0.25, **_LIMITS)
+        return roiserve_ops.select_from_grids(
+            grids, anchors, (448, 576), min_score=0.25, **_NMS_ARGUMENTS
+        )
 
     # Logits in steps and boxes as their anchors, so that no last bit of `exp` decides anything.
     logits = (random(2, 4, 9, 28, 36) * 4).floor() * 2 - 5
@@ -117,7 +129,7 @@ def _dpm_cases(random: _Random) -> _Cases:
     image = (random(3, 60, 85) * 256).floor()
     parts = [random(6, 30, 40), (random(2, 3, 2) * 8).long(), random(6, 4)]
     levels = [(0, 0, 30, 25, 11, 9), (5, 25, 20, 15, 6, 4)]
-    select = partial(roiserve_ops.select_boxes, by_cover=True, **_LIMITS)
+    select = partial(roiserve_ops.select_boxes, by_cover=True, **_NMS_ARGUMENTS)
     return {
         "shrink": (partial(roiserve_ops.shrink, size=(47, 66), by_area=True), [image]),
         "hog": (partial(roiserve_ops.hog, cell_size=4), [image]),

@@ -25,7 +25,7 @@ def padded_batch_sizes(max_batch_size: int) -> list[int]:
     return sorted({min(size, max_batch_size) for size in sizes})
 
 
-class ShapeSchedule:
+class WarmUpSchedule:
     """The order in which shapes are prepared.
 
     The commonest come before the server is ready. After that, a shape that a batch has needed goes

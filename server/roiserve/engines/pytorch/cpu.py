@@ -6,7 +6,7 @@ import torch
 
 from roiserve.core.images import DecodedImage
 from roiserve.engines.device_errors import translate_device_errors
-from roiserve.engines.engine import DTYPES, BatchResult, Engine, Wait
+from roiserve.engines.engine import DTYPES, BatchResult, Engine, WaitFn
 from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.stage_timer import StageTimer, stage_hooks
 from roiserve.models.preprocessing.collate import Collator
@@ -35,14 +35,14 @@ class CpuEngine(Engine):
         self._chunk_size = max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // largest_area)
 
     @property
-    def approximations(self) -> tuple[str, ...]:
+    def precision_tags(self) -> tuple[str, ...]:
         ranges = (self._ranges_digest,) if self._ranges_digest else ()
-        return (*super().approximations, *ranges)
+        return (*super().precision_tags, *ranges)
 
     def _batch_sizes_to_prepare(self) -> Sequence[int]:
         return range(min(self._chunk_size, self.plan.batch_size), 0, -1)
 
-    def _start(self, images: Sequence[DecodedImage]) -> Wait:
+    def _start(self, images: Sequence[DecodedImage]) -> WaitFn:
         timer, instances = StageTimer(on_gpu=False), []
         for first in range(0, len(images), self._chunk_size):
             chunk = images[first : first + self._chunk_size]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from roiserve.core.errors import DeviceMemoryError
 from roiserve.core.images import DecodedImage
-from roiserve.engines.engine import DTYPES, BatchResult, Engine, Launch, Wait, blank_batch
-from roiserve.engines.hardware import free_memory, memory_cap, release_memory
+from roiserve.engines.engine import DTYPES, BatchResult, Engine, LaunchFn, WaitFn, blank_batch
+from roiserve.engines.hardware import free_gpu_bytes, gpu_memory_limit, release_memory
 from roiserve.engines.plan import Plan
-from roiserve.engines.pytorch.batch_shapes import BatchShape, ShapeSchedule, padded_batch_sizes
+from roiserve.engines.pytorch.batch_shapes import BatchShape, WarmUpSchedule, padded_batch_sizes
 from roiserve.engines.pytorch.cuda_graphs import GraphPool
 from roiserve.engines.pytorch.cuda_passes import InstancePass, box_pass
 from roiserve.engines.pytorch.overflow import OverflowCheck, require_no_overflow
@@ -25,7 +25,7 @@ from roiserve.engines.streams import DeviceStreams, device_streams
 from roiserve.models.detector import Detections
 from roiserve.models.preprocessing.collate import Collator, stack_row_limits
 from roiserve.models.preprocessing.nvjpeg import Pixels, can_decode_jpegs, load_pixels
-from roiserve.models.two_stage.instance_heads import rows_within
+from roiserve.models.two_stage.instance_heads import select_instances
 from roiserve.optimize import optimize_for_cuda
 from roiserve.store.folder import Model
 from roiserve_ops.serving.resize import Staged
@@ -48,7 +48,7 @@ class CudaEngine(Engine):
         super().__init__(model.name, model.spec, device, plan)
         self.digest, self._detector = model.digest, model.detector
         self.extra_outputs = model.detector.extra_outputs
-        self.sizing = replace(self.sizing, keeps_jpegs=plan.jpeg)
+        self.sizing = replace(self.sizing, decodes_jpegs_on_device=plan.jpeg)
         self._is_serving = False
 
         dtype = DTYPES[plan.precision]
@@ -70,7 +70,7 @@ class CudaEngine(Engine):
         self._instance_pass = InstancePass(self._detector, self._overflow, pool)
         largest, common = self.sizing.canvas(self.sizing.largest), self._common_canvases()
         likely = self._canvases_to_prepare()
-        self._shapes = ShapeSchedule(self.plan.batch_size, largest, common, likely)
+        self._shapes = WarmUpSchedule(self.plan.batch_size, largest, common, likely)
 
     # Preparing.
 
@@ -105,17 +105,17 @@ class CudaEngine(Engine):
         if is_short and self.plan.batch_size > 1:
             self._lower_batch_size()
 
-    def _start_preparing(self, images: Sequence[DecodedImage]) -> Wait:
+    def _start_preparing(self, images: Sequence[DecodedImage]) -> WaitFn:
         streams, shape = self._streams, self._shapes.padded(len(images), images[0].canvas)
         staged = self._upload(images, load_pixels(images, self.device), shape)
         with streams.boxes:
             inputs = self._resize(staged, shape)
             self._box_pass.capture(inputs)
-            flagged, *head_inputs = self._box_pass(inputs, lambda stage: None)
+            packed_with_flag, *head_inputs = self._box_pass(inputs, lambda stage: None)
             if not self._instance_pass.is_prepared:
                 with _side_stream(streams.boxes, streams.instance_heads):
                     self._instance_pass.prepare(head_inputs)
-            download = _Download(flagged, streams)
+            download = _DeviceToHostCopy(packed_with_flag, streams)
         self._shapes.prepared.add(shape)
 
         def wait() -> BatchResult:
@@ -127,7 +127,9 @@ class CudaEngine(Engine):
     def _is_nearly_full(self) -> bool:
         if not self.on_gpu:
             return False
-        return free_memory(self.device) < _MIN_FREE_SHARE_OF_MEMORY * memory_cap(self.device)
+        return free_gpu_bytes(self.device) < _MIN_FREE_SHARE_OF_MEMORY * gpu_memory_limit(
+            self.device
+        )
 
     def _lower_batch_size(self) -> None:
         """Frees the graphs too, since their memory is that of the largest batch."""
@@ -143,22 +145,22 @@ class CudaEngine(Engine):
 
     # Running.
 
-    def _launch(self, launch: Launch) -> Wait:
+    def _launch(self, launch: LaunchFn) -> WaitFn:
         with self._streams.lock, without_tf32():
             return super()._launch(launch)
 
-    def _start(self, images: Sequence[DecodedImage]) -> Wait:
+    def _start(self, images: Sequence[DecodedImage]) -> WaitFn:
         if not any(image.is_encoded for image in images):
             return self._start_boxes(images, [image.pixels for image in images])
 
-        def decode() -> Launch:  # nvJPEG waits for the device many times
+        def decode() -> LaunchFn:  # nvJPEG waits for the device many times
             with self._streams.uploads:
                 pixels = load_pixels(images, self.device)
             return self._next_round(partial(self._start_boxes, images, pixels))
 
         return decode
 
-    def _start_boxes(self, images: Sequence[DecodedImage], pixels: Sequence[Pixels]) -> Wait:
+    def _start_boxes(self, images: Sequence[DecodedImage], pixels: Sequence[Pixels]) -> WaitFn:
         shape = BatchShape(len(images), images[0].canvas)
         if not self.spec.native_size:
             shape = self._shapes.choose(*shape)
@@ -167,14 +169,14 @@ class CudaEngine(Engine):
             timer = StageTimer(on_gpu=True)
             inputs = self._resize(staged, shape)
             timer.mark("resize")
-            flagged, *head_inputs = self._box_pass(inputs, timer.mark)
+            packed_with_flag, *head_inputs = self._box_pass(inputs, timer.mark)
             wants_extras = any(image.row_limit.max_rows for image in images)
             head_inputs = [tensor.clone() for tensor in head_inputs] if wants_extras else []
-            download = _Download(flagged[: len(images)], self._streams)
+            download = _DeviceToHostCopy(packed_with_flag[: len(images)], self._streams)
 
-        def wait() -> BatchResult | Launch:
+        def wait() -> BatchResult | LaunchFn:
             detections = Detections.unpacked(require_no_overflow(download.wait()))
-            rows = rows_within(detections.scores, stack_row_limits(images))
+            rows = select_instances(detections.scores, stack_row_limits(images))
             if not (head_inputs and len(rows)):
                 return self._result(images, self._add_empty_extras(detections), timer)
             start = partial(
@@ -200,7 +202,7 @@ class CudaEngine(Engine):
 
     def _resize(self, staged: Staged, shape: BatchShape) -> list[Tensor]:
         """Gives the box pass's inputs."""
-        canvases = self._box_pass.first_input((shape.images, 3, *shape.canvas))
+        canvases = self._box_pass.static_input((shape.images, 3, *shape.canvas))
         batch = self._collator.resize(staged, shape.canvas, out=canvases)
         all_classes = self._all_classes.expand(shape.images, -1)
         return [
@@ -216,13 +218,15 @@ class CudaEngine(Engine):
         head_inputs: list[Tensor],
         rows: Tensor,
         timer: StageTimer,
-    ) -> Wait:
+    ) -> WaitFn:
         """These have a stream of their own, so that they need not wait for the next batch."""
         streams = self._streams
         try:
             with streams.instance_heads:
                 timer.mark("")  # the wait between the rounds belongs to no stage
-                download = _Download(self._instance_pass(head_inputs, rows, timer.mark), streams)
+                download = _DeviceToHostCopy(
+                    self._instance_pass(head_inputs, rows, timer.mark), streams
+                )
         except BaseException:  # the other stream will now reuse the memory of `regions`
             streams.boxes.wait_stream(streams.instance_heads)
             raise
@@ -252,7 +256,7 @@ class CudaEngine(Engine):
         return BatchResult(detections.instances(images, self.spec.labels), timer.seconds())
 
 
-class _Download:
+class _DeviceToHostCopy:
     """A result that the current stream will produce, on its way to the host."""
 
     def __init__(self, tensor: Tensor, streams: DeviceStreams) -> None:

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from roiserve.engines.pytorch.stage_timer import StageFinished
+from roiserve.engines.pytorch.stage_timer import StageCallback
 
-StagedFunction = Callable[[Sequence[Tensor], StageFinished], Sequence[Tensor]]
+StagedFunction = Callable[[Sequence[Tensor], StageCallback], Sequence[Tensor]]
 """Maps tensors to tensors, and says when each of its stages has been queued."""
 
 
@@ -100,11 +100,11 @@ class _Graph:
         self._stages.append((name, self._last))
         self._begin_capture()
 
-    def replay(self, inputs: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
+    def replay(self, inputs: Sequence[Tensor], on_stage_end: StageCallback) -> list[Tensor]:
         _copy(inputs, to=self.inputs)
         for name, graph in self._stages:
             graph.replay()
-            finished(name)
+            on_stage_end(name)
         self._last.replay()
         return self._outputs
 
@@ -126,14 +126,14 @@ class GraphCache:
         self._graphs: dict[tuple[int, ...], _Graph] = {}
         self._inputs, self._outputs = _StaticBuffers(), _StaticBuffers()
 
-    def __call__(self, inputs: Sequence[Tensor], finished: StageFinished) -> Sequence[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], on_stage_end: StageCallback) -> Sequence[Tensor]:
         """Queues the function. The next call may overwrite what this one returns."""
         if graph := self._graphs.get(inputs[0].shape):
-            return graph.replay(inputs, finished)
+            return graph.replay(inputs, on_stage_end)
         if not self._pool:
-            return self._function(inputs, finished)
+            return self._function(inputs, on_stage_end)
         with self._pool.allocating():
-            return self._function(inputs, finished)
+            return self._function(inputs, on_stage_end)
 
     def capture(self, inputs: Sequence[Tensor]) -> None:
         """Adds a graph for inputs of this shape. Memory is best shared if the largest is first."""
@@ -146,7 +146,7 @@ class GraphCache:
         graph = _Graph(self._function, static_inputs, static_outputs, self._pool)
         self._graphs[inputs[0].shape] = graph
 
-    def first_input(self, shape: tuple[int, ...]) -> Tensor | None:
+    def static_input(self, shape: tuple[int, ...]) -> Tensor | None:
         """Where the graph for this shape reads it from, if there is one. That saves a copy."""
         graph = self._graphs.get(shape)
         return graph.inputs[0] if graph else None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from roiserve.engines.pytorch.cuda_graphs import GraphCache, GraphPool
 from roiserve.engines.pytorch.overflow import OverflowCheck
-from roiserve.engines.pytorch.stage_timer import StageFinished, stage_hooks
+from roiserve.engines.pytorch.stage_timer import StageCallback, stage_hooks
 from roiserve.models.detector import Detector, ImageBatch
 from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.two_stage.instance_heads import InstanceHead
@@ -34,14 +34,14 @@ def box_pass(detector: Detector, overflow: OverflowCheck, pool: GraphPool | None
     """
     heads = _instance_heads(detector)
 
-    def find_boxes(inputs: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
+    def find_boxes(inputs: Sequence[Tensor], on_stage_end: StageCallback) -> list[Tensor]:
         overflow.begin()
-        with stage_hooks(detector, finished):
+        with stage_hooks(detector, on_stage_end):
             kept, features = detector.find_boxes(ImageBatch(*inputs))
         head_inputs = [boxes_to_rois(kept.boxes), kept.labels.flatten()] if heads else []
         for head in heads:
             head_inputs.append(head.pool(features, head_inputs[0]))
-            finished(head.output.name)
+            on_stage_end(head.output.name)
         return [overflow.append_flag(kept.packed()), *head_inputs]
 
     return GraphCache(find_boxes, pool)
@@ -53,13 +53,13 @@ class InstancePass:
     def __init__(self, detector: Detector, overflow: OverflowCheck, pool: GraphPool | None) -> None:
         heads = _instance_heads(detector)
 
-        def predict(head_inputs: Sequence[Tensor], finished: StageFinished) -> list[Tensor]:
+        def predict(head_inputs: Sequence[Tensor], on_stage_end: StageCallback) -> list[Tensor]:
             overflow.begin()
             rois, labels, *pooled_by_head = head_inputs
             columns = []
             for head, pooled in zip(heads, pooled_by_head, strict=True):
                 columns.append(head.predict(pooled, rois, labels).reshape(len(rois), -1))
-                finished(head.output.name)
+                on_stage_end(head.output.name)
             return [overflow.append_flag(torch.cat(columns, dim=1))]
 
         self._graphs = GraphCache(predict, pool)
@@ -76,7 +76,7 @@ class InstancePass:
         self.is_prepared = True
 
     def __call__(
-        self, head_inputs: Sequence[Tensor], rows: Tensor, finished: StageFinished
+        self, head_inputs: Sequence[Tensor], rows: Tensor, on_stage_end: StageCallback
     ) -> Tensor:
         """Gives the heads' flat, flagged values [M, ...] for rows [M], which are on the host."""
         device = head_inputs[0].device
@@ -85,6 +85,8 @@ class InstancePass:
         padded[: len(rows)], padded[len(rows) :] = rows, rows[-1]
         values = []
         for chunk_rows in torch.split(padded.to(device, non_blocking=True), sizes):
-            (flagged,) = self._graphs([tensor[chunk_rows] for tensor in head_inputs], finished)
-            values.append(flagged.clone())  # the next chunk may overwrite it
+            (packed_with_flag,) = self._graphs(
+                [tensor[chunk_rows] for tensor in head_inputs], on_stage_end
+            )
+            values.append(packed_with_flag.clone())  # the next chunk may overwrite it
         return torch.cat(values)[: len(rows)]

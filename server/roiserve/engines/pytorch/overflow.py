@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from roiserve.core.errors import PrecisionOverflowError
 from roiserve.models.layers.conv import Conv
 from roiserve.models.two_stage.instance_heads import PerRoiNetwork
-from roiserve.models.yolo.detector import GridSelection
+from roiserve.models.yolo.detector import YoloPostprocessor
 from roiserve.optimize.fusion import CudnnConv, EpilogueConv
 
 
@@ -25,7 +25,7 @@ class OverflowCheck:
         for name, layer in detector.named_modules():
             if isinstance(layer, CudnnConv):
                 layer.register_forward_pre_hook(lambda _, inputs: self._watch(inputs[0]))
-            elif isinstance(layer, GridSelection):
+            elif isinstance(layer, YoloPostprocessor):
                 layer.register_forward_pre_hook(lambda _, inputs: self._watch(*inputs[0]))
             elif _may_end_a_head(layer) and not name.startswith("backbone."):
                 layer.register_forward_hook(lambda _, inputs, output: self._watch(output))
@@ -45,13 +45,13 @@ class OverflowCheck:
         return torch.cat([packed, flag.expand(len(packed), 1)], dim=1)
 
 
-def require_no_overflow(flagged: Tensor) -> Tensor:
+def require_no_overflow(packed_with_flag: Tensor) -> Tensor:
     """Takes the flag off results that have reached the host."""
-    if not flagged[:, -1].isfinite().all():
+    if not packed_with_flag[:, -1].isfinite().all():
         raise PrecisionOverflowError(
             "the model overflowed fp16 on this image. Serving it with --precision fp32 avoids that."
         )
-    return flagged[:, :-1]
+    return packed_with_flag[:, :-1]
 
 
 def _may_end_a_head(layer: nn.Module) -> bool:

@@ -10,16 +10,18 @@ import torch
 
 from roiserve.models.detector import Detector
 
-StageFinished = Callable[[str], None]
+StageCallback = Callable[[str], None]
 """Is called with a stage's name, once that stage's work is queued."""
 
 
 @contextmanager
-def stage_hooks(detector: Detector, finished: StageFinished) -> Iterator[None]:
-    """Calls `finished` whenever one of the detector's stages has run."""
+def stage_hooks(detector: Detector, on_stage_end: StageCallback) -> Iterator[None]:
+    """Calls `on_stage_end` whenever one of the detector's stages has run."""
     with ExitStack() as hooks:
         for name, stage in detector.named_children():
-            hooks.enter_context(stage.register_forward_hook(lambda *_, name=name: finished(name)))
+            hooks.enter_context(
+                stage.register_forward_hook(lambda *_, name=name: on_stage_end(name))
+            )
         yield
 
 

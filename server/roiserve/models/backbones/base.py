@@ -12,7 +12,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 """The shapes of one part's tensors in a checkpoint, by their names within that part."""
 
 
-class FeatureMap(NamedTuple):
+class ShapeSpec(NamedTuple):
     """The form of one map: it is [N, channels, canvas height / stride, canvas width / stride]."""
 
     stride: int
@@ -39,15 +39,15 @@ class TrunkEntry:
     build: Callable[[BackboneSpec], nn.Module]
     """Makes a module that maps pixels [N, 3, H, W] to a list of maps. It has no batch
     normalisation, since the importer folds each `<layer>.norm` into the convolution `<layer>`."""
-    maps: tuple[FeatureMap, ...]
+    maps: tuple[ShapeSpec, ...]
     """What that module returns, finest first."""
     stem: str
     """The name of the convolution that reads the pixels."""
     recognise: Callable[[Shapes], bool]
     """Whether a checkpoint's trunk is this one."""
-    values_per_pixel: int
+    activations_per_pixel: int
     """The memory that a whole detector on it takes, in values for each pixel of the canvas."""
-    has_large_maps: bool = False
+    prefers_winograd: bool = False
     """Whether such a detector gains from Winograd's convolution, which only PyTorch has."""
     key_mapping: Mapping[str, str] = field(default_factory=dict)
     """Regular expressions and their replacements, for keys that the sources spell otherwise."""
@@ -59,8 +59,8 @@ class TrunkEntry:
 class NeckEntry:
     """A row of `NECKS`. Both `build` and `maps` take the trunk's maps."""
 
-    build: Callable[[Sequence[FeatureMap], BackboneSpec], nn.Module]
-    maps: Callable[[Sequence[FeatureMap], BackboneSpec], tuple[FeatureMap, ...]]
+    build: Callable[[Sequence[ShapeSpec], BackboneSpec], nn.Module]
+    maps: Callable[[Sequence[ShapeSpec], BackboneSpec], tuple[ShapeSpec, ...]]
     """What it returns, finest first. The heads need all of them to be equally wide."""
     recognise: Callable[[Shapes], bool]
     """Whether a checkpoint's neck is this one."""

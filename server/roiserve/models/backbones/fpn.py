@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.models.backbones.base import FeatureMap, NeckEntry
+from roiserve.models.backbones.base import NeckEntry, ShapeSpec
 from roiserve.models.layers.conv import Conv, Int8Mode, with_group_norm
 from roiserve.spec import BackboneSpec
 
@@ -17,7 +17,7 @@ class FeaturePyramidNetwork(nn.Module):
     It returns a level for each map, finest first, and one coarser level.
     """
 
-    def __init__(self, trunk_maps: Sequence[FeatureMap], spec: BackboneSpec) -> None:
+    def __init__(self, trunk_maps: Sequence[ShapeSpec], spec: BackboneSpec) -> None:
         super().__init__()
 
         def conv(inputs: int, kernel: int) -> nn.Module:
@@ -40,9 +40,9 @@ class FeaturePyramidNetwork(nn.Module):
         return [*levels, self.subsample(levels[-1])]
 
 
-def _levels(trunk_maps: Sequence[FeatureMap], spec: BackboneSpec) -> tuple[FeatureMap, ...]:
+def _levels(trunk_maps: Sequence[ShapeSpec], spec: BackboneSpec) -> tuple[ShapeSpec, ...]:
     strides = [level.stride for level in trunk_maps]
-    return tuple(FeatureMap(stride, spec.channels) for stride in [*strides, 2 * strides[-1]])
+    return tuple(ShapeSpec(stride, spec.channels) for stride in [*strides, 2 * strides[-1]])
 
 
 FPN = NeckEntry(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from roiserve.models.backbones.base import FeatureMap, Shapes, TrunkEntry
+from roiserve.models.backbones.base import Shapes, ShapeSpec, TrunkEntry
 
 
 class MobileNet(nn.Sequential):
@@ -34,10 +34,10 @@ def _is_mobilenet(shapes: Shapes) -> bool:
 
 MOBILENET_V3_LARGE = TrunkEntry(
     build=lambda _: MobileNet(),
-    maps=(FeatureMap(32, 160), FeatureMap(32, 960)),
+    maps=(ShapeSpec(32, 160), ShapeSpec(32, 960)),
     stem="0.0",
     recognise=_is_mobilenet,
-    values_per_pixel=50,
+    activations_per_pixel=50,
     # A convolution and its normalisation are entries 0 and 1 of a `Sequential`.
     key_mapping={r"\.1(?=\.\w+$)": ".0.norm"},
 )

@@ -1,7 +1,7 @@
 """The table of trunks and necks, under the names that `model.json` gives them."""
 
 from roiserve.core.errors import ModelError
-from roiserve.models.backbones.base import Backbone, FeatureMap, NeckEntry, TrunkEntry
+from roiserve.models.backbones.base import Backbone, NeckEntry, ShapeSpec, TrunkEntry
 from roiserve.models.backbones.fpn import FPN
 from roiserve.models.backbones.mobilenet import MOBILENET_V3_LARGE
 from roiserve.models.backbones.resnet import RESNETS
@@ -18,10 +18,10 @@ NECKS: dict[str, NeckEntry] = {
 _EXPORTED_VALUES_PER_PIXEL = 50  # nothing is known of it, so this is a small network's
 
 
-def output_maps(spec: BackboneSpec) -> tuple[FeatureMap, ...]:
+def output_maps(spec: BackboneSpec) -> tuple[ShapeSpec, ...]:
     """The maps that a backbone returns, from which every later part sizes itself."""
     if spec.trunk == EXPORTED:
-        return tuple(FeatureMap(stride, spec.channels) for stride in spec.exported_strides)
+        return tuple(ShapeSpec(stride, spec.channels) for stride in spec.exported_strides)
     if spec.trunk not in TRUNKS:
         raise ModelError(f"backbone.trunk: {spec.trunk!a:.100} is none of {', '.join(TRUNKS)}")
     if spec.neck not in NECKS:
@@ -39,11 +39,11 @@ def build_backbone(spec: BackboneSpec) -> Backbone:
     return Backbone(trunk.build(spec), NECKS[spec.neck].build(trunk.maps, spec))
 
 
-def values_per_pixel(spec: BackboneSpec) -> int:
+def activations_per_pixel(spec: BackboneSpec) -> int:
     if spec.trunk == EXPORTED:
         return _EXPORTED_VALUES_PER_PIXEL
-    return TRUNKS[spec.trunk].values_per_pixel
+    return TRUNKS[spec.trunk].activations_per_pixel
 
 
-def has_large_maps(spec: BackboneSpec) -> bool:
-    return spec.trunk != EXPORTED and TRUNKS[spec.trunk].has_large_maps
+def prefers_winograd(spec: BackboneSpec) -> bool:
+    return spec.trunk != EXPORTED and TRUNKS[spec.trunk].prefers_winograd

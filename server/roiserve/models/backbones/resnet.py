@@ -10,7 +10,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from roiserve.models.backbones.base import FeatureMap, Shapes, TrunkEntry
+from roiserve.models.backbones.base import Shapes, ShapeSpec, TrunkEntry
 from roiserve.models.layers.conv import Conv, Int8Mode, with_group_norm
 from roiserve.spec import BackboneSpec
 
@@ -35,14 +35,22 @@ class _Block(nn.Module):
     def _conv(
         self, inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
     ) -> nn.Module:
-        conv = Conv(inputs, outputs, kernel, stride, groups=groups, relu=True, int8=Int8Mode.BOTH)
+        conv = Conv(
+            inputs,
+            outputs,
+            kernel,
+            stride,
+            groups=groups,
+            relu=True,
+            int8=Int8Mode.INPUT_AND_OUTPUT,
+        )
         return with_group_norm(conv, self._norm_groups)
 
     def _shortcut(self, inputs: int, outputs: int, stride: int) -> nn.Module:
         if inputs == outputs:
             return nn.Identity()
         return with_group_norm(
-            Conv(inputs, outputs, 1, stride, int8=Int8Mode.BOTH), self._norm_groups
+            Conv(inputs, outputs, 1, stride, int8=Int8Mode.INPUT_AND_OUTPUT), self._norm_groups
         )
 
 
@@ -102,7 +110,7 @@ class ResNet(nn.Module):
         for reader in ("layer1.0.conv1", "layer1.0.downsample"):
             for layer in self.get_submodule(reader).modules():
                 if isinstance(layer, Conv):
-                    layer.int8 = Int8Mode.NOTHING
+                    layer.int8 = Int8Mode.UNQUANTISED
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         levels = [self.pool(self.conv1(pixels))]
@@ -110,7 +118,7 @@ class ResNet(nn.Module):
             levels.append(stage(levels[-1]))
         return levels[1:]
 
-    def projections(self) -> Iterator[tuple[Conv, Conv]]:
+    def projection_shortcuts(self) -> Iterator[tuple[Conv, Conv]]:
         """Each shortcut that is a convolution, with the convolution that it is added to."""
         for block in self.modules():
             if isinstance(block, _BasicBlock | _Bottleneck) and isinstance(block.downsample, Conv):
@@ -126,9 +134,9 @@ class ResNet(nn.Module):
                 yield name, name, name.replace("conv", "bn")
 
 
-def _stage_maps(name: str) -> tuple[FeatureMap, ...]:
+def _stage_maps(name: str) -> tuple[ShapeSpec, ...]:
     first_width = 64 if name in WITH_BASIC_BLOCKS else 256
-    return tuple(FeatureMap(4 << stage, first_width << stage) for stage in range(4))
+    return tuple(ShapeSpec(4 << stage, first_width << stage) for stage in range(4))
 
 
 def _has_blocks_of(name: str, shapes: Shapes) -> bool:
@@ -155,8 +163,8 @@ RESNETS = {
         maps=_stage_maps(name),
         stem="conv1",
         recognise=partial(_has_blocks_of, name),
-        values_per_pixel=200,
-        has_large_maps=True,
+        activations_per_pixel=200,
+        prefers_winograd=True,
         infer_fields=_infer_groups,
     )
     for name in BLOCKS

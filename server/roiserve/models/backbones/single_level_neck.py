@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.conv import Conv, Int8Mode
 
 
@@ -19,7 +19,9 @@ class NeckMaps(NamedTuple):
     """For the masks: [N, FINE_WIDTH, H / FINE_STRIDE, W / FINE_STRIDE]."""
 
 
-def _conv_with_norm(inputs: int, outputs: int, int8: Int8Mode = Int8Mode.NOTHING) -> nn.Sequential:
+def _conv_with_norm(
+    inputs: int, outputs: int, int8: Int8Mode = Int8Mode.UNQUANTISED
+) -> nn.Sequential:
     # Group normalisation looks at one image, so an answer cannot depend on its batch-mates.
     return nn.Sequential(Conv(inputs, outputs, 1, int8=int8), nn.GroupNorm(outputs // 16, outputs))
 
@@ -42,7 +44,7 @@ class SingleLevelNeck(nn.Module):
     WIDTH = 256
     STRIDE = 16
 
-    def __init__(self, trunk_maps: Sequence[FeatureMap]) -> None:
+    def __init__(self, trunk_maps: Sequence[ShapeSpec]) -> None:
         super().__init__()
         c3, c4, c5 = trunk_maps[-3:]
         self.c3 = _conv_with_norm(c3.channels, 64, Int8Mode.INPUT)
@@ -72,7 +74,7 @@ class MaskNeck(SingleLevelNeck):
     FINE_WIDTH = 64
     FINE_STRIDE = 8
 
-    def __init__(self, trunk_maps: Sequence[FeatureMap]) -> None:
+    def __init__(self, trunk_maps: Sequence[ShapeSpec]) -> None:
         super().__init__(trunk_maps)
         c3, c4, _ = trunk_maps[-3:]
         self.fine_c3 = _conv_with_norm(c3.channels, self.FINE_WIDTH, Int8Mode.INPUT)

@@ -12,7 +12,7 @@ from roiserve.models.layers.boxes import clip_boxes, is_large_enough
 from roiserve.spec import DpmSpec
 
 
-class WindowSelection(nn.Module):
+class DpmPostprocessor(nn.Module):
     """Suppresses the windows, corrects those that are left, and suppresses again."""
 
     sizes: Tensor

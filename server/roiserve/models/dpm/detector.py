@@ -7,8 +7,8 @@ from torch import Tensor
 
 from roiserve.core.images import Size
 from roiserve.models.detector import Detections, Detector, ImageBatch
-from roiserve.models.dpm.boxes import WindowSelection
-from roiserve.models.dpm.features import FeaturePyramid
+from roiserve.models.dpm.boxes import DpmPostprocessor
+from roiserve.models.dpm.features import HogPyramid
 from roiserve.models.dpm.layout import root_levels
 from roiserve.models.dpm.scores import Filters, Placement
 from roiserve.spec import DpmSpec
@@ -17,7 +17,7 @@ from roiserve.spec import DpmSpec
 _PIXELS_PER_CANDIDATE, _MIN_CANDIDATES, _MAX_CANDIDATES = 75, 4096, 32768
 
 
-class PartDetector(Detector):
+class DpmDetector(Detector):
     """Slides a mixture of star models over each image's HOG pyramid.
 
     A score is the logistic of the margin. There is one label, so the class mask is not read.
@@ -26,10 +26,10 @@ class PartDetector(Detector):
     def __init__(self, spec: DpmSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.pyramid = FeaturePyramid(spec)
+        self.pyramid = HogPyramid(spec)
         self.filters = Filters(spec)
         self.placement = Placement(spec)
-        self.suppression = WindowSelection(spec)
+        self.suppression = DpmPostprocessor(spec)
 
     def forward(self, batch: ImageBatch) -> Detections:
         images, _, height, width = batch.pixels.shape

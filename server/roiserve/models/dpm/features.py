@@ -17,7 +17,7 @@ HOG_CHANNELS = 32
 """HOG's 31 features, and one that is 1 outside the image."""
 
 
-class FeaturePyramid(nn.Module):
+class HogPyramid(nn.Module):
     """HOG features at every scale."""
 
     def __init__(self, spec: DpmSpec) -> None:

@@ -13,7 +13,7 @@ from roiserve.models.dpm.features import HOG_CHANNELS
 from roiserve.models.dpm.layout import Layout
 from roiserve.spec import DpmSpec
 
-_REACH = 4
+_MAX_DISPLACEMENT = 4
 """How many of its cells a part may move."""
 
 
@@ -81,7 +81,7 @@ class Placement(nn.Module):
         # A window may hang over its level's features by about half.
         overhang, gutter = np.array(spec.largest_window) // 2 + 1, np.array(spec.part_size)
         smallest = np.min([component.window for component in components], axis=0)
-        self._more_windows = (2 * overhang - smallest - gutter).tolist()
+        self._extra_positions = (2 * overhang - smallest - gutter).tolist()
         constants = {
             "overhang": overhang,
             "piece_anchors": gutter - overhang + [_piece_corners(spec)] * len(components),
@@ -95,7 +95,7 @@ class Placement(nn.Module):
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
 
     def forward(self, responses: Tensor, layout: Layout, max_windows: int) -> Windows:
-        octave, (down, across) = self.spec.levels_an_octave, self._more_windows
+        octave, (down, across) = self.spec.levels_an_octave, self._extra_positions
         numbers = list(layout.regions)[octave:]
         roots = [
             (*region, region.height + down, region.width + across)
@@ -104,7 +104,7 @@ class Placement(nn.Module):
         parts = [(*a, *b[4:]) for a, b in zip(layout.regions.values(), roots, strict=False)]
         by_part, by_piece = responses.tensor_split([len(self.costs)])
         margins = roiserve_ops.place_parts(
-            by_part, self.part_anchors, self.costs, parts, stride=2, reach=_REACH
+            by_part, self.part_anchors, self.costs, parts, stride=2, reach=_MAX_DISPLACEMENT
         )
         no_costs = by_piece.new_zeros(len(by_piece), 4)
         margins += roiserve_ops.place_parts(
@@ -135,7 +135,9 @@ class Placement(nn.Module):
         anchors, device = self.part_anchors[windows.components], responses.device
         parts = anchors.shape[1]
         channels = windows.components[:, None] * parts + torch.arange(parts, device=device)
-        moves = torch.cartesian_prod(*[torch.arange(-_REACH, _REACH + 1, device=device)] * 2)
+        moves = torch.cartesian_prod(
+            *[torch.arange(-_MAX_DISPLACEMENT, _MAX_DISPLACEMENT + 1, device=device)] * 2
+        )
         corner, size = windows.regions[:, None, None].split(2, 3)
         resting = 2 * windows.positions[:, None] + anchors
         y, x = (corner + (resting[:, :, None] + moves).clamp(min=0).minimum(size - 1)).unbind(3)

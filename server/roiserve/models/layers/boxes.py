@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-MAX_LOG_GROWTH = math.log(1000 / 16)
+BBOX_XFORM_CLIP = math.log(1000 / 16)
 
 
 def apply_deltas(boxes: Tensor, deltas: Tensor) -> Tensor:
     """Applies dx, dy, dw, dh (Ren et al., 2015, equation 2), as `roiserve_ops.propose` does."""
     sides = boxes[..., 2:] - boxes[..., :2]
     centres = boxes[..., :2] + sides * (0.5 + deltas[..., :2])
-    reach = 0.5 * sides * deltas[..., 2:].clamp(max=MAX_LOG_GROWTH).exp()
+    reach = 0.5 * sides * deltas[..., 2:].clamp(max=BBOX_XFORM_CLIP).exp()
     return torch.cat([centres - reach, centres + reach], dim=-1)
 
 
@@ -34,8 +34,8 @@ def boxes_to_rois(boxes: Tensor) -> Tensor:
     return torch.cat([image.view(-1, 1, 1).expand(-1, count, 1), boxes], -1).flatten(0, 1)
 
 
-def limit_shrinking(deltas: Tensor, min_log_growth: float) -> Tensor:
-    """Raises the dw and dh of deltas [..., 4] to at least `min_log_growth`."""
-    if min_log_growth == -math.inf:
+def clamp_log_scale(deltas: Tensor, min_log_scale: float) -> Tensor:
+    """Raises the dw and dh of deltas [..., 4] to at least `min_log_scale`."""
+    if min_log_scale == -math.inf:
         return deltas
-    return torch.cat([deltas[..., :2], deltas[..., 2:].clamp(min=min_log_growth)], -1)
+    return torch.cat([deltas[..., :2], deltas[..., 2:].clamp(min=min_log_scale)], -1)

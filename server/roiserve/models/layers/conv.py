@@ -11,9 +11,9 @@ from torch.nn import functional
 class Int8Mode(Enum):
     """How much of a convolution is quantised, when its model runs in int8."""
 
-    NOTHING = auto()
+    UNQUANTISED = auto()
     INPUT = auto()
-    BOTH = auto()
+    INPUT_AND_OUTPUT = auto()
     """The output too, which only convolutions that quantise their input may then read."""
 
 
@@ -30,25 +30,25 @@ class Conv(nn.Conv2d):
         padding: int | None = None,
         groups: int = 1,
         relu: bool = False,
-        leak: float = 0.0,
+        negative_slope: float = 0.0,
         residual_last: bool = False,
-        int8: Int8Mode = Int8Mode.NOTHING,
+        int8: Int8Mode = Int8Mode.UNQUANTISED,
     ) -> None:
-        """`leak` is the ReLU's slope below zero. `residual_last` moves the sum after the ReLU."""
+        """`negative_slope` makes the ReLU leaky. `residual_last` moves the sum after the ReLU."""
         padding = kernel // 2 if padding is None else padding
         super().__init__(inputs, outputs, kernel, stride, padding, groups=groups)
-        self.relu, self.leak, self.int8 = relu, leak, int8
+        self.relu, self.negative_slope, self.int8 = relu, negative_slope, int8
         self.residual_last = residual_last
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Convolves [N, C, H, W]. The result may overwrite `residual`, unless it is added last."""
         output = super().forward(input)
         if residual is None:
-            return apply_relu(output, self.relu, self.leak)
+            return apply_relu(output, self.relu, self.negative_slope)
         if self.residual_last:
-            return apply_relu(output, self.relu, self.leak) + residual
+            return apply_relu(output, self.relu, self.negative_slope) + residual
         output += residual
-        return apply_relu(output, self.relu, self.leak)
+        return apply_relu(output, self.relu, self.negative_slope)
 
 
 class GroupNormConv(nn.Module):
@@ -59,12 +59,14 @@ class GroupNormConv(nn.Module):
         super().__init__()
         self.conv, self.norm = conv, nn.GroupNorm(norm_groups, conv.out_channels)
         self.relu, conv.relu = conv.relu, False
-        if conv.int8 is Int8Mode.BOTH:
+        if conv.int8 is Int8Mode.INPUT_AND_OUTPUT:
             conv.int8 = Int8Mode.INPUT
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         output = self.norm(self.conv(input))
-        return apply_relu(output if residual is None else output + residual, self.relu, leak=0)
+        return apply_relu(
+            output if residual is None else output + residual, self.relu, negative_slope=0
+        )
 
 
 def with_group_norm(conv: Conv, norm_groups: int) -> nn.Module:
@@ -78,8 +80,12 @@ def convolution_stack(widths: Sequence[int], norm_groups: int = 0) -> nn.Sequent
     return nn.Sequential(*(with_group_norm(conv, norm_groups) for conv in convolutions))
 
 
-def apply_relu(maps: Tensor, relu: bool, leak: float) -> Tensor:
-    """Applies ReLU in place if `relu` is set. `leak` is its slope below zero."""
+def apply_relu(maps: Tensor, relu: bool, negative_slope: float) -> Tensor:
+    """Applies ReLU in place if `relu` is set. `negative_slope` is its slope below zero."""
     if not relu:
         return maps
-    return functional.leaky_relu(maps, leak, inplace=True) if leak else maps.relu_()
+    return (
+        functional.leaky_relu(maps, negative_slope, inplace=True)
+        if negative_slope
+        else maps.relu_()
+    )

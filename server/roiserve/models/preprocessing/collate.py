@@ -16,7 +16,7 @@ from roiserve.spec import AnyPreprocessing
 from roiserve_ops.serving.resize import Arithmetic, Axis, Source, Staged, resize_batch_, stage
 
 _CPU = torch.device("cpu")
-_ARITHMETICS = {
+_RESIZE_MODES = {
     "roiserve": Arithmetic.FLOAT,
     "torchvision": Arithmetic.FLOAT,
     "detectron2": Arithmetic.PILLOW,
@@ -50,7 +50,7 @@ class Collator:
         extras: list[NDArray[Any]] = [np.array([image.resized for image in images], np.float32)]
         if (class_mask := _stack_class_masks(images)) is not None:
             extras.append(class_mask)
-        return stage(sources, _ARITHMETICS[self._resizing], extras, self._device)
+        return stage(sources, _RESIZE_MODES[self._resizing], extras, self._device)
 
     def resize(self, staged: Staged, canvas: Size, out: Tensor | None = None) -> ImageBatch:
         """Resizes uploaded images onto the canvas, which is `out` if that is given."""
@@ -58,11 +58,11 @@ class Collator:
             shape = (staged.images, *canvas, 3)
             out = torch.empty(shape, dtype=self._dtype, device=self._device).permute(0, 3, 1, 2)
         settings = self._settings
-        resize_batch_(out, staged, settings.mean, settings.std, settings.border or 0.0)
+        resize_batch_(out, staged, settings.mean, settings.std, settings.letterbox_value or 0.0)
         return ImageBatch(out, *staged.extras)
 
     def _source(self, image: DecodedImage, pixels: Pixels) -> Source:
-        is_centred = self._settings.border is not None
+        is_centred = self._settings.letterbox_value is not None
         down, across = (
             Axis(
                 *resize_taps(self._resizing, source_side, side),

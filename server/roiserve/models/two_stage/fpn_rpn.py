@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
-from roiserve.models.backbones.base import FeatureMap
-from roiserve.models.layers.boxes import limit_shrinking
+from roiserve.models.backbones.base import ShapeSpec
+from roiserve.models.layers.boxes import clamp_log_scale
 from roiserve.models.layers.conv import Conv, convolution_stack
 from roiserve.models.two_stage.rpn import RpnOutput, flatten_rpn_maps, tile_anchors
 from roiserve.spec import ImportedSpec
@@ -20,7 +20,7 @@ class PyramidRpn(nn.Module):
 
     cell_anchors: Tensor
 
-    def __init__(self, spec: ImportedSpec, maps: Sequence[FeatureMap]) -> None:
+    def __init__(self, spec: ImportedSpec, maps: Sequence[ShapeSpec]) -> None:
         super().__init__()
         self.settings, self.conventions = spec.proposals, spec.conventions
         self.strides = [level.stride for level in maps]
@@ -29,7 +29,7 @@ class PyramidRpn(nn.Module):
             anchors = torch.stack(
                 [_cell_anchors(*level, self.conventions.sizes_first) for level in levels]
             )
-            anchors = anchors.round() if self.conventions.whole_anchors else anchors
+            anchors = anchors.round() if self.conventions.rounds_anchors else anchors
         self.register_buffer("cell_anchors", anchors, persistent=False)
         width = maps[0].channels
         self.hidden = convolution_stack([width] * (1 + self.settings.convolutions))
@@ -62,11 +62,11 @@ class PyramidRpn(nn.Module):
     def _score_anchors(self, level: Tensor, index: int, canvas: Sequence[int]) -> RpnOutput:
         hidden = self.hidden(level)
         cells, strides = hidden.shape[2:], [self.strides[index]] * 2
-        if self.conventions.whole_anchors:
+        if self.conventions.rounds_anchors:
             strides = [side // count for side, count in zip(canvas, cells, strict=True)]
         logits, deltas = flatten_rpn_maps(self.objectness(hidden), self.deltas(hidden))
         anchors = tile_anchors(self.cell_anchors[index], cells, strides)
-        deltas = limit_shrinking(deltas.float(), self.conventions.min_log_growth)
+        deltas = clamp_log_scale(deltas.float(), self.conventions.min_log_scale)
         return RpnOutput(logits, deltas, anchors)
 
 

@@ -37,7 +37,7 @@ class Darknet(nn.Module):
                     padding=layer.padding,
                     groups=layer.groups,
                     relu=layer.activation != "linear",
-                    leak=_LEAK if layer.activation == "leaky" else 0.0,
+                    negative_slope=_LEAK if layer.activation == "leaky" else 0.0,
                     residual_last=len(self._sources[index]) == 2,
                 )
 
@@ -96,7 +96,7 @@ def _max_pool(input: Tensor, size: int, stride: int) -> Tensor:
     return functional.max_pool2d(input, size, stride, (size - 1) // 2)
 
 
-class GridSelection(nn.Module):
+class YoloPostprocessor(nn.Module):
     """Decodes the grids into boxes, suppresses them, and takes off any letterbox."""
 
     anchors: Tensor
@@ -144,7 +144,7 @@ class YoloDetector(Detector):
     def __init__(self, settings: spec.DarknetSpec) -> None:
         super().__init__()
         self.backbone = Darknet(settings)
-        self.suppression = GridSelection(settings)
+        self.suppression = YoloPostprocessor(settings)
 
     def forward(self, batch: ImageBatch) -> Detections:
         detections: Detections = self.suppression(self.backbone(batch.pixels), batch)

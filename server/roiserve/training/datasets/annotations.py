@@ -26,7 +26,7 @@ from roiserve_common.progress import track_progress
 _log = logging.getLogger(__name__)
 _THUMBNAIL = SizePolicy(32, 32, canvas_step=32, reduced_decoding=True)
 _MAX_DECODERS = 4
-_EDGE_SLACK = 1.02
+_EDGE_TOLERANCE = 1.02
 LABEL_STUDIO = "Label Studio"
 # Whether x and y, in the stored pixels, run backwards once a quarter turn has swapped them.
 _FLIPS = {
@@ -214,7 +214,7 @@ def _axis_aligned_box(obj: AnnotatedObject) -> Sequence[float]:
 def _are_upright(boxes: NDArray[np.float64], sideways: Size, by_default: bool) -> bool:
     """Whether boxes were drawn on the upright image, though its size is given on its side."""
     fit_sideways, fit_upright = (
-        not (boxes[:, 2:] > _EDGE_SLACK * np.array(limits)).any()
+        not (boxes[:, 2:] > _EDGE_TOLERANCE * np.array(limits)).any()
         for limits in (sideways[::-1], sideways)
     )
     return by_default if fit_sideways == fit_upright else fit_upright

@@ -11,11 +11,11 @@ from roiserve.system.parsers import parse_json
 from roiserve.training.datasets.annotations import LABEL_STUDIO, AnnotatedObject, Annotation
 from roiserve.training.datasets.file_index import FileTree, parse_split
 from roiserve.training.datasets.segmentations import segmentation_box
-from roiserve.training.datasets.text import Warnings, mentions, number
+from roiserve.training.datasets.text import Warnings, contains_ascii, number
 
 _OTHER_TASKS = ("captions", "panoptic", "stuff", "image_info")
 _KEYPOINTS = "person_keypoints"
-_SUPERVISIONS_CATEGORY = "common-objects"
+_SUPERVISION_SUPERCATEGORY = "common-objects"
 
 
 def read_coco(tree: FileTree, warnings: Warnings) -> list[Annotation]:
@@ -35,7 +35,9 @@ def _read_files(files: Iterable[Path], warnings: Warnings) -> list[Annotation]:
     for path in files:
         with warnings.skip_if_unreadable(path):
             data = b"" if path.name.startswith(_OTHER_TASKS) else path.read_bytes()
-            if not mentions(data, b'"file_name"'):  # some other JSON, which need not even be valid
+            if not contains_ascii(
+                data, b'"file_name"'
+            ):  # some other JSON, which need not even be valid
                 continue
             document = parse_json(data)
             if isinstance(document, dict) and {"images", "categories"} <= document.keys():
@@ -64,10 +66,10 @@ def _read(path: Path, document: Mapping[str, Any], warnings: Warnings) -> list[A
             fallback_name=unquote(name),  # it may be the end of a URL
             has_upright_boxes=is_label_studio,
         )
-    by_supervision = any(
-        entry.get("supercategory") == _SUPERVISIONS_CATEGORY for entry in document["categories"]
+    is_supervision_export = any(
+        entry.get("supercategory") == _SUPERVISION_SUPERCATEGORY for entry in document["categories"]
     )
-    if false_crowds := [item for item in items if _is_false_crowd(item, by_supervision)]:
+    if false_crowds := [item for item in items if _is_false_crowd(item, is_supervision_export)]:
         warnings.append(
             f"{path}: {len(false_crowds)} masks that are marked as crowds count as objects, since "
             f"supervision marks any mask with a hole or several parts so"
@@ -86,10 +88,10 @@ def _read(path: Path, document: Mapping[str, Any], warnings: Warnings) -> list[A
     return list(by_id.values())
 
 
-def _is_false_crowd(item: Mapping[str, Any], by_supervision: bool) -> bool:
+def _is_false_crowd(item: Mapping[str, Any], is_supervision_export: bool) -> bool:
     """COCO's own flag is a number. Older versions of supervision are known by their boolean."""
     flag = item.get("iscrowd")
-    is_suspect = flag is True or (by_supervision and flag == 1)
+    is_suspect = flag is True or (is_supervision_export and flag == 1)
     return is_suspect and isinstance(item.get("segmentation"), dict)
 
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
-from roiserve.images.decoder import decode_whole
+from roiserve.images.decoder import decode_full_size
 from roiserve.system.parsers import parse_json
 from roiserve.training.datasets.annotations import AnnotatedObject, Annotation
 from roiserve.training.datasets.file_index import FileTree
 from roiserve.training.datasets.segmentations import PolygonsWithHoles
-from roiserve.training.datasets.text import Warnings, mentions, number
+from roiserve.training.datasets.text import Warnings, contains_ascii, number
 
 IGNORED_REGION = "__ignore__"
 _BACKGROUND = "_background_"
@@ -32,7 +32,7 @@ def read_labelme(tree: FileTree, warnings: Warnings) -> list[Annotation]:
     for path in tree.with_suffix(".json"):
         with warnings.skip_if_unreadable(path):
             data = path.read_bytes()
-            if not mentions(data, b'"shapes"') or mentions(data, b'"file_name"'):
+            if not contains_ascii(data, b'"shapes"') or contains_ascii(data, b'"file_name"'):
                 continue
             document = parse_json(data)
             if isinstance(document, dict) and {"shapes", "imagePath"} <= document.keys():
@@ -110,7 +110,7 @@ def _corners_and_polygons(shape: Mapping[str, Any]) -> tuple[_Points, list[Any]]
 
 def _column_runs(png: bytes) -> _Points:
     """A bitmap's pixels as rectangles [N, 4 corners, 2], one for each run down a column."""
-    columns = np.asarray(decode_whole(png).getchannel(0)).T > 0
+    columns = np.asarray(decode_full_size(png).getchannel(0)).T > 0
     x, y = np.nonzero(np.diff(columns, prepend=False, append=False))
     if not 0 < len(x) <= 2 * _MAX_MASK_RUNS:
         raise ValueError(f"its mask is empty, or has more than {_MAX_MASK_RUNS:,} runs")

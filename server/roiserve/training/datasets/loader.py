@@ -20,8 +20,8 @@ from roiserve.training.datasets.yolo import read_yolo
 
 _log = logging.getLogger(__name__)
 _LAYOUTS = {"Pascal VOC": read_voc, "COCO": read_coco, "YOLO": read_yolo, "labelme": read_labelme}
-_MASKS_ALONE = "mask pictures"
-_MAX_TIES = 3
+_MASK_ONLY_LAYOUT = "mask pictures"
+_MAX_CANDIDATES_TO_LIST = 3
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def read_dataset(root: Path) -> Dataset:
     warnings = Warnings()
     layout, annotations = _read_annotations(tree, warnings)
     splits, by_image = listed_splits(tree, warnings), _group_by_image(tree, annotations, warnings)
-    masks = {} if layout == _MASKS_ALONE else _masks_by_image(tree)
-    by_blobs = are_binary(masks.values())
+    masks = {} if layout == _MASK_ONLY_LAYOUT else _masks_by_image(tree)
+    connected_components = are_binary(masks.values())
     has_training_list = any(names - {"val", "test"} for names in splits.values())
 
     images: list[LabelledImage] = []
@@ -49,7 +49,11 @@ def read_dataset(root: Path) -> Dataset:
         for annotation in (first, *others):
             named += (annotation.split, tree.folder_split(annotation.source))
         splits[path] = splits.get(path, set()) | set(filter(None, named))
-        masked = attach_masks(first, masks[path], by_blobs, warnings) if path in masks else first
+        masked = (
+            attach_masks(first, masks[path], connected_components, warnings)
+            if path in masks
+            else first
+        )
         if has_training_list and not splits[path]:
             warnings.append(f"{first.source}: {path.name} is left out, since no split lists it")
         elif image := to_labelled_image(path, masked, warnings):
@@ -104,7 +108,7 @@ def _read_annotations(tree: FileTree, warnings: list[str]) -> tuple[str, list[An
     layout_warnings: dict[str, Warnings] = defaultdict(Warnings)
     found = {layout: read(tree, layout_warnings[layout]) for layout, read in _LAYOUTS.items()}
     if not any(found.values()):  # otherwise they only give the boxes their masks
-        found[_MASKS_ALONE] = read_mask_images(tree, layout_warnings[_MASKS_ALONE])
+        found[_MASK_ONLY_LAYOUT] = read_mask_images(tree, layout_warnings[_MASK_ONLY_LAYOUT])
     chosen = max(found, key=lambda key: (sum(bool(a.objects) for a in found[key]), len(found[key])))
     if not found[chosen]:
         for layout in found:
@@ -136,7 +140,7 @@ def _group_by_image(
         if len(images) == 1:
             by_image[images[0]].append(annotation)
         else:
-            ties = " or ".join(map(str, images[:_MAX_TIES]))
+            ties = " or ".join(map(str, images[:_MAX_CANDIDATES_TO_LIST]))
             cause = f"it could be {ties}" if images else "there is no such photo"
             name = Path(annotation.image_name).name
             warnings.append(f"{annotation.source}: {name} is left out, since {cause}")

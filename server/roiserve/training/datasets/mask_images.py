@@ -36,11 +36,11 @@ class _InstanceMask(NamedTuple):
 def read_mask_images(tree: FileTree, warnings: Warnings) -> list[Annotation]:
     """Annotations for a folder that has masks and no boxes."""
     annotations, class_names = [], cache(_class_names)
-    by_blobs = are_binary(tree.masks)
+    connected_components = are_binary(tree.masks)
     for path, stem in tree.masks.items():
         names = class_names(_voc_root(path)) if OBJECT_MASKS in path.parts else {}
         with warnings.skip_if_unreadable(path):
-            size, masks = _read_instances(path, by_blobs)
+            size, masks = _read_instances(path, connected_components)
             labels = _instance_labels(path, size, masks, names)
             objects = [
                 AnnotatedObject(label, segmentation_box(mask.rle), segmentation=mask.rle)
@@ -51,7 +51,7 @@ def read_mask_images(tree: FileTree, warnings: Warnings) -> list[Annotation]:
 
 
 def attach_masks(
-    annotation: Annotation, path: Path, by_blobs: bool, warnings: Warnings
+    annotation: Annotation, path: Path, connected_components: bool, warnings: Warnings
 ) -> Annotation:
     """Gives each box that has no mask the object in this image that fills it best."""
     objects = list(annotation.objects)
@@ -59,7 +59,7 @@ def attach_masks(
     if not unmasked:
         return annotation
     with warnings.skip_if_unreadable(path):
-        size, masks = _read_instances(path, by_blobs)
+        size, masks = _read_instances(path, connected_components)
         scale = np.tile(np.divide((annotation.frame or size)[::-1], size[::-1]), 2)
         boxes = np.array([objects[row].box for row in unmasked])
         best_overlaps = np.full(len(boxes), _MIN_IOU_WITH_ITS_BOX)
@@ -74,10 +74,10 @@ def attach_masks(
     return replace(annotation, objects=objects)
 
 
-def _read_instances(path: Path, by_blobs: bool) -> tuple[Size, list[_InstanceMask]]:
+def _read_instances(path: Path, connected_components: bool) -> tuple[Size, list[_InstanceMask]]:
     """The image's size, and each object's run lengths, from one pass over its pixels."""
-    numbers = _object_numbers(path)
-    if by_blobs:
+    numbers = _read_instance_ids(path)
+    if connected_components:
         numbers, _ = ndimage.label(numbers, structure=np.ones((3, 3)))
     size, pixels = Size(*numbers.shape), numbers.ravel(order="F")
     starts = np.flatnonzero(np.diff(pixels, prepend=-1))
@@ -99,25 +99,28 @@ def are_binary(paths: Iterable[Path]) -> bool:
     """Whether a folder's masks only tell foreground from background, so each blob is an object."""
     for path in paths:
         with suppress(*READ_ERRORS):  # it is reported when it is read for its objects
-            if OBJECT_MASKS in path.parts or np.count_nonzero(np.unique(_object_numbers(path))) > 1:
+            if (
+                OBJECT_MASKS in path.parts
+                or np.count_nonzero(np.unique(_read_instance_ids(path))) > 1
+            ):
                 return False
     return True
 
 
-def _object_numbers(path: Path) -> _Numbers:
+def _read_instance_ids(path: Path) -> _Numbers:
     """[height, width], with 0 for the background, a void outline and the outside of soft edges."""
-    numbers = _read_numbers(path)[0]
+    numbers = _read_label_map(path)[0]
     is_white = numbers == _WHITE
     others = numbers[(numbers != 0) & ~is_white]
-    are_counted = len(others) > 0 and others.max() == len(np.unique(others)) < _WHITE - 1
-    if OBJECT_MASKS in path.parts or are_counted:
+    are_consecutive_ids = len(others) > 0 and others.max() == len(np.unique(others)) < _WHITE - 1
+    if OBJECT_MASKS in path.parts or are_consecutive_ids:
         return np.where(is_white, 0, numbers)
     if 0 < len(others) < _MAX_SHARE_OF_SOFT_EDGES * is_white.sum() and others.min() > 0:
         return np.asarray(_WHITE * (numbers > _WHITE // 2), np.int64)
     return numbers
 
 
-def _read_numbers(path: Path) -> tuple[_Numbers, _Numbers]:
+def _read_label_map(path: Path) -> tuple[_Numbers, _Numbers]:
     """Each pixel's number [height, width], and its colour as one number. RGB has only colours."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
@@ -146,7 +149,9 @@ def _instance_labels(
     if not names:
         return ["person" if path.parent.name == "PedMasks" else "object"] * len(masks)
     folder = _voc_root(path)
-    indices, colours = _read_numbers(folder / CLASS_MASKS / path.relative_to(folder / OBJECT_MASKS))
+    indices, colours = _read_label_map(
+        folder / CLASS_MASKS / path.relative_to(folder / OBJECT_MASKS)
+    )
     if indices.shape != size:
         raise ValueError(f"its picture in {CLASS_MASKS} has another size")
     classes = (colours if min(names) < 0 else indices).ravel(order="F")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from roiserve.core.errors import DataError
-from roiserve.system.parsers import MAX_TEXT_BYTES, read_small
+from roiserve.system.parsers import MAX_TEXT_BYTES, read_bounded
 
 READ_ERRORS = (
     OSError,
@@ -23,7 +23,7 @@ READ_ERRORS = (
 def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[str]:
     """The lines that are not blank. Raises `ValueError` or `OSError` with the cause."""
     try:
-        text = read_small(path, max_bytes).decode("utf-8-sig")
+        text = read_bounded(path, max_bytes).decode("utf-8-sig")
     except UnicodeError:
         raise ValueError("it is not UTF-8 text") from None
     if "\0" in text:
@@ -31,7 +31,7 @@ def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def mentions(data: bytes, word: bytes) -> bool:
+def contains_ascii(data: bytes, word: bytes) -> bool:
     """Whether an ASCII word is in a file, which UTF-16 and UTF-32 spread out with zero bytes."""
     return word in data.replace(b"\0", b"")
 

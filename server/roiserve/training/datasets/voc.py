@@ -5,10 +5,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from roiserve.core.images import Size
-from roiserve.system.parsers import MAX_TEXT_BYTES, parse_xml, read_small
+from roiserve.system.parsers import MAX_TEXT_BYTES, parse_xml, read_bounded
 from roiserve.training.datasets.annotations import LABEL_STUDIO, AnnotatedObject, Annotation
 from roiserve.training.datasets.file_index import FileTree
-from roiserve.training.datasets.text import Warnings, mentions, number
+from roiserve.training.datasets.text import Warnings, contains_ascii, number
 
 
 def read_voc(tree: FileTree, warnings: Warnings) -> list[Annotation]:
@@ -29,8 +29,8 @@ def read_voc(tree: FileTree, warnings: Warnings) -> list[Annotation]:
 
 
 def _read(path: Path) -> Annotation | None:
-    data = read_small(path, MAX_TEXT_BYTES).lstrip()
-    if data and not mentions(data, b"<annotation"):  # some other XML
+    data = read_bounded(path, MAX_TEXT_BYTES).lstrip()
+    if data and not contains_ascii(data, b"<annotation"):  # some other XML
         return None
     root = parse_xml(data)
     if root.tag != "annotation":

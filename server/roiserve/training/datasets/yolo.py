@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from roiserve.core.images import Size
-from roiserve.system.parsers import MAX_SETTINGS_BYTES, parse_json, parse_yaml, read_small
+from roiserve.system.parsers import MAX_SETTINGS_BYTES, parse_json, parse_yaml, read_bounded
 from roiserve.training.datasets.annotations import AnnotatedObject, Annotation
 from roiserve.training.datasets.file_index import IMAGE_FOLDERS, FileTree
 from roiserve.training.datasets.text import Warnings, fail_if_unreadable, number, read_lines
@@ -101,7 +101,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             if not _NAMES_KEY.search(file.read(MAX_SETTINGS_BYTES).replace(b"\0", b"")):
                 return {}
-        document = parse_yaml(read_small(path), yaml.BaseLoader)
+        document = parse_yaml(read_bounded(path), yaml.BaseLoader)
     return document if isinstance(document, dict) and "names" in document else {}
 
 
@@ -144,7 +144,7 @@ def _class_files(tree: FileTree) -> Iterator[_Classes]:
 
 def _label_studio_classes(path: Path) -> dict[int, str]:
     with fail_if_unreadable(path):
-        notes = parse_json(read_small(path))
+        notes = parse_json(read_bounded(path))
         categories = notes.get("categories", ()) if isinstance(notes, dict) else ()
         return {int(category["id"]): _name(category["name"]) for category in categories}
 

@@ -17,8 +17,8 @@ from testing.checkpoints import DETECTRON2, changed, import_saved, state_dict
 from testing.server_process import roiserve_here as roiserve
 from testing.source_models import SMALL_FLAGS, photo
 
-PUBLISHED = FasterRCNN_ResNet50_FPN_Weights.COCO_V1
-SLOTS = PUBLISHED.meta["categories"]
+PRETRAINED_MODELS = FasterRCNN_ResNet50_FPN_Weights.COCO_V1
+SLOTS = PRETRAINED_MODELS.meta["categories"]
 
 
 def ids_by_name(fields):
@@ -95,7 +95,9 @@ def test_detectron2s_zoo(tmp_path):
 def test_torchvisions_own_file_is_known_by_its_digest(tmp_path, monkeypatch):
     torch.save(state_dict("torchvision", 90), tmp_path / "renamed.pth")
     digest = hashlib.sha256((tmp_path / "renamed.pth").read_bytes()).hexdigest()
-    monkeypatch.setattr(PUBLISHED.value, "url", PUBLISHED.url.replace("258fb6c6", digest[:8]))
+    monkeypatch.setattr(
+        PRETRAINED_MODELS.value, "url", PRETRAINED_MODELS.url.replace("258fb6c6", digest[:8])
+    )
     roiserve("import", tmp_path / "renamed.pth", "--out", tmp_path / "out")
     assert_cocos(json.loads((tmp_path / "out/model.json").read_text()))
 

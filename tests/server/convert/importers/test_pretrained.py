@@ -33,7 +33,7 @@ def test_it_is_read_in_a_child_and_its_code_is_not_run(download, tmp_path, monke
     torch.save({"weight": MakesAFolder(tmp_path / "ran")}, download)
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("this process read it"))
     with pytest.raises(ModelError, match=r"Delete it.*mkdir', which was not run$"):
-        pretrained.fetch_if_published(NAME)
+        pretrained.resolve_pretrained(NAME)
     assert not (tmp_path / "ran").exists()
     assert not pretrained.cached_folder(NAME).exists()
 
@@ -41,7 +41,7 @@ def test_it_is_read_in_a_child_and_its_code_is_not_run(download, tmp_path, monke
 def test_a_damaged_one_is_named(download):
     download.write_bytes(b"<html>Sign in to the network</html>")
     with pytest.raises(ModelError, match=rf"{download.name}\. Delete it.*not a checkpoint"):
-        pretrained.published_model(NAME)
+        pretrained.pretrained_model(NAME)
 
 
 def test_a_download_is_checked_against_the_hash_in_its_name(download, tmp_path):

@@ -8,7 +8,11 @@ import torch
 
 from roiserve.convert.importers.rcnn import from_file
 from roiserve.convert.importers.rcnn.settings import ImportOptions
-from roiserve.convert.importers.resource_limits import ResourceLimitError, ResourceLimits, run_with_limits
+from roiserve.convert.importers.resource_limits import (
+    ResourceLimitError,
+    ResourceLimits,
+    run_with_limits,
+)
 from roiserve.core.errors import ModelError
 from testing import source_models
 

@@ -72,7 +72,7 @@ def test_a_named_precision_is_what_the_fast_paths_are_tried_in():
 
 def test_a_search_that_had_to_lower_its_batch_is_not_cached():
     short = RIGHT._replace(was_short_of_memory=True)
-    assert not search_where(lambda plan: plan.graphs, short).is_lasting
+    assert not search_where(lambda plan: plan.graphs, short).is_cacheable
 
 
 def test_a_gpu_that_is_wrong_in_every_plan_alike_is_refused():

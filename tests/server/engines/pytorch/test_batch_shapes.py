@@ -1,7 +1,7 @@
 """The shapes of batch that a GPU is prepared for, and when the scheduler prepares them."""
 
 from roiserve.core.images import Size
-from roiserve.engines.pytorch.batch_shapes import BatchShape, ShapeSchedule, padded_batch_sizes
+from roiserve.engines.pytorch.batch_shapes import BatchShape, WarmUpSchedule, padded_batch_sizes
 from roiserve.optimize.roi_chunks import chunk_sizes
 from testing.fake_engine import StandIn
 from testing.server_process import wait_until
@@ -32,7 +32,7 @@ def test_rows_are_split_into_chunks_of_a_few_sizes_with_little_padding():
 
 
 def test_the_commonest_shapes_come_first_and_the_likely_ones_when_idle():
-    schedule = ShapeSchedule(8, LARGEST, [COMMON], [COMMON, LIKELY])
+    schedule = WarmUpSchedule(8, LARGEST, [COMMON], [COMMON, LIKELY])
     assert prepare_all(schedule, False) == [(8, LARGEST), (8, COMMON), (4, COMMON), (1, COMMON)]
     later = prepare_all(schedule, True)
     assert [size for size, canvas in later if canvas == COMMON] == [6, 3, 2]
@@ -40,7 +40,7 @@ def test_the_commonest_shapes_come_first_and_the_likely_ones_when_idle():
 
 
 def test_a_batch_takes_the_next_prepared_size_and_its_own_becomes_urgent():
-    schedule = ShapeSchedule(8, LARGEST, [COMMON], [COMMON])
+    schedule = WarmUpSchedule(8, LARGEST, [COMMON], [COMMON])
     prepare_all(schedule, False)
     assert [schedule.choose(2, COMMON) for _ in range(2)] == [(4, COMMON)] * 2
     assert schedule.choose(5, RARE) == (6, RARE)
@@ -49,7 +49,7 @@ def test_a_batch_takes_the_next_prepared_size_and_its_own_becomes_urgent():
 
 
 def test_callers_cannot_make_it_prepare_without_end():
-    schedule = ShapeSchedule(1, LARGEST, [], [])
+    schedule = WarmUpSchedule(1, LARGEST, [], [])
     for width in range(1000):
         assert schedule.choose(1, Size(9, width)) == BatchShape(1, Size(9, width))
         prepare_all(schedule, False)

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from roiserve.core.errors import DeviceMemoryError, ModelError, PrecisionOverflowError
 from roiserve.core.images import RowLimit
 from roiserve.engines.autotune.self_check import check_fusion
-from roiserve.engines.hardware import cap_memory, release_memory
+from roiserve.engines.hardware import release_memory, set_gpu_memory_limit
 from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode
@@ -228,7 +228,7 @@ def test_a_batch_over_the_memory_cap_is_told_apart_and_a_smaller_one_runs(model,
     engine.prepare(images)
     expected = engine.run(images).instances[0]
     release_memory()
-    cap_memory([CUDA], (torch.cuda.memory_reserved() >> 20) + 200)
+    set_gpu_memory_limit([CUDA], (torch.cuda.memory_reserved() >> 20) + 200)
     try:
         with pytest.raises(DeviceMemoryError):
             engine.run(images * 512)

@@ -20,7 +20,7 @@ from roiserve.service.service import Service
 INFERENCE_SERVICE = "inference.GRPCInferenceService"
 
 
-class _Inference(NamedTuple):
+class _ParsedInferRequest(NamedTuple):
     """A request, and what its response needs to know of it."""
 
     request: Request | Failure
@@ -31,12 +31,16 @@ class _Inference(NamedTuple):
 def open_inference_service(handlers: HandlerFactory) -> grpc.GenericRpcHandler:
     service = handlers.service
 
-    async def infer(call: Call, inference: _Inference) -> messages.ModelInferResponse | Failure:
+    async def infer(
+        call: Call, inference: _ParsedInferRequest
+    ) -> messages.ModelInferResponse | Failure:
         return await service.detect(
             call, inference.request, partial(_write_response, inference.id, inference.outputs)
         )
 
-    async def infer_frame(call: Call, inference: _Inference) -> messages.ModelStreamInferResponse:
+    async def infer_frame(
+        call: Call, inference: _ParsedInferRequest
+    ) -> messages.ModelStreamInferResponse:
         reply = await infer(call, inference)
         if isinstance(reply, Failure):
             return messages.ModelStreamInferResponse(
@@ -53,13 +57,15 @@ def open_inference_service(handlers: HandlerFactory) -> grpc.GenericRpcHandler:
         return handlers.lookup(request_type, lambda request: response_type(**reply_fields(request)))
 
     read = partial(_read_request, service)
-    methods = {rpc: lookup(rpc, reply_fields) for rpc, reply_fields in _lookups(service).items()}
+    methods = {
+        rpc: lookup(rpc, reply_fields) for rpc, reply_fields in _metadata_rpcs(service).items()
+    }
     methods["ModelInfer"] = handlers.unary(read, infer)
     methods["ModelStreamInfer"] = handlers.stream(read, infer_frame, attrgetter("request"))
     return grpc.method_handlers_generic_handler(INFERENCE_SERVICE, methods)
 
 
-def _lookups(service: Service) -> dict[str, Callable[[Any], dict[str, Any]]]:
+def _metadata_rpcs(service: Service) -> dict[str, Callable[[Any], dict[str, Any]]]:
     """The RPCs that only ask about the server, each with what gives its response's fields."""
     server_metadata = protocol.server_metadata()
 
@@ -79,11 +85,11 @@ def _lookups(service: Service) -> dict[str, Callable[[Any], dict[str, Any]]]:
     }
 
 
-def _read_request(service: Service, data: bytes) -> _Inference:
+def _read_request(service: Service, data: bytes) -> _ParsedInferRequest:
     """Parses a request. An invalid one keeps its id, which a stream's error echoes."""
     message = try_read(parse, messages.ModelInferRequest, data)
     if isinstance(message, Failure):
-        return _Inference(message)
+        return _ParsedInferRequest(message)
     try:
         protocol.require_version(message.model_version)
         protocol.validate_request(message)
@@ -91,8 +97,8 @@ def _read_request(service: Service, data: bytes) -> _Inference:
         options = protocol.read_options(partial(_read_parameter, message), outputs)
         request = Request(_read_image(message), message.model_name, options)
     except Exception as error:
-        return _Inference(Failure.from_error(error), message.id[: protocol.MAX_ID_LENGTH])
-    return _Inference(request, message.id, outputs)
+        return _ParsedInferRequest(Failure.from_error(error), message.id[: protocol.MAX_ID_LENGTH])
+    return _ParsedInferRequest(request, message.id, outputs)
 
 
 def _read_image(message: messages.ModelInferRequest) -> bytes:

@@ -13,8 +13,8 @@ from roiserve.convert.importers.darknet.cfg import parse
 from roiserve.core.errors import ModelError
 from roiserve.models.layers.batch_norm import fold_batch_norm
 from roiserve.models.yolo.detector import Darknet, YoloDetector
-from roiserve.spec import FORMAT_VERSION, DarknetSpec, describe_validation_error
-from roiserve.system.parsers import read_small
+from roiserve.spec import BASE_FORMAT_VERSION, DarknetSpec, describe_validation_error
+from roiserve.system.parsers import read_bounded
 
 _EPSILON = 1e-6
 _THRESHOLDS = {"min_score": 0.01, "iou_threshold": 0.45, "max_boxes": 100}
@@ -26,14 +26,14 @@ def from_darknet(
 ) -> tuple[DarknetSpec, YoloDetector]:
     """Without `labels`, classes are numbered. Without `letterbox`, the `.cfg` decides."""
     try:
-        config = parse(read_small(cfg).decode("utf-8-sig", errors="replace"))
+        config = parse(read_bounded(cfg).decode("utf-8-sig", errors="replace"))
         if labels is not None and len(labels) != config.classes:
             raise ModelError(f"it has {config.classes} classes, but {len(labels)} names were given")
         letterbox = config.letterbox if letterbox is None else letterbox
         canvas = {"width": config.width, "height": config.height}
         spec = DarknetSpec.model_validate(
             {
-                "format_version": FORMAT_VERSION,
+                "format_version": BASE_FORMAT_VERSION,
                 "family": "yolov3",
                 "labels": labels or [str(number) for number in range(config.classes)],
                 "thresholds": _THRESHOLDS,

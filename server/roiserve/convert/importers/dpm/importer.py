@@ -8,13 +8,13 @@ from pydantic import ValidationError
 from roiserve.convert.importers.dpm import opencv, voc_release5
 from roiserve.convert.importers.dpm.star_model import assemble
 from roiserve.core.errors import ModelError
-from roiserve.models.dpm.detector import PartDetector
+from roiserve.models.dpm.detector import DpmDetector
 from roiserve.spec import DpmSpec, describe_validation_error
 
 READERS = {".xml": opencv.read, ".mat": voc_release5.read}
 
 
-def from_dpm(path: Path, labels: Sequence[str] | None) -> tuple[DpmSpec, PartDetector]:
+def from_dpm(path: Path, labels: Sequence[str] | None) -> tuple[DpmSpec, DpmDetector]:
     try:
         return assemble(READERS[path.suffix.lower()](path), labels)
     except ValidationError as error:

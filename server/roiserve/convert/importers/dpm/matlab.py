@@ -11,14 +11,14 @@ from roiserve.convert.importers.resource_limits import (
 )
 from roiserve.core.errors import ModelError
 
-_CAPS = ResourceLimits(cpu_seconds=3, memory_bytes=256 << 20)
+_RESOURCE_LIMITS = ResourceLimits(cpu_seconds=3, memory_bytes=256 << 20)
 _DAMAGED = "it is damaged, or not a MATLAB file"
 
 
 def load_variable(path: Path, name: str) -> Any:
     """The file's variable of this name, with structures as objects, or None."""
     try:
-        return run_with_limits(partial(_read_variable, path, name), _CAPS)
+        return run_with_limits(partial(_read_variable, path, name), _RESOURCE_LIMITS)
     except ResourceLimitError as error:
         raise ModelError(f"{_DAMAGED}: {error}") from None
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from roiserve.convert.importers.dpm.star_model import Array, Mixture, Part, Star
 from roiserve.core.errors import ModelError
-from roiserve.system.parsers import parse_xml, read_small
+from roiserve.system.parsers import parse_xml, read_bounded
 
 _MAX_BYTES = 16 << 20
 
 
 def read(path: Path) -> Mixture:
     try:
-        top = parse_xml(read_small(path, _MAX_BYTES))
+        top = parse_xml(read_bounded(path, _MAX_BYTES))
     except ElementTree.ParseError as error:
         raise ModelError(f"it is not XML: {error}") from None
     except (ValueError, LookupError) as error:  # its size, its encoding or its entities

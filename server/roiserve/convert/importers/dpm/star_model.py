@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from roiserve.core.errors import ModelError
-from roiserve.models.dpm.detector import PartDetector
+from roiserve.models.dpm.detector import DpmDetector
 from roiserve.models.dpm.features import HOG_CHANNELS
-from roiserve.spec import FORMAT_VERSION, DpmSpec
+from roiserve.spec import BASE_FORMAT_VERSION, DpmSpec
 
 Array = NDArray[np.float64]
 
@@ -44,7 +44,7 @@ class Mixture(NamedTuple):
     """Fields of `model.json`."""
 
 
-def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, PartDetector]:
+def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, DpmDetector]:
     """The spec and the detector of a mixture. Without `labels`, its own label counts."""
     stars = mixture.stars
     parts = [part for star in stars for part in star.parts]
@@ -62,7 +62,7 @@ def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, P
     ]
     spec = DpmSpec.model_validate(
         {
-            "format_version": FORMAT_VERSION,
+            "format_version": BASE_FORMAT_VERSION,
             "family": "dpm",
             "labels": [mixture.label] if labels is None else labels,
             "thresholds": {
@@ -88,7 +88,7 @@ def assemble(mixture: Mixture, labels: Sequence[str] | None) -> tuple[DpmSpec, P
     }
     if spec.box_regression:
         weights["suppression.regression"] = np.array([star.regression for star in stars])
-    detector = PartDetector(spec)
+    detector = DpmDetector(spec)
     for name, values in weights.items():
         if values.shape != detector.get_parameter(name).shape or not np.isfinite(values).all():
             raise ModelError(f"its {name.partition('.')[2]} are damaged")

@@ -10,13 +10,13 @@ from roiserve.convert.importers.dpm.star_model import Array, Mixture, Part, Star
 from roiserve.core.errors import ModelError
 
 # Where each feature goes in a mirror: directions, orientations, textures and the last.
-_MIRRORED = [
+_FLIP_PERMUTATION = [
     *((9 - index) % 18 for index in range(18)),
     *(18 + -index % 9 for index in range(9)),
     *(29, 30, 27, 28, 31),
 ]
 _RIGID = 100  # at this cost a step, a root never moves
-_EVALUATED_MARGIN = -1.1
+_EVAL_SCORE_THRESHOLD = -1.1
 _MAX_FILTERS, _MAX_BLOCK_VALUES = 512, 64 * 64 * 32
 
 
@@ -29,15 +29,19 @@ def read(path: Path) -> Mixture:
     rules = np.atleast_1d(model.rules[model.start - 1])
     if sum(np.size(rule.rhs) for rule in rules) > _MAX_FILTERS:
         raise ModelError(f"it has more than {_MAX_FILTERS} filters")
-    fits = np.atleast_1d(model.bboxpred) if hasattr(model, "bboxpred") else [None] * len(rules)
+    bbox_regressors = (
+        np.atleast_1d(model.bboxpred) if hasattr(model, "bboxpred") else [None] * len(rules)
+    )
     settings = {
         "origin": "voc-release5",
         "cell_size": model.sbin,
         "levels_an_octave": model.interval,
         "extra_octave": bool(model.features.extra_octave),
     }
-    stars = [_star(model, rule, fit) for rule, fit in zip(rules, fits, strict=True)]
-    return Mixture(stars, getattr(model, "class"), min(model.thresh, _EVALUATED_MARGIN), settings)
+    stars = [_star(model, rule, fit) for rule, fit in zip(rules, bbox_regressors, strict=True)]
+    return Mixture(
+        stars, getattr(model, "class"), min(model.thresh, _EVAL_SCORE_THRESHOLD), settings
+    )
 
 
 def _star(model: Any, rule: Any, fit: Any) -> Star:
@@ -80,7 +84,7 @@ def _biases(model: Any, rule: Any) -> Array:
 
 def _filter(model: Any, reference: Any) -> Array:
     weights = _block(model, reference).reshape((*reference.size.tolist(), -1), order="F")
-    return weights[:, ::-1, _MIRRORED] if reference.flip else weights
+    return weights[:, ::-1, _FLIP_PERMUTATION] if reference.flip else weights
 
 
 def _costs(model: Any, rule: Any) -> Array:

@@ -27,7 +27,7 @@ from roiserve.convert.importers.rcnn.sources.state_dict import (
     find_state_dict,
 )
 from roiserve.convert.importers.rcnn.sources.unpickler import read_checkpoint
-from roiserve.convert.importers.rcnn.sources.unsupported import refuse_other_layers
+from roiserve.convert.importers.rcnn.sources.unsupported import reject_unsupported_layers
 from roiserve.convert.importers.resource_limits import (
     ResourceLimitError,
     ResourceLimits,
@@ -35,13 +35,13 @@ from roiserve.convert.importers.resource_limits import (
 )
 from roiserve.core.errors import ModelError, quoted
 from roiserve.spec.conventions import CONVENTIONS
-from roiserve.system.parsers import read_small
+from roiserve.system.parsers import read_bounded
 
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".pkl", ".ckpt", ".safetensors")
 _MAX_TO_LIST = 8
 # The limits on reading, which grow with the checkpoint's size.
 _BASE_SECONDS, _BYTES_PER_SECOND = 4, 20e6
-_BASE_BYTES, _COPIES_OF_A_FILE = 256 << 20, 6
+_BASE_BYTES, _MEMORY_PER_FILE_BYTE = 256 << 20, 6
 
 
 class ImportedFile(NamedTuple):
@@ -74,7 +74,7 @@ def find_checkpoint(folder: Path) -> Path:
 def _last_checkpoint(folder: Path) -> str:
     """The name in the trainer's note, which may hold a path on the machine that trained it."""
     try:
-        return PureWindowsPath(read_small(folder / "last_checkpoint").decode().strip()).name
+        return PureWindowsPath(read_bounded(folder / "last_checkpoint").decode().strip()).name
     except (OSError, ValueError):
         return ""
 
@@ -91,7 +91,7 @@ class _FileContents(NamedTuple):
 def import_file(path: Path, options: ImportOptions, config: Path | None = None) -> ImportedFile:
     size = path.stat().st_size
     limits = ResourceLimits(
-        _BASE_SECONDS + size / _BYTES_PER_SECOND, _BASE_BYTES + _COPIES_OF_A_FILE * size
+        _BASE_SECONDS + size / _BYTES_PER_SECOND, _BASE_BYTES + _MEMORY_PER_FILE_BYTE * size
     )
     try:  # what it reads cannot be sent back, so this process reads it again
         run_with_limits(partial(_dry_run, path, options, config), limits)
@@ -104,7 +104,7 @@ def import_file(path: Path, options: ImportOptions, config: Path | None = None) 
         stored_names = {
             "from the checkpoint": find_class_names(checkpoint),
             **settings.class_names,
-            "from COCO, as it is a published model": source.published_names(
+            "from COCO, as it is a published model": source.model_zoo_class_names(
                 path, checkpoint, classes
             ),
         }
@@ -130,7 +130,7 @@ def _read(path: Path, options: ImportOptions, config: Path | None) -> _FileConte
     config = config or source.find_config(path)
 
     with _explain_errors(path, config):
-        refuse_other_layers(state_dict.weights.file_keys.values())
+        reject_unsupported_layers(state_dict.weights.file_keys.values())
         settings = ImportSettings(options)
         has_config = source.read_config(checkpoint, config, settings)
         if not has_config:

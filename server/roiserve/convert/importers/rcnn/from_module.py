@@ -21,7 +21,7 @@ from roiserve.convert.importers.rcnn.exported_backbone import ExportedBackbone, 
 from roiserve.convert.importers.rcnn.module_parity import has_same_pyramid, require_same_heads
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.state_dict import find_state_dict, without_wrappers
-from roiserve.convert.importers.rcnn.sources.unsupported import refuse_other_layers
+from roiserve.convert.importers.rcnn.sources.unsupported import reject_unsupported_layers
 from roiserve.core.errors import ModelError, quoted
 from roiserve.store.folder import save_model
 
@@ -33,7 +33,7 @@ _NORM_GROUPS = {
     "roi_heads.mask_head": "mask_head.norm_groups",
 }
 # Each part whose code we do not read, with its class and the methods that decide its answers.
-_STOCK_PARTS = {
+_STANDARD_MODULES = {
     "": (detection.FasterRCNN, ["forward"]),
     "transform": (
         detection.transform.GeneralizedRCNNTransform,
@@ -56,7 +56,7 @@ def import_live_model(
         weights, warnings = _drop_added_parts(find_state_dict(model.state_dict()).weights)
         warnings += _find_custom_code(model)
         heads = weights.without(lambda name: name.startswith("backbone."))
-        refuse_other_layers(heads.file_keys.values())
+        reject_unsupported_layers(heads.file_keys.values())
         names = choose_labels(heads.class_count, labels, {}, background_first=True)
         backbone = ExportedBackbone(model)
         settings = _read_settings(model, backbone)
@@ -106,7 +106,7 @@ def _drop_added_parts(weights: Weights) -> tuple[Weights, list[str]]:
 
 
 def _find_custom_code(model: detection.FasterRCNN) -> Iterator[str]:
-    for name, (stock, methods) in _STOCK_PARTS.items():
+    for name, (stock, methods) in _STANDARD_MODULES.items():
         part = model.get_submodule(name)
         for method in methods:
             if getattr(getattr(part, method, None), "__func__", None) is not getattr(stock, method):
@@ -150,11 +150,11 @@ def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> I
     if heads.has_mask():
         settings.read(_pooling(heads.mask_roi_pool, backbone.strides), "mask_head")
     else:
-        settings.switched_off["masks"] = "it lacks one of the three parts of a mask head"
+        settings.disabled_heads["masks"] = "it lacks one of the three parts of a mask head"
     if heads.has_keypoint():
         settings.read(_pooling(heads.keypoint_roi_pool, backbone.strides), "keypoint_head")
     else:
-        settings.switched_off["keypoints"] = "it lacks one of the three parts of a keypoint head"
+        settings.disabled_heads["keypoints"] = "it lacks one of the three parts of a keypoint head"
     _read_norms(model, settings)
     return settings
 

@@ -71,7 +71,7 @@ class ImportSettings:
         """Those that the import has asked for."""
         self.expected: dict[str, tuple[Any, str]] = {}
         """What a configuration says that the weights are, each with its key there."""
-        self.switched_off: dict[str, str] = {}
+        self.disabled_heads: dict[str, str] = {}
         """The instance heads that the source does not run, each with the cause."""
         self.unsupported: dict[str, str] = {}
         """The instance heads that we cannot run, each with the cause."""
@@ -109,10 +109,10 @@ class ImportSettings:
         self.used[name] = self._known.setdefault(name, Setting(guess, "guessed"))
         return self.used[name].value
 
-    def use_if_set(self, name: str, default: Any) -> Any:
+    def get_if_set(self, name: str, default: Any) -> Any:
         """The same for a setting that only some sources have. The others take `default`."""
         return self.use(name, default) if name in self._known else default
 
-    def use_section(self, section: str, **guesses: Any) -> dict[str, Any]:
+    def get_section(self, section: str, **guesses: Any) -> dict[str, Any]:
         """`use` for several fields of one section."""
         return {name: self.use(f"{section}.{name}", guess) for name, guess in guesses.items()}

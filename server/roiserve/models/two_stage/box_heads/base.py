@@ -7,7 +7,7 @@ from roiserve.models.layers.boxes import apply_deltas, clip_boxes
 from roiserve.models.two_stage.detector import RoiPredictions
 
 BINS = 7
-SAMPLES = 2
+SAMPLING_RATIO = 2
 DELTA_SCALE = 0.2
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
-from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.models.two_stage.detector import RoiPredictions
@@ -17,7 +17,7 @@ from roiserve.spec import ImportedSpec
 class CascadeHead(nn.Module):
     """Box heads in a row. Each refines the boxes of the one before, and all vote on the class."""
 
-    def __init__(self, spec: ImportedSpec, maps: Sequence[FeatureMap]) -> None:
+    def __init__(self, spec: ImportedSpec, maps: Sequence[ShapeSpec]) -> None:
         super().__init__()
         stage_weights = (spec.roi_head.delta_weights, *spec.roi_head.later_delta_weights)
         self.stages = nn.ModuleList(

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
-from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.boxes import (
     apply_deltas,
     boxes_to_rois,
+    clamp_log_scale,
     clip_boxes,
     is_large_enough,
-    limit_shrinking,
 )
 from roiserve.models.layers.conv import convolution_stack
 from roiserve.models.layers.linear import HiddenLinear
@@ -28,7 +28,7 @@ class PyramidBoxHead(nn.Module):
     delta_weights: Tensor
 
     def __init__(
-        self, spec: ImportedSpec, maps: Sequence[FeatureMap], delta_weights: DeltaWeights
+        self, spec: ImportedSpec, maps: Sequence[ShapeSpec], delta_weights: DeltaWeights
     ) -> None:
         super().__init__()
         settings, self.conventions = spec.roi_head, spec.conventions
@@ -61,7 +61,7 @@ class PyramidBoxHead(nn.Module):
 
     def refine(self, boxes: Tensor, deltas: Tensor, sizes: Tensor) -> Tensor:
         """Moves boxes [N, R, 4] by deltas [N, R, any, 4], and clips them to their images."""
-        deltas = limit_shrinking(deltas / self.delta_weights, self.conventions.min_log_growth)
+        deltas = clamp_log_scale(deltas / self.delta_weights, self.conventions.min_log_scale)
         return clip_boxes(apply_deltas(boxes[:, :, None], deltas), sizes)
 
     def predictions(

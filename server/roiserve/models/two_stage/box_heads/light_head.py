@@ -7,7 +7,7 @@ import roiserve_ops
 from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.layers.conv import Conv
 from roiserve.models.layers.linear import HiddenLinear
-from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefineThenClassifyHead
+from roiserve.models.two_stage.box_heads.base import BINS, SAMPLING_RATIO, RefineThenClassifyHead
 
 
 class _Branch(nn.Module):
@@ -24,7 +24,7 @@ class _Branch(nn.Module):
 
     def forward(self, features: Tensor, boxes: Tensor, scale: float) -> Tensor:
         maps, rows = self.thin(features), boxes_to_rois(boxes)
-        pooled = roiserve_ops.roi_align(maps, rows, BINS, scale, SAMPLES, aligned=True)
+        pooled = roiserve_ops.roi_align(maps, rows, BINS, scale, SAMPLING_RATIO, aligned=True)
         outputs: Tensor = self.output(self.hidden(pooled.flatten(1)))
         return torch.unflatten(outputs.float(), 0, boxes.shape[:2])
 

@@ -6,9 +6,9 @@ from torch import Tensor
 import roiserve_ops
 from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.layers.conv import Conv
-from roiserve.models.two_stage.box_heads.base import BINS, SAMPLES, RefineThenClassifyHead
+from roiserve.models.two_stage.box_heads.base import BINS, SAMPLING_RATIO, RefineThenClassifyHead
 
-DEFORMABLE_SAMPLES = 4
+SAMPLES_PER_PART = 4
 
 
 class PositionSensitiveHead(RefineThenClassifyHead):
@@ -30,7 +30,7 @@ class PositionSensitiveHead(RefineThenClassifyHead):
 
     def _pool(self, maps: Tensor, boxes: Tensor) -> Tensor:
         return roiserve_ops.ps_roi_align(
-            maps.float(), boxes_to_rois(boxes), BINS, self.scale, SAMPLES
+            maps.float(), boxes_to_rois(boxes), BINS, self.scale, SAMPLING_RATIO
         )
 
 
@@ -50,7 +50,7 @@ class DeformableHead(PositionSensitiveHead):
             offsets,
             BINS,
             self.scale,
-            samples_per_part=DEFORMABLE_SAMPLES,
+            samples_per_part=SAMPLES_PER_PART,
         )
         return _vote(pooled, boxes)
 

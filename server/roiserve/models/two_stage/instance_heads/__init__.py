@@ -28,7 +28,7 @@ class InstanceHead(nn.Module):
         if row_limits is None:
             values = self.predict(self.pool(features, rois), rois, labels)
         else:
-            rows = rows_within(kept.scores, row_limits)
+            rows = select_instances(kept.scores, row_limits)
             values = rois.new_zeros(rois.shape[0], *self.output.shape)
             if torch.compiler.is_exporting() or len(rows):
                 rois, labels = rois[rows], labels[rows]
@@ -43,7 +43,7 @@ class PerRoiNetwork(nn.Module):
     """
 
 
-def rows_within(scores: Tensor, row_limits: Tensor) -> Tensor:
+def select_instances(scores: Tensor, row_limits: Tensor) -> Tensor:
     """The flat indices of the rows of scores [N, K] that are within limits [N or 1, 2]."""
     min_scores, max_rows = row_limits[:, :1], row_limits[:, 1:]
     ranks = torch.arange(scores.shape[1], device=scores.device)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from roiserve.core.instances import KEYPOINTS, ExtraOutput
-from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.conv import convolution_stack
 from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import PeakSearch
@@ -19,7 +19,7 @@ class KeypointHead(InstanceHead):
     """Gives each object's keypoints as x, y and score, in pixels of the resized image."""
 
     def __init__(
-        self, spec: ImportedSpec, settings: KeypointHeadSpec, maps: Sequence[FeatureMap]
+        self, spec: ImportedSpec, settings: KeypointHeadSpec, maps: Sequence[ShapeSpec]
     ) -> None:
         super().__init__()
         self.output = ExtraOutput(KEYPOINTS, (settings.keypoints, 3))

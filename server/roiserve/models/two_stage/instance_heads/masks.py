@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.core.instances import MASKS, ExtraOutput
-from roiserve.models.backbones.base import FeatureMap
+from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.conv import Conv, Int8Mode, convolution_stack
 from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.pooling import Pooler
@@ -17,7 +17,7 @@ class MaskHead(InstanceHead):
     """Gives each object a square map of probabilities, which covers its box."""
 
     def __init__(
-        self, spec: ImportedSpec, settings: MaskHeadSpec, maps: Sequence[FeatureMap]
+        self, spec: ImportedSpec, settings: MaskHeadSpec, maps: Sequence[ShapeSpec]
     ) -> None:
         super().__init__()
         self.output = ExtraOutput(MASKS, (2 * settings.bins, 2 * settings.bins))

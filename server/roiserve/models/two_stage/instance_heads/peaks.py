@@ -12,7 +12,7 @@ from torch.nn import functional
 
 _SAMPLES_PER_CELL, _CANDIDATES = 2, 8
 # Each round makes the step a quarter, and covers one and a half of the last steps on each side.
-_ROUNDS, _ZOOM, _REACH = 3, 4, 6
+_ROUNDS, _ZOOM, _SEARCH_RADIUS = 3, 4, 6
 _MARGIN = 2  # the cubic kernel's reach, in cells
 _CUBIC_SLOPE = -0.75  # PyTorch's
 
@@ -23,7 +23,9 @@ class ExactPeaks(nn.Module):
     def forward(self, heatmaps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         side, pixels, values = heatmaps.shape[-1], [], []
         for padded, (width, height) in zip(_padded(heatmaps), sizes.long().tolist(), strict=True):
-            across, down = (_weights(torch.arange(size), size, side) for size in (width, height))
+            across, down = (
+                _bicubic_weights(torch.arange(size), size, side) for size in (width, height)
+            )
             resized = down @ padded @ across.T
             rows = resized.amax(2).argmax(1)  # much faster than one argmax over both axes
             best, columns = resized[torch.arange(len(rows)), rows].max(1)
@@ -50,13 +52,13 @@ class PeakSearch(nn.Module):
         best = coarse.masked_fill(~is_peak, -math.inf).flatten(2).topk(_CANDIDATES).indices
         peaks = ((_column_and_row(best, side) + 0.5) * step).floor()
 
-        offsets = torch.arange(-_REACH, _REACH + 1, device=device)
+        offsets = torch.arange(-_SEARCH_RADIUS, _SEARCH_RADIUS + 1, device=device)
         for _ in range(_ROUNDS):
             step = (step / _ZOOM).clamp(min=1)
             values, best = (
                 _sample(padded, peaks + (offsets * step).round(), sizes).flatten(3).max(-1)
             )
-            peaks = peaks + ((_column_and_row(best, len(offsets)) - _REACH) * step).round()
+            peaks = peaks + ((_column_and_row(best, len(offsets)) - _SEARCH_RADIUS) * step).round()
 
         values, best = values.max(-1)
         return peaks[..., 0].gather(2, best[:, :, None, None].expand(-1, -1, 1, 2))[:, :, 0], values
@@ -78,7 +80,7 @@ def _sample(padded: Tensor, pixels: Tensor, sizes: Tensor) -> Tensor:
     lies outside the box gets minus infinity.
     """
     side = padded.shape[-1] - 2 * _MARGIN
-    across, down = _weights(pixels, sizes, side).unbind(-3)
+    across, down = _bicubic_weights(pixels, sizes, side).unbind(-3)
     # All of a heatmap's windows go in one product. Broadcasting would copy the heatmap for each.
     resized_down = torch.unflatten(down.flatten(2, 3) @ padded, 2, down.shape[2:4])
     values = resized_down @ across.transpose(-1, -2)
@@ -86,7 +88,7 @@ def _sample(padded: Tensor, pixels: Tensor, sizes: Tensor) -> Tensor:
     return values.masked_fill(is_bad_row[..., None] | is_bad_column[..., None, :], -math.inf)
 
 
-def _weights(pixels: Tensor, size: Tensor | int, side: int) -> Tensor:
+def _bicubic_weights(pixels: Tensor, size: Tensor | int, side: int) -> Tensor:
     """Along one axis, each padded cell's share in some of `size` pixels: [..., pixels, cells]."""
     in_cells = (pixels + 0.5) * (side / size) - 0.5
     cells = torch.arange(-_MARGIN, side + _MARGIN, device=pixels.device)

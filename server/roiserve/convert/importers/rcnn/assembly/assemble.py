@@ -76,10 +76,12 @@ def _drop_unused_heads(weights: Weights, settings: ImportSettings) -> Weights:
     """
     for head, (start, usual_start) in _INSTANCE_HEADS.items():
         names = [name for name in weights.tensors if re.match(start, name)]
-        if settings.boxes_only or head in settings.switched_off:
+        if settings.boxes_only or head in settings.disabled_heads:
             settings.expected.pop(head, None)
             if names and not settings.boxes_only:
-                settings.warnings.append(f"its {head} are left out: {settings.switched_off[head]}")
+                settings.warnings.append(
+                    f"its {head} are left out: {settings.disabled_heads[head]}"
+                )
             weights = weights.without(re.compile(start).match)
             continue
         cause = settings.unsupported.get(head)

@@ -11,14 +11,16 @@ from roiserve.spec import BackboneSpec
 from roiserve.spec.imported import EXPORTED
 
 _USUAL_NORM_GROUPS = 32
-_WAY_OUT = "For a torchvision model, roiserve.import_torchvision takes any backbone"
+_UNSUPPORTED_BACKBONE_HINT = (
+    "For a torchvision model, roiserve.import_torchvision takes any backbone"
+)
 
 
 def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[BackboneSpec, Weights]:
     """The backbone's settings, and the weights with the trunk's own key mapping applied."""
     fields: dict[str, Any] = {
         "channels": weights.shape("proposals.objectness.weight", rank=4)[1],
-        "stride_in_1x1": settings.use_if_set("backbone.stride_in_1x1", False),
+        "stride_in_1x1": settings.get_if_set("backbone.stride_in_1x1", False),
     }
     if strides := settings.peek("backbone.exported_strides"):
         return BackboneSpec(trunk=EXPORTED, exported_strides=strides, **fields), weights
@@ -51,7 +53,7 @@ def _recognise_neck(weights: Weights) -> str:
     for name, neck in NECKS.items():
         if neck.recognise(weights.shapes_in(NECK)):
             return name
-    raise ModelError(f"its backbone has no feature pyramid. {_WAY_OUT}")
+    raise ModelError(f"its backbone has no feature pyramid. {_UNSUPPORTED_BACKBONE_HINT}")
 
 
 def _recognise_trunk(weights: Weights) -> tuple[str, Weights]:
@@ -64,4 +66,6 @@ def _recognise_trunk(weights: Weights) -> tuple[str, Weights]:
                     new_key = re.sub(pattern, replacement, new_key)
                 new_names[f"{TRUNK}.{key}"] = f"{TRUNK}.{new_key}"
             return name, weights.renamed(new_names)
-    raise ModelError(f"its backbone is none of {', '.join(TRUNKS)}, nor a ResNeXt. {_WAY_OUT}")
+    raise ModelError(
+        f"its backbone is none of {', '.join(TRUNKS)}, nor a ResNeXt. {_UNSUPPORTED_BACKBONE_HINT}"
+    )

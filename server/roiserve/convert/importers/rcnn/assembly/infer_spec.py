@@ -27,7 +27,7 @@ def infer_spec(description: Description, backbone: BackboneSpec) -> ImportedSpec
         "sampling_ratio": 0,
         "aligned": CONVENTIONS[origin].aligned,
     }
-    thresholds = settings.use_section(
+    thresholds = settings.get_section(
         "thresholds", min_score=0.05, iou_threshold=0.5, max_boxes=100
     )
     fields = {
@@ -51,7 +51,7 @@ def infer_spec(description: Description, backbone: BackboneSpec) -> ImportedSpec
 
 def _preprocessing(description: Description, is_grey: bool) -> dict[str, Any]:
     channels = 1 if is_grey else 3
-    fields = description.settings.use_section(
+    fields = description.settings.get_section(
         "preprocessing",
         short_side=800,
         long_side=1333,
@@ -68,7 +68,7 @@ def _preprocessing(description: Description, is_grey: bool) -> dict[str, Any]:
 
 
 def _rpn(weights: Weights, settings: ImportSettings, levels: int) -> dict[str, Any]:
-    fields = settings.use_section(
+    fields = settings.get_section(
         "proposals",
         anchor_sizes=_SIZES,
         anchor_ratios=_RATIOS,
@@ -106,10 +106,10 @@ def _anchors(sizes: Any, ratios: Any, anchors: int, levels: int) -> dict[str, An
 
 
 def _pooling(settings: ImportSettings, head: str, usual: dict[str, Any]) -> dict[str, Any]:
-    return settings.use_section(head, **usual) | {
+    return settings.get_section(head, **usual) | {
         # Only a live model can change these two.
-        "canonical_level": settings.use_if_set(f"{head}.canonical_level", 4),
-        "first_level": settings.use_if_set(f"{head}.first_level", 0),
+        "canonical_level": settings.get_if_set(f"{head}.canonical_level", 4),
+        "first_level": settings.get_if_set(f"{head}.first_level", 0),
     }
 
 
@@ -138,7 +138,7 @@ def _box_head(
         "unused_classes": weights.class_count - len(labels.names),
     }
     if (stages := weights.count("roi_head.stages")) > 1:
-        fields |= settings.use_section("roi_head", later_delta_weights=DELTA_WEIGHTS[1:stages])
+        fields |= settings.get_section("roi_head", later_delta_weights=DELTA_WEIGHTS[1:stages])
         if len(fields["later_delta_weights"]) != stages - 1:
             raise ModelError(f"it is a cascade of {stages} stages, so it needs its configuration")
     return fields

@@ -119,7 +119,7 @@ class _WeightLoader:
             weight, bias = self._folded(name, (outputs, 1, *kernel), outputs)
             return weight * torch.tensor(LUMA)[:, None, None], bias
         weight, bias = self._folded(name, shape, outputs)
-        is_bgr = self._settings.use_if_set("bgr", False)
+        is_bgr = self._settings.get_if_set("bgr", False)
         return weight.flip(1) if is_bgr else weight, bias
 
     def _proposal_deltas(self, name: str, shape: Sequence[int]) -> tuple[Tensor, Tensor]:

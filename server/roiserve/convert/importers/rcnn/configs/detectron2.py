@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from roiserve.convert.importers.rcnn.configs.node import (
     ConfigNode,
-    SomeNumbers,
+    NonEmptyFloats,
     UnsupportedSettingError,
     optional_head,
     overridable_by_flags,
@@ -27,12 +27,12 @@ _OTHER_MODELS = {
     "SemanticSegmentor": "semantic segmentation",
     "ProposalNetwork": "a proposal network with no box head",
 }
-_OF_TRAINING = (
+_TRAINING_ONLY_KEYS = (
     *("*_TRAIN", "*_TRAIN_*", "*LOSS*", "IOU_*", "IOUS", "BATCH_SIZE_PER_IMAGE"),
     *("POSITIVE_FRACTION", "SMOOTH_L1_BETA"),
 )
 # No model with a pyramid can be built from Detectron2's defaults for these.
-_OF_EVERY_BASE = {
+_REQUIRED_KEYS = {
     "BACKBONE": ["NAME"],
     "FPN": ["IN_FEATURES"],
     "RPN": ["IN_FEATURES"],
@@ -44,7 +44,7 @@ _BUILT_IN_DATASETS = {
     r"coco_20\d\d_(train|val|minival|valminusminival)(_100)?": COCO_NAMES,
     r"keypoints_coco_20\d\d_\w+": COCO_NAMES[:1],
 }
-_SomeDeltaWeights = Annotated[list[DeltaWeights], Field(min_length=1)]
+_NonEmptyDeltaWeights = Annotated[list[DeltaWeights], Field(min_length=1)]
 
 
 def read_detectron2(values: dict[str, Any], settings: ImportSettings) -> None:
@@ -61,7 +61,7 @@ def read_detectron2(values: dict[str, Any], settings: ImportSettings) -> None:
         "META_ARCHITECTURE", "GeneralizedRCNN", cause=_OTHER_MODELS.get(str(architecture), "")
     )
     model.require("LOAD_PROPOSALS", False, cause="Fast R-CNN, whose proposals come from a file,")
-    _require_whole(model)
+    _require_complete_config(model)
     _read_backbone(model, settings)
     _read_input(model, image, settings)
     _read_proposals(model, settings)
@@ -82,16 +82,16 @@ def read_detectron2(values: dict[str, Any], settings: ImportSettings) -> None:
         settings.warnings.append(f"these are not Detectron2's settings, and are not used: {listed}")
 
 
-def _require_whole(model: ConfigNode) -> None:
+def _require_complete_config(model: ConfigNode) -> None:
     """Refuses a file of overrides, which the user's script lays over one of the zoo's."""
-    parts = {name: ConfigNode(model.raw(name) or {}, model.name(name)) for name in _OF_EVERY_BASE}
+    parts = {name: ConfigNode(model.raw(name) or {}, model.name(name)) for name in _REQUIRED_KEYS}
     if (heads := parts["ROI_HEADS"]).raw("NAME") == "Res5ROIHeads":
         raise UnsupportedSettingError(heads.name("NAME"), "Res5ROIHeads", _NO_PYRAMID)
     if "res5" in str(heads.raw("IN_FEATURES")):
         raise UnsupportedSettingError(
             heads.name("IN_FEATURES"), heads.raw("IN_FEATURES"), _NO_PYRAMID
         )
-    for name, keys in _OF_EVERY_BASE.items():
+    for name, keys in _REQUIRED_KEYS.items():
         if missing := [key for key in keys if key not in parts[name]]:
             raise ModelError(
                 f"its configuration holds only overrides: {parts[name].name(missing[0])} is not "
@@ -151,17 +151,17 @@ def _read_input(model: ConfigNode, image: ConfigNode, settings: ImportSettings) 
         ("preprocessing.std", "PIXEL_STD", [1.0, 1.0, 1.0]),
     ):
         with overridable_by_flags(settings, ours):
-            settings.read({ours: model.get(key, defaults, SomeNumbers)[to_rgb]})
+            settings.read({ours: model.get(key, defaults, NonEmptyFloats)[to_rgb]})
     settings.read({"canvas_step": 32}, "preprocessing")
     settings.read({"bgr": is_bgr})
-    image.ignore(*_OF_TRAINING, "RANDOM_FLIP", "CROP", "MASK_FORMAT")
+    image.ignore(*_TRAINING_ONLY_KEYS, "RANDOM_FLIP", "CROP", "MASK_FORMAT")
 
 
 def _read_proposals(model: ConfigNode, settings: ImportSettings) -> None:
     generator, anchors, rpn = map(model.child, ("PROPOSAL_GENERATOR", "ANCHOR_GENERATOR", "RPN"))
 
     def for_each_level(key: str, default: list[list[float]]) -> list[Any]:
-        kind = Annotated[list[SomeNumbers], Field(min_length=1)] | SomeNumbers
+        kind = Annotated[list[NonEmptyFloats], Field(min_length=1)] | NonEmptyFloats
         lists: list[Any] = anchors.get(key, default, kind)
         lists = lists if isinstance(lists[0], list) else [lists]
         return lists * len(_LEVELS) if len(lists) == 1 else lists
@@ -193,7 +193,7 @@ def _read_proposals(model: ConfigNode, settings: ImportSettings) -> None:
         {"proposal_delta_weights": rpn.get("BBOX_REG_WEIGHTS", (1, 1, 1, 1), DeltaWeights)}
     )
     anchors.ignore("ANGLES")
-    rpn.ignore(*_OF_TRAINING, "BOUNDARY_THRESH", "CONV_DIMS")
+    rpn.ignore(*_TRAINING_ONLY_KEYS, "BOUNDARY_THRESH", "CONV_DIMS")
 
 
 def _read_box_head(model: ConfigNode, settings: ImportSettings) -> int:
@@ -208,7 +208,7 @@ def _read_box_head(model: ConfigNode, settings: ImportSettings) -> int:
 
     weights = [box.get("BBOX_REG_WEIGHTS", DELTA_WEIGHTS[0], DeltaWeights)]
     if name == "CascadeROIHeads":
-        weights = cascade.get("BBOX_REG_WEIGHTS", list(DELTA_WEIGHTS), _SomeDeltaWeights)
+        weights = cascade.get("BBOX_REG_WEIGHTS", list(DELTA_WEIGHTS), _NonEmptyDeltaWeights)
     own = {"delta_weights": weights[0], "later_delta_weights": weights[1:]}
     settings.read(_pooling(box, levels) | own, "roi_head")
     thresholds = {
@@ -221,8 +221,10 @@ def _read_box_head(model: ConfigNode, settings: ImportSettings) -> int:
         "stages": (len(weights), heads.name("NAME")),
         "bins": (box.get("POOLER_RESOLUTION", 14), box.name("POOLER_RESOLUTION")),
     }
-    heads.ignore(*_OF_TRAINING, "PROPOSAL_APPEND_GT")
-    box.ignore(*_OF_TRAINING, "TRAIN_ON_PRED_BOXES", "NUM_*", "*_DIM", "CLS_AGNOSTIC_BBOX_REG")
+    heads.ignore(*_TRAINING_ONLY_KEYS, "PROPOSAL_APPEND_GT")
+    box.ignore(
+        *_TRAINING_ONLY_KEYS, "TRAIN_ON_PRED_BOXES", "NUM_*", "*_DIM", "CLS_AGNOSTIC_BBOX_REG"
+    )
     cascade.ignore("IOUS", "BBOX_REG_WEIGHTS")
     return levels
 
@@ -236,12 +238,14 @@ def _read_instance_heads(model: ConfigNode, levels: int, settings: ImportSetting
         if model.get(switch, False):
             settings.expected[output] = True, model.name(switch)
         else:
-            settings.switched_off[output] = f"{model.name(switch)} is off"
+            settings.disabled_heads[output] = f"{model.name(switch)} is off"
         with optional_head(settings, output):
             head.require("NAME", usual_name)
             head.require("NORM", *_NORMS)
             settings.read(_pooling(head, levels), f"{kind.lower()}_head")
-        head.ignore(*_OF_TRAINING, "NUM_*", "CONV_DIM*", "CLS_AGNOSTIC_MASK", "MIN_KEYPOINTS_*")
+        head.ignore(
+            *_TRAINING_ONLY_KEYS, "NUM_*", "CONV_DIM*", "CLS_AGNOSTIC_MASK", "MIN_KEYPOINTS_*"
+        )
     settings.read({"threshold": 0.5}, "mask_head")
 
 

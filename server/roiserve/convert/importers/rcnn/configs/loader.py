@@ -12,7 +12,7 @@ import yaml
 from roiserve.convert.importers.rcnn.configs.node import CodePlaceholder, merge_configs
 from roiserve.convert.importers.rcnn.configs.python_config import PythonConfig
 from roiserve.core.errors import ModelError, quoted
-from roiserve.system.parsers import parse_yaml, read_small
+from roiserve.system.parsers import parse_yaml, read_bounded
 
 SUFFIXES = (".yaml", ".yml", ".py")
 _MAX_FILES = 100
@@ -44,9 +44,9 @@ def _load(path: Path, files_read: Iterator[int]) -> dict[str, Any]:
         raise ModelError(f"{path} is its own base, or one of more than {_MAX_FILES} bases")
     try:
         if path.suffix.lower() == ".py":
-            python = PythonConfig(read_small(path))
+            python = PythonConfig(read_bounded(path))
             return python.evaluate(_load_bases(path, python.bases, files_read))
-        values = _parse_yaml(read_small(path))
+        values = _parse_yaml(read_bounded(path))
         base = values.pop("_BASE_", None)
         inherited = _load_bases(path, [base] if base else [], files_read)
         return dict(merge_configs(inherited, values))

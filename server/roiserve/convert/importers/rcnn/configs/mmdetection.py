@@ -31,7 +31,10 @@ _ROI_HEADS = (
     *("StandardRoIHead", "CascadeRoIHead"),
     *("PISARoIHead", "DynamicRoIHead", "MaskScoringRoIHead"),
 )
-_COPIED_IN = ("train_cfg", "test_cfg")  # building a model overwrites these with the model's own
+_INJECTED_CFG_KEYS = (
+    "train_cfg",
+    "test_cfg",
+)  # building a model overwrites these with the model's own
 _BOX_HEADS = ("Shared2FCBBoxHead", "Shared4Conv1FCBBoxHead", "ConvFCBBoxHead")
 _SEMI_SUPERVISED = ("SoftTeacher", "SemiBaseDetector")
 _LAST_WITH_NMS_POST = (2, 9)
@@ -57,11 +60,11 @@ def read_mmdetection(values: dict[str, Any], settings: ImportSettings) -> None:
     _read_backbone(model.child("backbone"), settings)
     _read_neck(model, settings)
     _read_proposals(model.child("rpn_head"), test.child("rpn"), settings)
-    heads, last_steps = model.child("roi_head"), test.child("rcnn")
+    heads, rcnn_test_cfg = model.child("roi_head"), test.child("rcnn")
     require_type(heads, *_ROI_HEADS, part="ROI head")
-    _read_box_head(heads, last_steps, settings)
+    _read_box_head(heads, rcnn_test_cfg, settings)
     with optional_head(settings, "masks"):
-        _read_mask_head(heads, last_steps, settings)
+        _read_mask_head(heads, rcnn_test_cfg, settings)
     read_input(root, preprocessor, settings)
     model.ignore("train_cfg", "test_cfg")
     for part in (model, test, preprocessor):
@@ -140,7 +143,7 @@ def _read_proposals(rpn: ConfigNode, test: ConfigNode, settings: ImportSettings)
         _read_anchors(rpn.child("anchor_generator"), settings)
     settings.read({"proposal_delta_weights": _delta_weights(rpn, (1, 1, 1, 1))})
     rpn.ignore("in_channels", "feat_channels", "num_convs", "num_classes")
-    rpn.ignore("loss_bbox", "reg_decoded_bbox", *_COPIED_IN)
+    rpn.ignore("loss_bbox", "reg_decoded_bbox", *_INJECTED_CFG_KEYS)
 
     test.require("nms_across_levels", False)
     for ours, key in (
@@ -160,9 +163,9 @@ def _key_of_post_nms(test: ConfigNode, version: tuple[int, int] | None) -> str:
     """Up to 2.9, `nms_post` limits the proposals, and `max_num` does nothing. Then they swap."""
     is_old = version <= _LAST_WITH_NMS_POST if version else "max_per_img" not in test
     if is_old and "nms" not in test:  # that came with 2.10, so it marks a newer file
-        return test.spelling("nms_post", "max_per_img", "max_num")
+        return test.first_alias("nms_post", "max_per_img", "max_num")
     test.ignore("nms_post")
-    return test.spelling("max_per_img", "max_num")
+    return test.first_alias("max_per_img", "max_num")
 
 
 def _read_anchors(generator: ConfigNode, settings: ImportSettings) -> None:
@@ -208,7 +211,7 @@ def _read_nms(test: ConfigNode) -> dict[str, float]:
     require_type(nms, "nms", part="suppression")
     nms.require("class_agnostic", False, cause="suppression across classes")
     nms.ignore("split_thr")
-    key = nms.spelling("iou_threshold", "iou_thr")
+    key = nms.first_alias("iou_threshold", "iou_thr")
     return {"iou_threshold": nms.get(key, 0.5)} if key in nms else {}
 
 
@@ -224,7 +227,7 @@ def _read_box_head(heads: ConfigNode, test: ConfigNode, settings: ImportSettings
         first, *later = (_read_stage(stage, settings) for stage in stages)
         settings.read({"delta_weights": first, "later_delta_weights": later}, "roi_head")
         settings.expected["stages"] = len(stages), heads.name("bbox_head")
-    heads.ignore("num_stages", "stage_loss_weights", *_COPIED_IN)
+    heads.ignore("num_stages", "stage_loss_weights", *_INJECTED_CFG_KEYS)
 
     thresholds: dict[str, Any] = _read_nms(test)
     if "score_thr" in test:
@@ -265,7 +268,7 @@ def _read_mask_head(heads: ConfigNode, test: ConfigNode, settings: ImportSetting
     threshold = test.get("mask_thr_binary", 0.5)
     if "mask_head" not in masks:
         if "bbox_roi_extractor" in heads:  # or the configuration is only a fragment
-            settings.switched_off["masks"] = f"{heads.path} has no mask_head"
+            settings.disabled_heads["masks"] = f"{heads.path} has no mask_head"
         return
     settings.expected["masks"] = True, masks.name("mask_head")
     if "mask_iou_head" in masks:
@@ -311,7 +314,7 @@ def _read_extractor(extractor: ConfigNode) -> dict[str, Any]:
     return {
         "levels": len(strides),
         "canonical_scale": 4 * extractor.get("finest_scale", 56.0),
-        "bins": layer.get(layer.spelling("output_size", "out_size"), 7),
-        "sampling_ratio": layer.get(layer.spelling("sampling_ratio", "sample_num"), 0),
+        "bins": layer.get(layer.first_alias("output_size", "out_size"), 7),
+        "sampling_ratio": layer.get(layer.first_alias("sampling_ratio", "sample_num"), 0),
         "aligned": layer.get("aligned", True),
     }

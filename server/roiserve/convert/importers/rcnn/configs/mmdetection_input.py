@@ -20,22 +20,22 @@ from roiserve.convert.importers.rcnn.configs.node import (
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.spec.coco import COCO_NAMES
 
-_CELL, _WHITE = 32, 255
+_SIZE_DIVISOR, _WHITE = 32, 255
 _LOADERS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
 _RESIZERS = (
     *("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge"),
     *("RandomResize", "RandomChoiceResize"),
 )
-_LEAVE_PIXELS_ALONE = (
+_PASSTHROUGH_STEPS = (
     *("LoadAnnotations", "LoadPanopticAnnotations", "FilterAnnotations", "PackDetInputs"),
     *("ImageToTensor", "DefaultFormatBundle", "Collect"),
 )
-_STEPS = (*_LOADERS, *_RESIZERS, "RandomFlip", "Normalize", "Pad", *_LEAVE_PIXELS_ALONE)
+_STEPS = (*_LOADERS, *_RESIZERS, "RandomFlip", "Normalize", "Pad", *_PASSTHROUGH_STEPS)
 _SIDES = ("preprocessing.short_side", "preprocessing.long_side")
 _Scale = tuple[PositiveInt, PositiveInt]
 _Mean = tuple[float] | tuple[float, float, float]
 _Std = tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-_TOO_LITTLE_PADDING = f"padding to less than a multiple of {_CELL}"
+_TOO_LITTLE_PADDING = f"padding to less than a multiple of {_SIZE_DIVISOR}"
 
 
 def read_input(root: ConfigNode, preprocessor: ConfigNode, settings: ImportSettings) -> None:
@@ -55,7 +55,7 @@ def read_input(root: ConfigNode, preprocessor: ConfigNode, settings: ImportSetti
         place = steps.index(wrapper)
         steps[place : place + 1] = wrapper.children("transforms")
 
-    pixels = _Pixels(settings)
+    pixels = _PipelineState(settings)
     for step in steps:
         _read_step(step, wrapper, pixels, settings)
     if "mean" in preprocessor or "type" in preprocessor:
@@ -79,14 +79,14 @@ def read_input(root: ConfigNode, preprocessor: ConfigNode, settings: ImportSetti
         pixels.record()
 
 
-class _Pixels:
+class _PipelineState:
     """What the steps so far have done to an image. Its normalisations add up to one."""
 
     def __init__(self, settings: ImportSettings) -> None:
         self._settings = settings
         self._mean, self._std = np.zeros(1), np.ones(1)  # in RGB order
         self.is_bgr = True
-        self.may_be_deep = False  # whether the loader keeps more than 8 bits
+        self.may_exceed_8_bits = False  # whether the loader keeps more than 8 bits
         self.is_resized = self.is_normalised = self.is_padded = False
 
     def normalise(self, step: ConfigNode, swaps_channels: bool) -> None:
@@ -94,7 +94,7 @@ class _Pixels:
         to_rgb = slice(None, None, -1 if self.is_bgr else 1)
         with overridable_by_flags(self._settings, "preprocessing.mean"):
             mean = step.get("mean", None, _Mean | None) or [0]
-            if self.may_be_deep and not self.is_normalised and max(mean) > _WHITE:
+            if self.may_exceed_8_bits and not self.is_normalised and max(mean) > _WHITE:
                 raise UnsupportedSettingError(step.name("mean"), mean, "input of more than 8 bits")
             self._mean = self._mean + self._std * mean[to_rgb]
         with overridable_by_flags(self._settings, "preprocessing.std"):
@@ -130,16 +130,16 @@ def _read_class_names(dataset: ConfigNode, settings: ImportSettings) -> None:
 
 
 def _read_step(
-    step: ConfigNode, wrapper: ConfigNode | None, pixels: _Pixels, settings: ImportSettings
+    step: ConfigNode, wrapper: ConfigNode | None, pixels: _PipelineState, settings: ImportSettings
 ) -> None:
     name = require_type(step, *_STEPS, part="step in the test pipeline")
-    if pixels.is_padded and name not in ("RandomFlip", *_LEAVE_PIXELS_ALONE):
+    if pixels.is_padded and name not in ("RandomFlip", *_PASSTHROUGH_STEPS):
         raise UnsupportedSettingError(
             step.name("type"), name, "a change to an image after its padding"
         )
     if name in _LOADERS:
         colours = step.require("color_type", "color", "grayscale", "unchanged")
-        pixels.may_be_deep = colours == "unchanged"
+        pixels.may_exceed_8_bits = colours == "unchanged"
         step.require("to_float32", False, cause="resizing in floating point")
         pixels.is_bgr = step.require("channel_order", "bgr", "rgb") == "bgr"
         step.ignore("imdecode_backend", "backend_args", "file_client_args", "ignore_empty")
@@ -167,7 +167,7 @@ def _read_step(
 
 
 def _read_resizing(
-    step: ConfigNode, wrapper: ConfigNode | None, pixels: _Pixels, settings: ImportSettings
+    step: ConfigNode, wrapper: ConfigNode | None, pixels: _PipelineState, settings: ImportSettings
 ) -> None:
     name = class_name(step)
     if pixels.is_normalised:
@@ -203,7 +203,9 @@ def _sides(step: ConfigNode, key: str) -> Sequence[int]:
     return sides
 
 
-def _read_preprocessor(preprocessor: ConfigNode, pixels: _Pixels, settings: ImportSettings) -> None:
+def _read_preprocessor(
+    preprocessor: ConfigNode, pixels: _PipelineState, settings: ImportSettings
+) -> None:
     require_type(preprocessor, "DetDataPreprocessor", part="data preprocessor")
     if pixels.is_padded:
         raise UnsupportedSettingError(
@@ -220,6 +222,6 @@ def _read_preprocessor(preprocessor: ConfigNode, pixels: _Pixels, settings: Impo
 
 def _read_padding(node: ConfigNode, key: str, settings: ImportSettings) -> None:
     step = node.get(key, 1)
-    if step % _CELL:
+    if step % _SIZE_DIVISOR:
         raise UnsupportedSettingError(node.name(key), step, _TOO_LITTLE_PADDING)
     settings.read({"canvas_step": step}, "preprocessing")

@@ -12,7 +12,7 @@ from roiserve.convert.importers.rcnn.settings import ImportSettings, flag_for
 from roiserve.core.errors import ModelError, quoted
 
 _Value = TypeVar("_Value")
-SomeNumbers = Annotated[list[float], Field(min_length=1)]
+NonEmptyFloats = Annotated[list[float], Field(min_length=1)]
 MISSING = object()
 """Stands for the value of a part whose absence is the fault."""
 
@@ -70,7 +70,7 @@ class ConfigNode:
             raise UnsupportedSettingError(self.name(key), value) from None
         return checked
 
-    def spelling(self, *keys: str) -> str:
+    def first_alias(self, *keys: str) -> str:
         """The first of a setting's names that is here. The others then count for nothing."""
         self._seen.update(keys)
         return next((key for key in keys if key in self), keys[0])

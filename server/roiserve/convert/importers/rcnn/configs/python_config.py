@@ -53,7 +53,7 @@ class PythonConfig:
         self._inherited = inherited
         for statement in self._statements:
             try:
-                self._follow(statement)
+                self._execute_statement(statement)
             except _UNREADABLE:
                 line = quoted(ast.unparse(statement).partition("\n")[0])
                 raise ValueError(
@@ -62,18 +62,18 @@ class PythonConfig:
                 ) from None
         return dict(merge_configs(inherited, self._names))
 
-    def _follow(self, statement: ast.stmt) -> None:
+    def _execute_statement(self, statement: ast.stmt) -> None:
         match statement:
             case ast.Assign(targets, value):
                 for target in targets:
-                    holder, key = self._place(target)
+                    holder, key = self._resolve_target(target)
                     holder[key] = self._value(value)
             case ast.Delete(targets):
-                for holder, key in map(self._place, targets):
+                for holder, key in map(self._resolve_target, targets):
                     del holder[key]
             case ast.Expr(ast.Call(ast.Attribute(target, "update"), arguments, keywords)):
                 changes = dict(*map(self._value, arguments), **self._keywords(keywords))
-                holder, key = self._place(target)
+                holder, key = self._resolve_target(target)
                 # What comes from a base is MMEngine's own dictionary, whose update goes deep.
                 is_inherited = ast.unparse(target).startswith(_BASE)
                 holder[key] = (
@@ -86,7 +86,7 @@ class PythonConfig:
             case _:
                 raise ValueError
 
-    def _place(self, node: ast.expr) -> tuple[Any, Any]:
+    def _resolve_target(self, node: ast.expr) -> tuple[Any, Any]:
         """The container that a name, an attribute or an item is in, and its key there."""
         match node:
             case ast.Name(name):
@@ -118,10 +118,10 @@ class PythonConfig:
             case ast.UnaryOp(sign, operand):
                 return _OPERATORS[type(sign)](self._value(operand))
             case ast.BinOp(left, sign, right):
-                return _bounded(sign, self._value(left), self._value(right))
+                return _safe_binop(sign, self._value(left), self._value(right))
             case ast.Call(ast.Name(name), arguments, keywords):
                 return _FUNCTIONS[name](*map(self._value, arguments), **self._keywords(keywords))
-        holder, key = self._place(node)
+        holder, key = self._resolve_target(node)
         return holder[key]
 
     def _keywords(self, keywords: list[ast.keyword]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class PythonConfig:
         return values
 
 
-def _bounded(sign: ast.operator, left: Any, right: Any) -> Any:
+def _safe_binop(sign: ast.operator, left: Any, right: Any) -> Any:
     """Arithmetic that refuses a result which could fill the memory."""
     lengths = [len(one) for one in (left, right) if isinstance(one, str | bytes | list | tuple)]
     numbers = [abs(one) for one in (left, right) if isinstance(one, int | float)]

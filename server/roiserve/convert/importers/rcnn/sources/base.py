@@ -15,10 +15,10 @@ Replacement = str | Callable[[re.Match[str]], str]
 KeyMapping = dict[str, Replacement]
 """Regular expressions and their replacements, which apply in order."""
 BOX_HEADS, MASK_HEADS, KEYPOINT_HEAD = "roi_head.stages", "masks.predictors", "keypoints.predictor"
-BEFORE_TENSOR = r"(?=\.(?:weight|bias|running_mean|running_var)$)"
+BEFORE_PARAM = r"(?=\.(?:weight|bias|running_mean|running_var)$)"
 
 
-def counting_from(first: int, template: str) -> Replacement:
+def renumber_from(first: int, template: str) -> Replacement:
     """Fills `template` with the match's number, where the source's `first` is our zero."""
     return lambda match: template.format(int(match[1]) - first)
 
@@ -56,6 +56,8 @@ class Source:
         """Supplies what the framework would, for the settings and tensors that are missing."""
         raise NotImplementedError
 
-    def published_names(self, path: Path, checkpoint: Any, classes: int) -> Sequence[str] | None:
+    def model_zoo_class_names(
+        self, path: Path, checkpoint: Any, classes: int
+    ) -> Sequence[str] | None:
         """COCO's names, if the file shows that it is one of the framework's own COCO models."""
         return None

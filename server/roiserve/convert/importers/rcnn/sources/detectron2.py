@@ -17,7 +17,7 @@ from roiserve.convert.importers.rcnn.sources.base import (
     MASK_HEADS,
     KeyMapping,
     Source,
-    counting_from,
+    renumber_from,
 )
 from roiserve.convert.importers.rcnn.sources.metadata import find_text
 from roiserve.core.errors import ModelError
@@ -25,26 +25,26 @@ from roiserve.models.backbones.registry import TRUNKS
 from roiserve.spec.coco import COCO_NAMES
 
 _KEY_MAPPING: KeyMapping = {
-    r"^backbone\.bottom_up\.res(\d)": counting_from(1, "backbone.trunk.layer{}"),
+    r"^backbone\.bottom_up\.res(\d)": renumber_from(1, "backbone.trunk.layer{}"),
     r"^backbone\.bottom_up\.stem": "backbone.trunk",
     r"^backbone\.bottom_up": "backbone.trunk",
     r"\.shortcut": ".downsample",
-    r"^backbone\.fpn_lateral(\d)": counting_from(2, "backbone.neck.lateral.{}"),
-    r"^backbone\.fpn_output(\d)": counting_from(2, "backbone.neck.output.{}"),
+    r"^backbone\.fpn_lateral(\d)": renumber_from(2, "backbone.neck.lateral.{}"),
+    r"^backbone\.fpn_output(\d)": renumber_from(2, "backbone.neck.output.{}"),
     r"^proposal_generator\.rpn_head\.conv\.conv(\d)": r"proposals.hidden.\1",
     r"^proposal_generator\.rpn_head\.conv": "proposals.hidden.0",
     r"^proposal_generator\.rpn_head\.objectness_logits": "proposals.objectness",
     r"^proposal_generator\.rpn_head\.anchor_deltas": "proposals.deltas",
     r"^roi_heads\.box_(?:head|predictor)(?=\.\d)": BOX_HEADS,
     r"^roi_heads\.box_(?:head|predictor)": f"{BOX_HEADS}.0",
-    r"(?<=stages\.\d)\.conv(\d+)": counting_from(1, ".convolutions.{}"),
-    r"(?<=stages\.\d)\.fc(\d+)": counting_from(1, ".hidden.{}"),
+    r"(?<=stages\.\d)\.conv(\d+)": renumber_from(1, ".convolutions.{}"),
+    r"(?<=stages\.\d)\.fc(\d+)": renumber_from(1, ".hidden.{}"),
     r"\.cls_score": ".logits",
     r"\.bbox_pred": ".deltas",
-    r"^roi_heads\.mask_head\.mask_fcn(\d+)": counting_from(1, MASK_HEADS + ".0.convolutions.{}"),
+    r"^roi_heads\.mask_head\.mask_fcn(\d+)": renumber_from(1, MASK_HEADS + ".0.convolutions.{}"),
     r"^roi_heads\.mask_head\.deconv": f"{MASK_HEADS}.0.upsample",
     r"^roi_heads\.mask_head\.predictor": f"{MASK_HEADS}.0.logits",
-    r"^roi_heads\.keypoint_head\.conv_fcn(\d+)": counting_from(
+    r"^roi_heads\.keypoint_head\.conv_fcn(\d+)": renumber_from(
         1, KEYPOINT_HEAD + ".convolutions.{}"
     ),
     r"^roi_heads\.keypoint_head\.score_lowres": f"{KEYPOINT_HEAD}.upsample",
@@ -81,7 +81,9 @@ class Detectron2(Source):
             settings.guess({"preprocessing.std": (1, 1, 1)})
         return weights
 
-    def published_names(self, path: Path, checkpoint: Any, classes: int) -> Sequence[str] | None:
+    def model_zoo_class_names(
+        self, path: Path, checkpoint: Any, classes: int
+    ) -> Sequence[str] | None:
         # That zoo's other data sets have other numbers of classes.
         is_from_zoo = find_text(checkpoint, "__author__") == "Detectron2 Model Zoo"
         return COCO_NAMES if is_from_zoo and classes == len(COCO_NAMES) else None

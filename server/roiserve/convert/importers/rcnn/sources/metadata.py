@@ -10,7 +10,7 @@ from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import quoted
 
 _HYPERPARAMETERS = re.compile(r"hyper_?param|hparams|args|config|cfg|opts?\b", re.IGNORECASE)
-_MAY_MATTER = re.compile(
+_INFERENCE_KEYS = re.compile(
     r"anchor|aspect|(min|max|img|image|input)_?size|mean|std|thresh|nms|top_n|detections",
     re.IGNORECASE,
 )
@@ -57,7 +57,7 @@ def warn_of_hyperparameters(checkpoint: Any, settings: ImportSettings) -> None:
         for path, mapping in nested_dicts(checkpoint)
         if _HYPERPARAMETERS.search(path)
         for key, value in mapping.items()
-        if isinstance(key, str) and _MAY_MATTER.search(key) and not isinstance(value, Tensor)
+        if isinstance(key, str) and _INFERENCE_KEYS.search(key) and not isinstance(value, Tensor)
     ]
     if found:
         settings.warnings.append(

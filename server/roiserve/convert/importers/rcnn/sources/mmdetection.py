@@ -12,7 +12,7 @@ from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
 from roiserve.convert.importers.rcnn.description import Weights
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
-    BEFORE_TENSOR,
+    BEFORE_PARAM,
     BOX_HEADS,
     MASK_HEADS,
     KeyMapping,
@@ -22,11 +22,11 @@ from roiserve.convert.importers.rcnn.sources.metadata import find_text, find_val
 from roiserve.core.errors import ModelError
 
 _KEY_MAPPING: KeyMapping = {
-    rf"\.(conv|downsample\.0){BEFORE_TENSOR}": lambda match: (
+    rf"\.(conv|downsample\.0){BEFORE_PARAM}": lambda match: (
         "" if match[1] == "conv" else ".downsample"
     ),
-    rf"\.downsample\.1{BEFORE_TENSOR}": ".downsample.norm",
-    rf"\.[bg]n{BEFORE_TENSOR}": ".norm",
+    rf"\.downsample\.1{BEFORE_PARAM}": ".downsample.norm",
+    rf"\.[bg]n{BEFORE_PARAM}": ".norm",
     r"\.[bg]n(\d)": r".conv\1.norm",
     r"^backbone": "backbone.trunk",
     r"^neck\.lateral_convs": "backbone.neck.lateral",

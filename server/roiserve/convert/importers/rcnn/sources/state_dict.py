@@ -14,7 +14,7 @@ from roiserve.convert.importers.rcnn.sources.detectron2 import Detectron2
 from roiserve.convert.importers.rcnn.sources.metadata import nested_dicts
 from roiserve.convert.importers.rcnn.sources.mmdetection import MMDetection
 from roiserve.convert.importers.rcnn.sources.torchvision import Torchvision
-from roiserve.convert.importers.rcnn.sources.unsupported import name_other_model
+from roiserve.convert.importers.rcnn.sources.unsupported import identify_unsupported_model
 from roiserve.core.errors import ModelError, quoted
 
 SOURCES = (Torchvision(), Detectron2(), MMDetection())
@@ -23,14 +23,14 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_(checkpoint|fsdp)_wrapped_m
 _NOT_WEIGHTS = re.compile(
     r"num_batches_tracked|cell_anchors|^(pixel_|data_preprocessor\.|ema_|n_averaged$)"
 )
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|teacher|averaged", re.IGNORECASE)
+_EMA_NAME = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|teacher|averaged", re.IGNORECASE)
 
 
 class NoWeightsError(ModelError):
     """A checkpoint holds no state dict at all."""
 
 
-class _Copy(NamedTuple):
+class _StateDictCandidate(NamedTuple):
     """One set of a detector's weights: the keys of `holder` that start with `prefix`."""
 
     holder: Mapping[str, Any]
@@ -81,20 +81,23 @@ def without_wrappers(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def _find_copies(checkpoint: Any) -> Iterator[tuple[str, _Copy]]:
+def _find_copies(checkpoint: Any) -> Iterator[tuple[str, _StateDictCandidate]]:
     for path, holder in nested_dicts(checkpoint):
         for plain in _tensor_keys(holder).values():
             for source in SOURCES:
                 if plain.endswith(source.marker_key):
                     prefix = plain.removesuffix(source.marker_key)
-                    yield f"{path}{prefix}".rstrip(".") or ".", _Copy(holder, prefix, source)
+                    yield (
+                        f"{path}{prefix}".rstrip(".") or ".",
+                        _StateDictCandidate(holder, prefix, source),
+                    )
 
 
 def _rank(name: str, source: Source) -> tuple[bool, bool]:
     """Lowest for the copy that its source would predict with: a moving average, if there is one."""
     if name.startswith(source.training_only_copies):
         return True, True
-    return not _AVERAGED.search(name), name.partition(".")[0] not in ("", "model", "state_dict")
+    return not _EMA_NAME.search(name), name.partition(".")[0] not in ("", "model", "state_dict")
 
 
 def _tensor_keys(holder: Mapping[Any, Any]) -> dict[str, str]:
@@ -118,7 +121,7 @@ def _explain_no_copies(checkpoint: Any) -> ModelError:
     holders = [holder for _, holder in nested_dicts(checkpoint)]
     is_whole_module = any("_modules" in holder for holder in holders)
     keys = [] if is_whole_module else [key for holder in holders for key in _tensor_keys(holder)]
-    if cause := name_other_model(keys):
+    if cause := identify_unsupported_model(keys):
         return ModelError(f"it is {cause}")
     return (ModelError if keys else NoWeightsError)(
         "it is not a Faster R-CNN from torchvision, Detectron2 or MMDetection: "

@@ -11,35 +11,35 @@ from torch import Tensor
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, TRUNK, Weights
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
-    BEFORE_TENSOR,
+    BEFORE_PARAM,
     BOX_HEADS,
     KEYPOINT_HEAD,
     MASK_HEADS,
     KeyMapping,
     Source,
-    counting_from,
+    renumber_from,
 )
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import TRUNKS
 
 _KEY_MAPPING: KeyMapping = {
     # A convolution and its normalisation are entries 0 and 1 of a `Sequential`.
-    rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.0{BEFORE_TENSOR}": r"\1.plain",
-    rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.1{BEFORE_TENSOR}": r"\1.plain.norm",
+    rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.0{BEFORE_PARAM}": r"\1.plain",
+    rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.1{BEFORE_PARAM}": r"\1.plain.norm",
     r"^roi_heads\.box_head\.(\d+)\.plain": rf"{BOX_HEADS}.0.convolutions.\1",
     r"\.plain": "",
     r"\.bn(\d)": r".conv\1.norm",
     r"^backbone\.body": "backbone.trunk",
     r"^backbone\.fpn\.inner_blocks": "backbone.neck.lateral",
     r"^backbone\.fpn\.layer_blocks": "backbone.neck.output",
-    rf"^rpn\.head\.conv{BEFORE_TENSOR}": "proposals.hidden.0",  # an older spelling
+    rf"^rpn\.head\.conv{BEFORE_PARAM}": "proposals.hidden.0",  # an older spelling
     r"^rpn\.head\.conv": "proposals.hidden",
     r"^rpn\.head\.cls_logits": "proposals.objectness",
     r"^rpn\.head\.bbox_pred": "proposals.deltas",
-    r"^roi_heads\.box_head\.fc(\d)": counting_from(6, BOX_HEADS + ".0.hidden.{}"),
+    r"^roi_heads\.box_head\.fc(\d)": renumber_from(6, BOX_HEADS + ".0.hidden.{}"),
     r"^roi_heads\.box_predictor\.cls_score": f"{BOX_HEADS}.0.logits",
     r"^roi_heads\.box_predictor\.bbox_pred": f"{BOX_HEADS}.0.deltas",
-    r"^roi_heads\.mask_head\.mask_fcn(\d+)": counting_from(1, MASK_HEADS + ".0.convolutions.{}"),
+    r"^roi_heads\.mask_head\.mask_fcn(\d+)": renumber_from(1, MASK_HEADS + ".0.convolutions.{}"),
     r"^roi_heads\.mask_head(?=\.\d)": f"{MASK_HEADS}.0.convolutions",
     r"^roi_heads\.mask_predictor\.conv5_mask": f"{MASK_HEADS}.0.upsample",
     r"^roi_heads\.mask_predictor\.mask_fcn_logits": f"{MASK_HEADS}.0.logits",
@@ -48,7 +48,7 @@ _KEY_MAPPING: KeyMapping = {
     ),
     r"^roi_heads\.keypoint_predictor\.kps_score_lowres": f"{KEYPOINT_HEAD}.upsample",
 }
-_NUMBERED_LINEAR = re.compile(rf"^roi_heads\.box_head\.(\d+){BEFORE_TENSOR}")
+_NUMBERED_LINEAR = re.compile(rf"^roi_heads\.box_head\.(\d+){BEFORE_PARAM}")
 _POOLERS = ("roi_head", "mask_head", "keypoint_head")
 
 
@@ -85,11 +85,13 @@ class Torchvision(Source):
             settings.hints.append(
                 "The 320 model needs --short-side 320 --long-side 640 --proposals 150."
             )
-        if _is_like_first_coco_models(weights, state_dict):
+        if _is_like_v1_coco_weights(weights, state_dict):
             settings.guess({"epsilon": 0.0})
         return weights
 
-    def published_names(self, path: Path, checkpoint: Any, classes: int) -> Sequence[str] | None:
+    def model_zoo_class_names(
+        self, path: Path, checkpoint: Any, classes: int
+    ) -> Sequence[str] | None:
         """The name of each file that torchvision publishes ends with the start of its SHA-256."""
         from torchvision.models import detection, get_model_weights, list_models
 
@@ -102,7 +104,7 @@ class Torchvision(Source):
         return None
 
 
-def _is_like_first_coco_models(weights: Weights, state_dict: dict[str, Tensor]) -> bool:
+def _is_like_v1_coco_weights(weights: Weights, state_dict: dict[str, Tensor]) -> bool:
     """Those run with an epsilon of 0, and so does whatever is tuned from them.
 
     They have a ResNet-50 whose norms count no batches, and no norms in their pyramid.

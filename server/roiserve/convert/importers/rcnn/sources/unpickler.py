@@ -32,7 +32,7 @@ class Checkpoint(NamedTuple):
     """The classes and functions that the file names, and that were neither imported nor called."""
 
 
-class _Inert(dict[Any, Any]):
+class _StubObject(dict[Any, Any]):
     """Stands in for any object, and for its class and its methods. It keeps only plain fields."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -42,8 +42,8 @@ class _Inert(dict[Any, Any]):
         if isinstance(state, dict):
             self.update(state)
 
-    def _ignore(self, *_: Any) -> "_Inert":
-        return _Inert()
+    def _ignore(self, *_: Any) -> "_StubObject":
+        return _StubObject()
 
     __call__ = add = append = extend = _ignore
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -60,13 +60,13 @@ def _restricted_pickle(placeholders: list[str]) -> Any:
             if full_name == "numpy._core.multiarray._reconstruct":
                 return lambda *_: np.empty(0)  # which the pickle then fills
             if full_name == "builtins.getattr":
-                return lambda *_: _Inert  # it may stand for a nested class
+                return lambda *_: _StubObject  # it may stand for a nested class
             if full_name == "torch.storage._load_from_bytes":
                 return load_storage
             if _ALLOWED.fullmatch(full_name):
                 return getattr(importlib.import_module(module), name)
             placeholders.append(full_name)
-            return _Inert
+            return _StubObject
 
     def load(file: IO[bytes], **options: Any) -> Any:
         return Unpickler(file, **options).load()

@@ -30,12 +30,12 @@ _OTHER_LAYERS = {
 }
 
 
-def name_other_model(keys: Iterable[str]) -> str | None:
+def identify_unsupported_model(keys: Iterable[str]) -> str | None:
     """What a state dict with no region proposal network of ours is, if that can be told."""
     return _first_match(_OTHER_MODELS, keys)
 
 
-def refuse_other_layers(keys: Iterable[str]) -> None:
+def reject_unsupported_layers(keys: Iterable[str]) -> None:
     """Raises `ModelError` if these keys show a known kind of layer that we do not run."""
     if cause := _first_match(_OTHER_LAYERS, keys):
         raise ModelError(f"it has {cause}")
