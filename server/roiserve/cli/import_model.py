@@ -14,6 +14,7 @@ from roiserve.system.files import atomic_folder
 from roiserve_common.image_files import find_images
 
 if TYPE_CHECKING:
+    from roiserve.cli.import_check import CheckOptions
     from roiserve.convert.importers.rcnn.settings import ImportOptions
 
 _MAX_IMAGES = 8
@@ -115,7 +116,7 @@ def import_model(
     check_options = CheckOptions(find_images(check)[:_MAX_IMAGES], source_python) if check else None
     calibration_images = find_images(calibrate or [])
     with atomic_folder(out) as staging:
-        _write(sources, options, check_options, letterbox, staging)
+        _import_source(sources, options, check_options, letterbox, staging)
         if calibration_images:
             print_lines(*calibrate_folder(staging, calibration_images))
     announce_folder(out)
@@ -129,7 +130,7 @@ def print_recorder() -> None:
     print(resources.files("roiserve.convert.importers").joinpath("recorder.py").read_text(), end="")
 
 
-def _write(
+def _import_source(
     sources: list[str],
     options: "ImportOptions",
     check: "CheckOptions | None",
