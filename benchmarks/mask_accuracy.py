@@ -20,7 +20,7 @@ from roiserve.core.instances import Detection
 from roiserve.engines.engine import Engine
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
-from roiserve.spec import ImportedSpec
+from roiserve.spec import RcnnSpec
 from roiserve.store.folder import load_model, open_folder
 from roiserve.system.allocator import keep_freed_memory
 from roiserve.training.coco_eval import coco_box_ap, coco_mask_ap
@@ -59,7 +59,7 @@ def _print_row(
 def main(out: Path) -> None:
     keep_freed_memory()
     folder, images = _import(out), read_dataset(out / DATA_FOLDER).test
-    spec, model = cast(ImportedSpec, open_folder(folder).spec), mask_rcnn().eval()
+    spec, model = cast(RcnnSpec, open_folder(folder).spec), mask_rcnn().eval()
     model.load_state_dict(torch.load(out / WEIGHTS_FILE)["model"])
 
     print("| | Box AP | Mask AP |")

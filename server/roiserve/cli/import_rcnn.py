@@ -16,7 +16,7 @@ from roiserve.convert.importers.rcnn.from_file import ImportedFile, find_checkpo
 from roiserve.convert.importers.rcnn.from_module import import_live_model
 from roiserve.convert.importers.rcnn.settings import FLAGS, ImportOptions, flag_for
 from roiserve.core.errors import ModelError
-from roiserve.spec import ImportedSpec
+from roiserve.spec import RcnnSpec
 from roiserve.store.folder import save_model
 
 _log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def _report(file: ImportedFile) -> Iterator[str]:
     yield from settings.hints
 
 
-def _detector_name(spec: ImportedSpec) -> str:
+def _detector_name(spec: RcnnSpec) -> str:
     heads = {
         "Cascade": spec.roi_head.later_delta_weights,
         "Mask": spec.mask_head,
@@ -78,7 +78,7 @@ def _detector_name(spec: ImportedSpec) -> str:
     return f"{' '.join(name for name, head in heads.items() if head) or 'Faster'} R-CNN"
 
 
-def _trunk_name(spec: ImportedSpec) -> str:
+def _trunk_name(spec: RcnnSpec) -> str:
     backbone = spec.backbone
     name: str = backbone.trunk
     if backbone.groups > 1:

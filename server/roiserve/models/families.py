@@ -31,7 +31,7 @@ from roiserve.spec import (
     BackboneSource,
     DarknetSpec,
     DpmSpec,
-    ImportedSpec,
+    RcnnSpec,
     ModelSpec,
     TrainedFamily,
     TrainedSpec,
@@ -65,7 +65,7 @@ def build_trained(spec: TrainedSpec, trunk: ResNet | None = None) -> TwoStageDet
     )
 
 
-def build_imported(spec: ImportedSpec, exported: nn.Module | None = None) -> TwoStageDetector:
+def build_rcnn(spec: RcnnSpec, exported: nn.Module | None = None) -> TwoStageDetector:
     """An R-CNN as another framework trained it. `exported` is a backbone that we do not build."""
     maps = backbones.output_maps(spec.backbone)
     if exported:
@@ -92,7 +92,7 @@ def build_imported(spec: ImportedSpec, exported: nn.Module | None = None) -> Two
     )
 
 
-def validate_imported(spec: ImportedSpec) -> None:
+def validate_rcnn(spec: RcnnSpec) -> None:
     """Raises `ModelError` unless the anchors and the poolers fit the backbone's maps."""
     strides = [level.stride for level in backbones.output_maps(spec.backbone)]
     if not len(spec.proposals.anchor_sizes) == len(spec.proposals.anchor_ratios) == len(strides):
@@ -133,11 +133,11 @@ FAMILIES: dict[str, Family[Any]] = {
     "deformable-rfcn": _TRAINED,
     "faster-rcnn": _TRAINED,
     "faster-rcnn-fpn": Family(
-        ImportedSpec,
-        build_imported,
+        RcnnSpec,
+        build_rcnn,
         lambda spec: backbones.activations_per_pixel(spec.backbone),
         prefers_winograd=lambda spec: backbones.prefers_winograd(spec.backbone),
-        validate=validate_imported,
+        validate=validate_rcnn,
     ),
     "yolov3": Family(
         DarknetSpec,

@@ -9,7 +9,7 @@ from roiserve.spec.common import (
 from roiserve.spec.conventions import Origin
 from roiserve.spec.darknet import DarknetSpec, FixedCanvas
 from roiserve.spec.dpm import DpmSpec, NativeSize
-from roiserve.spec.imported import BackboneSpec, ImportedSpec
+from roiserve.spec.imported import BackboneSpec, RcnnSpec
 from roiserve.spec.two_stage import (
     BackboneSource,
     LightMaskHeadSpec,
@@ -19,7 +19,7 @@ from roiserve.spec.two_stage import (
     TrainedSpec,
 )
 
-ModelSpec = TrainedSpec | ImportedSpec | DarknetSpec | DpmSpec
+ModelSpec = TrainedSpec | RcnnSpec | DarknetSpec | DpmSpec
 AnyPreprocessing = Preprocessing | FixedCanvas | NativeSize
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
     "BackboneSpec",
     "DarknetSpec",
     "DpmSpec",
-    "ImportedSpec",
+    "RcnnSpec",
     "LightMaskHeadSpec",
     "ModelSpec",
     "Origin",

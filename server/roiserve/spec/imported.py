@@ -114,7 +114,7 @@ class KeypointHeadSpec(InstanceHeadSpec):
     keypoints: Annotated[int, Field(gt=0, le=1024)]
 
 
-class ImportedSpec(Spec):
+class RcnnSpec(Spec):
     """Another framework's Faster, Mask, Keypoint or Cascade R-CNN."""
 
     family: Literal["faster-rcnn-fpn"]

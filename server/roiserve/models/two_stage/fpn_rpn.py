@@ -11,7 +11,7 @@ from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.boxes import clamp_log_scale
 from roiserve.models.layers.conv import Conv, convolution_stack
 from roiserve.models.two_stage.rpn import RpnOutput, flatten_rpn_maps, tile_anchors
-from roiserve.spec import ImportedSpec
+from roiserve.spec import RcnnSpec
 from roiserve_ops.serving.proposals import propose_by_level
 
 
@@ -20,7 +20,7 @@ class PyramidRpn(nn.Module):
 
     cell_anchors: Tensor
 
-    def __init__(self, spec: ImportedSpec, maps: Sequence[ShapeSpec]) -> None:
+    def __init__(self, spec: RcnnSpec, maps: Sequence[ShapeSpec]) -> None:
         super().__init__()
         self.settings, self.conventions = spec.proposals, spec.conventions
         self.strides = [level.stride for level in maps]

@@ -6,13 +6,13 @@ from torch import Tensor
 
 import roiserve_ops
 from roiserve.models.backbones.base import ShapeSpec
-from roiserve.spec.imported import ImportedSpec, PoolerSpec
+from roiserve.spec.imported import RcnnSpec, PoolerSpec
 
 
 class Pooler:
     """Pools each region from the level that suits its size."""
 
-    def __init__(self, spec: ImportedSpec, settings: PoolerSpec, maps: Sequence[ShapeSpec]) -> None:
+    def __init__(self, spec: RcnnSpec, settings: PoolerSpec, maps: Sequence[ShapeSpec]) -> None:
         self.levels = settings.pooled_levels
         self.channels = maps[settings.first_level].channels
         self.arguments = (

@@ -10,7 +10,7 @@ from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 import roiserve as package
 from roiserve.convert.importers.labels import choose_labels
-from roiserve.spec import ImportedSpec
+from roiserve.spec import RcnnSpec
 from roiserve.spec.coco import COCO_IDS, COCO_NAMES, are_coco_names
 from roiserve_client import Error
 from testing.checkpoints import DETECTRON2, changed, import_saved, state_dict
@@ -22,7 +22,7 @@ SLOTS = PRETRAINED_MODELS.meta["categories"]
 
 
 def ids_by_name(fields):
-    spec = ImportedSpec.model_validate(fields)
+    spec = RcnnSpec.model_validate(fields)
     return dict(zip(spec.labels, spec.coco_ids, strict=True))
 
 

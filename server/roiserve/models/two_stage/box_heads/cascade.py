@@ -11,13 +11,13 @@ from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.models.two_stage.detector import RoiPredictions
-from roiserve.spec import ImportedSpec
+from roiserve.spec import RcnnSpec
 
 
 class CascadeHead(nn.Module):
     """Box heads in a row. Each refines the boxes of the one before, and all vote on the class."""
 
-    def __init__(self, spec: ImportedSpec, maps: Sequence[ShapeSpec]) -> None:
+    def __init__(self, spec: RcnnSpec, maps: Sequence[ShapeSpec]) -> None:
         super().__init__()
         stage_weights = (spec.roi_head.delta_weights, *spec.roi_head.later_delta_weights)
         self.stages = nn.ModuleList(

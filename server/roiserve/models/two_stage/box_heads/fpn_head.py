@@ -19,7 +19,7 @@ from roiserve.models.layers.conv import convolution_stack
 from roiserve.models.layers.linear import HiddenLinear
 from roiserve.models.two_stage.detector import RoiPredictions
 from roiserve.models.two_stage.pooling import Pooler
-from roiserve.spec.imported import DeltaWeights, ImportedSpec
+from roiserve.spec.imported import DeltaWeights, RcnnSpec
 
 
 class PyramidBoxHead(nn.Module):
@@ -28,7 +28,7 @@ class PyramidBoxHead(nn.Module):
     delta_weights: Tensor
 
     def __init__(
-        self, spec: ImportedSpec, maps: Sequence[ShapeSpec], delta_weights: DeltaWeights
+        self, spec: RcnnSpec, maps: Sequence[ShapeSpec], delta_weights: DeltaWeights
     ) -> None:
         super().__init__()
         settings, self.conventions = spec.roi_head, spec.conventions

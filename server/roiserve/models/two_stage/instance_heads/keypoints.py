@@ -12,14 +12,14 @@ from roiserve.models.layers.conv import convolution_stack
 from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import PeakSearch
 from roiserve.models.two_stage.pooling import Pooler
-from roiserve.spec.imported import ImportedSpec, KeypointHeadSpec
+from roiserve.spec.imported import RcnnSpec, KeypointHeadSpec
 
 
 class KeypointHead(InstanceHead):
     """Gives each object's keypoints as x, y and score, in pixels of the resized image."""
 
     def __init__(
-        self, spec: ImportedSpec, settings: KeypointHeadSpec, maps: Sequence[ShapeSpec]
+        self, spec: RcnnSpec, settings: KeypointHeadSpec, maps: Sequence[ShapeSpec]
     ) -> None:
         super().__init__()
         self.output = ExtraOutput(KEYPOINTS, (settings.keypoints, 3))

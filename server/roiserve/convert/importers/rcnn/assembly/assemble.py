@@ -13,9 +13,9 @@ from roiserve.convert.importers.rcnn.assembly.load_weights import load_weights
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, Description, Weights
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
-from roiserve.models.families import build_imported, validate_imported
+from roiserve.models.families import build_rcnn, validate_rcnn
 from roiserve.models.two_stage.detector import TwoStageDetector
-from roiserve.spec import ImportedSpec, describe_validation_error
+from roiserve.spec import RcnnSpec, describe_validation_error
 
 # For each instance head: the start of all its keys, and the form of those that we understand.
 _INSTANCE_HEADS = {
@@ -30,7 +30,7 @@ class UnsupportedHeadError(ModelError):
 
 
 class ImportedModel(NamedTuple):
-    spec: ImportedSpec
+    spec: RcnnSpec
     detector: TwoStageDetector
 
 
@@ -62,9 +62,9 @@ def _assemble(description: Description, exported: nn.Module | None) -> ImportedM
     except ValidationError as error:
         cause = describe_validation_error(error)
         raise ModelError(f"its settings are not valid. {cause}") from None
-    validate_imported(spec)
+    validate_rcnn(spec)
     _require_config_fits_weights(description, spec)
-    detector = build_imported(spec, exported)
+    detector = build_rcnn(spec, exported)
     load_weights(detector, spec, description)
     return ImportedModel(spec, detector.eval())
 
@@ -93,7 +93,7 @@ def _drop_unused_heads(weights: Weights, settings: ImportSettings) -> Weights:
     return weights
 
 
-def _require_config_fits_weights(description: Description, spec: ImportedSpec) -> None:
+def _require_config_fits_weights(description: Description, spec: RcnnSpec) -> None:
     weights = description.weights
 
     def kind_of_norm(layer: str) -> str:

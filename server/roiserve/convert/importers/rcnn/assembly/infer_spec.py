@@ -9,7 +9,7 @@ from roiserve.convert.importers.rcnn.description import FIRST_STAGE, Description
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import output_maps
-from roiserve.spec import NEWEST_FORMAT_VERSION, BackboneSpec, ImportedSpec
+from roiserve.spec import NEWEST_FORMAT_VERSION, BackboneSpec, RcnnSpec
 from roiserve.spec.conventions import CONVENTIONS
 
 _MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -17,7 +17,7 @@ _SIZES, _RATIOS = (32, 64, 128, 256, 512), (0.5, 1, 2)
 _LOWEST_SCORE = 1e-6  # a score of zero marks padding
 
 
-def infer_spec(description: Description, backbone: BackboneSpec) -> ImportedSpec:
+def infer_spec(description: Description, backbone: BackboneSpec) -> RcnnSpec:
     """Raises `ModelError` if a weight is missing, and pydantic's error if a setting is invalid."""
     origin, weights, settings, labels = description
     maps = output_maps(backbone)
@@ -46,7 +46,7 @@ def infer_spec(description: Description, backbone: BackboneSpec) -> ImportedSpec
         fields["mask_head"] = _mask_head(weights, settings, usual_pooling)
     if weights.shapes_in("keypoints"):
         fields["keypoint_head"] = _keypoint_head(weights, settings, usual_pooling)
-    return ImportedSpec.model_validate(fields)
+    return RcnnSpec.model_validate(fields)
 
 
 def _preprocessing(description: Description, is_grey: bool) -> dict[str, Any]:

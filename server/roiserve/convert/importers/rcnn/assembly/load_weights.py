@@ -11,7 +11,7 @@ from roiserve.convert.importers.rcnn.description import Description
 from roiserve.core.errors import ModelError
 from roiserve.models.layers.batch_norm import DEFAULT_EPSILON, fold_batch_norm
 from roiserve.models.layers.conv import GroupNormConv
-from roiserve.spec import ImportedSpec
+from roiserve.spec import RcnnSpec
 from roiserve.spec.imported import EXPORTED
 
 LUMA = (0.299, 0.587, 0.114)  # how Pillow and OpenCV turn RGB to grey
@@ -19,7 +19,7 @@ _BATCH_NORM = ("weight", "bias", "running_mean", "running_var")
 
 
 @torch.no_grad()
-def load_weights(detector: nn.Module, spec: ImportedSpec, description: Description) -> None:
+def load_weights(detector: nn.Module, spec: RcnnSpec, description: Description) -> None:
     """Loads every layer. Raises `ModelError` if a tensor is missing, misshapen or left over."""
     loader = _WeightLoader(spec, description)
     for name, layer in _named_layers(detector):
@@ -49,7 +49,7 @@ def _named_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
 class _WeightLoader:
     """Checks each tensor as it loads it, and remembers which it has used."""
 
-    def __init__(self, spec: ImportedSpec, description: Description) -> None:
+    def __init__(self, spec: RcnnSpec, description: Description) -> None:
         _, self._weights, self._settings, labels = description
         self._backbone, self._rows = spec.backbone, torch.tensor(labels.rows)
         self._background_first = spec.conventions.background_first
