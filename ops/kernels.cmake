@@ -21,16 +21,15 @@ function(roiserve_add_kernels)
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-trapping-math;-fno-math-errno;-fopenmp-simd>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0;-lineinfo>")
   # A convolution has no such edges, so it may use fused multiply-adds.
-  set_source_files_properties(${ROISERVE_CSRC}/cpu/winograd.cpp
+  set_source_files_properties(${ROISERVE_CSRC}/cpu/winograd.cpp ${ROISERVE_CSRC}/cpu/deform_conv.cpp
     PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
   file(GLOB python_sources CONFIGURE_DEPENDS ${ROISERVE_CSRC}/bindings/python/*.cpp)
   nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS ${ARGN} ${python_sources})
   target_link_libraries(_kernels PRIVATE kernels ${CMAKE_DL_LIBS})
 
-  set(ort ${ROISERVE_CSRC}/bindings/onnxruntime)
-  add_library(roiserve_ort MODULE
-    ${ort}/library.cpp ${ort}/node.cpp ${ort}/pooling.cpp ${ort}/selection.cpp)
+  file(GLOB ort_sources CONFIGURE_DEPENDS ${ROISERVE_CSRC}/bindings/onnxruntime/*.cpp)
+  add_library(roiserve_ort MODULE ${ort_sources})
   target_link_libraries(roiserve_ort PRIVATE kernels)
   # ONNX Runtime unloads a library with its session, but other sessions may share the operators.
   target_link_options(roiserve_ort PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)

@@ -1,10 +1,12 @@
 """Argument checks, shared by each operator's kernel and its fake, and conversions."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+Size = int | Sequence[int]
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -49,10 +51,25 @@ def require_positive(**numbers: float) -> None:
             raise ValueError(f"{name} must be above 0 and below 2**31, not {number}")
 
 
+def require_non_negative(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not number >= 0:
+            raise ValueError(f"{name} must be at least 0, not {number}")
+
+
 def require_between(least: int, most: int, **numbers: int) -> None:
     for name, number in numbers.items():
         if not least <= number <= most:
             raise ValueError(f"{name} must be from {least} to {most}, not {number}")
+
+
+def as_pair(name: str, size: Size) -> list[int]:
+    if isinstance(size, int):
+        return [size, size]
+    pair = list(size) if isinstance(size, Sequence) else [size, size]
+    if len(pair) != 2 or not all(hasattr(side, "__index__") for side in pair):
+        raise ValueError(f"{name} must be one whole number or (height, width), not {size}")
+    return pair
 
 
 def arithmetic_dtype(tensor: Tensor) -> torch.dtype:

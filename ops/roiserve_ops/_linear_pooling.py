@@ -146,6 +146,8 @@ class _Linear:
             levels = self._backward(grad, boxes, offset, *ctx.layout, *ctx.settings)
             grads[0] = levels if self._pyramid else levels[0]
         if maps is not None:
+            if self._pyramid:
+                raise RuntimeError("deform_pyramid_roi_align's offset has no gradient; detach it")
             grads[2] = _offset_grad(grad, maps, boxes, offset, *ctx.settings)
         return tuple(grads)
 
@@ -199,17 +201,19 @@ def _pool_offset_grad(
 
 
 _TENSORS = "Tensor input, Tensor boxes"
+_LEVELS = "Tensor[] inputs, Tensor boxes"
 _GRID = "int[2] output_size, float spatial_scale"
 _SAMPLING = "int sampling_ratio, bool aligned"
+_PYRAMID = (
+    f"int[2] output_size, float[] spatial_scales, {_SAMPLING}, "
+    "float canonical_scale, int canonical_level"
+)
 _DEFORMING = f"{_GRID}, int[2] group_size, int samples_per_part, float trans_std"
 
 roi_align = _Linear("roi_align", _TENSORS, f"{_GRID}, {_SAMPLING}", _roi_align).forward
-pyramid_roi_align = _Linear(
-    "pyramid_roi_align",
-    "Tensor[] inputs, Tensor boxes",
-    f"int[2] output_size, float[] spatial_scales, {_SAMPLING}, "
-    "float canonical_scale, int canonical_level",
-    _pyramid_roi_align,
+pyramid_roi_align = _Linear("pyramid_roi_align", _LEVELS, _PYRAMID, _pyramid_roi_align).forward
+deform_pyramid_roi_align = _Linear(
+    "deform_pyramid_roi_align", f"{_LEVELS}, Tensor offset", _PYRAMID, _pyramid_roi_align
 ).forward
 roi_align_grid = _Linear(
     "roi_align_grid", _TENSORS, f"{_GRID}, bool average", _roi_align_grid

@@ -5,9 +5,9 @@ from typing import Literal
 
 from torch import Tensor, fx, nn
 
+from roiserve_ops._checks import Size
 from roiserve_ops._pooling import (
     Boxes,
-    Size,
     deform_ps_roi_pool,
     ps_roi_align,
     ps_roi_pool,

@@ -14,11 +14,17 @@ from torch import Tensor
 
 from roiserve_ops import _linear_pooling as linear
 from roiserve_ops import _max_pooling as maximum
-from roiserve_ops._checks import arithmetic_dtype, require_floats, require_one_device, require_shape
+from roiserve_ops._checks import (
+    Size,
+    arithmetic_dtype,
+    as_pair,
+    require_floats,
+    require_one_device,
+    require_shape,
+)
 from roiserve_ops._registration import is_exporting
 
 Boxes = Tensor | Sequence[Tensor]
-Size = int | Sequence[int]
 
 
 @overload
@@ -53,7 +59,7 @@ def roi_pool(
         [K, C, output height, output width]. With `return_argmax`, also an int32 tensor of that
         shape: the y * W + x that each value came from, or -1 for an empty bin.
     """
-    arguments = (input, _as_rows(boxes), _pair("output_size", output_size), spatial_scale)
+    arguments = (input, _as_rows(boxes), as_pair("output_size", output_size), spatial_scale)
     needs_argmax = torch.is_grad_enabled() and torch.is_tensor(input) and input.requires_grad
     if return_argmax or (needs_argmax and not is_exporting()):
         pooled, argmax = maximum.roi_pool_with_argmax(*arguments)
@@ -108,7 +114,7 @@ def roi_align(
     Returns:
         [K, C, output height, output width].
     """
-    bins = _pair("output_size", output_size)
+    bins = as_pair("output_size", output_size)
     pooled: Tensor = linear.roi_align(
         input, _as_rows(boxes), bins, spatial_scale, sampling_ratio, aligned
     )
@@ -141,7 +147,47 @@ def pyramid_roi_align(
     pooled: Tensor = linear.pyramid_roi_align(
         list(inputs),
         _as_rows(boxes),
-        _pair("output_size", output_size),
+        as_pair("output_size", output_size),
+        list(spatial_scales),
+        sampling_ratio,
+        aligned,
+        canonical_scale,
+        canonical_level,
+    )
+    return pooled
+
+
+def deform_pyramid_roi_align(
+    inputs: Sequence[Tensor],
+    boxes: Boxes,
+    offset: Tensor,
+    output_size: Size,
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = -1,
+    aligned: bool = True,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
+) -> Tensor:
+    """`pyramid_roi_align` with bins that move: mmcv's `deform_roi_pool`, on each box's own level.
+
+    Args:
+        offset: [K, 2, output height, output width]: each bin's move in x and then in y, as a share
+            of its box's width and height. That is mmcv's offset times its gamma. It gets no
+            gradient.
+        aligned: mmcv's pooling is always aligned.
+
+    Returns:
+        [K, C, output height, output width], in the order of the boxes.
+    """
+    if isinstance(inputs, Tensor):
+        raise TypeError("inputs must be a sequence of tensors, one for each level")
+    rows, bins = _as_rows(boxes), as_pair("output_size", output_size)
+    require_shape("offset", offset, "K", 2, *bins)
+    pooled: Tensor = linear.deform_pyramid_roi_align(
+        list(inputs),
+        rows,
+        offset,
+        bins,
         list(spatial_scales),
         sampling_ratio,
         aligned,
@@ -168,7 +214,7 @@ def roi_align_grid(
     """
     if pool not in (None, "avg", "max"):
         raise ValueError(f"pool must be None, 'avg' or 'max', not {pool!r}")
-    height, width = _pair("output_size", output_size)
+    height, width = as_pair("output_size", output_size)
     rows = _as_rows(boxes)
     if pool != "max":
         pooled: Tensor = linear.roi_align_grid(
@@ -201,8 +247,8 @@ def ps_roi_pool(
     Returns:
         [K, D, output height, output width]: the mean of the cells that each bin touches.
     """
-    bins = _pair("output_size", output_size)
-    groups = bins if group_size is None else _pair("group_size", group_size)
+    bins = as_pair("output_size", output_size)
+    groups = bins if group_size is None else as_pair("group_size", group_size)
     pooled: Tensor = linear.ps_roi_pool(input, _as_rows(boxes), bins, spatial_scale, groups)
     return pooled
 
@@ -223,7 +269,7 @@ def ps_roi_align(
     Returns:
         [K, D, output height, output width].
     """
-    bins = _pair("output_size", output_size)
+    bins = as_pair("output_size", output_size)
     pooled: Tensor = linear.ps_roi_align(
         input, _as_rows(boxes), bins, spatial_scale, sampling_ratio
     )
@@ -254,21 +300,12 @@ def deform_ps_roi_pool(
     Returns:
         [K, D, output height, output width].
     """
-    bins = _pair("output_size", output_size)
-    groups = bins if group_size is None else _pair("group_size", group_size)
+    bins = as_pair("output_size", output_size)
+    groups = bins if group_size is None else as_pair("group_size", group_size)
     pooled: Tensor = linear.deform_ps_roi_pool(
         input, _as_rows(boxes), offset, bins, spatial_scale, groups, samples_per_part, trans_std
     )
     return pooled
-
-
-def _pair(name: str, size: Size) -> list[int]:
-    if isinstance(size, int):
-        return [size, size]
-    pair = list(size) if isinstance(size, Sequence) else [size, size]
-    if len(pair) != 2 or not all(hasattr(side, "__index__") for side in pair):
-        raise ValueError(f"{name} must be one whole number or (height, width), not {size}")
-    return pair
 
 
 def _as_rows(boxes: Boxes) -> Tensor:

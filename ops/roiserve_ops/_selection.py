@@ -9,6 +9,7 @@ import warnings
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from roiserve_ops import _native
 from roiserve_ops._checks import (
     arithmetic_dtype,
     require_floats,
+    require_non_negative,
     require_numbers,
     require_one_device,
     require_positive,
@@ -80,6 +82,36 @@ def select_boxes(
     limits = (iou_threshold, pre_nms_top_n, post_nms_top_n, min_score)
     select = _select_by_cover if by_cover else _select_boxes
     return Selected(*select(boxes.detach(), scores.detach(), labels, *limits))
+
+
+def soft_select_boxes(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None = None,
+    *,
+    iou_threshold: float,
+    sigma: float,
+    pre_nms_top_n: int,
+    post_nms_top_n: int,
+    min_score: float = -math.inf,
+    min_decayed_score: float = 1e-3,
+) -> Selected:
+    """`select_boxes` by Soft-NMS (Bodla et al., 2017), as `mmcv.ops.soft_nms` has it, in float32.
+
+    Each step keeps the best box that is left, and lowers the scores of those that it overlaps.
+    The result holds the lowered scores.
+
+    Args:
+        iou_threshold: From this overlap on, the linear rule multiplies a score by 1 - IoU.
+        sigma: 0 for the linear rule. Otherwise any overlap multiplies a score by
+            exp(-IoU ** 2 / sigma), and the threshold is not used.
+        min_score: Candidates whose given score is less are left out.
+        min_decayed_score: After each step, boxes that score less are dropped.
+    """
+    if is_exporting():  # mmcv takes the nearest float32, where an export would round down
+        iou_threshold = float(np.float32(iou_threshold))
+    limits = (iou_threshold, pre_nms_top_n, post_nms_top_n, min_score, sigma, min_decayed_score)
+    return Selected(*_soft_select_boxes(boxes.detach(), scores.detach(), labels, *limits))
 
 
 def propose(
@@ -172,6 +204,46 @@ def _select_boxes_kernel(
         scores.float().contiguous(),
         None if labels is None else labels.long().contiguous(),
         _native.kernels.Limits(min_score, considered, iou_threshold, by_cover),
+        result,
+    )
+    return result
+
+
+def _soft_select_fake(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    considered: int,
+    kept: int,
+    min_score: float,
+    sigma: float,
+    min_decayed_score: float,
+) -> Selected:
+    require_non_negative(sigma=sigma, min_decayed_score=min_decayed_score)
+    result = _select_boxes_fake(boxes, scores, labels, iou_threshold, considered, kept, min_score)
+    return result._replace(boxes=result.boxes.float())
+
+
+def _soft_select_kernel(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    considered: int,
+    kept: int,
+    min_score: float,
+    *decay: float,
+) -> Selected:
+    tensors = (boxes, scores, labels)
+    result = _soft_select_fake(*tensors, iou_threshold, considered, kept, min_score, *decay)
+    _native.run(
+        "soft_select_boxes",
+        boxes.float().contiguous(),
+        scores.float().contiguous(),
+        None if labels is None else labels.long().contiguous(),
+        _native.kernels.Limits(min_score, considered, iou_threshold, False),
+        *decay,
         result,
     )
     return result
@@ -272,6 +344,12 @@ _select_by_cover = define(
     partial(_select_boxes_kernel, by_cover=True),
     _select_boxes_fake,
     exports=False,
+)
+_soft_select_boxes = define(
+    f"soft_select_boxes(Tensor boxes, Tensor scores, Tensor? labels, {LIMITS}, float min_score,"
+    f" float sigma, float min_decayed_score) -> {SELECTED}",
+    _soft_select_kernel,
+    _soft_select_fake,
 )
 _propose = define(
     f"propose(Tensor scores, Tensor deltas, Tensor anchors, Tensor image_sizes, {LIMITS},"

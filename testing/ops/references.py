@@ -88,6 +88,33 @@ def deform_ps_roi_pool(maps, rois, offset, bins, scale, groups, samples, trans_s
     return torch.stack(pooled).view(len(rois), *bins, -1).permute(0, 3, 1, 2)
 
 
+def deform_roi_align(maps, rois, offset, scale, samples):
+    """Each bin is torchvision's align of the whole box, moved by that bin's offset."""
+    maps, rois, bins = maps.double(), rois.double(), offset.shape[2:]
+    pooled = maps.new_empty(len(rois), maps.shape[1], *bins)
+    for y, x in np.ndindex(*bins):
+        move = (offset[:, :, y, x] * (rois[:, 3:] - rois[:, 1:3])).repeat(1, 2)
+        moved = torch.cat([rois[:, :1], rois[:, 1:] + move], dim=1)
+        whole = torchvision.ops.roi_align(maps, moved, tuple(bins), scale, samples, aligned=True)
+        pooled[..., y, x] = whole[..., y, x]
+    return pooled.float()
+
+
+def soft_nms(boxes, scores, labels, threshold, sigma, least, steps):
+    """One image's kept indices and their scores, by figure 2 of Bodla et al., 2017."""
+    overlaps = torchvision.ops.box_iou(boxes, boxes) * (labels[:, None] == labels)
+    factors = (
+        (-overlaps.square() / sigma).exp() if sigma else 1 - overlaps * (overlaps >= threshold)
+    )
+    scores, left, kept = scores.clone(), torch.arange(len(boxes)), []
+    while len(left) and len(kept) < steps:
+        kept.append(int(left[scores[left].argmax()]))
+        left = left[left != kept[-1]]
+        scores[left] *= factors[kept[-1], left]
+        left = left[scores[left] >= least]
+    return kept, scores[kept]
+
+
 def nms_by_label(boxes, scores, labels, threshold):
     kept = torch.zeros(len(boxes), dtype=torch.bool)
     for label in labels.unique():

@@ -15,6 +15,7 @@ ASAN_OPTIONS = "detect_leaks=0:quarantine_size_mb=32"  # a larger one has PyTorc
 KERNEL_TESTS = (
     *("pooling", "odd_boxes", "selection", "grids", "parts", "shared_cases", "onnx_nodes"),
     *("resizing", "serving_kernels", "tiny_cases", "budgets"),
+    *("deform_conv", "deform_pooling", "soft_selection"),
 )
 
 

@@ -18,8 +18,9 @@ everywhere = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks
 @pytest.mark.parametrize("name", EVERY)
 def test_opcheck(name, where):
     tensors = tensors_of(name, where)
-    for tensor in tree_leaves(tensors):
-        tensor.requires_grad_(tensor.ndim == 4 and name != "select_from_grids")
+    differentiable = {"select_from_grids": 0, "deform_conv2d": 0, "deform_pyramid_roi_align": 1}
+    for tensor in tree_leaves(tensors[: differentiable.get(name)]):
+        tensor.requires_grad_(tensor.ndim == 4)
     results = torch.library.opcheck(operator(name), (*tensors, *EVERY[name].values()))
     assert set(results.values()) == {"SUCCESS"}
 
@@ -63,6 +64,7 @@ def test_everything_compiles_as_one_graph(where):
             ops.nms(boxes, scores, 0.3),
             ops.batched_nms(boxes, scores, scores.long() % 2, 0.3),
             *ops.select_boxes(boxes[None], scores[None], **limits),
+            *ops.soft_select_boxes(boxes[None], scores[None], sigma=0.5, **limits),
             *ops.propose(scores[None], boxes[None] / 200, boxes, boxes[:1, 2:], **limits),
         )
 

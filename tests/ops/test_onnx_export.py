@@ -37,8 +37,19 @@ class Function(torch.nn.Module):
 
 
 class Everything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.linspace(-0.2, 0.2, 27 * 8 * 9).view(27, 8, 3, 3))
+
     def forward(self, maps, rois, boxes, scores, labels, sizes):
+        moves = maps[:, :1, ::2, ::2].repeat(1, 18, 1, 1)
+        offset = (rois[:, 1:3, None, None] / 400).expand(-1, -1, 2, 2)
         return (
+            ops.deform_conv2d(maps, moves, self.weight, stride=2, padding=1),
+            ops.deform_conv2d(maps, moves, self.weight, None, 2, 1, mask=moves[:, :9].sigmoid()),
+            ops.deform_pyramid_roi_align([maps, maps * 2], rois, offset, 2, [0.1, 0.05]),
+            *ops.soft_select_boxes(boxes, scores, labels, **LIMITS, sigma=0),
+            *ops.soft_select_boxes(boxes, scores, **LIMITS, sigma=0.5),
             *(pool(maps, rois, 0.1) for pool in POOLERS.values()),
             *ops.roi_pool(maps, rois, (3, 2), 0.1, return_argmax=True),
             ops.nms(boxes[0], scores[0], 0.6),

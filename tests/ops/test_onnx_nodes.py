@@ -7,11 +7,13 @@ import platform
 import onnxruntime
 import pytest
 import torch
+import torchvision
 from onnx import helper
 from torch.testing import assert_close
 
 from testing.environment import SANITIZED
 from testing.ops.calls import SETTINGS, operator, tensors_of
+from testing.ops.deform_conv_cases import arguments_of
 from testing.ops.ort_sessions import CPU, CUDA, needs_cuda_provider, nodes_by_provider, open_session
 
 if not SANITIZED:
@@ -71,8 +73,8 @@ def run_node(host, ort_library):
 
 def as_node(name, tensors):
     """The node's name, and its inputs."""
-    if name == "pyramid_roi_align":
-        return name, [tensors[1], *tensors[0]]
+    if name.endswith("pyramid_roi_align"):
+        return name, [*tensors[1:], *tensors[0]]
     if name == "select_from_grids":
         return name, [*tensors[:2], *tensors[2]]
     return name.removeprefix("batched_"), tensors
@@ -113,6 +115,15 @@ def test_each_provider_gives_pytorchs_results_on_the_cpu(run_node, host, name):
     assert_close(actual, expected, **tolerances)
 
 
+@every_host
+@pytest.mark.parametrize("shape", ["groups_that_straddle", "uneven"])
+def test_deformable_convolution_matches_torchvision(run_node, shape):
+    arguments = arguments_of(shape)
+    expected = [torchvision.ops.deform_conv2d(**arguments)]
+    tensors = [arguments.pop(name) for name in ("input", "offset", "weight", "bias", "mask")]
+    assert_close(run_node("deform_conv2d", tensors, arguments, expected), expected)
+
+
 @pytest.mark.parametrize("host", ["cpu"])
 def test_selection_nests_loops_on_the_sessions_threads(run_node):
     """Images, labels and chunks of candidates are each a parallel loop."""
@@ -147,6 +158,14 @@ def test_selection_nests_loops_on_the_sessions_threads(run_node):
         ("deform_ps_roi_pool", {2: torch.zeros(8, 2, 2, 2)}, r"offset must have shape \[9,"),
         ("deform_ps_roi_pool", {2: torch.zeros(9, 8, 2, 2)}, "offset must have 2 channels for"),
         ("deform_ps_roi_pool", {2: torch.zeros(9, 2, 0, 2)}, "offset must have 1 to"),
+        ("deform_pyramid_roi_align", {1: torch.zeros(9, 2, 1, 1)}, r"offset .* \[9, 2, 2, 3\]"),
+        ("deform_conv2d", {0: torch.zeros(2, 12, 7, 2)}, "input is smaller than the kernel"),
+        ("deform_conv2d", {1: torch.zeros(2, 24, 4, 5)}, r"offset .* \[2, channels, 4, 6\]"),
+        ("deform_conv2d", {1: torch.zeros(2, 60, 4, 6)}, "offset must have 12 channels for each"),
+        ("deform_conv2d", {2: torch.zeros(6, 5, 3, 2)}, "weight must divide the 12 input channels"),
+        ("deform_conv2d", {3: torch.zeros(5)}, r"bias must have shape \[6\]"),
+        ("deform_conv2d", {4: torch.zeros(2, 6, 4, 6)}, r"mask must have shape \[2, 12, 4, 6\]"),
+        ("soft_select_boxes", {"sigma": -1.0}, "sigma must be at least 0"),
         ("batched_nms", {2: torch.zeros(3).long()}, r"nms: idxs must have shape \[50\]"),
         ("select_boxes", {1: torch.zeros(2, 9)}, r"scores must have shape \[2, 50\]"),
         ("propose", {3: torch.zeros(1, 2)}, r"image_sizes must have shape \[2, 2\]"),

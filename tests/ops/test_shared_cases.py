@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from roiserve_ops import (
     deform_ps_roi_pool,
+    deform_pyramid_roi_align,
     nms,
     propose,
     ps_roi_align,
@@ -17,6 +18,7 @@ from roiserve_ops import (
     roi_align_grid,
     roi_pool,
     roi_pool_backward,
+    soft_select_boxes,
 )
 
 ONE_PAST_THE_END = torch.tensor([0, 0, 1, 1])  # legacy boxes include their last pixel
@@ -78,6 +80,16 @@ def test_pooling(cases, file, layout):
         assert_close(results, outputs, atol=atol, rtol=0)
 
 
+def test_mmcvs_deformable_pooling(cases):
+    for attrs, inputs, outputs, atol in cases("deform_roi_pool", 5):
+        maps, offset = inputs["input"].requires_grad_(), inputs["offset"] * attrs["gamma"]
+        settings = (attrs["output_size"], [attrs["spatial_scale"]], attrs["sampling_ratio"])
+        pooled = deform_pyramid_roi_align([maps], inputs["rois"], offset, *settings)
+        pooled.backward(inputs["grad_output"])
+        assert_close(pooled, outputs["output"], atol=atol, rtol=0)
+        assert_close(maps.grad, outputs["grad_input"], atol=atol, rtol=0)
+
+
 def test_backward_from_a_stored_argmax(cases):
     for attrs, inputs, outputs, atol in cases("roi_pool_backward", 2):
         stored = (inputs["grad_output"], inputs["rois"], inputs["argmax"], attrs["input_shape"])
@@ -89,6 +101,23 @@ def test_nms(cases, device):
         boxes = inputs["boxes"] + attrs["offset"] * ONE_PAST_THE_END.to(device)
         kept = nms(boxes, inputs["scores"], attrs["iou_threshold"])
         assert kept.tolist() == outputs["keep"].tolist()
+
+
+def test_soft_nms(cases):
+    for attrs, inputs, outputs, atol in cases("soft_nms", 3):
+        if attrs["method"] == "naive":  # which is not soft
+            continue
+        kept = soft_select_boxes(
+            inputs["boxes"][None],
+            inputs["scores"][None],
+            iou_threshold=attrs["iou_threshold"],
+            sigma=attrs["sigma"] if attrs["method"] == "gaussian" else 0,
+            pre_nms_top_n=4,
+            post_nms_top_n=4,
+            min_decayed_score=attrs["min_score"],
+        )
+        assert kept.indices[0].tolist() == outputs["keep"].tolist()
+        assert_close(kept.scores[0], outputs["scores"], atol=atol, rtol=0)
 
 
 def legacy_anchors(attrs, rows, columns):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/threads.h"
+#include "geometry/deform_conv.h"
 #include "geometry/grids.h"
 #include "geometry/parts.h"
 #include "geometry/pooling.h"
@@ -21,6 +22,10 @@ template <class Source>
 void select(const Threads& threads, const Source& source,
             const Selection<typename Source::Scalar>& selection);
 
+void soft_select(const Threads& threads, const GivenBoxes<float>& source,
+                 const Selection<float>& selection, const ScoreDecay& decay);
+
+void compute(const Threads& threads, const DeformConv& conv);
 void compute(const Threads& threads, const Shrinking& shrinking);
 void compute(const Threads& threads, const Hog& hog);
 void compute(const Threads& threads, const Placement& level);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <memory_resource>
+#include <queue>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -183,6 +184,13 @@ std::vector<Rank> best_first(const Source& source, const Selection<T>& selection
   return ranks;
 }
 
+// Writes an image's count, and the padding after its rows.
+template <class T>
+void finish_results(const Selection<T>& selection, int64_t image, int64_t count) {
+  selection.counts[image] = count;
+  while (count < selection.max_kept) selection.write(image, count++, -1, {}, 0);
+}
+
 template <class Source, class T>
 void select_in_image(const Threads& threads, const Source& source, const Selection<T>& selection,
                      int64_t image) {
@@ -215,8 +223,45 @@ void select_in_image(const Threads& threads, const Source& source, const Selecti
                       score_of(source, selection, image, candidate.index));
     }
   }
-  selection.counts[image] = row;
-  while (row < selection.max_kept) selection.write(image, row++, -1, {}, 0);
+  finish_results(selection, image, row);
+}
+
+// Scores only fall, so a candidate need not meet the kept boxes until it is the best that waits.
+// If it is still the best once it has met them, it is kept.
+void soft_select_in_image(const GivenBoxes<float>& source, const Selection<float>& selection,
+                          const ScoreDecay& decay, int64_t image) {
+  struct Waiting {
+    Rank rank;
+    float score;
+    int met;  // how many of the kept boxes have decayed it
+
+    bool operator<(const Waiting& other) const { return rank > other.rank; }
+  };
+  std::vector<Waiting> candidates;
+  for (const Rank rank : best_first(source, selection, image)) {
+    candidates.push_back({rank, score_of(source, selection, image, index_of(rank)), 0});
+  }
+  std::priority_queue waiting(std::less<Waiting>{}, std::move(candidates));
+  std::vector<std::pair<int64_t, Box<float>>> kept;  // with their labels
+
+  while (!waiting.empty() && std::ssize(kept) < selection.max_kept) {
+    auto [rank, score, met] = waiting.top();
+    waiting.pop();
+    const int64_t index = index_of(rank), label = label_of(source, selection, image, index);
+    Box<float> box;
+    source.load(image, index, box);
+    for (; met < std::ssize(kept); ++met) {
+      if (kept[met].first == label) score *= decay.factor(kept[met].second, box);
+    }
+    if (!kept.empty() && decay.drops(score)) continue;
+    if (rank_of(score, index) != rank) {
+      waiting.push({rank_of(score, index), score, met});
+    } else {
+      selection.write(image, kept.size(), index, box, score);
+      kept.emplace_back(label, box);
+    }
+  }
+  finish_results(selection, image, kept.size());
 }
 
 }  // namespace
@@ -226,6 +271,12 @@ void select(const Threads& threads, const Source& source,
             const Selection<typename Source::Scalar>& selection) {
   threads.for_each(selection.images,
                    [&](int64_t image) { select_in_image(threads, source, selection, image); });
+}
+
+void soft_select(const Threads& threads, const GivenBoxes<float>& source,
+                 const Selection<float>& selection, const ScoreDecay& decay) {
+  threads.for_each(selection.images,
+                   [&](int64_t image) { soft_select_in_image(source, selection, decay, image); });
 }
 
 template void select(const Threads&, const GivenBoxes<float>&, const Selection<float>&);

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "geometry/deform_conv.h"
 #include "geometry/grids.h"
 #include "geometry/parts.h"
 #include "geometry/pooling.h"
@@ -43,6 +44,10 @@ template <class Source>
 void select(const Stream& stream, const Source& source,
             const Selection<typename Source::Scalar>& selection);
 
+void soft_select(const Stream& stream, const GivenBoxes<float>& source,
+                 const Selection<float>& selection, const ScoreDecay& decay);
+
+void compute(const Stream& stream, const DeformConv& conv);
 void compute(const Stream& stream, const Shrinking& shrinking);
 void compute(const Stream& stream, const Hog& hog);
 void compute(const Stream& stream, const Placement& level);

@@ -8,6 +8,7 @@
 #include "cuda/selection_matrix.cuh"
 #include "cuda/selection_one_block.cuh"
 #include "cuda/selection_plain.cuh"
+#include "cuda/selection_soft.cuh"
 #include "cuda/variants.h"
 
 namespace roiserve::cuda {
@@ -33,6 +34,12 @@ void select(const Stream& stream, const Source& source,
   if (selection_variants.is("plain")) return plain::select(stream, source, selection);
   if (suits_one_block(selection)) return one_block::select(stream, source, selection);
   matrix::select(stream, source, selection);
+}
+
+void soft_select(const Stream& stream, const GivenBoxes<float>& source,
+                 const Selection<float>& selection, const ScoreDecay& decay) {
+  launch(soft::decay_and_keep, stream, selection.images, kThreads, source, selection, decay,
+         shortlist_candidates(stream, source, selection));
 }
 
 template void select(const Stream&, const GivenBoxes<float>&, const Selection<float>&);

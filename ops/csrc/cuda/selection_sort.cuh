@@ -166,17 +166,25 @@ __global__ void sort(const __grid_constant__ Source source, Selection<T> selecti
   lists.sorted[image * lists.capacity + place] = load_candidate(source, selection, image, own);
 }
 
+// Fills in the sizes and the ranks, in no order.
 template <class Source, class T>
-Shortlists<T> sort_candidates(const Stream& stream, const Source& source,
-                              const Selection<T>& selection) {
+Shortlists<T> shortlist_candidates(const Stream& stream, const Source& source,
+                                   const Selection<T>& selection) {
   const int64_t images = selection.images, capacity = selection.max_considered;
   const Shortlists<T> lists{capacity, stream.scratch<int>(images),
                             stream.scratch<Rank>(images * capacity),
                             stream.scratch<Candidate<T>>(images * capacity)};
   auto ranks = ranks_of(stream, source, selection);
   launch(shortlist<decltype(ranks), T>, stream, images, kShortlistThreads, ranks, lists);
-  launch(sort<Source, T>, stream, images * ceil_div(capacity, kThreads), kThreads, source,
-         selection, lists);
+  return lists;
+}
+
+template <class Source, class T>
+Shortlists<T> sort_candidates(const Stream& stream, const Source& source,
+                              const Selection<T>& selection) {
+  const Shortlists<T> lists = shortlist_candidates(stream, source, selection);
+  launch(sort<Source, T>, stream, selection.images * ceil_div(lists.capacity, kThreads), kThreads,
+         source, selection, lists);
   return lists;
 }
 

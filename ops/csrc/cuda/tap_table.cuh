@@ -77,10 +77,13 @@ struct TapTable {
   template <class Rule, class Stored>
   static bool holds(const Rule& rule, const Pooling<float, Stored>& pooling) {
     const Extent runs = runs_of(pooling);
+    const auto taps_of = [&](int count, int cells) {  // shifted bins may all read the same cells
+      return pooling.offsets ? count * max_taps(rule, 1, cells) : max_taps(rule, count, cells);
+    };
     bool fits = runs.y + runs.x <= kMaxRuns;
     for (int index = 0; index < pooling.level_count; ++index) {
       const Extent cells = pooling.levels[index].cells;
-      fits &= max_taps(rule, runs.y, cells.y) + max_taps(rule, runs.x, cells.x) <= kMaxTaps;
+      fits &= taps_of(runs.y, cells.y) + taps_of(runs.x, cells.x) <= kMaxTaps;
     }
     return fits;
   }

@@ -14,6 +14,13 @@ struct Box {
   ROISERVE_ANYWHERE T area() const { return width() * height(); }
 };
 
+template <class T>
+ROISERVE_ANYWHERE T shared_area(const Box<T>& a, const Box<T>& b) {
+  const T width = greater(T(0), lesser(a.x2, b.x2) - greater(a.x1, b.x1));
+  const T height = greater(T(0), lesser(a.y2, b.y2) - greater(a.y1, b.y1));
+  return width * height;
+}
+
 // When a box suppresses a worse one.
 template <class T>
 struct Overlap {
@@ -22,9 +29,7 @@ struct Overlap {
 
   // A NaN coordinate, or two empty boxes, give NaN, which exceeds no threshold.
   ROISERVE_ANYWHERE bool suppresses(const Box<T>& a, const Box<T>& worse) const {
-    const T width = greater(T(0), lesser(a.x2, worse.x2) - greater(a.x1, worse.x1));
-    const T height = greater(T(0), lesser(a.y2, worse.y2) - greater(a.y1, worse.y1));
-    const T shared = width * height, either = a.area() + worse.area() - shared;
+    const T shared = shared_area(a, worse), either = a.area() + worse.area() - shared;
     const T own = either == either ? worse.area() : either;
     return shared / (by_cover ? own : either) > threshold;
   }

@@ -72,7 +72,8 @@ struct WholeCells {
   }
 };
 
-// RoIAlign (He et al., 2017, section 3): the mean of evenly spaced bilinear samples.
+// RoIAlign (He et al., 2017, section 3): the mean of evenly spaced bilinear samples. An offset of 1
+// moves a bin by the box's side, as in mmcv's deformable pooling.
 struct EvenSamples {
   int samples;   // a bin and axis; 0 or less means about one a cell
   bool aligned;  // otherwise half a cell off, and at least one cell wide, as in Detectron
@@ -80,7 +81,8 @@ struct EvenSamples {
   template <class T, class Visit>
   ROISERVE_ANYWHERE void for_each_tap(const Side<T>& side, int bin, Visit&& visit) const {
     const T half = aligned ? T(0.5) : T(0);
-    const T start = side.low * side.scale - half, size = side.high * side.scale - half - start;
+    const T low = side.low * side.scale - half, size = side.high * side.scale - half - low;
+    const T start = low + side.offset * size;
     const T bin_size = (aligned ? size : greater(size, T(1))) / T(side.bins);
     const int count = samples > 0 ? samples : to_index(std::ceil(bin_size), kMaxSamples);
     for (int sample = 0; sample < count; ++sample) {

@@ -106,6 +106,25 @@ struct Selection {
   }
 };
 
+// Soft-NMS (Bodla et al., 2017), by mmcv's rules: a kept box lowers the scores of those that it
+// overlaps. It takes the place of a selection's `overlap`.
+struct ScoreDecay {
+  float iou_threshold;  // the linear rule applies from this overlap on
+  float sigma;          // above 0 for the Gaussian rule, which applies to any overlap
+  float min_score;      // at least 0, so that no score that counts can rise
+
+  ROISERVE_ANYWHERE float factor(const Box<float>& kept, const Box<float>& worse) const {
+    const float shared = shared_area(kept, worse);
+    const float iou = shared / (kept.area() + worse.area() - shared);
+    if (!(iou > 0)) return 1;
+    if (sigma > 0) return std::exp(-(iou * iou) / sigma);
+    return iou >= iou_threshold ? 1 - iou : 1;
+  }
+
+  // This is asked after each step, so an image's best candidate is kept whatever its score.
+  ROISERVE_ANYWHERE bool drops(float score) const { return !(score >= min_score); }
+};
+
 // The scores of one image's candidates.
 struct Scores {
   const float* values;

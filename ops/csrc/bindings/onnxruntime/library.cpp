@@ -69,7 +69,8 @@ Domain* create_domain() {
   Domain* domain = nullptr;
   check(CreateCustomOpDomain("roiserve", &domain));
   auto& offers = *new std::deque<Offer>;
-  for (const auto& operators : {pooling_operators(), selection_operators()}) {
+  for (const auto& operators :
+       {convolution_operators(), pooling_operators(), selection_operators()}) {
     for (const Operator& definition : operators) {
       check(CustomOpDomain_Add(domain, &offers.emplace_back(definition, false)));
 #ifdef ROISERVE_CUDA

@@ -83,6 +83,12 @@ float Attributes::number(const char* name) const {
   return value;
 }
 
+float Attributes::non_negative(const char* name) const {
+  const float value = number(name);
+  require(value >= 0, std::string(name) + " must be at least 0");
+  return value;
+}
+
 float Attributes::positive(const char* name) const {
   const float value = number(name);
   require(value > 0 && value < 0x1p31f, std::string(name) + " must be above 0 and below 2**31");

@@ -28,6 +28,7 @@ class Attributes {
   explicit Attributes(const NodeInfo* info) : info_(info) {}
 
   float number(const char* name) const;  // never NaN
+  float non_negative(const char* name) const;
   float positive(const char* name) const;
   std::vector<float> numbers(const char* name) const;
   int integer(const char* name, int64_t least, int64_t most) const;
@@ -103,6 +104,7 @@ struct Operator {
   Kernel (*create)(const Attributes&);
 };
 
+std::vector<Operator> convolution_operators();
 std::vector<Operator> pooling_operators();
 std::vector<Operator> selection_operators();
 

@@ -10,7 +10,8 @@ struct Pooler {
   std::vector<float> scales;
   Extent groups = {1, 1};
   bool with_argmax = false;
-  double min_cells = 0;  // above 0 for a pyramid, whose maps come after its boxes
+  double min_cells = 0;  // above 0 for a pyramid, whose maps come last
+  bool deforms_pyramid = false;
 
   void operator()(Call& call) const {
     const bool pyramid = min_cells > 0;
@@ -24,10 +25,14 @@ struct Pooler {
                            .rois = boxes.as<Roi<float>>(),
                            .pooled = nullptr};
     if (pyramid) {
-      require(call.input_count() == 1 + scales.size(),
+      const size_t first = deforms_pyramid ? 2 : 1;
+      require(call.input_count() == first + scales.size(),
               "inputs must hold one tensor for each of spatial_scales");
       for (size_t level = 0; level < scales.size(); ++level) {
-        add_maps(pooling, call, 1 + level, "inputs[" + std::to_string(level) + "]");
+        add_maps(pooling, call, first + level, "inputs[" + std::to_string(level) + "]");
+      }
+      if (deforms_pyramid) {
+        add_offsets(pooling, call.input(1, "offset", {pooling.boxes, 2, bins.y, bins.x}));
       }
     } else {
       add_maps(pooling, call, 0, "input");
@@ -93,6 +98,7 @@ Kernel roi_align(const Attributes& attributes) {
   return pooler(attributes, even_samples(attributes, attributes.integer("aligned", 0, 1)));
 }
 
+template <bool Deforms>
 Kernel pyramid_roi_align(const Attributes& attributes) {
   const std::vector<float> scales = attributes.numbers("spatial_scales");
   require(!scales.empty() && scales.size() <= kMaxLevels,
@@ -106,7 +112,8 @@ Kernel pyramid_roi_align(const Attributes& attributes) {
                 .bins = attributes.grid("output_size"),
                 .scales = scales,
                 .min_cells = std::ldexp(double(attributes.positive("canonical_scale")),
-                                        -attributes.integer("canonical_level", 0, 30))};
+                                        -attributes.integer("canonical_level", 0, 30)),
+                .deforms_pyramid = Deforms};
 }
 
 Kernel roi_align_grid(const Attributes& attributes) {
@@ -138,7 +145,11 @@ std::vector<Operator> pooling_operators() {
       {"roi_pool", two, {kFloat}, roi_pool<false>},
       {"roi_pool_with_argmax", two, {kFloat, kInt32}, roi_pool<true>},
       {"roi_align", two, {kFloat}, roi_align},
-      {"pyramid_roi_align", {{kFloat}, {kFloat, kVariadic}}, {kFloat}, pyramid_roi_align},
+      {"pyramid_roi_align", {{kFloat}, {kFloat, kVariadic}}, {kFloat}, pyramid_roi_align<false>},
+      {"deform_pyramid_roi_align",
+       {{kFloat}, {kFloat}, {kFloat, kVariadic}},
+       {kFloat},
+       pyramid_roi_align<true>},
       {"roi_align_grid", two, {kFloat}, roi_align_grid},
       {"ps_roi_pool", two, {kFloat}, ps_roi_pool},
       {"ps_roi_align", two, {kFloat}, ps_roi_align},

@@ -14,30 +14,51 @@ Selection<float> limits(const Attributes& attributes, float min_score) {
   return selection;
 }
 
-template <class Source>
-void select_batch(Call& call, Selection<float> selection, const Source& source, int64_t images,
-                  const float* scores) {
+void add_scores_and_results(Selection<float>& selection, Call& call, int64_t images,
+                            int64_t candidates, const float* scores) {
   const int64_t kept = selection.max_kept;
   selection.images = images;
-  selection.candidates = source.candidates;
+  selection.candidates = candidates;
   selection.scores = scores;
-  selection.max_considered = lesser(selection.max_considered, source.candidates);
+  selection.max_considered = lesser(selection.max_considered, candidates);
   selection.kept_indices = call.output(0, {images, kept}).as<int64_t>();
   selection.kept_boxes = call.output(1, {images, kept, 4}).as<Box<float>>();
   selection.kept_scores = call.output(2, {images, kept}).as<float>();
   selection.counts = call.output(3, {images}).as<int64_t>();
+}
+
+template <class Source>
+void select_batch(Call& call, Selection<float> selection, const Source& source, int64_t images,
+                  const float* scores) {
+  add_scores_and_results(selection, call, images, source.candidates, scores);
   call.run([&](const auto& device) { select(device, source, selection); });
+}
+
+// Completes a selection whose inputs are boxes, scores and labels, and returns its source.
+GivenBoxes<float> add_given_boxes(Selection<float>& selection, Call& call) {
+  const Tensor boxes = call.input(0, "boxes", {"N", "M", 4});
+  const int64_t images = boxes.shape[0], candidates = boxes.shape[1];
+  const Tensor scores = call.input(1, "scores", {images, candidates});
+  selection.labels = call.input(2, "labels", {images, candidates}).as<int64_t>();
+  add_scores_and_results(selection, call, images, candidates, scores.as<float>());
+  return {boxes.as<Box<float>>(), candidates};
 }
 
 Kernel select_boxes(const Attributes& attributes) {
   return [limited = limits(attributes, attributes.number("min_score"))](Call& call) {
-    const Tensor boxes = call.input(0, "boxes", {"N", "M", 4});
-    const int64_t images = boxes.shape[0], candidates = boxes.shape[1];
-    const Tensor scores = call.input(1, "scores", {images, candidates});
     Selection<float> selection = limited;
-    selection.labels = call.input(2, "labels", {images, candidates}).as<int64_t>();
-    select_batch(call, selection, GivenBoxes<float>{boxes.as<Box<float>>(), candidates}, images,
-                 scores.as<float>());
+    const GivenBoxes<float> source = add_given_boxes(selection, call);
+    call.run([&](const auto& device) { select(device, source, selection); });
+  };
+}
+
+Kernel soft_select_boxes(const Attributes& attributes) {
+  const ScoreDecay decay{attributes.number("iou_threshold"), attributes.non_negative("sigma"),
+                         attributes.non_negative("min_decayed_score")};
+  return [decay, limited = limits(attributes, attributes.number("min_score"))](Call& call) {
+    Selection<float> selection = limited;
+    const GivenBoxes<float> source = add_given_boxes(selection, call);
+    call.run([&](const auto& device) { soft_select(device, source, selection, decay); });
   };
 }
 
@@ -124,6 +145,7 @@ std::vector<Operator> selection_operators() {
   return {
       {"nms", labelled, {kInt64}, nms},
       {"select_boxes", labelled, selected, select_boxes},
+      {"soft_select_boxes", labelled, selected, soft_select_boxes},
       {"propose", {{kFloat}, {kFloat}, {kFloat}, {kFloat}}, selected, propose},
       {"select_from_grids", {{kFloat}, {kInt64}, {kFloat, kVariadic}}, selected, select_from_grids},
   };

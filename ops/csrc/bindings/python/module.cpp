@@ -38,6 +38,7 @@ NB_MODULE(_kernels, module) {
   module.def("connect_to_torch", connect_to_torch);
   bind_pooling(module);
   bind_selection(module);
+  bind_deform_conv(module);
   bind_parts(module);
   bind_serving(module);
   bind_variants(module);

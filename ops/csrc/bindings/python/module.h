@@ -17,6 +17,7 @@ namespace nb = nanobind;
 
 void bind_pooling(nb::module_& module);
 void bind_selection(nb::module_& module);
+void bind_deform_conv(nb::module_& module);
 void bind_parts(nb::module_& module);
 void bind_serving(nb::module_& module);
 

@@ -20,24 +20,30 @@ T rounded_down(double threshold) {
   return T(threshold) > threshold ? std::nextafter(T(threshold), T(-INFINITY)) : T(threshold);
 }
 
+template <class T>
+Selection<T> describe_selection(int64_t candidates, const float* scores, const int64_t* labels,
+                                const Limits& limits, const Kept& kept) {
+  const auto& [indices, boxes, kept_scores, counts] = kept;
+  return {.images = indices.size(0),
+          .candidates = candidates,
+          .scores = scores,
+          .labels = labels,
+          .min_score = limits.min_score,
+          .max_considered = lesser(limits.max_considered, candidates),
+          .max_kept = indices.size(1),
+          .overlap = {rounded_down<T>(limits.threshold), limits.by_cover},
+          .kept_indices = indices.data<int64_t>(),
+          .kept_boxes = boxes.rows<Box<T>, T>(),
+          .kept_scores = kept_scores.data<float>(),
+          .counts = counts.data<int64_t>()};
+}
+
 template <class Source>
 void run_selection(const Source& source, const float* scores, const int64_t* labels,
                    const Limits& limits, const Kept& kept) {
-  using T = typename Source::Scalar;
-  const auto& [indices, boxes, kept_scores, counts] = kept;
-  const Selection<T> selection{.images = indices.size(0),
-                               .candidates = source.candidates,
-                               .scores = scores,
-                               .labels = labels,
-                               .min_score = limits.min_score,
-                               .max_considered = lesser(limits.max_considered, source.candidates),
-                               .max_kept = indices.size(1),
-                               .overlap = {rounded_down<T>(limits.threshold), limits.by_cover},
-                               .kept_indices = indices.data<int64_t>(),
-                               .kept_boxes = boxes.rows<Box<T>, T>(),
-                               .kept_scores = kept_scores.data<float>(),
-                               .counts = counts.data<int64_t>()};
-  run(indices.device(), [&](const auto& device) { select(device, source, selection); });
+  const auto selection =
+      describe_selection<typename Source::Scalar>(source.candidates, scores, labels, limits, kept);
+  run(kept[0].device(), [&](const auto& device) { select(device, source, selection); });
 }
 
 void select_boxes(Tensor boxes, Tensor scores, std::optional<Tensor> labels, const Limits& limits,
@@ -48,6 +54,16 @@ void select_boxes(Tensor boxes, Tensor scores, std::optional<Tensor> labels, con
                   kept);
   };
   boxes.holds<double>() ? in_precision(double{}) : in_precision(float{});
+}
+
+void soft_select_boxes(Tensor boxes, Tensor scores, std::optional<Tensor> labels,
+                       const Limits& limits, float sigma, float min_decayed_score, Kept kept) {
+  const GivenBoxes<float> source{boxes.rows<Box<float>, float>(), scores.size(1)};
+  const auto selection =
+      describe_selection<float>(source.candidates, scores.data<float>(),
+                                labels ? labels->data<int64_t>() : nullptr, limits, kept);
+  const ScoreDecay decay{float(limits.threshold), sigma, min_decayed_score};
+  run(boxes.device(), [&](const auto& device) { soft_select(device, source, selection, decay); });
 }
 
 void propose(Tensor scores, Tensor deltas, Tensor anchors, Tensor image_sizes, double min_size,
@@ -93,6 +109,7 @@ void bind_selection(nb::module_& module) {
   module.attr("MAX_GRIDS") = kMaxGrids;
   module.attr("MAX_PROPOSAL_LEVELS") = kMaxProposalLevels;
   define(module, "select_boxes", select_boxes);
+  define(module, "soft_select_boxes", soft_select_boxes);
   define(module, "propose", propose);
   define(module, "propose_by_level", propose_by_level);
   define(module, "select_from_grids", select_from_grids);
