@@ -8,7 +8,13 @@ import torch
 import typer
 
 from benchmarks.onnx_cases import PROVIDERS, in_onnx_runtime
-from benchmarks.operator_cases import Case, build_on_device, other_cases, torchvision_cases
+from benchmarks.operator_cases import (
+    Case,
+    build_on_device,
+    convolution_cases,
+    other_cases,
+    torchvision_cases,
+)
 from benchmarks.timing import copy_bandwidth, describe_machine, median_milliseconds
 from roiserve.engines.hardware import choose_device
 from roiserve.system.allocator import keep_freed_memory
@@ -40,6 +46,7 @@ def main(device: str = "cpu", rounds: int = 11, only: str = "", keep_memory: boo
     where = choose_device(device)
     print(f"{describe_machine(where)}, onnxruntime {onnxruntime.__version__}")
     report("torchvision", torchvision_cases(), where, rounds, only)
+    report("torchvision", convolution_cases(), where, rounds, only)
     report("Nearest", other_cases(), where, rounds, only)
     if PROVIDERS[where.type] in onnxruntime.get_available_providers():
         report("Built in", in_onnx_runtime(where), where, rounds, only)

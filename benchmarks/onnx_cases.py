@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 import roiserve_ort
-from benchmarks.operator_cases import Case, Run, boxes_in_image, scene
+from benchmarks.operator_cases import Case, Run, boxes_in_image, convolution_scenes, scene
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
@@ -25,7 +25,7 @@ def one_node(
         helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
         for key, a in arrays.items()
     ]
-    kind = TensorProto.FLOAT if "roi" in name.lower() else TensorProto.INT64
+    kind = TensorProto.INT64 if name in ("nms", "NonMaxSuppression") else TensorProto.FLOAT
     nodes = [
         helper.make_node(
             name, list(arrays), ["out", *map(str, range(1, outputs))], domain=domain, **attributes
@@ -34,7 +34,10 @@ def one_node(
     graph = helper.make_graph(
         nodes, name, inputs, [helper.make_tensor_value_info("out", kind, None)]
     )
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("roiserve", 1)]
+    opsets = [
+        helper.make_opsetid("", 19 if name == "DeformConv" else 18),
+        helper.make_opsetid("roiserve", 1),
+    ]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
 
     options = roiserve_ort.register()
@@ -69,6 +72,20 @@ def in_onnx_runtime(device: torch.device) -> Iterator[Case]:
             )
         max_roi_pool = session("MaxRoiPool", (maps, rois), pooled_shape=[7, 7], **scale)
         yield Case(f"`roi_pool`, {title}", traffic, max_roi_pool, ours("roiserve.roi_pool"))
+
+    for title, settings in convolution_scenes():
+        maps, offset, weight, bias, mask = (
+            settings.pop(name) for name in ("input", "offset", "weight", "bias", "mask")
+        )
+        if settings["stride"] != [1, 1]:
+            continue
+        standard = {"pads": [1] * 4, "group": maps.shape[1] // weight.shape[1]}
+        yield Case(
+            title,
+            sum(tensor.nbytes for tensor in (maps, offset, weight, mask, maps)),
+            session("DeformConv", (maps, weight, offset, bias, mask), **standard),
+            session("roiserve.deform_conv2d", (maps, offset, weight, bias, mask), **settings),
+        )
 
     boxes, scores = boxes_in_image(6000), torch.rand(6000)
     limits = (torch.tensor([6000]), torch.tensor([0.7]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -119,12 +120,67 @@ def _pyramid(dtype: torch.dtype) -> Iterator[Case]:
     )
 
 
+def convolution_scenes() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Titles and arguments for version 2 in ResNet-50's last three stages, and in a ResNeXt's."""
+    stages = [(128, 8, 1), (256, 16, 1), (512, 32, 1), (256, 8, 32), (512, 16, 32)]
+    for (channels, reduction, groups), stride in product(stages, (1, 2)):
+        cells = (HEIGHT // reduction, WIDTH // reduction)
+        maps = torch.randn(1, channels, *(side * stride for side in cells))
+        title = f"`deform_conv2d`, {'x'.join(map(str, maps.shape[1:]))}"
+        title += f", {groups} groups" * (groups > 1) + ", stride 2" * (stride > 1)
+        tensors = {
+            "input": maps,
+            "offset": torch.randn(1, 18, *cells),
+            "weight": torch.randn(channels, channels // groups, 3, 3) / 50,
+            "bias": torch.randn(channels),
+            "mask": torch.rand(1, 9, *cells),
+        }
+        yield title, tensors | {"stride": [stride] * 2, "padding": [1, 1], "dilation": [1, 1]}
+
+
+def convolution_cases(dtype: torch.dtype = torch.float32) -> Iterator[Case]:
+    """On CUDA both are torchvision's kernel, so the difference is our conversions."""
+    for title, arguments in convolution_scenes():
+        tensors = {name: x.to(dtype) for name, x in arguments.items() if isinstance(x, Tensor)}
+        channels_last = {
+            name: x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+            for name, x in tensors.items()
+        }
+        runs = [partial(ops.deform_conv2d, **arguments | x) for x in (tensors, channels_last)]
+        traffic = sum(tensor.nbytes for tensor in (*tensors.values(), runs[0]()))
+        yield Case(title, traffic, partial(peer.deform_conv2d, **arguments | tensors), *runs)
+
+
+def mmcv_cases() -> Iterator[Case]:
+    """mmcv's operators, beside the plain forms that torchvision has."""
+    strides, boxes = (4, 8, 16, 32), [boxes_in_image(1000)]
+    levels = [torch.randn(1, 256, HEIGHT // stride, WIDTH // stride) for stride in strides]
+    channels_last = [maps.contiguous(memory_format=torch.channels_last) for maps in levels]
+    arguments = (boxes, torch.randn(1000, 2, 7, 7) / 10, 7, [1 / stride for stride in strides], 2)
+    multiscale = peer.MultiScaleRoIAlign(list("2345"), 7, 2)
+    yield Case(
+        "`deform_pyramid_roi_align`, 1,000 on 4 levels",
+        sum(maps.nbytes for maps in levels) + 4 * 1000 * 256 * 49,
+        partial(multiscale, dict(zip("2345", levels, strict=True)), boxes, [(HEIGHT, WIDTH)]),
+        *(partial(ops.deform_pyramid_roi_align, x, *arguments) for x in (levels, channels_last)),
+    )
+    candidates = (boxes_in_image(6000), torch.rand(6000), torch.randint(20, (6000,)))
+    soft = partial(ops.soft_select_boxes, *(tensor[None] for tensor in candidates), sigma=0.5)
+    yield Case(
+        "`soft_select_boxes`, 6,000 in 20 classes to 100",
+        sum(tensor.nbytes for tensor in candidates),
+        partial(peer.batched_nms, *candidates, 0.5),
+        partial(soft, iou_threshold=0.5, pre_nms_top_n=6000, post_nms_top_n=100),
+    )
+
+
 def other_cases() -> Iterator[Case]:
     """The rest, beside the torchvision calls that come nearest in work."""
     yield from _grids()
     yield from _deformable(peer.roi_align, *scene(300, 512, 16), group_size=1)
     yield from _deformable(peer.ps_roi_align, *scene(300, 21 * 49, 16), group_size=7)
     yield from _proposals()
+    yield from mmcv_cases()
 
 
 def _grids() -> Iterator[Case]:

@@ -1,7 +1,7 @@
 """Each operator beside torchvision's, for each tuning variant, with host and device time apart."""
 
 import time
-from itertools import islice
+from itertools import chain, islice
 from statistics import median
 from typing import NamedTuple
 
@@ -9,13 +9,26 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu_check.results import DEVICE, IS_REHEARSAL, record
-from benchmarks.operator_cases import Case, Run, build_on_device, torchvision_cases
+from benchmarks.operator_cases import (
+    Case,
+    Run,
+    build_on_device,
+    convolution_cases,
+    mmcv_cases,
+    torchvision_cases,
+)
 from roiserve.engines.engine import DTYPES
 from roiserve.engines.hardware import choose_device
 from roiserve_ops._native import kernels
 
 _ROUNDS = 1 if IS_REHEARSAL else 7
 _MAX_CASES = 2 if IS_REHEARSAL else None
+_KERNELS = {  # by a word in a case's name
+    "nms": "selection",
+    "soft_select": "Soft-NMS",
+    "deform_conv": "deformable convolution",
+    "deform_pyramid": "deformable pooling",
+}
 
 
 class Times(NamedTuple):
@@ -49,10 +62,11 @@ def measure(run: Run) -> Times:
 
 
 def compare(case: Case, precision: str) -> None:
-    kernel = "selection" if "nms" in case.name else "pooling"
+    kernel = next((_KERNELS[word] for word in _KERNELS if word in case.name), "pooling")
     theirs = measure(case.theirs)
-    for variant in kernels.variants()[kernel]:
-        kernels.use_variant(kernel, variant)
+    for variant in kernels.variants().get(kernel, [""]):
+        if variant:
+            kernels.use_variant(kernel, variant)
         for layout, run in (("", case.ours), (", channels last", case.ours_channels_last)):
             if run is None:
                 continue
@@ -70,15 +84,18 @@ def compare(case: Case, precision: str) -> None:
                 **{f"{part}_ms": value for part, value in ours._asdict().items()},
                 **{f"their_{part}_ms": value for part, value in theirs._asdict().items()},
             )
+    for tuned, (default, *_) in kernels.variants().items():
+        kernels.use_variant(tuned, default)
 
 
 def main() -> None:
     device = choose_device(DEVICE)
     for precision in ("fp32", "fp16"):
         torch.manual_seed(0)
-        for case in islice(
-            build_on_device(device, torchvision_cases(DTYPES[precision])), _MAX_CASES
-        ):
+        dtype = DTYPES[precision]
+        in_float32 = mmcv_cases() if dtype == torch.float32 else ()
+        cases = chain(torchvision_cases(dtype), convolution_cases(dtype), in_float32)
+        for case in islice(build_on_device(device, cases), _MAX_CASES):
             compare(case, precision)
 
 

@@ -31,8 +31,8 @@ from roiserve.spec import (
     BackboneSource,
     DarknetSpec,
     DpmSpec,
-    RcnnSpec,
     ModelSpec,
+    RcnnSpec,
     TrainedFamily,
     TrainedSpec,
 )

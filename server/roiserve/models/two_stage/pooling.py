@@ -6,7 +6,7 @@ from torch import Tensor
 
 import roiserve_ops
 from roiserve.models.backbones.base import ShapeSpec
-from roiserve.spec.imported import RcnnSpec, PoolerSpec
+from roiserve.spec.imported import PoolerSpec, RcnnSpec
 
 
 class Pooler:

@@ -10,15 +10,13 @@ from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.conv import Conv, Int8Mode, convolution_stack
 from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.pooling import Pooler
-from roiserve.spec.imported import RcnnSpec, MaskHeadSpec
+from roiserve.spec.imported import MaskHeadSpec, RcnnSpec
 
 
 class MaskHead(InstanceHead):
     """Gives each object a square map of probabilities, which covers its box."""
 
-    def __init__(
-        self, spec: RcnnSpec, settings: MaskHeadSpec, maps: Sequence[ShapeSpec]
-    ) -> None:
+    def __init__(self, spec: RcnnSpec, settings: MaskHeadSpec, maps: Sequence[ShapeSpec]) -> None:
         super().__init__()
         self.output = ExtraOutput(MASKS, (2 * settings.bins, 2 * settings.bins))
         self.pool: Pooler = Pooler(spec, settings, maps)
