@@ -146,9 +146,10 @@ def convolution_cases(dtype: torch.dtype = torch.float32) -> Iterator[Case]:
             name: x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
             for name, x in tensors.items()
         }
-        runs = [partial(ops.deform_conv2d, **arguments | x) for x in (tensors, channels_last)]
+        layouts: list[dict[str, Any]] = [arguments | tensors, arguments | channels_last]
+        runs = [partial(ops.deform_conv2d, **layout) for layout in layouts]
         traffic = sum(tensor.nbytes for tensor in (*tensors.values(), runs[0]()))
-        yield Case(title, traffic, partial(peer.deform_conv2d, **arguments | tensors), *runs)
+        yield Case(title, traffic, partial(peer.deform_conv2d, **layouts[0]), *runs)
 
 
 def mmcv_cases() -> Iterator[Case]:

@@ -85,6 +85,8 @@ struct EvenSamples {
     const T start = low + side.offset * size;
     const T bin_size = (aligned ? size : greater(size, T(1))) / T(side.bins);
     const int count = samples > 0 ? samples : to_index(std::ceil(bin_size), kMaxSamples);
+    // Unrolled, this would leave the tuned kernel short of registers.
+    ROISERVE_ROLLED_ON_CUDA
     for (int sample = 0; sample < count; ++sample) {
       const T point = start + T(bin) * bin_size + (T(sample) + T(0.5)) * bin_size / T(count);
       if (!(point >= -1 && point <= T(side.cells))) continue;  // counts, as a zero

@@ -8,9 +8,11 @@
 #ifdef __CUDACC__
 #define ROISERVE_ANYWHERE __host__ __device__ __forceinline__
 #define ROISERVE_UNROLL
+#define ROISERVE_ROLLED_ON_CUDA _Pragma("unroll 1")
 #else
 #define ROISERVE_ANYWHERE inline
 #define ROISERVE_UNROLL _Pragma("GCC unroll 16")
+#define ROISERVE_ROLLED_ON_CUDA
 #endif
 
 namespace roiserve {
