@@ -108,7 +108,7 @@ def restore_recorded(name, folder):
     """Writes a checkpoint as its framework saved it, with any config.yaml. Returns its answers."""
     with zipfile.ZipFile(PEERS / f"{name}.zip") as kept:
         about = json.loads(kept.read("about.json"))
-        weights = seeding.seeded_weights(about["shapes"], {}, caffe_style=True).values()
+        weights = seeding.seeded_weights(about["shapes"], {}, True, about.get("gains")).values()
         by_checksum = {zlib.crc32(value.tobytes()): value for value in weights}
         with zipfile.ZipFile(folder / "model.pth", "w") as saved:
             for entry, checksum in about["checksums"].items():

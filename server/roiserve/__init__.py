@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from roiserve.system.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:
-    from torchvision.models.detection import FasterRCNN
+    from torchvision.models.detection import FasterRCNN, RetinaNet
 
     from roiserve_client.local import LocalClient
 
@@ -37,9 +37,9 @@ def load(
 
 
 def import_torchvision(
-    model: "FasterRCNN", out: str | PathLike[str], labels: Sequence[str] | None = None
+    model: "FasterRCNN | RetinaNet", out: str | PathLike[str], labels: Sequence[str] | None = None
 ) -> None:
-    """Writes a live torchvision Faster, Mask or Keypoint R-CNN as a model folder.
+    """Writes a live torchvision Faster, Mask or Keypoint R-CNN, or a RetinaNet, as a model folder.
 
     Its anchors, sizes, thresholds and normalisation are read from the object, which stays as it
     was. Anything that is left out gets a `UserWarning`.

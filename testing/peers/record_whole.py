@@ -1,30 +1,33 @@
 """Records Detectron2's and MMDetection's checkpoint files, configurations and whole answers.
 
-It runs in their environment, as record.py does. Each checkpoint is written by its framework's own
-saver. The weights are seeded, so only their checksums are kept, and the tests put them back.
+It runs in one framework's environment, as zoo.py does. The weights are seeded, so only their
+checksums are kept, and the tests put them back.
+
+    python record_whole.py mmdetection [TITLE...]
 """
 
 import json
-import os
+import sys
 import tempfile
 import zipfile
 import zlib
 from pathlib import Path
 
-import mmdet
 import numpy as np
 import torch
-from detectron2 import model_zoo
-from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.engine import DefaultPredictor
-from mmdet.apis import inference_detector, init_detector
-from mmengine import Config
-from mmengine.runner import Runner
 from pycocotools import mask as coco_masks
 from seeding import WHOLE_PHOTO_SIZES, photo, seeded_weights
+from zoo import BUILDERS
 
 HERE = Path(__file__).resolve().parent
-CLASSES = ["ant", "bee", "cat", "dog", "eel"]
+_NARROW = {"MODEL.FPN.OUT_CHANNELS": 64, "MODEL.ROI_BOX_HEAD.FC_DIM": 64}
+_RESNET_18 = {
+    "MODEL.RESNETS.DEPTH": 18,
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 64,
+    "MODEL.RESNETS.STRIDE_IN_1X1": False,
+}
+_MM_RESNET_18 = {"backbone.depth": 18, "neck.in_channels": [64, 128, 256, 512]}
+_MM_NARROW = {**_MM_RESNET_18, "roi_head.bbox_head.fc_out_channels": 64}
 DETECTRON2 = {
     "mask_group_norm": ("Misc/mask_rcnn_R_50_FPN_3x_gn", {}),
     "cascade_mask_resnext": (
@@ -53,6 +56,39 @@ DETECTRON2 = {
             "MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION": 10,
         },
     ),
+    "c4_mask": (
+        "COCO-InstanceSegmentation/mask_rcnn_R_50_C4_1x",
+        {"MODEL.RPN.POST_NMS_TOPK_TEST": 20},
+    ),
+    "dc5_mask": (
+        "COCO-InstanceSegmentation/mask_rcnn_R_50_DC5_1x",
+        {**_NARROW, "MODEL.RPN.CONV_DIMS": [-1], "MODEL.ROI_MASK_HEAD.CONV_DIM": 32},
+    ),
+    "deformable": ("Misc/mask_rcnn_R_50_FPN_1x_dconv_c3-c5", _NARROW),
+    "modulated_group_norm": (
+        "Misc/mask_rcnn_R_50_FPN_3x_gn",
+        {
+            **_NARROW,
+            "MODEL.RESNETS.NUM_GROUPS": 32,
+            "MODEL.RESNETS.WIDTH_PER_GROUP": 4,
+            "MODEL.RESNETS.DEFORM_ON_PER_STAGE": [False, False, True, True],
+            "MODEL.RESNETS.DEFORM_MODULATED": True,
+            "MODEL.ROI_BOX_HEAD.CONV_DIM": 64,
+            "MODEL.ROI_MASK_HEAD.CONV_DIM": 64,
+        },
+    ),
+    "retinanet": (
+        "COCO-Detection/retinanet_R_50_FPN_1x",
+        {**_NARROW, **_RESNET_18, "MODEL.RETINANET.BBOX_REG_WEIGHTS": (2.0, 3.0, 1.0, 0.5)},
+    ),
+    "retinanet_group_norm": (
+        "COCO-Detection/retinanet_R_50_FPN_1x",
+        {**_NARROW, **_RESNET_18, "MODEL.RETINANET.NORM": "GN", "MODEL.FPN.NORM": "GN"},
+    ),
+    "unresized": (
+        "COCO-Detection/faster_rcnn_R_50_FPN_1x",
+        {**_NARROW, **_RESNET_18, "INPUT.MIN_SIZE_TEST": 0},
+    ),
 }
 MMDETECTION = {
     "mask_group_norm": ("gn/mask-rcnn_r50_fpn_gn-all_2x_coco", {}),
@@ -76,88 +112,80 @@ MMDETECTION = {
             "test_cfg.rcnn.mask_thr_binary": 0.6,
         },
     ),
+    "c4_mask": ("mask_rcnn/mask-rcnn_r50-caffe-c4_1x_coco", {"test_cfg.rpn.max_per_img": 20}),
+    "dc5": (
+        "faster_rcnn/faster-rcnn_r50-caffe-dc5_1x_coco",
+        {
+            "backbone.depth": 18,
+            "rpn_head.in_channels": 512,
+            "rpn_head.feat_channels": 512,
+            "roi_head.bbox_roi_extractor.out_channels": 512,
+            "roi_head.bbox_head.in_channels": 512,
+            "roi_head.bbox_head.fc_out_channels": 64,
+        },
+    ),
+    "deformable_cascade": ("dcn/cascade-rcnn_r50-dconv-c3-c5_fpn_1x_coco", {}),
+    "modulated": ("dcnv2/faster-rcnn_r50-mdconv-group4-c3-c5_fpn_1x_coco", {}),
+    "deformable_pooling": (
+        "dcnv2/faster-rcnn_r50_fpn_mdpool_1x_coco",
+        {
+            **_MM_NARROW,
+            "roi_head.bbox_roi_extractor.finest_scale": 20,
+            "roi_head.bbox_roi_extractor.roi_layer.deform_fc_channels": 32,
+        },
+    ),
+    "retinanet": ("retinanet/retinanet_r18_fpn_1x_coco", {}),
+    "retinanet_unusual": (
+        "retinanet/retinanet_r18_fpn_1x_coco",
+        {
+            "neck.type": "PAFPN",
+            "neck.add_extra_convs": "on_lateral",
+            "neck.relu_before_extra_convs": True,
+            "bbox_head.stacked_convs": 2,
+            "bbox_head.feat_channels": 64,
+            "bbox_head.norm_cfg": {"type": "GN", "num_groups": 16},
+            "test_cfg.nms": {"type": "soft_nms", "method": "gaussian", "sigma": 0.7},
+        },
+    ),
+    "soft_nms": ("faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco", _MM_NARROW),
+    "seesaw_cascade": (
+        "seesaw_loss/cascade-mask-rcnn_r101_fpn_seesaw-loss-normed-mask_random-ms-2x_lvis-v1",
+        _MM_RESNET_18,
+    ),
+    "sigmoid": ("v3det/faster_rcnn_r50_fpn_8x4_sample1e-3_mstrain_v3det_2x", _MM_NARROW),
+    "mask_scoring": (
+        "ms_rcnn/ms-rcnn_r50_fpn_1x_coco",
+        {**_MM_NARROW, "roi_head.mask_iou_head.fc_out_channels": 64, "test_cfg.rcnn.max_per_img": 40},
+    ),
+    "pafpn": ("pafpn/faster-rcnn_r50_pafpn_1x_coco", _MM_NARROW),
+    "unresized_without_p2": (
+        "faster_rcnn/faster-rcnn_r50_fpn_1x_coco",
+        {
+            **_MM_NARROW,
+            "neck.start_level": 1,
+            "neck.add_extra_convs": "on_output",
+            "rpn_head.anchor_generator.strides": [8, 16, 32, 64, 128],
+            "rpn_head.anchor_generator.scales": [4],
+            "roi_head.bbox_roi_extractor.featmap_strides": [8, 16, 32],
+            "roi_head.bbox_roi_extractor.finest_scale": 20,
+            "test_dataloader.dataset.pipeline.1": {
+                "_delete_": True,
+                "type": "Resize",
+                "scale_factor": 1.0,
+                "keep_ratio": True,
+            },
+        },
+    ),
 }
+MODELS = {"detectron2": DETECTRON2, "mmdetection": MMDETECTION}
 
 
-def seed(model):
-    shapes = {key: list(value.shape) for key, value in model.state_dict().items()}
-    shapes = {key: shape for key, shape in shapes.items() if "num_batches" not in key}
-    weights = seeded_weights(shapes, {}, caffe_style=True)
-    model.load_state_dict({key: torch.from_numpy(x) for key, x in weights.items()}, strict=False)
-    return shapes
-
-
-def run_detectron2(name, changes, folder):
-    config = model_zoo.get_config(f"{name}.yaml")
-    changes = changes | {
-        "MODEL.DEVICE": "cpu",
-        "MODEL.WEIGHTS": "",
-        "MODEL.ROI_HEADS.NUM_CLASSES": len(CLASSES),
-        "MODEL.RPN.PRE_NMS_TOPK_TEST": 80,
-        "MODEL.RPN.POST_NMS_TOPK_TEST": 60,
-        "INPUT.MIN_SIZE_TEST": 160,
-        "INPUT.MAX_SIZE_TEST": 256,
-        "TEST.DETECTIONS_PER_IMAGE": 20,
-    }
-    config.merge_from_list([part for pair in changes.items() for part in pair])
-    predictor = DefaultPredictor(config)
-    shapes = seed(predictor.model)
-    DetectionCheckpointer(predictor.model, str(folder)).save("model", iteration=9)
-    (folder / "config.yaml").write_text(config.dump())
-
-    def detect(bgr):
-        found = predictor(bgr)["instances"].get_fields()
-        boxes = found["pred_classes"], found["scores"], found["pred_boxes"].tensor
-        return boxes, found.get("pred_masks"), found.get("pred_keypoints")
-
-    return shapes, detect
-
-
-def run_mmdetection(name, changes, folder):
-    config = Config.fromfile(Path(mmdet.__file__).parent / ".mim/configs" / f"{name}.py")
-    changes = changes | {
-        "backbone.init_cfg": None,
-        "data_preprocessor.std": [1.0, 1.5, 2.0],
-        "test_cfg.rpn.nms_pre": 80,
-        "test_cfg.rpn.max_per_img": 60,
-        "test_cfg.rcnn.max_per_img": 20,
-    }
-    config.merge_from_dict({f"model.{key}": value for key, value in changes.items()})
-    heads = config.model.roi_head
-    for head in [
-        heads.mask_head,
-        *(heads.bbox_head if "num_stages" in heads else [heads.bbox_head]),
-    ]:
-        head.num_classes = len(CLASSES)
-    config.test_dataloader.dataset.pipeline[1].scale = (256, 160)
-    config.train_dataloader.dataset.update(metainfo={"classes": CLASSES}, lazy_init=True)
-    config.train_dataloader.dataset.update(data_root="", ann_file="train.json", filter_cfg=None)
-    image = {"id": 1, "file_name": "a.jpg", "width": 99, "height": 99}
-    categories = [{"id": index, "name": label} for index, label in enumerate(CLASSES)]
-    os.chdir(folder)  # so that no path of this machine is stored
-    labels = {"images": [image], "annotations": [], "categories": categories}
-    Path("train.json").write_text(json.dumps(labels))
-    config.work_dir, config.log_level = "work", "ERROR"
-    config.visualizer.vis_backends = []
-    runner = Runner.from_cfg(config)
-    shapes = seed(runner.model)
-    runner.save_checkpoint(".", "model.pth", save_optimizer=False, save_param_scheduler=False)
-    os.chdir(HERE)
-    model = init_detector(config, str(folder / "model.pth"), device="cpu", palette="coco")
-
-    def detect(bgr):
-        found = inference_detector(model, bgr).pred_instances
-        return (found.labels, found.scores, found.bboxes), found.masks, None
-
-    return shapes, detect
-
-
-def record(run, name, changes, destination):
+def record(build, name, changes, destination):
     with (
         tempfile.TemporaryDirectory() as folder,
         zipfile.ZipFile(destination, "w", zipfile.ZIP_LZMA) as kept,
     ):
-        shapes, detect = run(name, changes, Path(folder))
+        shapes, gains, detect = build(name, changes, Path(folder))
         answers = []
         for size in WHOLE_PHOTO_SIZES:
             boxes, masks, keypoints = detect(photo(*size)[..., ::-1].copy())
@@ -168,7 +196,7 @@ def record(run, name, changes, destination):
             if keypoints is not None:
                 answers[-1]["keypoints"] = keypoints.tolist()
 
-        weights = seeded_weights(shapes, {}, caffe_style=True).values()
+        weights = seeded_weights(shapes, {}, caffe_style=True, gains=gains).values()
         seeded = {zlib.crc32(value.tobytes()) for value in weights}
         with zipfile.ZipFile(Path(folder, "model.pth")) as saved:
             checksums = {entry.filename: entry.CRC for entry in saved.infolist()}
@@ -176,14 +204,12 @@ def record(run, name, changes, destination):
                 kept.writestr(entry, saved.read(entry))
         if Path(folder, "config.yaml").exists():
             kept.write(Path(folder, "config.yaml"), "config.yaml")
-        about = {"config": name, "shapes": shapes, "checksums": checksums, "answers": answers}
+        about = {"config": name, "shapes": shapes, "gains": gains}
+        about.update(checksums=checksums, answers=answers)
         kept.writestr("about.json", json.dumps(about))
 
 
 if __name__ == "__main__":
-    for origin, run, models in (
-        ("detectron2", run_detectron2, DETECTRON2),
-        ("mmdetection", run_mmdetection, MMDETECTION),
-    ):
-        for title, (name, changes) in models.items():
-            record(run, name, changes, HERE / f"{origin}_{title}.zip")
+    origin, *titles = sys.argv[1:]
+    for title in titles or MODELS[origin]:
+        record(BUILDERS[origin], *MODELS[origin][title], HERE / f"{origin}_{title}.zip")

@@ -29,8 +29,11 @@ def photo(height, width):
     return (pixels + random.randint(40, size=pixels.shape)).astype(np.uint8)
 
 
-def seeded_weights(shapes, resnet, caffe_style=False):
-    """Float32 arrays of these shapes. A backbone's come from `resnet`, as far as it reaches."""
+def seeded_weights(shapes, resnet, caffe_style=False, gains=None):
+    """Float32 arrays of these shapes. A backbone's come from `resnet`, as far as it reaches.
+
+    `gains` has a factor for some of the keys.
+    """
     weights = {}
     for key, shape in shapes.items():
         real = resnet.get(_in_resnet(key))
@@ -38,6 +41,8 @@ def seeded_weights(shapes, resnet, caffe_style=False):
         weights[key] = np.array(_random(key, shape) if real is None else real, np.float32)
         if caffe_style and list(shape) == [64, 3, 7, 7]:
             weights[key] = weights[key][:, ::-1] / np.float32(58)
+        if gains and key in gains:
+            weights[key] = weights[key] * np.float32(gains[key])
     return weights
 
 

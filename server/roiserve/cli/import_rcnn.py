@@ -16,7 +16,8 @@ from roiserve.convert.importers.rcnn.from_file import ImportedFile, find_checkpo
 from roiserve.convert.importers.rcnn.from_module import import_live_model
 from roiserve.convert.importers.rcnn.settings import FLAGS, ImportOptions, flag_for
 from roiserve.core.errors import ModelError
-from roiserve.spec import RcnnSpec
+from roiserve.spec import ImportedSpec, RcnnSpec, RetinaNetSpec
+from roiserve.spec.backbone import NO_NECK
 from roiserve.store.folder import save_model
 
 _log = logging.getLogger(__name__)
@@ -64,26 +65,39 @@ def _report(file: ImportedFile) -> Iterator[str]:
     if "guessed" in lines.values():
         fix = "its flag or the configuration file" if source.has_config_files else "its flag"
         yield f"A wrong guess gives worse answers, and no error. Use {fix}, or edit model.json."
+    if not spec.preprocessing.resizes:
+        yield "It does not resize, so the two sides are only the limit on an image's size."
     if settings.used["preprocessing.short_side"].basis == "guessed":
         yield "Check --short-side and --long-side first, since training often changes them."
     yield from settings.hints
 
 
-def _detector_name(spec: RcnnSpec) -> str:
+def _detector_name(spec: RcnnSpec | RetinaNetSpec) -> str:
+    if isinstance(spec, RetinaNetSpec):
+        return "RetinaNet"
     heads = {
         "Cascade": spec.roi_head.later_delta_weights,
         "Mask": spec.mask_head,
+        "Scoring": spec.mask_head and spec.mask_head.scoring,
         "Keypoint": spec.keypoint_head,
     }
     return f"{' '.join(name for name, head in heads.items() if head) or 'Faster'} R-CNN"
 
 
-def _trunk_name(spec: RcnnSpec) -> str:
+def _trunk_name(spec: ImportedSpec) -> str:
     backbone = spec.backbone
     name: str = backbone.trunk
     if backbone.groups > 1:
         name = f"{name.replace('resnet', 'resnext')}_{backbone.groups}x{backbone.width_per_group}d"
-    return f"{name} with GroupNorm" if backbone.norm_groups else name
+    if backbone.neck == NO_NECK:
+        name += "-DC5" if backbone.dilated else f"-C{backbone.stages + 1}"
+    traits = {
+        "GroupNorm": backbone.norm_groups,
+        "deformable convolution": backbone.deformable,
+        "a PAFPN": backbone.neck == "pafpn",
+    }
+    listed = " and ".join(trait for trait, has_it in traits.items() if has_it)
+    return f"{name} with {listed}" if listed else name
 
 
 def _format_setting(name: str, value: Any) -> str:
@@ -96,7 +110,7 @@ def _format_setting(name: str, value: Any) -> str:
 
 
 def _format_value(value: Any) -> str:
-    if isinstance(value, bool):
+    if isinstance(value, bool | str):
         return str(value).lower()
     if not isinstance(value, Sequence):
         return f"{value:g}"

@@ -7,6 +7,7 @@ import sys
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import torch
 from onnxscript import ir
@@ -18,6 +19,7 @@ from roiserve.core.images import RowLimit, Size
 from roiserve.images.size_policy import FixedSizePolicy
 from roiserve.models.detector import BOX_OUTPUTS, Detector, ImageBatch
 from roiserve.spec import ModelSpec
+from roiserve.spec.imported import PYRAMID_STEP
 from roiserve.store.checksums import append_graph_checksum
 from roiserve.store.folder import GRAPH_FILE, Model, ModelFolder, load_model
 from roiserve.system.files import atomic_folder
@@ -26,7 +28,7 @@ from roiserve.system.subprocesses import child_command
 SETTINGS_KEY, WEIGHTS_KEY = "roiserve.settings", "roiserve.weights"
 INPUT_NAMES = ("pixels", "sizes", "wanted", "row_limits")
 """The graph's names for `ImageBatch`'s fields."""
-_CANVAS_STEP = 32  # every canvas is a multiple of this
+_EXAMPLE_CANVAS = Size(5 * PYRAMID_STEP, 7 * PYRAMID_STEP)
 
 
 class _ExportWrapper(nn.Module):
@@ -73,10 +75,10 @@ def export_graph(model: Model) -> bytes:
     optional = [torch.ones(2, len(model.spec.labels), dtype=torch.bool)]
     if model.detector.extra_outputs:
         optional.append(torch.tensor([RowLimit()] * 2))
-    pixels = torch.zeros(2, 3, *(fixed or (5 * _CANVAS_STEP, 7 * _CANVAS_STEP)))
+    pixels = torch.zeros(2, 3, *(fixed or _EXAMPLE_CANVAS))
     example = (pixels, torch.full((2, 2), 100.0), *optional)
     images = {0: Dim("images")}
-    canvas = {} if fixed else {2: _CANVAS_STEP * Dim("rows"), 3: _CANVAS_STEP * Dim("columns")}
+    canvas = {} if fixed else _canvas_axes(model.spec)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of PyTorch's own internals
         program = torch.onnx.export(
@@ -101,6 +103,12 @@ def export_graph(model: Model) -> bytes:
 def _fixed_canvas(spec: ModelSpec) -> Size | None:
     sizing = spec.preprocessing.sizing
     return sizing.size if isinstance(sizing, FixedSizePolicy) else None
+
+
+def _canvas_axes(spec: ModelSpec) -> dict[int, Any]:
+    if spec.preprocessing.sizing.canvas_step % PYRAMID_STEP:
+        return {2: Dim("height"), 3: Dim("width")}
+    return {2: PYRAMID_STEP * Dim("rows"), 3: PYRAMID_STEP * Dim("columns")}
 
 
 def _set_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:

@@ -40,6 +40,7 @@ def decode(
 ) -> DecodedImage:
     """Reads one image, or raises `ImageError` with the cause."""
     opened = OpenedImage(source, sizing if sizing.reduced_decoding else None, options)
+    sizing.require_fits(opened.size)
     if sizing.decodes_jpegs_on_device and (encoded := _keep_encoded(source, opened, sizing)):
         return encoded
     with reserve_pixels(opened.pixels_to_decode):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar, Literal
 
+from roiserve.core.errors import ImageError
 from roiserve.core.images import Size
 
 Resizing = Literal["roiserve", "torchvision", "detectron2", "mmdetection"]
@@ -48,6 +49,9 @@ class SizePolicy:
             exact = [side * min(1, self.long_side / max(exact)) for side in exact]
         half = 0 if self.resizing == "torchvision" else 0.5
         return Size(*(max(1, int(side + half)) for side in exact))
+
+    def require_fits(self, original: Size) -> None:
+        """Raises `ImageError` if the model cannot take a whole image of this size."""
 
     def canvas(self, resized: Size) -> Size:
         step = self.canvas_step
@@ -96,3 +100,19 @@ class NativeSizePolicy(SizePolicy):
 
     def resized(self, original: Size) -> Size:
         return min(original, super().resized(original), key=lambda size: size.area)
+
+
+class UnresizedSizePolicy(NativeSizePolicy):
+    """The same for an imported model, whose answers would not be its source's if it shrank one."""
+
+    def require_fits(self, original: Size) -> None:
+        if self.resized(original) != original:
+            short_side, long_side = self.largest
+            raise ImageError(
+                f"this model does not resize, and takes up to {long_side} by {short_side} pixels, "
+                f"but the image has {original.width} by {original.height}. Ask for tiles of at "
+                f"most {long_side} pixels, or raise the sides in the model's model.json."
+            )
+
+    def all_canvases(self) -> list[Size]:
+        return []  # any size up to the limit, which is too many to list

@@ -14,17 +14,21 @@ from roiserve.models.backbones.resnet import ResNet
 from roiserve.models.backbones.single_level_neck import MaskNeck, SingleLevelNeck
 from roiserve.models.detector import Detector
 from roiserve.models.dpm.detector import DpmDetector
+from roiserve.models.layers.suppression import NonMaxSuppression
+from roiserve.models.retinanet import RetinaNet
 from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.box_heads.cascade import CascadeHead
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.models.two_stage.box_heads.light_head import LightHead
+from roiserve.models.two_stage.box_heads.res5 import Res5BoxHead
 from roiserve.models.two_stage.box_heads.rfcn import DeformableHead, PositionSensitiveHead
-from roiserve.models.two_stage.detector import NonMaxSuppression, TwoStageDetector
+from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.models.two_stage.fpn_rpn import PyramidRpn
 from roiserve.models.two_stage.instance_heads import InstanceHead
 from roiserve.models.two_stage.instance_heads.keypoints import KeypointHead
 from roiserve.models.two_stage.instance_heads.light_masks import LightMaskHead
 from roiserve.models.two_stage.instance_heads.masks import MaskHead
+from roiserve.models.two_stage.mask_scoring import MaskScoring
 from roiserve.models.two_stage.rpn import SingleLevelRpn
 from roiserve.models.yolo.detector import YoloDetector
 from roiserve.spec import (
@@ -33,14 +37,15 @@ from roiserve.spec import (
     DpmSpec,
     ModelSpec,
     RcnnSpec,
+    RetinaNetSpec,
     TrainedFamily,
     TrainedSpec,
 )
-from roiserve.spec.imported import PoolerSpec
+from roiserve.spec.rcnn import BoxHeadSpec, PoolerSpec
 
 _Spec = TypeVar("_Spec", bound=ModelSpec)
+_Imported = TypeVar("_Imported", RcnnSpec, RetinaNetSpec)
 _CANDIDATES_PER_BOX = 20
-_MAX_CANDIDATES = 20_000
 _BOX_HEADS: dict[TrainedFamily, Callable[[int, int, int], RefineThenClassifyHead]] = {
     "rfcn": PositionSensitiveHead,
     "deformable-rfcn": DeformableHead,
@@ -68,38 +73,47 @@ def build_trained(spec: TrainedSpec, trunk: ResNet | None = None) -> TwoStageDet
 def build_rcnn(spec: RcnnSpec, exported: nn.Module | None = None) -> TwoStageDetector:
     """An R-CNN as another framework trained it. `exported` is a backbone that we do not build."""
     maps = backbones.output_maps(spec.backbone)
-    if exported:
-        backbone = Backbone(exported, nn.Identity())
-    else:
-        backbone = backbones.build_backbone(spec.backbone)
+    box_head: nn.Module
+    res5 = mask_scoring = None
     if spec.roi_head.later_delta_weights:
-        box_head: nn.Module = CascadeHead(spec, maps)
+        box_head = CascadeHead(spec, maps)
+    elif spec.roi_head.res5:
+        box_head = Res5BoxHead(spec, maps, spec.roi_head.delta_weights)
+        res5 = box_head.run_res5
     else:
         box_head = PyramidBoxHead(spec, maps, spec.roi_head.delta_weights)
     instance_heads: list[InstanceHead] = []
     if spec.mask_head:
-        instance_heads.append(MaskHead(spec, spec.mask_head, maps))
+        instance_heads.append(masks := MaskHead(spec, spec.mask_head, maps, res5))
+        if spec.mask_head.scoring:
+            mask_scoring = MaskScoring(spec, spec.mask_head.scoring, masks)
     if spec.keypoint_head:
         instance_heads.append(KeypointHead(spec, spec.keypoint_head, maps))
-    # The sources suppress all that pass `min_score`. At 0.05, a proposal has at most 20 of those.
-    min_side = spec.conventions.min_side_after_nms
     return TwoStageDetector(
-        backbone=backbone,
+        backbone=backbones.build_backbone(spec.backbone, exported),
         proposals=PyramidRpn(spec, maps),
         roi_head=box_head,
-        suppression=NonMaxSuppression(spec.thresholds, _MAX_CANDIDATES, min_side),
+        suppression=NonMaxSuppression.of_import(spec),
         instance_heads=instance_heads,
+        mask_scoring=mask_scoring,
     )
 
 
-def validate_rcnn(spec: RcnnSpec) -> None:
-    """Raises `ModelError` unless the anchors and the poolers fit the backbone's maps."""
+def build_retinanet(spec: RetinaNetSpec, exported: nn.Module | None = None) -> RetinaNet:
+    backbone = backbones.build_backbone(spec.backbone, exported)
+    return RetinaNet(spec, backbone, backbones.output_maps(spec.backbone))
+
+
+def validate_imported(spec: RcnnSpec | RetinaNetSpec) -> None:
+    """Raises `ModelError` unless the anchors and the heads fit the backbone's maps."""
     strides = [level.stride for level in backbones.output_maps(spec.backbone)]
     if not len(spec.proposals.anchor_sizes) == len(spec.proposals.anchor_ratios) == len(strides):
         raise ModelError(f"anchor_sizes and anchor_ratios need {len(strides)} levels each")
     for name, head in spec:
         if isinstance(head, PoolerSpec) and len(set(strides[head.pooled_levels])) < head.levels:
             raise ModelError(f"{name}.levels is more than the pyramid has at different strides")
+        if isinstance(head, BoxHeadSpec) and head.res5 and spec.backbone.stages != 3:
+            raise ModelError(f"{name}.res5 needs a ResNet of three stages")
 
 
 @dataclass(frozen=True)
@@ -127,18 +141,25 @@ class Family(Generic[_Spec]):
     """Raises `ModelError` for settings that do not fit the network, which a spec cannot tell."""
 
 
+def _imported_family(
+    spec: type[_Imported], build: Callable[[_Imported], Detector]
+) -> Family[_Imported]:
+    return Family(
+        spec,
+        build,
+        lambda spec: backbones.activations_per_pixel(spec.backbone),
+        prefers_winograd=lambda spec: backbones.prefers_winograd(spec.backbone),
+        validate=validate_imported,
+    )
+
+
 _TRAINED = Family(TrainedSpec, build_trained, lambda _: 200, hub_trunk=lambda spec: spec.backbone)
 FAMILIES: dict[str, Family[Any]] = {
     "rfcn": _TRAINED,
     "deformable-rfcn": _TRAINED,
     "faster-rcnn": _TRAINED,
-    "faster-rcnn-fpn": Family(
-        RcnnSpec,
-        build_rcnn,
-        lambda spec: backbones.activations_per_pixel(spec.backbone),
-        prefers_winograd=lambda spec: backbones.prefers_winograd(spec.backbone),
-        validate=validate_rcnn,
-    ),
+    "faster-rcnn-fpn": _imported_family(RcnnSpec, build_rcnn),
+    "retinanet": _imported_family(RetinaNetSpec, build_retinanet),
     "yolov3": Family(
         DarknetSpec,
         YoloDetector,

@@ -8,7 +8,7 @@ from torch import nn
 
 from roiserve.models.backbones.resnet import StemPool
 from roiserve.models.dpm.scores import Filters
-from roiserve.models.layers.conv import Conv
+from roiserve.models.layers.conv import Conv, Dequantise
 from roiserve.models.layers.linear import HiddenLinear
 from roiserve.models.two_stage.box_heads.rfcn import PositionSensitiveHead
 from roiserve.models.two_stage.instance_heads import PerRoiNetwork
@@ -17,7 +17,7 @@ from roiserve.optimize import nnpack
 from roiserve.optimize.calibration import Calibration
 from roiserve.optimize.fused_rfcn_head import FusedRfcnHead
 from roiserve.optimize.fusion import fold_shortcut_biases, fuse_layer
-from roiserve.optimize.int8 import Int8Conv, has_int8
+from roiserve.optimize.int8 import Int8Conv, Int8Dequantise, has_int8
 from roiserve.optimize.int8_pyramid import quantise_fpn_and_heads
 from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
 from roiserve.optimize.roi_chunks import ChunkedRoiNetwork
@@ -42,6 +42,8 @@ def optimize_for_cpu(
     for name, layer in list(module.named_modules()):
         if isinstance(layer, Conv) and int8 and name in int8:
             module.set_submodule(name, Int8Conv(layer, int8[name]))
+        elif isinstance(layer, Dequantise) and int8:
+            module.set_submodule(name, Int8Dequantise())
         elif isinstance(layer, Conv) and uses_onednn:
             direct = OneDnnConv(layer)
             module.set_submodule(

@@ -6,17 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roiserve.models.backbones.resnet import ResNet
+from roiserve.models.backbones.resnet import projection_shortcuts
 from roiserve.models.layers.conv import Conv
 from roiserve_ops.serving.epilogue import CHANNEL_MULTIPLE, finish_convolution_
 
 
 def fold_shortcut_biases(module: nn.Module) -> None:
     """Moves each ResNet shortcut's bias to the convolution that it is added to, saving a pass."""
-    for resnet in (one for one in module.modules() if isinstance(one, ResNet)):
-        for shortcut, last in resnet.projection_shortcuts():
-            cast(Tensor, last.bias).add_(cast(Tensor, shortcut.bias))
-            shortcut.bias = None
+    for shortcut, last in projection_shortcuts(module):
+        cast(Tensor, last.bias).add_(cast(Tensor, shortcut.bias))
+        shortcut.bias = None
 
 
 def fuse_layer(layer: nn.Module) -> nn.Module:

@@ -125,6 +125,13 @@ class Int8Conv(nn.Module):
         return self._output.quantise(sums) if self._output else sums
 
 
+class Int8Dequantise(nn.Module):
+    """`Dequantise`, in a network that runs in int8."""
+
+    def forward(self, maps: Tensor | QuantisedTensor) -> Tensor:
+        return _as_floats(maps)
+
+
 @operator_check("int8")
 def has_int8() -> bool:
     if not has_onednn():

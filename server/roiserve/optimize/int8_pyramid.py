@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from roiserve.models.backbones.fpn import FeaturePyramidNetwork
 from roiserve.models.layers.conv import Conv
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
+from roiserve.models.two_stage.box_heads.res5 import Res5BoxHead
 from roiserve.models.two_stage.fpn_rpn import PyramidRpn
 from roiserve.models.two_stage.instance_heads.keypoints import KeypointHead
 from roiserve.models.two_stage.instance_heads.masks import MaskHead, MaskPredictor
-from roiserve.models.two_stage.pooling import Pooler
+from roiserve.models.two_stage.mask_scoring import MaskScoring
+from roiserve.models.two_stage.pooling import DeformablePooler, Pooler
 from roiserve.optimize.calibration import (
     ActivationStatistics,
     Calibration,
@@ -58,9 +60,11 @@ class _StridedSubsample(nn.Module):
 def fpn_activation_range(detector: nn.Module, calibration: Calibration) -> Tensor | None:
     """The range of the pyramid's bytes, or None if this detector's pyramid must give floats."""
     pyramid = _find(detector, FeaturePyramidNetwork)
-    if pyramid is None or not isinstance(pyramid.output[0], Conv):
+    if pyramid is None or not _can_give_bytes(pyramid) or not _find(detector, PyramidRpn):
         return None
     for head in detector.modules():
+        if isinstance(head, Res5BoxHead | DeformablePooler | MaskScoring):
+            return None
         if isinstance(head, PyramidBoxHead) and not (head.convolutions or head.hidden):
             return None
         if isinstance(head, KeypointHead) and not head.predictor.convolutions:
@@ -89,6 +93,11 @@ def quantise_fpn_and_heads(detector: nn.Module, calibration: Calibration) -> Non
             _quantise_stack(part.predictor.convolutions, statistics, ends_in_bytes=False)
 
 
+def _can_give_bytes(pyramid: FeaturePyramidNetwork) -> bool:
+    is_plain = type(pyramid) is FeaturePyramidNetwork and pyramid.extra_levels.source == "subsample"
+    return is_plain and isinstance(pyramid.output[0], Conv)
+
+
 def _find(detector: nn.Module, kind: type[_Part]) -> _Part | None:
     return next((part for part in detector.modules() if isinstance(part, kind)), None)
 
@@ -113,7 +122,7 @@ def _quantise_pyramid(
         pyramid.lateral[index] = Int8Conv(lateral, ranges, quantised_output=True)
         ranges = statistics[output]._replace(input_limits=merged, output_limits=limits)
         pyramid.output[index] = Int8Conv(output, ranges, quantised_output=True)
-    pyramid.subsample = _StridedSubsample()
+    pyramid.extra = nn.ModuleList(_StridedSubsample() for _ in pyramid.extra)
 
 
 def _quantise_rpn(rpn: PyramidRpn, statistics: _StatisticsByLayer) -> None:
@@ -131,7 +140,7 @@ def _quantise_box_head(
     pooled, last = limits, head.convolutions[-1] if head.convolutions else None
     if last is not None:
         pooled = statistics[_first_conv(head)].input_limits
-    head.pool = _QuantisedPooler(head.pool, limits, pooled)
+    head.pool = _QuantisedPooler(cast(Pooler, head.pool), limits, pooled)
     takes_bytes = bool(head.hidden) and (last is None or isinstance(last, Conv))
     if takes_bytes:
         if isinstance(last, Conv):

@@ -19,8 +19,9 @@ from roiserve.spec.coco import COCO_IDS, are_coco_names
 from roiserve_common.bands import parse_bands, parse_range
 
 BASE_FORMAT_VERSION = 1
-NEWEST_FORMAT_VERSION = 2
-"""Version 2 only adds fields, so a model that needs none of them still writes version 1."""
+TILES_AND_MASKS_FORMAT_VERSION = 2
+NEWEST_FORMAT_VERSION = 3
+"""Each version only adds fields. Those of version 3 are for imported R-CNNs and RetinaNets."""
 _VERSION_2_FIELDS = ("tile", "mask_head")
 _FIELDS_WRITTEN_IF_SET = ("bands", "range")
 
@@ -30,6 +31,8 @@ _MAX_VALIDATION_ERRORS = 8
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(gt=0, le=20_000)]
 Side = Annotated[int, Field(gt=0, le=8192)]
+NormGroups = Annotated[int, Field(ge=0, le=8192)]
+"""The groups of a part's GroupNorm layers. Zero means that it has none."""
 
 
 class FrozenModel(BaseModel):
@@ -46,7 +49,7 @@ class Spec(FrozenModel):
     native_size: ClassVar[bool] = False
     """Whether each image runs at its own size: unpadded, alone, in float32 and in no CUDA graph."""
 
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     family: str
     labels: Annotated[
         tuple[Annotated[str, StringConstraints(min_length=1)], ...],
@@ -80,6 +83,11 @@ class Spec(FrozenModel):
     def coco_ids(self) -> Sequence[int]:
         """Each label's category id in COCO results."""
         return COCO_IDS if are_coco_names(self.labels) else range(1, len(self.labels) + 1)
+
+
+def require_divisible_by_groups(groups: int, *widths: int) -> None:
+    if groups and any(width % groups for width in widths):
+        raise ValueError(f"its channels cannot be normalised in {groups} equal groups")
 
 
 def describe_validation_error(error: ValidationError) -> str:

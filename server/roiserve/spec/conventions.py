@@ -1,4 +1,4 @@
-"""The small ways in which the R-CNNs of torchvision, Detectron2 and MMDetection differ.
+"""The small ways in which the detectors of torchvision, Detectron2 and MMDetection differ.
 
 Once a model has been read, this table is all that remains of its source.
 """
@@ -26,6 +26,8 @@ class Conventions(NamedTuple):
     min_proposal_side: float = _ABOVE_ZERO
     min_side_before_nms: float = 0.0
     min_side_after_nms: float = 0.0
+    clips_after_nms: bool = False
+    """A RetinaNet's boxes are suppressed before they are clipped to the image."""
     averages_logits: bool = False
     """A cascade's score is the softmax of its stages' mean logits, and not their mean softmax."""
     normalises_keypoints: bool = False
@@ -44,7 +46,10 @@ CONVENTIONS: dict[Origin, Conventions] = {
         whole_pixel_masks=True,
     ),
     "detectron2": Conventions(
-        sizes_first=True, min_side_after_nms=_ABOVE_ZERO, normalises_keypoints=True
+        sizes_first=True,
+        min_side_after_nms=_ABOVE_ZERO,
+        clips_after_nms=True,
+        normalises_keypoints=True,
     ),
     "mmdetection": Conventions(min_log_scale=-math.log(1000 / 16), averages_logits=True),
 }

@@ -15,7 +15,7 @@ from roiserve.models.two_stage.box_heads.base import RefineThenClassifyHead
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.spec import (
     BASE_FORMAT_VERSION,
-    NEWEST_FORMAT_VERSION,
+    TILES_AND_MASKS_FORMAT_VERSION,
     LightMaskHeadSpec,
     Preprocessing,
     SingleLevelRpnSpec,
@@ -85,7 +85,7 @@ def apply_options(
         "bands": decode_options.bands,
         "range": decode_options.range,
     }
-    version = NEWEST_FORMAT_VERSION if any(newer_fields.values()) else BASE_FORMAT_VERSION
+    version = TILES_AND_MASKS_FORMAT_VERSION if any(newer_fields.values()) else BASE_FORMAT_VERSION
     fields = {"format_version": version, "preprocessing": preprocessing, **newer_fields}
     return spec.model_copy(update=fields)
 

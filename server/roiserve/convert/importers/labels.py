@@ -9,6 +9,8 @@ from roiserve.spec.coco import COCO_IDS, COCO_NAMES, are_coco_names
 from roiserve.system.parsers import MAX_TEXT_BYTES, read_bounded
 
 _UNUSED = "N/A"  # torchvision keeps a class for each gap in COCO's category ids
+StoredNames = Mapping[str, Sequence[str] | None]
+"""The lists of names that came with a model, each under the words for where it came from."""
 
 
 def read_labels(path: Path) -> list[str]:
@@ -39,13 +41,10 @@ class Labels(NamedTuple):
 def choose_labels(
     classes: int,
     given: Sequence[str] | None,
-    stored: Mapping[str, Sequence[str] | None],
+    stored: StoredNames,
     background_first: bool,
 ) -> Labels:
-    """The given names, or else the first stored list that fits, or else the classes' numbers.
-
-    `stored` has each list under the words for where it came from.
-    """
+    """The given names, or else the first stored list that fits, or else the classes' numbers."""
     if classes < 1:
         raise ModelError("its box head has no class but the background")
     if given is None:
@@ -69,6 +68,23 @@ def choose_labels(
     )
 
 
+def choose_labels_by_number(rows: int, given: Sequence[str] | None, stored: StoredNames) -> Labels:
+    """The same for a head whose first row is a class, unless the names show that it is not.
+
+    That is torchvision's RetinaNet. Its COCO models leave row 0 unused, and DeepForest's do not.
+    Each class's category id is its row.
+    """
+    names = given or next(filter(None, stored.values()), ())
+    skips_first = len(names) > 0 and (
+        len(names) == rows - 1
+        or (len(names) == rows and _is_background(names[0]))
+        or (are_coco_names(names) and rows == 1 + COCO_IDS[-1])
+    )
+    labels = choose_labels(rows - skips_first, given, stored, background_first=skips_first)
+    own_rows = tuple(row + skips_first for row in labels.rows)
+    return labels._replace(rows=own_rows, category_ids=own_rows)
+
+
 def _given_names(classes: int, names: Sequence[str]) -> Sequence[str]:
     if len(names) == classes or (are_coco_names(names) and classes == COCO_IDS[-1]):
         return names
@@ -86,7 +102,7 @@ def _given_names(classes: int, names: Sequence[str]) -> Sequence[str]:
 
 
 def _stored_names(
-    classes: int, stored: Mapping[str, Sequence[str] | None], background_first: bool
+    classes: int, stored: StoredNames, background_first: bool
 ) -> tuple[Sequence[str], str]:
     """A list may be short, since a head that was tuned often keeps its 80 classes."""
     cause = "nothing names them"

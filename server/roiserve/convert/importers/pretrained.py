@@ -14,7 +14,7 @@ from roiserve.system.files import atomic_folder, cache_folder
 from roiserve.system.subprocesses import child_command
 
 if TYPE_CHECKING:
-    from torchvision.models.detection import FasterRCNN
+    from torchvision.models.detection import FasterRCNN, RetinaNet
 
 _log = logging.getLogger(__name__)
 PRETRAINED_MODELS = (
@@ -25,10 +25,12 @@ PRETRAINED_MODELS = (
     "maskrcnn_resnet50_fpn",
     "maskrcnn_resnet50_fpn_v2",
     "keypointrcnn_resnet50_fpn",
+    "retinanet_resnet50_fpn",
+    "retinanet_resnet50_fpn_v2",
 )
 
 
-def pretrained_model(name: str) -> "FasterRCNN":
+def pretrained_model(name: str) -> "FasterRCNN | RetinaNet":
     """torchvision's model with its COCO weights, which are read as any other checkpoint is."""
     from unittest.mock import patch
 

@@ -18,7 +18,7 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,8 +47,8 @@ def load_torchvision(checkpoint: Path, config: Path | None) -> Source:
     if config:
         sys.exit("error: torchvision has no configuration file, so leave out --config")
     model = torch.load(checkpoint, "cpu", pickle_module=pickle)
-    if not hasattr(model, "roi_heads"):
-        sys.exit(f"error: {checkpoint} is not a whole R-CNN. Save one with torch.save(model, FILE)")
+    if not hasattr(model, "transform"):
+        sys.exit(f"error: {checkpoint} is not a whole model. Save one with torch.save(model, FILE)")
     return torchvision_source(model.eval())
 
 
@@ -59,8 +59,9 @@ def torchvision_source(model: Any) -> Source:
         with Image.open(photo) as image:
             return run_torchvision(model, image)
 
-    limits = model.roi_heads.score_thresh, model.roi_heads.detections_per_img
-    classifier = getattr(model.roi_heads.box_predictor, "cls_score", None)
+    heads = getattr(model, "roi_heads", model)  # a RetinaNet has these settings itself
+    limits = heads.score_thresh, heads.detections_per_img
+    classifier = getattr(getattr(heads, "box_predictor", None), "cls_score", None)
     classes = classifier.out_features - 1 if isinstance(classifier, torch.nn.Linear) else None
     return Source("torchvision", torchvision.__version__, *limits, detect, classes)
 
@@ -76,10 +77,11 @@ def run_torchvision(model: Any, image: Image.Image) -> list[dict[str, Any]]:
         found["small_masks"] = found.pop("masks", None)
 
     is_grey = len(model.transform.image_mean) == 1
-    with model.roi_heads.register_forward_hook(hold_back_masks):
+    has_roi_heads = hasattr(model, "roi_heads")
+    with model.roi_heads.register_forward_hook(hold_back_masks) if has_roi_heads else nullcontext():
         (found,) = model([to_tensor(image.convert("L" if is_grey else "RGB"))])
     masks = keypoints = None
-    if found["small_masks"] is not None:
+    if found.get("small_masks") is not None:
         masks = (
             paste_masks_in_image(mask[None], box[None], image.size[::-1])[0, 0] >= 0.5
             for mask, box in zip(found["small_masks"], found["boxes"])
@@ -114,10 +116,9 @@ def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
         boxes = found["pred_classes"], found["scores"], found["pred_boxes"].tensor
         return coco_annotations(*boxes, found.get("pred_masks"), found.get("pred_keypoints"))
 
-    limits = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
-    return Source(
-        "detectron2", detectron2.__version__, *limits, detect, cfg.MODEL.ROI_HEADS.NUM_CLASSES
-    )
+    head = cfg.MODEL.ROI_HEADS if hasattr(predictor.model, "roi_heads") else cfg.MODEL.RETINANET
+    limits = head.SCORE_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
+    return Source("detectron2", detectron2.__version__, *limits, detect, head.NUM_CLASSES)
 
 
 def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:
@@ -146,9 +147,10 @@ def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:
         found = result.pred_instances
         return coco_annotations(found.labels, found.scores, found.bboxes, found.get("masks"))
 
-    roi_head = next(part.roi_head for part in model.modules() if hasattr(part, "roi_head"))
-    limits = roi_head.test_cfg.score_thr, roi_head.test_cfg.max_per_img
-    heads = (part for part in roi_head.bbox_head.modules() if hasattr(part, "num_classes"))
+    # That is an R-CNN's ROI head, or a RetinaNet itself.
+    owner = next(part for part in model.modules() if hasattr(part, "bbox_head"))
+    limits = owner.test_cfg.score_thr, owner.test_cfg.max_per_img
+    heads = (part for part in owner.bbox_head.modules() if hasattr(part, "num_classes"))
     return Source("mmdetection", mmdet.__version__, *limits, detect, next(heads).num_classes)
 
 

@@ -39,7 +39,7 @@ class TrunkEntry:
     build: Callable[[BackboneSpec], nn.Module]
     """Makes a module that maps pixels [N, 3, H, W] to a list of maps. It has no batch
     normalisation, since the importer folds each `<layer>.norm` into the convolution `<layer>`."""
-    maps: tuple[ShapeSpec, ...]
+    maps: Callable[[BackboneSpec], tuple[ShapeSpec, ...]]
     """What that module returns, finest first."""
     stem: str
     """The name of the convolution that reads the pixels."""

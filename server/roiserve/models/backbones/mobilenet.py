@@ -34,7 +34,7 @@ def _is_mobilenet(shapes: Shapes) -> bool:
 
 MOBILENET_V3_LARGE = TrunkEntry(
     build=lambda _: MobileNet(),
-    maps=(ShapeSpec(32, 160), ShapeSpec(32, 960)),
+    maps=lambda _: (ShapeSpec(32, 160), ShapeSpec(32, 960)),
     stem="0.0",
     recognise=_is_mobilenet,
     activations_per_pixel=50,

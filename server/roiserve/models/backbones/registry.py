@@ -1,12 +1,15 @@
 """The table of trunks and necks, under the names that `model.json` gives them."""
 
+from torch import nn
+
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.base import Backbone, NeckEntry, ShapeSpec, TrunkEntry
-from roiserve.models.backbones.fpn import FPN
+from roiserve.models.backbones.fpn import FPN, PAFPN
 from roiserve.models.backbones.mobilenet import MOBILENET_V3_LARGE
+from roiserve.models.backbones.no_neck import LAST_MAP
 from roiserve.models.backbones.resnet import RESNETS
 from roiserve.spec import BackboneSpec
-from roiserve.spec.imported import EXPORTED
+from roiserve.spec.backbone import EXPORTED, NO_NECK
 
 TRUNKS: dict[str, TrunkEntry] = {
     **RESNETS,
@@ -14,6 +17,8 @@ TRUNKS: dict[str, TrunkEntry] = {
 }
 NECKS: dict[str, NeckEntry] = {
     "fpn": FPN,
+    "pafpn": PAFPN,
+    NO_NECK: LAST_MAP,
 }
 _EXPORTED_VALUES_PER_PIXEL = 50  # nothing is known of it, so this is a small network's
 
@@ -26,17 +31,23 @@ def output_maps(spec: BackboneSpec) -> tuple[ShapeSpec, ...]:
         raise ModelError(f"backbone.trunk: {spec.trunk!a:.100} is none of {', '.join(TRUNKS)}")
     if spec.neck not in NECKS:
         raise ModelError(f"backbone.neck: {spec.neck!a:.100} is none of {', '.join(NECKS)}")
-    return NECKS[spec.neck].maps(TRUNKS[spec.trunk].maps, spec)
+    trunk_maps = TRUNKS[spec.trunk].maps(spec)
+    if spec.first_map >= len(trunk_maps):
+        raise ModelError(f"backbone.first_map: its trunk has only {len(trunk_maps)} maps")
+    return NECKS[spec.neck].maps(trunk_maps, spec)
 
 
-def build_backbone(spec: BackboneSpec) -> Backbone:
+def build_backbone(spec: BackboneSpec, exported: nn.Module | None = None) -> Backbone:
+    """`exported` is a source's own backbone, to take in place of one of ours."""
+    if exported:
+        return Backbone(exported, nn.Identity())
     if spec.trunk == EXPORTED:
         raise ModelError(
             "this model's backbone exists only in its ONNX graph, so only --engine onnxruntime can "
             "run it. To change it, call roiserve.import_torchvision again."
         )
     trunk = TRUNKS[spec.trunk]
-    return Backbone(trunk.build(spec), NECKS[spec.neck].build(trunk.maps, spec))
+    return Backbone(trunk.build(spec), NECKS[spec.neck].build(trunk.maps(spec), spec))
 
 
 def activations_per_pixel(spec: BackboneSpec) -> int:

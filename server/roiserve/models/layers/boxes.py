@@ -34,6 +34,11 @@ def boxes_to_rois(boxes: Tensor) -> Tensor:
     return torch.cat([image.view(-1, 1, 1).expand(-1, count, 1), boxes], -1).flatten(0, 1)
 
 
+def gather_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """Takes each image's own rows [N, K] of values [N, M, C], and gives [N, K, C]."""
+    return values.gather(1, rows[..., None].expand(-1, -1, values.shape[2]))
+
+
 def clamp_log_scale(deltas: Tensor, min_log_scale: float) -> Tensor:
     """Raises the dw and dh of deltas [..., 4] to at least `min_log_scale`."""
     if min_log_scale == -math.inf:

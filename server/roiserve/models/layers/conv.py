@@ -17,7 +17,13 @@ class Int8Mode(Enum):
     """The output too, which only convolutions that quantise their input may then read."""
 
 
-class Conv(nn.Conv2d):
+class ReluConv(nn.Conv2d):
+    """Any convolution that applies its own ReLU."""
+
+    relu: bool
+
+
+class Conv(ReluConv):
     """A square, padded convolution; then a residual sum, if given one; then ReLU, if asked."""
 
     def __init__(
@@ -28,6 +34,7 @@ class Conv(nn.Conv2d):
         stride: int = 1,
         *,
         padding: int | None = None,
+        dilation: int = 1,
         groups: int = 1,
         relu: bool = False,
         negative_slope: float = 0.0,
@@ -35,8 +42,8 @@ class Conv(nn.Conv2d):
         int8: Int8Mode = Int8Mode.UNQUANTISED,
     ) -> None:
         """`negative_slope` makes the ReLU leaky. `residual_last` moves the sum after the ReLU."""
-        padding = kernel // 2 if padding is None else padding
-        super().__init__(inputs, outputs, kernel, stride, padding, groups=groups)
+        padding = dilation * (kernel // 2) if padding is None else padding
+        super().__init__(inputs, outputs, kernel, stride, padding, dilation, groups)
         self.relu, self.negative_slope, self.int8 = relu, negative_slope, int8
         self.residual_last = residual_last
 
@@ -52,14 +59,14 @@ class Conv(nn.Conv2d):
 
 
 class GroupNormConv(nn.Module):
-    """A `Conv` with group normalisation, which cannot be folded, before its sum and its ReLU."""
+    """A convolution with group normalisation, which cannot be folded, before its sum and ReLU."""
 
-    def __init__(self, conv: Conv, norm_groups: int) -> None:
+    def __init__(self, conv: ReluConv, norm_groups: int) -> None:
         """Takes over the convolution's ReLU."""
         super().__init__()
         self.conv, self.norm = conv, nn.GroupNorm(norm_groups, conv.out_channels)
         self.relu, conv.relu = conv.relu, False
-        if conv.int8 is Int8Mode.INPUT_AND_OUTPUT:
+        if isinstance(conv, Conv) and conv.int8 is Int8Mode.INPUT_AND_OUTPUT:
             conv.int8 = Int8Mode.INPUT
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -69,7 +76,11 @@ class GroupNormConv(nn.Module):
         )
 
 
-def with_group_norm(conv: Conv, norm_groups: int) -> nn.Module:
+class Dequantise(nn.Identity):
+    """Marks where the bytes of an `INPUT_AND_OUTPUT` convolution must become floats again."""
+
+
+def with_group_norm(conv: ReluConv, norm_groups: int) -> nn.Module:
     """The convolution with group normalisation, or as it is if `norm_groups` is zero."""
     return GroupNormConv(conv, norm_groups) if norm_groups else conv
 

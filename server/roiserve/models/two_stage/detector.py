@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import roiserve_ops
 from roiserve.models.backbones.base import Backbone
 from roiserve.models.backbones.single_level_neck import NeckMaps
 from roiserve.models.detector import Detections, Detector, ImageBatch
-from roiserve.models.layers.boxes import is_large_enough
+from roiserve.models.layers.boxes import gather_rows
+from roiserve.models.layers.suppression import Candidates, NonMaxSuppression
 from roiserve.models.two_stage.instance_heads import InstanceHead
-from roiserve.spec import Thresholds
+
+_MAX_SURPLUS = 16
 
 
 def box_features(features: Any) -> Any:
@@ -28,38 +29,17 @@ class RoiPredictions(NamedTuple):
     scores: Tensor
     """float32 [N, R, classes], without the background. Zero for padding."""
 
-
-class NonMaxSuppression(nn.Module):
-    """Keeps the best pairs of a region and a class, with NMS inside each class."""
-
-    def __init__(self, thresholds: Thresholds, candidates: int, min_side: float = 0) -> None:
-        """The best `candidates` take part. Boxes under `min_side` are dropped after the cap."""
-        super().__init__()
-        self.thresholds, self.candidates, self.min_side = thresholds, candidates, min_side
-
-    def forward(self, regions: RoiPredictions, class_mask: Tensor | None = None) -> Detections:
-        images, count, classes = regions.scores.shape
-        boxes = regions.boxes.expand(-1, -1, classes, -1).flatten(1, 2)
-        labels = torch.arange(classes, device=boxes.device).repeat(images, count)
-        scores = regions.scores if class_mask is None else regions.scores * class_mask.unsqueeze(1)
-        kept = self._select(boxes, scores.flatten(1), labels)
-        if self.min_side:
-            scores = kept.scores * is_large_enough(kept.boxes, self.min_side)
-            return self._select(kept.boxes, scores, kept.labels)
-        return kept
-
-    def _select(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Detections:
-        kept = roiserve_ops.select_boxes(
-            boxes,
-            scores,
-            labels,
-            iou_threshold=self.thresholds.iou_threshold,
-            pre_nms_top_n=self.candidates,
-            post_nms_top_n=self.thresholds.max_boxes,
-            min_score=self.thresholds.min_score,
-        )
-        labels = labels.gather(1, kept.indices.clamp(min=0))
-        return Detections(kept.boxes, kept.scores, labels, kept.counts)
+    def candidates(self, class_mask: Tensor | None, limit: int) -> Candidates:
+        """The pairs of a region and a class. Of very many, only the best `limit` get a box."""
+        images, regions, classes = self.scores.shape
+        scores = self.scores if class_mask is None else self.scores * class_mask.unsqueeze(1)
+        if regions * classes <= _MAX_SURPLUS * limit:
+            boxes = self.boxes.expand(-1, -1, classes, -1).flatten(1, 2)
+            labels = torch.arange(classes, device=boxes.device).repeat(images, regions)
+            return Candidates(boxes, scores.flatten(1), labels)
+        scores, pairs = scores.flatten(1).topk(limit, sorted=False)
+        rows = pairs if self.boxes.shape[2] > 1 else pairs // classes
+        return Candidates(gather_rows(self.boxes.flatten(1, 2), rows), scores, pairs % classes)
 
 
 class TwoStageDetector(Detector):
@@ -73,12 +53,14 @@ class TwoStageDetector(Detector):
         roi_head: nn.Module,
         suppression: NonMaxSuppression,
         instance_heads: Sequence[InstanceHead] = (),
+        mask_scoring: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.proposals = proposals
         self.roi_head = roi_head
         self.suppression = suppression
+        self.mask_scoring = mask_scoring
         self.extra_outputs = tuple(head.output for head in instance_heads)
         for head in instance_heads:  # each is a stage, under its output's name
             self.add_module(head.output.name, head)
@@ -93,9 +75,10 @@ class TwoStageDetector(Detector):
 
     def find_boxes(self, batch: ImageBatch) -> tuple[Detections, Any]:
         features = self.backbone(batch.pixels)
-        return self.detect(
-            features, batch.sizes, batch.pixels.shape[2:], batch.class_mask
-        ), features
+        kept = self.detect(features, batch.sizes, batch.pixels.shape[2:], batch.class_mask)
+        if self.mask_scoring:
+            kept = self.mask_scoring(features, kept, skips_padding=batch.row_limits is not None)
+        return kept, features
 
     def detect(
         self,
@@ -107,5 +90,6 @@ class TwoStageDetector(Detector):
         """Finds the boxes in the backbone's features. Only a pyramid's anchors need `canvas`."""
         features = box_features(features)
         regions = self.roi_head(features, self.proposals(features, sizes, canvas), sizes)
-        kept: Detections = self.suppression(regions, class_mask)
+        candidates = regions.candidates(class_mask, self.suppression.candidates)
+        kept: Detections = self.suppression(candidates)
         return kept

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import roiserve_ops
+from roiserve.models.layers.anchors import flatten_by_anchor, tile_anchors
 from roiserve.models.layers.conv import Conv
 from roiserve.spec import SingleLevelRpnSpec
 
@@ -24,20 +25,9 @@ class RpnOutput(NamedTuple):
     """[M, 4], in canvas pixels."""
 
 
-def tile_anchors(cell_anchors: Tensor, cells: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """Repeats the first cell's anchors [A, 4] over a map, ordered by row, column and anchor."""
-    y, x = (
-        (torch.arange(count, device=cell_anchors.device) * stride).float()
-        for count, stride in zip(cells, strides, strict=True)
-    )
-    y, x = torch.meshgrid(y, x, indexing="ij")
-    return (torch.stack([x, y, x, y], dim=-1)[:, :, None] + cell_anchors).flatten(0, 2)
-
-
 def flatten_rpn_maps(logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
     """Flattens [N, A, H, W] and [N, 4 * A, H, W] to [N, M] and [N, M, 4], in the anchors' order."""
-    logits, deltas = (maps.permute(0, 2, 3, 1) for maps in (logits, deltas))
-    return logits.flatten(1), deltas.unflatten(3, (-1, 4)).flatten(1, 3)
+    return logits.permute(0, 2, 3, 1).flatten(1), flatten_by_anchor(deltas, 4)
 
 
 class SingleLevelRpn(nn.Module):

@@ -14,12 +14,16 @@ from roiserve.spec import Origin
 
 TRUNK, NECK, FIRST_STAGE = "backbone.trunk", "backbone.neck", "roi_head.stages.0"
 FIRST_LATERAL = f"{NECK}.lateral.0"
+DENSE_HEAD = "head"
+"""A RetinaNet's."""
 _PART_TITLES = {
     NECK: "feature pyramid",
     "backbone": "backbone",
     "proposals": "region proposal network",
     "roi_head": "box head",
+    DENSE_HEAD: "head",
     "masks": "mask head",
+    "mask_scoring": "mask scoring head",
     "keypoints": "keypoint head",
 }
 
@@ -75,6 +79,10 @@ class Weights:
         numbers = (int(match[1]) for name in self.tensors if (match := pattern.match(name)))
         return max(numbers, default=-1) + 1
 
+    def widths(self, prefix: str, rank: int) -> list[int]:
+        """The output channels of a numbered list of layers."""
+        return [self.shape(f"{prefix}.{i}.weight", rank)[0] for i in range(self.count(prefix))]
+
     def has_norm(self, layer: str) -> bool:
         return f"{layer}.norm.weight" in self
 
@@ -84,9 +92,25 @@ class Weights:
         return self.has_norm(layer) and not any(name in self for name in statistics)
 
     @property
+    def is_retinanet(self) -> bool:
+        return f"{DENSE_HEAD}.class_tower.0.weight" in self
+
+    @property
+    def anchors_per_cell(self) -> int:
+        if self.is_retinanet:
+            return max(1, self.shape(f"{DENSE_HEAD}.deltas.weight", rank=4)[0] // 4)
+        return self.shape("proposals.objectness.weight", rank=4)[0]
+
+    @property
     def class_count(self) -> int:
-        """The classes without the background."""
+        """The classes without an R-CNN's background. A RetinaNet has no such row."""
+        if self.is_retinanet:
+            return self.shape(f"{DENSE_HEAD}.logits.weight", rank=4)[0] // self.anchors_per_cell
         return self.shape(f"{FIRST_STAGE}.logits.weight", rank=2)[0] - 1
+
+    def replaced(self, tensors: Mapping[str, Tensor]) -> "Weights":
+        """The same, with new values for some of the tensors."""
+        return Weights(self.tensors | dict(tensors), self.file_keys)
 
     def without(self, is_dropped: Callable[[str], object]) -> "Weights":
         return self.renamed({name: name for name in self.tensors if not is_dropped(name)})

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roiserve.convert.importers.labels import choose_labels
 from roiserve.convert.importers.rcnn.assembly.assemble import (
     ImportedModel,
     UnsupportedHeadError,
@@ -34,7 +33,6 @@ from roiserve.convert.importers.resource_limits import (
     run_with_limits,
 )
 from roiserve.core.errors import ModelError, quoted
-from roiserve.spec.conventions import CONVENTIONS
 from roiserve.system.parsers import read_bounded
 
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".pkl", ".ckpt", ".safetensors")
@@ -108,8 +106,7 @@ def import_file(path: Path, options: ImportOptions, config: Path | None = None) 
                 path, checkpoint, classes
             ),
         }
-        background_first = CONVENTIONS[source.origin].background_first
-        labels = choose_labels(classes, options.labels, stored_names, background_first)
+        labels = source.choose_labels(weights, options.labels, stored_names)
         description = Description(source.origin, weights, settings, labels)
         model = assemble(description)
         warn_if_epsilon_matters(model, description)

@@ -4,13 +4,12 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 from torchvision.models import detection
 from torchvision.ops import MultiScaleRoIAlign
 
-from roiserve.convert.importers.labels import choose_labels
 from roiserve.convert.importers.rcnn.assembly.assemble import (
     ImportedModel,
     UnsupportedHeadError,
@@ -21,43 +20,53 @@ from roiserve.convert.importers.rcnn.exported_backbone import ExportedBackbone, 
 from roiserve.convert.importers.rcnn.module_parity import has_same_pyramid, require_same_heads
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.state_dict import find_state_dict, without_wrappers
+from roiserve.convert.importers.rcnn.sources.torchvision import Torchvision
 from roiserve.convert.importers.rcnn.sources.unsupported import reject_unsupported_layers
 from roiserve.core.errors import ModelError, quoted
 from roiserve.store.folder import save_model
 
-_PARTS = ("backbone.", "rpn.", "roi_heads.")
+LiveModel: TypeAlias = detection.FasterRCNN | detection.RetinaNet
+_PARTS = ("backbone.", "rpn.", "roi_heads.", "head.classification_head.", "head.regression_head.")
 _NORM_GROUPS = {
     "backbone.body": "backbone.norm_groups",
     "backbone.fpn": "backbone.pyramid_norm_groups",
+    "head.": "head.norm_groups",
     "roi_heads.box_head": "roi_head.norm_groups",
     "roi_heads.mask_head": "mask_head.norm_groups",
 }
 # Each part whose code we do not read, with its class and the methods that decide its answers.
-_STANDARD_MODULES = {
+_TRANSFORM = (
+    detection.transform.GeneralizedRCNNTransform,
+    ["forward", "normalize", "resize", "postprocess"],
+)
+_ANCHORS = (detection.rpn.AnchorGenerator, ["forward", "generate_anchors"])
+_RETINANET_MODULES = {
+    "": (detection.RetinaNet, ["forward", "postprocess_detections"]),
+    "transform": _TRANSFORM,
+    "anchor_generator": _ANCHORS,
+}
+_RCNN_MODULES = {
     "": (detection.FasterRCNN, ["forward"]),
-    "transform": (
-        detection.transform.GeneralizedRCNNTransform,
-        ["forward", "normalize", "resize", "postprocess"],
-    ),
+    "transform": _TRANSFORM,
     "rpn": (detection.rpn.RegionProposalNetwork, ["forward", "filter_proposals"]),
-    "rpn.anchor_generator": (detection.rpn.AnchorGenerator, ["forward", "generate_anchors"]),
+    "rpn.anchor_generator": _ANCHORS,
     "roi_heads": (detection.roi_heads.RoIHeads, ["forward", "postprocess_detections"]),
 }
 
 
-def import_live_model(
-    model: detection.FasterRCNN, labels: Sequence[str] | None, out: Path
-) -> list[str]:
+def import_live_model(model: LiveModel, labels: Sequence[str] | None, out: Path) -> list[str]:
     """Writes a model folder, and returns a warning for each thing that it leaves out."""
-    if not isinstance(model, detection.FasterRCNN):
-        raise ModelError(f"the model must be torchvision's FasterRCNN, not {type(model).__name__}")
+    if not isinstance(model, LiveModel):
+        raise ModelError(
+            f"the model must be torchvision's FasterRCNN or RetinaNet, not {type(model).__name__}"
+        )
     model = copy.deepcopy(model).cpu().float().eval()
     try:
         weights, warnings = _drop_added_parts(find_state_dict(model.state_dict()).weights)
         warnings += _find_custom_code(model)
         heads = weights.without(lambda name: name.startswith("backbone."))
         reject_unsupported_layers(heads.file_keys.values())
-        names = choose_labels(heads.class_count, labels, {}, background_first=True)
+        names = Torchvision().choose_labels(heads, labels, {})
         backbone = ExportedBackbone(model)
         settings = _read_settings(model, backbone)
         if imported := _try_our_backbone(
@@ -80,9 +89,7 @@ def import_live_model(
     return warnings + settings.warnings
 
 
-def _try_our_backbone(
-    model: detection.FasterRCNN, description: Description
-) -> ImportedModel | None:
+def _try_our_backbone(model: LiveModel, description: Description) -> ImportedModel | None:
     """The model on our own layers, which every engine and precision can run, if they fit it."""
     try:
         imported = assemble(description)
@@ -99,14 +106,15 @@ def _drop_added_parts(weights: Weights) -> tuple[Weights, list[str]]:
         if not without_wrappers(key).startswith(_PARTS)
     }
     warnings = [
-        f"its {quoted(module)} is left out, since it is no part of an R-CNN"
+        f"its {quoted(module)} is left out, since it is no part of the detector"
         for module in sorted(set(added.values()))
     ]
     return weights.without(lambda name: name in added), warnings
 
 
-def _find_custom_code(model: detection.FasterRCNN) -> Iterator[str]:
-    for name, (stock, methods) in _STANDARD_MODULES.items():
+def _find_custom_code(model: LiveModel) -> Iterator[str]:
+    modules = _RETINANET_MODULES if isinstance(model, detection.RetinaNet) else _RCNN_MODULES
+    for name, (stock, methods) in modules.items():
         part = model.get_submodule(name)
         for method in methods:
             if getattr(getattr(part, method, None), "__func__", None) is not getattr(stock, method):
@@ -115,8 +123,8 @@ def _find_custom_code(model: detection.FasterRCNN) -> Iterator[str]:
             yield f"the hooks on its {type(part).__name__} are left out"
 
 
-def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> ImportSettings:
-    transform, rpn, heads = model.transform, model.rpn, model.roi_heads
+def _read_settings(model: LiveModel, backbone: ExportedBackbone) -> ImportSettings:
+    transform = model.transform
     if transform.fixed_size is not None:
         raise ModelError("it stretches images to a fixed size")
     settings = ImportSettings(ImportOptions())
@@ -127,6 +135,38 @@ def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> I
         "mean": [255 * float(value) for value in transform.image_mean],
         "std": [255 * float(value) for value in transform.image_std],
     }
+    settings.read(preprocessing, "preprocessing")
+    if isinstance(model, detection.RetinaNet):
+        _read_retinanet(model, settings)
+    else:
+        _read_rcnn(model, backbone, settings)
+    _read_norms(model, settings)
+    return settings
+
+
+def _read_retinanet(model: detection.RetinaNet, settings: ImportSettings) -> None:
+    proposals = {
+        "anchor_sizes": model.anchor_generator.sizes,
+        "anchor_ratios": model.anchor_generator.aspect_ratios,
+        "pre_nms_top_n": model.topk_candidates,
+    }
+    settings.read(proposals, "proposals")
+    settings.read(_thresholds(model), "thresholds")
+    settings.read({"proposal_delta_weights": model.box_coder.weights})
+
+
+def _thresholds(part: Any) -> dict[str, Any]:
+    return {
+        "min_score": max(part.score_thresh, 0),
+        "iou_threshold": part.nms_thresh,
+        "max_boxes": part.detections_per_img,
+    }
+
+
+def _read_rcnn(
+    model: detection.FasterRCNN, backbone: ExportedBackbone, settings: ImportSettings
+) -> None:
+    rpn, heads = model.rpn, model.roi_heads
     proposals = {
         "anchor_sizes": rpn.anchor_generator.sizes,
         "anchor_ratios": rpn.anchor_generator.aspect_ratios,
@@ -136,14 +176,8 @@ def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> I
         "min_score": rpn.score_thresh,
         "min_side": rpn.min_size,
     }
-    thresholds = {
-        "min_score": max(heads.score_thresh, 0),
-        "iou_threshold": heads.nms_thresh,
-        "max_boxes": heads.detections_per_img,
-    }
-    settings.read(preprocessing, "preprocessing")
     settings.read(proposals, "proposals")
-    settings.read(thresholds, "thresholds")
+    settings.read(_thresholds(heads), "thresholds")
     settings.read({"proposal_delta_weights": rpn.box_coder.weights})
     settings.read({"delta_weights": heads.box_coder.weights}, "roi_head")
     settings.read(_pooling(heads.box_roi_pool, backbone.strides), "roi_head")
@@ -155,8 +189,6 @@ def _read_settings(model: detection.FasterRCNN, backbone: ExportedBackbone) -> I
         settings.read(_pooling(heads.keypoint_roi_pool, backbone.strides), "keypoint_head")
     else:
         settings.disabled_heads["keypoints"] = "it lacks one of the three parts of a keypoint head"
-    _read_norms(model, settings)
-    return settings
 
 
 def _pooling(pool: MultiScaleRoIAlign, strides: Mapping[str, int]) -> dict[str, Any]:
@@ -184,7 +216,7 @@ def _pooling(pool: MultiScaleRoIAlign, strides: Mapping[str, int]) -> dict[str, 
     }
 
 
-def _read_norms(model: detection.FasterRCNN, settings: ImportSettings) -> None:
+def _read_norms(model: LiveModel, settings: ImportSettings) -> None:
     """Reads each normalisation's epsilon, and each part's groups."""
     weight_keys = {without_wrappers(key): key for key in model.state_dict()}
     for name, layer in model.named_modules():

@@ -8,37 +8,61 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection import FasterRCNN, RetinaNet
 
 from roiserve.convert.importers.rcnn.assembly.assemble import ImportedModel
 from roiserve.core.errors import ModelError
+from roiserve.models.layers.anchors import flatten_by_anchor
+from roiserve.spec import RcnnSpec, RetinaNetSpec
 
 _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def has_same_pyramid(model: FasterRCNN, imported: ImportedModel) -> bool:
+def has_same_pyramid(model: FasterRCNN | RetinaNet, imported: ImportedModel) -> bool:
     channels = len(model.transform.image_mean)
     pixels = _random(1, channels, 64, 96)
     theirs = model.backbone(pixels)
-    ours = imported.detector.backbone(pixels.expand(-1, 3, -1, -1))
-    return len(ours) == len(theirs) and all(map(_are_close, ours, theirs.values()))
+    theirs = [theirs] if isinstance(theirs, Tensor) else theirs.values()
+    ours = imported.detector.get_submodule("backbone")(pixels.expand(-1, 3, -1, -1))
+    return len(ours) == len(theirs) and all(map(_are_close, ours, theirs))
 
 
 @torch.no_grad()
-def require_same_heads(model: FasterRCNN, imported: ImportedModel, rows: Sequence[int]) -> None:
+def require_same_heads(
+    model: FasterRCNN | RetinaNet, imported: ImportedModel, rows: Sequence[int]
+) -> None:
     """`rows` has each label's place among the model's classes."""
-    for head, ours, theirs in _outputs(model, imported, 1 + rows[0]):
+    spec, detector = imported
+    if isinstance(spec, RetinaNetSpec):
+        outputs = _retinanet_outputs(model, spec, detector, rows)
+    else:
+        outputs = _rcnn_outputs(model, spec, detector, 1 + rows[0])
+    for head, ours, theirs in outputs:
         if not _are_close(ours, theirs):
             raise ModelError(f"its {head} has the usual weights, but computes something else")
 
 
-def _outputs(
-    model: FasterRCNN, imported: ImportedModel, first_class: int
+def _retinanet_outputs(
+    model: RetinaNet, spec: RetinaNetSpec, detector: Any, rows: Sequence[int]
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    level, head = _random(2, spec.backbone.channels, 9, 9), detector.head
+    theirs = model.head([level])
+    logits = flatten_by_anchor(head.logits(head.class_tower(level)), len(rows))
+    yield "classification head", logits, theirs["cls_logits"][..., list(rows)]
+    deltas = flatten_by_anchor(head.deltas(head.box_tower(level)), 4)
+    yield (
+        "regression head",
+        deltas * torch.tensor(model.box_coder.weights),
+        theirs["bbox_regression"],
+    )
+
+
+def _rcnn_outputs(
+    model: FasterRCNN, spec: RcnnSpec, detector: Any, first_class: int
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each head's name, with an output of ours and of theirs. One label stands for all."""
-    spec, heads = imported.spec, model.roi_heads
-    detector: Any = imported.detector
+    heads = model.roi_heads
 
     def features(bins: int) -> Tensor:
         return _random(2, spec.backbone.channels, bins, bins)
@@ -47,7 +71,7 @@ def _outputs(
     yield "proposal head", rpn.objectness(rpn.hidden(level)), model.rpn.head([level])[0][0]
 
     pooled = features(spec.roi_head.bins)
-    logits, deltas = detector.roi_head.predict(pooled, images=1)
+    logits, deltas = detector.roi_head.predict(detector.roi_head.hidden_layers(pooled)[None])
     their_logits, their_deltas = heads.box_predictor(heads.box_head(pooled))
     yield "box head", logits[0, :, :2], their_logits[:, [0, first_class]]
     yield "box head", deltas[0, :, 0], their_deltas.unflatten(1, (-1, 4))[:, first_class]

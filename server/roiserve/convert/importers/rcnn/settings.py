@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 DELTA_WEIGHTS = ((10, 10, 5, 5), (20, 20, 10, 10), (30, 30, 15, 15))
 """The usual ones for each stage of a cascade. A single box head has the first."""
+_UNRESIZED_LIMITS = {"short_side": 2048, "long_side": 2560}  # room for a page at 200 dpi
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,13 @@ class ImportSettings:
         """Records a source's usual values."""
         for name, value in values.items():
             self._known.setdefault(name, Setting(value, "guessed"))
+
+    def keep_image_size(self, key: str) -> None:
+        """Records that the source does not resize, as its `key` says, unless a flag asks for it."""
+        if self.is_given("preprocessing.short_side"):
+            self.warnings.append(f"{key} is set aside for {flag_for('preprocessing.short_side')}")
+        else:
+            self.read({"resizes": False} | _UNRESIZED_LIMITS, "preprocessing")
 
     def override(self, name: str, value: Any) -> None:
         """Sets a value as a flag would."""

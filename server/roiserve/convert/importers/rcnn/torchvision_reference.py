@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any, cast
 
 from torch import nn
 from torchvision.models import mobilenet_v3_large, resnet
@@ -11,23 +12,27 @@ from torchvision.models.detection import (
     faster_rcnn,
     keypoint_rcnn,
     mask_rcnn,
+    retinanet,
     rpn,
 )
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from roiserve.convert.importers.rcnn.assembly.backbone import takes_grey
-from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, FIRST_STAGE
+from roiserve.convert.importers.rcnn.description import DENSE_HEAD, FIRST_LATERAL, FIRST_STAGE
 from roiserve.convert.importers.rcnn.from_file import ImportedFile
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import TRUNKS
 from roiserve.models.backbones.resnet import BLOCKS, WITH_BASIC_BLOCKS
-from roiserve.spec import BackboneSpec
-from roiserve.spec.imported import PoolerSpec
+from roiserve.spec import BackboneSpec, RcnnSpec, RetinaNetSpec
+from roiserve.spec.rcnn import PoolerSpec
 
 _Norm = Callable[[int], nn.Module] | None
+_NormAfter = Callable[[str, int], _Norm]
+"""Takes a layer's name and its groups."""
 
 
-def rebuild(file: ImportedFile) -> FasterRCNN:
+def rebuild(file: ImportedFile) -> nn.Module:
     """torchvision's model for a checkpoint, on the settings that the import used."""
     spec, weights = file.model.spec, file.description.weights
     if spec.backbone.trunk not in _TRUNK_BUILDERS:
@@ -42,12 +47,53 @@ def rebuild(file: ImportedFile) -> FasterRCNN:
             return partial(nn.GroupNorm, groups)
         return batch_norm if weights.has_norm(layer) else None
 
-    sizing, proposals, head = spec.preprocessing, spec.proposals, spec.roi_head
+    sizing, groups = spec.preprocessing, spec.backbone.norm_groups
     channels = 1 if takes_grey(spec.backbone, weights) else 3
-    width, classes = spec.backbone.channels, weights.class_count
-    groups = spec.backbone.norm_groups
     trunk_norm = partial(nn.GroupNorm, groups) if groups else batch_norm
     pyramid_norm = norm_after(FIRST_LATERAL, spec.backbone.pyramid_norm_groups)
+    common = {
+        "backbone": _backbone(spec.backbone, channels, trunk_norm, pyramid_norm),
+        "min_size": sizing.short_side,
+        "max_size": sizing.long_side,
+        "image_mean": [value / 255 for value in sizing.mean[:channels]],
+        "image_std": [value / 255 for value in sizing.std[:channels]],
+    }
+    if isinstance(spec, RetinaNetSpec):
+        model = _retinanet(spec, weights.class_count, norm_after, common)
+    else:
+        model = _rcnn(spec, weights.class_count, norm_after, common)
+    try:  # it may hold a head that the import has left out
+        missing = model.load_state_dict(file.state_dict.tensors, strict=False).missing_keys
+    except RuntimeError as error:
+        missing = [str(error)]
+    if missing:
+        raise ModelError(f"cannot rebuild torchvision's model to check against: {missing[0]}")
+    return model.eval()
+
+
+def _retinanet(
+    spec: RetinaNetSpec, classes: int, norm_after: _NormAfter, common: dict[str, Any]
+) -> nn.Module:
+    anchors = rpn.AnchorGenerator(spec.proposals.anchor_sizes, spec.proposals.anchor_ratios)
+    norm = norm_after(f"{DENSE_HEAD}.class_tower.0", spec.head.norm_groups)
+    per_cell = anchors.num_anchors_per_location()[0]
+    model: nn.Module = retinanet.RetinaNet(
+        **common,
+        num_classes=classes,
+        anchor_generator=anchors,
+        head=retinanet.RetinaNetHead(spec.backbone.channels, per_cell, classes, norm),
+        score_thresh=spec.thresholds.min_score,
+        nms_thresh=spec.thresholds.iou_threshold,
+        detections_per_img=spec.thresholds.max_boxes,
+        topk_candidates=spec.proposals.pre_nms_top_n,
+    )
+    return model
+
+
+def _rcnn(
+    spec: RcnnSpec, classes: int, norm_after: _NormAfter, common: dict[str, Any]
+) -> nn.Module:
+    proposals, head, width = spec.proposals, spec.roi_head, spec.backbone.channels
     anchors = rpn.AnchorGenerator(proposals.anchor_sizes, proposals.anchor_ratios)
     if head.convolutions or len(head.hidden_widths) != 2:
         norm = norm_after(f"{FIRST_STAGE}.convolutions.0", head.norm_groups)
@@ -56,11 +102,7 @@ def rebuild(file: ImportedFile) -> FasterRCNN:
     else:
         box_head = faster_rcnn.TwoMLPHead(width * head.bins**2, head.hidden_widths[0])
     model = FasterRCNN(
-        _backbone(spec.backbone, channels, trunk_norm, pyramid_norm),
-        min_size=sizing.short_side,
-        max_size=sizing.long_side,
-        image_mean=[value / 255 for value in sizing.mean[:channels]],
-        image_std=[value / 255 for value in sizing.std[:channels]],
+        **common,
         rpn_anchor_generator=anchors,
         rpn_head=rpn.RPNHead(width, anchors.num_anchors_per_location()[0], proposals.convolutions),
         rpn_pre_nms_top_n_test=proposals.pre_nms_top_n,
@@ -85,13 +127,7 @@ def rebuild(file: ImportedFile) -> FasterRCNN:
         heads.keypoint_roi_pool = _pool(points)
         heads.keypoint_head = keypoint_rcnn.KeypointRCNNHeads(width, points.widths)
         heads.keypoint_predictor = keypoint_rcnn.KeypointRCNNPredictor(inputs, points.keypoints)
-    try:  # it may hold a head that the import has left out
-        missing = model.load_state_dict(file.state_dict.tensors, strict=False).missing_keys
-    except RuntimeError as error:
-        missing = [str(error)]
-    if missing:
-        raise ModelError(f"cannot rebuild torchvision's model to check against: {missing[0]}")
-    return model.eval()
+    return cast(nn.Module, model)
 
 
 def _backbone(
@@ -100,10 +136,16 @@ def _backbone(
     trunk, output_layers = _TRUNK_BUILDERS[spec.trunk](spec, trunk_norm)
     stem = trunk.get_submodule(TRUNKS[spec.trunk].stem)
     stem.weight = nn.Parameter(stem.get_parameter("weight")[:, :channels].clone())
-    level_names = {layer: str(index) for index, layer in enumerate(output_layers)}
-    widths = [level.channels for level in TRUNKS[spec.trunk].maps]
+    maps = TRUNKS[spec.trunk].maps(spec)
+    taken = output_layers[spec.first_map : len(maps)]
+    widths = [level.channels for level in maps[spec.first_map :]]
+    extra_levels = None
+    if spec.extra_levels.source != "subsample":
+        inputs = widths[-1] if spec.extra_levels.source == "trunk" else spec.channels
+        extra_levels = LastLevelP6P7(inputs, spec.channels)
+    level_names = {layer: str(index) for index, layer in enumerate(taken)}
     return backbone_utils.BackboneWithFPN(  # type: ignore[no-any-return]
-        trunk, level_names, widths, spec.channels, norm_layer=pyramid_norm
+        trunk, level_names, widths, spec.channels, extra_levels, pyramid_norm
     )
 
 

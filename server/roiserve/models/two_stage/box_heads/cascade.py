@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 import roiserve_ops
 from roiserve.models.backbones.base import ShapeSpec
-from roiserve.models.layers.boxes import boxes_to_rois
 from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.models.two_stage.detector import RoiPredictions
 from roiserve.spec import RcnnSpec
@@ -31,15 +30,23 @@ class CascadeHead(nn.Module):
         stages = cast(Sequence[PyramidBoxHead], self.stages)
         boxes, stage_logits = proposals.boxes, []
         for stage in stages:
-            logits, deltas = stage.predict(stage.pool(levels, boxes_to_rois(boxes)), sizes.shape[0])
+            logits, deltas = stage.predict(stage.describe(levels, boxes))
             stage_logits.append(logits)
-            if len(stage_logits) < len(stages):  # the next stage gets the box of the best class
-                best = logits[..., 1 : 1 + stage.classes].argmax(-1)
-                best_deltas = deltas.gather(2, best[:, :, None, None].expand(-1, -1, 1, 4))
-                boxes = stage.refine(boxes, best_deltas, sizes)[:, :, 0]
+            if len(stage_logits) < len(stages):
+                boxes = stage.refine(boxes, _deltas_of_best_class(logits, deltas), sizes)[:, :, 0]
 
         stacked = torch.stack(stage_logits)
-        scores = (
-            stacked.mean(0).softmax(-1) if self.averages_logits else stacked.softmax(-1).mean(0)
-        )
+        if self.averages_logits:
+            scores = stage.probabilities(stacked.mean(0))
+        else:
+            scores = stage.probabilities(stacked).mean(0)
         return stage.predictions(stage.refine(boxes, deltas, sizes), scores, proposals)
+
+
+def _deltas_of_best_class(logits: Tensor, deltas: Tensor) -> Tensor:
+    """Picks [N, R, 1, 4] from deltas [N, R, classes or 1, 4]."""
+    classes = deltas.shape[2]
+    if classes == 1:
+        return deltas
+    best = logits[..., 1 : 1 + classes].argmax(-1)
+    return deltas.gather(2, best[:, :, None, None].expand(-1, -1, 1, 4))

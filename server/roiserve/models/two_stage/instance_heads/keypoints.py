@@ -12,7 +12,7 @@ from roiserve.models.layers.conv import convolution_stack
 from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import PeakSearch
 from roiserve.models.two_stage.pooling import Pooler
-from roiserve.spec.imported import KeypointHeadSpec, RcnnSpec
+from roiserve.spec.rcnn import KeypointHeadSpec, RcnnSpec
 
 
 class KeypointHead(InstanceHead):

@@ -1,6 +1,7 @@
 """Mask R-CNN's mask head (He et al., 2017, figure 4)."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,20 +9,34 @@ from torch import Tensor, nn
 from roiserve.core.instances import MASKS, ExtraOutput
 from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.conv import Conv, Int8Mode, convolution_stack
+from roiserve.models.layers.linear import to_unit_length
 from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.pooling import Pooler
-from roiserve.spec.imported import MaskHeadSpec, RcnnSpec
+from roiserve.spec.rcnn import MaskHeadSpec, RcnnSpec
+
+SharedLayers = Callable[[Tensor], Tensor]
+"""Another head's method. As a child module, its weights would be stored twice."""
 
 
 class MaskHead(InstanceHead):
     """Gives each object a square map of probabilities, which covers its box."""
 
-    def __init__(self, spec: RcnnSpec, settings: MaskHeadSpec, maps: Sequence[ShapeSpec]) -> None:
+    def __init__(
+        self,
+        spec: RcnnSpec,
+        settings: MaskHeadSpec,
+        maps: Sequence[ShapeSpec],
+        res5: SharedLayers | None = None,
+    ) -> None:
+        """`res5` is a C4 model's, which the box head owns, and which comes first here too."""
         super().__init__()
-        self.output = ExtraOutput(MASKS, (2 * settings.bins, 2 * settings.bins))
         self.pool: Pooler = Pooler(spec, settings, maps)
+        channels, side = self.pool.channels, settings.bins
+        if res5:
+            channels, side = 2 * channels, math.ceil(side / 2)
+        self.output = ExtraOutput(MASKS, (2 * side, 2 * side))
         predictors = (
-            MaskPredictor(self.pool.channels, settings, len(spec.labels))
+            MaskPredictor(channels, settings, len(spec.labels), res5)
             for _ in range(settings.predictors)
         )
         self.predictors = nn.ModuleList(predictors)
@@ -34,8 +49,11 @@ class MaskHead(InstanceHead):
 class MaskPredictor(PerRoiNetwork):
     """Turns features [M, C, S, S] into float32 logits [M, 2S, 2S], for each object's own class."""
 
-    def __init__(self, channels: int, settings: MaskHeadSpec, classes: int) -> None:
+    def __init__(
+        self, channels: int, settings: MaskHeadSpec, classes: int, res5: SharedLayers | None
+    ) -> None:
         super().__init__()
+        self.res5, self.unit_features = res5, settings.unit_features
         widths = [channels, *settings.widths]
         self.convolutions = convolution_stack(widths, settings.norm_groups)
         # The paper's transposed 2x2 convolution has a stride of 2, so its outputs do not overlap.
@@ -45,9 +63,13 @@ class MaskPredictor(PerRoiNetwork):
         self.logits = nn.Linear(settings.upsampled_width, classes)
 
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
+        if self.res5:
+            pooled = self.res5(pooled)
         side, width = pooled.shape[-1], self.logits.in_features
         hidden = self.upsample(self.convolutions(pooled))
         quarters = hidden.permute(0, 2, 3, 1).reshape(-1, side * side * 4, width)
+        if self.unit_features:
+            quarters = to_unit_length(quarters)
         weights, biases = self.logits.weight[labels], self.logits.bias[labels]
         logits: Tensor = (quarters @ weights[:, :, None]).float() + biases[:, None, None]
         by_cell = logits.reshape(-1, side, side, 2, 2)

@@ -13,16 +13,20 @@ from roiserve.convert.importers.rcnn.assembly.load_weights import load_weights
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, Description, Weights
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
-from roiserve.models.families import build_rcnn, validate_rcnn
-from roiserve.models.two_stage.detector import TwoStageDetector
-from roiserve.spec import RcnnSpec, describe_validation_error
+from roiserve.models.backbones.registry import output_maps
+from roiserve.models.detector import Detector
+from roiserve.models.families import build_rcnn, build_retinanet, validate_imported
+from roiserve.spec import RcnnSpec, RetinaNetSpec, describe_validation_error
 
-# For each instance head: the start of all its keys, and the form of those that we understand.
+_USUAL_LAYERS = r"\.(convolutions\.\d+(\.norm)?|hidden\.\d+|upsample|logits|ious)\.\w+"
+# For each instance head: the start of all its keys, and of those that we understand.
 _INSTANCE_HEADS = {
-    "masks": (r"masks\.|roi_heads?\.mask_", r"masks\.predictors\.\d\."),
-    "keypoints": (r"keypoints\.|roi_heads?\.keypoint_", r"keypoints\.predictor\."),
+    "masks": (
+        r"masks\.|mask_scoring\.|roi_heads?\.mask_",
+        r"(masks\.predictors\.\d|mask_scoring\.predictor)",
+    ),
+    "keypoints": (r"keypoints\.|roi_heads?\.keypoint_", r"keypoints\.predictor"),
 }
-_USUAL_LAYERS = r"(convolutions\.\d+(\.norm)?|upsample|logits)\.\w+"
 
 
 class UnsupportedHeadError(ModelError):
@@ -30,8 +34,8 @@ class UnsupportedHeadError(ModelError):
 
 
 class ImportedModel(NamedTuple):
-    spec: RcnnSpec
-    detector: TwoStageDetector
+    spec: RcnnSpec | RetinaNetSpec
+    detector: Detector
 
 
 def assemble(description: Description, exported: nn.Module | None = None) -> ImportedModel:
@@ -62,9 +66,13 @@ def _assemble(description: Description, exported: nn.Module | None) -> ImportedM
     except ValidationError as error:
         cause = describe_validation_error(error)
         raise ModelError(f"its settings are not valid. {cause}") from None
-    validate_rcnn(spec)
+    validate_imported(spec)
     _require_config_fits_weights(description, spec)
-    detector = build_rcnn(spec, exported)
+    detector: Detector
+    if isinstance(spec, RetinaNetSpec):
+        detector = build_retinanet(spec, exported)
+    else:
+        detector = build_rcnn(spec, exported)
     load_weights(detector, spec, description)
     return ImportedModel(spec, detector.eval())
 
@@ -93,8 +101,8 @@ def _drop_unused_heads(weights: Weights, settings: ImportSettings) -> Weights:
     return weights
 
 
-def _require_config_fits_weights(description: Description, spec: RcnnSpec) -> None:
-    weights = description.weights
+def _require_config_fits_weights(description: Description, spec: RcnnSpec | RetinaNetSpec) -> None:
+    weights, deformable = description.weights, spec.backbone.deformable
 
     def kind_of_norm(layer: str) -> str:
         if weights.has_group_norm(layer):
@@ -104,17 +112,26 @@ def _require_config_fits_weights(description: Description, spec: RcnnSpec) -> No
     found: dict[str, Any] = {
         "trunk": spec.backbone.trunk,
         "groups": spec.backbone.groups,
+        "neck": spec.backbone.neck,
+        "strides": [level.stride for level in output_maps(spec.backbone)],
+        "deformable stages": list(deformable.stages) if deformable else [],
         "classes": weights.class_count,
-        "stages": 1 + len(spec.roi_head.later_delta_weights),
-        "bins": spec.roi_head.bins,
-        "masks": spec.mask_head is not None,
-        "keypoints": spec.keypoint_head is not None,
         "trunk norm": kind_of_norm(stem_name(spec.backbone) or ""),
         "pyramid norm": kind_of_norm(FIRST_LATERAL),
+        "detector": "RetinaNet" if weights.is_retinanet else "R-CNN",
     }
+    if isinstance(spec, RcnnSpec):
+        found |= {
+            "stages": 1 + len(spec.roi_head.later_delta_weights),
+            "bins": spec.roi_head.bins,
+            "res5 head": spec.roi_head.res5,
+            "deformable pooling": spec.roi_head.deformable_pooling is not None,
+            "masks": spec.mask_head is not None,
+            "keypoints": spec.keypoint_head is not None,
+        }
     for name, (expected, config_key) in description.settings.expected.items():
-        if expected != found[name]:
+        if expected != found.get(name):
             raise ModelError(
                 f"its configuration is for other weights. By {config_key} it has {name}: "
-                f"{expected}, but by its weights {found[name]}."
+                f"{expected}, but by its weights {found.get(name)}."
             )

@@ -3,12 +3,18 @@
 import re
 from typing import Any
 
-from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, NECK, TRUNK, Weights
+from roiserve.convert.importers.rcnn.description import (
+    DENSE_HEAD,
+    FIRST_LATERAL,
+    NECK,
+    TRUNK,
+    Weights,
+)
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import NECKS, TRUNKS
 from roiserve.spec import BackboneSpec
-from roiserve.spec.imported import EXPORTED
+from roiserve.spec.backbone import EXPORTED, NO_NECK
 
 _USUAL_NORM_GROUPS = 32
 _UNSUPPORTED_BACKBONE_HINT = (
@@ -18,8 +24,9 @@ _UNSUPPORTED_BACKBONE_HINT = (
 
 def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[BackboneSpec, Weights]:
     """The backbone's settings, and the weights with the trunk's own key mapping applied."""
+    first_reader = f"{DENSE_HEAD}.class_tower.0" if weights.is_retinanet else "proposals.objectness"
     fields: dict[str, Any] = {
-        "channels": weights.shape("proposals.objectness.weight", rank=4)[1],
+        "channels": weights.shape(f"{first_reader}.weight", rank=4)[1],
         "stride_in_1x1": settings.get_if_set("backbone.stride_in_1x1", False),
     }
     if strides := settings.peek("backbone.exported_strides"):
@@ -31,7 +38,26 @@ def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[Backbone
     for field, layer in (("pyramid_norm_groups", FIRST_LATERAL), ("norm_groups", stem)):
         fields[field] = infer_norm_groups(weights, settings, layer, f"backbone.{field}")
     fields |= TRUNKS[trunk].infer_fields(weights.shapes_in(TRUNK))
+    if neck == NO_NECK and fields.get("stages") == 4:
+        settings.guess({"backbone.dilated": True})
+    fields["dilated"] = settings.get_if_set("backbone.dilated", False)
+    if neck != NO_NECK:
+        trunk_maps = TRUNKS[trunk].maps(BackboneSpec(trunk=trunk, **fields))
+        fields["first_map"] = max(0, len(trunk_maps) - weights.count(f"{NECK}.lateral"))
+        fields["extra_levels"] = _extra_levels(weights, settings, fields["channels"])
     return BackboneSpec(trunk=trunk, neck=neck, **fields), weights
+
+
+def _extra_levels(weights: Weights, settings: ImportSettings, channels: int) -> dict[str, Any]:
+    section, first = "backbone.extra_levels", f"{NECK}.extra.0"
+    if not (convolutions := weights.count(f"{NECK}.extra")):
+        return {"count": settings.get_if_set(f"{section}.count", 1)}
+    reads_trunk = weights.shape(f"{first}.weight", rank=4)[1] != channels
+    return {
+        "count": convolutions,
+        "norm_groups": infer_norm_groups(weights, settings, first, "backbone.pyramid_norm_groups"),
+        **settings.get_section(section, source="trunk" if reads_trunk else "output", relu=True),
+    }
 
 
 def infer_norm_groups(weights: Weights, settings: ImportSettings, layer: str, setting: str) -> int:
@@ -53,7 +79,9 @@ def _recognise_neck(weights: Weights) -> str:
     for name, neck in NECKS.items():
         if neck.recognise(weights.shapes_in(NECK)):
             return name
-    raise ModelError(f"its backbone has no feature pyramid. {_UNSUPPORTED_BACKBONE_HINT}")
+    raise ModelError(
+        f"its neck is neither a feature pyramid nor a PAFPN. {_UNSUPPORTED_BACKBONE_HINT}"
+    )
 
 
 def _recognise_trunk(weights: Weights) -> tuple[str, Weights]:

@@ -36,4 +36,6 @@ def warn_if_epsilon_matters(imported: ImportedModel, description: Description) -
 def _features(imported: ImportedModel) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     pixels = torch.randn(1, 3, _PROBE_SIDE, _PROBE_SIDE, generator=generator)
-    return torch.cat([level.flatten() for level in imported.detector.backbone(pixels)])
+    return torch.cat(
+        [level.flatten() for level in imported.detector.get_submodule("backbone")(pixels)]
+    )

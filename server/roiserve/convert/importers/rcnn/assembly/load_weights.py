@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.convert.importers.rcnn.assembly.backbone import stem_name, takes_grey
-from roiserve.convert.importers.rcnn.description import Description
+from roiserve.convert.importers.rcnn.description import DENSE_HEAD, Description
 from roiserve.core.errors import ModelError
 from roiserve.models.layers.batch_norm import DEFAULT_EPSILON, fold_batch_norm
 from roiserve.models.layers.conv import GroupNormConv
-from roiserve.spec import RcnnSpec
-from roiserve.spec.imported import EXPORTED
+from roiserve.spec import ImportedSpec
+from roiserve.spec.backbone import EXPORTED
 
 LUMA = (0.299, 0.587, 0.114)  # how Pillow and OpenCV turn RGB to grey
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var")
 
 
 @torch.no_grad()
-def load_weights(detector: nn.Module, spec: RcnnSpec, description: Description) -> None:
+def load_weights(detector: nn.Module, spec: ImportedSpec, description: Description) -> None:
     """Loads every layer. Raises `ModelError` if a tensor is missing, misshapen or left over."""
     loader = _WeightLoader(spec, description)
     for name, layer in _named_layers(detector):
@@ -42,14 +42,14 @@ def _named_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
     """As `named_modules`, but a `GroupNormConv` counts as one layer."""
     for name, child in module.named_children():
         yield prefix + name, child
-        if not isinstance(child, GroupNormConv):
-            yield from _named_layers(child, f"{prefix}{name}.")
+        parent = child.conv if isinstance(child, GroupNormConv) else child
+        yield from _named_layers(parent, f"{prefix}{name}.")
 
 
 class _WeightLoader:
     """Checks each tensor as it loads it, and remembers which it has used."""
 
-    def __init__(self, spec: RcnnSpec, description: Description) -> None:
+    def __init__(self, spec: ImportedSpec, description: Description) -> None:
         _, self._weights, self._settings, labels = description
         self._backbone, self._rows = spec.backbone, torch.tensor(labels.rows)
         self._background_first = spec.conventions.background_first
@@ -65,14 +65,16 @@ class _WeightLoader:
         weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
         if name == stem_name(self._backbone):
             parts = self._stem(name, weight.shape)
-        elif name == "proposals.deltas":
+        elif name in ("proposals.deltas", f"{DENSE_HEAD}.deltas"):
             parts = self._proposal_deltas(name, weight.shape)
+        elif name == f"{DENSE_HEAD}.logits":
+            parts = self._anchor_logits(name, inputs=weight.shape[1:])
         elif re.fullmatch(r"roi_head.*\.logits", name):
             parts = self._class_logits(name, weight.shape)
         elif name.endswith(".deltas"):
-            parts = self._by_class(name, rows_per_class=4, inputs=weight.shape[1:])
+            parts = self._by_class(name, 4, len(bias), inputs=weight.shape[1:])
         elif name.endswith(".logits"):
-            parts = self._by_class(name, rows_per_class=1, inputs=(weight.shape[1], 1, 1))
+            parts = self._by_class(name, 1, len(bias), inputs=(weight.shape[1], 1, 1))
         elif re.fullmatch(r"masks.*\.upsample", name):
             parts = self._mask_upsampling(name, weight.shape)
         else:
@@ -137,14 +139,22 @@ class _WeightLoader:
         order = [0, *labelled, *sorted(set(range(1, len(bias))) - set(labelled))]
         return weight[order], bias[order]
 
+    def _anchor_logits(self, name: str, inputs: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """A RetinaNet's classifier, with each anchor's rows for the classes that have labels."""
+        anchors = self._weights.anchors_per_cell
+        outputs = anchors * self._weights.class_count
+        parts = self._folded(name, (outputs, *inputs), outputs)
+        weight, bias = (part.unflatten(0, (anchors, -1))[:, self._rows] for part in parts)
+        return weight.flatten(0, 1), bias.flatten()
+
     def _by_class(
-        self, name: str, rows_per_class: int, inputs: Sequence[int]
+        self, name: str, rows_per_class: int, outputs: int, inputs: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         """A layer with a set of rows for each label. The source may have one set for all."""
         is_shared = self._weights[f"{name}.weight"].shape[:1] == (rows_per_class,)
         background_sets = int(self._background_first)
         sets = 1 if is_shared else background_sets + self._weights.class_count
-        chosen = torch.zeros_like(self._rows) if is_shared else background_sets + self._rows
+        chosen = [0] * (outputs // rows_per_class) if is_shared else background_sets + self._rows
         parts = self._folded(name, (sets * rows_per_class, *inputs), sets * rows_per_class)
         weight, bias = (part.unflatten(0, (sets, -1))[chosen].flatten(0, 1) for part in parts)
         return weight, bias

@@ -14,15 +14,17 @@ from roiserve.convert.importers.rcnn.configs.node import (
 )
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.core.errors import ModelError
+from roiserve.spec.backbone import NO_NECK
 from roiserve.spec.coco import COCO_NAMES
 from roiserve.spec.common import Count
-from roiserve.spec.imported import DeltaWeights
+from roiserve.spec.rcnn import DeltaWeights
 
-_STAGES, _LEVELS = ["res2", "res3", "res4", "res5"], ["p2", "p3", "p4", "p5", "p6"]
+_STAGES = ["res2", "res3", "res4", "res5"]
+_NO_PYRAMID, _PYRAMID = "build_resnet_backbone", "build_resnet_fpn_backbone"
+_RETINANET_PYRAMID = "build_retinanet_resnet_fpn_backbone"
 _BATCH_NORMS = ("FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 _NORMS = {"": "no norm", "GN": "GroupNorm"} | dict.fromkeys(_BATCH_NORMS, "BatchNorm")
 _OTHER_MODELS = {
-    "RetinaNet": "RetinaNet",
     "PanopticFPN": "panoptic segmentation",
     "SemanticSegmentor": "semantic segmentation",
     "ProposalNetwork": "a proposal network with no box head",
@@ -31,19 +33,14 @@ _TRAINING_ONLY_KEYS = (
     *("*_TRAIN", "*_TRAIN_*", "*LOSS*", "IOU_*", "IOUS", "BATCH_SIZE_PER_IMAGE"),
     *("POSITIVE_FRACTION", "SMOOTH_L1_BETA"),
 )
-# No model with a pyramid can be built from Detectron2's defaults for these.
-_REQUIRED_KEYS = {
-    "BACKBONE": ["NAME"],
-    "FPN": ["IN_FEATURES"],
-    "RPN": ["IN_FEATURES"],
-    "ROI_HEADS": ["NAME", "IN_FEATURES"],
-    "ROI_BOX_HEAD": ["NAME"],
-}
-_NO_PYRAMID = "a backbone with no feature pyramid (C4 or DC5)"
+# Detectron2's defaults make a C4 model. Any other needs these keys, and a pyramid needs the last.
+_REQUIRED_KEYS = ("ROI_HEADS.NAME", "ROI_HEADS.IN_FEATURES", "RPN.IN_FEATURES", "ROI_BOX_HEAD.NAME")
+_PYRAMID_KEYS = ("BACKBONE.NAME", "FPN.IN_FEATURES")
 _BUILT_IN_DATASETS = {
     r"coco_20\d\d_(train|val|minival|valminusminival)(_100)?": COCO_NAMES,
     r"keypoints_coco_20\d\d_\w+": COCO_NAMES[:1],
 }
+_NonEmptyNames = Annotated[list[str], Field(min_length=1)]
 _NonEmptyDeltaWeights = Annotated[list[DeltaWeights], Field(min_length=1)]
 
 
@@ -57,16 +54,21 @@ def read_detectron2(values: dict[str, Any], settings: ImportSettings) -> None:
         )
     model, image, test = root.child("MODEL"), root.child("INPUT"), root.child("TEST")
     architecture = model.raw("META_ARCHITECTURE")
-    model.require(
-        "META_ARCHITECTURE", "GeneralizedRCNN", cause=_OTHER_MODELS.get(str(architecture), "")
-    )
+    cause = _OTHER_MODELS.get(str(architecture), "")
+    architecture = model.require("META_ARCHITECTURE", "GeneralizedRCNN", "RetinaNet", cause=cause)
+    is_retinanet = architecture == "RetinaNet"
     model.require("LOAD_PROPOSALS", False, cause="Fast R-CNN, whose proposals come from a file,")
-    _require_complete_config(model)
-    _read_backbone(model, settings)
+    _require_complete_config(model, is_retinanet)
+    detector = "RetinaNet" if is_retinanet else "R-CNN"
+    settings.expected["detector"] = detector, model.name("META_ARCHITECTURE")
+    maps = _read_backbone(model, settings)
     _read_input(model, image, settings)
-    _read_proposals(model, settings)
-    levels = _read_box_head(model, settings)
-    _read_instance_heads(model, levels, settings)
+    _read_anchors(model.child("ANCHOR_GENERATOR"), len(maps), settings)
+    if is_retinanet:
+        _read_retinanet(model, maps, settings)
+    else:
+        _read_proposals(model, maps, settings)
+        _read_instance_heads(model, _read_box_head(model, maps, settings), settings)
     settings.read({"max_boxes": test.get("DETECTIONS_PER_IMAGE", 100)}, "thresholds")
     _read_class_names(root.child("DATASETS"), settings)
 
@@ -82,23 +84,29 @@ def read_detectron2(values: dict[str, Any], settings: ImportSettings) -> None:
         settings.warnings.append(f"these are not Detectron2's settings, and are not used: {listed}")
 
 
-def _require_complete_config(model: ConfigNode) -> None:
+def _require_complete_config(model: ConfigNode, is_retinanet: bool) -> None:
     """Refuses a file of overrides, which the user's script lays over one of the zoo's."""
-    parts = {name: ConfigNode(model.raw(name) or {}, model.name(name)) for name in _REQUIRED_KEYS}
-    if (heads := parts["ROI_HEADS"]).raw("NAME") == "Res5ROIHeads":
-        raise UnsupportedSettingError(heads.name("NAME"), "Res5ROIHeads", _NO_PYRAMID)
-    if "res5" in str(heads.raw("IN_FEATURES")):
-        raise UnsupportedSettingError(
-            heads.name("IN_FEATURES"), heads.raw("IN_FEATURES"), _NO_PYRAMID
+
+    def value_of(key: str) -> Any:
+        section, name = key.split(".")
+        return ConfigNode(model.raw(section) or {}, model.name(section)).raw(name)
+
+    required: tuple[str, ...]
+    if is_retinanet:
+        required = _PYRAMID_KEYS
+    elif value_of("ROI_HEADS.NAME") == "Res5ROIHeads":
+        required = ()
+    elif "res" in str(value_of("ROI_HEADS.IN_FEATURES")):
+        required = _REQUIRED_KEYS
+    else:
+        required = _PYRAMID_KEYS + _REQUIRED_KEYS
+    if missing := [key for key in required if value_of(key) is None]:
+        raise ModelError(
+            f"its configuration holds only overrides: {model.name(missing[0])} is not "
+            f"set. Name the file that your script loads first, in a line such as `_BASE_: "
+            f"detectron2/configs/COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml`, or pass the "
+            f"config.yaml that the trainer wrote."
         )
-    for name, keys in _REQUIRED_KEYS.items():
-        if missing := [key for key in keys if key not in parts[name]]:
-            raise ModelError(
-                f"its configuration holds only overrides: {parts[name].name(missing[0])} is not "
-                f"set. Name the file that your script loads first, in a line such as `_BASE_: "
-                f"detectron2/configs/COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml`, or pass the "
-                f"config.yaml that the trainer wrote."
-            )
 
 
 def _read_class_names(datasets: ConfigNode, settings: ImportSettings) -> None:
@@ -111,39 +119,62 @@ def _read_class_names(datasets: ConfigNode, settings: ImportSettings) -> None:
             settings.class_names[f"from COCO, which {datasets.name('TRAIN')} names"] = names
 
 
-def _read_backbone(model: ConfigNode, settings: ImportSettings) -> None:
+def _read_backbone(model: ConfigNode, settings: ImportSettings) -> list[str]:
+    """Returns the names of the maps that it gives the heads."""
     backbone, resnet, pyramid = map(model.child, ("BACKBONE", "RESNETS", "FPN"))
-    name = backbone.get("NAME", "build_resnet_backbone")
-    if name != "build_resnet_fpn_backbone":
-        cause = _NO_PYRAMID if name == "build_resnet_backbone" else "its backbone"
-        raise UnsupportedSettingError(backbone.name("NAME"), name, cause)
-    resnet.require("DEFORM_ON_PER_STAGE", [False] * 4, cause="deformable convolution")
-    resnet.require("RES5_DILATION", 1, cause="a dilated backbone")
-    resnet.require("STEM_OUT_CHANNELS", 64)
-    pyramid.require("IN_FEATURES", _STAGES)
+    kind = backbone.require("NAME", _NO_PYRAMID, _PYRAMID, _RETINANET_PYRAMID, cause="its backbone")
+    backbone.ignore("FREEZE_AT")
+    _read_resnet(resnet, has_pyramid=kind != _NO_PYRAMID, settings=settings)
+    if kind == _NO_PYRAMID:
+        pyramid.ignore("*")
+        settings.read({"canvas_step": 1}, "preprocessing")
+        settings.expected["neck"] = NO_NECK, backbone.name("NAME")
+        return [max(resnet.get("OUT_FEATURES", ["res4"], _NonEmptyNames))]
+
+    stages = pyramid.require("IN_FEATURES", *(_STAGES[first:] for first in range(len(_STAGES))))
     pyramid.require("FUSE_TYPE", "sum")
+    pyramid.ignore("OUT_CHANNELS")
+    resnet.ignore("OUT_FEATURES")
+    levels = range(6 - len(stages), 8 if kind == _RETINANET_PYRAMID else 7)
+    settings.expected |= {
+        "pyramid norm": (_NORMS[pyramid.require("NORM", *_NORMS)], pyramid.name("NORM")),
+        "strides": ([2**level for level in levels], pyramid.name("IN_FEATURES")),
+    }
+    settings.read({"canvas_step": 32}, "preprocessing")
+    settings.read({"source": "trunk", "relu": True}, "backbone.extra_levels")
+    return [f"p{level}" for level in levels]
+
+
+def _read_resnet(resnet: ConfigNode, has_pyramid: bool, settings: ImportSettings) -> None:
+    dilations = (1,) if has_pyramid else (1, 2)
+    is_dilated = resnet.require("RES5_DILATION", *dilations, cause="a dilated backbone") == 2
+    resnet.require("STEM_OUT_CHANNELS", 64)
     norm = resnet.require("NORM", *_BATCH_NORMS, "GN")
+    by_stage: list[bool] = resnet.get("DEFORM_ON_PER_STAGE", [], list[bool])
+    deformable_stages = [stage for stage, is_deformable in enumerate(by_stage, 1) if is_deformable]
     settings.expected |= {
         "trunk": (f"resnet{resnet.get('DEPTH', 50)}", resnet.name("DEPTH")),
         "groups": (resnet.get("NUM_GROUPS", 1), resnet.name("NUM_GROUPS")),
         "trunk norm": (_NORMS[norm], resnet.name("NORM")),
-        "pyramid norm": (_NORMS[pyramid.require("NORM", *_NORMS)], pyramid.name("NORM")),
+        "deformable stages": (deformable_stages, resnet.name("DEFORM_ON_PER_STAGE")),
     }
-    own = {"stride_in_1x1": resnet.get("STRIDE_IN_1X1", True)}
+    own = {"stride_in_1x1": resnet.get("STRIDE_IN_1X1", True), "dilated": is_dilated}
     settings.read(own | {"norm_groups": 32, "pyramid_norm_groups": 32}, "backbone")
     settings.read({"epsilon": 1e-5, "frozen_norms": norm == "FrozenBN"})
-    backbone.ignore("FREEZE_AT")
-    resnet.ignore("OUT_FEATURES", "WIDTH_PER_GROUP", "RES2_OUT_CHANNELS", "DEFORM_*")
-    pyramid.ignore("OUT_CHANNELS")
+    resnet.ignore("WIDTH_PER_GROUP", "RES2_OUT_CHANNELS", "DEFORM_*")
 
 
 def _read_input(model: ConfigNode, image: ConfigNode, settings: ImportSettings) -> None:
     is_bgr = image.require("FORMAT", "BGR", "RGB", "L") == "BGR"
     to_rgb = slice(None, None, -1 if is_bgr else 1)
-    for ours, key, default in (
-        ("preprocessing.short_side", "MIN_SIZE_TEST", 800),  # zero would not resize
+    sides = [
+        ("preprocessing.short_side", "MIN_SIZE_TEST", 800),
         ("preprocessing.long_side", "MAX_SIZE_TEST", 1333),
-    ):
+    ]
+    if image.raw("MIN_SIZE_TEST") == 0:
+        settings.keep_image_size(image.name("MIN_SIZE_TEST"))
+        del sides[0]
+    for ours, key, default in sides:
         with overridable_by_flags(settings, ours):
             settings.read({ours: image.get(key, default, PositiveInt)})
     for ours, key, defaults in (
@@ -152,31 +183,64 @@ def _read_input(model: ConfigNode, image: ConfigNode, settings: ImportSettings) 
     ):
         with overridable_by_flags(settings, ours):
             settings.read({ours: model.get(key, defaults, NonEmptyFloats)[to_rgb]})
-    settings.read({"canvas_step": 32}, "preprocessing")
     settings.read({"bgr": is_bgr})
     image.ignore(*_TRAINING_ONLY_KEYS, "RANDOM_FLIP", "CROP", "MASK_FORMAT")
 
 
-def _read_proposals(model: ConfigNode, settings: ImportSettings) -> None:
-    generator, anchors, rpn = map(model.child, ("PROPOSAL_GENERATOR", "ANCHOR_GENERATOR", "RPN"))
-
+def _read_anchors(anchors: ConfigNode, levels: int, settings: ImportSettings) -> None:
     def for_each_level(key: str, default: list[list[float]]) -> list[Any]:
         kind = Annotated[list[NonEmptyFloats], Field(min_length=1)] | NonEmptyFloats
         lists: list[Any] = anchors.get(key, default, kind)
         lists = lists if isinstance(lists[0], list) else [lists]
-        return lists * len(_LEVELS) if len(lists) == 1 else lists
+        return lists * levels if len(lists) == 1 else lists
 
     anchors.require("NAME", "DefaultAnchorGenerator", cause="any other kind of anchor or box")
     anchors.require("OFFSET", 0)
-    generator.require("NAME", "RPN")
-    rpn.require("HEAD_NAME", "StandardRPNHead")
-    rpn.require("IN_FEATURES", _LEVELS)
     for ours, key, lists in (
         ("proposals.anchor_sizes", "SIZES", [[32.0, 64, 128, 256, 512]]),
         ("proposals.anchor_ratios", "ASPECT_RATIOS", [[0.5, 1, 2]]),
     ):
         with overridable_by_flags(settings, ours):
             settings.read({ours: for_each_level(key, lists)})
+    anchors.ignore("ANGLES")
+
+
+def _read_retinanet(model: ConfigNode, maps: list[str], settings: ImportSettings) -> None:
+    head = model.child("RETINANET")
+    _require_features(head, ["p3", "p4", "p5", "p6", "p7"], maps)
+    head.require("NORM", "", "GN", cause="a batch normalisation for each level")
+    with overridable_by_flags(settings, "proposals.pre_nms_top_n"):
+        settings.read({"pre_nms_top_n": head.get("TOPK_CANDIDATES_TEST", 1000, Count)}, "proposals")
+    weights = head.get("BBOX_REG_WEIGHTS", (1, 1, 1, 1), DeltaWeights)
+    settings.read({"proposal_delta_weights": weights})
+    settings.read({"head.norm_groups": 32, "proposals.min_side": 0})
+    _read_thresholds(head, settings)
+    head.ignore(*_TRAINING_ONLY_KEYS, "NUM_CONVS", "PRIOR_PROB")
+    model.ignore("PROPOSAL_GENERATOR", "RPN", "ROI_*", "MASK_ON", "KEYPOINT_ON")
+
+
+def _require_features(part: ConfigNode, default: list[str], *allowed: list[str]) -> list[str]:
+    """The maps that a part reads, which must be one of the allowed lists."""
+    features = part.get("IN_FEATURES", default, _NonEmptyNames)
+    if features not in allowed:
+        raise UnsupportedSettingError(part.name("IN_FEATURES"), features)
+    return features
+
+
+def _read_thresholds(head: ConfigNode, settings: ImportSettings) -> None:
+    thresholds = {
+        "min_score": head.get("SCORE_THRESH_TEST", 0.05),
+        "iou_threshold": head.get("NMS_THRESH_TEST", 0.5),
+    }
+    settings.read(thresholds, "thresholds")
+    settings.expected["classes"] = head.get("NUM_CLASSES", 80), head.name("NUM_CLASSES")
+
+
+def _read_proposals(model: ConfigNode, maps: list[str], settings: ImportSettings) -> None:
+    generator, rpn = map(model.child, ("PROPOSAL_GENERATOR", "RPN"))
+    generator.require("NAME", "RPN")
+    rpn.require("HEAD_NAME", "StandardRPNHead")
+    _require_features(rpn, ["res4"], maps)
     for ours, key, count in (
         ("proposals.pre_nms_top_n", "PRE_NMS_TOPK_TEST", 6000),
         ("proposals.post_nms_top_n", "POST_NMS_TOPK_TEST", 1000),
@@ -192,18 +256,25 @@ def _read_proposals(model: ConfigNode, settings: ImportSettings) -> None:
     settings.read(
         {"proposal_delta_weights": rpn.get("BBOX_REG_WEIGHTS", (1, 1, 1, 1), DeltaWeights)}
     )
-    anchors.ignore("ANGLES")
     rpn.ignore(*_TRAINING_ONLY_KEYS, "BOUNDARY_THRESH", "CONV_DIMS")
 
 
-def _read_box_head(model: ConfigNode, settings: ImportSettings) -> int:
+def _read_box_head(model: ConfigNode, maps: list[str], settings: ImportSettings) -> int:
     """Returns the number of levels that all the heads pool from."""
     heads, box, cascade = map(model.child, ("ROI_HEADS", "ROI_BOX_HEAD", "ROI_BOX_CASCADE_HEAD"))
     # PointRend's first version had heads of its own, whose boxes are the standard ones.
-    name = heads.require("NAME", "StandardROIHeads", "CascadeROIHeads", "PointRendROIHeads")
-    levels = len(heads.require("IN_FEATURES", *(_LEVELS[:count] for count in (4, 1, 2, 3, 5))))
-    box.require("NAME", "FastRCNNConvFCHead")
-    box.require("USE_SIGMOID_CE", False, cause="a sigmoid in place of the box head's softmax")
+    name = heads.require(
+        "NAME", "Res5ROIHeads", "StandardROIHeads", "CascadeROIHeads", "PointRendROIHeads"
+    )
+    finest_first = (maps[:count] for count in range(1, len(maps) + 1))
+    levels = len(_require_features(heads, ["res4"], *finest_first))
+    if has_res5 := name == "Res5ROIHeads":
+        box.ignore("NAME")
+        settings.read(_pooling(box, levels), "mask_head")  # the masks share its features
+    else:
+        box.require("NAME", "FastRCNNConvFCHead")
+    if box.get("USE_SIGMOID_CE", False):
+        settings.read({"scoring": "sigmoid"}, "roi_head")
     box.require("NORM", *_NORMS)
 
     weights = [box.get("BBOX_REG_WEIGHTS", DELTA_WEIGHTS[0], DeltaWeights)]
@@ -211,13 +282,9 @@ def _read_box_head(model: ConfigNode, settings: ImportSettings) -> int:
         weights = cascade.get("BBOX_REG_WEIGHTS", list(DELTA_WEIGHTS), _NonEmptyDeltaWeights)
     own = {"delta_weights": weights[0], "later_delta_weights": weights[1:]}
     settings.read(_pooling(box, levels) | own, "roi_head")
-    thresholds = {
-        "min_score": heads.get("SCORE_THRESH_TEST", 0.05),
-        "iou_threshold": heads.get("NMS_THRESH_TEST", 0.5),
-    }
-    settings.read(thresholds, "thresholds")
+    _read_thresholds(heads, settings)
     settings.expected |= {
-        "classes": (heads.get("NUM_CLASSES", 80), heads.name("NUM_CLASSES")),
+        "res5 head": (has_res5, heads.name("NAME")),
         "stages": (len(weights), heads.name("NAME")),
         "bins": (box.get("POOLER_RESOLUTION", 14), box.name("POOLER_RESOLUTION")),
     }

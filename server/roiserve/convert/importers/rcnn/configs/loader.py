@@ -18,6 +18,9 @@ SUFFIXES = (".yaml", ".yml", ".py")
 _MAX_FILES = 100
 # Older trainers stored each file's path, and then its text, with the bases first.
 _PATH_LINE = re.compile(r"^(?:(?:/|[A-Za-z]:\\).*|[\w./\\+-]+)\.py\r?$", re.MULTILINE)
+_OCTAVE_SIZES = re.compile(
+    re.escape("[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[") + r"(\d{1,5}(?:,\d{1,5})*)\]\]"
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,7 +31,16 @@ def _construct_tuple(loader: _Loader, node: Any) -> list[Any]:
     return loader.construct_sequence(node, deep=True)
 
 
+def _construct_eval(loader: _Loader, node: Any) -> Any:
+    """Knows the one expression in Detectron2's zoo, which gives RetinaNet's anchor sizes."""
+    arguments = loader.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else []
+    if not (match := _OCTAVE_SIZES.fullmatch("".join(map(str, arguments)).replace(" ", ""))):
+        return CodePlaceholder("object/apply:eval")
+    return [[int(size) * 2 ** (third / 3) for third in range(3)] for size in match[1].split(",")]
+
+
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _construct_tuple)
+_Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _construct_eval)
 _Loader.add_multi_constructor(
     "tag:yaml.org,2002:python/", lambda _, suffix, __: CodePlaceholder(suffix)
 )

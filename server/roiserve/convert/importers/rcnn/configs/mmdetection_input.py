@@ -18,6 +18,7 @@ from roiserve.convert.importers.rcnn.configs.node import (
     overridable_by_flags,
 )
 from roiserve.convert.importers.rcnn.settings import ImportSettings
+from roiserve.spec.backbone import NO_NECK
 from roiserve.spec.coco import COCO_NAMES
 
 _SIZE_DIVISOR, _WHITE = 32, 255
@@ -32,6 +33,7 @@ _PASSTHROUGH_STEPS = (
 )
 _STEPS = (*_LOADERS, *_RESIZERS, "RandomFlip", "Normalize", "Pad", *_PASSTHROUGH_STEPS)
 _SIDES = ("preprocessing.short_side", "preprocessing.long_side")
+_FACTORS_OF_ONE = (1, [1], (1, 1), [1, 1])
 _Scale = tuple[PositiveInt, PositiveInt]
 _Mean = tuple[float] | tuple[float, float, float]
 _Std = tuple[PositiveFloat] | tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -66,13 +68,12 @@ def read_input(root: ConfigNode, preprocessor: ConfigNode, settings: ImportSetti
 
     if steps and not pixels.is_resized:
         owner, key = pipelines[0]
-        with overridable_by_flags(settings, *_SIDES):
-            raise UnsupportedSettingError(
-                f"a Resize in {owner.name(key)}", MISSING, "an image at its own size"
-            )
+        settings.keep_image_size(f"the lack of a Resize in {owner.name(key)}")
     if wrapper:
         wrapper.require_all_read()
-        if not pixels.is_padded:
+        if not pixels.is_padded and _has_no_pyramid(settings):
+            settings.read({"canvas_step": 1}, "preprocessing")
+        elif not pixels.is_padded:
             name = wrapper.name("transforms")
             raise UnsupportedSettingError(f"a Pad in {name}", MISSING, _TOO_LITTLE_PADDING)
     if wrapper or pixels.is_normalised:  # or the configuration is only a fragment
@@ -179,12 +180,16 @@ def _read_resizing(
         if name != "Resize" or pixels.is_resized:
             cause = "a second resizing" if pixels.is_resized else "this kind of resizing"
             raise UnsupportedSettingError(step.name("type"), name, cause)
-        if not step.get("keep_ratio", wrapper is not None):
+        owner, key = (wrapper, "img_scale") if wrapper else (step, "scale")
+        keeps_ratio = step.get("keep_ratio", wrapper is not None)
+        if key not in owner and owner.raw("scale_factor") in _FACTORS_OF_ONE:
+            settings.keep_image_size(owner.name("scale_factor"))
+        elif not keeps_ratio:
             raise UnsupportedSettingError(
                 step.name("keep_ratio"), False, "stretching to a fixed size"
             )
-        sides = _sides(wrapper, "img_scale") if wrapper else _sides(step, "scale")
-        settings.read(dict(zip(_SIDES, sorted(sides), strict=True)))
+        else:
+            settings.read(dict(zip(_SIDES, sorted(_sides(owner, key)), strict=True)))
     if wrapper:  # it has decided the scale
         step.ignore("img_scale", "multiscale_mode", "ratio_range")
     if all(map(settings.is_given, _SIDES)):
@@ -222,6 +227,10 @@ def _read_preprocessor(
 
 def _read_padding(node: ConfigNode, key: str, settings: ImportSettings) -> None:
     step = node.get(key, 1)
-    if step % _SIZE_DIVISOR:
+    if step % _SIZE_DIVISOR and not _has_no_pyramid(settings):
         raise UnsupportedSettingError(node.name(key), step, _TOO_LITTLE_PADDING)
     settings.read({"canvas_step": step}, "preprocessing")
+
+
+def _has_no_pyramid(settings: ImportSettings) -> bool:
+    return bool(settings.peek("backbone.neck") == NO_NECK)

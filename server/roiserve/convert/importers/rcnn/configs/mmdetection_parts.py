@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from pydantic import PositiveFloat
+
 from roiserve.convert.importers.rcnn.configs.node import (
     CodePlaceholder,
     ConfigNode,
@@ -10,18 +12,16 @@ from roiserve.convert.importers.rcnn.configs.node import (
     overridable_by_flags,
 )
 from roiserve.convert.importers.rcnn.settings import ImportSettings
+from roiserve.spec.rcnn import DeltaWeights
 
+INJECTED_KEYS = ("train_cfg", "test_cfg")
+"""Building a model overwrites these, in each of its heads, with the model's own."""
 # The user's words for a kind of part that we lack, by a piece of its class's name.
 _CAUSES = {
     "Legacy": "MMDetection 1's box arithmetic",
-    "Deform": "deformable ROI pooling",
     "ConvWS": "weight standardisation",
     "ConvAWS": "weight standardisation",
-    "soft_nms": "Soft-NMS",
-    "Seesaw": "the Seesaw loss's way of scoring",
-    "Normed": "a normalised classifier",
     "FastRCNN": "Fast R-CNN, whose proposals come from a file,",
-    "RetinaNet": "RetinaNet",
     "HybridTask": "Hybrid Task Cascade",
     "Panoptic": "panoptic segmentation",
 }
@@ -69,3 +69,40 @@ def read_norm(
     with overridable_by_flags(settings, "epsilon"):
         norm.require("eps", 1e-5)
     return "BatchNorm", 0
+
+
+def read_delta_weights(head: ConfigNode, default_stds: DeltaWeights) -> tuple[float, ...]:
+    coder = head.child("bbox_coder")
+    require_type(coder, "DeltaXYWHBBoxCoder", part="box coder")
+    coder.require("target_means", [0] * 4)
+    coder.require("clip_border", True, cause="a box that is not clipped to its image")
+    coder.require("add_ctr_clamp", False)
+    coder.ignore("ctr_clamp", "use_box_type")
+    default = (1, 1, 1, 1) if "bbox_coder" in head else default_stds
+    return tuple(1 / std for std in coder.get("target_stds", default, DeltaWeights))
+
+
+def read_nms(test: ConfigNode, *kinds: str) -> tuple[ConfigNode, dict[str, float]]:
+    """A test configuration's `nms`, and any `iou_threshold` that it has."""
+    nms = test.child("nms")
+    require_type(nms, "nms", *kinds, part="suppression")
+    nms.require("class_agnostic", False, cause="suppression across classes")
+    nms.ignore("split_thr")
+    key = nms.first_alias("iou_threshold", "iou_thr")
+    return nms, {"iou_threshold": nms.get(key, 0.5)} if key in nms else {}
+
+
+def read_thresholds(test: ConfigNode, settings: ImportSettings) -> None:
+    """Reads how the final boxes are chosen."""
+    nms, thresholds = read_nms(test, "soft_nms")
+    if class_name(nms) == "soft_nms":
+        thresholds.setdefault("iou_threshold", 0.3)
+        is_linear = nms.require("method", "linear", "gaussian") == "linear"
+        sigma = nms.get("sigma", 0.5, PositiveFloat)
+        own = {"sigma": 0 if is_linear else sigma, "min_score": nms.get("min_score", 1e-3)}
+        settings.read(own, "soft_nms")
+    if "score_thr" in test:
+        thresholds["min_score"] = test.get("score_thr", 0.05)
+    if "max_per_img" in test:
+        thresholds["max_boxes"] = test.get("max_per_img", 100)
+    settings.read(thresholds, "thresholds")

@@ -1,6 +1,7 @@
 """Detectron2's checkpoints, whose configuration is a YAML file."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from roiserve.convert.importers.rcnn.configs.detectron2 import read_detectron2
 from roiserve.convert.importers.rcnn.configs.loader import load_config
-from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, TRUNK, Weights
+from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, NECK, TRUNK, Weights
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
     BOX_HEADS,
@@ -18,19 +19,23 @@ from roiserve.convert.importers.rcnn.sources.base import (
     KeyMapping,
     Source,
     renumber_from,
+    renumber_list,
 )
 from roiserve.convert.importers.rcnn.sources.metadata import find_text
 from roiserve.core.errors import ModelError
-from roiserve.models.backbones.registry import TRUNKS
+from roiserve.models.backbones.resnet import infer_groups
 from roiserve.spec.coco import COCO_NAMES
 
 _KEY_MAPPING: KeyMapping = {
-    r"^backbone\.bottom_up\.res(\d)": renumber_from(1, "backbone.trunk.layer{}"),
-    r"^backbone\.bottom_up\.stem": "backbone.trunk",
+    r"^backbone(?:\.bottom_up)?\.res(\d)": renumber_from(1, "backbone.trunk.layer{}"),
+    r"^backbone(?:\.bottom_up)?\.stem": "backbone.trunk",
     r"^backbone\.bottom_up": "backbone.trunk",
     r"\.shortcut": ".downsample",
-    r"^backbone\.fpn_lateral(\d)": renumber_from(2, "backbone.neck.lateral.{}"),
-    r"^backbone\.fpn_output(\d)": renumber_from(2, "backbone.neck.output.{}"),
+    r"\.conv2_offset": ".conv2.offsets",
+    r"^backbone\.top_block\.p(\d)": renumber_from(6, "backbone.neck.extra.{}"),
+    r"^head\.cls_subnet": "head.class_tower",
+    r"^head\.bbox_subnet": "head.box_tower",
+    r"^roi_heads\.res5": f"{BOX_HEADS}.0.res5",
     r"^proposal_generator\.rpn_head\.conv\.conv(\d)": r"proposals.hidden.\1",
     r"^proposal_generator\.rpn_head\.conv": "proposals.hidden.0",
     r"^proposal_generator\.rpn_head\.objectness_logits": "proposals.objectness",
@@ -53,8 +58,26 @@ _KEY_MAPPING: KeyMapping = {
 
 class Detectron2(Source):
     origin, title = "detectron2", "Detectron2"
-    marker_key = "proposal_generator.rpn_head.objectness_logits.weight"
+    marker_keys = (
+        "proposal_generator.rpn_head.objectness_logits.weight",
+        "head.cls_subnet.0.weight",
+    )
     key_mapping = _KEY_MAPPING
+
+    def rename_keys(self, keys: Iterable[str]) -> dict[str, str]:
+        """A pyramid's layers go by their strides. A tower counts its ReLUs and any norms too."""
+        names = super().rename_keys(keys)
+        for part in ("lateral", "output"):
+            names = renumber_list(names, rf"backbone\.fpn_{part}(\d)", f"{NECK}.{part}.{{}}")
+        step = 3 if "head.class_tower.1.weight" in names.values() else 2
+
+        def tower_layer(match: re.Match[str]) -> str:
+            convolution, place = divmod(int(match[1]), step)
+            return f"{convolution}.norm" if place else str(convolution)
+
+        return {
+            key: re.sub(r"(?<=_tower\.)(\d+)", tower_layer, name) for key, name in names.items()
+        }
 
     def find_config(self, checkpoint_path: Path) -> Path | None:
         candidates = map(checkpoint_path.with_name, ("config.yaml", "config.yml"))
@@ -70,10 +93,12 @@ class Detectron2(Source):
     ) -> Weights:
         _read_buffers(state_dict, settings)
         weights = _add_frozen_statistics(weights, settings)
+        if not weights.shapes_in(NECK):  # only a pyramid makes it pad its images
+            settings.guess({"preprocessing.canvas_step": 1})
         # Its zoo's plain ResNets are Caffe's. The ResNeXt and GroupNorm ones stride as PyTorch's
         # do, but still take BGR.
         has_group_norm = weights.has_group_norm(f"{TRUNK}.conv1")
-        is_resnext = TRUNKS["resnet50"].infer_fields(weights.shapes_in(TRUNK)).get("groups", 1) > 1
+        is_resnext = infer_groups(weights.shapes_in(TRUNK)).get("groups", 1) > 1
         is_plain = not (has_group_norm or is_resnext)
         is_caffe_style = settings.use("backbone.stride_in_1x1", is_plain)
         settings.guess({"bgr": is_caffe_style or not is_plain})
@@ -94,7 +119,10 @@ def _add_frozen_statistics(weights: Weights, settings: ImportSettings) -> Weight
 
     Such a layer has GroupNorm's keys. A model with GroupNorm has it in the pyramid too, as a rule.
     """
-    layers = [f"{TRUNK}.{name}".removesuffix(".norm.weight") for name in weights.shapes_in(TRUNK)]
+    in_resnet = (
+        name for name in weights.tensors if name.startswith((TRUNK, f"{BOX_HEADS}.0.res5"))
+    )
+    layers = [name.removesuffix(".norm.weight") for name in in_resnet]
     without_statistics = list(filter(weights.has_group_norm, layers))
     if not without_statistics:
         return weights

@@ -18,10 +18,11 @@ from roiserve.convert.importers.rcnn.sources.unsupported import identify_unsuppo
 from roiserve.core.errors import ModelError, quoted
 
 SOURCES = (Torchvision(), Detectron2(), MMDetection())
+_MARKERS = [(source, key) for source in SOURCES for key in source.marker_keys]
 # What `torch.compile`, `DataParallel` and their like put into keys, wherever they wrap a module.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_(checkpoint|fsdp)_wrapped_module)\.")
 _NOT_WEIGHTS = re.compile(
-    r"num_batches_tracked|cell_anchors|^(pixel_|data_preprocessor\.|ema_|n_averaged$)"
+    r"num_batches_tracked|cell_anchors|^(pixel_|data_preprocessor\.|ema_|n_averaged$)|loss_normalizer"
 )
 _EMA_NAME = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|teacher|averaged", re.IGNORECASE)
 
@@ -84,13 +85,11 @@ def without_wrappers(key: str) -> str:
 def _find_copies(checkpoint: Any) -> Iterator[tuple[str, _StateDictCandidate]]:
     for path, holder in nested_dicts(checkpoint):
         for plain in _tensor_keys(holder).values():
-            for source in SOURCES:
-                if plain.endswith(source.marker_key):
-                    prefix = plain.removesuffix(source.marker_key)
-                    yield (
-                        f"{path}{prefix}".rstrip(".") or ".",
-                        _StateDictCandidate(holder, prefix, source),
-                    )
+            for source, marker in _MARKERS:
+                if plain.endswith(marker):
+                    prefix = plain.removesuffix(marker)
+                    name = f"{path}{prefix}".rstrip(".") or "."
+                    yield name, _StateDictCandidate(holder, prefix, source)
 
 
 def _rank(name: str, source: Source) -> tuple[bool, bool]:
@@ -124,6 +123,6 @@ def _explain_no_copies(checkpoint: Any) -> ModelError:
     if cause := identify_unsupported_model(keys):
         return ModelError(f"it is {cause}")
     return (ModelError if keys else NoWeightsError)(
-        "it is not a Faster R-CNN from torchvision, Detectron2 or MMDetection: "
-        "it has none of their region proposal networks"
+        "it is not a Faster R-CNN or a RetinaNet from torchvision, Detectron2 or MMDetection: "
+        "it has none of their region proposal networks or RetinaNet heads"
     )

@@ -1,13 +1,14 @@
 """torchvision's checkpoints, which hold weights and no settings."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from roiserve.convert.importers.labels import Labels, StoredNames, choose_labels_by_number
+from roiserve.convert.importers.rcnn.configs import deepforest
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, TRUNK, Weights
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
@@ -18,20 +19,30 @@ from roiserve.convert.importers.rcnn.sources.base import (
     KeyMapping,
     Source,
     renumber_from,
+    renumber_list,
 )
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import TRUNKS
+from roiserve.models.backbones.resnet import infer_groups
 
 _KEY_MAPPING: KeyMapping = {
     # A convolution and its normalisation are entries 0 and 1 of a `Sequential`.
     rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.0{BEFORE_PARAM}": r"\1.plain",
     rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.1{BEFORE_PARAM}": r"\1.plain.norm",
+    rf"(_head\.conv)\.(\d+){BEFORE_PARAM}": lambda match: (  # an older spelling, which counts ReLUs
+        f"{match[1]}.{int(match[2]) // 2}"
+    ),
     r"^roi_heads\.box_head\.(\d+)\.plain": rf"{BOX_HEADS}.0.convolutions.\1",
     r"\.plain": "",
     r"\.bn(\d)": r".conv\1.norm",
     r"^backbone\.body": "backbone.trunk",
     r"^backbone\.fpn\.inner_blocks": "backbone.neck.lateral",
     r"^backbone\.fpn\.layer_blocks": "backbone.neck.output",
+    r"^backbone\.fpn\.extra_blocks\.p(\d)": renumber_from(6, "backbone.neck.extra.{}"),
+    r"^head\.classification_head\.conv": "head.class_tower",
+    r"^head\.classification_head\.cls_logits": "head.logits",
+    r"^head\.regression_head\.conv": "head.box_tower",
+    r"^head\.regression_head\.bbox_reg": "head.deltas",
     rf"^rpn\.head\.conv{BEFORE_PARAM}": "proposals.hidden.0",  # an older spelling
     r"^rpn\.head\.conv": "proposals.hidden",
     r"^rpn\.head\.cls_logits": "proposals.objectness",
@@ -48,39 +59,52 @@ _KEY_MAPPING: KeyMapping = {
     ),
     r"^roi_heads\.keypoint_predictor\.kps_score_lowres": f"{KEYPOINT_HEAD}.upsample",
 }
-_NUMBERED_LINEAR = re.compile(rf"^roi_heads\.box_head\.(\d+){BEFORE_PARAM}")
+_NUMBERED_LINEAR = rf"roi_heads\.box_head\.(\d+){BEFORE_PARAM}"
 _POOLERS = ("roi_head", "mask_head", "keypoint_head")
+_RETINANET_DEFAULTS = {
+    "proposals.anchor_sizes": [
+        [int(size * 2 ** (third / 3)) for third in range(3)] for size in (32, 64, 128, 256, 512)
+    ],
+    "thresholds.max_boxes": 300,
+}
 
 
 class Torchvision(Source):
     origin, title = "torchvision", "torchvision"
     has_config_files = False
-    marker_key = "rpn.head.cls_logits.weight"
+    marker_keys = ("rpn.head.cls_logits.weight", "head.classification_head.cls_logits.weight")
     key_mapping = _KEY_MAPPING
 
     def rename_keys(self, keys: Iterable[str]) -> dict[str, str]:
         """In a convolutional box head, the linear layers count on from the convolutions."""
-        names = super().rename_keys(keys)
-        matches = filter(None, map(_NUMBERED_LINEAR.match, names.values()))
-        numbers = sorted({int(match[1]) for match in matches})
+        return renumber_list(
+            super().rename_keys(keys), _NUMBERED_LINEAR, BOX_HEADS + ".0.hidden.{}"
+        )
 
-        def our_name(match: re.Match[str]) -> str:
-            return f"{BOX_HEADS}.0.hidden.{numbers.index(int(match[1]))}"
-
-        return {key: _NUMBERED_LINEAR.sub(our_name, name) for key, name in names.items()}
+    def find_config(self, checkpoint_path: Path) -> Path | None:
+        return deepforest.find_config(checkpoint_path)
 
     def read_config(self, checkpoint: Any, file: Path | None, settings: ImportSettings) -> bool:
         if settings.peek("backbone.stride_in_1x1"):
             raise ModelError("it is torchvision's, which has no Caffe style")
-        if file:
+        if file and file.suffix.lower() != ".json":
             raise ModelError("it is torchvision's, which has no configuration file; use the flags")
-        return False
+        return deepforest.read_config(checkpoint, file, settings)
+
+    def choose_labels(
+        self, weights: Weights, given: Sequence[str] | None, stored: StoredNames
+    ) -> Labels:
+        if weights.is_retinanet:
+            return choose_labels_by_number(weights.class_count, given, stored)
+        return super().choose_labels(weights, given, stored)
 
     def add_defaults(
         self, weights: Weights, state_dict: dict[str, Tensor], settings: ImportSettings
     ) -> Weights:
         settings.guess({f"{head}.sampling_ratio": 2 for head in _POOLERS})
-        if TRUNKS["mobilenet_v3_large"].recognise(weights.shapes_in(TRUNK)):
+        if weights.is_retinanet:
+            settings.guess(_RETINANET_DEFAULTS)
+        elif TRUNKS["mobilenet_v3_large"].recognise(weights.shapes_in(TRUNK)):
             settings.guess({"proposals.min_score": 0.05})
             settings.hints.append(
                 "The 320 model needs --short-side 320 --long-side 640 --proposals 150."
@@ -113,7 +137,7 @@ def _is_like_v1_coco_weights(weights: Weights, state_dict: dict[str, Tensor]) ->
     variances = [value for name, value in weights.tensors.items() if name.endswith("running_var")]
     return (
         resnet_50.recognise(shapes)
-        and resnet_50.infer_fields(shapes) == {"groups": 1, "width_per_group": 64}
+        and infer_groups(shapes) == {"groups": 1, "width_per_group": 64}
         and "conv1.norm.running_var" in shapes
         and not any(key.endswith("num_batches_tracked") for key in state_dict)
         and not weights.has_norm(FIRST_LATERAL)

@@ -8,7 +8,6 @@ from roiserve.core.errors import ModelError, quoted
 _OTHER_MODELS = {
     r"ctrness|conv_centerness": "FCOS, or a one-stage detector like it",
     r"classification_head\.module_list|ssd": "SSD, a one-stage detector",
-    r"classification_head|cls_subnet|retina_cls": "RetinaNet, a one-stage detector",
     r"query_embed|class_embed|query_position": "a DETR, which has no region proposals",
     r"model\.\d+\.(cv\d|m)\.": "one of Ultralytics' YOLOs (only Darknet's YOLOv3 is served)",
     r"^(res2_0_branch|conv1_w$)": "from Detectron 1, whose box arithmetic is not supported",
@@ -18,15 +17,13 @@ _OTHER_MODELS = {
     r"(^|\.)(fc|classifier(\.\d)?|head)\.weight$": "an image classifier, and not a detector",
 }
 _OTHER_LAYERS = {
-    r"conv2_offset|conv_offset": "deformable convolution",
-    r"offset_fc|mask_fc\.": "deformable ROI pooling",
+    r"ctrness": "a centre-ness branch: it is FCOS, or a one-stage detector like it",
     r"context_block|gen_attention|non_?local": "attention blocks in its backbone",
     r"patch_embed": "a transformer as its backbone",
     r"upsample_modules": "CARAFE upsampling",
     r"weight_gamma": "weight standardisation",
-    r"roi_heads\.res5|shared_head": "no feature pyramid: it is a C4 model",
     r"semantic_head|sem_seg_head": "a head for semantic segmentation",
-    r"^bbox_head\.": "MMDetection 1's layout, whose box arithmetic is not supported",
+    r"^bbox_head\.(\d|fc|shared)": "MMDetection 1's layout, whose box arithmetic is not supported",
 }
 
 
