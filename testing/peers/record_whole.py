@@ -20,6 +20,7 @@ from seeding import WHOLE_PHOTO_SIZES, photo, seeded_weights
 from zoo import BUILDERS
 
 HERE = Path(__file__).resolve().parent
+_LZMA = zipfile.ZIP_LZMA
 _NARROW = {"MODEL.FPN.OUT_CHANNELS": 64, "MODEL.ROI_BOX_HEAD.FC_DIM": 64}
 _RESNET_18 = {
     "MODEL.RESNETS.DEPTH": 18,
@@ -83,7 +84,7 @@ DETECTRON2 = {
     ),
     "retinanet_group_norm": (
         "COCO-Detection/retinanet_R_50_FPN_1x",
-        {**_NARROW, **_RESNET_18, "MODEL.RETINANET.NORM": "GN", "MODEL.FPN.NORM": "GN"},
+        {**_NARROW, **_RESNET_18, "MODEL.FPN.NORM": "GN"},
     ),
     "unresized": (
         "COCO-Detection/faster_rcnn_R_50_FPN_1x",
@@ -155,7 +156,11 @@ MMDETECTION = {
     "sigmoid": ("v3det/faster_rcnn_r50_fpn_8x4_sample1e-3_mstrain_v3det_2x", _MM_NARROW),
     "mask_scoring": (
         "ms_rcnn/ms-rcnn_r50_fpn_1x_coco",
-        {**_MM_NARROW, "roi_head.mask_iou_head.fc_out_channels": 64, "test_cfg.rcnn.max_per_img": 40},
+        {
+            **_MM_NARROW,
+            "roi_head.mask_iou_head.fc_out_channels": 64,
+            "test_cfg.rcnn.max_per_img": 40,
+        },
     ),
     "pafpn": ("pafpn/faster-rcnn_r50_pafpn_1x_coco", _MM_NARROW),
     "unresized_without_p2": (
@@ -181,10 +186,7 @@ MODELS = {"detectron2": DETECTRON2, "mmdetection": MMDETECTION}
 
 
 def record(build, name, changes, destination):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        zipfile.ZipFile(destination, "w", zipfile.ZIP_LZMA) as kept,
-    ):
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(destination, "w", _LZMA) as kept:
         shapes, gains, detect = build(name, changes, Path(folder))
         answers = []
         for size in WHOLE_PHOTO_SIZES:

@@ -1,7 +1,7 @@
 """Builds any model of Detectron2's or MMDetection's zoo with seeded weights, and saves it.
 
 It runs in that framework's environment, with Python 3.8 or later, and the framework's own saver
-writes OUT/model.pth. The model has five classes and takes small images, unless --full-size is given.
+writes OUT/model.pth. It has five classes and takes small images, unless --full-size is given.
 
     python zoo.py detectron2 COCO-Detection/faster_rcnn_R_50_C4_1x OUT MODEL.RPN.NMS_THRESH=0.6
     python zoo.py mmdetection hrnet/cascade-rcnn_hrnetv2p-w18-20e_coco OUT neck.out_channels=256
@@ -85,7 +85,12 @@ def build_detectron2(name, changes, folder, full_size=False):
         "INPUT.MAX_SIZE_TEST": 256,
         "TEST.DETECTIONS_PER_IMAGE": 20,
     }
-    changes = {"MODEL.DEVICE": "cpu", "MODEL.WEIGHTS": "", **({} if full_size else small), **changes}
+    changes = {
+        "MODEL.DEVICE": "cpu",
+        "MODEL.WEIGHTS": "",
+        **({} if full_size else small),
+        **changes,
+    }
     config.merge_from_list([part for pair in changes.items() for part in pair])
     predictor = DefaultPredictor(config)
 
@@ -117,7 +122,10 @@ def build_mmdetection(name, changes, folder, full_size=False):
     )
     # The saver takes the class names from the training data.
     dataset = {"type": "CocoDataset", "ann_file": "train.json", "lazy_init": True}
-    config.train_dataloader.dataset = {**dataset, "metainfo": {"classes": classes} if classes else None}
+    config.train_dataloader.dataset = {
+        **dataset,
+        "metainfo": {"classes": classes} if classes else None,
+    }
     config.work_dir, config.log_level, config.custom_hooks = "work", "ERROR", []
     config.visualizer.vis_backends = []
     start = Path.cwd()
