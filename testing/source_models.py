@@ -139,7 +139,8 @@ def recorded_answer(recorded, size, spec):
 
 def torchvision_predictions(model, image, spec):
     """The model's own result, under the spec's labels."""
-    numbers = spec.coco_ids if spec.roi_head.unused_classes else range(1, len(spec.labels) + 1)
+    has_own_ids = spec.family == "retinanet" or spec.roi_head.unused_classes
+    numbers = spec.coco_ids if has_own_ids else range(1, len(spec.labels) + 1)
     names = dict(zip(numbers, spec.labels, strict=True))
     rows = [CocoResult(image_id=0, **one) for one in run_torchvision(model, image)]
     detections = [row.detection(names.get(row.category_id, UNUSED)) for row in rows]

@@ -121,7 +121,7 @@ def build_mmdetection(name, changes, folder, full_size=False):
         {key if key.startswith("test_data") else f"model.{key}": x for key, x in changes.items()}
     )
     # The saver takes the class names from the training data.
-    dataset = {"type": "CocoDataset", "ann_file": "train.json", "lazy_init": True}
+    dataset = {"type": "CocoDataset", "ann_file": "train.json", "data_prefix": {"img": ""}}
     config.train_dataloader.dataset = {
         **dataset,
         "metainfo": {"classes": classes} if classes else None,

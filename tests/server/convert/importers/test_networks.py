@@ -1,0 +1,162 @@
+"""Each kind of network gives the answers that were recorded from its real framework."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from roiserve.convert.precision_check import TOP_INSTANCES_LIMIT
+from roiserve.core.errors import ImageError
+from roiserve.core.images import Crop
+from roiserve.engines.factory import open_engine
+from roiserve.engines.plan import Plan, PlanOptions
+from roiserve.engines.pytorch.cuda import CudaEngine
+from roiserve.images.decoder import decode, decode_crop
+from roiserve.models.preprocessing.collate import Collator
+from roiserve.optimize import cpu_supports_precision, optimize_for_cpu
+from roiserve.optimize.calibration import collect_statistics
+from roiserve.store.folder import load_model, open_folder
+from testing import cuda_on_cpu, exports
+from testing.mock_cuda.counters import counting
+from testing.seeded import encode
+from testing.server_process import roiserve_here
+from testing.source_models import (
+    answers_of,
+    assert_agree_whole,
+    photo,
+    recorded_answer,
+    restore_recorded,
+)
+
+pytestmark = pytest.mark.slow
+TITLES = {
+    "detectron2_c4_mask": "Mask R-CNN, on resnet50-C4",
+    "detectron2_dc5_mask": "Mask R-CNN, on resnet50-DC5",
+    "detectron2_deformable": "Mask R-CNN, on resnet50 with deformable convolution",
+    "detectron2_modulated_group_norm": "Mask R-CNN, on resnext50_32x4d with GroupNorm and deform",
+    "detectron2_retinanet": "RetinaNet, on resnet18",
+    "detectron2_retinanet_group_norm": "RetinaNet, on resnet18",
+    "detectron2_unresized": "Faster R-CNN, on resnet18",
+    "mmdetection_c4_mask": "Mask R-CNN, on resnet50-C4",
+    "mmdetection_dc5": "Faster R-CNN, on resnet18-DC5",
+    "mmdetection_deformable_cascade": "Cascade R-CNN, on resnet50 with deformable convolution",
+    "mmdetection_deformable_pooling": "Faster R-CNN, on resnet18",
+    "mmdetection_mask_scoring": "Mask Scoring R-CNN, on resnet18",
+    "mmdetection_modulated": "Faster R-CNN, on resnet50 with deformable convolution",
+    "mmdetection_pafpn": "Faster R-CNN, on resnet18 with a PAFPN",
+    "mmdetection_retinanet": "RetinaNet, on resnet18",
+    "mmdetection_retinanet_unusual": "RetinaNet, on resnet18 with a PAFPN",
+    "mmdetection_seesaw_cascade": "Cascade Mask R-CNN, on resnet18",
+    "mmdetection_sigmoid": "Faster R-CNN, on resnet18",
+    "mmdetection_soft_nms": "Faster R-CNN, on resnet18",
+    "mmdetection_unresized_without_p2": "Faster R-CNN, on resnet18",
+}
+# Between them, these have every layer and operator that the others have.
+DISTINCT = [
+    "detectron2_c4_mask",
+    "mmdetection_deformable_pooling",
+    "mmdetection_mask_scoring",
+    "mmdetection_modulated",
+    "mmdetection_retinanet_unusual",
+]
+FASTEST = Plan("torch", "fp16", 2, graphs=True, tuned_kernels=True, fusion=True)
+
+
+@pytest.fixture(scope="module")
+def imported(tmp_path_factory):
+    """Gives a recorded model's folder, what its import printed, and the recorded answers."""
+
+    @cache
+    def import_recorded(name):
+        folder = tmp_path_factory.mktemp(name)
+        answers = restore_recorded(name, folder)
+        printed = roiserve_here("import", folder / "model.pth", "--out", folder / "out")
+        (folder / "model.pth").unlink()
+        return str(folder / "out"), printed, answers
+
+    return import_recorded
+
+
+def assert_recorded_answers(engine, answers):
+    for size, answer in answers.items():
+        expected = recorded_answer(answer, size, engine.spec).above(engine.spec.thresholds.min_score)
+        assert_agree_whole(engine, photo(*size), expected, at_least=10)
+
+
+@pytest.mark.parametrize("name", TITLES)
+def test_in_pytorch(imported, caplog, name):
+    folder, printed, answers = imported(name)
+    assert f"'s {TITLES[name]}" in printed
+    assert "guessed" not in printed
+    assert "warning" not in caplog.text
+    assert_recorded_answers(open_engine(folder, "cpu", PlanOptions("torch", "fp32")), answers)
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_in_onnx_runtime(imported, monkeypatch, name):
+    folder, _, answers = imported(name)
+    exports.export_in_this_process(monkeypatch)
+    engine = open_engine(folder, "cpu", PlanOptions("onnxruntime", "fp32"))
+    assert_recorded_answers(engine, answers)
+    images = photo(113, 150), photo(113, 150).rotate(180)
+    alone, (_, in_batch) = *answers_of(engine, images[1]), answers_of(engine, *images)
+    torch.testing.assert_close(in_batch.scores, alone.scores, atol=1e-4, rtol=0)
+
+
+@cuda_on_cpu.cases("name", DISTINCT)
+def test_in_the_cuda_engine(gpu, imported, name):
+    folder, _, answers = imported(name)
+    engine = CudaEngine(load_model(folder), gpu, replace(FASTEST, precision="fp32"))
+    size = next(iter(answers))
+    assert_recorded_answers(engine, {size: answers[size]})
+
+
+@pytest.mark.mock_cuda
+@pytest.mark.parametrize("name", DISTINCT)
+def test_in_cuda_graphs(imported, name):
+    engine = CudaEngine(load_model(imported(name)[0]), torch.device("cuda", 0), FASTEST)
+    images = [decode(encode(photo(113, 150)), engine.sizing)] * 2
+    engine.prepare(images)
+    with counting() as counts:
+        assert len(engine.run(images).instances) == 2
+    assert counts.replays
+    assert (counts.cudnn_plans, counts.captures) == (0, 0)
+    assert counts.launches <= 16
+
+
+@pytest.mark.skipif(not cpu_supports_precision("int8"), reason="needs an x86 CPU")
+@pytest.mark.parametrize("name", [*DISTINCT, "mmdetection_dc5", "mmdetection_retinanet"])
+@torch.inference_mode()
+def test_in_int8_the_best_scores_stay_close(imported, name):
+    model = load_model(imported(name)[0])
+    image = decode(encode(photo(113, 150)), model.spec.preprocessing.sizing)
+    image = replace(image, row_limit=TOP_INSTANCES_LIMIT)
+    batch, detector = Collator(model.spec.preprocessing)([image], limit_rows=True), model.detector
+    exact = detector.eval()(batch)
+    optimize_for_cpu(detector, int8=collect_statistics(detector, [batch]))
+    rounded = detector(batch)
+    assert not torch.equal(rounded.scores, exact.scores)
+    torch.testing.assert_close(rounded.scores[:, :5], exact.scores[:, :5], rtol=0.25, atol=0)
+
+
+@pytest.mark.parametrize("name", ["mmdetection_retinanet", "mmdetection_mask_scoring"])
+def test_looking_for_one_class_finds_at_least_what_all_classes_gave(imported, name):
+    engine = open_engine(imported(name)[0], "cpu", PlanOptions("torch", "fp32"))
+    image = decode(encode(photo(113, 150)), engine.sizing)
+    (everything,) = engine.run([image]).instances
+    chosen = everything.class_ids[0]
+    class_mask = (torch.arange(len(engine.spec.labels)) == chosen).numpy()
+    (only,) = engine.run([replace(image, class_mask=class_mask)]).instances
+    assert set(only.class_ids) == {chosen}
+    expected = everything.scores[everything.class_ids == chosen]
+    assert all(abs(only.scores - score).min() < 1e-5 for score in expected)
+
+
+def test_an_image_too_large_to_keep_its_size_is_refused_but_may_be_tiled(imported):
+    sizing = open_folder(imported("detectron2_unresized")[0]).spec.preprocessing.sizing
+    assert decode(encode(photo(2560, 70)), sizing).resized == (2560, 70)
+    too_tall = photo(2561, 70)
+    with pytest.raises(ImageError, match="does not resize, and takes up to 2560 by 2048 .* tiles"):
+        decode(encode(too_tall), sizing)
+    assert decode_crop(too_tall, Crop(0, 0, 70, 2561), sizing).resized == (2560, 70)
