@@ -173,12 +173,8 @@ MMDETECTION = {
             "rpn_head.anchor_generator.scales": [4],
             "roi_head.bbox_roi_extractor.featmap_strides": [8, 16, 32],
             "roi_head.bbox_roi_extractor.finest_scale": 20,
-            "test_dataloader.dataset.pipeline.1": {
-                "_delete_": True,
-                "type": "Resize",
-                "scale_factor": 1.0,
-                "keep_ratio": True,
-            },
+            "test_dataloader.dataset.pipeline.1.scale": None,
+            "test_dataloader.dataset.pipeline.1.scale_factor": 1.0,
         },
     ),
 }

@@ -194,7 +194,8 @@ def run_deformable_pooling_on_cpu():
             starts = starts + gamma * sides * offsets
         images = rois[:, :1, None, None].expand(-1, 1, bins, bins)
         cells = torch.cat([images, starts, starts + sides / bins], 1).permute(0, 2, 3, 1)
-        pooled = roi_align(input, cells.reshape(-1, 5), 1, scale, sampling_ratio, "avg", True)
+        cells = cells.reshape(-1, 5).contiguous()
+        pooled = roi_align(input, cells, 1, scale, sampling_ratio, "avg", True)
         return pooled.view(len(rois), bins, bins, -1).permute(0, 3, 1, 2).contiguous()
 
     sys.modules["mmcv.ops.deform_roi_pool"].deform_roi_pool = pool

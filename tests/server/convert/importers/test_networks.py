@@ -104,7 +104,7 @@ def test_in_onnx_runtime(imported, monkeypatch, name):
     torch.testing.assert_close(in_batch.scores, alone.scores, atol=1e-4, rtol=0)
 
 
-@cuda_on_cpu.cases("name", DISTINCT)
+@cuda_on_cpu.cases("name", DISTINCT, gpu_only=sorted(TITLES.keys() - set(DISTINCT)))
 def test_in_the_cuda_engine(gpu, imported, name):
     folder, _, answers = imported(name)
     engine = CudaEngine(load_model(folder), gpu, replace(FASTEST, precision="fp32"))
