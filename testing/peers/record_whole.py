@@ -91,6 +91,34 @@ DETECTRON2 = {
         {**_NARROW, **_RESNET_18, "INPUT.MIN_SIZE_TEST": 0},
     ),
 }
+_LAZY_RESNET_18 = {"_target_": "detectron2.modeling.ResNet.make_default_stages", "depth": 18}
+LAZYCONFIG = {
+    "new_baseline": (
+        "new_baselines/mask_rcnn_R_50_FPN_100ep_LSJ",
+        {
+            "model.backbone.bottom_up.stages": _LAZY_RESNET_18,
+            "model.roi_heads.box_head.conv_dims": [32] * 4,
+            "model.roi_heads.box_pooler.canonical_box_size": 60,
+            "model.roi_heads.box_pooler.canonical_level": 3,
+            "model.roi_heads.mask_head.conv_dims": [32] * 5,
+            "model.roi_heads.mask_in_features": ["p3", "p4"],
+            "model.roi_heads.mask_pooler.scales": [1 / 8, 1 / 16],
+            "model.roi_heads.mask_pooler.canonical_box_size": 50,
+        },
+    ),
+    "retinanet": (
+        "COCO-Detection/retinanet_R_50_FPN_1x",
+        {
+            "model.backbone.bottom_up.stages": _LAZY_RESNET_18,
+            "model.backbone.top_block.in_feature": "p5",
+            "model.backbone.top_block.in_channels": 256,
+            "model.head.conv_dims": [64, 64],
+            "model.input_format": "RGB",
+            "dataloader.train.mapper.image_format": "RGB",
+            "dataloader.test.mapper.augmentations": [],
+        },
+    ),
+}
 MMDETECTION = {
     "mask_group_norm": ("gn/mask-rcnn_r50_fpn_gn-all_2x_coco", {}),
     "cascade_mask_resnext": (
@@ -178,7 +206,7 @@ MMDETECTION = {
         },
     ),
 }
-MODELS = {"detectron2": DETECTRON2, "mmdetection": MMDETECTION}
+MODELS = {"detectron2": DETECTRON2, "lazyconfig": LAZYCONFIG, "mmdetection": MMDETECTION}
 
 
 def record(build, name, changes, destination):

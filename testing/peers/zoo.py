@@ -4,6 +4,7 @@ It runs in that framework's environment, with Python 3.8 or later, and the frame
 writes OUT/model.pth. It has five classes and takes small images, unless --full-size is given.
 
     python zoo.py detectron2 COCO-Detection/faster_rcnn_R_50_C4_1x OUT MODEL.RPN.NMS_THRESH=0.6
+    python zoo.py lazyconfig COCO-Detection/retinanet_R_50_FPN_1x OUT model.test_nms_thresh=0.6
     python zoo.py mmdetection hrnet/cascade-rcnn_hrnetv2p-w18-20e_coco OUT neck.out_channels=256
 """
 
@@ -105,6 +106,47 @@ def build_detectron2(name, changes, folder, full_size=False):
     return seeded
 
 
+def build_lazyconfig(name, changes, folder, full_size=False):
+    """Detectron2's Python configurations. `name` may also be the path of a file of your own."""
+    from detectron2 import model_zoo
+    from detectron2.checkpoint import DetectionCheckpointer
+    from detectron2.config import LazyConfig, instantiate
+    from omegaconf import OmegaConf
+    from PIL import Image
+
+    run_modulated_convolution_on_cpu()
+    config = LazyConfig.load(name) if name.endswith(".py") else model_zoo.get_config(f"{name}.py")
+    if not full_size:
+        _shrink_lazyconfig(config)
+    for key, value in changes.items():
+        OmegaConf.update(config, key, value, merge=False)
+    LazyConfig.save(config, str(folder / "config.yaml"))
+    model, mapper = instantiate(config.model).eval(), instantiate(config.dataloader.test.mapper)
+
+    @torch.no_grad()
+    def detect(bgr):
+        Image.fromarray(bgr[..., ::-1]).save(file := folder / "photo.png")
+        found = model([mapper({"file_name": str(file)})])[0]["instances"].get_fields()
+        boxes = found["pred_classes"], found["scores"], found["pred_boxes"].tensor
+        return boxes, found.get("pred_masks"), found.get("pred_keypoints")
+
+    seeded = seed(model, detect)
+    DetectionCheckpointer(model, str(folder)).save("model", iteration=9)
+    return seeded
+
+
+def _shrink_lazyconfig(config):
+    model = config.model
+    if "roi_heads" in model:
+        heads = model.roi_heads
+        heads.num_classes = min(heads.num_classes, len(CLASSES))
+        model.proposal_generator.update(pre_nms_topk=(2000, 80), post_nms_topk=(1000, 60))
+        (heads.get("box_predictors") or [heads.box_predictor])[-1].test_topk_per_image = 20
+    else:
+        model.update(num_classes=len(CLASSES), test_topk_candidates=80, max_detections_per_image=20)
+    config.dataloader.test.mapper.augmentations[0].update(short_edge_length=160, max_size=256)
+
+
 def build_mmdetection(name, changes, folder, full_size=False):
     """The keys of `changes` are those below `model`, unless they start with `test_dataloader`."""
     import mmdet
@@ -201,7 +243,11 @@ def run_deformable_pooling_on_cpu():
     sys.modules["mmcv.ops.deform_roi_pool"].deform_roi_pool = pool
 
 
-BUILDERS = {"detectron2": build_detectron2, "mmdetection": build_mmdetection}
+BUILDERS = {
+    "detectron2": build_detectron2,
+    "lazyconfig": build_lazyconfig,
+    "mmdetection": build_mmdetection,
+}
 
 
 def main():

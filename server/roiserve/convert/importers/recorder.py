@@ -95,30 +95,89 @@ def run_torchvision(model: Any, image: Image.Image) -> list[dict[str, Any]]:
 def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
     import detectron2
     from detectron2.checkpoint import DetectionCheckpointer
-    from detectron2.config import get_cfg
-    from detectron2.data.detection_utils import read_image
-    from detectron2.engine import DefaultPredictor
 
     config = config or checkpoint.with_name("config.yaml")
     if not config.is_file():
         sys.exit(f"error: {config} is not there. Name the model's YAML file with --config")
+    model, predict = (build_from_lazy_config if is_lazy_config(config) else build_from_yacs)(config)
+    with requiring_every_weight(model):
+        DetectionCheckpointer(model).load(str(checkpoint))
+
+    def detect(photo: Path) -> list[dict[str, Any]]:
+        found = predict(str(photo))["instances"].get_fields()
+        boxes = found["pred_classes"], found["scores"], found["pred_boxes"].tensor
+        return coco_annotations(*boxes, found.get("pred_masks"), found.get("pred_keypoints"))
+
+    # That is the last stage of an R-CNN's box head, or a RetinaNet itself.
+    *_, head = (part for part in model.modules() if hasattr(part, "test_score_thresh"))
+    max_boxes = head.max_detections_per_image if head is model else head.test_topk_per_image
+    limits = head.test_score_thresh, max_boxes
+    return Source("detectron2", detectron2.__version__, *limits, detect, head.num_classes)
+
+
+def build_from_yacs(config: Path) -> tuple[Any, Callable[[str], Any]]:
+    """Detectron2's model with no weights yet, and a function that runs it on an image file."""
+    from detectron2.config import get_cfg
+    from detectron2.data.detection_utils import read_image
+    from detectron2.engine import DefaultPredictor
+
     cfg = get_cfg()
     cfg.set_new_allowed(True)  # a training script may have added keys of its own
     cfg.merge_from_file(str(config))
     cfg.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", ""])
     predictor = DefaultPredictor(cfg)
-    with requiring_every_weight(predictor.model):
-        DetectionCheckpointer(predictor.model).load(str(checkpoint))
+    image_format = "L" if cfg.INPUT.FORMAT == "L" else "BGR"
+    return predictor.model, lambda file: predictor(read_image(file, image_format))
 
-    def detect(photo: Path) -> list[dict[str, Any]]:
-        pixels = read_image(str(photo), "L" if cfg.INPUT.FORMAT == "L" else "BGR")
-        found = predictor(pixels)["instances"].get_fields()
-        boxes = found["pred_classes"], found["scores"], found["pred_boxes"].tensor
-        return coco_annotations(*boxes, found.get("pred_masks"), found.get("pred_keypoints"))
 
-    head = cfg.MODEL.ROI_HEADS if hasattr(predictor.model, "roi_heads") else cfg.MODEL.RETINANET
-    limits = head.SCORE_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
-    return Source("detectron2", detectron2.__version__, *limits, detect, head.NUM_CLASSES)
+def is_lazy_config(config: Path) -> bool:
+    import yaml
+
+    return config.suffix == ".py" or "model" in yaml.load(config.read_bytes(), yaml.BaseLoader)
+
+
+def build_from_lazy_config(config: Path) -> tuple[Any, Callable[[str], Any]]:
+    """The same for a LazyConfig, whose test mapper prepares the image."""
+    from detectron2.config import LazyConfig, instantiate
+    from omegaconf import OmegaConf
+
+    cfg = LazyConfig.load(str(config)) if config.suffix == ".py" else load_saved_lazy_config(config)
+    mapper = instantiate(OmegaConf.select(cfg, "dataloader.test.mapper"))
+    if mapper is None:
+        sys.exit(f"error: {config} has no dataloader.test.mapper to prepare the images with")
+    model = instantiate(cfg.model).eval()
+    return model, torch.no_grad()(lambda file: model([mapper({"file_name": file})])[0])
+
+
+def load_saved_lazy_config(config: Path) -> Any:
+    """The trainer's YAML has only the name of a lambda. Its code is in a pickle beside the file."""
+    import yaml
+    from omegaconf import OmegaConf
+
+    lost, pickled = object(), Path(f"{config}.pkl")
+
+    class Loader(yaml.UnsafeLoader):
+        def find_python_name(self, *arguments: Any, **options: Any) -> Any:
+            try:
+                return super().find_python_name(*arguments, **options)  # type: ignore[misc]
+            except yaml.YAMLError:
+                return lost
+
+    def restore(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: restore(inner, f"{key}.{name}") for name, inner in value.items()}
+        if isinstance(value, list):
+            return [restore(inner, f"{key}.{index}") for index, inner in enumerate(value)]
+        if value is not lost or not key.startswith(("model.", "dataloader.test.mapper")):
+            return value
+        if not pickled.is_file():
+            sys.exit(f"error: {key} is code, so it needs the trainer's {pickled.name} beside it")
+        return OmegaConf.select(pickle.loads(pickled.read_bytes()), key, throw_on_missing=True)
+
+    # The rest comes from the YAML, which is what the import reads, and which may have been edited.
+    saved = yaml.load(config.read_bytes(), Loader)
+    sections = {name: restore(section, name) for name, section in saved.items()}
+    return OmegaConf.create(sections, flags={"allow_objects": True})
 
 
 def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:

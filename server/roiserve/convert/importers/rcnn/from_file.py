@@ -57,6 +57,7 @@ def find_checkpoint(folder: Path) -> Path:
         file.name: file
         for file in sorted(folder.iterdir())
         if file.suffix.lower() in _CHECKPOINT_SUFFIXES and file.is_file()
+        if file.name != "config.yaml.pkl"  # Detectron2's copy of a LazyConfig
     }
     for name in ("model_final.pth", _last_checkpoint(folder), "latest.pth"):
         if name in files:

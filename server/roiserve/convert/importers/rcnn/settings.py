@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from roiserve.core.errors import ModelError
+
 DELTA_WEIGHTS = ((10, 10, 5, 5), (20, 20, 10, 10), (30, 30, 15, 15))
 """The usual ones for each stage of a cascade. A single box head has the first."""
 _UNRESIZED_LIMITS = {"short_side": 2048, "long_side": 2560}  # room for a page at 200 dpi
@@ -76,6 +78,8 @@ class ImportSettings:
         """The instance heads that the source does not run, each with the cause."""
         self.unsupported: dict[str, str] = {}
         """The instance heads that we cannot run, each with the cause."""
+        self.unreadable: dict[str, str] = {}
+        """The settings that a configuration hides in code, each with the error for using it."""
         self.class_names: dict[str, Sequence[str]] = {}
         """A configuration's class names, under the words for where they came from."""
         self.layer_epsilons: dict[str, float] = {}
@@ -114,6 +118,8 @@ class ImportSettings:
 
     def use(self, name: str, guess: Any) -> Any:
         """A setting's value, or else `guess`. The import's report lists it."""
+        if name in self.unreadable:
+            raise ModelError(self.unreadable[name])
         self.used[name] = self._known.setdefault(name, Setting(guess, "guessed"))
         return self.used[name].value
 

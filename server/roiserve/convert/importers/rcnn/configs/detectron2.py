@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 from roiserve.convert.importers.rcnn.configs.node import (
     ConfigNode,
     NonEmptyFloats,
+    NonEmptyNames,
     UnsupportedSettingError,
     optional_head,
     overridable_by_flags,
@@ -19,11 +20,11 @@ from roiserve.spec.coco import COCO_NAMES
 from roiserve.spec.common import Count
 from roiserve.spec.rcnn import DeltaWeights
 
-_STAGES = ["res2", "res3", "res4", "res5"]
-_NO_PYRAMID, _PYRAMID = "build_resnet_backbone", "build_resnet_fpn_backbone"
-_RETINANET_PYRAMID = "build_retinanet_resnet_fpn_backbone"
-_BATCH_NORMS = ("FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
-_NORMS = {"": "no norm", "GN": "GroupNorm"} | dict.fromkeys(_BATCH_NORMS, "BatchNorm")
+STAGES = ["res2", "res3", "res4", "res5"]
+NO_PYRAMID, PYRAMID = "build_resnet_backbone", "build_resnet_fpn_backbone"
+RETINANET_PYRAMID = "build_retinanet_resnet_fpn_backbone"
+BATCH_NORMS = ("FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
+_NORMS = {"": "no norm", "GN": "GroupNorm"} | dict.fromkeys(BATCH_NORMS, "BatchNorm")
 _OTHER_MODELS = {
     "PanopticFPN": "panoptic segmentation",
     "SemanticSegmentor": "semantic segmentation",
@@ -40,25 +41,24 @@ _BUILT_IN_DATASETS = {
     r"coco_20\d\d_(train|val|minival|valminusminival)(_100)?": COCO_NAMES,
     r"keypoints_coco_20\d\d_\w+": COCO_NAMES[:1],
 }
-_NonEmptyNames = Annotated[list[str], Field(min_length=1)]
 _NonEmptyDeltaWeights = Annotated[list[DeltaWeights], Field(min_length=1)]
 
 
-def read_detectron2(values: dict[str, Any], settings: ImportSettings) -> None:
+def read_detectron2(
+    values: dict[str, Any], settings: ImportSettings, spellings: dict[str, str] | None = None
+) -> None:
     """Adds to `settings`, or raises `ModelError` for a setting that cannot be honoured."""
-    root = ConfigNode(values)
+    root = ConfigNode(values, spellings=spellings)
     if not any(str(key).isupper() for key in values):
-        raise ModelError(
-            "its configuration has no MODEL section. Detectron2's LazyConfig files cannot be read, "
-            "so import without one, and pass its settings as flags."
-        )
+        raise ModelError("its configuration has no MODEL section. Pass its trainer's config.yaml.")
     model, image, test = root.child("MODEL"), root.child("INPUT"), root.child("TEST")
     architecture = model.raw("META_ARCHITECTURE")
     cause = _OTHER_MODELS.get(str(architecture), "")
     architecture = model.require("META_ARCHITECTURE", "GeneralizedRCNN", "RetinaNet", cause=cause)
     is_retinanet = architecture == "RetinaNet"
     model.require("LOAD_PROPOSALS", False, cause="Fast R-CNN, whose proposals come from a file,")
-    _require_complete_config(model, is_retinanet)
+    if not spellings:  # a translation is whole
+        _require_complete_config(model, is_retinanet)
     detector = "RetinaNet" if is_retinanet else "R-CNN"
     settings.expected["detector"] = detector, model.name("META_ARCHITECTURE")
     maps = _read_backbone(model, settings)
@@ -122,20 +122,20 @@ def _read_class_names(datasets: ConfigNode, settings: ImportSettings) -> None:
 def _read_backbone(model: ConfigNode, settings: ImportSettings) -> list[str]:
     """Returns the names of the maps that it gives the heads."""
     backbone, resnet, pyramid = map(model.child, ("BACKBONE", "RESNETS", "FPN"))
-    kind = backbone.require("NAME", _NO_PYRAMID, _PYRAMID, _RETINANET_PYRAMID, cause="its backbone")
+    kind = backbone.require("NAME", NO_PYRAMID, PYRAMID, RETINANET_PYRAMID, cause="its backbone")
     backbone.ignore("FREEZE_AT")
-    _read_resnet(resnet, has_pyramid=kind != _NO_PYRAMID, settings=settings)
-    if kind == _NO_PYRAMID:
+    _read_resnet(resnet, has_pyramid=kind != NO_PYRAMID, settings=settings)
+    if kind == NO_PYRAMID:
         pyramid.ignore("*")
         settings.read({"canvas_step": 1}, "preprocessing")
         settings.expected["neck"] = NO_NECK, backbone.name("NAME")
-        return [max(resnet.get("OUT_FEATURES", ["res4"], _NonEmptyNames))]
+        return [max(resnet.get("OUT_FEATURES", ["res4"], NonEmptyNames))]
 
-    stages = pyramid.require("IN_FEATURES", *(_STAGES[first:] for first in range(len(_STAGES))))
+    stages = pyramid.require("IN_FEATURES", *(STAGES[first:] for first in range(len(STAGES))))
     pyramid.require("FUSE_TYPE", "sum")
     pyramid.ignore("OUT_CHANNELS")
     resnet.ignore("OUT_FEATURES")
-    levels = range(6 - len(stages), 8 if kind == _RETINANET_PYRAMID else 7)
+    levels = range(6 - len(stages), 8 if kind == RETINANET_PYRAMID else 7)
     settings.expected |= {
         "pyramid norm": (_NORMS[pyramid.require("NORM", *_NORMS)], pyramid.name("NORM")),
         "strides": ([2**level for level in levels], pyramid.name("IN_FEATURES")),
@@ -149,7 +149,7 @@ def _read_resnet(resnet: ConfigNode, has_pyramid: bool, settings: ImportSettings
     dilations = (1,) if has_pyramid else (1, 2)
     is_dilated = resnet.require("RES5_DILATION", *dilations, cause="a dilated backbone") == 2
     resnet.require("STEM_OUT_CHANNELS", 64)
-    norm = resnet.require("NORM", *_BATCH_NORMS, "GN")
+    norm = resnet.require("NORM", *BATCH_NORMS, "GN")
     by_stage: list[bool] = resnet.get("DEFORM_ON_PER_STAGE", [], list[bool])
     deformable_stages = [stage for stage, is_deformable in enumerate(by_stage, 1) if is_deformable]
     settings.expected |= {
@@ -221,7 +221,7 @@ def _read_retinanet(model: ConfigNode, maps: list[str], settings: ImportSettings
 
 def _require_features(part: ConfigNode, default: list[str], *allowed: list[str]) -> list[str]:
     """The maps that a part reads, which must be one of the allowed lists."""
-    features = part.get("IN_FEATURES", default, _NonEmptyNames)
+    features = part.get("IN_FEATURES", default, NonEmptyNames)
     if features not in allowed:
         raise UnsupportedSettingError(part.name("IN_FEATURES"), features)
     return features

@@ -39,11 +39,16 @@ def _construct_eval(loader: _Loader, node: Any) -> Any:
     return [[int(size) * 2 ** (third / 3) for third in range(3)] for size in match[1].split(",")]
 
 
+def _construct_placeholder(loader: _Loader, suffix: str, node: Any) -> CodePlaceholder:
+    if isinstance(node, yaml.MappingNode):
+        return CodePlaceholder(suffix, loader.construct_mapping(node, deep=True))
+    is_list = isinstance(node, yaml.SequenceNode)
+    return CodePlaceholder(suffix, loader.construct_sequence(node, deep=True) if is_list else None)
+
+
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _construct_tuple)
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _construct_eval)
-_Loader.add_multi_constructor(
-    "tag:yaml.org,2002:python/", lambda _, suffix, __: CodePlaceholder(suffix)
-)
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _construct_placeholder)
 
 
 def load_config(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, TypeVar
 
@@ -13,6 +13,7 @@ from roiserve.core.errors import ModelError, quoted
 
 _Value = TypeVar("_Value")
 NonEmptyFloats = Annotated[list[float], Field(min_length=1)]
+NonEmptyNames = Annotated[list[str], Field(min_length=1)]
 MISSING = object()
 """Stands for the value of a part whose absence is the fault."""
 
@@ -22,13 +23,15 @@ class CodePlaceholder:
     """Stands for a value that only running the configuration could give."""
 
     text: str
+    contents: Any = field(default=None, compare=False, repr=False)
+    """The plain values under a Python tag in YAML, such as an object's attributes."""
 
 
 class UnsupportedSettingError(ModelError):
     """A setting that would change the answers, and that we cannot honour."""
 
     def __init__(self, key: str, value: Any, cause: str = "") -> None:
-        self.key, self.cause = key, cause
+        self.key, self.value, self.cause = key, value, cause
         if value is MISSING:
             super().__init__(f"{cause} is not supported ({key} is missing)")
         elif isinstance(value, CodePlaceholder):
@@ -42,10 +45,13 @@ class UnsupportedSettingError(ModelError):
 class ConfigNode:
     """One dictionary of a configuration. Each of its keys is to be read, required or ignored."""
 
-    def __init__(self, values: Any, path: str = "") -> None:
+    def __init__(
+        self, values: Any, path: str = "", spellings: Mapping[str, str] | None = None
+    ) -> None:
+        """If `values` were translated, `spellings` has the user's own name for each full key."""
         if not isinstance(values, Mapping):
             raise UnsupportedSettingError(path or "the configuration", values)
-        self._values, self.path = values, path
+        self._values, self.path, self._spellings = values, path, spellings or {}
         self._seen: set[str] = set()
         self._children: list[ConfigNode] = []
 
@@ -55,7 +61,8 @@ class ConfigNode:
     def name(self, key: object) -> str:
         """A key's full name, for a message."""
         plain = key if isinstance(key, str) and key.isprintable() else ascii(key)
-        return f"{self.path}.{plain}" if self.path else plain
+        full = f"{self.path}.{plain}" if self.path else plain
+        return self._spellings.get(full, full)
 
     def raw(self, key: str, default: Any = None) -> Any:
         self._seen.add(key)
@@ -90,7 +97,7 @@ class ConfigNode:
 
     def child(self, key: str) -> "ConfigNode":
         """The dictionary under a key. A missing one is empty."""
-        self._children.append(ConfigNode(self.raw(key) or {}, self.name(key)))
+        self._children.append(ConfigNode(self.raw(key) or {}, self.name(key), self._spellings))
         return self._children[-1]
 
     def children(self, key: str) -> list["ConfigNode"]:

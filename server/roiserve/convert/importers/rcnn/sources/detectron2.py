@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from roiserve.convert.importers.rcnn.configs.detectron2 import read_detectron2
+from roiserve.convert.importers.rcnn.configs.detectron2_lazy import is_lazy_config, read_lazy_config
 from roiserve.convert.importers.rcnn.configs.loader import load_config
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, NECK, TRUNK, Weights
 from roiserve.convert.importers.rcnn.settings import ImportSettings
@@ -84,9 +85,17 @@ class Detectron2(Source):
         return next(filter(Path.is_file, candidates), None)
 
     def read_config(self, checkpoint: Any, file: Path | None, settings: ImportSettings) -> bool:
-        if file:
-            read_detectron2(load_config(file), settings)
-        return file is not None
+        if not file:
+            return False
+        if file.suffix.lower() == ".py":
+            raise ModelError(
+                "a LazyConfig in Python is code, which is never run. Pass the config.yaml that the "
+                "trainer wrote beside its checkpoints. To write one, run this where Detectron2 is: "
+                f'LazyConfig.save(LazyConfig.load({file.name!r}), "config.yaml")'
+            )
+        values = load_config(file)
+        (read_lazy_config if is_lazy_config(values) else read_detectron2)(values, settings)
+        return True
 
     def add_defaults(
         self, weights: Weights, state_dict: dict[str, Tensor], settings: ImportSettings
