@@ -211,7 +211,7 @@ MODELS = {"detectron2": DETECTRON2, "lazyconfig": LAZYCONFIG, "mmdetection": MMD
 
 def record(build, name, changes, destination):
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(destination, "w", _LZMA) as kept:
-        shapes, gains, detect = build(name, changes, Path(folder))
+        _, shapes, gains, detect = build(name, changes, Path(folder))
         answers = []
         for size in WHOLE_PHOTO_SIZES:
             boxes, masks, keypoints = detect(photo(*size)[..., ::-1].copy())

@@ -30,6 +30,7 @@ _SPREADS = {
 
 
 class ZooModel(NamedTuple):
+    model: torch.nn.Module
     shapes: dict
     gains: dict
     """With the shapes, all that `seeded_weights` needs to make its weights again."""
@@ -66,7 +67,7 @@ def seed(model, detect):
     detect(photo(150, 200))
     for hook in hooks:
         hook.remove()
-    return ZooModel(shapes, gains, detect)
+    return ZooModel(model, shapes, gains, detect)
 
 
 def build_detectron2(name, changes, folder, full_size=False):
