@@ -24,7 +24,9 @@ def main(framework, config, out, image):
     def run():
         started = time.perf_counter()
         with Image.open(image) as opened:
-            (labels, _, _), _, _ = seeded.detect(np.asarray(opened.convert("RGB"))[..., ::-1].copy())
+            (labels, _, _), _, _ = seeded.detect(
+                np.asarray(opened.convert("RGB"))[..., ::-1].copy()
+            )
         return time.perf_counter() - started, len(labels)
 
     def run_in(layout):

@@ -23,8 +23,8 @@ from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.store.folder import load_model, save_model
 from testing import source_models
 from testing.peers import seeding
-from testing.seeded import assert_same_detections, encode, even_out_levels, photo
-from testing.server_process import ROOT, http_client, roiserve_here
+from testing.seeded import encode, even_out_levels, photo
+from testing.server_process import ROOT, assert_same_detections, http_client, roiserve_here
 from testing.server_thread import scene
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")

@@ -130,4 +130,4 @@ def main() -> None:
     # As an exception, so that partial files are removed and child processes ended.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with exit_on_errors(RoiserveError):
-        app()
+        app(prog_name="roiserve")

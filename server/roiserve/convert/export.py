@@ -112,13 +112,19 @@ def _canvas_axes(spec: ModelSpec) -> dict[int, Any]:
 
 
 def _set_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:
-    """Makes an input optional. Its default is one row, which is broadcast over the batch."""
+    """Makes an input optional. Its default is one row, which is repeated for each image.
+
+    It is repeated at once, since the exporter may read the batch's size from any of the inputs.
+    """
     port.shape, port.const_value = ir.Shape([None, row.shape[1]]), ir.tensor(row.numpy())
     graph.register_initializer(port)
-    for node in graph:
-        for value in node.outputs:
-            if value not in graph.outputs:
-                value.shape = None  # those made from this input claim a row an image
+    readers, tape = list(port.uses()), ir.tape.Tape()
+    images = tape.op("Shape", [graph.inputs[0]], {"end": 1})
+    columns = tape.op("Constant", [], {"value_ints": [row.shape[1]]})
+    repeated = tape.op("Expand", [port, tape.op("Concat", [images, columns], {"axis": 0})])
+    graph.insert_before(graph[0], tape.nodes)
+    for node, index in readers:
+        node.replace_input_with(index, repeated)
 
 
 def settings_digest(spec: ModelSpec) -> str:

@@ -41,7 +41,7 @@ class RetinaNet(Detector):
             boxes = clip_boxes(boxes, batch.sizes)
         scores = scores * is_large_enough(boxes, self.min_side)
         if batch.class_mask is not None:
-            scores = scores * batch.class_mask.expand(scores.shape[0], -1).gather(1, labels)
+            scores = scores * batch.class_mask.gather(1, labels)
         kept: Detections = self.suppression(Candidates(boxes, scores, labels), batch.sizes)
         return kept
 

@@ -77,7 +77,7 @@ def test_floods_on_every_port_stay_below_the_file_limit_which_is_raised():
             for _ in range(1100):
                 stack.enter_context(connect(address))
         with http_client(server.http_url) as http:
-            assert http.post_request("v1/detect", content=image(131)).json()["width"] == 131
+            assert http.post("v1/detect", content=image(131)).json()["width"] == 131
         assert server.http_status("/livez") == 200
         assert client.detect(image(132)).width == 132
 

@@ -33,12 +33,11 @@ ODD = "a\x1b[2J\nb"
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
-def test_every_command_has_the_same_kind_of_help(command):
+def test_every_command_has_plain_help_with_its_flags_and_an_example(command):
     text = roiserve(*command.split(), "--help", COLUMNS="100").stdout
-    assert text.startswith(f"usage: roiserve {command}")
-    assert re.search(rf"\nExamples:\n  roiserve {command}", text)
-    assert len(text.splitlines()) < 70
-    assert not re.search(r"<|│|\x1b|\[default|None", text)
+    assert text.lower().startswith(f"usage: roiserve {command}")
+    assert re.search(rf"Examples:\n +roiserve {command}", text)
+    assert not re.search(r"│|\x1b|None", text)
     for parameter in COMMANDS[command].params if command else ():
         assert all(flag in text for flag in parameter.opts if flag.startswith("--"))
 

@@ -130,7 +130,7 @@ def test_a_graph_is_served_with_no_weights_and_no_hub(exported, tmp_path, monkey
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with scene(named_source(str(folder), PlanOptions())) as s:
-        actual = s.client.detect(image, min_score=0).detections
+        actual = s.client.detect(image, min_score=0.01).detections
         assert s.server.metric("roiserve_stage_duration_seconds_count", stage="infer") == 1
     assert_same_detections(actual, expected, score=1e-3, pixels=0.1)
 

@@ -115,7 +115,7 @@ def test_a_bad_photo_is_named_and_left_out(model_folder, photos, caplog):
     shutil.rmtree(folder)
     for photo in photos.glob("*.png"):
         photo.unlink()
-    with pytest.raises(DataError, match="none of the photos"):
+    with pytest.raises(DataError, match="none of the images"):
         calibrated_copy(model_folder, photos)
     assert [path.name for path in photos.parent.iterdir()] == ["photos"]
 

@@ -52,7 +52,7 @@ def test_float_kernels_give_the_plain_answer_on_large_maps_and_small(shape):
     assert run.called == (ON_X86 and shape[1] >= 50)
 
 
-@pytest.mark.parametrize("activation", [{}, {"relu": True}, {"relu": True, "leak": 0.1}])
+@pytest.mark.parametrize("activation", [{}, {"relu": True}, {"relu": True, "negative_slope": 0.1}])
 @pytest.mark.parametrize("residual_last", [False, True])
 def test_a_residual_on_a_map_that_suits_winograd(activation, residual_last):
     plain = nn.Sequential(Conv(32, 64, 3, residual_last=residual_last, **activation))
@@ -62,7 +62,7 @@ def test_a_residual_on_a_map_that_suits_winograd(activation, residual_last):
     assert_close(plain[0](*inputs), expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("activation", [{}, {"relu": True}, {"relu": True, "leak": 0.1}])
+@pytest.mark.parametrize("activation", [{}, {"relu": True}, {"relu": True, "negative_slope": 0.1}])
 @pytest.mark.parametrize("residual_last", [False, True])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("side", [1, 5])

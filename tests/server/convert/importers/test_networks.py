@@ -80,7 +80,9 @@ def imported(tmp_path_factory):
 
 def assert_recorded_answers(engine, answers):
     for size, answer in answers.items():
-        expected = recorded_answer(answer, size, engine.spec).above(engine.spec.thresholds.min_score)
+        expected = recorded_answer(answer, size, engine.spec).above(
+            engine.spec.thresholds.min_score
+        )
         assert_agree_whole(engine, photo(*size), expected, at_least=10)
 
 

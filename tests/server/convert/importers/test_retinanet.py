@@ -90,7 +90,9 @@ def test_another_programs_config_json_is_not_taken_for_deepforests(tmp_path):
     roiserve_here("import", tmp_path / "x.pth", "--out", tmp_path / "out")
     assert open_folder(str(tmp_path / "out")).spec.thresholds.iou_threshold == 0.5
     with pytest.raises(ModelError, match="not DeepForest's"):
-        roiserve_here("import", tmp_path / "x.pth", tmp_path / "config.json", "--out", tmp_path / "b")
+        roiserve_here(
+            "import", tmp_path / "x.pth", tmp_path / "config.json", "--out", tmp_path / "b"
+        )
 
 
 @pytest.mark.parametrize(

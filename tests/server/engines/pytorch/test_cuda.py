@@ -170,7 +170,7 @@ def test_a_graph_notices_the_overflow_of_one_batch_alone(gpu, model):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 0.01)])
-@pytest.mark.parametrize("activation", [{}, {"relu": True}, {"relu": True, "leak": 0.1}])
+@pytest.mark.parametrize("activation", [{}, {"relu": True}, {"relu": True, "negative_slope": 0.1}])
 @pytest.mark.parametrize("residual", ["none", "first", "last"])
 @torch.no_grad()
 def test_a_fused_convolution_gives_the_plain_answer(gpu, dtype, tolerance, activation, residual):
