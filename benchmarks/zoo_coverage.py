@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError
 from roiserve.convert.importers.rcnn.configs.detectron2 import read_detectron2
 from roiserve.convert.importers.rcnn.configs.loader import load_config
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
@@ -17,6 +18,8 @@ from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettin
 from roiserve.core.errors import ModelError
 
 _NOT_MODELS = ("_base_", "common", "quick_schedules", "Base-")
+_BUILT_IN, _EXPORTED = "Built in", "Exported backbone"
+EXPORTED_KINDS: dict[str, str] = {}
 
 
 def _is_two_stage(values: dict[str, Any]) -> bool:
@@ -26,19 +29,42 @@ def _is_two_stage(values: dict[str, Any]) -> bool:
     return bool(model.get("detector", model).get("roi_head"))
 
 
+def _backbone_kind(values: dict[str, Any]) -> str:
+    """The classes of a backbone, of its unusual layers and of its necks."""
+    if "MODEL" in values:
+        return str(values["MODEL"]["BACKBONE"]["NAME"])
+    model = values["model"].get("detector", values["model"])
+    backbone, necks = model["backbone"], model.get("neck") or []
+    layers = [backbone.get(key) for key in ("conv_cfg", "dcn", "sac")]
+    plugins = [plugin["cfg"] for plugin in backbone.get("plugins") or []]
+    parts = [backbone, *layers, *plugins, *(necks if isinstance(necks, list) else [necks])]
+    names = (part["type"].replace("ResNeXt", "ResNet") for part in parts if part)
+    return " + ".join(dict.fromkeys(names))
+
+
+def _read(path: Path, values: dict[str, Any], exports_backbone: bool) -> bool:
+    """Returns whether all its heads can be imported, and not only the boxes."""
+    settings = ImportSettings(ImportOptions(), exports_backbone)
+    (read_mmdetection if path.suffix == ".py" else read_detectron2)(values, settings)
+    return not any(head in settings.expected for head in settings.unsupported)
+
+
 def _import_outcome(path: Path) -> str | None:
     """None for a model of another kind."""
-    settings = ImportSettings(ImportOptions())
     try:
         if not _is_two_stage(values := load_config(path)):
             return None
-        (read_mmdetection if path.suffix == ".py" else read_detectron2)(values, settings)
+        try:
+            return _BUILT_IN if _read(path, values, exports_backbone=False) else "Boxes only"
+        except UnsupportedBackboneError:
+            is_whole = _read(path, values, exports_backbone=True)
     except UnsupportedSettingError as error:
         return f"Refused: {error.cause or error.key}"
     except ModelError:
         return "Not read" if "rcnn" in path.name else None
-    is_cut_short = any(head in settings.expected for head in settings.unsupported)
-    return "Boxes only" if is_cut_short else "Served"
+    if (kind := _backbone_kind(values)) not in EXPORTED_KINDS:
+        return f"Not exported: {kind}"
+    return _EXPORTED if is_whole else "Boxes only"
 
 
 def main(configs: Path) -> None:
@@ -52,6 +78,8 @@ def main(configs: Path) -> None:
         raise typer.BadParameter(f"{configs} is neither zoo's `configs` folder")
     for outcome, folders in sorted(by_outcome.items(), key=lambda item: -len(item[1])):
         print(f"| {outcome} | {len(folders)} | {', '.join(dict.fromkeys(folders))} |")
+    built_in, exported = len(by_outcome[_BUILT_IN]), len(by_outcome[_EXPORTED])
+    print(f"\nBuilt in: {built_in}. With exported backbones: {built_in + exported}.")
 
 
 if __name__ == "__main__":

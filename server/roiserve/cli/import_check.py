@@ -2,8 +2,6 @@
 
 import json
 import logging
-import shutil
-import subprocess
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,12 +16,14 @@ from roiserve.convert.importers import recorder
 from roiserve.convert.importers.pretrained import pretrained_model
 from roiserve.convert.importers.rcnn import torchvision_reference
 from roiserve.convert.importers.rcnn.from_file import ImportedFile
+from roiserve.convert.importers.source_python import SourcePython
 from roiserve.core.errors import ImageError, ModelError
+from roiserve.engines.autotune.measurement import SAMPLE_IMAGES
 from roiserve.images.decoder import decode_full_size
-from roiserve_common.terminal import printable
 
 _log = logging.getLogger(__name__)
-_STDERR_TAIL_LINES = 20
+# Heights and widths, which a model that resizes puts on canvases of different shapes.
+_SAMPLE_SIZES = ((300, 400), (420, 250), (130, 500))
 _Record = Callable[[Sequence[Path]], dict[str, Any]]
 """Runs the source on image files, and gives its recording."""
 
@@ -32,7 +32,7 @@ class CheckOptions(NamedTuple):
     """What the user asked to check on."""
 
     images: list[Path]
-    source_python: Path | None
+    source_python: SourcePython | None
 
 
 def check_file(folder: Path, file: ImportedFile, checkpoint: Path, check: CheckOptions) -> None:
@@ -59,7 +59,12 @@ def check_file(folder: Path, file: ImportedFile, checkpoint: Path, check: CheckO
         _run_recorder, check.source_python, source.origin, checkpoint, file.config_file
     )
     advice = ". It ran on its own configuration and its usual copy of the weights, with no flags."
-    _check(folder, check.images, record, advice)
+    if not file.exported_backbone:
+        _check(folder, check.images, record, advice)
+        return
+    with TemporaryDirectory() as scratch:
+        images = check.images + _write_samples(Path(scratch))
+        _check(folder, images, record, advice, needs_objects=bool(check.images))
 
 
 def check_published(folder: Path, name: str, check: CheckOptions) -> None:
@@ -77,7 +82,17 @@ def _check_torchvision(folder: Path, model: Any, check: CheckOptions) -> None:
     _check(folder, check.images, partial(_record_torchvision, model, check.source_python), advice)
 
 
-def _check(folder: Path, images: list[Path], record: _Record, advice: str) -> None:
+def _write_samples(folder: Path) -> list[Path]:
+    """The bundled images, each at another size."""
+    samples = [folder / f"{image.stem}.png" for image in SAMPLE_IMAGES]
+    for path, sample, (height, width) in zip(SAMPLE_IMAGES, samples, _SAMPLE_SIZES, strict=True):
+        decode_full_size(path.read_bytes()).resize((width, height)).save(sample)
+    return samples
+
+
+def _check(
+    folder: Path, images: list[Path], record: _Record, advice: str, needs_objects: bool = True
+) -> None:
     with TemporaryDirectory() as scratch:
         # The source may not read every format, nor turn an image upright, so it gets plain copies.
         copies = [Path(scratch, f"{number}.png") for number in range(len(images))]
@@ -89,9 +104,14 @@ def _check(folder: Path, images: list[Path], record: _Record, advice: str) -> No
         answers = Path(scratch, "{framework}-{version}.json".format_map(recording["info"]))
         answers.write_text(json.dumps(recording))
         comparison = compare_and_report(str(answers), str(folder), images)
-    if not comparison.objects:
-        raise ModelError("--check needs photos in which the model finds something")
-    if not comparison.agrees:
+    if not (comparison.objects or comparison.unanswered):
+        if needs_objects:
+            raise ModelError("--check needs photos in which the model finds something")
+        _log.warning(
+            "warning: the model finds nothing in the bundled images, so only its backbone has been "
+            "compared. To compare its heads too, pass --check with photos of yours."
+        )
+    elif not comparison.agrees:
         raise ModelError(f"the imported model does not give its source's answers{advice}")
 
 
@@ -104,7 +124,9 @@ def _save_decoded(photo: Path, copy: Path) -> None:
     image.save(copy, compress_level=1)
 
 
-def _record_torchvision(model: Any, python: Path | None, images: Sequence[Path]) -> dict[str, Any]:
+def _record_torchvision(
+    model: Any, python: SourcePython | None, images: Sequence[Path]
+) -> dict[str, Any]:
     if python is None:
         return recorder.record(recorder.torchvision_source(model), images)
     with TemporaryDirectory() as scratch:
@@ -114,26 +136,11 @@ def _record_torchvision(model: Any, python: Path | None, images: Sequence[Path])
 
 
 def _run_recorder(
-    python: Path, framework: str, checkpoint: Path, config: Path | None, images: Sequence[Path]
+    python: SourcePython,
+    framework: str,
+    checkpoint: Path,
+    config: Path | None,
+    images: Sequence[Path],
 ) -> dict[str, Any]:
-    print_lines(f"Running {framework} with {python}.")
-    with TemporaryDirectory() as scratch:
-        script = shutil.copy(recorder.__file__, scratch)  # or its neighbours could be imported
-        out = Path(scratch, "answers.json")
-        command: list[str | Path] = [python, script, framework, checkpoint.absolute(), *images]
-        command.append(f"--out={out}")
-        if config:
-            command.append(f"--config={config}")
-        try:
-            run = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-            )
-        except OSError as error:
-            raise ModelError(f"cannot run --source-python {python}: {error.strerror}") from None
-        if run.returncode or not out.is_file():
-            *context, cause = run.stderr.strip().splitlines() or [f"status {run.returncode}"]
-            for line in context[-_STDERR_TAIL_LINES:]:
-                _log.warning("%s", printable(line))
-            raise ModelError(f"{python} could not run {framework}: {cause.removeprefix('error: ')}")
-        recording: dict[str, Any] = json.loads(out.read_text())
-        return recording
+    print_lines(f"Running {framework} with {python.path}.")
+    return python.record(framework, checkpoint, config, images)

@@ -54,7 +54,14 @@ def import_model(
     ] = None,
     source_python: Annotated[
         Path | None,
-        Option(metavar="PYTHON", help="The source's interpreter, which --check runs the files in."),
+        Option(
+            metavar="PYTHON",
+            help="The source's interpreter, for --check and to export a backbone that is not ours.",
+        ),
+    ] = None,
+    source_module: Annotated[
+        list[str] | None,
+        Option(metavar="MODULE", help="A module or .py file of yours, for that Python to import."),
     ] = None,
     calibrate: Annotated[
         Path | None,
@@ -93,6 +100,7 @@ def import_model(
     from roiserve.convert.calibrate import calibrate_folder
     from roiserve.convert.importers.labels import read_labels
     from roiserve.convert.importers.rcnn.settings import ImportOptions
+    from roiserve.convert.importers.source_python import SourcePython
 
     tune_process()
     options = ImportOptions(
@@ -111,9 +119,10 @@ def import_model(
     )
     if any(values and 0 < max(values) < 1 for values in (options.mean, options.std)):
         raise BadParameter("--mean and --std are on the scale 0 to 255: multiply yours by 255")
-    if source_python and not check:
-        raise BadParameter("--source-python needs --check PHOTOS")
-    check_options = CheckOptions(find_images(check)[:_MAX_IMAGES], source_python) if check else None
+    if source_module and not source_python:
+        raise BadParameter("--source-module needs --source-python")
+    python = SourcePython(source_python, source_module or ()) if source_python else None
+    check_options = CheckOptions(find_images(check or [])[:_MAX_IMAGES], python)
     calibration_images = find_images(calibrate or [])
     with atomic_folder(out) as staging:
         _import_source(sources, options, check_options, letterbox, staging)
@@ -133,7 +142,7 @@ def print_recorder() -> None:
 def _import_source(
     sources: list[str],
     options: "ImportOptions",
-    check: "CheckOptions | None",
+    check: "CheckOptions",
     letterbox: bool | None,
     out: Path,
 ) -> None:
@@ -155,9 +164,10 @@ def _import_source(
         raise ModelError("--letterbox and --stretch are for Darknet's models")
     if not (is_darknet or is_dpm or is_folder):
         import_rcnn(sources[0], configs[0] if configs else None, options, check, out)
-    elif check or configs or options != ImportOptions(labels=options.labels):
+    elif any(check) or configs or options != ImportOptions(labels=options.labels):
         raise ModelError(
-            "--check, a configuration and the settings' flags are for an R-CNN's checkpoint"
+            "--source-python, --check, a configuration and the settings' flags are for an R-CNN's "
+            "checkpoint"
         )
     elif is_darknet:
         _import_darknet(list(map(Path, sources)), options.labels, letterbox, out)

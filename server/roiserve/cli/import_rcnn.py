@@ -12,31 +12,34 @@ from roiserve.convert.importers.pretrained import (
     pretrained_labels,
     pretrained_model,
 )
+from roiserve.convert.importers.rcnn.exported_backbone import save_imported
 from roiserve.convert.importers.rcnn.from_file import ImportedFile, find_checkpoint, import_file
 from roiserve.convert.importers.rcnn.from_module import import_live_model
 from roiserve.convert.importers.rcnn.settings import FLAGS, ImportOptions, flag_for
 from roiserve.core.errors import ModelError
 from roiserve.spec import ImportedSpec, RcnnSpec, RetinaNetSpec
-from roiserve.spec.backbone import NO_NECK
-from roiserve.store.folder import save_model
+from roiserve.spec.backbone import EXPORTED, NO_NECK
 
 _log = logging.getLogger(__name__)
+_NOTHING_TO_RUN = "Its backbone is one of ours, so --source-python is run only with --check."
 
 
 def import_rcnn(
-    source: str, config: Path | None, options: ImportOptions, check: CheckOptions | None, out: Path
+    source: str, config: Path | None, options: ImportOptions, check: CheckOptions, out: Path
 ) -> None:
     if Path(source).is_dir() and source not in PRETRAINED_MODELS:
         source = str(find_checkpoint(Path(source)))
         print_lines(f"The folder's checkpoint is {source}.")
     if Path(source).is_file():
-        file = import_file(Path(source), options, config)
+        file = import_file(Path(source), options, config, check.source_python)
         print_lines(*_report(file))
         for warning in file.description.settings.warnings:
             _log.warning("warning: %s", warning)
-        save_model(out, file.model.spec, file.model.detector)
-        if check:
+        save_imported(out, file.model, file.exported_backbone)
+        if check.images or file.exported_backbone:
             check_file(out, file, Path(source), check)
+        elif check.source_python:
+            print_lines(_NOTHING_TO_RUN)
     elif source not in PRETRAINED_MODELS:
         raise ModelError(f"{source} is neither a file nor one of {', '.join(PRETRAINED_MODELS)}")
     elif config or options != ImportOptions(labels=options.labels):
@@ -45,8 +48,10 @@ def import_rcnn(
         import_live_model(
             pretrained_model(source), options.labels or pretrained_labels(source), out
         )
-        if check:
+        if check.images:
             check_published(out, source, check)
+        elif check.source_python:
+            print_lines(_NOTHING_TO_RUN)
 
 
 def _report(file: ImportedFile) -> Iterator[str]:
@@ -86,6 +91,8 @@ def _detector_name(spec: RcnnSpec | RetinaNetSpec) -> str:
 
 def _trunk_name(spec: ImportedSpec) -> str:
     backbone = spec.backbone
+    if backbone.trunk == EXPORTED:
+        return "a backbone that it has exported, and that gives the same maps at each size tried"
     name: str = backbone.trunk
     if backbone.groups > 1:
         name = f"{name.replace('resnet', 'resnext')}_{backbone.groups}x{backbone.width_per_group}d"

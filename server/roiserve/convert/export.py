@@ -5,20 +5,24 @@ import logging
 import subprocess
 import sys
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from onnxscript import ir
 from torch import Tensor, nn
 from torch.export import Dim
 
+from roiserve.convert.backbone_graph import OPSET, put_under
 from roiserve.core.errors import ModelError
 from roiserve.core.images import RowLimit, Size
 from roiserve.images.size_policy import FixedSizePolicy
+from roiserve.models.backbones.registry import output_maps
 from roiserve.models.detector import BOX_OUTPUTS, Detector, ImageBatch
-from roiserve.spec import ModelSpec
+from roiserve.spec import ImportedSpec, ModelSpec
 from roiserve.spec.imported import PYRAMID_STEP
 from roiserve.store.checksums import append_graph_checksum
 from roiserve.store.folder import GRAPH_FILE, Model, ModelFolder, load_model
@@ -36,11 +40,11 @@ class _ExportWrapper(nn.Module):
         super().__init__()
         self.detector = detector
 
-    def forward(
-        self, pixels: Tensor, sizes: Tensor, class_mask: Tensor, row_limits: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        batch = ImageBatch(pixels, sizes, class_mask, row_limits)
-        return tuple(self.detector(batch).by_name().values())
+    def forward(self, inputs: Sequence[Tensor], maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """`inputs` are `ImageBatch`'s fields. Any `maps` take the place of the backbone's."""
+        backbone = self.detector.get_submodule("backbone") if maps else None
+        with backbone.register_forward_hook(lambda *_: maps) if backbone else nullcontext():
+            return tuple(self.detector(ImageBatch(*inputs)).by_name().values())
 
 
 def export_folder(folder: ModelFolder, out: Path) -> None:
@@ -69,35 +73,65 @@ def _load_exportable(folder: ModelFolder) -> Model:
     return folder.load()
 
 
-def export_graph(model: Model) -> bytes:
-    """Traces a graph whose inputs are `ImageBatch`'s fields, and whose outputs `Detections`'s."""
+def export_graph(model: Model, backbone: onnx.ModelProto | None = None) -> bytes:
+    """Traces a graph whose inputs are `ImageBatch`'s fields, and whose outputs `Detections`'s.
+
+    `backbone` is the graph of an exported one, for a detector that has only its heads.
+    """
     fixed = _fixed_canvas(model.spec)
     optional = [torch.ones(2, len(model.spec.labels), dtype=torch.bool)]
     if model.detector.extra_outputs:
         optional.append(torch.tensor([RowLimit()] * 2))
     pixels = torch.zeros(2, 3, *(fixed or _EXAMPLE_CANVAS))
-    example = (pixels, torch.full((2, 2), 100.0), *optional)
+    inputs = [pixels, torch.full((2, 2), 100.0), *optional]
+    maps = _example_maps(model.spec) if backbone else {}
     images = {0: Dim("images")}
-    canvas = {} if fixed else _canvas_axes(model.spec)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of PyTorch's own internals
-        program = torch.onnx.export(
-            _ExportWrapper(model.detector).eval(),
-            example,
-            dynamo=True,
-            dynamic_shapes=(images | canvas, *[images] * (len(example) - 1)),
-            input_names=INPUT_NAMES[: len(example)],
-            output_names=[*BOX_OUTPUTS, *(extra.name for extra in model.detector.extra_outputs)],
-            verbose=False,
-        )
-    assert program is not None
+    canvas = {} if fixed else _canvas_axes(model.spec.preprocessing.sizing.canvas_step)
+    # Only the backbone knows how it rounds, so each map's size is free of the canvas's.
+    map_axes = [images | {2: Dim(f"{name}_height"), 3: Dim(f"{name}_width")} for name in maps]
+    program = _trace(
+        _ExportWrapper(model.detector),
+        (inputs, list(maps.values())),
+        dynamic_shapes=([images | canvas, *[images] * (len(inputs) - 1)], map_axes),
+        input_names=[*INPUT_NAMES[: len(inputs)], *maps],
+        output_names=[*BOX_OUTPUTS, *(extra.name for extra in model.detector.extra_outputs)],
+    )
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    for port, rows in zip(program.model.graph.inputs[2:], optional, strict=True):
+    for port, rows in zip(program.model.graph.inputs[2 : len(inputs)], optional, strict=True):
         _set_default(program.model.graph, port, rows[:1])
     program.model.metadata_props[SETTINGS_KEY] = settings_digest(model.spec)
     program.model.metadata_props[WEIGHTS_KEY] = model.digest
-    return append_graph_checksum(program.model_proto.SerializeToString())
+    graph = program.model_proto
+    if backbone:
+        put_under(graph, backbone, list(maps))
+    return append_graph_checksum(graph.SerializeToString())
+
+
+def export_backbone(backbone: nn.Module, example: Tensor, canvas_step: int) -> bytes:
+    """Traces a module that takes `pixels` alone, for any batch and any canvas."""
+    axes = {0: Dim("images")} | _canvas_axes(canvas_step)
+    program = _trace(backbone, (example,), dynamic_shapes=(axes,), input_names=["pixels"])
+    return program.model_proto.SerializeToString()
+
+
+def _trace(module: nn.Module, example: tuple[Any, ...], **options: Any) -> torch.onnx.ONNXProgram:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of PyTorch's own internals
+        program = torch.onnx.export(
+            module.eval(), example, dynamo=True, opset_version=OPSET, verbose=False, **options
+        )
+    assert program is not None
+    return program
+
+
+def _example_maps(spec: ModelSpec) -> dict[str, Tensor]:
+    """No side is 1, which the exporter would take for a constant."""
+    assert isinstance(spec, ImportedSpec)
+    return {
+        f"map{index}": torch.zeros(2, channels, *(2 + side // stride for side in _EXAMPLE_CANVAS))
+        for index, (stride, channels) in enumerate(output_maps(spec.backbone))
+    }
 
 
 def _fixed_canvas(spec: ModelSpec) -> Size | None:
@@ -105,8 +139,8 @@ def _fixed_canvas(spec: ModelSpec) -> Size | None:
     return sizing.size if isinstance(sizing, FixedSizePolicy) else None
 
 
-def _canvas_axes(spec: ModelSpec) -> dict[int, Any]:
-    if spec.preprocessing.sizing.canvas_step % PYRAMID_STEP:
+def _canvas_axes(step: int) -> dict[int, Any]:
+    if step % PYRAMID_STEP:
         return {2: Dim("height"), 3: Dim("width")}
     return {2: PYRAMID_STEP * Dim("rows"), 3: PYRAMID_STEP * Dim("columns")}
 

@@ -70,8 +70,8 @@ def build_trained(spec: TrainedSpec, trunk: ResNet | None = None) -> TwoStageDet
     )
 
 
-def build_rcnn(spec: RcnnSpec, exported: nn.Module | None = None) -> TwoStageDetector:
-    """An R-CNN as another framework trained it. `exported` is a backbone that we do not build."""
+def build_rcnn(spec: RcnnSpec, heads_only: bool = False) -> TwoStageDetector:
+    """An R-CNN as another framework trained it."""
     maps = backbones.output_maps(spec.backbone)
     box_head: nn.Module
     res5 = mask_scoring = None
@@ -90,7 +90,7 @@ def build_rcnn(spec: RcnnSpec, exported: nn.Module | None = None) -> TwoStageDet
     if spec.keypoint_head:
         instance_heads.append(KeypointHead(spec, spec.keypoint_head, maps))
     return TwoStageDetector(
-        backbone=backbones.build_backbone(spec.backbone, exported),
+        backbone=backbones.build_backbone(spec.backbone, heads_only),
         proposals=PyramidRpn(spec, maps),
         roi_head=box_head,
         suppression=NonMaxSuppression.of_import(spec),
@@ -99,8 +99,8 @@ def build_rcnn(spec: RcnnSpec, exported: nn.Module | None = None) -> TwoStageDet
     )
 
 
-def build_retinanet(spec: RetinaNetSpec, exported: nn.Module | None = None) -> RetinaNet:
-    backbone = backbones.build_backbone(spec.backbone, exported)
+def build_retinanet(spec: RetinaNetSpec, heads_only: bool = False) -> RetinaNet:
+    backbone = backbones.build_backbone(spec.backbone, heads_only)
     return RetinaNet(spec, backbone, backbones.output_maps(spec.backbone))
 
 

@@ -52,6 +52,13 @@ class BackboneSpec(FrozenModel):
     first_map: Annotated[int, Field(ge=0, le=7)] = 0
     """The finest of the trunk's maps that a pyramid takes."""
     extra_levels: ExtraLevelsSpec = ExtraLevelsSpec()
+    exported_activations_per_pixel: Annotated[int, Field(gt=0, le=1_000_000)] | None = None
+    """The memory that an exported backbone took at its import, in values for each pixel."""
+
+    @property
+    def has_own_pyramid(self) -> bool:
+        """Whether we build a pyramid for it, which needs each map to be twice the next's size."""
+        return self.trunk != EXPORTED and self.neck != NO_NECK
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:

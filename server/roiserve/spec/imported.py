@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from roiserve.images.size_policy import SizePolicy, UnresizedSizePolicy
-from roiserve.spec.backbone import NO_NECK, BackboneSpec
+from roiserve.spec.backbone import BackboneSpec
 from roiserve.spec.common import Fraction, FrozenModel, Side, Spec
 from roiserve.spec.conventions import CONVENTIONS, Conventions, Origin
 from roiserve.spec.two_stage import PositiveFloats, Preprocessing
@@ -59,7 +59,7 @@ class ImportedSpec(Spec):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.backbone.neck != NO_NECK and self.preprocessing.canvas_step % PYRAMID_STEP:
+        if self.backbone.has_own_pyramid and self.preprocessing.canvas_step % PYRAMID_STEP:
             raise ValueError(f"preprocessing.canvas_step must be a multiple of {PYRAMID_STEP}")
         if len(self.coco_ids) != len(self.labels):
             raise ValueError("category_ids needs one id for each label")

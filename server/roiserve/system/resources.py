@@ -43,9 +43,12 @@ def memory_bytes(root: Path = _ROOT) -> int:
 
 def available_memory_bytes(root: Path = _ROOT) -> int:
     """What this process could still take, within its container's limit and the host's memory."""
-    resident = _kibibytes(root / "proc/self/status", "VmRSS") << 10
     free_on_host = _kibibytes(root / "proc/meminfo", "MemAvailable") << 10
-    return max(0, min(free_on_host, memory_bytes(root) - resident))
+    return max(0, min(free_on_host, memory_bytes(root) - resident_bytes(root)))
+
+
+def resident_bytes(root: Path = _ROOT) -> int:
+    return _kibibytes(root / "proc/self/status", "VmRSS") << 10
 
 
 def _kibibytes(file: Path, field: str) -> int:

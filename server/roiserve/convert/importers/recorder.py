@@ -13,6 +13,7 @@ torchvision's settings exist only in the live model, so that file is `torch.save
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import pickle
 import sys
@@ -41,6 +42,8 @@ class Source(NamedTuple):
     """Gives the COCO annotations for an image file, without their `image_id`."""
     classes: int | None = None
     """How many its head has, which shows whether the import has left some out."""
+    model: Any = None
+    """The network itself, for `backbone_exporter.py`."""
 
 
 def load_torchvision(checkpoint: Path, config: Path | None) -> Source:
@@ -112,7 +115,7 @@ def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
     *_, head = (part for part in model.modules() if hasattr(part, "test_score_thresh"))
     max_boxes = head.max_detections_per_image if head is model else head.test_topk_per_image
     limits = head.test_score_thresh, max_boxes
-    return Source("detectron2", detectron2.__version__, *limits, detect, head.num_classes)
+    return Source("detectron2", detectron2.__version__, *limits, detect, head.num_classes, model)
 
 
 def build_from_yacs(config: Path) -> tuple[Any, Callable[[str], Any]]:
@@ -210,7 +213,16 @@ def load_mmdetection(checkpoint: Path, config: Path | None) -> Source:
     owner = next(part for part in model.modules() if hasattr(part, "bbox_head"))
     limits = owner.test_cfg.score_thr, owner.test_cfg.max_per_img
     heads = (part for part in owner.bbox_head.modules() if hasattr(part, "num_classes"))
-    return Source("mmdetection", mmdet.__version__, *limits, detect, next(heads).num_classes)
+    return Source("mmdetection", mmdet.__version__, *limits, detect, next(heads).num_classes, model)
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Imports the user's modules, by their names or their files, so that they register parts."""
+    for name in names:
+        if name.endswith(".py"):
+            sys.path.insert(0, str(Path(name).absolute().parent))
+            name = Path(name).stem
+        importlib.import_module(name)
 
 
 def save_stored_config(checkpoint: Path, folder: Path) -> Path:
@@ -333,12 +345,14 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("photos", type=Path, nargs="+", help="files or folders")
     parser.add_argument("--config", type=Path, help="by default, the one that the trainer saved")
+    parser.add_argument("--module", action="append", default=[], help="yours, to import first")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write")
     arguments = parser.parse_args()
     if not arguments.checkpoint.is_file():
         sys.exit(f"error: {arguments.checkpoint} is not a file")
 
     photos = [photo for path in arguments.photos for photo in photos_in(path)]
+    import_modules(arguments.module)
     source = LOADERS[arguments.framework](arguments.checkpoint, arguments.config)
     recording = record(source, photos)
     arguments.out.write_text(json.dumps(recording))

@@ -26,7 +26,7 @@ from roiserve.images.size_policy import SizePolicy
 from roiserve.store.folder import Model, ModelFolder, open_folder
 from roiserve_ops.serving.build import use_tuned_kernels
 
-_IMAGES = sorted((Path(__file__).parent / "sample_images").glob("*.jpg"))
+SAMPLE_IMAGES = sorted((Path(__file__).parent / "sample_images").glob("*.jpg"))
 _UPRIGHT_CROP = (80, 0, 305, 300)
 _MAX_ROUNDS, _SECONDS_TO_TIME = 10, 2.0
 
@@ -59,9 +59,9 @@ def _load_with_low_threshold(path: Path) -> Model:
 
 def sample_images(sizing: SizePolicy) -> list[DecodedImage]:
     """Images of one size, and last an upright crop, which most models put on another canvas."""
-    with Image.open(_IMAGES[0]) as first:
+    with Image.open(SAMPLE_IMAGES[0]) as first:
         first.crop(_UPRIGHT_CROP).save(upright := io.BytesIO(), "BMP")
-    files = [*(path.read_bytes() for path in _IMAGES), upright.getvalue()]
+    files = [*(path.read_bytes() for path in SAMPLE_IMAGES), upright.getvalue()]
     row_limit = RowLimit(max_rows=ROWS_WITH_EXTRAS)
     return [replace(decode(file, sizing), row_limit=row_limit) for file in files]
 

@@ -1,5 +1,7 @@
 """The table of trunks and necks, under the names that `model.json` gives them."""
 
+import math
+
 from torch import nn
 
 from roiserve.core.errors import ModelError
@@ -20,7 +22,7 @@ NECKS: dict[str, NeckEntry] = {
     "pafpn": PAFPN,
     NO_NECK: LAST_MAP,
 }
-_EXPORTED_VALUES_PER_PIXEL = 50  # nothing is known of it, so this is a small network's
+_SEVERAL_CANVASES = 2  # the margin over one run that the trunks' own figures have
 
 
 def output_maps(spec: BackboneSpec) -> tuple[ShapeSpec, ...]:
@@ -37,23 +39,28 @@ def output_maps(spec: BackboneSpec) -> tuple[ShapeSpec, ...]:
     return NECKS[spec.neck].maps(trunk_maps, spec)
 
 
-def build_backbone(spec: BackboneSpec, exported: nn.Module | None = None) -> Backbone:
-    """`exported` is a source's own backbone, to take in place of one of ours."""
-    if exported:
-        return Backbone(exported, nn.Identity())
+def build_backbone(spec: BackboneSpec, heads_only: bool = False) -> Backbone:
+    """With `heads_only` it has no layers, since an exported graph is to take its place."""
+    if heads_only:
+        return Backbone(nn.Identity(), nn.Identity())
     if spec.trunk == EXPORTED:
         raise ModelError(
             "this model's backbone exists only in its ONNX graph, so only --engine onnxruntime can "
-            "run it. To change it, call roiserve.import_torchvision again."
+            "run it. To change it, import it again."
         )
     trunk = TRUNKS[spec.trunk]
     return Backbone(trunk.build(spec), NECKS[spec.neck].build(trunk.maps(spec), spec))
 
 
 def activations_per_pixel(spec: BackboneSpec) -> int:
-    if spec.trunk == EXPORTED:
-        return _EXPORTED_VALUES_PER_PIXEL
-    return TRUNKS[spec.trunk].activations_per_pixel
+    """The memory that a whole detector on it takes, in values for each pixel of the canvas."""
+    if spec.trunk != EXPORTED:
+        return TRUNKS[spec.trunk].activations_per_pixel
+    if spec.exported_activations_per_pixel is None:  # an older folder, so assume the worst
+        return _SEVERAL_CANVASES * max(trunk.activations_per_pixel for trunk in TRUNKS.values())
+    # The proposal network's hidden layer makes a second copy of each map.
+    heads = sum(level.channels / level.stride**2 for level in output_maps(spec))
+    return _SEVERAL_CANVASES * (spec.exported_activations_per_pixel + math.ceil(heads))
 
 
 def prefers_winograd(spec: BackboneSpec) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from roiserve.convert.importers.labels import Labels
+from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError, quoted
 from roiserve.spec import Origin
@@ -26,6 +27,11 @@ _PART_TITLES = {
     "mask_scoring": "mask scoring head",
     "keypoints": "keypoint head",
 }
+
+
+def is_of_backbone(name: str) -> bool:
+    """Whether a tensor is of the backbone or the neck, by our name for it or by its source's."""
+    return name.startswith(("backbone.", "neck."))
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,8 @@ class Weights:
         for old, new in new_names.items():
             if new in tensors:
                 both = f"{quoted(file_keys[new])} and {self.quoted_key(old)}"
+                if is_of_backbone(new):
+                    raise UnsupportedBackboneError(f"its backbone is not one of ours (see {both})")
                 raise ModelError(f"{both} name the same layer")
             tensors[new], file_keys[new] = self.tensors[old], self.file_keys[old]
         return Weights(tensors, file_keys)

@@ -12,18 +12,17 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from roiserve.convert.importers.rcnn.assembly.assemble import (
     ImportedModel,
-    UnsupportedHeadError,
     assemble,
 )
-from roiserve.convert.importers.rcnn.description import Description, Weights
-from roiserve.convert.importers.rcnn.exported_backbone import ExportedBackbone, save_as_graph
+from roiserve.convert.importers.rcnn.description import Description, Weights, is_of_backbone
+from roiserve.convert.importers.rcnn.exported_backbone import LiveBackbone, save_imported
 from roiserve.convert.importers.rcnn.module_parity import has_same_pyramid, require_same_heads
+from roiserve.convert.importers.rcnn.refusals import UnsupportedHeadError, advising, explain
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.state_dict import find_state_dict, without_wrappers
 from roiserve.convert.importers.rcnn.sources.torchvision import Torchvision
 from roiserve.convert.importers.rcnn.sources.unsupported import reject_unsupported_layers
 from roiserve.core.errors import ModelError, quoted
-from roiserve.store.folder import save_model
 
 LiveModel: TypeAlias = detection.FasterRCNN | detection.RetinaNet
 _PARTS = ("backbone.", "rpn.", "roi_heads.", "head.classification_head.", "head.regression_head.")
@@ -64,28 +63,27 @@ def import_live_model(model: LiveModel, labels: Sequence[str] | None, out: Path)
     try:
         weights, warnings = _drop_added_parts(find_state_dict(model.state_dict()).weights)
         warnings += _find_custom_code(model)
-        heads = weights.without(lambda name: name.startswith("backbone."))
-        reject_unsupported_layers(heads.file_keys.values())
-        names = Torchvision().choose_labels(heads, labels, {})
-        backbone = ExportedBackbone(model)
+        heads = weights.without(is_of_backbone)
+        reject_unsupported_layers(heads)
+        with advising("Give a label for each of its classes, or none."):
+            names = Torchvision().choose_labels(heads, labels, {})
+        backbone = LiveBackbone(model)
         settings = _read_settings(model, backbone)
-        if imported := _try_our_backbone(
-            model, Description("torchvision", weights, settings, names)
-        ):
-            require_same_heads(model, imported, names.rows)
-            save_model(out, imported.spec, imported.detector)
-        else:
+        graph = None
+        imported = _try_our_backbone(model, Description("torchvision", weights, settings, names))
+        if not imported:
             settings = _read_settings(model, backbone)
-            settings.read({"exported_strides": list(backbone.strides.values())}, "backbone")
-            imported = assemble(Description("torchvision", heads, settings, names), backbone)
-            require_same_heads(model, imported, names.rows)
-            save_as_graph(imported, out)
+            settings.exports_backbone = True
+            graph = backbone.export(settings)
+            imported = assemble(Description("torchvision", heads, settings, names))
+        require_same_heads(model, imported, names.rows)
+        save_imported(out, imported, graph)
     except UnsupportedHeadError as error:
         raise ModelError(
             f"cannot import this model: {error}. To import the rest, set that head to None."
         ) from None
     except ModelError as error:
-        raise ModelError(f"cannot import this model: {error}") from None
+        raise ModelError(f"cannot import this model: {explain(error)}") from None
     return warnings + settings.warnings
 
 
@@ -123,7 +121,7 @@ def _find_custom_code(model: LiveModel) -> Iterator[str]:
             yield f"the hooks on its {type(part).__name__} are left out"
 
 
-def _read_settings(model: LiveModel, backbone: ExportedBackbone) -> ImportSettings:
+def _read_settings(model: LiveModel, backbone: LiveBackbone) -> ImportSettings:
     transform = model.transform
     if transform.fixed_size is not None:
         raise ModelError("it stretches images to a fixed size")
@@ -164,7 +162,7 @@ def _thresholds(part: Any) -> dict[str, Any]:
 
 
 def _read_rcnn(
-    model: detection.FasterRCNN, backbone: ExportedBackbone, settings: ImportSettings
+    model: detection.FasterRCNN, backbone: LiveBackbone, settings: ImportSettings
 ) -> None:
     rpn, heads = model.rpn, model.roi_heads
     proposals = {

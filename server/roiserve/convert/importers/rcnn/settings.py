@@ -63,13 +63,15 @@ class ImportSettings:
     The first value of a setting stands. So flags come first, then what is read, and then guesses.
     """
 
-    def __init__(self, options: ImportOptions) -> None:
+    def __init__(self, options: ImportOptions, exports_backbone: bool = False) -> None:
         self._known = {
             name: Setting(value, "given")
             for name, field in FLAGS.items()
             if (value := getattr(options, field)) is not None
         }
         self.boxes_only = options.boxes_only
+        self.exports_backbone = exports_backbone
+        """Whether the source exports the backbone and neck, so that only the heads are read."""
         self.used: dict[str, Setting] = {}
         """Those that the import has asked for."""
         self.expected: dict[str, tuple[Any, str]] = {}

@@ -5,12 +5,12 @@ import re
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
-from torch import nn
 
 from roiserve.convert.importers.rcnn.assembly.backbone import infer_backbone, stem_name
 from roiserve.convert.importers.rcnn.assembly.infer_spec import infer_spec
 from roiserve.convert.importers.rcnn.assembly.load_weights import load_weights
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, Description, Weights
+from roiserve.convert.importers.rcnn.refusals import UnsupportedHeadError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import output_maps
@@ -29,23 +29,19 @@ _INSTANCE_HEADS = {
 }
 
 
-class UnsupportedHeadError(ModelError):
-    """A mask head or a keypoint head cannot be imported, though the boxes can."""
-
-
 class ImportedModel(NamedTuple):
     spec: RcnnSpec | RetinaNetSpec
     detector: Detector
 
 
-def assemble(description: Description, exported: nn.Module | None = None) -> ImportedModel:
-    """Raises `ModelError` if a weight is missing or left over. `exported` is a backbone to keep.
+def assemble(description: Description) -> ImportedModel:
+    """Raises `ModelError` if a weight is missing or left over.
 
     The error is an `UnsupportedHeadError` if the boxes alone could be imported.
     """
     settings = description.settings
     try:
-        return _assemble(description, exported)
+        return _assemble(description)
     except ModelError as error:
         starts = "|".join(start for start, _ in _INSTANCE_HEADS.values())
         has_heads = any(re.match(starts, name) for name in description.weights.tensors)
@@ -53,11 +49,11 @@ def assemble(description: Description, exported: nn.Module | None = None) -> Imp
             raise
         without_heads = copy.deepcopy(settings)
         without_heads.boxes_only = True
-        _assemble(description._replace(settings=without_heads), exported)  # its error matters more
-        raise UnsupportedHeadError(str(error).rstrip(".")) from None
+        _assemble(description._replace(settings=without_heads))  # its error matters more
+        raise UnsupportedHeadError(str(error)) from None
 
 
-def _assemble(description: Description, exported: nn.Module | None) -> ImportedModel:
+def _assemble(description: Description) -> ImportedModel:
     weights = _drop_unused_heads(description.weights, description.settings)
     try:
         backbone, weights = infer_backbone(weights, description.settings)
@@ -68,11 +64,12 @@ def _assemble(description: Description, exported: nn.Module | None) -> ImportedM
         raise ModelError(f"its settings are not valid. {cause}") from None
     validate_imported(spec)
     _require_config_fits_weights(description, spec)
+    heads_only = description.settings.exports_backbone
     detector: Detector
     if isinstance(spec, RetinaNetSpec):
-        detector = build_retinanet(spec, exported)
+        detector = build_retinanet(spec, heads_only)
     else:
-        detector = build_rcnn(spec, exported)
+        detector = build_rcnn(spec, heads_only)
     load_weights(detector, spec, description)
     return ImportedModel(spec, detector.eval())
 

@@ -10,6 +10,7 @@ from roiserve.convert.importers.rcnn.description import (
     TRUNK,
     Weights,
 )
+from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import NECKS, TRUNKS
@@ -17,21 +18,19 @@ from roiserve.spec import BackboneSpec
 from roiserve.spec.backbone import EXPORTED, NO_NECK
 
 _USUAL_NORM_GROUPS = 32
-_UNSUPPORTED_BACKBONE_HINT = (
-    "For a torchvision model, roiserve.import_torchvision takes any backbone"
-)
 
 
 def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[BackboneSpec, Weights]:
     """The backbone's settings, and the weights with the trunk's own key mapping applied."""
     first_reader = f"{DENSE_HEAD}.class_tower.0" if weights.is_retinanet else "proposals.objectness"
+    channels = weights.shape(f"{first_reader}.weight", rank=4)[1]
+    if settings.exports_backbone:
+        return _exported_backbone(channels, settings), weights
+
     fields: dict[str, Any] = {
-        "channels": weights.shape(f"{first_reader}.weight", rank=4)[1],
+        "channels": channels,
         "stride_in_1x1": settings.get_if_set("backbone.stride_in_1x1", False),
     }
-    if strides := settings.peek("backbone.exported_strides"):
-        return BackboneSpec(trunk=EXPORTED, exported_strides=strides, **fields), weights
-
     neck = _recognise_neck(weights)
     trunk, weights = _recognise_trunk(weights)
     stem = f"{TRUNK}.{TRUNKS[trunk].stem}"
@@ -46,6 +45,16 @@ def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[Backbone
         fields["first_map"] = max(0, len(trunk_maps) - weights.count(f"{NECK}.lateral"))
         fields["extra_levels"] = _extra_levels(weights, settings, fields["channels"])
     return BackboneSpec(trunk=trunk, neck=neck, **fields), weights
+
+
+def _exported_backbone(channels: int, settings: ImportSettings) -> BackboneSpec:
+    if set(widths := settings.peek("backbone.exported_channels")) != {channels}:
+        raise ModelError(
+            f"its backbone's maps have {widths} channels, but its heads take {channels}"
+        )
+    measured = ("exported_strides", "exported_activations_per_pixel")
+    fields = {name: settings.peek(f"backbone.{name}") for name in measured}
+    return BackboneSpec(trunk=EXPORTED, stride_in_1x1=False, channels=channels, **fields)
 
 
 def _extra_levels(weights: Weights, settings: ImportSettings, channels: int) -> dict[str, Any]:
@@ -79,9 +88,7 @@ def _recognise_neck(weights: Weights) -> str:
     for name, neck in NECKS.items():
         if neck.recognise(weights.shapes_in(NECK)):
             return name
-    raise ModelError(
-        f"its neck is neither a feature pyramid nor a PAFPN. {_UNSUPPORTED_BACKBONE_HINT}"
-    )
+    raise UnsupportedBackboneError("its neck is neither a feature pyramid nor a PAFPN")
 
 
 def _recognise_trunk(weights: Weights) -> tuple[str, Weights]:
@@ -94,6 +101,4 @@ def _recognise_trunk(weights: Weights) -> tuple[str, Weights]:
                     new_key = re.sub(pattern, replacement, new_key)
                 new_names[f"{TRUNK}.{key}"] = f"{TRUNK}.{new_key}"
             return name, weights.renamed(new_names)
-    raise ModelError(
-        f"its backbone is none of {', '.join(TRUNKS)}, nor a ResNeXt. {_UNSUPPORTED_BACKBONE_HINT}"
-    )
+    raise UnsupportedBackboneError(f"its backbone is none of {', '.join(TRUNKS)}, nor a ResNeXt")

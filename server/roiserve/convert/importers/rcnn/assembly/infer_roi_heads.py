@@ -5,6 +5,7 @@ from typing import Any
 
 from roiserve.convert.importers.rcnn.assembly.backbone import infer_norm_groups
 from roiserve.convert.importers.rcnn.description import FIRST_STAGE, Description, Weights
+from roiserve.convert.importers.rcnn.refusals import RefusalError
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import output_maps
@@ -73,7 +74,10 @@ def _box_head(
     if stages > 1:
         fields |= settings.get_section("roi_head", later_delta_weights=DELTA_WEIGHTS[1:stages])
         if len(fields["later_delta_weights"]) != stages - 1:
-            raise ModelError(f"it is a cascade of {stages} stages, so it needs its configuration")
+            raise RefusalError(
+                f"it is a cascade of {stages} stages, so it needs its configuration",
+                "Name that file after the checkpoint.",
+            )
     return fields
 
 

@@ -6,12 +6,18 @@ from typing import Any
 from roiserve.convert.importers.rcnn.assembly.backbone import infer_norm_groups, takes_grey
 from roiserve.convert.importers.rcnn.assembly.infer_roi_heads import infer_roi_heads
 from roiserve.convert.importers.rcnn.description import DENSE_HEAD, Description, Weights
+from roiserve.convert.importers.rcnn.refusals import RefusalError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
-from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import output_maps
 from roiserve.spec import NEWEST_FORMAT_VERSION, BackboneSpec, RcnnSpec, RetinaNetSpec
 
-_MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+USUAL_INPUT: dict[str, Any] = {
+    "short_side": 800,
+    "long_side": 1333,
+    "canvas_step": 32,
+    "mean": (123.675, 116.28, 103.53),
+    "std": (58.395, 57.12, 57.375),
+}
 _SIZES, _RATIOS = (32, 64, 128, 256, 512), (0.5, 1, 2)
 _LOWEST_SCORE = 1e-6  # a score of zero marks padding
 
@@ -52,18 +58,13 @@ def _suppression(weights: Weights, settings: ImportSettings) -> dict[str, Any]:
 
 
 def _preprocessing(description: Description, is_grey: bool) -> dict[str, Any]:
-    channels = 1 if is_grey else 3
-    fields = description.settings.get_section(
-        "preprocessing",
-        short_side=800,
-        long_side=1333,
-        canvas_step=32,
-        mean=_MEAN[:channels],
-        std=_STD[:channels],
-    )
+    grey = {name: USUAL_INPUT[name][:1] for name in ("mean", "std") if is_grey}
+    fields = description.settings.get_section("preprocessing", **USUAL_INPUT | grey)
     for name in ("mean", "std"):
         if is_grey and len(set(fields[name])) > 1:
-            raise ModelError(f"it takes grey images, so its {name} must be one number")
+            raise RefusalError(
+                f"it takes grey images, so its {name} must be one number", f"Pass it as --{name}."
+            )
         if len(set(fields[name])) == 1:
             fields[name] = [fields[name][0]] * 3
     fields["resizes"] = description.settings.get_if_set("preprocessing.resizes", True)
@@ -119,9 +120,9 @@ def _anchors(proposals: dict[str, Any], anchors: int, levels: int) -> dict[str, 
         else:
             sizes = [sizes] * levels
     if len(sizes[0]) * len(ratios[0]) != anchors:
-        raise ModelError(
+        raise RefusalError(
             f"it has {anchors} anchors a cell on each of {levels} levels, which {len(sizes[0])} "
-            f"sizes and {len(ratios[0])} ratios do not make. Pass its --anchor-sizes and "
-            f"--anchor-ratios."
+            f"sizes and {len(ratios[0])} ratios do not make",
+            "Pass its --anchor-sizes and --anchor-ratios.",
         )
     return {"anchor_sizes": sizes, "anchor_ratios": ratios}

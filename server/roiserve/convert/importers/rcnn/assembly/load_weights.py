@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from roiserve.convert.importers.backbone_exporter import LUMA
 from roiserve.convert.importers.rcnn.assembly.backbone import stem_name, takes_grey
-from roiserve.convert.importers.rcnn.description import DENSE_HEAD, Description
+from roiserve.convert.importers.rcnn.description import DENSE_HEAD, Description, is_of_backbone
+from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError
 from roiserve.core.errors import ModelError
 from roiserve.models.layers.batch_norm import DEFAULT_EPSILON, fold_batch_norm
 from roiserve.models.layers.conv import GroupNormConv
 from roiserve.spec import ImportedSpec
-from roiserve.spec.backbone import EXPORTED
 
-LUMA = (0.299, 0.587, 0.114)  # how Pillow and OpenCV turn RGB to grey
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -24,8 +24,6 @@ def load_weights(detector: nn.Module, spec: ImportedSpec, description: Descripti
     loader = _WeightLoader(spec, description)
     for name, layer in _named_layers(detector):
         name = re.sub(r"^roi_head\.(?!stages)", "roi_head.stages.0.", name)
-        if name.startswith("backbone.") and spec.backbone.trunk == EXPORTED:
-            continue
         if isinstance(layer, GroupNormConv):
             loader.copy(f"{name}.norm", layer.norm)
             loader.convert(name, layer.conv)
@@ -35,7 +33,8 @@ def load_weights(detector: nn.Module, spec: ImportedSpec, description: Descripti
             loader.copy(name, layer)
     if spare := sorted(description.weights.tensors.keys() - loader.used):
         example = description.weights.quoted_key(spare[0])
-        raise ModelError(f"it has {len(spare)} weights for layers that we lack, such as {example}")
+        refusal = UnsupportedBackboneError if is_of_backbone(spare[0]) else ModelError
+        raise refusal(f"it has {len(spare)} weights for layers that we lack, such as {example}")
 
 
 def _named_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

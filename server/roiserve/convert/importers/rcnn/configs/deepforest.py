@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from roiserve.convert.importers.rcnn.configs.node import ConfigNode, UnsupportedSettingError
+from roiserve.convert.importers.rcnn.refusals import RefusalError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.system.parsers import parse_json, read_bounded
@@ -58,7 +59,9 @@ def _load(path: Path) -> Mapping[str, Any]:
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from None
     if not (isinstance(values, dict) and {_MARKER, "label_dict"} <= values.keys()):
-        raise ModelError("it is torchvision's, and that file is not DeepForest's; use the flags")
+        raise RefusalError(
+            "it is torchvision's, and that file is not DeepForest's", "Use the flags."
+        )
     return values
 
 

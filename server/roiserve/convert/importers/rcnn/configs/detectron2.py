@@ -10,9 +10,11 @@ from roiserve.convert.importers.rcnn.configs.node import (
     NonEmptyFloats,
     NonEmptyNames,
     UnsupportedSettingError,
+    exportable_backbone,
     optional_head,
     overridable_by_flags,
 )
+from roiserve.convert.importers.rcnn.refusals import RefusalError
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.spec.backbone import NO_NECK
@@ -23,6 +25,7 @@ from roiserve.spec.rcnn import DeltaWeights
 STAGES = ["res2", "res3", "res4", "res5"]
 NO_PYRAMID, PYRAMID = "build_resnet_backbone", "build_resnet_fpn_backbone"
 RETINANET_PYRAMID = "build_retinanet_resnet_fpn_backbone"
+_RETINANET_MAPS = ["p3", "p4", "p5", "p6", "p7"]
 BATCH_NORMS = ("FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 _NORMS = {"": "no norm", "GN": "GroupNorm"} | dict.fromkeys(BATCH_NORMS, "BatchNorm")
 _OTHER_MODELS = {
@@ -61,7 +64,11 @@ def read_detectron2(
         _require_complete_config(model, is_retinanet)
     detector = "RetinaNet" if is_retinanet else "R-CNN"
     settings.expected["detector"] = detector, model.name("META_ARCHITECTURE")
-    maps = _read_backbone(model, settings)
+    if settings.exports_backbone:
+        maps = _pass_over_backbone(model, is_retinanet, settings)
+    else:
+        with exportable_backbone():
+            maps = _read_backbone(model, settings)
     _read_input(model, image, settings)
     _read_anchors(model.child("ANCHOR_GENERATOR"), len(maps), settings)
     if is_retinanet:
@@ -78,8 +85,9 @@ def read_detectron2(
     augmentation.ignore("*")
     test.ignore("EXPECTED_RESULTS", "EVAL_PERIOD", "KEYPOINT_OKS_SIGMAS", "PRECISE_BN")
     model.ignore("DEVICE", "WEIGHTS", "RETINANET", "SEM_SEG_HEAD", "PANOPTIC_FPN")
-    # Only the user's own code could read any other key, and the parts' names have ruled that out.
-    if unknown := [name for part in (model, image, test) for name, _ in part.unread()]:
+    # Only the user's own code could read any other key, and only an exported backbone can have any.
+    unknown = [name for part in (model, image, test) for name, _ in part.unread()]
+    if unknown and not settings.exports_backbone:
         listed = ", ".join(unknown)
         settings.warnings.append(f"these are not Detectron2's settings, and are not used: {listed}")
 
@@ -100,12 +108,14 @@ def _require_complete_config(model: ConfigNode, is_retinanet: bool) -> None:
         required = _REQUIRED_KEYS
     else:
         required = _PYRAMID_KEYS + _REQUIRED_KEYS
+    if value_of("BACKBONE.NAME") not in (None, PYRAMID, RETINANET_PYRAMID):
+        required = tuple(key for key in required if key not in _PYRAMID_KEYS)
     if missing := [key for key in required if value_of(key) is None]:
-        raise ModelError(
-            f"its configuration holds only overrides: {model.name(missing[0])} is not "
-            f"set. Name the file that your script loads first, in a line such as `_BASE_: "
-            f"detectron2/configs/COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml`, or pass the "
-            f"config.yaml that the trainer wrote."
+        raise RefusalError(
+            f"its configuration holds only overrides: {model.name(missing[0])} is not set",
+            "Name the file that your script loads first, in a line such as `_BASE_: "
+            "detectron2/configs/COCO-Detection/faster_rcnn_R_50_FPN_3x.yaml`, or pass the "
+            "config.yaml that the trainer wrote.",
         )
 
 
@@ -143,6 +153,16 @@ def _read_backbone(model: ConfigNode, settings: ImportSettings) -> list[str]:
     settings.read({"canvas_step": 32}, "preprocessing")
     settings.read({"source": "trunk", "relu": True}, "backbone.extra_levels")
     return [f"p{level}" for level in levels]
+
+
+def _pass_over_backbone(
+    model: ConfigNode, is_retinanet: bool, settings: ImportSettings
+) -> list[str]:
+    """Returns the names of the maps that are to be exported: those that the anchors lie on."""
+    settings.read({"epsilon": 1e-5})
+    if is_retinanet:
+        return model.child("RETINANET").get("IN_FEATURES", _RETINANET_MAPS, NonEmptyNames)
+    return model.child("RPN").get("IN_FEATURES", ["res4"], NonEmptyNames)
 
 
 def _read_resnet(resnet: ConfigNode, has_pyramid: bool, settings: ImportSettings) -> None:
@@ -207,7 +227,7 @@ def _read_anchors(anchors: ConfigNode, levels: int, settings: ImportSettings) ->
 
 def _read_retinanet(model: ConfigNode, maps: list[str], settings: ImportSettings) -> None:
     head = model.child("RETINANET")
-    _require_features(head, ["p3", "p4", "p5", "p6", "p7"], maps)
+    _require_features(head, _RETINANET_MAPS, maps)
     head.require("NORM", "", "GN", cause="a batch normalisation for each level")
     with overridable_by_flags(settings, "proposals.pre_nms_top_n"):
         settings.read({"pre_nms_top_n": head.get("TOPK_CANDIDATES_TEST", 1000, Count)}, "proposals")

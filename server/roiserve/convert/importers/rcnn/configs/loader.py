@@ -11,6 +11,7 @@ import yaml
 
 from roiserve.convert.importers.rcnn.configs.node import CodePlaceholder, merge_configs
 from roiserve.convert.importers.rcnn.configs.python_config import PythonConfig
+from roiserve.convert.importers.rcnn.refusals import advising
 from roiserve.core.errors import ModelError, quoted
 from roiserve.system.parsers import parse_yaml, read_bounded
 
@@ -53,7 +54,8 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _construct_placeholde
 
 def load_config(path: Path) -> dict[str, Any]:
     """Reads Detectron2's YAML, or MMDetection's Python."""
-    return _load(path, files_read=itertools.count(1))
+    with advising("Name the whole, plain copy that the trainer writes beside its checkpoints."):
+        return _load(path, files_read=itertools.count(1))
 
 
 def _load(path: Path, files_read: Iterator[int]) -> dict[str, Any]:
@@ -92,10 +94,7 @@ def _load_bases(path: Path, names: list[str], files_read: Iterator[int]) -> dict
     for name in map(str, names):
         base = path.parent / Path(name).expanduser()
         if not base.is_file():
-            raise ValueError(
-                f"it builds on {quoted(name)}, which is not there. The trainer writes a whole "
-                f"configuration beside its checkpoints."
-            )
+            raise ValueError(f"it builds on {quoted(name)}, which is not there")
         values |= _load(base, files_read)
     return values
 

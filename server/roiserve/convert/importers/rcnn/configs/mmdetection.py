@@ -13,13 +13,18 @@ from roiserve.convert.importers.rcnn.configs.mmdetection_parts import (
     INJECTED_KEYS,
     class_name,
     read_delta_weights,
+    read_head_convolutions,
     read_nms,
-    read_norm,
     read_thresholds,
     require_type,
 )
 from roiserve.convert.importers.rcnn.configs.mmdetection_roi_heads import read_roi_heads
-from roiserve.convert.importers.rcnn.configs.node import ConfigNode, overridable_by_flags
+from roiserve.convert.importers.rcnn.configs.node import (
+    ConfigNode,
+    exportable_backbone,
+    overridable_by_flags,
+)
+from roiserve.convert.importers.rcnn.refusals import UnsupportedModelError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.spec.common import Count
@@ -46,7 +51,7 @@ def read_mmdetection(values: dict[str, Any], settings: ImportSettings) -> None:
     if "type" in model:
         settings.expected["detector"] = "RetinaNet" if is_retinanet else "R-CNN", model.name("type")
     if "bbox_roi_extractor" in model or "anchor_scales" in ConfigNode(model.raw("rpn_head") or {}):
-        raise ModelError(
+        raise UnsupportedModelError(
             "its configuration has MMDetection 1's layout, which does not say whether the weights "
             "use that version's box arithmetic"
         )
@@ -54,7 +59,7 @@ def read_mmdetection(values: dict[str, Any], settings: ImportSettings) -> None:
     if test.raw("type") == "TestLoop":
         test = ConfigNode({})
 
-    read_backbone_and_neck(model, settings)
+    _read_backbone(model, settings)
     if is_retinanet:
         _read_retinanet_head(model.child("bbox_head"), test, settings)
     else:
@@ -85,6 +90,18 @@ def _detector(model: ConfigNode, settings: ImportSettings) -> tuple[ConfigNode, 
     elif class_name(preprocessor) == "MultiBranchDataPreprocessor":
         preprocessor = preprocessor.child("data_preprocessor")
     return detector, preprocessor
+
+
+def _read_backbone(model: ConfigNode, settings: ImportSettings) -> None:
+    # These have a node of their own, so that a key which is not read counts against the backbone.
+    keys = [key for key in ("backbone", "neck") if model.raw(key)]
+    parts = ConfigNode({key: model.raw(key) for key in keys}, model.path)
+    if settings.exports_backbone:
+        settings.read({"epsilon": 1e-5})
+        return
+    with exportable_backbone():
+        read_backbone_and_neck(parts, settings)
+        parts.require_all_read()
 
 
 def _read_proposals(rpn: ConfigNode, test: ConfigNode, settings: ImportSettings) -> list[int]:
@@ -118,7 +135,7 @@ def _read_retinanet_head(head: ConfigNode, test: ConfigNode, settings: ImportSet
     loss.require("use_sigmoid", True, cause="a softmax in RetinaNet's head")
     loss.ignore("*")
     _read_anchors(head, settings)
-    settings.read({"norm_groups": read_norm(head, settings)[1]}, "head")
+    read_head_convolutions(head, "head", settings)
     if "num_classes" in head:
         settings.expected["classes"] = head.get("num_classes", 80), head.name("num_classes")
     head.ignore("*_channels", "stacked_convs", "loss_bbox", "reg_decoded_bbox", *INJECTED_KEYS)

@@ -71,7 +71,7 @@ def read_input(root: ConfigNode, preprocessor: ConfigNode, settings: ImportSetti
         settings.keep_image_size(f"the lack of a Resize in {owner.name(key)}")
     if wrapper:
         wrapper.require_all_read()
-        if not pixels.is_padded and _has_no_pyramid(settings):
+        if not pixels.is_padded and _takes_any_canvas(settings):
             settings.read({"canvas_step": 1}, "preprocessing")
         elif not pixels.is_padded:
             name = wrapper.name("transforms")
@@ -227,10 +227,11 @@ def _read_preprocessor(
 
 def _read_padding(node: ConfigNode, key: str, settings: ImportSettings) -> None:
     step = node.get(key, 1)
-    if step % _SIZE_DIVISOR and not _has_no_pyramid(settings):
+    if step % _SIZE_DIVISOR and not _takes_any_canvas(settings):
         raise UnsupportedSettingError(node.name(key), step, _TOO_LITTLE_PADDING)
     settings.read({"canvas_step": step}, "preprocessing")
 
 
-def _has_no_pyramid(settings: ImportSettings) -> bool:
-    return bool(settings.peek("backbone.neck") == NO_NECK)
+def _takes_any_canvas(settings: ImportSettings) -> bool:
+    """Only our own pyramids need each map to be twice the size of the next."""
+    return settings.exports_backbone or settings.peek("backbone.neck") == NO_NECK

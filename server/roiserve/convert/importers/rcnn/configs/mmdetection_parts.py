@@ -30,6 +30,7 @@ _BATCH_NORMS = (
     *("BatchNorm2d", "SyncBatchNorm", "FrozenBatchNorm2d"),
 )
 _GROUP_NORMS = ("GN", "GroupNorm")
+_PLAIN_CONVOLUTIONS = ("Conv2d", "Conv")
 
 
 def class_name(node: ConfigNode, default: str = "") -> Any:
@@ -52,11 +53,24 @@ def require_type(node: ConfigNode, *allowed: str, part: str = "") -> str:
     return str(name)
 
 
+def read_head_convolutions(head: ConfigNode, section: str, settings: ImportSettings) -> None:
+    """Reads a head's normalisation, and whether it standardises its convolutions' weights."""
+    groups = read_norm(head, settings, convolutions=(*_PLAIN_CONVOLUTIONS, "ConvWS"))[1]
+    kind = class_name(ConfigNode(head.raw("conv_cfg") or {}))
+    settings.read({"norm_groups": groups, "standardised": kind == "ConvWS"}, section)
+    if settings.peek(f"{section}.standardised") != (kind == "ConvWS"):
+        cause = "weight standardisation in only some stages"
+        raise UnsupportedSettingError(head.name("conv_cfg"), head.raw("conv_cfg"), cause)
+
+
 def read_norm(
-    node: ConfigNode, settings: ImportSettings, default: str = "no norm"
+    node: ConfigNode,
+    settings: ImportSettings,
+    default: str = "no norm",
+    convolutions: tuple[str, ...] = _PLAIN_CONVOLUTIONS,
 ) -> tuple[str, int]:
-    """A part's kind of normalisation, and its groups. It also requires plain convolutions."""
-    require_type(conv := node.child("conv_cfg"), "Conv2d", "Conv", part="convolution")
+    """A part's kind of normalisation, and its groups. It also requires these convolutions."""
+    require_type(conv := node.child("conv_cfg"), *convolutions, part="convolution")
     conv.require_all_read()
     if "norm_cfg" not in node:
         return default, 0

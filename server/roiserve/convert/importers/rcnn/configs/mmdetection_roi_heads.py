@@ -9,6 +9,7 @@ from roiserve.convert.importers.rcnn.configs.mmdetection_parts import (
     INJECTED_KEYS,
     class_name,
     read_delta_weights,
+    read_head_convolutions,
     read_norm,
     read_thresholds,
     require_type,
@@ -97,7 +98,7 @@ def _read_stage(stage: ConfigNode, has_res5: bool, settings: ImportSettings) -> 
     stage.require("with_cls", True)
     stage.require("with_reg", True)
     stage.require("predict_box_type", "hbox")
-    settings.read({"norm_groups": read_norm(stage, settings)[1]}, "roi_head")
+    read_head_convolutions(stage, "roi_head", settings)
     if "num_classes" in stage:
         settings.expected["classes"] = stage.get("num_classes", 80), stage.name("num_classes")
     stage.ignore("*_channels", "num_shared_*", "roi_feat_size", "reg_class_agnostic")
@@ -154,7 +155,7 @@ def _read_mask_head(
         classifiers.append(_read_classifier(classifier, "Conv", "Conv2d", "NormedConv2d"))
         head.require("upsample_cfg", {"type": "deconv", "scale_factor": 2})
         head.require("conv_kernel_size", 3)
-        settings.read({"norm_groups": read_norm(head, settings)[1]}, "mask_head")
+        read_head_convolutions(head, "mask_head", settings)
         head.ignore("*_channels", "num_*", "roi_feat_size", "class_agnostic", "loss_mask")
     if "mask_iou_head" in masks:
         require_type(scoring := masks.child("mask_iou_head"), "MaskIoUHead", part="mask scoring")

@@ -8,8 +8,13 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from roiserve.convert.importers.rcnn.refusals import (
+    KEEP_OR_RETRAIN,
+    RefusalError,
+    UnsupportedBackboneError,
+)
 from roiserve.convert.importers.rcnn.settings import ImportSettings, flag_for
-from roiserve.core.errors import ModelError, quoted
+from roiserve.core.errors import quoted
 
 _Value = TypeVar("_Value")
 NonEmptyFloats = Annotated[list[float], Field(min_length=1)]
@@ -27,15 +32,22 @@ class CodePlaceholder:
     """The plain values under a Python tag in YAML, such as an object's attributes."""
 
 
-class UnsupportedSettingError(ModelError):
+class UnsupportedSettingError(RefusalError):
     """A setting that would change the answers, and that we cannot honour."""
+
+    next_step = (
+        "If the model can do without it, change it in a copy of the configuration, name that after "
+        f"the checkpoint, and measure the loss with `roiserve eval`. Otherwise {KEEP_OR_RETRAIN}."
+    )
 
     def __init__(self, key: str, value: Any, cause: str = "") -> None:
         self.key, self.value, self.cause = key, value, cause
         if value is MISSING:
             super().__init__(f"{cause} is not supported ({key} is missing)")
         elif isinstance(value, CodePlaceholder):
-            super().__init__(f"{key} is {quoted(value.text)}, which is code. Write its value there")
+            super().__init__(
+                f"{key} is {quoted(value.text)}, which is code", "Write its value there."
+            )
         elif cause:
             super().__init__(f"{cause} is not supported ({key} is {value!a:.100})")
         else:
@@ -131,6 +143,15 @@ def optional_head(settings: ImportSettings, head: str) -> Iterator[None]:
 
 
 @contextmanager
+def exportable_backbone() -> Iterator[None]:
+    """Reads a backbone's settings. An unsupported one means that its source must export it."""
+    try:
+        yield
+    except UnsupportedSettingError as error:
+        raise UnsupportedBackboneError(str(error)) from error
+
+
+@contextmanager
 def overridable_by_flags(settings: ImportSettings, *names: str) -> Iterator[None]:
     """Reads settings that flags can give. With those flags, an unsupported value does no harm."""
     try:
@@ -138,7 +159,7 @@ def overridable_by_flags(settings: ImportSettings, *names: str) -> Iterator[None
     except UnsupportedSettingError as error:
         flags = " and ".join(dict.fromkeys(map(flag_for, names)))
         if not all(map(settings.is_given, names)):
-            error.args = (f"{error}. To use another value in its place, pass {flags}.",)
+            error.next_step = f"To use another value in its place, pass {flags}."
             raise
         settings.warnings.append(f"{error.key} is set aside for {flags}")
 

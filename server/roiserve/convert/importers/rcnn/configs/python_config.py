@@ -57,8 +57,7 @@ class PythonConfig:
             except _UNREADABLE:
                 line = quoted(ast.unparse(statement).partition("\n")[0])
                 raise ValueError(
-                    f"line {statement.lineno}, {line}, cannot be followed without running it. The "
-                    f"trainer writes a plain copy of the configuration beside its checkpoints."
+                    f"line {statement.lineno}, {line}, cannot be followed without running it"
                 ) from None
         return dict(merge_configs(inherited, self._names))
 

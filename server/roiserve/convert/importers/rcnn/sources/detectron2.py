@@ -102,6 +102,8 @@ class Detectron2(Source):
     ) -> Weights:
         _read_buffers(state_dict, settings)
         weights = _add_frozen_statistics(weights, settings)
+        if settings.exports_backbone:
+            return weights
         if not weights.shapes_in(NECK):  # only a pyramid makes it pad its images
             settings.guess({"preprocessing.canvas_step": 1})
         # Its zoo's plain ResNets are Caffe's. The ResNeXt and GroupNorm ones stride as PyTorch's

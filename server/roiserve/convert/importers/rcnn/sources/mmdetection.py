@@ -10,6 +10,7 @@ from torch import Tensor
 from roiserve.convert.importers.rcnn.configs.loader import load_config, parse_stored_config
 from roiserve.convert.importers.rcnn.configs.mmdetection import SMALLEST_SIDE, read_mmdetection
 from roiserve.convert.importers.rcnn.description import NECK, Weights
+from roiserve.convert.importers.rcnn.refusals import RefusalError, UnsupportedBackboneError
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
     BEFORE_PARAM,
@@ -91,7 +92,8 @@ class MMDetection(Source):
     def add_defaults(
         self, weights: Weights, state_dict: dict[str, Tensor], settings: ImportSettings
     ) -> Weights:
-        is_caffe_style = settings.use("backbone.stride_in_1x1", False)
+        is_built = not settings.exports_backbone
+        is_caffe_style = is_built and settings.use("backbone.stride_in_1x1", False)
         settings.guess({"bgr": is_caffe_style})
         if is_caffe_style:
             settings.guess({"preprocessing.std": (1, 1, 1)})
@@ -121,10 +123,13 @@ def _read_stored_config(checkpoint: Any, settings: ImportSettings) -> bool:
         read_mmdetection(
             parse_stored_config(config) if isinstance(config, str) else config, settings
         )
+    except UnsupportedBackboneError:
+        raise
     except ModelError as error:
-        raise ModelError(
-            f"the configuration that is stored in it cannot be used: {str(error).rstrip('.')}. A "
-            f"configuration file, named after the checkpoint, takes the stored one's place. For a "
-            f"model from MMDetection's zoo, that is its file in the `configs` folder."
+        raise RefusalError(
+            f"the configuration that is stored in it cannot be used: {error}",
+            f"{getattr(error, 'next_step', '')} A configuration file, named after the checkpoint, "
+            f"takes the stored one's place. For a model from MMDetection's zoo, that is its file "
+            f"in the `configs` folder.".lstrip(),
         ) from None
     return True

@@ -9,12 +9,26 @@ from roiserve.convert.importers.rcnn.description import Weights
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import BOX_HEADS, MASK_HEADS
 
-_NORM_EPSILON = 1e-6
+_NORM_EPSILON, _STANDARDISATION_EPSILON = 1e-6, 1e-5
+# The weights that each head's `conv_cfg` applies to.
+_CONVOLUTIONS = {
+    "roi_head": rf"{BOX_HEADS}\.\d\.convolutions\.\d+\.weight",
+    "mask_head": rf"{MASK_HEADS}\.\d\.convolutions\.\d+\.weight",
+    "head": r"head\.(class|box)_tower\.\d+\.weight",
+}
 _LAST_OFFSET_LAYER = re.compile(r"\.pool\.offsets\.\d\.4\.")
 
 
 def fold_head_settings(weights: Weights, settings: ImportSettings) -> Weights:
-    """Folds in temperatures and the pooling's gamma. Each classifier ends with the background."""
+    """Folds in weight standardisation, temperatures and the pooling's gamma.
+
+    Each classifier then ends with the background.
+    """
+    for section, layers in _CONVOLUTIONS.items():
+        if settings.peek(f"{section}.standardised"):
+            names = [name for name in weights.tensors if re.fullmatch(layers, name)]
+            weights = weights.replaced({name: _standardised(weights, name) for name in names})
+
     for section, heads, rank in (("roi_head", BOX_HEADS, 2), ("mask_head", MASK_HEADS, 4)):
         if temperature := settings.peek(f"{section}.temperature"):
             for layer in _classifiers(weights, heads):
@@ -33,6 +47,14 @@ def fold_head_settings(weights: Weights, settings: ImportSettings) -> Weights:
         gamma = settings.use("deformable_pooling_gamma", 0.1)
         weights = weights.replaced({name: gamma * weights[name].float() for name in offset_layers})
     return weights
+
+
+def _standardised(weights: Weights, name: str) -> Tensor:
+    """Each filter with a mean of 0 and a deviation of 1 (Qiao et al., 2019)."""
+    weights.shape(name, rank=4)
+    filters = weights[name].float()
+    deviations, means = torch.std_mean(filters, dim=(1, 2, 3), keepdim=True)
+    return (filters - means) / (deviations + _STANDARDISATION_EPSILON)
 
 
 def _classifiers(weights: Weights, heads: str) -> list[str]:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roiserve.convert.importers.rcnn.description import Weights
+from roiserve.convert.importers.rcnn.description import Weights, is_of_backbone
+from roiserve.convert.importers.rcnn.refusals import RefusalError, UnsupportedModelError
 from roiserve.convert.importers.rcnn.sources.base import Source
 from roiserve.convert.importers.rcnn.sources.detectron2 import Detectron2
 from roiserve.convert.importers.rcnn.sources.metadata import nested_dicts
@@ -27,7 +28,7 @@ _NOT_WEIGHTS = re.compile(
 _EMA_NAME = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|teacher|averaged", re.IGNORECASE)
 
 
-class NoWeightsError(ModelError):
+class NoWeightsError(UnsupportedModelError):
     """A checkpoint holds no state dict at all."""
 
 
@@ -51,8 +52,13 @@ class StateDict(NamedTuple):
     """If the file has several copies of the weights, a sentence on which one this is."""
 
 
-def find_state_dict(checkpoint: Any, chosen: str | None = None, role: str = "") -> StateDict:
-    """`chosen` is the name of the copy to take. Otherwise one whose name ends in `role` wins."""
+def find_state_dict(
+    checkpoint: Any, chosen: str | None = None, role: str = "", heads_only: bool = False
+) -> StateDict:
+    """`chosen` is the name of the copy to take. Otherwise one whose name ends in `role` wins.
+
+    `heads_only` leaves the backbone and the neck out of its `weights`.
+    """
     copies = dict(_find_copies(checkpoint))
     if not copies:
         raise _explain_no_copies(checkpoint)
@@ -60,7 +66,9 @@ def find_state_dict(checkpoint: Any, chosen: str | None = None, role: str = "") 
     name = chosen or min(in_role or copies, key=lambda name: _rank(name, copies[name].source))
     listed = ", ".join(map(quoted, copies))
     if name not in copies:
-        raise ModelError(f"--weights must be one of {listed}")
+        raise RefusalError(
+            f"it has no copy named {quoted(name)}", f"--weights must be one of {listed}."
+        )
     note = f"It has {len(copies)} copies of the weights: {listed}. This is {quoted(name)}"
     note += "." if chosen else ", and --weights takes another."
 
@@ -73,7 +81,8 @@ def find_state_dict(checkpoint: Any, chosen: str | None = None, role: str = "") 
         if plain.startswith(prefix) and not plain.startswith(nested)
     }
     tensors = {own: _as_tensor(holder[key], key) for own, key in file_keys.items()}
-    our_names = source.rename_keys(own for own in tensors if not _NOT_WEIGHTS.search(own))
+    wanted = (own for own in tensors if not (heads_only and is_of_backbone(own)))
+    our_names = source.rename_keys(own for own in wanted if not _NOT_WEIGHTS.search(own))
     weights = Weights(tensors, file_keys).renamed(our_names)
     return StateDict(source, tensors, weights, note if len(copies) > 1 else "")
 
@@ -121,8 +130,8 @@ def _explain_no_copies(checkpoint: Any) -> ModelError:
     is_whole_module = any("_modules" in holder for holder in holders)
     keys = [] if is_whole_module else [key for holder in holders for key in _tensor_keys(holder)]
     if cause := identify_unsupported_model(keys):
-        return ModelError(f"it is {cause}")
-    return (ModelError if keys else NoWeightsError)(
+        return UnsupportedModelError(f"it is {cause}")
+    return (UnsupportedModelError if keys else NoWeightsError)(
         "it is not a Faster R-CNN or a RetinaNet from torchvision, Detectron2 or MMDetection: "
         "it has none of their region proposal networks or RetinaNet heads"
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from roiserve.convert.importers.labels import Labels, StoredNames, choose_labels_by_number
 from roiserve.convert.importers.rcnn.configs import deepforest
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, TRUNK, Weights
+from roiserve.convert.importers.rcnn.refusals import RefusalError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
     BEFORE_PARAM,
@@ -21,7 +22,6 @@ from roiserve.convert.importers.rcnn.sources.base import (
     renumber_from,
     renumber_list,
 )
-from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import TRUNKS
 from roiserve.models.backbones.resnet import infer_groups
 
@@ -86,9 +86,13 @@ class Torchvision(Source):
 
     def read_config(self, checkpoint: Any, file: Path | None, settings: ImportSettings) -> bool:
         if settings.peek("backbone.stride_in_1x1"):
-            raise ModelError("it is torchvision's, which has no Caffe style")
+            raise RefusalError(
+                "it is torchvision's, which has no Caffe style", "Leave that flag out."
+            )
         if file and file.suffix.lower() != ".json":
-            raise ModelError("it is torchvision's, which has no configuration file; use the flags")
+            raise RefusalError(
+                "it is torchvision's, which has no configuration file", "Use the flags."
+            )
         return deepforest.read_config(checkpoint, file, settings)
 
     def choose_labels(

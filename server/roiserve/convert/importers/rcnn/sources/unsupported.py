@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from roiserve.core.errors import ModelError, quoted
+from roiserve.convert.importers.rcnn.description import Weights, is_of_backbone
+from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError, UnsupportedModelError
+from roiserve.core.errors import quoted
 
 _OTHER_MODELS = {
     r"ctrness|conv_centerness": "FCOS, or a one-stage detector like it",
@@ -16,12 +18,14 @@ _OTHER_MODELS = {
     r"(^|\.)bbox_head\.": "a one-stage detector",
     r"(^|\.)(fc|classifier(\.\d)?|head)\.weight$": "an image classifier, and not a detector",
 }
-_OTHER_LAYERS = {
-    r"ctrness": "a centre-ness branch: it is FCOS, or a one-stage detector like it",
+_OTHER_BACKBONES = {
     r"context_block|gen_attention|non_?local": "attention blocks in its backbone",
     r"patch_embed": "a transformer as its backbone",
     r"upsample_modules": "CARAFE upsampling",
     r"weight_gamma": "weight standardisation",
+}
+_OTHER_LAYERS = {
+    r"ctrness": "a centre-ness branch: it is FCOS, or a one-stage detector like it",
     r"semantic_head|sem_seg_head": "a head for semantic segmentation",
     r"^bbox_head\.(\d|fc|shared)": "MMDetection 1's layout, whose box arithmetic is not supported",
 }
@@ -32,10 +36,13 @@ def identify_unsupported_model(keys: Iterable[str]) -> str | None:
     return _first_match(_OTHER_MODELS, keys)
 
 
-def reject_unsupported_layers(keys: Iterable[str]) -> None:
-    """Raises `ModelError` if these keys show a known kind of layer that we do not run."""
-    if cause := _first_match(_OTHER_LAYERS, keys):
-        raise ModelError(f"it has {cause}")
+def reject_unsupported_layers(weights: Weights) -> None:
+    """Raises `ModelError` if the keys show a known kind of layer that we do not run."""
+    if cause := _first_match(_OTHER_LAYERS, weights.file_keys.values()):
+        raise UnsupportedModelError(f"it has {cause}")
+    in_backbone = (key for name, key in weights.file_keys.items() if is_of_backbone(name))
+    if cause := _first_match(_OTHER_BACKBONES, in_backbone):
+        raise UnsupportedBackboneError(f"it has {cause}")
 
 
 def _first_match(causes: dict[str, str], keys: Iterable[str]) -> str | None:
