@@ -9,11 +9,11 @@ from typing import Any
 
 import typer
 
-from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError
 from roiserve.convert.importers.rcnn.configs.detectron2 import read_detectron2
 from roiserve.convert.importers.rcnn.configs.loader import load_config
 from roiserve.convert.importers.rcnn.configs.mmdetection import read_mmdetection
 from roiserve.convert.importers.rcnn.configs.node import UnsupportedSettingError
+from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.core.errors import ModelError
 

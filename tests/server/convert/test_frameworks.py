@@ -14,6 +14,7 @@ import torch
 from typer.testing import CliRunner
 
 from roiserve.cli.main import app
+from roiserve.convert.importers.rcnn.sources.unpickler import read_checkpoint
 from roiserve.core.errors import ModelError
 from testing import source_models
 from testing.frameworks import shapes
@@ -122,6 +123,31 @@ def test_check_compares_detectron2s_keypoints(tmp_path):
     check = ("--check", tmp_path / "photo.png", "--source-python", python_with("detectron2"))
     printed = roiserve_here("import", tmp_path / "model.pth", "--out", tmp_path / "model", *check)
     assert "pixels in a keypoint" in printed
+
+
+OWN_BACKBONES = Path(shapes.__file__).with_name("own_backbones.py")
+
+
+@pytest.mark.slow
+def test_detectron2_exports_a_users_backbone_for_bgr_input(trained, tmp_path):
+    folder, config = trained("detectron2"), tmp_path / "own.yaml"
+    own = "MODEL: {BACKBONE: {NAME: build_gated_backbone}}"
+    config.write_text(f"_BASE_: {folder}/output/config.yaml\n{own}")
+    flags = (config, "--source-module", OWN_BACKBONES)
+    printed = import_and_check("detectron2", folder, tmp_path / "model", *flags)
+    assert "They agree" in printed
+    assert "bgr true" in printed
+    assert {file.name for file in (tmp_path / "model").iterdir()} == {"model.json", "model.onnx"}
+
+
+@pytest.mark.slow
+def test_mmdetection_exports_a_users_backbone_and_checks_it_without_photos(trained, tmp_path):
+    checkpoint, config = trained("mmdetection") / "output/epoch_1.pth", tmp_path / "own.py"
+    stored = read_checkpoint(checkpoint)[0]["meta"]["cfg"]
+    config.write_text(stored.replace("type='ResNet'", "type='GatedResNet'"))
+    source = ("--source-python", python_with("mmdetection"), "--source-module", OWN_BACKBONES)
+    flags = ("--out", tmp_path / "model", "--boxes-only", *source)
+    assert "They agree" in roiserve_here("import", checkpoint, config, *flags)
 
 
 def test_the_recorder_is_run_on_python_3_8(tmp_path):

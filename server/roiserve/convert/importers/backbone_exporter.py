@@ -160,7 +160,7 @@ def _adaptive_max_pool2d(maps: Tensor, output_size: Any, return_indices: bool = 
 
 
 @torch.no_grad()
-def _trace(backbone: nn.Module, example: Tensor, levels: int) -> bytes:
+def trace(backbone: nn.Module, example: Tensor, levels: int) -> bytes:
     """The graph from TorchScript's exporter, which every version of PyTorch has."""
     opset = _NEWEST_OPSET
     while not importlib.util.find_spec(f"torch.onnx.symbolic_opset{opset}"):
@@ -215,7 +215,7 @@ def main() -> None:
     backbone = RgbBackbone(parts.detector, parts.run_backbone, colours)
     np.savez(out / "maps.npz", **record_maps(backbone, probes))
     try:
-        (out / "backbone.onnx").write_bytes(_trace(backbone, probes.example, len(parts.strides)))
+        (out / "backbone.onnx").write_bytes(trace(backbone, probes.example, len(parts.strides)))
     except Exception as error:  # the exporter's, or the backbone's own
         cause = str(error).strip().partition("\n")[0]
         sys.exit(f"error: PyTorch cannot export it for images of any size ({cause:.300})")

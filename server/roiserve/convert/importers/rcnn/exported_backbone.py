@@ -75,7 +75,7 @@ def export_from_source(
         _require_same_weights(report["weight_sums"], state_dict.tensors)
         settings.read({"canvas_step": report["canvas_step"]}, "preprocessing")
         graph = (folder / "backbone.onnx").read_bytes()
-        return _accept(graph, maps, report["strides"], settings)
+        return accept_graph(graph, maps, report["strides"], settings)
 
 
 class LiveBackbone(RgbBackbone):
@@ -118,7 +118,7 @@ class LiveBackbone(RgbBackbone):
                 f"its backbone is not one of ours, and PyTorch cannot export it for images of any "
                 f"size ({_first_line(error.__cause__ or error)})"
             ) from error
-        return _accept(graph, maps, list(self.strides.values()), settings)
+        return accept_graph(graph, maps, list(self.strides.values()), settings)
 
 
 def save_imported(out: Path, imported: ImportedModel, backbone: "onnx.ModelProto | None") -> None:
@@ -151,7 +151,7 @@ def _require_same_weights(sums: Mapping[str, float], tensors: Mapping[str, Tenso
             )
 
 
-def _accept(
+def accept_graph(
     data: bytes, maps: Mapping[str, Any], strides: Sequence[int], settings: ImportSettings
 ) -> "onnx.ModelProto":
     """The graph in standard operators, once it has given the source's maps and been measured."""

@@ -19,7 +19,7 @@ from roiserve.convert.importers.rcnn.refusals import (
     RefusalError,
     UnsupportedBackboneError,
     advising,
-    explain,
+    as_refusal,
 )
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.metadata import (
@@ -116,19 +116,19 @@ def import_file(
     try:  # what it reads cannot be sent back, so this process reads it again
         run_with_limits(partial(_dry_run, path, options, config), limits)
     except ResourceLimitError as error:
-        raise ModelError(f"cannot import {_file_names(path, config)}: {explain(error)}") from None
+        raise ModelError(
+            f"cannot import {_file_names(path, config)}: {as_refusal(error)}"
+        ) from None
 
     read = partial(_read, path, *read_checkpoint(path), options, config)
     try:
         return _import(path, read(), options)
     except UnsupportedBackboneError as error:
-        fault = str(error)
+        fault = error.reason
     contents = read(fault)  # a fault in the heads matters more, since no export would mend it
     if python is None:
         refusal = UnsupportedBackboneError(fault)
-        raise ModelError(
-            f"cannot import {_file_names(path, contents.config_file)}: {explain(refusal)}"
-        )
+        raise ModelError(f"cannot import {_file_names(path, contents.config_file)}: {refusal}")
     return _import(path, contents, options, python)
 
 
@@ -161,7 +161,7 @@ def _dry_run(path: Path, options: ImportOptions, config: Path | None) -> None:
     try:
         contents = read()
     except UnsupportedBackboneError as error:
-        contents = read(str(error))
+        contents = read(error.reason)
     find_class_names(contents.checkpoint)
 
 
@@ -215,7 +215,9 @@ def _explain_errors(
                 f"code is never run. If it is a whole model that you trust, save its state_dict() "
                 f"and import that, or pass the model to roiserve.import_torchvision."
             ) from None
-        raise ModelError(f"cannot import {_file_names(path, config)}: {explain(error)}") from None
+        raise ModelError(
+            f"cannot import {_file_names(path, config)}: {as_refusal(error)}"
+        ) from None
 
 
 def _file_names(path: Path, config: Path | None) -> str:

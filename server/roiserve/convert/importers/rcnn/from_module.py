@@ -17,7 +17,7 @@ from roiserve.convert.importers.rcnn.assembly.assemble import (
 from roiserve.convert.importers.rcnn.description import Description, Weights, is_of_backbone
 from roiserve.convert.importers.rcnn.exported_backbone import LiveBackbone, save_imported
 from roiserve.convert.importers.rcnn.module_parity import has_same_pyramid, require_same_heads
-from roiserve.convert.importers.rcnn.refusals import UnsupportedHeadError, advising, explain
+from roiserve.convert.importers.rcnn.refusals import UnsupportedHeadError, advising, as_refusal
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.state_dict import find_state_dict, without_wrappers
 from roiserve.convert.importers.rcnn.sources.torchvision import Torchvision
@@ -80,10 +80,10 @@ def import_live_model(model: LiveModel, labels: Sequence[str] | None, out: Path)
         save_imported(out, imported, graph)
     except UnsupportedHeadError as error:
         raise ModelError(
-            f"cannot import this model: {error}. To import the rest, set that head to None."
+            f"cannot import this model: {error.reason}. To import the rest, set that head to None."
         ) from None
     except ModelError as error:
-        raise ModelError(f"cannot import this model: {explain(error)}") from None
+        raise ModelError(f"cannot import this model: {as_refusal(error)}") from None
     return warnings + settings.warnings
 
 

@@ -1,4 +1,4 @@
-"""The importer's refusals. Each has a cause, and says what the user can do next."""
+"""The importer's refusals. Each has a reason, and says what the user can do next."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,16 +11,19 @@ KEEP_OR_RETRAIN = (
 
 
 class RefusalError(ModelError):
-    """Its message is the cause. The next step is its class's, unless it is given its own."""
+    """A reason and a next step, which is its class's unless it is given its own."""
 
     next_step = (
         "Check that the checkpoint is whole, and that any configuration is the one that it was "
         f"trained with. If so, {KEEP_OR_RETRAIN}."
     )
 
-    def __init__(self, cause: str, next_step: str = "") -> None:
-        super().__init__(cause)
-        self.next_step = next_step or self.next_step
+    def __init__(self, reason: str, next_step: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.next_step = reason.rstrip("."), next_step or self.next_step
+
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.next_step}"
 
 
 class UnsupportedModelError(RefusalError):
@@ -44,9 +47,9 @@ class UnsupportedHeadError(RefusalError):
     next_step = "Pass --boxes-only to import the boxes alone."
 
 
-def explain(error: ModelError) -> str:
-    """An error's cause, and then the next step."""
-    return f"{str(error).rstrip('.')}. {getattr(error, 'next_step', RefusalError.next_step)}"
+def as_refusal(error: ModelError, next_step: str = "") -> RefusalError:
+    """The error itself, or else a refusal with it as the reason, and this step or the usual one."""
+    return error if isinstance(error, RefusalError) else RefusalError(str(error), next_step)
 
 
 @contextmanager
@@ -54,7 +57,5 @@ def advising(next_step: str) -> Iterator[None]:
     """Gives a next step to the errors in its body that have none."""
     try:
         yield
-    except RefusalError:
-        raise
     except ModelError as error:
-        raise RefusalError(str(error), next_step) from None
+        raise as_refusal(error, next_step) from None

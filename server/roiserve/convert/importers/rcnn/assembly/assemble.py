@@ -10,7 +10,7 @@ from roiserve.convert.importers.rcnn.assembly.backbone import infer_backbone, st
 from roiserve.convert.importers.rcnn.assembly.infer_spec import infer_spec
 from roiserve.convert.importers.rcnn.assembly.load_weights import load_weights
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, Description, Weights
-from roiserve.convert.importers.rcnn.refusals import UnsupportedHeadError
+from roiserve.convert.importers.rcnn.refusals import UnsupportedHeadError, as_refusal
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import output_maps
@@ -50,7 +50,7 @@ def assemble(description: Description) -> ImportedModel:
         without_heads = copy.deepcopy(settings)
         without_heads.boxes_only = True
         _assemble(description._replace(settings=without_heads))  # its error matters more
-        raise UnsupportedHeadError(str(error)) from None
+        raise UnsupportedHeadError(as_refusal(error).reason) from None
 
 
 def _assemble(description: Description) -> ImportedModel:

@@ -139,7 +139,7 @@ def optional_head(settings: ImportSettings, head: str) -> Iterator[None]:
     try:
         yield
     except UnsupportedSettingError as error:
-        settings.unsupported.setdefault(head, str(error))
+        settings.unsupported.setdefault(head, error.reason)
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def exportable_backbone() -> Iterator[None]:
     try:
         yield
     except UnsupportedSettingError as error:
-        raise UnsupportedBackboneError(str(error)) from error
+        raise UnsupportedBackboneError(error.reason) from error
 
 
 @contextmanager

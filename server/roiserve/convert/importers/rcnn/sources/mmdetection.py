@@ -10,7 +10,11 @@ from torch import Tensor
 from roiserve.convert.importers.rcnn.configs.loader import load_config, parse_stored_config
 from roiserve.convert.importers.rcnn.configs.mmdetection import SMALLEST_SIDE, read_mmdetection
 from roiserve.convert.importers.rcnn.description import NECK, Weights
-from roiserve.convert.importers.rcnn.refusals import RefusalError, UnsupportedBackboneError
+from roiserve.convert.importers.rcnn.refusals import (
+    RefusalError,
+    UnsupportedBackboneError,
+    as_refusal,
+)
 from roiserve.convert.importers.rcnn.settings import DELTA_WEIGHTS, ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
     BEFORE_PARAM,
@@ -126,10 +130,10 @@ def _read_stored_config(checkpoint: Any, settings: ImportSettings) -> bool:
     except UnsupportedBackboneError:
         raise
     except ModelError as error:
+        advice = f"{error.next_step} " if isinstance(error, RefusalError) else ""
         raise RefusalError(
-            f"the configuration that is stored in it cannot be used: {error}",
-            f"{getattr(error, 'next_step', '')} A configuration file, named after the checkpoint, "
-            f"takes the stored one's place. For a model from MMDetection's zoo, that is its file "
-            f"in the `configs` folder.".lstrip(),
+            f"the configuration that is stored in it cannot be used: {as_refusal(error).reason}",
+            f"{advice}A configuration file, named after the checkpoint, takes the stored one's "
+            f"place. For a model from MMDetection's zoo, that is its file in the `configs` folder.",
         ) from None
     return True
