@@ -88,9 +88,9 @@ def test_the_estimate_follows_the_measurement_or_else_is_the_largest():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ("backbone=dict(type='HRNet')", "backbone.type is 'HRNet'.* Pass --source-python"),
-        ("backbone=dict(novelty=1)", "backbone.novelty is 1.* Pass --source-python"),
-        ("neck=dict(type='FPG')", "neck.type is 'FPG'.* Pass --source-python"),
+        ("backbone=dict(type='HRNet')", "backbone.type is 'HRNet'.* pass --source-python"),
+        ("backbone=dict(novelty=1)", "backbone.novelty is 1.* pass --source-python"),
+        ("neck=dict(type='FPG')", "neck.type is 'FPG'.* pass --source-python"),
         ("neck=dict(type='FPG'), roi_head=dict(type='Mine')", "'Mine'.* change it in a copy"),
     ],
 )

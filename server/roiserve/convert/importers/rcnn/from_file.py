@@ -116,19 +116,16 @@ def import_file(
     try:  # what it reads cannot be sent back, so this process reads it again
         run_with_limits(partial(_dry_run, path, options, config), limits)
     except ResourceLimitError as error:
-        raise ModelError(
-            f"cannot import {_file_names(path, config)}: {as_refusal(error)}"
-        ) from None
+        raise _cannot_import(path, config, error) from None
 
     read = partial(_read, path, *read_checkpoint(path), options, config)
     try:
         return _import(path, read(), options)
     except UnsupportedBackboneError as error:
-        fault = error.reason
-    contents = read(fault)  # a fault in the heads matters more, since no export would mend it
+        fault = error.with_traceback(None)
+    contents = read(fault.reason)  # a fault in the heads matters more, as no export would mend it
     if python is None:
-        refusal = UnsupportedBackboneError(fault)
-        raise ModelError(f"cannot import {_file_names(path, contents.config_file)}: {refusal}")
+        raise _cannot_import(path, contents.config_file, fault)
     return _import(path, contents, options, python)
 
 
@@ -215,10 +212,9 @@ def _explain_errors(
                 f"code is never run. If it is a whole model that you trust, save its state_dict() "
                 f"and import that, or pass the model to roiserve.import_torchvision."
             ) from None
-        raise ModelError(
-            f"cannot import {_file_names(path, config)}: {as_refusal(error)}"
-        ) from None
+        raise _cannot_import(path, config, error) from None
 
 
-def _file_names(path: Path, config: Path | None) -> str:
-    return f"{path} with {config}" if config else str(path)
+def _cannot_import(path: Path, config: Path | None, error: ModelError) -> ModelError:
+    files = f"{path} with {config}" if config else path
+    return ModelError(f"cannot import {files}: {as_refusal(error)}")

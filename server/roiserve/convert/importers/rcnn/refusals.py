@@ -36,8 +36,8 @@ class UnsupportedBackboneError(RefusalError):
     """We do not build this backbone or neck, though its source may be able to export it."""
 
     next_step = (
-        "Pass --source-python with the interpreter that runs the model today, which will export "
-        "its backbone and neck."
+        "To have its backbone and neck exported, pass --source-python with the interpreter that "
+        "runs the model today."
     )
 
 

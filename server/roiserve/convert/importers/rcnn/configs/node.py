@@ -148,7 +148,10 @@ def exportable_backbone() -> Iterator[None]:
     try:
         yield
     except UnsupportedSettingError as error:
-        raise UnsupportedBackboneError(error.reason) from error
+        refusal = UnsupportedBackboneError(error.reason)
+        if error.next_step != UnsupportedSettingError.next_step:  # a flag would do too
+            refusal.next_step = f"{error.next_step} {refusal.next_step}"
+        raise refusal from error
 
 
 @contextmanager
