@@ -59,7 +59,7 @@ class Probes(NamedTuple):
         """
         interval = self.step * (32 // self.step | 1)
         for side in range(self.largest[1], 0, -interval):
-            lying = [(other, side) for other in self.padded(_STRIP_SIDE, self.largest[0])]
+            lying = [self.padded(other, side) for other in (_STRIP_SIDE, self.largest[0])]
             yield lying
             yield [canvas[::-1] for canvas in lying]
 
