@@ -197,7 +197,7 @@ def test_a_target_has_several_spellings(read, target):
     ],
 )
 def test_refusals_spell_the_key_as_the_file_does_and_give_a_next_step(read, key, value):
-    with pytest.raises(ModelError, match=rf"{re.escape(key)}(\.eps)? is .*\. (To|Pass|If) "):
+    with pytest.raises(ModelError, match=rf"{re.escape(key)}(\.eps)? is .*\. (To|Pass|If|Write) "):
         read({key: value})
 
 

@@ -80,7 +80,7 @@ class ImportSettings:
         """The instance heads that the source does not run, each with the cause."""
         self.unsupported: dict[str, str] = {}
         """The instance heads that we cannot run, each with the cause."""
-        self.unreadable: dict[str, str] = {}
+        self.unreadable: dict[str, ModelError] = {}
         """The settings that a configuration hides in code, each with the error for using it."""
         self.class_names: dict[str, Sequence[str]] = {}
         """A configuration's class names, under the words for where they came from."""
@@ -121,7 +121,7 @@ class ImportSettings:
     def use(self, name: str, guess: Any) -> Any:
         """A setting's value, or else `guess`. The import's report lists it."""
         if name in self.unreadable:
-            raise ModelError(self.unreadable[name])
+            raise self.unreadable[name]
         self.used[name] = self._known.setdefault(name, Setting(guess, "guessed"))
         return self.used[name].value
 

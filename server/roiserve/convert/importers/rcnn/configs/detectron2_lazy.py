@@ -37,10 +37,6 @@ _SHAPE_ARGUMENTS = ("input_shape", "in_channels", "num_anchors", "*_dims")  # th
 _SCALE_CLAMP = math.log(1000 / 16)
 _BILINEAR = 2  # Pillow's number for it
 _SHORT_SIDE, _LONG_SIDE = "preprocessing.short_side", "preprocessing.long_side"
-_NEXT_STEP = (
-    "If the model predicts the same without it, write the usual value in a copy of the file, and "
-    "confirm that with `roiserve compare` on a recording of the original."
-)
 _Strides = dict[str, int]
 """The stride of each map that the backbone gives, by its name, finest first."""
 
@@ -52,25 +48,20 @@ def is_lazy_config(values: dict[str, Any]) -> bool:
 def read_lazy_config(values: dict[str, Any], settings: ImportSettings) -> None:
     """Adds to `settings`, or raises `ModelError` for a setting that cannot be honoured."""
     values, yacs = resolve_interpolations(values), Translation(settings)
-    try:
-        with Call(values["model"], "model", "GeneralizedRCNN", "RetinaNet") as model:
-            yacs.put("MODEL.META_ARCHITECTURE", model.target, model.name("_target_"))
-            translate_backbone(model, yacs)
-            _translate_input(values, model, yacs)
-            if model.target == "RetinaNet":
-                strides = _translate_retinanet(model, yacs)
-            else:
-                strides = _translate_proposals(model, yacs)
-                _translate_roi_heads(model, strides, yacs)
-            model.ignore(*_TRAINING_ONLY_ARGUMENTS)
-        if names := _lookup(values, "dataloader.train.dataset.names"):
-            datasets = [names] if isinstance(names, str) else names
-            yacs.put("DATASETS.TRAIN", datasets, "dataloader.train.dataset.names")
-        read_detectron2(yacs.yacs_values(), settings, yacs.spellings)
-    except UnsupportedSettingError as error:
-        if not str(error).endswith("."):  # or it has a next step already
-            error.args = (f"{error}. {_NEXT_STEP}",)
-        raise
+    with Call(values["model"], "model", "GeneralizedRCNN", "RetinaNet") as model:
+        yacs.put("MODEL.META_ARCHITECTURE", model.target, model.name("_target_"))
+        translate_backbone(model, yacs)
+        _translate_input(values, model, yacs)
+        if model.target == "RetinaNet":
+            strides = _translate_retinanet(model, yacs)
+        else:
+            strides = _translate_proposals(model, yacs)
+            _translate_roi_heads(model, strides, yacs)
+        model.ignore(*_TRAINING_ONLY_ARGUMENTS)
+    if names := _lookup(values, "dataloader.train.dataset.names"):
+        datasets = [names] if isinstance(names, str) else names
+        yacs.put("DATASETS.TRAIN", datasets, "dataloader.train.dataset.names")
+    read_detectron2(yacs.yacs_values(), settings, yacs.spellings)
     # In yacs the strides come from the backbone. Here they are arguments, which could differ.
     settings.expected["strides"] = list(strides.values()), yacs.spellings["strides"]
 

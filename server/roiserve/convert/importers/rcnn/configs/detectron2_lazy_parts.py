@@ -10,8 +10,8 @@ from roiserve.convert.importers.rcnn.configs.node import (
     ConfigNode,
     UnsupportedSettingError,
 )
+from roiserve.convert.importers.rcnn.refusals import RefusalError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
-from roiserve.core.errors import ModelError
 
 # A class goes by any of the modules that export it, which differ from version to version.
 _FRAMEWORK_NAME = re.compile(r"(?:detectron2\.(?:modeling|layers|data)|torch\.nn)\.(?:\w+\.)*(\w+)")
@@ -51,7 +51,9 @@ class Call(ConfigNode):
     def required(self, key: str) -> Any:
         """An argument that has no default."""
         if (value := self.raw(key, MISSING)) is MISSING:
-            raise ModelError(f"{self.name(key)} is missing. Pass the config.yaml of its trainer.")
+            raise RefusalError(
+                f"{self.name(key)} is missing", "Pass the config.yaml of its trainer."
+            )
         return value
 
     def call(self, key: str, *targets: str, cause: str = "") -> "Call":
@@ -98,9 +100,9 @@ class Translation:
         name, groups = _identify_norm(norm, spelling)
         if name is None:  # only the weights can tell, and only a batch normalisation
             name = "BN"
-            self.settings.unreadable[groups_key] = (
-                f"{spelling} is code, and the weights show that it is no batch normalisation. If "
-                f"it is GroupNorm with 32 groups, write GN there"
+            self.settings.unreadable[groups_key] = RefusalError(
+                f"{spelling} is code, and the weights show that it is no batch normalisation",
+                "If it is GroupNorm with 32 groups, write GN there.",
             )
             self.settings.hints.append(
                 f"{spelling} is code, and is taken for batch normalisation with the usual epsilon."

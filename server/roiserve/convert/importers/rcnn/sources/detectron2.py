@@ -12,6 +12,7 @@ from roiserve.convert.importers.rcnn.configs.detectron2 import read_detectron2
 from roiserve.convert.importers.rcnn.configs.detectron2_lazy import is_lazy_config, read_lazy_config
 from roiserve.convert.importers.rcnn.configs.loader import load_config
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, NECK, TRUNK, Weights
+from roiserve.convert.importers.rcnn.refusals import RefusalError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.convert.importers.rcnn.sources.base import (
     BOX_HEADS,
@@ -88,10 +89,11 @@ class Detectron2(Source):
         if not file:
             return False
         if file.suffix.lower() == ".py":
-            raise ModelError(
-                "a LazyConfig in Python is code, which is never run. Pass the config.yaml that the "
-                "trainer wrote beside its checkpoints. To write one, run this where Detectron2 is: "
-                f'LazyConfig.save(LazyConfig.load({file.name!r}), "config.yaml")'
+            raise RefusalError(
+                "a LazyConfig in Python is code, which is never run",
+                "Pass the config.yaml that the trainer wrote beside its checkpoints. To write one, "
+                "run this where Detectron2 is: "
+                f'LazyConfig.save(LazyConfig.load({file.name!r}), "config.yaml")',
             )
         values = load_config(file)
         (read_lazy_config if is_lazy_config(values) else read_detectron2)(values, settings)
