@@ -15,6 +15,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import os
 import pickle
 import sys
 import tempfile
@@ -103,6 +104,8 @@ def load_detectron2(checkpoint: Path, config: Path | None) -> Source:
     if not config.is_file():
         sys.exit(f"error: {config} is not there. Name the model's YAML file with --config")
     model, predict = (build_from_lazy_config if is_lazy_config(config) else build_from_yacs)(config)
+    # A LazyConfig's trainer saves OmegaConf's lists, which PyTorch refuses by default since 2.6.
+    os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     with requiring_every_weight(model):
         DetectionCheckpointer(model).load(str(checkpoint))
 
