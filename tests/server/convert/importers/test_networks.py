@@ -159,6 +159,6 @@ def test_an_image_too_large_to_keep_its_size_is_refused_but_may_be_tiled(importe
     sizing = open_folder(imported("detectron2_unresized")[0]).spec.preprocessing.sizing
     assert decode(encode(photo(2560, 70)), sizing).resized == (2560, 70)
     too_tall = photo(2561, 70)
-    with pytest.raises(ImageError, match="does not resize, and takes up to 2560 by 2048 .* tiles"):
+    with pytest.raises(ImageError, match=r"does not resize, and takes up to 2560 by 2048 .* tiles"):
         decode(encode(too_tall), sizing)
     assert decode_crop(too_tall, Crop(0, 0, 70, 2561), sizing).resized == (2560, 70)
