@@ -24,8 +24,9 @@ class DeformConv(ReluConv):
 
     def forward(self, input: Tensor) -> Tensor:
         offsets, mask = self.predict_offsets(input)
+        padding = self.dilation  # which keeps the size, for a 3x3 kernel
         output = roiserve_ops.deform_conv2d(
-            input, offsets, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+            input, offsets, self.weight, self.bias, self.stride, padding, self.dilation, mask
         )
         return output.relu_() if self.relu else output
 

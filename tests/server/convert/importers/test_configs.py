@@ -149,18 +149,18 @@ def test_a_detector_inside_a_wrapper(tmp_path, role, flags, expected):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("type", "RetinaNet", "RetinaNet is not supported"),
-        ("backbone.dcn", {"type": "DCN"}, "deformable convolution"),
+        ("type", "FCOS", "this kind of detector"),
+        ("backbone.dilations", [1, 1, 2, 4], "which is not supported"),
         ("backbone.type", "SwinTransformer", "this kind of backbone"),
         ("backbone.a_new_option", 3, "is 3, which is not supported"),
         ("backbone.norm_cfg.eps", 1e-3, "which is not supported"),
-        ("neck.add_extra_convs", "on_input", "which is not supported"),
+        ("neck.end_level", 2, "which is not supported"),
         ("rpn_head.anchor_generator.type", "LegacyAnchorGenerator", "MMDetection 1's"),
         ("rpn_head.anchor_generator.center_offset", 0.5, "which is not supported"),
         ("rpn_head.anchor_generator.ratios", CodePlaceholder("mine()"), "which is code"),
-        ("roi_head.bbox_head.loss_cls.use_sigmoid", True, "a sigmoid"),
+        ("roi_head.bbox_head.cls_predictor_cfg.type", "MyLinear", "this kind of classifier"),
         ("roi_head.bbox_head.bbox_coder.target_stds", [0, 1, 1, 1], "which is not supported"),
-        ("test_cfg.rcnn.nms.type", "soft_nms", "Soft-NMS"),
+        ("test_cfg.rcnn.nms.type", "nms_match", "this kind of suppression"),
         ("test_cfg.rcnn.max_per_img", "many", "which is not supported"),
     ],
 )
@@ -174,13 +174,12 @@ def test_mmdetections_settings_are_refused_by_name(key, value, cause):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("MODEL.META_ARCHITECTURE", "RetinaNet", "RetinaNet is not supported"),
-        ("MODEL.BACKBONE.NAME", "build_resnet_backbone", "no feature pyramid"),
-        ("MODEL.RESNETS.DEFORM_ON_PER_STAGE", [False, True, True, True], "deformable convolution"),
+        ("MODEL.META_ARCHITECTURE", "PanopticFPN", "panoptic segmentation"),
+        ("MODEL.RPN.IN_FEATURES", ["p3", "p4"], "which is not supported"),
+        ("MODEL.RESNETS.RES5_DILATION", 2, "a dilated backbone"),
         ("MODEL.ANCHOR_GENERATOR.OFFSET", 0.5, "which is not supported"),
         ("MODEL.ROI_BOX_HEAD.POOLER_TYPE", "ROIPool", "which is not supported"),
-        ("MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE", True, "a sigmoid"),
-        ("MODEL.ROI_HEADS.NAME", "Res5ROIHeads", "no feature pyramid"),
+        ("MODEL.ROI_HEADS.NAME", "RROIHeads", "which is not supported"),
     ],
 )
 def test_detectron2s_settings_are_refused_by_name(key, value, cause):
@@ -192,7 +191,7 @@ def test_detectron2s_settings_are_refused_by_name(key, value, cause):
 @pytest.mark.parametrize(
     ("key", "value", "name", "flags"),
     [
-        ("INPUT.MIN_SIZE_TEST", 0, "preprocessing.short_side", {"short_side": 9}),
+        ("INPUT.MIN_SIZE_TEST", -1, "preprocessing.short_side", {"short_side": 9}),
         ("MODEL.PIXEL_STD", CodePlaceholder("eval"), "preprocessing.std", {"std": [9]}),
         (
             "MODEL.ANCHOR_GENERATOR.SIZES",

@@ -97,13 +97,11 @@ def test_other_steps_are_refused_by_name(config, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (version_3(), "a Resize in test_dataloader.dataset.pipeline is missing"),
         (version_3(RESIZE, RESIZE), "a second resizing"),
         (version_3(RESIZE | {"keep_ratio": False}), "stretching to a fixed size"),
-        (version_3({"type": "Resize", "scale_factor": 1.0, "keep_ratio": True}), "by a factor"),
+        (version_3({"type": "Resize", "scale_factor": 2.0, "keep_ratio": True}), "by a factor"),
         (version_3({"type": "FixShapeResize", "width": 9, "height": 9}), "is 'FixShapeResize'"),
-        (version_2(NORMALIZE, PAD), "a Resize in data.test.pipeline is missing"),
-        (version_2(OLD_RESIZE, PAD, img_scale=None, scale_factor=1.0), "by a factor"),
+        (version_2(OLD_RESIZE, PAD, img_scale=None, scale_factor=0.5), "by a factor"),
         (version_2(OLD_RESIZE, PAD, img_scale=[(9, 8), (7, 6)]), "img_scale is"),
     ],
 )
@@ -111,6 +109,20 @@ def test_other_sizes_need_both_flags(config, message):
     with pytest.raises(ModelError, match=f"{message}.* pass --short-side and --long-side"):
         read(config, short_side=100)
     assert read(config, *SIDES, **SIDES) == [100, 200]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        version_3(),
+        version_3({"type": "Resize", "scale_factor": 1.0, "keep_ratio": True}),
+        version_2(NORMALIZE, PAD),
+        version_2(OLD_RESIZE, PAD, img_scale=None, scale_factor=1.0),
+    ],
+)
+def test_a_pipeline_that_keeps_the_size_is_honoured_unless_flags_give_one(config):
+    assert read(config, "resizes", *SIDES) == [False, 2048, 2560]
+    assert read(config, "resizes", *SIDES, **SIDES) == [None, 100, 200]
 
 
 @pytest.mark.skipif(not SHARED_CONFIGS.is_dir(), reason="../shared is absent")

@@ -74,8 +74,8 @@ def test_code_in_a_file_does_not_run(tmp_path, save):
         (lambda w: saved(w)[:-5000], "truncated or damaged"),
         (lambda w: saved(w, _use_new_zipfile_serialization=False)[:-5000], "truncated or damaged"),
         (lambda w: saved(torch.nn.Linear(2, 2)), r"torch\.nn.*state_dict\(\)"),
-        (lambda w: saved({"conv1.weight": torch.zeros(3)}), "not a Faster R-CNN from"),
-        (lambda w: saved([1, 2]), "not a Faster R-CNN from"),
+        (lambda w: saved({"conv1.weight": torch.zeros(3)}), "not a Faster R-CNN or"),
+        (lambda w: saved([1, 2]), "not a Faster R-CNN or"),
         (lambda w: saved({k: v for k, v in w.items() if "fpn" not in k}), "no feature pyramid"),
         (lambda w: saved({k: v for k, v in w.items() if "5.block" not in k}), "incomplete"),
         (lambda w: saved(w | {"backbone.extra.weight": torch.ones(1)}), "such as 'backbone.extra"),
@@ -92,14 +92,14 @@ def test_code_in_a_file_does_not_run(tmp_path, save):
             "0.1.running_var' has the shape",
         ),
         (
-            lambda w: saved(w | {"backbone.body.3.conv_offset.bias": torch.ones(1)}),
-            "has deformable convolution",
+            lambda w: saved(w | {"backbone.body.3.context_block.bias": torch.ones(1)}),
+            "has attention blocks",
         ),
         (
             lambda w: saved(w | {"roi_heads.mask_head.attention.weight": torch.ones(1)}),
             r"masks cannot be imported.*mask_head.attention.* Pass --boxes-only",
         ),
-        (lambda w: saved({"head.classification_head.conv.weight": torch.ones(1)}), "is RetinaNet"),
+        (lambda w: saved({"head.regression_head.bbox_ctrness.weight": torch.ones(1)}), "is FCOS"),
         (
             lambda w: onnx.helper.make_model(
                 onnx.helper.make_graph([], "x", [], [])

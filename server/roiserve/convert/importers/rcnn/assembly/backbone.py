@@ -40,8 +40,10 @@ def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[Backbone
     if neck == NO_NECK and fields.get("stages") == 4:
         settings.guess({"backbone.dilated": True})
     fields["dilated"] = settings.get_if_set("backbone.dilated", False)
+    trunk_maps = TRUNKS[trunk].maps(BackboneSpec(trunk=trunk, **fields))
+    if neck == NO_NECK and trunk_maps[-1].channels != fields["channels"]:
+        raise ModelError("its backbone has no feature pyramid, but its heads were made for one")
     if neck != NO_NECK:
-        trunk_maps = TRUNKS[trunk].maps(BackboneSpec(trunk=trunk, **fields))
         fields["first_map"] = max(0, len(trunk_maps) - weights.count(f"{NECK}.lateral"))
         fields["extra_levels"] = _extra_levels(weights, settings, fields["channels"])
     return BackboneSpec(trunk=trunk, neck=neck, **fields), weights

@@ -15,7 +15,7 @@ from roiserve.convert.importers.rcnn.refusals import advising
 from roiserve.core.errors import ModelError, quoted
 from roiserve.system.parsers import parse_yaml, read_bounded
 
-SUFFIXES = (".yaml", ".yml", ".py")
+SUFFIXES = (".yaml", ".yml", ".py", ".json")
 _MAX_FILES = 100
 # Older trainers stored each file's path, and then its text, with the bases first.
 _PATH_LINE = re.compile(r"^(?:(?:/|[A-Za-z]:\\).*|[\w./\\+-]+)\.py\r?$", re.MULTILINE)
