@@ -80,6 +80,10 @@ def _two_stage_cases(random: _Random) -> _Cases:
         scales = [1 / 16, 1 / 32]
         return roiserve_ops.pyramid_roi_align([fine, coarse], rois, 7, scales, 2, True, 64)
 
+    def deformable_pyramid(fine: Tensor, coarse: Tensor, rois: Tensor, offsets: Tensor) -> Tensor:
+        scales = [1 / 16, 1 / 32]
+        return roiserve_ops.deform_pyramid_roi_align([fine, coarse], rois, offsets, 7, scales)
+
     def gradient(maps: Tensor, rois: Tensor) -> Tensor:
         leaf = maps.detach().requires_grad_()
         return torch.autograd.grad(roiserve_ops.ps_roi_align(leaf, rois, **pooling).sum(), leaf)[0]
@@ -108,6 +112,14 @@ def _two_stage_cases(random: _Random) -> _Cases:
         "propose": (
             partial(roiserve_ops.propose, **_NMS_ARGUMENTS),
             [scores, deltas, boxes[0], sizes],
+        ),
+        "deform_pyramid_roi_align": (
+            deformable_pyramid,
+            [maps[:, :64], maps[:, 64:128, ::2, ::2], rois, 0.1 * random(100, 2, 7, 7)],
+        ),
+        "soft_select_boxes": (
+            partial(roiserve_ops.soft_select_boxes, sigma=0, **_NMS_ARGUMENTS),
+            [boxes, scores, labels],
         ),
     }
 
