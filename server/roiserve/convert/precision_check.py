@@ -34,7 +34,7 @@ class Drift(NamedTuple):
     objects: int
     kept: int
     """Those that it still finds, in about the same place and with about the same score."""
-    gaps: Sequence[Differences]
+    differences: Sequence[Differences]
 
     @property
     def is_acceptable(self) -> bool:
@@ -44,11 +44,14 @@ class Drift(NamedTuple):
         if self.objects < _MIN_OBJECTS:
             return f"the model finds too few objects in these images to tell ({self.objects})"
         parts = [f"{self.kept} of {self.objects} objects stay"]
-        if self.gaps:
-            scores, boxes = [gap.score for gap in self.gaps], [gap.box for gap in self.gaps]
+        if self.differences:
+            scores, boxes = (
+                [gap.score for gap in self.differences],
+                [gap.box for gap in self.differences],
+            )
             parts.append(f"scores move by {median(scores):.3f} (at most {max(scores):.3f})")
             parts.append(f"boxes by {median(boxes):.1f} pixels (at most {max(boxes):.1f})")
-        if masks := [gap.mask.iou for gap in self.gaps if gap.mask]:
+        if masks := [gap.mask.iou for gap in self.differences if gap.mask]:
             parts.append(f"masks keep an IoU of {median(masks):.3f} (at least {min(masks):.3f})")
         return ", ".join(parts)
 
@@ -87,5 +90,5 @@ def measure_drift(exact: Sequence[Predictions], rounded: Sequence[Predictions]) 
     counts = Counter(outcome.status for outcome in outcomes)
     # A box that has simply moved looks like a near tie, so only a few of those are believed.
     ties = min(counts[MatchStatus.NEAR_TIE], int(_MAX_SHARE_OF_TIES * len(outcomes)))
-    gaps = [outcome.differences for outcome in outcomes if outcome.differences]
-    return Drift(len(outcomes), counts[MatchStatus.MATCHED] + ties, gaps)
+    differences = [outcome.differences for outcome in outcomes if outcome.differences]
+    return Drift(len(outcomes), counts[MatchStatus.MATCHED] + ties, differences)

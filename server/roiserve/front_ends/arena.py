@@ -24,17 +24,17 @@ class Arena:
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, 0)
         self._lengths: dict[int, int] = {}  # of the blocks in use, by offset
-        self._gaps = [(0, len(self._memory))]  # starts and ends, in order
+        self._free_list = [(0, len(self._memory))]  # starts and ends, in order
 
     def store(self, pixels: NDArray[Any]) -> int:
         """Copies the pixels in, and returns their offset."""
         length = -(-pixels.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        for index, (start, end) in enumerate(self._gaps):
+        for index, (start, end) in enumerate(self._free_list):
             if end - start >= length:
                 if end - start > length:
-                    self._gaps[index] = (start + length, end)
+                    self._free_list[index] = (start + length, end)
                 else:
-                    del self._gaps[index]
+                    del self._free_list[index]
                 self._lengths[start] = length
                 np.ndarray(pixels.shape, pixels.dtype, self._memory, start)[...] = pixels
                 return start
@@ -44,7 +44,7 @@ class Arena:
         start, end = offset, offset + self._lengths.pop(offset)
         if start >= _KEPT_BYTES:
             self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
-        for gap in [gap for gap in self._gaps if gap[1] == start or gap[0] == end]:
-            self._gaps.remove(gap)
+        for gap in [gap for gap in self._free_list if gap[1] == start or gap[0] == end]:
+            self._free_list.remove(gap)
             start, end = min(start, gap[0]), max(end, gap[1])
-        insort(self._gaps, (start, end))
+        insort(self._free_list, (start, end))

@@ -47,14 +47,18 @@ class RgbConverter:
         except ValueError as error:
             raise ImageError(str(error)) from None
         alphas = [i for i, name in enumerate(layout.colours) if name == "alpha" and i not in shown]
-        self._shown = len(shown)
+        self._colour_band_count = len(shown)
         self.bands = [*shown, *alphas[:1]]
         """The bands that `convert` takes, from 0: those to show, and then any alpha."""
 
     def convert(self, samples: NDArray[Any]) -> Image.Image:
         """The RGB image of samples [height, width, `bands`]."""
-        layout, shown, alpha = self._layout, samples[..., : self._shown], samples[..., -1]
-        has_alpha = len(self.bands) > self._shown and is_transparency(
+        layout, shown, alpha = (
+            self._layout,
+            samples[..., : self._colour_band_count],
+            samples[..., -1],
+        )
+        has_alpha = len(self.bands) > self._colour_band_count and is_transparency(
             alpha, layout.bits, layout.is_georeferenced
         )
         value_range = self._range or automatic_range(shown, layout.bits, layout.no_data)
@@ -62,7 +66,10 @@ class RgbConverter:
         for rows in strips(samples):
             levels = to_eight_bits(shown[rows], value_range, layout.no_data)
             levels = ~levels if layout.is_inverted else levels
-            strip, mask = Image.fromarray(levels if self._shown > 1 else levels[..., 0]), None
+            strip, mask = (
+                Image.fromarray(levels if self._colour_band_count > 1 else levels[..., 0]),
+                None,
+            )
             if has_alpha:
                 mask = Image.fromarray(to_eight_bits(alpha[rows], (0, (1 << layout.bits) - 1)))
             if mask and layout.is_premultiplied:

@@ -93,7 +93,7 @@ def build_rcnn(spec: RcnnSpec, heads_only: bool = False) -> TwoStageDetector:
         backbone=backbones.build_backbone(spec.backbone, heads_only),
         proposals=PyramidRpn(spec, maps),
         roi_head=box_head,
-        suppression=NonMaxSuppression.of_import(spec),
+        suppression=NonMaxSuppression.from_spec(spec),
         instance_heads=instance_heads,
         mask_scoring=mask_scoring,
     )

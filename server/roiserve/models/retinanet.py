@@ -29,7 +29,7 @@ class RetinaNet(Detector):
         super().__init__()
         self.backbone = backbone
         self.head = RetinaNetHead(spec, maps)
-        self.suppression = NonMaxSuppression.of_import(spec)
+        self.suppression = NonMaxSuppression.from_spec(spec)
         self.min_side, self.clips_after_nms = (
             spec.proposals.min_side,
             spec.conventions.clips_after_nms,

@@ -41,7 +41,7 @@ class QuantisedTensor(NamedTuple):
     """uint8 [N, C, H, W]"""
     quantiser: QuantParams
 
-    def floats(self) -> Tensor:
+    def dequantise(self) -> Tensor:
         return (self.values.float() - self.quantiser.zero_point) * self.quantiser.scale
 
 
@@ -155,4 +155,4 @@ def has_int8() -> bool:
 
 
 def _as_floats(maps: Tensor | QuantisedTensor) -> Tensor:
-    return maps if isinstance(maps, Tensor) else maps.floats()
+    return maps if isinstance(maps, Tensor) else maps.dequantise()

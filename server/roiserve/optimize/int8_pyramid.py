@@ -60,7 +60,7 @@ class _StridedSubsample(nn.Module):
 def fpn_activation_range(detector: nn.Module, calibration: Calibration) -> Tensor | None:
     """The range of the pyramid's bytes, or None if this detector's pyramid must give floats."""
     pyramid = _find(detector, FeaturePyramidNetwork)
-    if pyramid is None or not _can_give_bytes(pyramid) or not _find(detector, PyramidRpn):
+    if pyramid is None or not _can_quantise_output(pyramid) or not _find(detector, PyramidRpn):
         return None
     for head in detector.modules():
         if isinstance(head, Res5BoxHead | DeformablePooler | MaskScoring):
@@ -93,7 +93,7 @@ def quantise_fpn_and_heads(detector: nn.Module, calibration: Calibration) -> Non
             _quantise_stack(part.predictor.convolutions, statistics, ends_in_bytes=False)
 
 
-def _can_give_bytes(pyramid: FeaturePyramidNetwork) -> bool:
+def _can_quantise_output(pyramid: FeaturePyramidNetwork) -> bool:
     is_plain = type(pyramid) is FeaturePyramidNetwork and pyramid.extra_levels.source == "subsample"
     return is_plain and isinstance(pyramid.output[0], Conv)
 

@@ -28,12 +28,14 @@ class ClassMatches:
 
     objects: int = 0
     scores: list[float] = field(default_factory=list)
-    are_hits: list[bool] = field(default_factory=list)
+    is_true_positive: list[bool] = field(default_factory=list)
 
     def ranked(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """The scores from the best down, and the number of hits up to and including each."""
         order = np.argsort(np.negative(self.scores), kind="stable")
-        return np.array(self.scores)[order], np.array(self.are_hits, np.int64)[order].cumsum()
+        return np.array(self.scores)[order], np.array(self.is_true_positive, np.int64)[
+            order
+        ].cumsum()
 
     def average_precision(self) -> float:
         """The 11-point AP, from 0 to 100."""
@@ -63,7 +65,7 @@ def match_by_class(
             by_class[label].objects += not ignored
         for detection, object_index in match_detections(image, answer):
             by_class[detection.label].scores.append(detection.score)
-            by_class[detection.label].are_hits.append(object_index is not None)
+            by_class[detection.label].is_true_positive.append(object_index is not None)
     return {label: by_class[label] for label in sorted(by_class) if by_class[label].objects}
 
 

@@ -65,7 +65,9 @@ def error_in_int8(folder):
     optimize_for_cpu(fast, int8=model.calibration)
     exact, near = (tree_leaves(one.backbone(pixels)) for one in (plain, fast))
     if (limits := fpn_activation_range(plain, model.calibration)) is not None:
-        near = [QuantisedTensor(level, QuantParams.from_range(limits)).floats() for level in near]
+        near = [
+            QuantisedTensor(level, QuantParams.from_range(limits)).dequantise() for level in near
+        ]
     return mean(float((a - b).norm() / b.norm()) for a, b in zip(near, exact, strict=True))
 
 

@@ -43,7 +43,7 @@ class NonMaxSuppression(nn.Module):
         self.min_candidate_score, self.soft = min_candidate_score or thresholds.min_score, soft
 
     @classmethod
-    def of_import(cls, spec: ImportedSpec) -> "NonMaxSuppression":
+    def from_spec(cls, spec: ImportedSpec) -> "NonMaxSuppression":
         return cls(
             spec.thresholds,
             _MAX_IMPORTED_CANDIDATES,

@@ -49,9 +49,9 @@ class DeformablePooler(nn.Module):
         """Those of the regions that belong to each level after the first."""
         cells, width = self.bins**2, settings.width
         inputs = self.channels * cells
-        self.offsets = nn.ModuleList(_perceptron(inputs, width, width, 2 * cells) for _ in scales)
+        self.offsets = nn.ModuleList(_mlp(inputs, width, width, 2 * cells) for _ in scales)
         self.modulation = nn.ModuleList(
-            _perceptron(inputs, width, cells) for _ in scales if settings.modulated
+            _mlp(inputs, width, cells) for _ in scales if settings.modulated
         )
 
     def forward(self, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class DeformablePooler(nn.Module):
         return torch.unflatten(chosen, 1, (-1, self.bins, self.bins))
 
 
-def _perceptron(*widths: int) -> nn.Sequential:
+def _mlp(*widths: int) -> nn.Sequential:
     """Fully connected layers, from each of the widths to the next, with ReLU between them."""
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths[:-1]):

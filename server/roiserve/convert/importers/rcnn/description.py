@@ -49,12 +49,11 @@ class Weights:
         return name in self.tensors
 
     def __getitem__(self, name: str) -> Tensor:
-        """Raises `ModelError` if it is missing. Our name for it would mean nothing to the user."""
+        """Raises `ModelError` if it is missing."""
         if name not in self.tensors:
             part = next(title for part, title in _PART_TITLES.items() if name.startswith(part))
-            tensor = name.rpartition(".")[2]
             raise ModelError(
-                f"it is incomplete, or its {part} is unusual: a layer there has no {tensor}"
+                f"it is incomplete, or its {part} is unusual: it has nothing for our {name}"
             )
         return self.tensors[name]
 

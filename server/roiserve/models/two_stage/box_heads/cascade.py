@@ -30,7 +30,7 @@ class CascadeHead(nn.Module):
         stages = cast(Sequence[PyramidBoxHead], self.stages)
         boxes, stage_logits = proposals.boxes, []
         for stage in stages:
-            logits, deltas = stage.predict(stage.describe(levels, boxes))
+            logits, deltas = stage.predict(stage.roi_features(levels, boxes))
             stage_logits.append(logits)
             if len(stage_logits) < len(stages):
                 boxes = stage.refine(boxes, _deltas_of_best_class(logits, deltas), sizes)[:, :, 0]

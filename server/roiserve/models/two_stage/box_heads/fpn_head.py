@@ -16,7 +16,7 @@ from roiserve.models.layers.boxes import (
     is_large_enough,
 )
 from roiserve.models.layers.conv import convolution_stack
-from roiserve.models.layers.linear import HiddenLinear, to_unit_length
+from roiserve.models.layers.linear import HiddenLinear, l2_normalise
 from roiserve.models.two_stage.detector import RoiPredictions
 from roiserve.models.two_stage.pooling import DeformablePooler, Pooler
 from roiserve.spec.rcnn import DeltaWeights, RcnnSpec
@@ -55,11 +55,11 @@ class PyramidBoxHead(nn.Module):
     def forward(
         self, levels: Sequence[Tensor], proposals: roiserve_ops.Selected, sizes: Tensor
     ) -> RoiPredictions:
-        logits, deltas = self.predict(self.describe(levels, proposals.boxes))
+        logits, deltas = self.predict(self.roi_features(levels, proposals.boxes))
         boxes = self.refine(proposals.boxes, deltas, sizes)
         return self.predictions(boxes, self.probabilities(logits), proposals)
 
-    def describe(self, levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
+    def roi_features(self, levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
         """Turns boxes [N, R, 4] into a vector of features each: [N, R, width]."""
         hidden = self.hidden_layers(self.pool(levels, boxes_to_rois(boxes)))
         return torch.unflatten(hidden, 0, (boxes.shape[0], -1))
@@ -73,7 +73,7 @@ class PyramidBoxHead(nn.Module):
 
     def predict(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Gives logits [N, R, 1 + all classes] and deltas [N, R, classes or 1, 4]."""
-        logits = self.logits(to_unit_length(hidden) if self.unit_features else hidden)
+        logits = self.logits(l2_normalise(hidden) if self.unit_features else hidden)
         return logits.float(), self.deltas(hidden).float().unflatten(2, (-1, 4))
 
     def probabilities(self, logits: Tensor) -> Tensor:

@@ -22,10 +22,10 @@ class Res5BoxHead(PyramidBoxHead):
         self.dequantise = Dequantise()
         return stage_width(spec.backbone, _RES5)
 
-    def describe(self, levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
-        describe_chunk = super().describe
+    def roi_features(self, levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
+        features_of = super().roi_features
         chunks = torch.split(boxes, _REGIONS_PER_CHUNK, dim=1)
-        return torch.cat([describe_chunk(levels, chunk) for chunk in chunks], dim=1)
+        return torch.cat([features_of(levels, chunk) for chunk in chunks], dim=1)
 
     def hidden_layers(self, pooled: Tensor) -> Tensor:
         return self.run_res5(pooled).mean((2, 3))

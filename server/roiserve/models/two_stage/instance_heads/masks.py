@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from roiserve.core.instances import MASKS, ExtraOutput
 from roiserve.models.backbones.base import ShapeSpec
 from roiserve.models.layers.conv import Conv, Int8Mode, convolution_stack
-from roiserve.models.layers.linear import to_unit_length
+from roiserve.models.layers.linear import l2_normalise
 from roiserve.models.two_stage.instance_heads import InstanceHead, PerRoiNetwork
 from roiserve.models.two_stage.pooling import Pooler
 from roiserve.spec.rcnn import MaskHeadSpec, RcnnSpec
@@ -69,7 +69,7 @@ class MaskPredictor(PerRoiNetwork):
         hidden = self.upsample(self.convolutions(pooled))
         quarters = hidden.permute(0, 2, 3, 1).reshape(-1, side * side * 4, width)
         if self.unit_features:
-            quarters = to_unit_length(quarters)
+            quarters = l2_normalise(quarters)
         weights, biases = self.logits.weight[labels], self.logits.bias[labels]
         logits: Tensor = (quarters @ weights[:, :, None]).float() + biases[:, None, None]
         by_cell = logits.reshape(-1, side, side, 2, 2)

@@ -65,7 +65,9 @@ def _read_box_head(
         stages *= heads.get("num_stages", 1) if len(stages) == 1 else 1
         first, *later = (_read_stage(stage, has_res5, settings) for stage in stages)
         settings.read({"delta_weights": first, "later_delta_weights": later}, "roi_head")
-        settings.read(_alike(heads, "bbox_head", list(map(_read_scoring, stages))), "roi_head")
+        settings.read(
+            _same_in_all_stages(heads, "bbox_head", list(map(_read_scoring, stages))), "roi_head"
+        )
         settings.expected["stages"] = len(stages), heads.name("bbox_head")
     heads.ignore("num_stages", "stage_loss_weights", *INJECTED_KEYS)
     return pooling
@@ -165,13 +167,15 @@ def _read_mask_head(
         pooling = _pooling(masks, "mask_roi_extractor", strides)
     elif "gamma" in pooling:
         raise UnsupportedSettingError(masks.name("mask_roi_extractor"), None)
-    own = _alike(masks, "mask_head", classifiers) | {"threshold": threshold}
+    own = _same_in_all_stages(masks, "mask_head", classifiers) | {"threshold": threshold}
     settings.read(pooling | own, "mask_head")
     masks.ignore(*keys)
     masks.require_all_read()
 
 
-def _alike(heads: ConfigNode, key: str, stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _same_in_all_stages(
+    heads: ConfigNode, key: str, stages: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
     """The settings that a cascade may list for each stage, and that must be the same in all."""
     if any(stage != stages[0] for stage in stages):
         cause = "pooling or scoring that differs from stage to stage"
@@ -181,7 +185,9 @@ def _alike(heads: ConfigNode, key: str, stages: Sequence[dict[str, Any]]) -> dic
 
 def _pooling(heads: ConfigNode, key: str, strides: Sequence[int], *kinds: str) -> dict[str, Any]:
     extractors = heads.children(key) or [ConfigNode({})]
-    return _alike(heads, key, [_read_extractor(one, strides, *kinds) for one in extractors])
+    return _same_in_all_stages(
+        heads, key, [_read_extractor(one, strides, *kinds) for one in extractors]
+    )
 
 
 def _read_extractor(extractor: ConfigNode, strides: Sequence[int], *kinds: str) -> dict[str, Any]:
