@@ -1,7 +1,7 @@
 """Records Detectron2's and MMDetection's checkpoint files, configurations and whole answers.
 
 It runs in one framework's environment, as zoo.py does. The weights are seeded, so only their
-checksums are kept, and the tests put them back.
+checksums are kept, and the tests put them back. ConvNeXt also needs mmpretrain.
 
     python record_whole.py mmdetection [TITLE...]
 """
@@ -29,6 +29,13 @@ _RESNET_18 = {
 }
 _MM_RESNET_18 = {"backbone.depth": 18, "neck.in_channels": [64, 128, 256, 512]}
 _MM_NARROW = {**_MM_RESNET_18, "roi_head.bbox_head.fc_out_channels": 64}
+_TINY_NECK = {"neck.in_channels": [16, 32, 64, 128]}
+_TINY_SWIN = {"backbone.embed_dims": 16, "backbone.num_heads": [1, 2, 4, 4]}
+_TINY_MASK_HEADS = {
+    "roi_head.bbox_head.fc_out_channels": 64,
+    "roi_head.mask_head.conv_out_channels": 32,
+}
+_TINY_RETINANET_HEAD = {"bbox_head.stacked_convs": 1, "bbox_head.feat_channels": 64}
 DETECTRON2 = {
     "mask_group_norm": ("Misc/mask_rcnn_R_50_FPN_3x_gn", {}),
     "cascade_mask_resnext": (
@@ -203,6 +210,54 @@ MMDETECTION = {
             "roi_head.bbox_roi_extractor.finest_scale": 20,
             "test_dataloader.dataset.pipeline.1.scale": None,
             "test_dataloader.dataset.pipeline.1.scale_factor": 1.0,
+        },
+    ),
+    "swin_mask": (
+        "swin/mask-rcnn_swin-t-p4-w7_fpn_1x_coco",
+        {**_TINY_SWIN, **_TINY_NECK, **_TINY_MASK_HEADS, "backbone.depths": [2, 3, 2, 2]},
+    ),
+    "swin_retinanet_unusual": (
+        "swin/retinanet_swin-t-p4-w7_fpn_1x_coco",
+        {
+            **_TINY_SWIN,
+            **_TINY_RETINANET_HEAD,
+            "backbone.depths": [1, 2, 2, 2],
+            "backbone.window_size": 12,
+            "backbone.mlp_ratio": 2,
+            "backbone.qkv_bias": False,
+            "backbone.qk_scale": 0.5,
+            "backbone.patch_norm": False,
+            "backbone.norm_cfg": {"type": "LN", "eps": 0.1},
+            "neck.in_channels": [32, 64, 128],
+        },
+    ),
+    "convnext_mask": (
+        "convnext/mask-rcnn_convnext-t-p4-w7_fpn_amp-ms-crop-3x_coco",
+        {
+            **_TINY_NECK,
+            **_TINY_MASK_HEADS,
+            "backbone.arch": {
+                "_delete_": True,
+                "depths": [1, 2, 3, 1],
+                "channels": [16, 32, 64, 128],
+            },
+        },
+    ),
+    "convnext_retinanet_unusual": (
+        "retinanet/retinanet_r18_fpn_1x_coco",
+        {
+            **_TINY_RETINANET_HEAD,
+            "backbone": {
+                "_delete_": True,
+                "type": "mmpretrain.ConvNeXt",
+                "arch": {"depths": [1, 1, 2, 1], "channels": [12, 20, 48, 64]},
+                "out_indices": [0, 1, 2, 3],
+                "gap_before_final_norm": False,
+                "linear_pw_conv": False,
+                "layer_scale_init_value": 0,
+                "norm_cfg": {"type": "LN2d", "eps": 0.1},
+            },
+            "neck.in_channels": [12, 20, 48, 64],
         },
     ),
 }

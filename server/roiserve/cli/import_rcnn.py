@@ -96,7 +96,7 @@ def _trunk_name(spec: ImportedSpec) -> str:
     name: str = backbone.trunk
     if backbone.groups > 1:
         name = f"{name.replace('resnet', 'resnext')}_{backbone.groups}x{backbone.width_per_group}d"
-    if backbone.neck == NO_NECK:
+    if backbone.neck == NO_NECK and backbone.trunk.startswith("resnet"):
         name += "-DC5" if backbone.dilated else f"-C{backbone.stages + 1}"
     traits = {
         "GroupNorm": backbone.norm_groups,

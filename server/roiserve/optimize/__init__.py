@@ -10,6 +10,7 @@ from roiserve.models.backbones.resnet import StemPool
 from roiserve.models.dpm.scores import Filters
 from roiserve.models.layers.conv import Conv, Dequantise
 from roiserve.models.layers.linear import HiddenLinear
+from roiserve.models.layers.tokens import TokenLinear
 from roiserve.models.two_stage.box_heads.rfcn import PositionSensitiveHead
 from roiserve.models.two_stage.instance_heads import PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import ExactPeaks, PeakSearch
@@ -19,7 +20,13 @@ from roiserve.optimize.fused_rfcn_head import FusedRfcnHead
 from roiserve.optimize.fusion import fold_shortcut_biases, fuse_layer
 from roiserve.optimize.int8 import Int8Conv, Int8Dequantise, has_int8
 from roiserve.optimize.int8_pyramid import quantise_fpn_and_heads
-from roiserve.optimize.onednn import OneDnnConv, OneDnnLinear, has_onednn, has_onednn_bfloat16
+from roiserve.optimize.onednn import (
+    OneDnnConv,
+    OneDnnLinear,
+    OneDnnTokenLinear,
+    has_onednn,
+    has_onednn_bfloat16,
+)
 from roiserve.optimize.roi_chunks import ChunkedRoiNetwork
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
@@ -51,6 +58,8 @@ def optimize_for_cpu(
             )
         elif isinstance(layer, HiddenLinear) and uses_onednn and OneDnnLinear.suits(layer):
             module.set_submodule(name, OneDnnLinear(layer))
+        elif isinstance(layer, TokenLinear) and uses_onednn:
+            module.set_submodule(name, OneDnnTokenLinear(layer))
         elif isinstance(layer, Filters) and _suits_nnpack(layer):
             module.set_submodule(name, nnpack.NnpackFilters(layer.bank()))
     for name, layer in list(module.named_modules()):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from roiserve.models.layers.conv import Conv, apply_relu
+from roiserve.models.layers.tokens import TokenLinear
 from roiserve.optimize.operator_check import operator_check, require_close
 from roiserve.optimize.packed_weights import PackedWeights, get_or_create_shared
 
@@ -17,12 +18,15 @@ _MIN_LINEAR_WEIGHTS = 1 << 20
 class OneDnnConv(nn.Module):
     """A `Conv` on weights that are packed once, with its sum and ReLU inside oneDNN's kernel."""
 
-    def __init__(self, conv: Conv) -> None:
+    def __init__(self, conv: Conv, gelu: bool = False) -> None:
+        """`gelu` is for a convolution that has neither a ReLU nor a residual."""
         super().__init__()
         self._geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         self._activated = partial(apply_relu, relu=conv.relu, negative_slope=conv.negative_slope)
         name = "leaky_relu" if conv.negative_slope else "relu" if conv.relu else "none"
         self._activation = (name, [conv.negative_slope] if conv.negative_slope else [], "")
+        if gelu:
+            self._activation = ("gelu", [], "none")  # "none" is the approximation
         self._bias = cast(Tensor, conv.bias).data
         self._residual_last = conv.residual_last
         pack = torch.ops.mkldnn._reorder_convolution_weight
@@ -64,6 +68,19 @@ class OneDnnLinear(nn.Module):
         return convolve_rows(self._conv, input)
 
 
+class OneDnnTokenLinear(nn.Module):
+    """A `TokenLinear` as a 1x1 convolution, with its GELU or its sum inside oneDNN's kernel."""
+
+    def __init__(self, linear: TokenLinear) -> None:
+        super().__init__()
+        self._conv = OneDnnConv(as_pointwise_conv(linear.weight, linear.bias), linear.gelu)
+
+    def forward(self, tokens: Tensor, residual: Tensor | None = None) -> Tensor:
+        operands = (tokens,) if residual is None else (tokens, residual)
+        rows = convolve_rows(self._conv, *(operand.flatten(0, -2) for operand in operands))
+        return torch.unflatten(rows, 0, tokens.shape[:-1])
+
+
 def as_pointwise_conv(weight: Tensor, bias: Tensor) -> Conv:
     """The 1x1 convolution that has a linear layer's weight [outputs, inputs] and bias."""
     with torch.device("meta"):
@@ -73,10 +90,10 @@ def as_pointwise_conv(weight: Tensor, bias: Tensor) -> Conv:
     return conv
 
 
-def convolve_rows(pointwise_conv: nn.Module, rows: Tensor) -> Tensor:
-    """Runs a 1x1 convolution on rows [M, channels], as on a map that is one cell wide."""
-    as_map = rows[None, :, None].permute(0, 3, 1, 2)  # channels last, with no copy
-    output: Tensor = pointwise_conv(as_map)
+def convolve_rows(pointwise_conv: nn.Module, *operands: Tensor) -> Tensor:
+    """Runs a 1x1 convolution on rows [M, channels], and any residual, as on maps one cell wide."""
+    maps = (rows[None, :, None].permute(0, 3, 1, 2) for rows in operands)  # with no copy
+    output: Tensor = pointwise_conv(*maps)
     return output.permute(0, 2, 3, 1).flatten(0, 2)
 
 
@@ -106,3 +123,5 @@ def _check_against_reference(dtype: torch.dtype, tolerance: float) -> None:
         fused = OneDnnConv(plain)
         require_close(fused(input), plain(input), tolerance)
         require_close(fused(input, residual.clone()), plain(input, residual), tolerance)
+    linear, tokens = TokenLinear(16, 16, gelu=True).to(dtype), torch.randn(2, 5, 16).to(dtype)
+    require_close(OneDnnTokenLinear(linear)(tokens), linear(tokens), tolerance)

@@ -1,8 +1,9 @@
 """The `backbone` section of an imported model's `model.json`."""
 
+from operator import mod
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from roiserve.spec.common import FrozenModel, NormGroups, Side, require_divisible_by_groups
 
@@ -32,6 +33,47 @@ class ExtraLevelsSpec(FrozenModel):
     norm_groups: NormGroups = 0
 
 
+class StagesSpec(FrozenModel):
+    """The sizes of a Swin or a ConvNeXt. Its lists have an entry for each stage."""
+
+    widths: Annotated[tuple[Side, ...], Field(min_length=1, max_length=4)]
+    hidden_widths: tuple[Annotated[int, Field(gt=0, le=32_768)], ...]
+    """Those inside each block's MLP."""
+    depths: tuple[Annotated[int, Field(gt=0, le=100)], ...]
+    output_norms: tuple[Annotated[int, Field(ge=0, le=3)], ...]
+    """The stages, from 0, whose maps are normalised for the neck."""
+    epsilon: PositiveFloat
+    """That of layer normalisation."""
+
+    @model_validator(mode="after")
+    def _lists_agree(self) -> Self:
+        if not len(self.widths) == len(self.hidden_widths) == len(self.depths):
+            raise ValueError("widths, hidden_widths and depths need an entry for each stage")
+        return self
+
+
+class SwinSpec(StagesSpec):
+    heads: tuple[Side, ...]
+    window: Annotated[int, Field(gt=0, le=24)]
+    shifts_single_window: bool
+    """Whether to shift along a side that one window covers. MMDetection does; torchvision not."""
+    patch_norm: bool = True
+    """Whether patches are normalised as they are embedded and merged."""
+    attention_scale: PositiveFloat | None = None
+    """None means one over the root of a head's width."""
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if len(self.heads) != len(self.widths) or any(map(mod, self.widths, self.heads)):
+            raise ValueError("each stage needs a number of heads that divides its width")
+        return self
+
+
+class ConvNeXtSpec(StagesSpec):
+    downsample_epsilon: PositiveFloat
+    """That of the normalisation between stages."""
+
+
 class BackboneSpec(FrozenModel):
     """A trunk and a neck, by their names in `models/backbones/registry.py`, and their settings."""
 
@@ -54,11 +96,20 @@ class BackboneSpec(FrozenModel):
     extra_levels: ExtraLevelsSpec = ExtraLevelsSpec()
     exported_activations_per_pixel: Annotated[int, Field(gt=0, le=1_000_000)] | None = None
     """The memory that an exported backbone took at its import, in values for each pixel."""
+    swin: SwinSpec | None = None
+    convnext: ConvNeXtSpec | None = None
 
     @property
-    def has_own_pyramid(self) -> bool:
-        """Whether we build a pyramid for it, which needs each map to be twice the next's size."""
-        return self.trunk != EXPORTED and self.neck != NO_NECK
+    def halves_exactly(self) -> bool:
+        """Whether each map must be twice the next's size, as in our pyramid, Swin and ConvNeXt."""
+        return bool(self.swin or self.convnext) or (self.trunk != EXPORTED and self.neck != NO_NECK)
+
+    @model_validator(mode="after")
+    def _trunk_has_its_section(self) -> Self:
+        for name, section in (("swin", self.swin), ("convnext", self.convnext)):
+            if (self.trunk == name) != (section is not None):
+                raise ValueError(f"the trunk {name} and the section {name} go together")
+        return self
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:

@@ -59,7 +59,7 @@ class ImportedSpec(Spec):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.backbone.has_own_pyramid and self.preprocessing.canvas_step % PYRAMID_STEP:
+        if self.backbone.halves_exactly and self.preprocessing.canvas_step % PYRAMID_STEP:
             raise ValueError(f"preprocessing.canvas_step must be a multiple of {PYRAMID_STEP}")
         if len(self.coco_ids) != len(self.labels):
             raise ValueError("category_ids needs one id for each label")

@@ -1,14 +1,16 @@
 """Notices on the device when a value has overflowed `fp16`.
 
 An infinity spreads from layer to layer, as infinities and NaN, until something hides it. Selection
-drops such scores, a sigmoid saturates, and cuDNN's fused ReLU and a deformable convolution turn NaN
-into zero. So it is enough to look at what goes into those.
+drops such scores, a sigmoid saturates, cuDNN's fused ReLU and a deformable convolution turn NaN
+into zero, and attention passes over a logit of minus infinity. So it is enough to look at what goes
+into those.
 """
 
 import torch
 from torch import Tensor, nn
 
 from roiserve.core.errors import PrecisionOverflowError
+from roiserve.models.backbones.swin import WindowAttention
 from roiserve.models.layers.conv import Conv
 from roiserve.models.layers.deform_conv import DeformConv
 from roiserve.models.two_stage.instance_heads import PerRoiNetwork
@@ -24,7 +26,7 @@ class OverflowCheck:
         if dtype != torch.float16:  # the other precisions have float32's range
             return
         for name, layer in detector.named_modules():
-            if isinstance(layer, CudnnConv | DeformConv):
+            if isinstance(layer, CudnnConv | DeformConv | WindowAttention):
                 layer.register_forward_pre_hook(lambda _, inputs: self._watch(inputs[0]))
             elif isinstance(layer, YoloPostprocessor):
                 layer.register_forward_pre_hook(lambda _, inputs: self._watch(*inputs[0]))

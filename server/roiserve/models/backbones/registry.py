@@ -6,16 +6,20 @@ from torch import nn
 
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.base import Backbone, NeckEntry, ShapeSpec, TrunkEntry
+from roiserve.models.backbones.convnext import CONVNEXT
 from roiserve.models.backbones.fpn import FPN, PAFPN
 from roiserve.models.backbones.mobilenet import MOBILENET_V3_LARGE
 from roiserve.models.backbones.no_neck import LAST_MAP
 from roiserve.models.backbones.resnet import RESNETS
+from roiserve.models.backbones.swin import SWIN
 from roiserve.spec import BackboneSpec
 from roiserve.spec.backbone import EXPORTED, NO_NECK
 
 TRUNKS: dict[str, TrunkEntry] = {
     **RESNETS,
     "mobilenet_v3_large": MOBILENET_V3_LARGE,
+    "swin": SWIN,
+    "convnext": CONVNEXT,
 }
 NECKS: dict[str, NeckEntry] = {
     "fpn": FPN,

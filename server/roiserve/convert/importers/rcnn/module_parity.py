@@ -21,7 +21,7 @@ _TOLERANCE = 1e-3
 @torch.no_grad()
 def has_same_pyramid(model: FasterRCNN | RetinaNet, imported: ImportedModel) -> bool:
     channels = len(model.transform.image_mean)
-    pixels = _random(1, channels, 64, 96)
+    pixels = _random(1, channels, 64, 416)  # so that a Swin's last stage has several windows
     theirs = model.backbone(pixels)
     theirs = [theirs] if isinstance(theirs, Tensor) else theirs.values()
     ours = imported.detector.get_submodule("backbone")(pixels.expand(-1, 3, -1, -1))

@@ -1,11 +1,12 @@
 """torchvision's own model for a checkpoint, to check an import against."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from torch import nn
-from torchvision.models import mobilenet_v3_large, resnet
+from torch import Tensor, nn
+from torchvision.models import convnext, mobilenet_v3_large, resnet, swin_transformer
 from torchvision.models.detection import (
     FasterRCNN,
     backbone_utils,
@@ -18,13 +19,16 @@ from torchvision.models.detection import (
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-from roiserve.convert.importers.rcnn.assembly.backbone import takes_grey
+from roiserve.convert.importers.rcnn.assembly.backbone import infer_backbone, takes_grey
 from roiserve.convert.importers.rcnn.description import DENSE_HEAD, FIRST_LATERAL, FIRST_STAGE
 from roiserve.convert.importers.rcnn.from_file import ImportedFile
+from roiserve.convert.importers.rcnn.sources.torchvision import FEATURES
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones.registry import TRUNKS
 from roiserve.models.backbones.resnet import BLOCKS, WITH_BASIC_BLOCKS
+from roiserve.models.backbones.staged import PATCH_SIDE
 from roiserve.spec import BackboneSpec, RcnnSpec, RetinaNetSpec
+from roiserve.spec.backbone import NO_NECK, ConvNeXtSpec, SwinSpec
 from roiserve.spec.rcnn import PoolerSpec
 
 _Norm = Callable[[int], nn.Module] | None
@@ -34,7 +38,7 @@ _NormAfter = Callable[[str, int], _Norm]
 
 def rebuild(file: ImportedFile) -> nn.Module:
     """torchvision's model for a checkpoint, on the settings that the import used."""
-    spec, weights = file.model.spec, file.description.weights
+    spec, (_, weights) = file.model.spec, infer_backbone(file.description)
     if spec.backbone.trunk not in _TRUNK_BUILDERS:
         raise ModelError(
             f"--check cannot build torchvision's {spec.backbone.trunk}. Record its answers with "
@@ -62,8 +66,10 @@ def rebuild(file: ImportedFile) -> nn.Module:
         model = _retinanet(spec, weights.class_count, norm_after, common)
     else:
         model = _rcnn(spec, weights.class_count, norm_after, common)
+    body = "backbone" if spec.backbone.neck == NO_NECK else "backbone.body"
+    tensors = {re.sub(FEATURES, body, key): x for key, x in file.state_dict.tensors.items()}
     try:  # it may hold a head that the import has left out
-        missing = model.load_state_dict(file.state_dict.tensors, strict=False).missing_keys
+        missing = model.load_state_dict(tensors, strict=False).missing_keys
     except RuntimeError as error:
         missing = [str(error)]
     if missing:
@@ -134,9 +140,12 @@ def _backbone(
     spec: BackboneSpec, channels: int, trunk_norm: _Norm, pyramid_norm: _Norm
 ) -> nn.Module:
     trunk, output_layers = _TRUNK_BUILDERS[spec.trunk](spec, trunk_norm)
-    stem = trunk.get_submodule(TRUNKS[spec.trunk].stem)
+    stem = next(layer for layer in trunk.modules() if isinstance(layer, nn.Conv2d))
     stem.weight = nn.Parameter(stem.get_parameter("weight")[:, :channels].clone())
     maps = TRUNKS[spec.trunk].maps(spec)
+    if spec.neck == NO_NECK and isinstance(trunk, nn.Sequential):
+        trunk.out_channels = maps[-1].channels  # type: ignore[assignment]
+        return trunk
     taken = output_layers[spec.first_map : len(maps)]
     widths = [level.channels for level in maps[spec.first_map :]]
     extra_levels = None
@@ -144,9 +153,17 @@ def _backbone(
         inputs = widths[-1] if spec.extra_levels.source == "trunk" else spec.channels
         extra_levels = LastLevelP6P7(inputs, spec.channels)
     level_names = {layer: str(index) for index, layer in enumerate(taken)}
-    return backbone_utils.BackboneWithFPN(  # type: ignore[no-any-return]
+    backbone: nn.Module = backbone_utils.BackboneWithFPN(
         trunk, level_names, widths, spec.channels, extra_levels, pyramid_norm
     )
+    if spec.swin:
+        backbone.get_submodule("body").register_forward_hook(_move_channels_first)
+    return backbone
+
+
+def _move_channels_first(_: nn.Module, __: Any, maps: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What a user's wrapper does between Swin's maps [N, H, W, C] and the pyramid."""
+    return {name: level.permute(0, 3, 1, 2) for name, level in maps.items()}
 
 
 def _resnet(spec: BackboneSpec, norm: _Norm) -> tuple[nn.Module, list[str]]:
@@ -164,7 +181,31 @@ def _mobilenet(_: BackboneSpec, norm: _Norm) -> tuple[nn.Module, list[str]]:
     return mobilenet_v3_large(norm_layer=norm).features, ["13", "16"]
 
 
-_TRUNK_BUILDERS = {**dict.fromkeys(BLOCKS, _resnet), "mobilenet_v3_large": _mobilenet}
+def _swin(backbone: BackboneSpec, _: _Norm) -> tuple[nn.Module, list[str]]:
+    spec = cast(SwinSpec, backbone.swin)
+    classifier = swin_transformer.SwinTransformer(
+        patch_size=[PATCH_SIDE] * 2,
+        embed_dim=spec.widths[0],
+        depths=spec.depths,
+        num_heads=spec.heads,
+        window_size=[spec.window] * 2,
+        mlp_ratio=spec.hidden_widths[0] / spec.widths[0],
+    )
+    return classifier.features, list("1357")
+
+
+def _convnext(backbone: BackboneSpec, _: _Norm) -> tuple[nn.Module, list[str]]:
+    spec = cast(ConvNeXtSpec, backbone.convnext)
+    stages = map(convnext.CNBlockConfig, spec.widths, [*spec.widths[1:], None], spec.depths)
+    return convnext.ConvNeXt(list(stages)).features, list("1357")
+
+
+_TRUNK_BUILDERS = {
+    **dict.fromkeys(BLOCKS, _resnet),
+    "mobilenet_v3_large": _mobilenet,
+    "swin": _swin,
+    "convnext": _convnext,
+}
 """Each gives torchvision's own trunk, and the names of the layers whose outputs are its maps."""
 
 

@@ -56,7 +56,7 @@ def assemble(description: Description) -> ImportedModel:
 def _assemble(description: Description) -> ImportedModel:
     weights = _drop_unused_heads(description.weights, description.settings)
     try:
-        backbone, weights = infer_backbone(weights, description.settings)
+        backbone, weights = infer_backbone(description._replace(weights=weights))
         description = description._replace(weights=weights)
         spec = infer_spec(description, backbone)
     except ValidationError as error:
@@ -117,6 +117,10 @@ def _require_config_fits_weights(description: Description, spec: RcnnSpec | Reti
         "pyramid norm": kind_of_norm(FIRST_LATERAL),
         "detector": "RetinaNet" if weights.is_retinanet else "R-CNN",
     }
+    if stages := spec.backbone.swin or spec.backbone.convnext:
+        found["depths"] = list(stages.depths)
+    if spec.backbone.swin:
+        found["window"] = spec.backbone.swin.window
     if isinstance(spec, RcnnSpec):
         found |= {
             "stages": 1 + len(spec.roi_head.later_delta_weights),

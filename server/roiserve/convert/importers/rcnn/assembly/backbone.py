@@ -3,11 +3,13 @@
 import re
 from typing import Any
 
+from roiserve.convert.importers.rcnn.assembly.staged_trunks import STAGED_CONVERTERS
 from roiserve.convert.importers.rcnn.description import (
     DENSE_HEAD,
     FIRST_LATERAL,
     NECK,
     TRUNK,
+    Description,
     Weights,
 )
 from roiserve.convert.importers.rcnn.refusals import UnsupportedBackboneError
@@ -20,8 +22,9 @@ from roiserve.spec.backbone import EXPORTED, NO_NECK
 _USUAL_NORM_GROUPS = 32
 
 
-def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[BackboneSpec, Weights]:
-    """The backbone's settings, and the weights with the trunk's own key mapping applied."""
+def infer_backbone(description: Description) -> tuple[BackboneSpec, Weights]:
+    """The backbone's settings, and the weights with the trunk's in the form of our layers."""
+    origin, weights, settings, _ = description
     first_reader = f"{DENSE_HEAD}.class_tower.0" if weights.is_retinanet else "proposals.objectness"
     channels = weights.shape(f"{first_reader}.weight", rank=4)[1]
     if settings.exports_backbone:
@@ -33,6 +36,8 @@ def infer_backbone(weights: Weights, settings: ImportSettings) -> tuple[Backbone
     }
     neck = _recognise_neck(weights)
     trunk, weights = _recognise_trunk(weights)
+    if trunk in STAGED_CONVERTERS:
+        fields[trunk], weights = STAGED_CONVERTERS[trunk](weights, settings, origin)
     stem = f"{TRUNK}.{TRUNKS[trunk].stem}"
     for field, layer in (("pyramid_norm_groups", FIRST_LATERAL), ("norm_groups", stem)):
         fields[field] = infer_norm_groups(weights, settings, layer, f"backbone.{field}")

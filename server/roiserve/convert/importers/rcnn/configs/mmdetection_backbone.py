@@ -1,6 +1,7 @@
 """The backbone and the neck in an MMDetection configuration."""
 
 from roiserve.convert.importers.rcnn.configs.mmdetection_parts import read_norm, require_type
+from roiserve.convert.importers.rcnn.configs.mmdetection_staged import STAGED_READERS
 from roiserve.convert.importers.rcnn.configs.node import ConfigNode, UnsupportedSettingError
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.spec.backbone import NO_NECK
@@ -10,8 +11,8 @@ _EXTRA_SOURCES = {"on_input": "trunk", "on_lateral": "lateral", "on_output": "ou
 
 def read_backbone_and_neck(model: ConfigNode, settings: ImportSettings) -> None:
     backbone = model.child("backbone")
-    require_type(backbone, "ResNet", "ResNeXt", part="backbone")
-    stages = _read_resnet(backbone, settings)
+    kind = require_type(backbone, "ResNet", "ResNeXt", *STAGED_READERS, part="backbone")
+    stages = STAGED_READERS.get(kind, _read_resnet)(backbone, settings)
     # Each of these lists runs to the last stage. A fragment may leave out the neck that it has.
     outputs = backbone.require("out_indices", *(list(range(i, stages)) for i in range(stages)))
     if "neck" in model or len(outputs) > 1:

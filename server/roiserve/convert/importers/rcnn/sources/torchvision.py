@@ -25,6 +25,8 @@ from roiserve.convert.importers.rcnn.sources.base import (
 from roiserve.models.backbones.registry import TRUNKS
 from roiserve.models.backbones.resnet import infer_groups
 
+FEATURES = r"^backbone(\.body|\.backbone)?(\.features)?(?=\.\d)"
+"""How the keys of a classifier's `features` start, as the backbone or inside a user's wrapper."""
 _KEY_MAPPING: KeyMapping = {
     # A convolution and its normalisation are entries 0 and 1 of a `Sequential`.
     rf"(downsample|(?:_blocks|conv|box_head|mask_head)\.\d+)\.0{BEFORE_PARAM}": r"\1.plain",
@@ -35,6 +37,7 @@ _KEY_MAPPING: KeyMapping = {
     r"^roi_heads\.box_head\.(\d+)\.plain": rf"{BOX_HEADS}.0.convolutions.\1",
     r"\.plain": "",
     r"\.bn(\d)": r".conv\1.norm",
+    FEATURES: "backbone.body",
     r"^backbone\.body": "backbone.trunk",
     r"^backbone\.fpn\.inner_blocks": "backbone.neck.lateral",
     r"^backbone\.fpn\.layer_blocks": "backbone.neck.output",
@@ -113,6 +116,7 @@ class Torchvision(Source):
             settings.hints.append(
                 "The 320 model needs --short-side 320 --long-side 640 --proposals 150."
             )
+        settings.guess({"proposals.pre_nms_top_n": 1000})  # with or without a pyramid
         if _is_like_v1_coco_weights(weights, state_dict):
             settings.guess({"epsilon": 0.0})
         return weights

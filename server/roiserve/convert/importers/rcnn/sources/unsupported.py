@@ -20,7 +20,6 @@ _OTHER_MODELS = {
 }
 _OTHER_BACKBONES = {
     r"context_block|gen_attention|non_?local": "attention blocks in its backbone",
-    r"patch_embed": "a transformer as its backbone",
     r"upsample_modules": "CARAFE upsampling",
     r"weight_gamma": "weight standardisation",
 }
