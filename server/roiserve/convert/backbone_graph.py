@@ -39,7 +39,9 @@ def foreign_operators(model: onnx.ModelProto) -> list[str]:
     return sorted(names)
 
 
-def put_under(heads: onnx.ModelProto, backbone: onnx.ModelProto, maps: Sequence[str]) -> None:
+def prepend_backbone(
+    heads: onnx.ModelProto, backbone: onnx.ModelProto, maps: Sequence[str]
+) -> None:
     """Has `backbone` compute the inputs of `heads` that are named `maps`, from its `pixels`."""
     graph, lower = heads.graph, onnx.compose.add_prefix_graph(backbone.graph, _PREFIX)
     nodes = [helper.make_node("Identity", ["pixels"], [lower.input[0].name]), *lower.node]

@@ -16,7 +16,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 from torch.export import Dim
 
-from roiserve.convert.backbone_graph import OPSET, put_under
+from roiserve.convert.backbone_graph import OPSET, prepend_backbone
 from roiserve.core.errors import ModelError
 from roiserve.core.images import RowLimit, Size
 from roiserve.images.size_policy import FixedSizePolicy
@@ -104,7 +104,7 @@ def export_graph(model: Model, backbone: onnx.ModelProto | None = None) -> bytes
     program.model.metadata_props[WEIGHTS_KEY] = model.digest
     graph = program.model_proto
     if backbone:
-        put_under(graph, backbone, list(maps))
+        prepend_backbone(graph, backbone, list(maps))
     return append_graph_checksum(graph.SerializeToString())
 
 

@@ -51,7 +51,7 @@ class SizePolicy:
         return Size(*(max(1, int(side + half)) for side in exact))
 
     def require_fits(self, original: Size) -> None:
-        """Raises `ImageError` if the model cannot take a whole image of this size."""
+        """Raises `ImageError` if the model cannot take an image or a tile of this size."""
 
     def canvas(self, resized: Size) -> Size:
         step = self.canvas_step
@@ -110,7 +110,7 @@ class UnresizedSizePolicy(NativeSizePolicy):
             short_side, long_side = self.largest
             raise ImageError(
                 f"this model does not resize, and takes up to {long_side} by {short_side} pixels, "
-                f"but the image has {original.width} by {original.height}. Ask for tiles of at "
+                f"but this has {original.width} by {original.height}. Ask for tiles of at "
                 f"most {long_side} pixels, or raise the sides in the model's model.json."
             )
 

@@ -17,6 +17,7 @@ def tile_grid(image: Size, tile: int, sizing: SizePolicy) -> list[Crop]:
     pixels. An image that fits in one is its own only tile.
     """
     height, width = _tile_size(image, tile, sizing)
+    sizing.require_fits(Size(height, width))
     tops, lefts = tile_starts(image.height, height), tile_starts(image.width, width)
     if (count := len(tops) * len(lefts)) > MAX_TILES:
         raise RequestError(

@@ -10,7 +10,7 @@ from torch import nn
 from roiserve.core.errors import ModelError
 from roiserve.models.backbones import registry as backbones
 from roiserve.models.backbones.base import Backbone
-from roiserve.models.backbones.resnet import ResNet
+from roiserve.models.backbones.resnet import RESNETS, ResNet
 from roiserve.models.backbones.single_level_neck import MaskNeck, SingleLevelNeck
 from roiserve.models.detector import Detector
 from roiserve.models.dpm.detector import DpmDetector
@@ -33,6 +33,7 @@ from roiserve.models.two_stage.rpn import SingleLevelRpn
 from roiserve.models.yolo.detector import YoloDetector
 from roiserve.spec import (
     BackboneSource,
+    BackboneSpec,
     DarknetSpec,
     DpmSpec,
     ModelSpec,
@@ -112,8 +113,12 @@ def validate_imported(spec: RcnnSpec | RetinaNetSpec) -> None:
     for name, head in spec:
         if isinstance(head, PoolerSpec) and len(set(strides[head.pooled_levels])) < head.levels:
             raise ModelError(f"{name}.levels is more than the pyramid has at different strides")
-        if isinstance(head, BoxHeadSpec) and head.res5 and spec.backbone.stages != 3:
-            raise ModelError(f"{name}.res5 needs a ResNet of three stages")
+        if isinstance(head, BoxHeadSpec) and head.res5 and not _ends_at_c4(spec.backbone):
+            raise ModelError(f"{name}.res5 needs a ResNet of three stages, with no dilation")
+
+
+def _ends_at_c4(backbone: BackboneSpec) -> bool:
+    return backbone.trunk in RESNETS and backbone.stages == 3 and not backbone.dilated
 
 
 @dataclass(frozen=True)

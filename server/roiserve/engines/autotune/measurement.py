@@ -23,6 +23,7 @@ from roiserve.engines.pytorch.cpu import CpuEngine
 from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode
 from roiserve.images.size_policy import SizePolicy
+from roiserve.spec import ImportedSpec
 from roiserve.store.folder import Model, ModelFolder, open_folder
 from roiserve_ops.serving.build import use_tuned_kernels
 
@@ -54,7 +55,10 @@ def measure(path: Path, device: torch.device, plan: Plan, *, memory_share: float
 def _load_with_low_threshold(path: Path) -> Model:
     spec = open_folder(str(path)).spec
     thresholds = spec.thresholds.model_copy(update={"min_score": MIN_SCORE})
-    return ModelFolder(path, spec.model_copy(update={"thresholds": thresholds})).load()
+    lowered: dict[str, object] = {"thresholds": thresholds}
+    if isinstance(spec, ImportedSpec):
+        lowered["min_candidate_score"] = None
+    return ModelFolder(path, spec.model_copy(update=lowered)).load()
 
 
 def sample_images(sizing: SizePolicy) -> list[DecodedImage]:

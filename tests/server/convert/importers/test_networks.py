@@ -2,17 +2,20 @@
 
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 
 from roiserve.convert.precision_check import TOP_INSTANCES_LIMIT
 from roiserve.core.errors import ImageError
-from roiserve.core.images import Crop
+from roiserve.core.images import Crop, Size
+from roiserve.engines.autotune import measurement
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode, decode_crop
+from roiserve.images.tiles import tile_grid
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.optimize import cpu_supports_precision, optimize_for_cpu
@@ -166,4 +169,21 @@ def test_an_image_too_large_to_keep_its_size_is_refused_but_may_be_tiled(importe
     too_tall = photo(2561, 70)
     with pytest.raises(ImageError, match=r"does not resize, and takes up to 2560 by 2048 .* tiles"):
         decode(encode(too_tall), sizing)
+    with pytest.raises(ImageError, match="does not resize"):
+        tile_grid(Size(6000, 6000), 2561, sizing)
+    assert len(tile_grid(Size(6000, 6000), 2560, sizing)) > 4
     assert decode_crop(too_tall, Crop(0, 0, 70, 2561), sizing).resized == (2560, 70)
+
+
+def test_detectron2s_res5_head_takes_no_notice_of_res5_dilation(tmp_path):
+    restore_recorded("detectron2_c4_mask", tmp_path)
+    config = (tmp_path / "config.yaml").read_text()
+    assert "RES5_DILATION: 1" in config
+    (tmp_path / "config.yaml").write_text(config.replace("RES5_DILATION: 1", "RES5_DILATION: 2"))
+    roiserve_here("import", tmp_path / "model.pth", "--out", tmp_path / "out")
+    assert not open_folder(str(tmp_path / "out")).spec.backbone.dilated
+
+
+def test_the_gpus_trial_lowers_the_threshold_before_soft_nms_too(imported):
+    model = measurement._load_with_low_threshold(Path(imported("mmdetection_soft_nms")[0]))
+    assert model.detector.suppression.min_candidate_score == measurement.MIN_SCORE

@@ -12,6 +12,8 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 import roiserve
 from roiserve.convert.importers.labels import choose_labels_by_number
+from roiserve.convert.importers.rcnn.configs import deepforest
+from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.detectron2 import Detectron2
 from roiserve.core.errors import ModelError
 from roiserve.models.two_stage.detector import RoiPredictions
@@ -93,6 +95,30 @@ def test_another_programs_config_json_is_not_taken_for_deepforests(tmp_path):
         roiserve_here(
             "import", tmp_path / "x.pth", tmp_path / "config.json", "--out", tmp_path / "b"
         )
+
+
+def omegaconf(value):
+    """The state of OmegaConf's nodes, which is what the importer makes of them."""
+    if isinstance(value, dict):
+        return {"_content": {key: omegaconf(inner) for key, inner in value.items()}}
+    return {"_val": value}
+
+
+@pytest.mark.parametrize(
+    ("hyperparameters", "expected"),
+    [
+        ({"config_file": "deepforest_config.yml"}, [0.05, 0.1, None]),
+        ({"config": omegaconf({"nms_thresh": 0.2, "score_thresh": 0.3})}, [0.2, 0.3, None]),
+        ({"config": DEEPFOREST | {"retinanet": {"score_thresh": 0.4}}}, [0.05, 0.4, None]),
+        ({"config": DEEPFOREST | {"model": {"name": "weecology/a-model"}}}, [0.05, 0.1, 1e-5]),
+    ],
+)
+def test_each_version_of_deepforests_trainer(hyperparameters, expected):
+    checkpoint = {"hyper_parameters": hyperparameters | {"label_dict": {"Tree": 0}}}
+    assert deepforest.read_config(checkpoint, None, settings := ImportSettings(ImportOptions()))
+    names = ("thresholds.iou_threshold", "thresholds.min_score", "epsilon")
+    assert list(map(settings.peek, names)) == expected
+    assert list(settings.class_names.values()) == [["Tree"]]
 
 
 @pytest.mark.parametrize(

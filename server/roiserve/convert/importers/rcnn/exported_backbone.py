@@ -24,7 +24,11 @@ from roiserve.convert.importers.backbone_exporter import (
 )
 from roiserve.convert.importers.rcnn.assembly.assemble import ImportedModel
 from roiserve.convert.importers.rcnn.assembly.infer_spec import USUAL_INPUT
-from roiserve.convert.importers.rcnn.refusals import KEEP_OR_RETRAIN, RefusalError, advising
+from roiserve.convert.importers.rcnn.refusals import (
+    KEEP_OR_RETRAIN,
+    RefusalError,
+    default_next_step,
+)
 from roiserve.convert.importers.rcnn.settings import ImportSettings
 from roiserve.convert.importers.rcnn.sources.state_dict import StateDict
 from roiserve.convert.importers.source_python import SourcePython
@@ -57,7 +61,7 @@ def export_from_source(
     """Has the checkpoint's framework export its backbone. Adds what that shows to `settings`."""
     probes = _probes(settings)
     with (
-        advising(
+        default_next_step(
             f"That Python must run the model on a CPU, with --source-module for any code of your "
             f"own. If it does, {KEEP_OR_RETRAIN}."
         ),

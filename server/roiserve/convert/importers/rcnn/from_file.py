@@ -18,8 +18,8 @@ from roiserve.convert.importers.rcnn.exported_backbone import export_from_source
 from roiserve.convert.importers.rcnn.refusals import (
     RefusalError,
     UnsupportedBackboneError,
-    advising,
     as_refusal,
+    default_next_step,
 )
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.metadata import (
@@ -143,7 +143,7 @@ def _import(
                 path, checkpoint, classes
             ),
         }
-        with advising("--labels takes a file with a name for each class, one a line."):
+        with default_next_step("--labels takes a file with a name for each class, one a line."):
             labels = source.choose_labels(weights, options.labels, stored_names)
         graph = export_from_source(python, path, config, state_dict, settings) if python else None
         description = Description(source.origin, weights, settings, labels)

@@ -17,7 +17,11 @@ from roiserve.convert.importers.rcnn.assembly.assemble import (
 from roiserve.convert.importers.rcnn.description import Description, Weights, is_of_backbone
 from roiserve.convert.importers.rcnn.exported_backbone import LiveBackbone, save_imported
 from roiserve.convert.importers.rcnn.module_parity import has_same_pyramid, require_same_heads
-from roiserve.convert.importers.rcnn.refusals import UnsupportedHeadError, advising, as_refusal
+from roiserve.convert.importers.rcnn.refusals import (
+    UnsupportedHeadError,
+    as_refusal,
+    default_next_step,
+)
 from roiserve.convert.importers.rcnn.settings import ImportOptions, ImportSettings
 from roiserve.convert.importers.rcnn.sources.state_dict import find_state_dict, without_wrappers
 from roiserve.convert.importers.rcnn.sources.torchvision import Torchvision
@@ -65,7 +69,7 @@ def import_live_model(model: LiveModel, labels: Sequence[str] | None, out: Path)
         warnings += _find_custom_code(model)
         heads = weights.without(is_of_backbone)
         reject_unsupported_layers(heads)
-        with advising("Give a label for each of its classes, or none."):
+        with default_next_step("Give a label for each of its classes, or none."):
             names = Torchvision().choose_labels(heads, labels, {})
         backbone = LiveBackbone(model)
         settings = _read_settings(model, backbone)

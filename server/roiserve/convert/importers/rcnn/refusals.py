@@ -53,7 +53,7 @@ def as_refusal(error: ModelError, next_step: str = "") -> RefusalError:
 
 
 @contextmanager
-def advising(next_step: str) -> Iterator[None]:
+def default_next_step(next_step: str) -> Iterator[None]:
     """Gives a next step to the errors in its body that have none."""
     try:
         yield

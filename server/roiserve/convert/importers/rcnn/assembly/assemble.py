@@ -79,6 +79,11 @@ def _drop_unused_heads(weights: Weights, settings: ImportSettings) -> Weights:
 
     Raises `ModelError` if we cannot run one of the others.
     """
+    if settings.boxes_only and weights.shapes_in("mask_scoring"):
+        settings.warnings.append(
+            "--boxes-only also leaves out its mask scoring, so its scores are its boxes' own, and "
+            "differ from those that MMDetection 3 gives"
+        )
     for head, (start, usual_start) in _INSTANCE_HEADS.items():
         names = [name for name in weights.tensors if re.match(start, name)]
         if settings.boxes_only or head in settings.disabled_heads:

@@ -42,9 +42,9 @@ def infer_backbone(description: Description) -> tuple[BackboneSpec, Weights]:
     for field, layer in (("pyramid_norm_groups", FIRST_LATERAL), ("norm_groups", stem)):
         fields[field] = infer_norm_groups(weights, settings, layer, f"backbone.{field}")
     fields |= TRUNKS[trunk].infer_fields(weights.shapes_in(TRUNK))
-    if neck == NO_NECK and fields.get("stages") == 4:
-        settings.guess({"backbone.dilated": True})
-    fields["dilated"] = settings.get_if_set("backbone.dilated", False)
+    if neck == NO_NECK and settings.peek("backbone.dilated") is None:  # no source's usual form
+        raise UnsupportedBackboneError("its backbone has no feature pyramid")
+    fields["dilated"] = fields.get("stages") == 4 and settings.get_if_set("backbone.dilated", False)
     trunk_maps = TRUNKS[trunk].maps(BackboneSpec(trunk=trunk, **fields))
     if neck == NO_NECK and trunk_maps[-1].channels != fields["channels"]:
         raise ModelError("its backbone has no feature pyramid, but its heads were made for one")

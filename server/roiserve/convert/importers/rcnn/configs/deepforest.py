@@ -22,6 +22,7 @@ _SETTINGS = {
     "min_size": ("preprocessing.short_side", int),
     "max_size": ("preprocessing.long_side", int),
 }
+_USUAL_THRESHOLDS = {"thresholds.iou_threshold": 0.05, "thresholds.min_score": 0.1}
 
 
 def find_config(checkpoint_path: Path) -> Path | None:
@@ -43,7 +44,8 @@ def read_config(checkpoint: Any, file: Path | None, settings: ImportSettings) ->
     for key, (ours, kind) in _SETTINGS.items():
         if key in config:
             settings.read({ours: config.get(key, 0, kind)})
-    if file:  # it loads such a model onto a backbone that was built without COCO's weights
+    settings.guess(_USUAL_THRESHOLDS)
+    if file or "from_hub" in config:  # then it builds the backbone without COCO's weights
         settings.read({"epsilon": 1e-5})
     if "label_dict" in config:
         numbers: dict[str, int] = config.get("label_dict", {}, dict[str, int])
@@ -66,7 +68,27 @@ def _load(path: Path) -> Mapping[str, Any]:
 
 
 def _stored_config(checkpoint: Any) -> Mapping[str, Any] | None:
-    match checkpoint:
-        case {"hyper_parameters": {"config": Mapping() as config}, "label_dict": label_dict}:
-            return {**config, "label_dict": label_dict} if _MARKER in config else None
-    return None
+    """Version 1 stores only its labels, and later ones a configuration too."""
+    hyperparameters = _lookup(checkpoint, "hyper_parameters")
+    label_dict = _lookup(checkpoint, "label_dict") or _lookup(hyperparameters, "label_dict")
+    config = _lookup(hyperparameters, "config")
+    is_version_1 = isinstance(hyperparameters, Mapping) and "config_file" in hyperparameters
+    if not isinstance(label_dict, Mapping) or not (is_version_1 or _lookup(config, _MARKER)):
+        return None
+    values = {key: _lookup(config, key) for key in _SETTINGS}
+    if (score := _lookup(config, "retinanet", "score_thresh")) is not None:
+        values["score_thresh"] = score
+    labels = {name: _lookup(label_dict, name) for name in label_dict}
+    return values | {"label_dict": labels, "from_hub": _lookup(config, "model", "name")}
+
+
+def _lookup(node: Any, *keys: str) -> Any:
+    """The value under these keys, or None. Version 2.0 stores OmegaConf's nodes, which wrap it."""
+    for key in keys:
+        node = _unwrapped(node)
+        node = node.get(key) if isinstance(node, Mapping) else None
+    return _unwrapped(node)
+
+
+def _unwrapped(node: Any) -> Any:
+    return node.get("_content", node.get("_val", node)) if isinstance(node, Mapping) else node

@@ -65,7 +65,7 @@ def read_detectron2(
     detector = "RetinaNet" if is_retinanet else "R-CNN"
     settings.expected["detector"] = detector, model.name("META_ARCHITECTURE")
     if settings.exports_backbone:
-        maps = _pass_over_backbone(model, is_retinanet, settings)
+        maps = _exported_feature_names(model, is_retinanet, settings)
     else:
         with exportable_backbone():
             maps = _read_backbone(model, settings)
@@ -155,7 +155,7 @@ def _read_backbone(model: ConfigNode, settings: ImportSettings) -> list[str]:
     return [f"p{level}" for level in levels]
 
 
-def _pass_over_backbone(
+def _exported_feature_names(
     model: ConfigNode, is_retinanet: bool, settings: ImportSettings
 ) -> list[str]:
     """Returns the names of the maps that are to be exported: those that the anchors lie on."""

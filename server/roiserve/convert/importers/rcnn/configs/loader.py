@@ -11,7 +11,7 @@ import yaml
 
 from roiserve.convert.importers.rcnn.configs.node import CodePlaceholder, merge_configs
 from roiserve.convert.importers.rcnn.configs.python_config import PythonConfig
-from roiserve.convert.importers.rcnn.refusals import advising
+from roiserve.convert.importers.rcnn.refusals import default_next_step
 from roiserve.core.errors import ModelError, quoted
 from roiserve.system.parsers import parse_yaml, read_bounded
 
@@ -54,7 +54,9 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _construct_placeholde
 
 def load_config(path: Path) -> dict[str, Any]:
     """Reads Detectron2's YAML, or MMDetection's Python."""
-    with advising("Name the whole, plain copy that the trainer writes beside its checkpoints."):
+    with default_next_step(
+        "Name the whole, plain copy that the trainer writes beside its checkpoints."
+    ):
         return _load(path, files_read=itertools.count(1))
 
 

@@ -107,7 +107,7 @@ class Detectron2(Source):
         if settings.exports_backbone:
             return weights
         if not weights.shapes_in(NECK):  # only a pyramid makes it pad its images
-            settings.guess({"preprocessing.canvas_step": 1})
+            settings.guess({"preprocessing.canvas_step": 1, "backbone.dilated": True})
         # Its zoo's plain ResNets are Caffe's. The ResNeXt and GroupNorm ones stride as PyTorch's
         # do, but still take BGR.
         has_group_norm = weights.has_group_norm(f"{TRUNK}.conv1")

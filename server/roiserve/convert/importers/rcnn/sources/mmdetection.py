@@ -104,6 +104,8 @@ class MMDetection(Source):
         later_stages = weights.count(BOX_HEADS) - 1
         settings.guess({"roi_head.later_delta_weights": _LATER_DELTA_WEIGHTS[:later_stages]})
         settings.guess({"backbone.extra_levels.relu": False})
+        if not weights.shapes_in(NECK):
+            settings.guess({"backbone.dilated": True})
         if weights.is_retinanet:
             settings.guess({"proposals.min_side": SMALLEST_SIDE})
         if weights.shapes_in("mask_scoring") and not settings.use("mask_scoring", True):
