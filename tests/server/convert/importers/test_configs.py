@@ -151,7 +151,7 @@ def test_a_detector_inside_a_wrapper(tmp_path, role, flags, expected):
     [
         ("type", "FCOS", "this kind of detector"),
         ("backbone.dilations", [1, 1, 2, 4], "which is not supported"),
-        ("backbone.type", "SwinTransformer", "this kind of backbone"),
+        ("backbone.type", "HRNet", "this kind of backbone"),
         ("backbone.a_new_option", 3, "is 3, which is not supported"),
         ("backbone.norm_cfg.eps", 1e-3, "which is not supported"),
         ("neck.end_level", 2, "which is not supported"),
