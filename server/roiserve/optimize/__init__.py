@@ -11,6 +11,7 @@ from roiserve.models.dpm.scores import Filters
 from roiserve.models.layers.conv import Conv, Dequantise
 from roiserve.models.layers.linear import HiddenLinear
 from roiserve.models.layers.tokens import TokenLinear
+from roiserve.models.two_stage.box_heads.res5 import Res5BoxHead
 from roiserve.models.two_stage.box_heads.rfcn import PositionSensitiveHead
 from roiserve.models.two_stage.instance_heads import PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import ExactPeaks, PeakSearch
@@ -27,6 +28,7 @@ from roiserve.optimize.onednn import (
     has_onednn,
     has_onednn_bfloat16,
 )
+from roiserve.optimize.res5 import ProjectedRes5Head
 from roiserve.optimize.roi_chunks import ChunkedRoiNetwork
 from roiserve.optimize.stem import SeparableStemPool
 from roiserve.optimize.winograd import WinogradConv, suits_winograd
@@ -46,6 +48,10 @@ def optimize_for_cpu(
     uses_onednn = has_onednn() if dtype == torch.float32 else has_onednn_bfloat16()
     if int8:
         quantise_fpn_and_heads(module, int8)
+    else:  # a calibration knows the layers by their usual names and inputs
+        for name, layer in list(module.named_modules()):
+            if isinstance(layer, Res5BoxHead) and ProjectedRes5Head.suits(layer):
+                module.set_submodule(name, ProjectedRes5Head(layer))
     for name, layer in list(module.named_modules()):
         if isinstance(layer, Conv) and int8 and name in int8:
             module.set_submodule(name, Int8Conv(layer, int8[name]))

@@ -13,6 +13,7 @@ from roiserve.optimize.operator_check import operator_check, require_close
 from roiserve.optimize.packed_weights import PackedWeights, get_or_create_shared
 
 _MIN_LINEAR_WEIGHTS = 1 << 20
+_SLICE_WIDTH = 1024
 
 
 class OneDnnConv(nn.Module):
@@ -54,6 +55,7 @@ class OneDnnLinear(nn.Module):
     """A large `nn.Linear` of inputs [rows, channels], as a 1x1 convolution.
 
     PyTorch would give it to MKL, which packs the weights at each call and is slower on AMD's CPUs.
+    It sums over slices of the channels, since whole rows of pooled features overflow the cache.
     """
 
     @staticmethod
@@ -62,10 +64,17 @@ class OneDnnLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self._conv = OneDnnConv(as_pointwise_conv(linear.weight, linear.bias))
+        # In bf16, each slice's sum would be rounded.
+        self._width = _SLICE_WIDTH if linear.weight.dtype == torch.float32 else linear.in_features
+        weights = [part.contiguous() for part in torch.split(linear.weight, self._width, dim=1)]
+        biases = [linear.bias, *[torch.zeros_like(linear.bias)] * (len(weights) - 1)]
+        self._slices = nn.ModuleList(map(OneDnnConv, map(as_pointwise_conv, weights, biases)))
 
     def forward(self, input: Tensor) -> Tensor:
-        return convolve_rows(self._conv, input)
+        sums: list[Tensor] = []
+        for conv, part in zip(self._slices, torch.split(input, self._width, dim=1), strict=True):
+            sums = [convolve_rows(conv, part.contiguous(), *sums)]
+        return sums[0]
 
 
 class OneDnnTokenLinear(nn.Module):

@@ -24,7 +24,7 @@ from roiserve.optimize.int8 import (
 )
 from roiserve.optimize.operator_check import require_close
 from roiserve.optimize.stem import SeparableStemPool
-from roiserve.optimize.winograd import has_winograd
+from roiserve.optimize.winograd import WinogradConv, has_winograd
 from roiserve_ops.serving import winograd
 from testing import seeded, source_models
 from testing.environment import ON_X86
@@ -226,3 +226,20 @@ def test_a_mosaic_in_bands_gives_the_same_responses(monkeypatch):
     assert_close(
         nnpack.NnpackFilters(bank)(mosaic), functional.conv2d(mosaic, bank), atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.skipif(not onednn.has_onednn(), reason="needs oneDNN")
+@pytest.mark.parametrize("inputs", [1000, 2500])
+@torch.no_grad()
+def test_a_linear_layer_in_slices_gives_the_plain_answer(inputs):
+    plain, rows = torch.nn.Linear(inputs, 48), torch.randn(37, inputs)
+    torch.testing.assert_close(onednn.OneDnnLinear(plain)(rows), plain(rows), atol=1e-5, rtol=0)
+
+
+@pytest.mark.skipif(not onednn.has_onednn(), reason="needs oneDNN")
+@torch.no_grad()
+def test_winograd_pads_an_odd_number_of_filters():
+    plain, maps = Conv(32, 45, 3), torch.randn(1, 32, 120, 120)
+    fast = WinogradConv(plain, onednn.OneDnnConv(plain))
+    torch.testing.assert_close(fast(maps), plain(maps), atol=1e-4, rtol=0)
+    assert "_filters" in vars(fast)

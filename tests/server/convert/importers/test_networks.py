@@ -16,11 +16,15 @@ from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.engines.pytorch.cuda import CudaEngine
 from roiserve.images.decoder import decode, decode_crop
 from roiserve.images.tiles import tile_grid
+from roiserve.models.backbones.registry import output_maps
 from roiserve.models.preprocessing.collate import Collator
+from roiserve.models.two_stage.box_heads.res5 import Res5BoxHead
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.optimize import cpu_supports_precision, optimize_for_cpu
 from roiserve.optimize.calibration import collect_statistics
+from roiserve.optimize.res5 import ProjectedRes5Head
 from roiserve.store.folder import load_model, open_folder
+from roiserve_ops import Selected
 from testing import cuda_on_cpu, exports
 from testing.mock_cuda.counters import counting
 from testing.seeded import encode
@@ -182,6 +186,21 @@ def test_detectron2s_res5_head_takes_no_notice_of_res5_dilation(tmp_path):
     (tmp_path / "config.yaml").write_text(config.replace("RES5_DILATION: 1", "RES5_DILATION: 2"))
     roiserve_here("import", tmp_path / "model.pth", "--out", tmp_path / "out")
     assert not open_folder(str(tmp_path / "out")).spec.backbone.dilated
+
+
+@pytest.mark.parametrize("stride_in_1x1", [True, False])
+@torch.no_grad()
+def test_res5_may_convolve_before_it_pools(imported, stride_in_1x1):
+    spec = open_folder(imported("detectron2_c4_mask")[0]).spec
+    backbone = spec.backbone.model_copy(update={"stride_in_1x1": stride_in_1x1})
+    spec = spec.model_copy(update={"backbone": backbone})
+    plain = Res5BoxHead(spec, output_maps(backbone), spec.roi_head.delta_weights)
+    corners = torch.rand(2, 3, 2) * 200 - 50  # some reach outside the map
+    boxes = torch.cat([corners, corners + torch.rand(2, 3, 2) * 300], dim=-1)
+    proposals = Selected(torch.zeros(2, 3), boxes, torch.ones(2, 3), torch.tensor([3, 3]))
+    inputs = [30 * torch.randn(2, 1024, 9, 12)], proposals, torch.tensor([[144.0, 192.0]] * 2)
+    for ours, expected in zip(ProjectedRes5Head(plain)(*inputs), plain(*inputs), strict=True):
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_the_gpus_trial_lowers_the_threshold_before_soft_nms_too(imported):

@@ -55,7 +55,14 @@ class PyramidBoxHead(nn.Module):
     def forward(
         self, levels: Sequence[Tensor], proposals: roiserve_ops.Selected, sizes: Tensor
     ) -> RoiPredictions:
-        logits, deltas = self.predict(self.roi_features(levels, proposals.boxes))
+        return self.classify_and_refine(
+            self.roi_features(levels, proposals.boxes), proposals, sizes
+        )
+
+    def classify_and_refine(
+        self, features: Tensor, proposals: roiserve_ops.Selected, sizes: Tensor
+    ) -> RoiPredictions:
+        logits, deltas = self.predict(features)
         boxes = self.refine(proposals.boxes, deltas, sizes)
         return self.predictions(boxes, self.probabilities(logits), proposals)
 

@@ -11,7 +11,7 @@ from roiserve.models.two_stage.box_heads.fpn_head import PyramidBoxHead
 from roiserve.spec import RcnnSpec
 
 _RES5 = 4
-_REGIONS_PER_CHUNK = 100  # the features of 1,000 would take 800 MB
+REGIONS_PER_CHUNK = 100  # the features of 1,000 would take 800 MB
 
 
 class Res5BoxHead(PyramidBoxHead):
@@ -24,7 +24,7 @@ class Res5BoxHead(PyramidBoxHead):
 
     def roi_features(self, levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
         features_of = super().roi_features
-        chunks = torch.split(boxes, _REGIONS_PER_CHUNK, dim=1)
+        chunks = torch.split(boxes, REGIONS_PER_CHUNK, dim=1)
         return torch.cat([features_of(levels, chunk) for chunk in chunks], dim=1)
 
     def hidden_layers(self, pooled: Tensor) -> Tensor:
