@@ -131,9 +131,14 @@ OWN_BACKBONES = Path(shapes.__file__).with_name("own_backbones.py")
 @pytest.mark.slow
 def test_detectron2_exports_a_users_backbone_for_bgr_input(trained, tmp_path):
     folder, config = trained("detectron2"), tmp_path / "own.yaml"
-    own = "MODEL: {BACKBONE: {NAME: build_gated_backbone}}"
-    config.write_text(f"_BASE_: {folder}/output/config.yaml\n{own}")
-    flags = (config, "--source-module", OWN_BACKBONES)
+    model = {
+        "BACKBONE": {"NAME": "build_gated_backbone"},
+        "ANCHOR_GENERATOR": {"SIZES": [[48]]},
+        "RPN": {"IN_FEATURES": ["p3"]},  # one of its five maps, and not the first
+        "ROI_HEADS": {"IN_FEATURES": ["p3"]},
+    }
+    config.write_text(json.dumps({"_BASE_": f"{folder}/output/config.yaml", "MODEL": model}))
+    flags = (config, "--source-module", OWN_BACKBONES, "--boxes-only")
     printed = import_and_check("detectron2", folder, tmp_path / "model", *flags)
     assert "They agree" in printed
     assert "bgr true" in printed
@@ -144,10 +149,15 @@ def test_detectron2_exports_a_users_backbone_for_bgr_input(trained, tmp_path):
 def test_mmdetection_exports_a_users_backbone_and_checks_it_without_photos(trained, tmp_path):
     checkpoint, config = trained("mmdetection") / "output/epoch_1.pth", tmp_path / "own.py"
     stored = read_checkpoint(checkpoint)[0]["meta"]["cfg"]
-    config.write_text(stored.replace("type='ResNet'", "type='GatedResNet'"))
+    changes = (
+        "model['backbone']['type'] = 'GatedResNet'",
+        "model['roi_head']['mask_head']['conv_cfg'] = dict(type='ConvWS')",
+    )
+    config.write_text("\n".join([stored, *changes]))
     source = ("--source-python", python_with("mmdetection"), "--source-module", OWN_BACKBONES)
-    flags = ("--out", tmp_path / "model", "--boxes-only", *source)
-    assert "They agree" in roiserve_here("import", checkpoint, config, *flags)
+    printed = roiserve_here("import", checkpoint, config, "--out", tmp_path / "model", *source)
+    assert "They agree" in printed
+    assert "a mask IoU" in printed
 
 
 def test_the_recorder_is_run_on_python_3_8(tmp_path):
