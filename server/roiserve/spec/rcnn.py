@@ -40,6 +40,8 @@ class RpnSpec(FrozenModel):
     iou_threshold: Fraction
     min_score: Fraction
     min_side: NonNegativeFloat = 0
+    width: Side | None = None
+    """That of its convolutions, if it is not that of the maps."""
 
     @model_validator(mode="after")
     def _levels_agree(self) -> Self:

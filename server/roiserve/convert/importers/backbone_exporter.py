@@ -16,6 +16,7 @@ import io
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -159,6 +160,13 @@ def _adaptive_max_pool2d(maps: Tensor, output_size: Any, return_indices: bool = 
     return maps
 
 
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
+    """PyTorch's function, whose own export divides by zero if there is one step."""
+    places = torch.arange(steps, dtype=torch.float32)
+    values: Tensor = start + (end - start) * places / places.max().clamp(min=1)
+    return values.to(options.get("dtype") or torch.float32)
+
+
 @torch.no_grad()
 def trace(backbone: nn.Module, example: Tensor, levels: int) -> bytes:
     """The graph from TorchScript's exporter, which every version of PyTorch has."""
@@ -177,7 +185,8 @@ def trace(backbone: nn.Module, example: Tensor, levels: int) -> bytes:
     export: Any = torch.onnx.export
     options = {"dynamo": False} if "dynamo" in inspect.signature(export).parameters else {}
     graph = io.BytesIO()
-    with mock.patch("torch.nn.functional.adaptive_max_pool2d", _adaptive_max_pool2d):
+    pooling = mock.patch("torch.nn.functional.adaptive_max_pool2d", _adaptive_max_pool2d)
+    with pooling, mock.patch("torch.linspace", _linspace):
         export(
             backbone,
             (example,),
@@ -196,7 +205,10 @@ def _colours(parts: _Parts, example: Tensor, is_bgr: bool) -> str:
     try:
         parts.run_backbone(example[:1])
     except RuntimeError:
-        return "grey"  # if that is not the cause, the same error comes again
+        with suppress(RuntimeError):
+            parts.run_backbone(example[:1, :1])
+            return "grey"
+        raise
     return "BGR" if is_bgr else "RGB"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from roiserve_common.terminal import printable
 
 _log = logging.getLogger(__name__)
 _STDERR_TAIL_LINES = 20
+_ERROR_LINE = re.compile(r"(error|[\w.]*(Error|Exception)): ")
 
 
 class SourcePython(NamedTuple):
@@ -61,9 +63,12 @@ class SourcePython(NamedTuple):
         except OSError as error:
             raise ModelError(f"cannot run --source-python {self.path}: {error.strerror}") from None
         if run.returncode or not result.is_file():
-            *context, cause = run.stderr.strip().splitlines() or [f"status {run.returncode}"]
-            for line in context[-_STDERR_TAIL_LINES:]:
-                _log.warning("%s", printable(line))
+            lines = run.stderr.strip().splitlines() or [f"status {run.returncode}"]
+            # Warnings may follow the error, as the interpreter ends.
+            cause = next(filter(_ERROR_LINE.match, reversed(lines)), lines[-1])
+            for line in lines[-_STDERR_TAIL_LINES:]:
+                if line != cause:
+                    _log.warning("%s", printable(line))
             raise ModelError(f"{self.path} could not {purpose}: {cause.removeprefix('error: ')}")
 
 

@@ -22,8 +22,8 @@ class PyramidRpn(nn.Module):
         super().__init__()
         self.settings, self.conventions = spec.proposals, spec.conventions
         self.anchors = AnchorGenerator(spec, [level.stride for level in maps])
-        width = maps[0].channels
-        self.hidden = convolution_stack([width] * (1 + self.settings.convolutions))
+        width = self.settings.width or maps[0].channels
+        self.hidden = convolution_stack([maps[0].channels, *[width] * self.settings.convolutions])
         self.objectness = Conv(width, self.anchors.per_cell, 1)
         self.deltas = Conv(width, 4 * self.anchors.per_cell, 1)
 

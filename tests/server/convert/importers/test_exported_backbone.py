@@ -72,6 +72,14 @@ def test_adaptive_max_pooling_is_traced_for_any_size():
     assert np.array_equal(found, pool(torch.from_numpy(pixels)))
 
 
+def test_linspace_is_traced_for_one_step_too():
+    def add_positions(maps):
+        rows = maps[:, :, ::16]  # one row, on the lowest canvas
+        return rows + torch.linspace(2, rows.shape[2] + 5, rows.shape[2])[:, None]
+
+    assert exported(add_positions)[1].peek("backbone.exported_channels") == [4]
+
+
 def test_its_memory_is_measured():
     _, settings = exported(torch.sigmoid, channels=512)
     output = 512 / 2**2

@@ -25,7 +25,7 @@ _USUAL_NORM_GROUPS = 32
 def infer_backbone(description: Description) -> tuple[BackboneSpec, Weights]:
     """The backbone's settings, and the weights with the trunk's in the form of our layers."""
     origin, weights, settings, _ = description
-    first_reader = f"{DENSE_HEAD}.class_tower.0" if weights.is_retinanet else "proposals.objectness"
+    first_reader = f"{DENSE_HEAD}.class_tower.0" if weights.is_retinanet else "proposals.hidden.0"
     channels = weights.shape(f"{first_reader}.weight", rank=4)[1]
     if settings.exports_backbone:
         return _exported_backbone(channels, settings), weights

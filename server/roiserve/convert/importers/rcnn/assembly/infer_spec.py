@@ -83,7 +83,9 @@ def _rpn(weights: Weights, settings: ImportSettings, levels: int) -> dict[str, A
         min_side=0,
     )
     fields |= _anchors(fields, weights.anchors_per_cell, levels)
-    return fields | {"convolutions": weights.count("proposals.hidden")}
+    width, channels, *_ = weights.shape("proposals.hidden.0.weight", rank=4)
+    own_width = {} if width == channels else {"width": width}
+    return fields | own_width | {"convolutions": weights.count("proposals.hidden")}
 
 
 def _retinanet(weights: Weights, settings: ImportSettings, levels: int) -> dict[str, Any]:
