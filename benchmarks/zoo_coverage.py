@@ -19,7 +19,31 @@ from roiserve.core.errors import ModelError
 
 _NOT_MODELS = ("_base_", "common", "quick_schedules", "Base-")
 _BUILT_IN, _EXPORTED = "Built in", "Exported backbone"
-EXPORTED_KINDS: dict[str, str] = {}
+_EXPORTED_KINDS = {
+    "HRNet + HRFPN": "hrnet/cascade-rcnn_hrnetv2p-w18-20e_coco",
+    "RegNet + FPN": "regnet/mask-rcnn_regnetx-400MF_fpn_ms-poly-3x_coco",
+    "RegNet + DCNv2 + FPN": "regnet/mask-rcnn_regnetx-3.2GF-mdconv-c3-c5_fpn_1x_coco",
+    "Res2Net + FPN": "res2net/faster-rcnn_res2net-101_fpn_2x_coco, at depth 50",
+    "ResNeSt + FPN": "resnest/faster-rcnn_s50_fpn_syncbn-backbone+head_ms-range-1x_coco",
+    "ResNet + ConvWS + FPN": "gn+ws/mask-rcnn_r50_fpn_gn-ws-all_2x_coco",
+    "ResNet + ContextBlock + FPN": "gcnet/mask-rcnn_r50-gcb-r16-c3-c5_fpn_1x_coco",
+    "ResNet + DCN + ContextBlock + FPN": "gcnet/mask-rcnn_r50-gcb-r16-c3-c5_fpn_1x_coco, with DCN",
+    "ResNet + GeneralizedAttention + FPN": (
+        "empirical_attention/faster-rcnn_r50-attn1111_fpn_1x_coco"
+    ),
+    "ResNet + DCN + GeneralizedAttention + FPN": (
+        "empirical_attention/faster-rcnn_r50-attn0010-dcn_fpn_1x_coco"
+    ),
+    "ResNet + FPN + BFP": "libra_rcnn/libra-faster-rcnn_r50_fpn_1x_coco",
+    "ResNet + FPG": "fpg/faster-rcnn_r50_fpg-chn128_crop640-50e_coco",
+    "DetectoRS_ResNet + ConvAWS + RFP": "detectors/cascade-rcnn_r50-rfp_1x_coco",
+    "DetectoRS_ResNet + ConvAWS + SAC + FPN": "detectors/cascade-rcnn_r50-sac_1x_coco",
+    "DetectoRS_ResNet + ConvAWS + SAC + RFP": "detectors/detectors_cascade-rcnn_r50_1x_coco",
+}
+"""The kinds of backbone that count, each with the model that was exported and then compared.
+
+To add one, build it with `testing/peers/zoo.py`, and import that with `--source-python`.
+"""
 
 
 def _is_two_stage(values: dict[str, Any]) -> bool:
@@ -30,7 +54,7 @@ def _is_two_stage(values: dict[str, Any]) -> bool:
 
 
 def _backbone_kind(values: dict[str, Any]) -> str:
-    """The classes of a backbone, of its unusual layers and of its necks."""
+    """The classes of a backbone, of its unusual layers and of its necks. A ResNeXt is a ResNet."""
     if "MODEL" in values:
         return str(values["MODEL"]["BACKBONE"]["NAME"])
     model = values["model"].get("detector", values["model"])
@@ -62,7 +86,7 @@ def _import_outcome(path: Path) -> str | None:
         return f"Refused: {error.cause or error.key}"
     except ModelError:
         return "Not read" if "rcnn" in path.name else None
-    if (kind := _backbone_kind(values)) not in EXPORTED_KINDS:
+    if (kind := _backbone_kind(values)) not in _EXPORTED_KINDS:
         return f"Not exported: {kind}"
     return _EXPORTED if is_whole else "Boxes only"
 

@@ -11,6 +11,7 @@ writes OUT/model.pth. It has five classes and takes small images, unless --full-
 import argparse
 import ast
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -45,7 +46,7 @@ def seed(model, detect):
     shapes = {key: list(value.shape) for key, value in state.items() if value.is_floating_point()}
     weights = seeded_weights(shapes, {}, caffe_style=True)
     for key, value in weights.items():
-        state[key].copy_(torch.from_numpy(value.copy()))
+        state[key].copy_(torch.from_numpy(_rescaled_if_standardised(key, value, shapes).copy()))
     gains = {}
 
     def scale_once(name):
@@ -68,6 +69,14 @@ def seed(model, detect):
     for hook in hooks:
         hook.remove()
     return ZooModel(model, shapes, gains, detect)
+
+
+def _rescaled_if_standardised(key, value, shapes):
+    """DetectoRS standardises its filters, so these tensors decide the scale, and not `weight`."""
+    if key.endswith("weight_gamma"):
+        return (0.5 + abs(value) / 2) / math.sqrt(math.prod(shapes[key[: -len("_gamma")]][1:]))
+    factor = {"weight_beta": 1e-4, "weight_diff": 0.1}.get(key.rpartition(".")[2])
+    return value * factor if factor else value
 
 
 def build_detectron2(name, changes, folder, full_size=False):
