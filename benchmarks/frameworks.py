@@ -2,7 +2,8 @@
 
     python -m benchmarks.frameworks IMAGE [KIND...]
 
-The models are the zoos' full-size ones with seeded weights. It needs `make frameworks`.
+The models are the zoos' full-size ones with seeded weights. It needs `make frameworks`, and for
+ConvNeXt, mmpretrain in MMDetection's environment.
 """
 
 import os

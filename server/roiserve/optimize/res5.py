@@ -24,9 +24,8 @@ class ProjectedRes5Head(nn.Module):
         first = head.res5[0].get_submodule("conv1")
         if not (isinstance(head.pool, Pooler) and isinstance(first, Conv)):
             return False
-        bins, _, _, is_aligned, *_ = (
-            head.pool.arguments
-        )  # if not aligned, tiny regions are enlarged
+        # Pooling that is not aligned would enlarge a tiny region's quarter.
+        bins, _, _, is_aligned, *_ = head.pool.arguments
         return first.kernel_size == (1, 1) and bins % 2 == 0 and is_aligned
 
     def __init__(self, head: Res5BoxHead) -> None:
