@@ -78,11 +78,13 @@ class _ConvThenPool(nn.Module):
         Those are the bins of the region's top left quarter, each moved by its own distance from
         the corner.
         """
-        bins, *settings = self._pool.arguments
+        bins, scales, sampling_ratio, *_ = self._pool.arguments
         corners = rois[:, 1:3]
         quarters = torch.cat([rois[:, :1], corners, (corners + rois[:, 3:]) / 2], dim=1)
         steps = torch.arange(bins // 2) / (bins // 2)
         shifts = torch.stack(torch.meshgrid(steps, steps, indexing="xy")).expand(
             len(rois), -1, -1, -1
         )
-        return roiserve_ops.deform_pyramid_roi_align([maps], quarters, shifts, bins // 2, *settings)
+        return roiserve_ops.deform_pyramid_roi_align(
+            [maps], quarters, shifts, bins // 2, scales, sampling_ratio
+        )
