@@ -59,7 +59,7 @@ def test_a_batch_is_resized_as_pillow_does_then_normalised_and_padded(spec, size
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda f: f.update(format_version=3), "needs a newer roiserve"),
+        (lambda f: f.update(format_version=4), "needs a newer roiserve"),
         (lambda f: f.update(family="yolo"), "family: yolo is none of rfcn"),
         (lambda f: f.pop("labels"), "labels: Field required"),
         (lambda f: f["labels"].append("more"), "does not fit the labels.*class_maps"),

@@ -39,7 +39,7 @@ def test_a_costly_pickle_is_refused(tmp_path, kind):
 
 
 def test_a_costly_configuration_is_refused(tmp_path):
-    source_models.restore_recorded("detectron2_cascade_mask_resnext", tmp_path)
+    source_models.restore_recorded("mmdetection_soft_nms", tmp_path)
     (config := tmp_path / "config.py").write_text(DOUBLING)
     with pytest.raises(ModelError, match=PAST_A_CAP):
         from_file.import_file(tmp_path / "model.pth", ImportOptions(), config)

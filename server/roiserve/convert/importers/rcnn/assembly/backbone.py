@@ -42,7 +42,8 @@ def infer_backbone(description: Description) -> tuple[BackboneSpec, Weights]:
     for field, layer in (("pyramid_norm_groups", FIRST_LATERAL), ("norm_groups", stem)):
         fields[field] = infer_norm_groups(weights, settings, layer, f"backbone.{field}")
     fields |= TRUNKS[trunk].infer_fields(weights.shapes_in(TRUNK))
-    if neck == NO_NECK and settings.peek("backbone.dilated") is None:  # no source's usual form
+    # Weights cannot show a ResNet's dilation, so it needs a source that has a usual one.
+    if neck == NO_NECK and "stages" in fields and settings.peek("backbone.dilated") is None:
         raise UnsupportedBackboneError("its backbone has no feature pyramid")
     fields["dilated"] = fields.get("stages") == 4 and settings.get_if_set("backbone.dilated", False)
     trunk_maps = TRUNKS[trunk].maps(BackboneSpec(trunk=trunk, **fields))
