@@ -3,7 +3,7 @@
     python -m benchmarks.frameworks IMAGE [KIND...]
 
 The models are the zoos' full-size ones with seeded weights. It needs `make frameworks`, and for
-ConvNeXt, mmpretrain in MMDetection's environment.
+ConvNeXt also build/mmpretrain, as docs/development.md says.
 """
 
 import os
@@ -48,13 +48,16 @@ def _in_framework(framework: str, config: str, folder: Path, image: Path) -> Ite
     """Also saves the model in `folder`."""
     script = _ROOT / "testing/peers/timed_zoo_model.py"
     command = [_ROOT / "build" / framework / "bin/python", script, framework, config, folder, image]
+    variables = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    if "convnext" in config:
+        variables["PYTHONPATH"] = str(_ROOT / "build/mmpretrain")
     with subprocess.Popen(
         list(map(str, command)),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         text=True,
-        env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
+        env=variables,
     ) as process:
         assert process.stdin
         assert process.stdout

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from roiserve.engines.plan import Plan
 from roiserve.engines.pytorch.cpu import CpuEngine
+from roiserve.models.layers.anchors import AnchorGenerator
+from roiserve.optimize.onednn import OneDnnLinear
 from roiserve.store.folder import Model
 
 
@@ -29,7 +31,9 @@ class RoundingEngine(CpuEngine):
         return values.half().float()
 
 
-def _layers(detector: nn.Module) -> list[nn.Module]:
-    """Those that compute in the model's precision. Suppression is float32 at every precision."""
-    leaves = (name for name, layer in detector.named_modules() if not any(layer.children()))
-    return [detector.get_submodule(name) for name in leaves if name != "suppression"]
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """Those that compute in the model's precision. Boxes are float32 at every precision."""
+    if isinstance(module, OneDnnLinear) or not any(module.children()):  # its slices are one sum
+        return [] if isinstance(module, AnchorGenerator) else [module]
+    parts = (part for name, part in module.named_children() if name != "suppression")
+    return [layer for part in parts for layer in _layers(part)]
