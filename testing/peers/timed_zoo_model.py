@@ -15,10 +15,17 @@ import torch
 from PIL import Image
 from zoo import BUILDERS
 
+# With seeded scores for 13,204 classes, MMDetection's suppression takes minutes.
+V3DET_WITH_80_CLASSES = {
+    "roi_head.bbox_head.num_classes": 80,
+    "roi_head.bbox_head.loss_cls.num_classes": 80,
+}
+
 
 def main(framework, config, out, image):
     with contextlib.redirect_stdout(sys.stderr):
-        seeded = BUILDERS[framework](config, {}, Path(out), full_size=True)
+        changes = V3DET_WITH_80_CLASSES if config.startswith("v3det") else {}
+        seeded = BUILDERS[framework](config, changes, Path(out), full_size=True)
 
     @torch.no_grad()
     def run():

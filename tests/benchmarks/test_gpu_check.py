@@ -73,6 +73,7 @@ def test_what_a_step_leaves_running_is_ended(out):
     wait_until(has_ended)
 
 
+@pytest.mark.slow
 def test_the_counts_of_full_size_models_stay_within_their_limits(out, monkeypatch):
     environment_or_skip()
     monkeypatch.setenv("DEVICE", "mock")

@@ -24,6 +24,7 @@ def summary(outcomes):
     return [one.code.name if isinstance(one, Error) else one.width for one in outcomes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["detect_batch", "detect_stream"])
 def test_none_one_and_very_many(either_client, method):
     with scene(open_gate=True) as s, either_client(s.server.address) as client:
@@ -38,6 +39,7 @@ def test_none_one_and_very_many(either_client, method):
             list(detect([image(130)], labels=[]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["detect_batch", "detect_stream"])
 def test_no_image_is_lost_when_one_finds_the_server_unavailable(either_client, method):
     def fails_once(*arguments):
@@ -101,6 +103,7 @@ def test_a_cancelled_source_ends_its_stream():
         in_loop(watch(s.server.address)).result(PATIENCE)
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_a_restart_with_one_answer_a_frame(either_client):
     widths = [120 + n % 50 for n in range(100)]
     with scene(open_gate=True) as s:
@@ -131,6 +134,7 @@ def test_a_stream_reads_only_as_far_ahead_as_it_is_told(either_client, read_ahea
             next(client.detect_stream([], read_ahead=0))
 
 
+@pytest.mark.slow
 def test_a_default_stream_outlasts_a_restart_that_takes_longer_than_a_call_would_wait(
     either_client, monkeypatch
 ):

@@ -90,6 +90,7 @@ def detecting(folder, *arguments):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_camera_is_followed_through_an_outage_until_ctrl_c(station, tmp_path):
     def wait_for(text, file):
         wait_until(lambda: text in file.read_text() or process.poll() is not None)
@@ -128,6 +129,7 @@ def test_a_slow_caller_gets_the_newest_frame(station):
     )
 
 
+@pytest.mark.slow
 def test_a_stop_before_any_frame_leaves_an_empty_list(tmp_path):
     with scene(open_gate=True) as s, socket.create_server(("127.0.0.1", 0)) as mute:
         url = f"rtsp://127.0.0.1:{mute.getsockname()[1]}/door"
@@ -140,6 +142,7 @@ def test_a_stop_before_any_frame_leaves_an_empty_list(tmp_path):
     assert json.loads(printed.read_text()) == []
 
 
+@pytest.mark.slow
 def test_a_wrong_password_is_named_as_the_cause(station):
     with station.on_air(), pytest.raises(Error, match="refused the user's name or password"):
         next(video.Camera(station.url.replace(PASSWORD, "wrong")).frames())

@@ -132,6 +132,7 @@ def test_training_and_cocos_tools_read_the_data_set_back(inputs, tmp_path, capsy
             assert annotation["area"] == ink.sum()
 
 
+@pytest.mark.slow
 def test_supervision_loads_the_data_set(inputs, tmp_path):
     if not (package := ROOT / "build/supervision").is_dir():
         pytest.skip("needs `make build/supervision`")

@@ -12,6 +12,7 @@ from testing.server_thread import in_loop
 PHOTO = encode(photo(200, 150))
 
 
+@pytest.mark.slow
 def test_the_client_takes_paths_bytes_images_and_arrays(client, tmp_path):
     image, path = photo(200, 150), tmp_path / "photo.png"
     path.write_bytes(PHOTO)

@@ -191,6 +191,7 @@ def test_long_edges_follow_the_projection(tmp_path, out):
     assert (burnt(shapely.segmentize(shapes, 0.05), source) == (pixels > 0)).all()
 
 
+@pytest.mark.slow
 def test_windows_give_the_servers_tiled_answer(server, client, tmp_path, out, capsys):
     source = write(tmp_path / "a.tif", np.moveaxis(np.asarray(photo(420, 300)), -1, 0))
     flags = ["--server", server.address, "--min-score=0.01", "--tile=160", "--json"]
@@ -381,6 +382,7 @@ def test_a_map_that_lacks_the_extra_costs_no_other_file(scene, tmp_path, monkeyp
     assert "needs the extra [geo]" in large["error"]
 
 
+@pytest.mark.slow
 def test_gdal_and_proj_never_reach_the_network(server, tmp_path, out):
     """Every address in these files is a listener of the test's own, which must hear nothing."""
     with socket.create_server(("127.0.0.1", 0)) as listener:

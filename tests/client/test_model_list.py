@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from roiserve_client.results import read_models
 from roiserve_common.proto import messages
 from testing.server_process import roiserve
@@ -12,6 +14,7 @@ def test_a_server_that_marks_no_default_has_its_first_for_one():
     assert [model.is_default for model in read_models(listed)] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_models_command(server, client):
     first, second = client.list_models()
     table = roiserve("models", "--server", server.address).stdout.splitlines()

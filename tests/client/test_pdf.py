@@ -75,6 +75,7 @@ def test_a_filled_in_form_is_rendered():
     assert INK[1] <= y1 < y2 <= INK[3]
 
 
+@pytest.mark.slow
 def test_both_clients_read_the_page_that_is_named(either_client, tmp_path):
     (path := tmp_path / "a.pdf").write_bytes(pdf(pdf_page(), pdf_page(size=(256, 128))))
     with scene(open_gate=True) as s, either_client(s.server.address) as client:

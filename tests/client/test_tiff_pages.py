@@ -85,6 +85,7 @@ def test_a_scan_over_the_limit_on_bytes_is_read(monkeypatch):
         ink_model().detect(scan, page=3)
 
 
+@pytest.mark.slow
 def test_the_server_reads_each_page(either_client, tmp_path):
     scan = save_scan(tmp_path / "a.tif", [sheet(size=(130, 80)), sheet(size=(140, 90))])
     with scene(open_gate=True) as s, either_client(s.server.address) as client:

@@ -98,6 +98,7 @@ def test_a_clip_keeps_its_colours(matrix, colour_range, stored, bits, tmp_path):
     assert picture_in(clip).getpixel((32, 32)) == pytest.approx(GREEN, abs=1)
 
 
+@pytest.mark.slow
 def test_the_white_of_an_hdr_clip_is_white(tmp_path):
     white = flat_frame("yuv420p10le", (721, 512, 512))  # ITU-R BT.2408 puts it at 75% of HLG
     options = {"colorspace": "bt2020nc", "color_primaries": "bt2020", "color_trc": "arib-std-b67"}
@@ -284,6 +285,7 @@ def test_the_shared_clips_give_their_box(name, shared, spot):
     assert boxes == [[pytest.approx([32, 16, 48, 32], abs=0.01)]] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 @pytest.mark.parametrize("is_local", [False, True])
 def test_a_clip_is_answered_frame_by_frame_and_drawn(
@@ -308,6 +310,7 @@ def test_a_clip_is_answered_frame_by_frame_and_drawn(
         assert np.abs(written - draw(picture, result)).mean() < np.abs(written - picture).mean()
 
 
+@pytest.mark.slow
 def test_a_phones_clip_is_upright_and_a_bad_one_costs_no_other(tmp_path):
     phone = write_clip(tmp_path / "a.mp4", [photo(160, 120)] * 3, range(3), "libx264")
     set_display_matrix(phone, 0, 1, -1, 0)
@@ -323,6 +326,7 @@ def test_a_phones_clip_is_upright_and_a_bad_one_costs_no_other(tmp_path):
     assert [(one["width"], one["height"]) for one in frames] == [(120, 160)] * 3
 
 
+@pytest.mark.slow
 def test_a_damaged_frame_costs_no_other(tmp_path):
     clip = write_clip(tmp_path / "a.mov", [photo(32, 32, seed) for seed in range(6)], range(6))
     parts = clip.read_bytes().split(b"\x89PNG")
@@ -441,6 +445,7 @@ def test_an_interrupted_drawing_leaves_the_earlier_one(tmp_path):
     assert (list(tmp_path.iterdir()), clip.read_bytes()) == ([clip], b"earlier")
 
 
+@pytest.mark.slow
 def test_a_clip_that_fails_midway_is_not_drawn(tmp_path, monkeypatch):
     def read_frames(_):
         yield video.Frame(0, 0, PHOTOS[0], Fraction(1))

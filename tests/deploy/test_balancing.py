@@ -80,6 +80,7 @@ def nginx(servers, folder, answers=None):
             yield f"127.0.0.1:{ports[0]}", f"http://127.0.0.1:{ports[1]}/"
 
 
+@pytest.mark.slow
 def test_nginx_finds_a_replica_that_has_moved(server, tmp_path):
     answers = ["127.0.0.2"]  # our server holds its ports on 127.0.0.1 alone
     with nginx([server], tmp_path, answers) as (target, url), http_client(url) as http:
@@ -95,6 +96,7 @@ def the_client_itself(servers, _):
     yield f"ipv4:{','.join(one.address for one in servers)}", servers[0].http_url
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("balancer", [nginx, the_client_itself])
 def test_stopping_one_of_two_fails_no_call(balancer, server, model_folder, hub_cache, tmp_path):
     def answered(one):

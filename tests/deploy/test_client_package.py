@@ -4,11 +4,14 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from testing.pdfs import pdf, pdf_page, save_scan
 from testing.seeded import photo
 from testing.server_process import ROOT
 
 
+@pytest.mark.slow
 def test_the_client_alone_detects_and_draws(server, client, tmp_path):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]

@@ -88,6 +88,7 @@ def p95_buckets(server, query):
     return bisect_left(_SECONDS, seconds[rank - 1]), bisect_left(cumulative, rank)
 
 
+@pytest.mark.slow
 def test_every_dashboard_query_but_the_gpus_has_data(query, p95_buckets):
     every_model = DASHBOARD["templating"]["list"][-1]["allValue"]
     variables = {"$job": "roiserve", "$model": every_model, "$__rate_interval": "5m"}

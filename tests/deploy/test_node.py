@@ -6,6 +6,7 @@ import os
 import subprocess
 
 import numpy as np
+import pytest
 
 from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens, load_tls
@@ -17,6 +18,7 @@ from testing.server_process import PATIENCE, ROOT, find_program
 from testing.server_thread import scene, scripted
 
 
+@pytest.mark.slow
 def test_node(server, client, pem, folder_of, tmp_path):
     npm, picture = [find_program("npm"), "--prefix", ROOT / "clients" / "node"], photo(200, 150)
     result = client.detect(picture, min_score=0.1, max_boxes=5, labels=["red"])

@@ -38,6 +38,7 @@ def example(heading):
     return names
 
 
+@pytest.mark.slow
 def test_a_backbone_is_imported_and_gives_torchvisions_answers(tmp_path, monkeypatch):
     monkeypatch.setitem(TRUNKS, "plain_net", example("A backbone")["PLAIN_NET"])
     layers = OrderedDict(stem=nn.Conv2d(3, 16, 5, 4, 2), relu0=nn.ReLU())
@@ -80,6 +81,7 @@ def test_a_family_is_saved_and_served(tmp_path, monkeypatch):
     assert (found.label, found.box) == ("bright", (96, 32, 128, 64))
 
 
+@pytest.mark.slow
 def test_an_instance_head_reaches_the_open_inference_protocol(model_folder, monkeypatch):
     head = example("An instance head")["CentreHead"]
 
@@ -101,6 +103,7 @@ def test_an_instance_head_reaches_the_open_inference_protocol(model_folder, monk
     np.testing.assert_allclose(arrays["centres"], centres / 2, atol=1e-3)  # the model sees half
 
 
+@pytest.mark.slow
 def test_an_engine_gives_the_usual_answers(model_folder):
     eager = example("An engine")["EagerEngine"](load_model(str(model_folder)), Plan())
     usual = open_engine(str(model_folder), "cpu", PlanOptions("torch", "fp32"))

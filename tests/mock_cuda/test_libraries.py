@@ -71,6 +71,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.slow
 @over_mock
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def test_after_the_crash():
 """
 
 
+@pytest.mark.slow
 def test_each_outcome_is_reported(tmp_path):
     environment_or_skip()
     (tmp_path / "test_examples.py").write_text(EXAMPLES)

@@ -129,6 +129,7 @@ UNSAFE_CALLS = {  # each with what makes its arguments, before the capture
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNSAFE_CALLS)
 def test_capture_modes_decide_who_may_make_an_unsafe_call(stream, name):
     def is_allowed(capture_mode, thread_mode, is_own_thread):

@@ -51,6 +51,7 @@ def test_the_emulator_finds_planted_faults(build, fault, report):
     assert re.search(report, result.stderr)
 
 
+@pytest.mark.slow
 def test_kernels_pass_their_tests_under_sanitizers(build):
     runtimes = [
         succeed("c++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")

@@ -52,6 +52,7 @@ def test_offsets_have_a_first_derivative_and_refuse_a_second():
             torch.autograd.grad(grad.sum(), offset, retain_graph=True)
 
 
+@pytest.mark.slow
 @everywhere
 def test_everything_compiles_as_one_graph(where):
     limits = {"iou_threshold": 0.5, "pre_nms_top_n": 30, "post_nms_top_n": 4}
@@ -82,6 +83,7 @@ def test_everything_compiles_as_one_graph(where):
         assert_close(with_gradients(compiled, *tensors), with_gradients(everything, *tensors))
 
 
+@pytest.mark.slow
 def test_inductor_agrees_with_the_fakes_strides():
     def pool(maps, rois):
         return ops.roi_align(maps, rois, 2, 0.05)

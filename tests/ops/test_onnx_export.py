@@ -84,6 +84,7 @@ def exported(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(1, 12, 5, 1, 300), (3, 4, 16, 40, 1), (2, 6, 6, 0, 0)])
 def test_every_operator_runs_at_other_sizes_without_pytorch(exported, tmp_path, sizes):
     tensors = inputs(*sizes)
@@ -94,6 +95,7 @@ def test_every_operator_runs_at_other_sizes_without_pytorch(exported, tmp_path, 
     assert_close(actual, list(Everything()(**tensors)))
 
 
+@pytest.mark.slow
 def test_half_precision_and_a_list_of_boxes_export():
     model = Function(lambda maps, *boxes: ops.roi_align(maps, boxes, 2, 0.1)).eval()
     tensors = (torch.randn(2, 3, 9, 9).half(), random_boxes(4), random_boxes(3))

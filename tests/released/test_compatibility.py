@@ -71,6 +71,7 @@ def served(release):
         return results_of(client) | results_of(exported), server.scrape()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_folder_gives_the_answers_that_it_gave(release, served, name):
     recorded = json.loads((release.folder / "answers.json").read_text())[name]
@@ -116,6 +117,7 @@ def test_other_architectures_have_the_same_weights(release):
         assert settings_digest(spec) == digest, name
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_with_its_cached_features(release, monkeypatch):
     stopped, restore = release.folder / "stopped", checkpoint.Checkpoint.restore
     backbone = open_folder(str(release.folder / "trained")).spec.backbone

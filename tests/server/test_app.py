@@ -34,12 +34,14 @@ def test_the_default_follows_the_device_and_the_cores():
     assert (default_front_ends("cpu", 96), counts) == (0, [0, 2, 4, 8, 8])
 
 
+@pytest.mark.slow
 def test_health_answers_to_each_models_name():
     with scene(StandIn(), StandIn("second")) as s:
         assert {health_of(s.channel, name) for name in ("gated", "second", "")} == {"SERVING"}
         assert list(map(s.server.http_status, ("/readyz", "/livez", "/other"))) == [200, 200, 404]
 
 
+@pytest.mark.slow
 def test_the_grpc_port_opens_only_when_the_models_are_ready(tmp_path):
     port, probes = free_port(), free_port()
     command = [*STAND_IN, "serve", f"--port={port}", f"--metrics-port={probes}"]
@@ -54,6 +56,7 @@ def test_the_grpc_port_opens_only_when_the_models_are_ready(tmp_path):
             assert client.list_models()[0].name == "rfcn-voc"
 
 
+@pytest.mark.slow
 def test_sigterm_turns_health_first_and_finishes_every_accepted_call(tmp_path):
     gate, log = tmp_path / "gate", tmp_path / "log"
     flags = ["m", f"--drain-delay={5 * STEP_SECONDS}", "--log-requests"]
@@ -89,6 +92,7 @@ def test_sigterm_turns_health_first_and_finishes_every_accepted_call(tmp_path):
     assert log.read_text().count("code=OK") == 20
 
 
+@pytest.mark.slow
 def test_a_stuck_device_fails_health_and_ends_the_process(tmp_path):
     flags = ["m", f"--stuck-after={100 * STEP_SECONDS}", "--log-format=json"]
     with (
@@ -113,6 +117,7 @@ def test_a_stuck_device_fails_health_and_ends_the_process(tmp_path):
     assert "is stuck" in lines[-1]["message"]
 
 
+@pytest.mark.slow
 def test_stopping_waits_for_an_admitted_call_however_long_it_takes():
     with scene() as s:
         (call,) = s.queue(130)
@@ -123,6 +128,7 @@ def test_stopping_waits_for_an_admitted_call_however_long_it_takes():
         assert call.result().width == 130
 
 
+@pytest.mark.slow
 def test_stopping_waits_for_a_message_that_is_on_its_way(monkeypatch):
     monkeypatch.setattr("roiserve.service.service._SLOW_CALLER_SECONDS", PATIENCE)
     outbox = SimpleQueue()
@@ -137,6 +143,7 @@ def test_stopping_waits_for_a_message_that_is_on_its_way(monkeypatch):
         assert messages.DetectResponse.FromString(call.result()).width == 131
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_an_error_under_any_name():
     with scene() as s:
         taken = PortSettings("localhost", int(s.server.address.rpartition(":")[2]))

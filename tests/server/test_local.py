@@ -54,6 +54,7 @@ def model(model_folder):
         yield model
 
 
+@pytest.mark.slow
 def test_grpc_http_and_local_calls_give_the_same_boxes(
     model, model_folder, server, client, tmp_path
 ):
@@ -76,6 +77,7 @@ def test_grpc_http_and_local_calls_give_the_same_boxes(
         assert_same_detections(rows, expected.detections)
 
 
+@pytest.mark.slow
 def test_it_takes_what_the_client_takes_and_fails_alike(model, client):
     pixels = photo(200, 150)
     for image, options in [
@@ -118,6 +120,7 @@ def test_what_cannot_be_loaded_is_named(model_folder):
             roiserve.load(*arguments)
 
 
+@pytest.mark.slow
 def test_running_a_model_changes_no_setting_and_imports_no_compiler(folder_of):
     """Some of PyTorch's functions import the compilers, which takes over a second and 150 MB."""
     folders = [folder_of(kind) for kind in ("rfcn", "whole", "yolo", "dpm")]

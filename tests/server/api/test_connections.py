@@ -4,6 +4,8 @@ import resource
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from roiserve.api import connections
 from roiserve.api.http import protocol
 from roiserve_client import Client
@@ -12,6 +14,7 @@ from testing.server_process import STAND_IN, find_program, http_client, running_
 from testing.server_thread import image, scene
 
 
+@pytest.mark.slow
 def test_a_silent_connection_is_closed_on_every_port(port_settings, monkeypatch):
     monkeypatch.setattr(connections, "TICK_SECONDS", 0.01)
     monkeypatch.setattr(connections, "FIRST_REQUEST_TICKS", 1)
@@ -64,6 +67,7 @@ def test_when_a_port_is_full_the_idlest_gives_way_and_never_a_call(monkeypatch):
         assert [next(read_replies(call, 1))["width"] for call in calls] == [130, 131, 132]
 
 
+@pytest.mark.slow
 def test_floods_on_every_port_stay_below_the_file_limit_which_is_raised():
     connections.raise_file_limit()
     program = [find_program("prlimit"), "--nofile=512:1024", *STAND_IN]

@@ -83,6 +83,7 @@ def test_tritonclient_over_http(server, client, tmp_path):
     assert "not an image" in report["failures"][-1][1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="kserve supports no Python after 3.13")
 def test_kserves_rest_client(server, client, tmp_path):
     report = run_peer("kserve_client.py", "kserve", server.http_url, tmp_path)

@@ -24,6 +24,7 @@ def s(request):
         yield s
 
 
+@pytest.mark.slow
 def test_who_may_post(s):
     refused = [
         {"origin": STRANGER},

@@ -32,6 +32,7 @@ def reaches(address, client_class=Client, **settings):
             return error.code.name
 
 
+@pytest.mark.slow
 def test_tls_is_checked_by_the_client(either_client, pem):
     tls = load_tls(pem.server, pem.server_key, None)
     with scene(listening=PortSettings(tls=tls), open_gate=True) as s:
@@ -46,6 +47,7 @@ def test_tls_is_checked_by_the_client(either_client, pem):
             assert reaches(listed, either_client, ca_file=pem.ca, server_name=name) == outcome
 
 
+@pytest.mark.slow
 def test_the_command_with_mutual_tls_and_tokens(pem, token_file, tmp_path):
     flags = {"tls-cert": pem.server, "tls-key": pem.server_key, "tls-client-ca": pem.ca}
     ours = {"ca_file": pem.ca, "cert_file": pem.client, "key_file": pem.client_key}

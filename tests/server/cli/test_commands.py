@@ -46,6 +46,7 @@ def test_detect_prints_json_and_carries_on_past_a_broken_file(server, client, ph
     assert first["detections"][0]["box"] == pytest.approx(expected[0].box, abs=0.02)
 
 
+@pytest.mark.slow
 def test_detect_draws_each_photo_to_a_file_of_its_own(server, client, photos):
     out = photos / "drawn"
     for _ in range(2):  # the second run must not take the first one's pictures for photos
@@ -65,6 +66,7 @@ def test_detect_never_draws_over_a_photo(server, photos, folder):
     assert (out / source.name).read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["detect", "bench"])
 def test_a_missing_server_or_file_gets_one_line(command, dead_address, photos):
     for path, cause in [(photos, "Start one with `roiserve serve`"), (photos / "x", "not exist")]:
@@ -74,6 +76,7 @@ def test_a_missing_server_or_file_gets_one_line(command, dead_address, photos):
         assert cause in line
 
 
+@pytest.mark.slow
 def test_bench_agrees_with_the_servers_own_counts(server, photos):
     batches = server.metric("roiserve_batch_size_count")
     result = roiserve("bench", photos, "--requests=24", "--json", "--server", server.address)
@@ -84,6 +87,7 @@ def test_bench_agrees_with_the_servers_own_counts(server, photos):
     assert 0 < report["p50_ms"] <= report["p99_ms"]
 
 
+@pytest.mark.slow
 def test_bench_at_a_rate_does_not_wait_for_answers(photos):
     with scene() as s:
         options = ("--rate=500", "--requests=30", "--concurrency=1", "--server", s.server.address)
@@ -93,6 +97,7 @@ def test_bench_at_a_rate_does_not_wait_for_answers(photos):
         assert "30 of 30, sent at 500 a second" in run.result().stdout
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 @pytest.mark.parametrize("flag", ["--port", "--metrics-port"])
 def test_a_port_in_use_is_an_error(server, model_folder, flag):

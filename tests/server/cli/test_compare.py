@@ -42,6 +42,7 @@ def saved(content, path, encoding="utf-8"):
     return path
 
 
+@pytest.mark.slow
 def test_a_model_agrees_with_its_server_and_not_with_another_model(server, model_folder, photos):
     status, output = compare(model_folder, server.address, photos)
     assert status == 0

@@ -32,6 +32,7 @@ COMMANDS = typer.main.get_command(app).commands
 ODD = "a\x1b[2J\nb"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_every_command_has_plain_help_with_its_flags_and_an_example(command):
     text = roiserve(*command.split(), "--help", COLUMNS="100").stdout
@@ -46,6 +47,7 @@ def test_the_version_is_printed():
     assert roiserve("--version").stdout == f"roiserve {version('roiserve')}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 @pytest.mark.parametrize("log_format", ["text", "json"])
 def test_the_start_is_told_and_odd_names_stay_text(spec, tmp_path, log_format):
@@ -83,6 +85,7 @@ def test_the_start_is_told_and_odd_names_stay_text(spec, tmp_path, log_format):
     assert re.search(r"(?s)version \w{12}: 2 classes .*café.*input of up to 128 by 96", loaded)
 
 
+@pytest.mark.slow
 def test_the_addresses_in_json_have_a_time_and_a_level():
     command = [*STAND_IN, "serve", "x", "--port=0", "--metrics-port=0", "--log-format=json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
@@ -127,6 +130,7 @@ def test_a_url_in_the_wrong_place_is_explained(dead_address, tmp_path):
     assert "this client speaks gRPC" in roiserve("detect", tmp_path, "--server", url).stderr
 
 
+@pytest.mark.slow
 def test_rows_are_printed_while_later_images_are_still_under_way(tmp_path):
     (tmp_path / "a.png").write_bytes(image(130))
     os.mkfifo(tmp_path / "b.png")  # which cannot be read until this test writes it
@@ -151,6 +155,7 @@ def test_results_are_written_though_nobody_reads_the_rows(tmp_path):
     assert {row["image_id"] for row in json.loads((tmp_path / "r.json").read_text())} == set("abc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -190,6 +195,7 @@ def test_a_folder_keeps_a_name_that_has_an_unusual_space(tmp_path):
     assert [one.name for one in sources_in(tmp_path, PlanOptions())] == ["猫\u3000犬"]
 
 
+@pytest.mark.slow
 def test_an_import_is_written_though_nobody_reads_its_report(tmp_path):
     torch.save(torchvision_whole().state_dict(), tmp_path / "model.pth")
     reader, writer = os.pipe()

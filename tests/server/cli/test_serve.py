@@ -10,6 +10,7 @@ from testing.server_process import STAND_IN, Server, free_port, running, running
 from testing.server_thread import image
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_costs_lines_and_no_calls():
     flags = ["m", "--log-format=json"]
     with (
@@ -26,6 +27,7 @@ def test_a_log_that_nobody_reads_costs_lines_and_no_calls():
     reader.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", ">/dev/full 2>/dev/full"])
 def test_closed_or_broken_output_does_not_end_the_server(redirection):
     port, probes = free_port(), free_port()
@@ -48,6 +50,7 @@ def final_output(*flags, **variables):
     return output
 
 
+@pytest.mark.slow
 def test_http_is_off_and_a_command_to_try_is_printed_whatever_kubernetes_sets_for_a_service():
     link = "tcp://10.96.0.7:50051"
     output = final_output(ROISERVE_HTTP_PORT=link, ROISERVE_PORT=link)
@@ -55,6 +58,7 @@ def test_http_is_off_and_a_command_to_try_is_printed_whatever_kubernetes_sets_fo
     assert "detect photo.jpg" in output
 
 
+@pytest.mark.slow
 def test_no_command_to_try_is_printed_if_it_would_need_a_token(tmp_path):
     (tmp_path / "tokens").write_text("secret")
     assert "detect photo.jpg" not in final_output("--token-file", tmp_path / "tokens")

@@ -66,6 +66,7 @@ def model_version(folder, precision):
         return model.list_models()[0].version
 
 
+@pytest.mark.slow
 def test_a_cpu_stays_in_float32_without_leave_whatever_it_could_run(
     model_folder, calibrated, monkeypatch
 ):
@@ -77,6 +78,7 @@ def test_a_cpu_stays_in_float32_without_leave_whatever_it_could_run(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("allowed", "seconds", "fastest"),
     [
@@ -103,6 +105,7 @@ def test_the_fastest_is_timed_once(calibrated, monkeypatch, tmp_path, allowed, s
     assert len(timed) == 2
 
 
+@pytest.mark.slow
 def test_real_engines_are_timed(calibrated, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(planner, "cpu_supports_precision", lambda _: True)
@@ -131,6 +134,7 @@ def test_a_change_of_preprocessing_voids_a_calibration(calibrated, caplog, chang
     assert "the preprocessing has changed" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_calibration_that_does_not_fit_is_not_used(calibrated, caplog):
     file = calibrated / CALIBRATION_FILE
     good = {name: value.clone() for name, value in load_file(file).items()}
@@ -157,6 +161,7 @@ def test_auto_takes_a_graph_unless_int8_is_to_be_had(calibrated):
         open_engine(str(calibrated), "cpu")
 
 
+@pytest.mark.slow
 def test_the_version_changes_with_the_precision_and_the_ranges(model_folder, calibrated):
     exact, rounded = model_version(calibrated, "fp32"), model_version(calibrated, "auto")
     assert exact == model_version(model_folder, "auto")
@@ -167,6 +172,7 @@ def test_the_version_changes_with_the_precision_and_the_ranges(model_folder, cal
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_rounds_badly_is_left_in_float32(tmp_path):
     model = source_models.torchvision_model("resnet18", **source_models.SMALL)
     block = model.backbone.body.layer3[0]
@@ -180,6 +186,7 @@ def test_a_model_that_rounds_badly_is_left_in_float32(tmp_path):
     assert "int8" not in load_model(str(tmp_path / "new")).precisions
 
 
+@pytest.mark.slow
 def test_images_that_show_nothing_allow_nothing(model_folder, tmp_path):
     source = shutil.copytree(model_folder, tmp_path / "strict")
     fields = json.loads((source / SPEC_FILE).read_text())

@@ -96,6 +96,7 @@ def import_and_check(framework, folder, out, *flags):
     return roiserve_here("import", checkpoint, "--out", out, *check, *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FILES)
 def test_served_with_no_flags_it_gives_the_frameworks_answers(trained, tmp_path, framework):
     folder, files = trained(framework), FILES[framework]
@@ -112,11 +113,13 @@ def test_served_with_no_flags_it_gives_the_frameworks_answers(trained, tmp_path,
             assert report["largest_differences"]["mask_iou"] >= 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FILES)
 def test_check_runs_the_source_in_its_own_python(trained, tmp_path, framework):
     assert "They agree" in import_and_check(framework, trained(framework), tmp_path / "model")
 
 
+@pytest.mark.slow
 def test_check_compares_detectron2s_keypoints(tmp_path):
     size, *_ = source_models.restore_recorded("detectron2_keypoint", tmp_path)
     source_models.photo(*size).save(tmp_path / "photo.png")
@@ -164,6 +167,7 @@ def test_the_recorder_is_run_on_python_3_8(tmp_path):
     assert run_in(tmp_path, "mmdetection", "--version").stdout.startswith("Python 3.8.")
 
 
+@pytest.mark.slow
 def test_check_catches_a_setting_that_is_not_the_sources(trained, tmp_path):
     folder = trained("mmdetection")
     with pytest.raises(ModelError, match="does not give its source's answers"):
@@ -171,6 +175,7 @@ def test_check_catches_a_setting_that_is_not_the_sources(trained, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_recording_catches_a_wrong_guess(trained, tmp_path):
     folder = trained("detectron2")
     alone = shutil.copy(folder / "output/model_final.pth", tmp_path)
@@ -180,6 +185,7 @@ def test_a_recording_catches_a_wrong_guess(trained, tmp_path):
     assert not compare(folder / "answers.json", tmp_path / "model", folder / "photos")["agrees"]
 
 
+@pytest.mark.slow
 def test_the_recorder_refuses_to_run_on_random_weights(trained, tmp_path):
     folder, config = trained("detectron2"), tmp_path / "other.yaml"
     config.write_text(f"_BASE_: {folder}/output/config.yaml\nMODEL: {{KEYPOINT_ON: true}}")
@@ -189,6 +195,7 @@ def test_the_recorder_refuses_to_run_on_random_weights(trained, tmp_path):
     assert not (tmp_path / "x").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -211,6 +218,7 @@ def test_check_needs_the_sources_configuration(trained, tmp_path):
         roiserve_here("import", alone, "--out", tmp_path / "model", "--check", folder / "photos")
 
 
+@pytest.mark.slow
 def test_two_empty_answers_prove_nothing(trained, tmp_path):
     folder = trained("torchvision")
     weights = torch.load(folder / "output/weights.pth")

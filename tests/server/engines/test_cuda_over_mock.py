@@ -67,6 +67,7 @@ def run_as_the_scheduler_does(engine, images):
     return step, counts
 
 
+@pytest.mark.slow
 @over_mock
 @pytest.mark.parametrize(
     ("kind", "plan"),
@@ -95,6 +96,7 @@ def test_a_part_model_runs_at_any_size_with_no_graph(make_engine):
     assert engine.next_batch_to_prepare(is_idle=True) is None
 
 
+@pytest.mark.slow
 @pytest.mark.mock_cuda(gpus=1, real_memory=True)  # the provider reads a constant divisor back
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs onnxruntime-gpu")
 def test_the_onnx_runtime_engine_runs_over_the_same_mock(folder_of, monkeypatch):
@@ -106,6 +108,7 @@ def test_the_onnx_runtime_engine_runs_over_the_same_mock(folder_of, monkeypatch)
     assert any("roiserve" in name and "resize" not in name for name in counts.kernels)
 
 
+@pytest.mark.slow
 @over_mock
 @pytest.mark.parametrize("kind", ["rfcn", "fpn"])
 def test_the_budget_of_launches_and_copies_outside_the_graphs(make_engine, kind):
@@ -134,6 +137,7 @@ def test_instance_heads_run_only_for_the_rows_that_are_returned(make_engine):
     assert flops(*[all_five] * 4) == for_boxes + 3 * for_eight_rows
 
 
+@pytest.mark.slow
 @over_mock
 def test_a_new_canvas_is_prepared_between_batches_in_the_same_memory(make_engine):
     engine = make_engine("fpn")
@@ -150,6 +154,7 @@ def test_a_new_canvas_is_prepared_between_batches_in_the_same_memory(make_engine
     assert first.device_bytes[1] + preparing.device_bytes[1] <= 2 << 20
 
 
+@pytest.mark.slow
 @over_mock
 def test_short_memory_lowers_the_batch_size_and_keeps_the_graphs(make_engine, caplog):
     plan = replace(FASTEST, batch_size=128)
@@ -198,6 +203,7 @@ def test_a_model_that_cannot_run_one_image_is_refused(make_engine):
     assert engine.plan.batch_size == 1
 
 
+@pytest.mark.slow
 @over_mock
 def test_freeing_some_of_many_engines_harms_no_other_and_leaves_nothing(make_engine):
     before = snapshot()
@@ -215,6 +221,7 @@ def test_freeing_some_of_many_engines_harms_no_other_and_leaves_nothing(make_eng
     assert after.device_bytes[1] <= before.device_bytes[1] + (2 << 20)
 
 
+@pytest.mark.slow
 @over_mock
 def test_threads_that_share_a_gpu_can_capture_run_and_release_at_once(make_engine):
     def keep_busy(engine):
@@ -229,6 +236,7 @@ def test_threads_that_share_a_gpu_can_capture_run_and_release_at_once(make_engin
         list(threads.map(keep_busy, [make_engine("whole", warm=False) for _ in range(3)]))
 
 
+@pytest.mark.slow
 def test_a_whole_server_with_front_ends_and_two_gpus_reloads_under_load(spec, tmp_path):
     folder = seeded.write_small(tmp_path / "it", "whole", spec.backbone)
     flags = ["--device=cuda:0,cuda:1", "--front-ends=2", "--max-batch-size=4"]

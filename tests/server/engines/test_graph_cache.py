@@ -3,6 +3,8 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import pytest
+
 from roiserve.engines import graph_cache
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
@@ -34,6 +36,7 @@ def test_an_export_at_load_is_kept_until_the_model_changes(folder_of, tmp_path, 
     assert graph() == b"graph 5"
 
 
+@pytest.mark.slow
 def test_exporting_at_a_load_leaves_other_models_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # so that it does export
     roiserve_here("import", *darknet.write_small(tmp_path), "--out", tmp_path / "it")

@@ -80,6 +80,7 @@ def _whole_batches(monkeypatch):
     monkeypatch.setattr("roiserve.engines.pytorch.cpu._PIXELS_PER_THREAD", 10**7)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 @cuda_on_cpu.cases("kind", ["rfcn", "fpn", "yolo"], gpu_only=["faster-rcnn"])
 def test_fp16_on_seeded_models(gpu, folder_of, kind):
@@ -87,6 +88,7 @@ def test_fp16_on_seeded_models(gpu, folder_of, kind):
     assert_near_float32(engine, folder_of(kind), seeded_images(engine), SEEDED)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 @pytest.mark.parametrize("kind", ["rfcn", "fpn", "yolo"])
 def test_bf16_on_seeded_models(folder_of, kind):

@@ -79,6 +79,7 @@ def s(two_front_ends):
     wait_until(lambda: two_front_ends.server.metric("roiserve_admitted_bytes") == 0)
 
 
+@pytest.mark.slow
 def test_answers_are_those_of_one_process_masks_and_tiles_included(folder_of):
     source = named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))
     requests = [
@@ -100,6 +101,7 @@ def test_answers_are_those_of_one_process_masks_and_tiles_included(folder_of):
     assert answers[0][0] == answers[1][0]
 
 
+@pytest.mark.slow
 def test_front_ends_fill_one_batch_take_turns_and_share_one_set_of_metrics(s):
     s.model.gate.clear()
     answered = s.server.metric("roiserve_requests_total", code="OK")
@@ -187,6 +189,7 @@ def test_a_reload_reaches_every_front_end_and_frees_the_old_version(s):
     assert list(served.versions) == [served.current.version.number]
 
 
+@pytest.mark.slow
 def test_a_front_end_that_dies_is_replaced_and_leaks_nothing(s):
     def descriptors():
         links = (Path("/proc/self/fd", name) for name in os.listdir("/proc/self/fd"))  # noqa: PTH208
@@ -210,6 +213,7 @@ def test_a_front_end_that_dies_is_replaced_and_leaks_nothing(s):
     assert s.scheduler.models["gated"].lease_count == 2
 
 
+@pytest.mark.slow
 def test_models_come_and_go_and_tokens_change(tmp_path):
     found, file = [StandIn("guest")], tmp_path / "tokens"
     file.write_text("first")
@@ -234,6 +238,7 @@ def test_models_come_and_go_and_tokens_change(tmp_path):
             assert "guest" not in s.server.scrape()
 
 
+@pytest.mark.slow
 def test_the_command_drains_and_its_front_ends_have_no_pytorch(tmp_path):
     gate, flags = tmp_path / "gate", ("x", "--front-ends=2", "--http-port=0")
     program = [find_program("prlimit"), "--nofile=512:1024", *STAND_IN]
@@ -260,6 +265,7 @@ def test_the_command_drains_and_its_front_ends_have_no_pytorch(tmp_path):
     assert all(map(has_ended, children))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("killed", -signal.SIGKILL), ("device", 1)])
 def test_a_dead_scheduler_ends_the_server(ending, status):
     with running_server("x", "--front-ends=1", program=STAND_IN, status=status) as server:
@@ -273,6 +279,7 @@ def test_a_dead_scheduler_ends_the_server(ending, status):
         wait_until(lambda: has_ended(child))
 
 
+@pytest.mark.slow
 def test_a_front_end_that_hangs_is_replaced(monkeypatch):
     with scene(open_gate=True, front_ends=1) as s:
         handle = s.front_ends._handles[0]
@@ -284,6 +291,7 @@ def test_a_front_end_that_hangs_is_replaced(monkeypatch):
             assert client.detect(image(130)).width == 130
 
 
+@pytest.mark.slow
 def test_the_server_is_unready_until_a_replacement_can_open_its_ports():
     with scene(open_gate=True, front_ends=1) as s, socket.create_server(("127.0.0.1", 0)) as taken:
         settings, health = s.front_ends._settings, s.scheduler.health

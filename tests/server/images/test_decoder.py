@@ -164,6 +164,7 @@ def test_damage_gives_pixels_or_an_image_error(format):
     assert refused
 
 
+@pytest.mark.slow
 def test_files_from_cameras_and_editors_are_upright_and_have_their_tones(shared):
     """Each file's 4 by 4 mean colours are as ImageMagick reads them."""
     colours = json.loads((Path(seeding.__file__).parent / "image_colours.json").read_text())

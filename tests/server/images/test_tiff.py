@@ -277,6 +277,7 @@ def test_a_scan_that_was_cut_short_does_not_pass_for_one_page():
         rgb(data, page=2)
 
 
+@pytest.mark.slow
 def test_a_call_names_its_page_bands_and_range():
     pages, floats = scan((130, {}), (140, {})), encode(Image.new("F", (150, 100)), "TIFF")
     with scene(open_gate=True) as s, http_client(s.server.http_url) as http:

@@ -64,6 +64,7 @@ def test_a_larger_image_has_room_for_more_objects(xml, tmp_path, monkeypatch):
     assert corners <= {(round(one.box[0]), round(one.box[1])) for one in found}
 
 
+@pytest.mark.slow
 def test_it_is_served_at_any_size(xml, tmp_path):
     imported(xml, tmp_path)
     with scene(named_source(str(tmp_path / "it"), PlanOptions())) as s:
@@ -90,6 +91,7 @@ def test_it_finds_what_opencv_finds(shared, tmp_path):
             assert torch.tensor(ours.score).logit() == pytest.approx(theirs["score"], abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["voc2007_car", "voc2007_person", "inriaperson"])
 def test_the_published_models_find_their_objects(shared, tmp_path, name):
     label = "car" if "car" in name else "person"

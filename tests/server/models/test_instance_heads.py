@@ -90,18 +90,21 @@ def assert_gives_the_cpus_extras(engine, folder):
     assert len(engine.run(images[:1]).instances[0]) == 20
 
 
+@pytest.mark.slow
 def test_in_onnx_runtime(folder_of, tmp_path):
     export_folder(open_folder(str(folder_of("whole"))), tmp_path / "out")
     engine = open_engine(str(tmp_path / "out"), "cpu", PlanOptions("onnxruntime"))
     assert_gives_the_cpus_extras(engine, folder_of("whole"))
 
 
+@pytest.mark.slow
 def test_in_cuda_graphs(gpu, folder_of):
     plan = Plan(batch_size=4, graphs=True, tuned_kernels=True, fusion=True)
     engine = CudaEngine(load_model(str(folder_of("whole"))), gpu, plan)
     assert_gives_the_cpus_extras(engine, folder_of("whole"))
 
 
+@pytest.mark.slow
 def test_the_heads_in_lower_precision(folder_of, tmp_path):
     def masks(precision):
         with roiserve.load(tmp_path, "cpu", precision) as model:

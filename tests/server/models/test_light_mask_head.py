@@ -12,6 +12,7 @@ from testing.seeded import encode, photo, write_model
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 
 
+@pytest.mark.slow
 def test_a_light_mask_head_gives_the_same_masks_in_onnx_runtime(spec, tmp_path):
     folder = write_model(tmp_path / "it", apply_options(spec, None, None, masks=True))
     export_folder(open_folder(str(folder)), tmp_path / "exported")

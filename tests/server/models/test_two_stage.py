@@ -31,6 +31,7 @@ def edit(folder, change):
     (folder / "model.json").write_text(json.dumps(fields))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_folded_and_fused_backbone_is_torchvisions_resnet(spec):
     ours = load_backbone(spec.backbone)
@@ -87,6 +88,7 @@ def test_an_unknown_model_lists_the_built_in_ones():
         load_model("rfcn")
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_is_explained(dead_address, tmp_path):
     result = roiserve("serve", HF_ENDPOINT=f"http://{dead_address}", HF_HUB_CACHE=str(tmp_path))
     assert result.returncode == 1

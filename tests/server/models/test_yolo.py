@@ -70,6 +70,7 @@ def test_the_large_networks_give_opencvs_numbers(shared, tmp_path, name):
     assert_as_opencv(cfg, write_weights(cfg, tmp_path / "large.weights"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "engines"),
     [("yolo-fastest-1.1", ["torch", "onnxruntime"]), ("yolo-fastest-1.1-xl", ["torch"])],
@@ -96,6 +97,7 @@ def test_real_weights_give_opencvs_detections(shared, tmp_path, monkeypatch, nam
                 )
 
 
+@pytest.mark.slow
 def test_it_is_served_in_batches_with_class_filters(small, tmp_path, monkeypatch):
     exports.export_in_this_process(monkeypatch)
     (tmp_path / "x.names").write_text("cat\r\ndog\r\n\r\n")

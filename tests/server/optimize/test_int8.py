@@ -71,6 +71,7 @@ def error_in_int8(folder):
     return mean(float((a - b).norm() / b.norm()) for a, b in zip(near, exact, strict=True))
 
 
+@pytest.mark.slow
 def test_int8_is_near_float32_and_batch_mates_change_nothing(calibrated):
     engine, image = on_cpu(calibrated), seeded.photo(128, 96, 7)
     assert 0 < error_in_int8(calibrated) < 0.1
@@ -81,6 +82,7 @@ def test_int8_is_near_float32_and_batch_mates_change_nothing(calibrated):
     source_models.assert_agree(in_company, alone, engine.spec, at_least=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet18", "fasterrcnn_mobilenet_v3_large_fpn"])
 def test_an_imported_model_runs_in_int8(name, photos, tmp_path):
     roiserve.import_torchvision(
@@ -91,6 +93,7 @@ def test_an_imported_model_runs_in_int8(name, photos, tmp_path):
     assert len(source_models.answers_of(on_cpu(folder), seeded.photo(128, 96))[0]) > 20
 
 
+@pytest.mark.slow
 def test_a_box_head_of_odd_width_runs_in_int8(photos, tmp_path):
     torch.manual_seed(0)
     heads = {"box_head": TwoMLPHead(256 * 7 * 7, 33), "box_predictor": FastRCNNPredictor(33, 8)}
@@ -109,6 +112,7 @@ def test_a_box_head_of_odd_width_runs_in_int8(photos, tmp_path):
     assert not isinstance(layers[1], DynamicInt8Linear)
 
 
+@pytest.mark.slow
 def test_a_bad_photo_is_named_and_left_out(model_folder, photos, caplog):
     shutil.copy(__file__, photos / "notes.jpg")
     folder = calibrated_copy(model_folder, photos)
@@ -122,6 +126,7 @@ def test_a_bad_photo_is_named_and_left_out(model_folder, photos, caplog):
     assert [path.name for path in photos.parent.iterdir()] == ["photos"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["maskrcnn_resnet50_fpn_v2", "detectron2_cascade_mask_resnext", "whole"]
 )

@@ -17,6 +17,7 @@ from testing.server_process import (
 from testing.server_thread import fails, health_of, image, scene, widths
 
 
+@pytest.mark.slow
 def test_a_free_engine_takes_the_oldest_request_and_others_of_its_canvas():
     with scene() as s:
         calls = s.queue(130, 131, 70, 132, 71, 133, 134)
@@ -37,6 +38,7 @@ def test_a_busy_model_neither_shuts_out_nor_holds_up_a_quiet_one():
         assert busy.batches == [[130], [140], [130] * 3, [130] * 3]
 
 
+@pytest.mark.slow
 def test_an_image_that_breaks_the_model_fails_alone_and_the_cause_stays_in_the_log(caplog):
     with scene() as s:
         first, before, failing, after = s.queue(130, 111, BREAKS_THE_MODEL, 112)
@@ -48,6 +50,7 @@ def test_an_image_that_breaks_the_model_fails_alone_and_the_cause_stays_in_the_l
     assert "a detail for the log alone" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_in_memory_runs_in_halves():
     with scene(StandIn(batch_size=8)) as s:
         s.model.images_that_fit = 2
@@ -93,6 +96,7 @@ def many_calls(s):
     return s.callers.submit(lambda: [one.result() for one in [s.send(130) for _ in range(40)]]), 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hog", "width"),
     [(a_stream, 131), (a_batch, 131), (many_calls, 131), (a_batch, 70)],  # 70 is on another canvas

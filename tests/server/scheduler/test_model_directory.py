@@ -25,6 +25,7 @@ def names(client):
     return [model.name for model in client.list_models()]
 
 
+@pytest.mark.slow
 def test_a_removed_model_answers_what_it_has_admitted_and_then_leaves_no_trace():
     found = [leaving := StandIn("leaving")]
     with scene(find_sources=lambda: list(found)) as s:
@@ -48,6 +49,7 @@ def test_a_removed_model_answers_what_it_has_admitted_and_then_leaves_no_trace()
         assert s.value("roiserve_requests_total", model="leaving", code="OK") == 1
 
 
+@pytest.mark.slow
 def test_a_directory_that_cannot_be_read_for_a_while_unloads_nothing(caplog):
     def find():
         if is_away:
@@ -62,6 +64,7 @@ def test_a_directory_that_cannot_be_read_for_a_while_unloads_nothing(caplog):
     assert "The models stay as they were" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_dir_under_load(folder_of, tmp_path):
     def index(**asked):
         entries = http.post("v2/repository/index", json=asked).json()
@@ -113,6 +116,7 @@ def serve_only(s, found, *models):
     wait_until(lambda: names(s.client) == [model.name for model in models])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front_ends", [0, 1])
 def test_a_server_is_ready_only_while_it_has_a_model(front_ends):
     def probes():
@@ -134,6 +138,7 @@ def test_a_server_is_ready_only_while_it_has_a_model(front_ends):
         assert probes() == not_ready
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front_ends", [0, 1])
 def test_a_model_that_was_only_found_never_answers_an_unnamed_call(front_ends, tmp_path):
     cars, people = found = [StandIn("cars"), StandIn("people")]
@@ -152,6 +157,7 @@ def test_a_model_that_was_only_found_never_answers_an_unnamed_call(front_ends, t
         assert s.client.detect(image(130), "people").model == "people"
 
 
+@pytest.mark.slow
 def test_the_named_model_stays_the_default_whatever_the_directory_holds():
     people, cars = StandIn("people"), StandIn("cars")
     found = [cars, people]

@@ -3,6 +3,7 @@
 import logging
 import shutil
 
+import pytest
 from safetensors.torch import load_file, save_file
 
 from roiserve.engines.model_sources import named_source
@@ -16,11 +17,13 @@ from testing.server_process import (
 from testing.server_thread import in_loop, scene, skip_time, under_load
 
 
+@pytest.mark.slow
 def test_the_thread_that_loads_a_model_ends_and_so_frees_its_openmp_team():
     with scene() as s:
         wait_until(lambda: not s.model.opened_by.is_alive())
 
 
+@pytest.mark.slow
 def test_a_request_keeps_the_version_that_admitted_it():
     with scene() as s:
         old = s.queue(130, 131, 132)
@@ -33,6 +36,7 @@ def test_a_request_keeps_the_version_that_admitted_it():
             assert call.result().detections[0].box.y2 == version
 
 
+@pytest.mark.slow
 def test_a_changed_folder_is_reloaded_under_load_and_a_broken_one_is_not(
     folder_of, tmp_path, caplog
 ):
@@ -88,6 +92,7 @@ def test_a_changed_folder_is_reloaded_under_load_and_a_broken_one_is_not(
     assert {result.model_digest for result in results} == {first.model_digest, second.model_digest}
 
 
+@pytest.mark.slow
 def test_watching_reloads_only_files_that_have_stood_still():
     class BeingCopied(StandIn):
         def fingerprint(self):

@@ -20,6 +20,7 @@ MAX_REQUEST_BYTES = len(image(130)) + max_decoded_bytes(small_spec(None).preproc
 DECODED_REQUEST_BYTES = len(image(130)) + 130 * 100 * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "limit", [{"requests": 2}, {"bytes": DECODED_REQUEST_BYTES + MAX_REQUEST_BYTES}]
 )
@@ -35,6 +36,7 @@ def test_a_full_queue_refuses_at_once_and_then_recovers(limit):
         assert s.value("roiserve_admitted_bytes", model="gated") == 0
 
 
+@pytest.mark.slow
 def test_refused_images_are_freed_without_the_garbage_collector():
     with scene(bytes=MAX_REQUEST_BYTES + 100, open_gate=True) as s:
         gc.collect()
@@ -48,6 +50,7 @@ def test_refused_images_are_freed_without_the_garbage_collector():
             gc.enable()
 
 
+@pytest.mark.slow
 def test_a_caller_who_has_filled_the_queue_gives_its_newest_permit_to_another():
     with scene(requests=20) as s, http_client(s.server.http_url) as http:
         *older, newest = s.queue(*range(130, 150))

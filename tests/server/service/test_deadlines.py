@@ -1,11 +1,13 @@
 """A call that has expired, or could not be answered in time, costs the model nothing."""
 
 import grpc
+import pytest
 
 from testing.server_process import wait_until
 from testing.server_thread import fails, image, scene, skip_time, widths
 
 
+@pytest.mark.slow
 def test_cancelled_and_expired_calls_free_their_places_and_never_reach_the_engine():
     with scene() as s:
         running, waiting, staying = s.queue(130, 131, 132)

@@ -65,6 +65,7 @@ def slow_decoding(monkeypatch):
     gate.set()
 
 
+@pytest.mark.slow
 def test_a_small_image_is_decoded_while_large_ones_are_under_way(slow_decoding):
     gate, order = slow_decoding
     with scene(open_gate=True) as s:
@@ -75,6 +76,7 @@ def test_a_small_image_is_decoded_while_large_ones_are_under_way(slow_decoding):
         assert [one.response.width for one in large.result().results] == [2000] * 3
 
 
+@pytest.mark.slow
 def test_callers_take_turns_to_be_decoded(slow_decoding):
     gate, order = slow_decoding
     with scene(open_gate=True) as s:
@@ -106,6 +108,7 @@ def endless_decoding(monkeypatch):
     gate.set()
 
 
+@pytest.mark.slow
 def test_a_decode_that_proves_slow_stops_holding_up_small_images(endless_decoding):
     gate, started = endless_decoding
     with scene(open_gate=True) as s:
@@ -118,6 +121,7 @@ def test_a_decode_that_proves_slow_stops_holding_up_small_images(endless_decodin
         wait_until(lambda: not s.service._decoders._small._slow)
 
 
+@pytest.mark.slow
 def test_one_caller_cannot_take_every_spare_thread(endless_decoding):
     gate, started = endless_decoding
     with scene(open_gate=True) as s:
@@ -129,6 +133,7 @@ def test_one_caller_cannot_take_every_spare_thread(endless_decoding):
         assert len(many.result()) == 30
 
 
+@pytest.mark.slow
 def test_liveness_fails_while_the_decoders_are_stuck(endless_decoding, monkeypatch):
     gate, started = endless_decoding
     monkeypatch.setattr(decoders, "_SPARE_THREADS", 1)

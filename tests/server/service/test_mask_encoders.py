@@ -123,6 +123,7 @@ def found(served):
         return client.detect(PHOTO, min_score=0.05).detections
 
 
+@pytest.mark.slow
 def test_grpc_gives_torchvisions_answers(folder_of, found):
     spec = open_folder(str(folder_of("whole"))).spec
     theirs = torchvision_predictions(torchvision_whole(), PICTURE, spec)
@@ -212,6 +213,7 @@ def test_the_open_inference_protocol(served, found):
     assert keypoints["data"] == np.ravel([one.keypoints for one in found]).tolist()
 
 
+@pytest.mark.slow
 def test_eval_scores_masks(served, found, folder_of, tmp_path):
     """The labels are the model's own answers, so it is perfect until their masks are moved."""
 

@@ -9,6 +9,7 @@ from testing.seeded import encode, photo
 from testing.server_thread import image, scene
 
 
+@pytest.mark.slow
 def test_the_metrics_have_the_values_of_a_known_scene():
     with scene(requests=4) as s:
         calls = s.queue(150, 150, 150, 150)  # each is resized to 128 by 85, on 128 by 96
@@ -38,6 +39,7 @@ def test_the_metrics_have_the_values_of_a_known_scene():
 PHOTO = encode(photo(200, 150))
 
 
+@pytest.mark.slow
 def test_metrics_count_and_time_every_stage(server, client):
     stages = ["decode", "queue", "infer", "reply"]
     parts = ["resize", "backbone", "proposals", "roi_head", "suppression"]

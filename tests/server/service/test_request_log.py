@@ -27,6 +27,7 @@ def request_log(as_json):
             requests.setLevel(logging.NOTSET)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["json", "text"])
 def test_a_requests_line_explains_it(form):
     with request_log(as_json=form == "json") as log, scene(open_gate=True) as s:
@@ -44,6 +45,7 @@ def test_a_requests_line_explains_it(form):
         assert words <= set(line.split())
 
 
+@pytest.mark.slow
 def test_json_logs_carry_the_requests_id():
     def detect(width, given=None):
         request = messages.DetectRequest(image=image(width)).SerializeToString()

@@ -30,6 +30,7 @@ def test_boxes_are_sorted_labelled_and_inside_the_image(client):
         assert 0 <= one.box.y1 < one.box.y2 <= 517
 
 
+@pytest.mark.slow
 def test_concurrent_requests_are_batched_and_get_the_answers_that_they_get_alone(server, client):
     sizes = [(200, 150), (640, 470), (150, 200), (500, 130)]
     images = [encode(photo(*size, seed)) for seed in range(6) for size in sizes]
@@ -71,6 +72,7 @@ def test_a_response_names_its_weights(server, client, model_folder):
     assert server.metric("roiserve_model_info", model="seeded", digest=digest) == 1
 
 
+@pytest.mark.slow
 def test_every_file_from_cameras_and_editors_is_answered(client, shared):
     manifest = json.loads((shared / "images" / "manifest.json").read_text())["files"]
     results = client.detect_batch([shared / "images" / one["file"] for one in manifest], page=1)
@@ -90,6 +92,7 @@ def test_models_are_listed_and_chosen_by_name(client):
     assert {one.label for one in result.detections} == {"only"}
 
 
+@pytest.mark.slow
 def test_every_kind_of_call_sends_and_reads_an_id(either_client):
     with scene(open_gate=True) as s, either_client(s.server.address) as client:
         assert client.detect(image(130), request_id="mine-1").request_id == "mine-1"

@@ -30,6 +30,7 @@ def test_each_image_has_its_own_outcome_in_order(either_client, server, client, 
         assert_same_detections(outcome.detections, alone.detections)
 
 
+@pytest.mark.slow
 def test_a_batch_has_a_limit():
     request = messages.BatchDetectRequest(requests=[{}] * 257).SerializeToString()
     nested = messages.BatchDetectRequest(requests=[{"labels": [""] * 200_000}]).SerializeToString()
@@ -44,11 +45,13 @@ def test_a_batch_has_a_limit():
                 s.channel.unary_unary(f"/{SERVICE}/BatchDetect")(data)
 
 
+@pytest.mark.slow
 def test_a_stream_waits_for_its_own_frames_instead_of_overflowing_the_queue():
     with scene(requests=2, open_gate=True) as s:
         assert summary(s.client.detect_stream([image(130)] * 40)) == [130] * 40
 
 
+@pytest.mark.slow
 def test_the_server_reads_no_further_than_its_window():
     frame = messages.StreamDetectRequest(request={"image": image(130)}).SerializeToString()
     with scene() as s:
@@ -65,6 +68,7 @@ def test_the_server_reads_no_further_than_its_window():
         assert max(map(len, s.model.batches)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"requests": 1}, {"requests": 5}, {"bytes": 1 << 20}], ids=str)
 def test_a_batch_waits_for_its_own_images_instead_of_refusing_them(limit):
     with scene(**limit, open_gate=True) as s:

@@ -48,6 +48,7 @@ def result(server):
     return result
 
 
+@pytest.mark.slow
 def test_every_kind_of_call_gives_the_same_tiled_answer(server, result, either_client, tmp_path):
     (tmp_path / "a.png").write_bytes(PHOTO)
     with either_client(server.address) as client:
@@ -61,6 +62,7 @@ def test_every_kind_of_call_gives_the_same_tiled_answer(server, result, either_c
         assert_same_detections(other.detections[:5], result.detections[:5])
 
 
+@pytest.mark.slow
 def test_every_protocol_gives_the_same_tiled_answer(server, result, tmp_path):
     (path := tmp_path / "a.png").write_bytes(PHOTO)
     best = pytest.approx(list(result.detections[0].box), abs=0.02)
@@ -99,6 +101,7 @@ def test_what_cannot_be_tiled_is_refused_from_the_header(client, settings, messa
         client.detect(LARGE[:200], **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["whole", "yolo", "dpm"])
 @pytest.mark.usefixtures("seeded_hub")
 def test_every_family_runs_in_tiles(folder_of, kind):
@@ -123,6 +126,7 @@ def test_every_family_runs_in_tiles(folder_of, kind):
             assert all(x1 - 1 <= x <= x2 + 1 and y1 - 1 <= y <= y2 + 1 for x, y, _ in one.keypoints)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 def test_a_folder_may_record_a_tile(model_folder, server, client, tmp_path):
     folder = shutil.copytree(model_folder, tmp_path / "tiled")
@@ -150,6 +154,7 @@ def test_a_folder_may_record_a_tile(model_folder, server, client, tmp_path):
     assert maps[0] == maps[1] == 100 > maps[2]
 
 
+@pytest.mark.slow
 def test_tiles_go_a_few_at_a_time_and_other_callers_keep_their_turns():
     with scene() as s, Client(s.server.address) as other:
         tiled = send_tiled(s)
@@ -164,6 +169,7 @@ def test_tiles_go_a_few_at_a_time_and_other_callers_keep_their_turns():
         assert s.value("roiserve_admitted_bytes", model="gated") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("needs_a_slot", [False, True])
 def test_long_tiled_calls_take_turns_with_a_short_one(monkeypatch, needs_a_slot):
     if needs_a_slot:
@@ -187,6 +193,7 @@ def test_long_tiled_calls_take_turns_with_a_short_one(monkeypatch, needs_a_slot)
         assert widths[: widths.index(200)].count(128) < 2 * PIECES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
 def test_a_call_that_ends_stops_its_other_tiles(ending):
     with scene() as s:
@@ -201,6 +208,7 @@ def test_a_call_that_ends_stops_its_other_tiles(ending):
         assert sum(batch.count(128) for batch in s.model.batches) <= 3
 
 
+@pytest.mark.slow
 def test_a_tile_that_fails_fails_the_call():
     with scene(open_gate=True) as s:
         with fails("INTERNAL"):

@@ -66,6 +66,7 @@ def s(model_folder, hub_cache):
             yield s
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_a_request_becomes_a_span_for_each_stage(s, protocol, monkeypatch):
     data = encode(photo(200, 150))

@@ -62,6 +62,7 @@ def post(address, data):
     return in_loop(status())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -90,6 +91,7 @@ def test_no_method_can_hold_more_than_the_limit(s, method):
     wait_until(lambda: upload_bytes(s) == 0)
 
 
+@pytest.mark.slow
 def test_uploads_that_share_a_connection_are_counted_together(s):
     request = messages.DetectRequest(image=LARGE).SerializeToString()
     with (
@@ -118,6 +120,7 @@ def test_bytes_are_counted_behind_tls_and_ipv6(pem):
         assert not call.done()
 
 
+@pytest.mark.slow
 def test_stalled_http_uploads_are_shed_and_counted(s):
     with through_relay(urlsplit(s.server.http_url).netloc, stall_after_bytes=6 * MIB) as address:
         calls = [post(address, LARGE) for _ in range(5)]
@@ -127,6 +130,7 @@ def test_stalled_http_uploads_are_shed_and_counted(s):
     wait_until(lambda: upload_bytes(s) == 0)
 
 
+@pytest.mark.slow
 def test_a_stalled_upload_gives_way_to_a_newer_one_that_moves(s):
     def all_have_stalled():
         return [one.is_stalled for one in s.service.uploads._uploads.copy()] == [True, True]
@@ -142,6 +146,7 @@ def test_a_stalled_upload_gives_way_to_a_newer_one_that_moves(s):
         assert "RESOURCE_EXHAUSTED" in [call.result() for call in stalled if call.done()]
 
 
+@pytest.mark.slow
 def test_an_abandoned_upload_ends_though_there_is_room_but_an_idle_stream_stays(s, monkeypatch):
     def frames():
         yield image(130)
@@ -160,6 +165,7 @@ def test_an_abandoned_upload_ends_though_there_is_room_but_an_idle_stream_stays(
     assert [one.width for one in answers] == [131]
 
 
+@pytest.mark.slow
 def test_many_slow_and_steady_senders_are_all_answered(s):
     small = encode(Image.new("RGB", (200, 200)), "BMP")
     request = messages.DetectRequest(image=small).SerializeToString()
@@ -174,12 +180,14 @@ def test_many_slow_and_steady_senders_are_all_answered(s):
     assert statuses == ["OK"] * 50
 
 
+@pytest.mark.slow
 def test_a_long_lived_connection_is_not_blamed_for_what_it_has_delivered(s):
     answers = s.client.detect_stream([LARGE] * 12, read_ahead=1)
     assert [one.width for one in answers] == [2000] * 12
     assert (shed_count(s), upload_bytes(s)) == (0, 0)
 
 
+@pytest.mark.slow
 def test_large_images_leave_room_in_the_queue_for_small_ones():
     with scene(bytes=34 * MIB) as s:
         request = messages.DetectRequest(image=LARGE).SerializeToString()

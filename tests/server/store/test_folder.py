@@ -41,6 +41,7 @@ def anchors(count):
     return lambda fields: fields["proposals"].update(anchor_sizes=sides, anchor_ratios=sides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "change", "cause"),
     [

@@ -86,6 +86,7 @@ SEEDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDS)
 def test_no_parser_takes_far_more_than_its_files_size(tmp_path, name):
     read, text = SEEDS[name]

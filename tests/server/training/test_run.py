@@ -76,6 +76,7 @@ def stop_after_one_step(monkeypatch):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["rfcn", "deformable-rfcn", "faster-rcnn"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.usefixtures("small_batches")
@@ -94,6 +95,7 @@ def test_a_trained_model_finds_objects_that_it_has_not_seen(
         train(data, out)
 
 
+@pytest.mark.slow
 def test_a_trained_backbone_lies_in_the_folder_and_a_run_from_it_keeps_it(train, spec, tmp_path):
     data = write_squares(tmp_path / "data", train=2)
     train(data, tmp_path / "out", epochs=2, train_backbone=True)
@@ -109,6 +111,7 @@ def test_a_trained_backbone_lies_in_the_folder_and_a_run_from_it_keeps_it(train,
     torch.testing.assert_close(kept, after, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_weights(train, tmp_path, stop_after_one_step):
     data = write_squares(tmp_path / "data", train=10)
     settings = {"epochs": 2, "seed": 3, "cache": tmp_path / "cache"}
@@ -151,6 +154,7 @@ def test_training_never_falls_back_on_a_test_split(train, tmp_path, splits):
         train(write_squares(tmp_path / "data", **splits), tmp_path / "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.usefixtures("small_batches")
 def test_masks_are_learnt_on_tiles_and_a_finished_run_goes_on(
@@ -174,6 +178,7 @@ def test_masks_are_learnt_on_tiles_and_a_finished_run_goes_on(
     assert evaluate(tmp_path / "more", data)["mask"]["map"] > 40
 
 
+@pytest.mark.slow
 def test_a_folder_records_its_bands_and_range_and_is_run_with_them(train, tmp_path, caplog):
     """Float scenes of five bands must teach and score as the 8-bit images that they hold do."""
     images, scenes = (write_triangles(tmp_path / one, (150, 100), train=1) for one in "ab")
@@ -213,6 +218,7 @@ def test_what_cannot_be_learnt_is_explained(train, folder_of, tmp_path):
         train(data, out, start=str(folder_of("rfcn")), family="faster-rcnn")
 
 
+@pytest.mark.slow
 def test_a_truncated_feature_file_is_computed_again(train, tmp_path):
     data, cache = write_squares(tmp_path / "data", train=2), tmp_path / "cache"
     train(data, tmp_path / "first", epochs=1, cache=cache)

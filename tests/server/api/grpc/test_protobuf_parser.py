@@ -7,6 +7,7 @@ from roiserve.api.grpc.open_inference import inference_pb2
 from testing.server_thread import scene
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 
 import grpc
+import pytest
 
 from roiserve.api.ports import PortSettings
 from roiserve_common.proto import SERVICE, messages
@@ -17,6 +18,7 @@ from testing.server_thread import image, in_loop, scene, under_load
 OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
 
+@pytest.mark.slow
 def test_every_call_of_a_burst_is_answered_or_refused_and_counted():
     async def stall_the_loop():
         while len(calls) < sum(bursts):
@@ -37,6 +39,7 @@ def test_every_call_of_a_burst_is_answered_or_refused_and_counted():
         assert s.server.metric("roiserve_requests_total") == 2 + sum(bursts)
 
 
+@pytest.mark.slow
 def test_a_client_may_ping_an_idle_connection_as_often_as_it_likes():
     def frame(kind, flags=0, payload=b""):
         return len(payload).to_bytes(3) + bytes([kind, flags]) + bytes(4) + payload
@@ -58,6 +61,7 @@ def test_a_client_may_ping_an_idle_connection_as_often_as_it_likes():
                     break
 
 
+@pytest.mark.slow
 def test_an_old_connection_is_replaced_and_no_call_fails():
     def wait_for_replacements(channel):
         states = []

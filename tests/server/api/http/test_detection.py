@@ -26,6 +26,7 @@ def rows(entry):
     return [Detection(**one) for one in entry["detections"]]
 
 
+@pytest.mark.slow
 def test_curl_gets_an_entry_of_detect_json(server, tmp_path):
     (path := tmp_path / "a.jpg").write_bytes(JPEG)
     filters = ["--model=seeded", "--min-score=0.05", "--label=red", "--label=blue"]
@@ -63,6 +64,7 @@ def test_the_models_are_those_that_grpc_lists(server, client):
         assert ours["min_score"] == pytest.approx(theirs.min_score)
 
 
+@pytest.mark.slow
 def test_each_error_has_its_status_a_cause_and_a_count():
     good, form = image(130), {"content-type": "multipart/form-data; boundary=b"}
     part = b'--b\r\nContent-Disposition: form-data; name="image"\r\n\r\n' + good
@@ -102,6 +104,7 @@ def test_each_error_has_its_status_a_cause_and_a_count():
         assert (wrong_path.status_code, wrong_path.json()["code"]) == (404, "NOT_FOUND")
 
 
+@pytest.mark.slow
 def test_a_large_body_is_refused_before_it_has_all_come():
     with http_scene(open_gate=True) as s:
         with started_post(s, f"content-length: {MAX_BODY_BYTES + 1}") as connection:
@@ -126,6 +129,7 @@ def test_http_and_grpc_share_batches_and_the_queues_limit():
         assert list(map(sorted, s.model.batches)) == [[130], [131, 132]]
 
 
+@pytest.mark.slow
 def test_calls_that_expire_or_hang_up_never_reach_the_engine():
     data = image(132)
     with http_scene() as s:

@@ -2,11 +2,14 @@
 
 import threading
 
+import pytest
+
 from roiserve.system import heartbeat
 from testing.server_process import PATIENCE, wait_until
 from testing.server_thread import in_loop, scene
 
 
+@pytest.mark.slow
 def test_the_probes_notice_a_stuck_event_loop(monkeypatch):
     async def stick():
         assert unstuck.wait(PATIENCE)

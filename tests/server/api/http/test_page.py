@@ -77,6 +77,7 @@ def screenshot(page, name):
         page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, PHONE], ids=["desktop", "phone"])
 def test_the_boxes_lie_over_the_upright_image(browser, server, client, settings):
     exif = Image.Exif()
@@ -101,6 +102,7 @@ def test_the_boxes_lie_over_the_upright_image(browser, server, client, settings)
             expect(page.locator("#timings")).to_contain_text(stage)
 
 
+@pytest.mark.slow
 def test_the_slider_the_model_and_the_snippets_agree_with_the_client(
     browser, server, client, tmp_path
 ):
@@ -128,6 +130,7 @@ def test_the_slider_the_model_and_the_snippets_agree_with_the_client(
         assert printed.count("only") == count
 
 
+@pytest.mark.slow
 def test_dropping_pasting_and_a_file_that_is_no_image(browser):
     with scene(open_gate=True) as s, open_page(browser, s.server.http_url) as page:
         screenshot(page, "empty")
@@ -143,6 +146,7 @@ def test_dropping_pasting_and_a_file_that_is_no_image(browser):
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_the_newest_image_wins(browser):
     with scene() as s, open_page(browser, s.server.http_url) as page:
         for width in (130, 131):
@@ -153,6 +157,7 @@ def test_the_newest_image_wins(browser):
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_it_asks_for_a_token_and_never_shows_it(browser, tmp_path):
     (tmp_path / "tokens").write_text("secret\n")
     listening = PortSettings(http_port=0, tokens=Tokens(tmp_path / "tokens"))
@@ -176,6 +181,7 @@ def test_it_asks_for_a_token_and_never_shows_it(browser, tmp_path):
         assert "secret" not in page.content()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 def test_another_sites_page_can_call_only_if_it_is_allowed(browser):
     call = """url => fetch(`${url}v1/detect`, {method: "POST", headers: {"x-request-id": "a"}})
@@ -189,6 +195,7 @@ def test_another_sites_page_can_call_only_if_it_is_allowed(browser):
             assert page.evaluate(call, allowing.server.http_url) == "a"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_hub")
 def test_labels_and_names_stay_text(browser, spec, tmp_path):
     markup = "<b>bold&amp;"
@@ -202,6 +209,7 @@ def test_labels_and_names_stay_text(browser, spec, tmp_path):
         assert page.locator("b").count() == 0
 
 
+@pytest.mark.slow
 def test_masks_and_keypoints_are_drawn(browser, folder_of):
     source = named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))
     with (
@@ -237,6 +245,7 @@ def test_no_caption_covers_another(browser, server):
         assert min(across, down) <= 0
 
 
+@pytest.mark.slow
 def test_tiles_can_be_asked_for(browser, server, client):
     large = encode(photo(1200, 900), "JPEG")
     tiled = client.detect(large, min_score=0.05, tile=512).detections

@@ -53,6 +53,7 @@ def test_pipelined_requests_are_answered_in_order():
     assert widths == [*[None] * 200, 300, 130, 300, None]
 
 
+@pytest.mark.slow
 def test_unread_replies_hold_their_caller_back_and_are_counted_and_dropped(
     port_settings, connect_http, monkeypatch
 ):
@@ -69,6 +70,7 @@ def test_unread_replies_hold_their_caller_back_and_are_counted_and_dropped(
             wait_until_closed(connection)
 
 
+@pytest.mark.slow
 def test_a_large_reply_is_counted_whole_until_it_is_read(port_settings, connect_http, monkeypatch):
     models = ["x" * (20 << 20)]
     monkeypatch.setattr("roiserve.api.http.detection.describe_models", lambda _: models)
@@ -98,6 +100,7 @@ def test_curl_may_offer_http2(tmp_path):
             assert [json.loads(line)["width"] for line in lines] == [300, 300]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "cause"),
     [

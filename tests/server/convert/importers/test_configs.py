@@ -286,6 +286,7 @@ def test_files_that_cannot_be_read(tmp_path, name, text, cause):
         load_config(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_a_configuration_must_fit_the_weights_and_our_heads(tmp_path):
     restore_recorded("detectron2_mask_unusual", tmp_path)
     command = ("import", tmp_path / "model.pth", tmp_path / "x.yaml", "--out", tmp_path / "out")

@@ -32,6 +32,7 @@ from testing.source_models import (
 FEW = SMALL | {"box_detections_per_img": 20}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -71,6 +72,7 @@ def test_torchvisions_keypoints(tmp_path):
     assert_matches_torchvision(tmp_path / "out", model)
 
 
+@pytest.mark.slow
 def test_torchvisions_group_norm(tmp_path):
     model = torchvision_model("resnet18", norm=partial(nn.GroupNorm, 16), **FEW)
     package.import_torchvision(model, tmp_path / "out")
@@ -121,6 +123,7 @@ def on_another_backbone(backbone):
     return seed_weights(model)
 
 
+@pytest.mark.slow
 def test_any_other_backbone_is_exported_under_our_heads(tmp_path):
     model = on_another_backbone(OddBackbone())
     package.import_torchvision(model, tmp_path / "out")
@@ -130,6 +133,7 @@ def test_any_other_backbone_is_exported_under_our_heads(tmp_path):
         open_engine(str(tmp_path / "out"), "cpu", PlanOptions("torch"))
 
 
+@pytest.mark.slow
 def test_a_backbone_that_cannot_be_exported_is_refused(tmp_path):
     class Branching(OddBackbone):
         def forward(self, pixels):

@@ -53,6 +53,7 @@ def test_the_user_may_name_coco(tmp_path):
     assert_cocos(import_saved(tmp_path, state_dict("detectron2", 80), "--labels=coco")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [80, 90])
 def test_torchvisions_head_may_have_cocos_gaps_or_not(tmp_path, classes):
     weights = state_dict("torchvision", classes)
@@ -152,6 +153,7 @@ def write_annotations(path, categories, objects=()):
     return path
 
 
+@pytest.mark.slow
 def test_a_filter_takes_every_class_of_a_name(with_repeats, model):
     result = model.detect(with_repeats / "data/7.png", min_score=0.05, labels=["mouse"])
     assert {(one.label, one.class_id) for one in result.detections} == {("mouse", 0), ("mouse", 2)}

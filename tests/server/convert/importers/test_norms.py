@@ -73,6 +73,7 @@ def stored_weights(folder, weights, config=None):
     return fields["backbone"]["norm_groups"], hash(file.read_bytes())
 
 
+@pytest.mark.slow
 def test_detectron2s_frozen_norms_may_have_no_statistics(tmp_path):
     bare = {key: value for key, value in state_dict("detectron2").items() if "running" not in key}
     filled = bare | {

@@ -29,6 +29,7 @@ def download(tmp_path, monkeypatch):
     return cache / get_model_weights(NAME).COCO_V1.url.rpartition("/")[2]
 
 
+@pytest.mark.slow
 def test_it_is_read_in_a_child_and_its_code_is_not_run(download, tmp_path, monkeypatch):
     torch.save({"weight": MakesAFolder(tmp_path / "ran")}, download)
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("this process read it"))

@@ -66,6 +66,7 @@ def test_code_in_a_file_does_not_run(tmp_path, save):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -134,12 +135,14 @@ def test_torchvisions_scale_for_the_mean_is_not_taken_for_ours(tmp_path):
         roiserve_here("import", "x", "--out", tmp_path, "--mean=0.485,0.456,0.406")
 
 
+@pytest.mark.slow
 def test_a_failed_check_leaves_no_folder(tmp_path, weights):
     (tmp_path / "photo.jpg").write_text("not one")
     flags = ("--check", tmp_path / "photo.jpg")
     assert_refused(tmp_path, saved(weights), "photo.jpg: the data is not an image", *flags)
 
 
+@pytest.mark.slow
 def test_a_folder_in_use_is_left_alone(tmp_path):
     (tmp_path / "notes").write_text("mine")
     result = roiserve("import", Path(__file__), "--out", tmp_path)

@@ -31,6 +31,7 @@ def _short_caps(monkeypatch):
     monkeypatch.setattr(from_file, "_BASE_SECONDS", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PICKLES)
 def test_a_costly_pickle_is_refused(tmp_path, kind):
     (path := tmp_path / "model.pkl").write_bytes(PICKLES[kind])
@@ -38,6 +39,7 @@ def test_a_costly_pickle_is_refused(tmp_path, kind):
         from_file.import_file(path, ImportOptions())
 
 
+@pytest.mark.slow
 def test_a_costly_configuration_is_refused(tmp_path):
     source_models.restore_recorded("mmdetection_soft_nms", tmp_path)
     (config := tmp_path / "config.py").write_text(DOUBLING)
@@ -45,6 +47,7 @@ def test_a_costly_configuration_is_refused(tmp_path):
         from_file.import_file(tmp_path / "model.pth", ImportOptions(), config)
 
 
+@pytest.mark.slow
 def test_a_tensor_that_repeats_one_value_a_trillion_times_is_refused(tmp_path):
     source_models.restore_recorded("detectron2_cascade_mask_resnext", tmp_path)
     weights = from_file.read_checkpoint(tmp_path / "model.pth").contents["model"]

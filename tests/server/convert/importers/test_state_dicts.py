@@ -65,11 +65,13 @@ def other(weights):
     return {key: value + 1 for key, value in weights.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["_orig_mod", "module", "module._orig_mod"])
 def test_a_wrapped_backbone(imported, weights, plain, wrapper):
     assert imported(renamed(weights, "backbone.", f"backbone.{wrapper}."))[0] == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [2, 5])
 def test_a_plain_pickle_of_tensors(imported, weights, plain, protocol):
     def save(checkpoint, path):
@@ -78,6 +80,7 @@ def test_a_plain_pickle_of_tensors(imported, weights, plain, protocol):
     assert imported({"model": weights}, save=save)[0] == plain
 
 
+@pytest.mark.slow
 def test_boxes_only_leaves_out_masks_and_keypoints(imported, weights):
     boxes = {key: x for key, x in weights.items() if "mask" not in key and "keypoint" not in key}
     odd = weights | {"roi_heads.mask_head.0.0.weight": torch.ones(32, 256, 5, 5)}
@@ -129,6 +132,7 @@ def test_objects_beside_the_weights_are_inert(imported, weights, plain, caplog):
     assert "'args.min_size' is 600" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_moving_average_is_taken_and_named(imported, weights, plain):
     files, printed = imported(
         {"model": other(weights), "model_ema": renamed(weights, "", "module.")}

@@ -237,6 +237,7 @@ def test_a_state_dict_passes_its_check(tmp_path, title, build, prefix):
     assert "They agree" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", ["usual", "absent", "another"])
 @pytest.mark.parametrize("window", [4, 7])
 @torch.inference_mode()

@@ -66,6 +66,7 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(autotune, mon
     assert autotune(*[RIGHT] * 5) == FASTEST
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("in_fp16", "precision"), [(RIGHT, "fp16"), (wrong_in_the_last_image(FOUND[:0]), "fp32")]
 )

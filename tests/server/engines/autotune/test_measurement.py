@@ -26,6 +26,7 @@ def _one_round(monkeypatch):
     monkeypatch.setattr("roiserve.engines.autotune.measurement._MAX_ROUNDS", 1)
 
 
+@pytest.mark.slow
 @cuda_on_cpu.cases("kind", ["whole", "yolo"], gpu_only=["rfcn"])
 def test_the_real_paths_give_the_cpus_answers_on_the_samples(gpu, folder_of, kind):
     def untimed(plan):
@@ -39,6 +40,7 @@ def test_the_real_paths_give_the_cpus_answers_on_the_samples(gpu, folder_of, kin
     assert (result.plan, result.warnings) == (fastest, [])
 
 
+@pytest.mark.slow
 def test_a_graph_that_ignores_its_input_is_caught(folder_of, monkeypatch):
     measure_here = partial(
         measure, folder_of("yolo"), cuda_on_cpu.install(monkeypatch), memory_share=1.0

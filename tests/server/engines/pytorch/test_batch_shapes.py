@@ -1,5 +1,7 @@
 """The shapes of batch that a GPU is prepared for, and when the scheduler prepares them."""
 
+import pytest
+
 from roiserve.core.images import Size
 from roiserve.engines.pytorch.batch_shapes import BatchShape, WarmUpSchedule, padded_batch_sizes
 from roiserve.optimize.roi_chunks import chunk_sizes
@@ -56,6 +58,7 @@ def test_callers_cannot_make_it_prepare_without_end():
     assert len(schedule.prepared) == 200
 
 
+@pytest.mark.slow
 def test_under_load_only_urgent_shapes_are_prepared_and_a_failure_harms_no_call(caplog):
     with scene(StandIn(batch_size=1)) as s:
         calls = s.queue(101, 102, 103)

@@ -51,6 +51,7 @@ def assert_plain_answers(model, images, answers):
         source_models.assert_agree(found, expected, model.spec, at_least=3)
 
 
+@pytest.mark.slow
 @cuda_on_cpu.cases(
     "kind, plan",
     [
@@ -75,6 +76,7 @@ def test_a_part_model_is_neither_padded_nor_captured(gpu, model):
     assert {len(batch) for batch in engine.warm_up_batches()} == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuned_kernels", [False, True])
 def test_overlapping_replays_of_mixed_batches_give_the_plain_answers(gpu, model, tuned_kernels):
     engine = CudaEngine(model("yolo"), gpu, replace(FASTEST, tuned_kernels=tuned_kernels))
@@ -92,6 +94,7 @@ def test_overlapping_replays_of_mixed_batches_give_the_plain_answers(gpu, model,
         assert_plain_answers(plain, batch, finish().instances)
 
 
+@pytest.mark.slow
 def test_a_canvas_without_a_graph_runs_eagerly(gpu, model):
     engine = CudaEngine(model(), gpu, FASTEST)
     engine.prepare(make_images(engine, 1))
@@ -104,6 +107,7 @@ def limit_rows(images, *max_rows):
     return [replace(image, row_limit=one) for image, one in zip(images, limits, strict=True)]
 
 
+@pytest.mark.slow
 def test_instance_heads_keep_their_own_batch_when_the_next_has_run(gpu, model):
     engine = CudaEngine(model("whole"), gpu, FASTEST)
     images = make_images(engine, 6)
@@ -121,6 +125,7 @@ def test_instance_heads_keep_their_own_batch_when_the_next_has_run(gpu, model):
             np.testing.assert_array_equal(masks, alone.extras["masks"])
 
 
+@pytest.mark.slow
 @cuda_on_cpu.cases(
     "kind, fusion",
     [

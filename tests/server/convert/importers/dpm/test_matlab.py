@@ -7,6 +7,7 @@ from roiserve.convert.importers.dpm import matlab
 from roiserve.core.errors import ModelError
 
 
+@pytest.mark.slow
 def test_a_mat_file_that_crashes_or_swamps_its_reader_is_explained(tmp_path):
     from scipy.io import savemat  # which `make gpu-check` does without
 
