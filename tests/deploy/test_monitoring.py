@@ -19,6 +19,7 @@ from roiserve_client import Client, Error
 from testing.seeded import encode, photo
 from testing.server_process import ROOT, find_program, free_port, running, wait_until
 
+pytestmark = pytest.mark.slow
 MONITORING = ROOT / "deploy" / "monitoring"
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 GROUPS = yaml.safe_load((MONITORING / "rules.yaml").read_text())["groups"]
@@ -88,7 +89,6 @@ def p95_buckets(server, query):
     return bisect_left(_SECONDS, seconds[rank - 1]), bisect_left(cumulative, rank)
 
 
-@pytest.mark.slow
 def test_every_dashboard_query_but_the_gpus_has_data(query, p95_buckets):
     every_model = DASHBOARD["templating"]["list"][-1]["allValue"]
     variables = {"$job": "roiserve", "$model": every_model, "$__rate_interval": "5m"}

@@ -88,6 +88,7 @@ def test_a_folder_gives_the_answers_that_it_gave(release, served, name):
     np.testing.assert_allclose(keypoints, recorded.get("keypoints", []), rtol=1e-3, atol=0.02)
 
 
+@pytest.mark.slow
 def test_every_public_name_is_still_there(release, served):
     released = set((HERE / f"{release.name}.txt").read_text().splitlines())
     assert len(released) > 700

@@ -12,6 +12,7 @@ from testing.squares import OBJECT, write_squares
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 
 
+@pytest.mark.slow
 def test_a_server_scores_as_the_model_does_in_process(model_folder, server, client, tmp_path):
     data = write_squares(tmp_path, test=3)
     for path in (data / "JPEGImages").iterdir():  # some of the model's own boxes are the truth

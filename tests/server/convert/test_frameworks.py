@@ -20,6 +20,7 @@ from testing import source_models
 from testing.frameworks import shapes
 from testing.server_process import PATIENCE, ROOT, roiserve_here, running_server
 
+pytestmark = pytest.mark.slow
 SIZES = [(96, 72), (150, 113), (60, 90), (400, 300), (200, 90), (120, 160)]
 STRIPS = [(1333, 64), (1200, 60), (70, 1500), (64, 1400)]  # cheap at torchvision's default size
 
@@ -96,7 +97,6 @@ def import_and_check(framework, folder, out, *flags):
     return roiserve_here("import", checkpoint, "--out", out, *check, *flags)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("framework", FILES)
 def test_served_with_no_flags_it_gives_the_frameworks_answers(trained, tmp_path, framework):
     folder, files = trained(framework), FILES[framework]
@@ -113,13 +113,11 @@ def test_served_with_no_flags_it_gives_the_frameworks_answers(trained, tmp_path,
             assert report["largest_differences"]["mask_iou"] >= 0.99
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("framework", FILES)
 def test_check_runs_the_source_in_its_own_python(trained, tmp_path, framework):
     assert "They agree" in import_and_check(framework, trained(framework), tmp_path / "model")
 
 
-@pytest.mark.slow
 def test_check_compares_detectron2s_keypoints(tmp_path):
     size, *_ = source_models.restore_recorded("detectron2_keypoint", tmp_path)
     source_models.photo(*size).save(tmp_path / "photo.png")
@@ -131,7 +129,6 @@ def test_check_compares_detectron2s_keypoints(tmp_path):
 OWN_BACKBONES = Path(shapes.__file__).with_name("own_backbones.py")
 
 
-@pytest.mark.slow
 def test_detectron2_exports_a_users_backbone_for_bgr_input(trained, tmp_path):
     folder, config = trained("detectron2"), tmp_path / "own.yaml"
     model = {
@@ -148,7 +145,6 @@ def test_detectron2_exports_a_users_backbone_for_bgr_input(trained, tmp_path):
     assert {file.name for file in (tmp_path / "model").iterdir()} == {"model.json", "model.onnx"}
 
 
-@pytest.mark.slow
 def test_mmdetection_exports_a_users_backbone_and_checks_it_without_photos(trained, tmp_path):
     checkpoint, config = trained("mmdetection") / "output/epoch_1.pth", tmp_path / "own.py"
     stored = read_checkpoint(checkpoint)[0]["meta"]["cfg"]
@@ -167,7 +163,6 @@ def test_the_recorder_is_run_on_python_3_8(tmp_path):
     assert run_in(tmp_path, "mmdetection", "--version").stdout.startswith("Python 3.8.")
 
 
-@pytest.mark.slow
 def test_check_catches_a_setting_that_is_not_the_sources(trained, tmp_path):
     folder = trained("mmdetection")
     with pytest.raises(ModelError, match="does not give its source's answers"):
@@ -175,7 +170,6 @@ def test_check_catches_a_setting_that_is_not_the_sources(trained, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_a_recording_catches_a_wrong_guess(trained, tmp_path):
     folder = trained("detectron2")
     alone = shutil.copy(folder / "output/model_final.pth", tmp_path)
@@ -185,7 +179,6 @@ def test_a_recording_catches_a_wrong_guess(trained, tmp_path):
     assert not compare(folder / "answers.json", tmp_path / "model", folder / "photos")["agrees"]
 
 
-@pytest.mark.slow
 def test_the_recorder_refuses_to_run_on_random_weights(trained, tmp_path):
     folder, config = trained("detectron2"), tmp_path / "other.yaml"
     config.write_text(f"_BASE_: {folder}/output/config.yaml\nMODEL: {{KEYPOINT_ON: true}}")
@@ -195,7 +188,6 @@ def test_the_recorder_refuses_to_run_on_random_weights(trained, tmp_path):
     assert not (tmp_path / "x").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -218,7 +210,6 @@ def test_check_needs_the_sources_configuration(trained, tmp_path):
         roiserve_here("import", alone, "--out", tmp_path / "model", "--check", folder / "photos")
 
 
-@pytest.mark.slow
 def test_two_empty_answers_prove_nothing(trained, tmp_path):
     folder = trained("torchvision")
     weights = torch.load(folder / "output/weights.pth")

@@ -34,7 +34,7 @@ from testing.server_process import assert_same_detections, roiserve_here
 from testing.server_thread import scene
 from testing.source_models import answers_of, assert_agree
 
-pytestmark = pytest.mark.usefixtures("seeded_hub")
+pytestmark = [pytest.mark.usefixtures("seeded_hub"), pytest.mark.slow]
 
 
 @cache
@@ -63,7 +63,6 @@ def assert_engines_agree(folder, device="cpu"):
     assert_agree(*blank, by_torch.spec, at_least=1)
 
 
-@pytest.mark.slow
 def test_rfcn(exported):
     assert_engines_agree(exported)
     graph = onnx.load(exported / "model.onnx").graph
@@ -92,7 +91,6 @@ def test_the_cuda_provider(exported):
     assert_engines_agree(exported, "cuda")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deformable-rfcn", "faster-rcnn"])
 def test_other_families_are_exported_on_the_way(folder_of, monkeypatch, family):
     exports.export_in_this_process(monkeypatch)
@@ -125,7 +123,6 @@ def test_imported_models(tmp_path, monkeypatch, name, heads, origin):
     assert_engines_agree(export(tmp_path / "model"))
 
 
-@pytest.mark.slow
 def test_a_graph_is_served_with_no_weights_and_no_hub(exported, tmp_path, monkeypatch):
     image = seeded.photo(200, 150)
     (expected,) = answers_of(open_engine(str(exported), "cpu", PlanOptions("torch")), image)
@@ -182,7 +179,6 @@ def test_asking_for_cuda_and_getting_the_cpu_is_an_error(exported, monkeypatch):
         onnx_runtime._open_session(folder, folder.graph.read_bytes(), no_such_gpu)
 
 
-@pytest.mark.slow
 def test_a_graph_that_cannot_be_used_is_explained(exported, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "copy")
     with pytest.raises(ModelError, match="fp32 only"):
