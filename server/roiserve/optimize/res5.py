@@ -19,6 +19,8 @@ from roiserve.optimize.onednn import as_pointwise_conv
 
 
 class ProjectedRes5Head(nn.Module):
+    """A `Res5BoxHead` that pools the outputs of its first block's `conv1` and shortcut."""
+
     @staticmethod
     def suits(head: Res5BoxHead) -> bool:
         first = head.res5[0].get_submodule("conv1")

@@ -17,7 +17,6 @@ PYRAMID_STEP = 32
 CategoryIds = tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]
 """Each label's id in COCO results. Empty means that they count from 1."""
 ListsByLevel = Annotated[tuple[PositiveFloats, ...], Field(max_length=16)]
-UnusedClasses = Annotated[int, Field(ge=0, le=20_000)]
 
 
 class ImportedPreprocessing(Preprocessing):

@@ -20,7 +20,6 @@ from roiserve.spec.imported import (
     CategoryIds,
     ImportedSpec,
     ListsByLevel,
-    UnusedClasses,
     require_equal_anchor_counts,
 )
 
@@ -83,7 +82,7 @@ class BoxHeadSpec(PoolerSpec):
     """One entry for each stage of a cascade after the first."""
     convolution_width: Side = 256
     norm_groups: NormGroups = 0
-    unused_classes: UnusedClasses = 0
+    unused_classes: Annotated[int, Field(ge=0, le=20_000)] = 0
     """Classes that take part in the softmax, after the labelled ones, and are never reported."""
     res5: bool = False
     """Whether it runs a ResNet's last stage on each region and averages that, as C4 does."""

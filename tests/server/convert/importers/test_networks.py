@@ -1,7 +1,6 @@
 """Each kind of network gives the answers that were recorded from its real framework."""
 
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -69,21 +68,6 @@ DISTINCT = [
     "mmdetection_retinanet_unusual",
 ]
 FASTEST = Plan("torch", "fp16", 2, graphs=True, tuned_kernels=True, fusion=True)
-
-
-@pytest.fixture(scope="module")
-def imported(tmp_path_factory):
-    """Gives a recorded model's folder, what its import printed, and the recorded answers."""
-
-    @cache
-    def import_recorded(name):
-        folder = tmp_path_factory.mktemp(name)
-        answers = restore_recorded(name, folder)
-        printed = roiserve_here("import", folder / "model.pth", "--out", folder / "out")
-        (folder / "model.pth").unlink()
-        return str(folder / "out"), printed, answers
-
-    return import_recorded
 
 
 def assert_recorded_answers(engine, answers):

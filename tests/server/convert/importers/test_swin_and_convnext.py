@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -42,32 +41,17 @@ from testing.source_models import (
     assert_matches_torchvision,
     photo,
     recorded_answer,
-    restore_recorded,
 )
 
 TITLES = {
-    "swin_mask": "Mask R-CNN, on swin",
-    "swin_retinanet_unusual": "RetinaNet, on swin",
-    "convnext_mask": "Mask R-CNN, on convnext",
-    "convnext_retinanet_unusual": "RetinaNet, on convnext",
+    "mmdetection_swin_mask": "Mask R-CNN, on swin",
+    "mmdetection_swin_retinanet_unusual": "RetinaNet, on swin",
+    "mmdetection_convnext_mask": "Mask R-CNN, on convnext",
+    "mmdetection_convnext_retinanet_unusual": "RetinaNet, on convnext",
 }
-MASK_RCNNS = ["swin_mask", "convnext_mask"]
+MASK_RCNNS = ["mmdetection_swin_mask", "mmdetection_convnext_mask"]
 FASTEST = Plan("torch", "fp16", 2, graphs=True, tuned_kernels=True, fusion=True)
 WIDTHS = [8, 16, 32, 64]
-
-
-@pytest.fixture(scope="module")
-def imported(tmp_path_factory):
-    """Gives a recorded model's folder, what its import printed, and the recorded answers."""
-
-    @cache
-    def import_recorded(name):
-        folder = tmp_path_factory.mktemp(name)
-        answers = restore_recorded(f"mmdetection_{name}", folder)
-        printed = roiserve_here("import", folder / "model.pth", "--out", folder / "out")
-        return str(folder / "out"), printed, answers
-
-    return import_recorded
 
 
 def assert_recorded_answers(engine, answers):
@@ -95,7 +79,11 @@ def test_in_the_cuda_engine(gpu, imported, name):
 
 @cuda_on_cpu.cases(
     "name, layer",
-    [("swin_mask", "qkv"), ("swin_mask", "mlp.expand"), ("convnext_mask", "depthwise")],
+    [
+        ("mmdetection_swin_mask", "qkv"),
+        ("mmdetection_swin_mask", "mlp.expand"),
+        ("mmdetection_convnext_mask", "depthwise"),
+    ],
     [],
 )
 def test_an_overflow_in_the_trunk_is_noticed(gpu, imported, name, layer):
@@ -139,7 +127,9 @@ def test_in_bf16_the_maps_stay_close(imported, name):
 
 
 @pytest.mark.skipif(not cpu_supports_precision("int8"), reason="needs an x86 CPU")
-@pytest.mark.parametrize("name", ["swin_mask", "convnext_retinanet_unusual"])
+@pytest.mark.parametrize(
+    "name", ["mmdetection_swin_mask", "mmdetection_convnext_retinanet_unusual"]
+)
 @torch.inference_mode()
 def test_in_int8_the_best_scores_stay_close(imported, name):
     model = load_model(imported(name)[0])

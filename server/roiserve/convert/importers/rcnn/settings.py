@@ -47,6 +47,11 @@ FLAGS = {
 """The field of `ImportOptions` that gives each setting."""
 
 
+def octave_sizes(bases: Sequence[int] = (32, 64, 128, 256, 512)) -> list[list[float]]:
+    """RetinaNet's anchor sizes: three for each level's base, a third of an octave apart."""
+    return [[base * 2 ** (third / 3) for third in range(3)] for base in bases]
+
+
 def flag_for(name: str) -> str:
     """The flag that gives a setting, as it is typed."""
     return f"--{FLAGS[name].replace('_', '-')}"

@@ -7,7 +7,7 @@ from roiserve.convert.importers.rcnn.assembly.backbone import infer_norm_groups,
 from roiserve.convert.importers.rcnn.assembly.infer_roi_heads import infer_roi_heads
 from roiserve.convert.importers.rcnn.description import DENSE_HEAD, Description, Weights
 from roiserve.convert.importers.rcnn.refusals import RefusalError
-from roiserve.convert.importers.rcnn.settings import ImportSettings
+from roiserve.convert.importers.rcnn.settings import ImportSettings, octave_sizes
 from roiserve.models.backbones.registry import output_maps
 from roiserve.spec import NEWEST_FORMAT_VERSION, BackboneSpec, RcnnSpec, RetinaNetSpec
 
@@ -91,7 +91,7 @@ def _rpn(weights: Weights, settings: ImportSettings, levels: int) -> dict[str, A
 def _retinanet(weights: Weights, settings: ImportSettings, levels: int) -> dict[str, Any]:
     proposals = settings.get_section(
         "proposals",
-        anchor_sizes=[[size * 2 ** (third / 3) for third in range(3)] for size in _SIZES],
+        anchor_sizes=octave_sizes(),
         anchor_ratios=_RATIOS,
         pre_nms_top_n=1000,
         min_side=0,

@@ -12,6 +12,7 @@ import yaml
 from roiserve.convert.importers.rcnn.configs.node import CodePlaceholder, merge_configs
 from roiserve.convert.importers.rcnn.configs.python_config import PythonConfig
 from roiserve.convert.importers.rcnn.refusals import default_next_step
+from roiserve.convert.importers.rcnn.settings import octave_sizes
 from roiserve.core.errors import ModelError, quoted
 from roiserve.system.parsers import parse_yaml, read_bounded
 
@@ -37,7 +38,7 @@ def _construct_eval(loader: _Loader, node: Any) -> Any:
     arguments = loader.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else []
     if not (match := _OCTAVE_SIZES.fullmatch("".join(map(str, arguments)).replace(" ", ""))):
         return CodePlaceholder("object/apply:eval")
-    return [[int(size) * 2 ** (third / 3) for third in range(3)] for size in match[1].split(",")]
+    return octave_sizes([int(base) for base in match[1].split(",")])
 
 
 def _construct_placeholder(loader: _Loader, suffix: str, node: Any) -> CodePlaceholder:

@@ -11,7 +11,7 @@ from roiserve.convert.importers.labels import Labels, StoredNames, choose_labels
 from roiserve.convert.importers.rcnn.configs import deepforest
 from roiserve.convert.importers.rcnn.description import FIRST_LATERAL, TRUNK, Weights
 from roiserve.convert.importers.rcnn.refusals import RefusalError
-from roiserve.convert.importers.rcnn.settings import ImportSettings
+from roiserve.convert.importers.rcnn.settings import ImportSettings, octave_sizes
 from roiserve.convert.importers.rcnn.sources.base import (
     BEFORE_PARAM,
     BOX_HEADS,
@@ -65,9 +65,7 @@ _KEY_MAPPING: KeyMapping = {
 _NUMBERED_LINEAR = rf"roi_heads\.box_head\.(\d+){BEFORE_PARAM}"
 _POOLERS = ("roi_head", "mask_head", "keypoint_head")
 _RETINANET_DEFAULTS = {
-    "proposals.anchor_sizes": [
-        [int(size * 2 ** (third / 3)) for third in range(3)] for size in (32, 64, 128, 256, 512)
-    ],
+    "proposals.anchor_sizes": [[int(size) for size in level] for level in octave_sizes()],
     "thresholds.max_boxes": 300,
 }
 
