@@ -28,7 +28,11 @@ def load_local(model: str, device: str, precision: str) -> LocalClient:
     if precision not in tuple(Precision):
         raise ModelError(f"the precision must be one of {', '.join(Precision)}, not {precision!r}")
     settings = Settings(models=[model], device=device, precision=Precision(precision))
-    return LocalClient(_Backend(App.from_settings(settings)))
+    app = App.from_settings(settings)
+    # On a CPU, a warm-up takes far longer than the planning that it spares a few first calls.
+    if app.scheduler.devices == ["cpu"]:
+        app.scheduler.stop_warming_up()
+    return LocalClient(_Backend(app))
 
 
 class _Backend:

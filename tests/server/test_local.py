@@ -14,6 +14,7 @@ from PIL import Image
 
 import roiserve
 from roiserve.core.errors import RoiserveError
+from roiserve.engines.engine import Engine
 from roiserve_client import Detection, Error
 from testing import server_process
 from testing.seeded import encode, photo
@@ -108,6 +109,14 @@ def test_it_works_from_threads_and_inside_a_loop_until_it_is_closed(folder_of):
     model.close()
     with fails("UNAVAILABLE", "closed"):
         model.detect(photo(120, 90))
+
+
+def test_a_cpu_runs_nothing_before_the_first_call(model_folder, monkeypatch):
+    prepared = []
+    monkeypatch.setattr(Engine, "prepare", lambda _, images: prepared.append(images))
+    with roiserve.load(model_folder, "cpu") as model:
+        assert model.detect(photo(120, 90), min_score=0.05).detections
+    assert not prepared
 
 
 def test_what_cannot_be_loaded_is_named(model_folder):

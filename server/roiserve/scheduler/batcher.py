@@ -31,7 +31,7 @@ class Batcher:
         self.models = deque[ServedModel]()
         """In the order of their turns."""
         self.is_warming_up = True
-        """Whether engines may go on preparing shapes between batches."""
+        """Whether engines may prepare shapes, at a load and between batches."""
         self._is_loading = False
         self._health = health
         self._tasks: set[asyncio.Task[None]] = set()

@@ -31,8 +31,9 @@ async def load_version(model: ServedModel, batcher: Batcher) -> None:
             engines = {device: await thread.run(partial(source.open, device)) for device in devices}
         if await asyncio.to_thread(source.fingerprint) != fingerprint:
             raise ModelError(f"the files of {model.name} changed while they were being read")
-        for worker in workers:
-            await _warm_up(engines[worker.device], worker, batcher)
+        if batcher.is_warming_up:
+            for worker in workers:
+                await _warm_up(engines[worker.device], worker, batcher)
         verb = "Reloaded" if model.is_loaded else "Loaded"
         model.switch_to(engines)
         model.serving_fingerprint = fingerprint

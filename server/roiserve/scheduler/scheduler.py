@@ -34,6 +34,7 @@ class DeviceScheduler:
         ones are there is not a choice of who should answer.
         """
         self.default_model = sources[0].name if sources else None
+        self.devices = list(devices)
         self.health, metrics = Health(), SchedulerMetrics(registry)
         workers = [Worker(name, stuck_seconds, metrics.register_device(name)) for name in devices]
         self._batcher = batcher = Batcher(workers, self.health)
