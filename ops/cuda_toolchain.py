@@ -1,11 +1,13 @@
 """A wrapper for the install command that sets up nvcc for this host's GPUs.
 
-    python ops/cuda_toolchain.py pip install .
+    python ops/cuda_toolchain.py [--without-gpu ARCHITECTURES | --every-gpu] pip install .
 
 CMake reads the choice from CUDACXX and CUDAARCHS. If no installed nvcc works, NVIDIA's wheels are
 fetched into build/. If those fail too, the build is for the CPU only, and a warning says why.
+On a host with no GPU, CUDA is compiled only if CUDAARCHS or one of the flags asks for it.
 """
 
+import argparse
 import os
 import re
 import shutil
@@ -24,6 +26,7 @@ WHEEL_VERSIONS = ("13.0.*", "13.*")
 WHEEL_FOLDER = Path("build/nvcc").absolute()
 WHEEL_TOOLKIT = WHEEL_FOLDER / "nvidia" / "cu13"
 TEST_PROGRAM = "#include <functional>\n__global__ void kernel() {}\nint main() {}\n"
+CPU_ONLY = {"CUDACXX": "false"}  # or CMake would take any nvcc on PATH
 
 
 class ToolchainError(Exception):
@@ -39,32 +42,51 @@ class Target(NamedTuple):
     """The newest major version of CUDA that the driver runs."""
 
 
+ANY_HOST = Target([], WHEEL_CUDA)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--without-gpu", help="the architectures for a host that has no GPU")
+    parser.add_argument("--every-gpu", action="store_true", help="build for any host, or fail")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    arguments = parser.parse_args()
+
     warnings: list[str] = []
+    named = os.environ.pop("CUDAARCHS", "")  # CMake would take an empty one for a choice
     try:
-        variables = cmake_variables(warnings)
+        if named or arguments.every_gpu:  # the build may be for another host, so ours has no say
+            variables = find_compiler(ANY_HOST, named)
+        elif target := host_target(warnings):
+            variables = find_compiler(target)
+        elif arguments.without_gpu:
+            variables = find_compiler(ANY_HOST, arguments.without_gpu)
+        else:
+            variables = CPU_ONLY
     except ToolchainError as error:
+        if arguments.every_gpu:
+            sys.exit(f"Cannot build the CUDA kernels. {error}")
         warnings.append(f"The CUDA kernels were left out. {error}")
-        variables = {"CUDACXX": "false"}  # or CMake would take the nvcc on PATH after all
-    status = subprocess.call(sys.argv[1:], env=os.environ | variables)
+        variables = CPU_ONLY
+    if variables == CPU_ONLY:
+        print("Compiling the kernels for the CPU.", flush=True)
+    status = subprocess.call(arguments.command, env=os.environ | variables)
     for warning in warnings:  # last, so that pip's output does not bury them
         print(f"Warning: {warning}", file=sys.stderr)
     sys.exit(status)
 
 
-def cmake_variables(warnings: list[str]) -> dict[str, str]:
-    """The compiler and the architectures. With no GPU and no CUDAARCHS, CMake's defaults stand."""
-    if os.environ.get("CUDAARCHS"):  # the build may be for another host, so ours has no say
-        return find_compiler(Target([], WHEEL_CUDA))
+def host_target(warnings: list[str]) -> Target | None:
+    """This host's GPUs that are new enough, or None if it has no GPU."""
     if not shutil.which("nvidia-smi"):
-        return {}
+        return None
     try:
         max_cuda, gpus = driver_cuda_version(), list_gpus()
     except ToolchainError as error:
         warnings.append(f"Found no GPU, since nvidia-smi failed. Check the driver.\n{error}")
-        return {}
+        return None
     if not gpus:
-        return {}
+        return None
     warnings.extend(
         f"The {name} has compute capability {capability / 10}, "
         f"and roiserve needs {MIN_CAPABILITY / 10} or later."
@@ -74,7 +96,7 @@ def cmake_variables(warnings: list[str]) -> dict[str, str]:
     capabilities = [capability for capability in gpus.values() if capability >= MIN_CAPABILITY]
     if not capabilities:
         raise ToolchainError("No GPU here is new enough.")
-    return find_compiler(Target(capabilities, max_cuda))
+    return Target(capabilities, max_cuda)
 
 
 def driver_cuda_version() -> int:
@@ -92,20 +114,24 @@ def list_gpus() -> dict[str, int]:
     return {name: int(major + minor) for name, major, minor in rows}
 
 
-def find_compiler(target: Target) -> dict[str, str]:
-    """The variables for the first nvcc that works."""
+def find_compiler(target: Target, named: str = "") -> dict[str, str]:
+    """The variables for the first nvcc that works.
+
+    The architectures are the `named` ones, or the target's. With neither, CMake's own list stands.
+    """
     failures = []
     try:
         for nvcc in compilers(target):
             try:
                 check_version(nvcc, target)
-                architectures = os.environ.get("CUDAARCHS") or choose_architectures(nvcc, target)
+                architectures = named or choose_architectures(nvcc, target)
                 check_compiles(nvcc, architectures)
             except ToolchainError as error:
                 failures.append(f"{nvcc}: {error}")
             else:
-                print(f"Compiling the CUDA kernels for {architectures} with {nvcc}", flush=True)
-                return {"CUDACXX": nvcc, "CUDAARCHS": architectures}
+                cards = architectures or "every GPU"
+                print(f"Compiling the CUDA kernels for {cards} with {nvcc}", flush=True)
+                return {"CUDACXX": nvcc} | ({"CUDAARCHS": architectures} if architectures else {})
     except ToolchainError as error:  # from fetching
         failures.append(str(error))
     raise ToolchainError("\n- ".join(["Found no nvcc that works:", *dict.fromkeys(failures)]))
@@ -172,8 +198,8 @@ def check_compiles(nvcc: str, architectures: str) -> None:
             output_of(nvcc, "-std=c++17", *flags, str(source), "-o", f"{folder}/test")
         except ToolchainError as error:
             raise ToolchainError(
-                f"it cannot compile a test program for {architectures}. If it refuses this gcc, "
-                f"install an older g++ and name it in CUDAHOSTCXX.\n{error}"
+                f"it cannot compile a test program for {architectures or 'its default GPU'}. If it "
+                f"refuses this gcc, install an older g++ and name it in CUDAHOSTCXX.\n{error}"
             ) from None
 
 

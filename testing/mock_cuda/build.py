@@ -94,7 +94,7 @@ def _package(name: str) -> Path:
 
 
 def _cmake_folder() -> Path:
-    """Where `make install` or `make gpu-check` last built the kernels for this Python."""
+    """Where `make install-all` or `make gpu-check` last built the kernels for this Python."""
     module = f"_kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
     built = [*ROOT.glob(f"build/cp*/{module}"), *ROOT.glob(f"build/gpu-check/*/{module}")]
     newest = max(built, key=lambda path: path.stat().st_mtime, default=None)

@@ -22,7 +22,6 @@ shutil.copytree(wheel, target)
 """
 KNOWN = {11: "70 75 80 86", 12: "70 75 80 86 89 90", 13: "75 80 86 89 90 100 120"}
 T4, L4, H100, V100 = "Tesla T4, 7.5", "NVIDIA L4, 8.9", "NVIDIA H100, 9.0", "Tesla V100, 7.0"
-UNCHANGED = {"CUDACXX": None, "CUDAARCHS": None}
 CPU_ONLY = {"CUDACXX": "false", "CUDAARCHS": None}
 
 
@@ -60,19 +59,19 @@ class Host:
     def add_wheels(self, version="13.0.*", refuses_gcc=False):
         self.add_nvcc(13, f"index/{version}/nvidia/cu13/bin/nvcc", refuses_gcc)
 
-    def run(self, code, **variables):
+    def run(self, code, *flags, **variables):
         folders = {"PATH": "bin", "CUDA_HOME": "cuda", "PYTHONPATH": ""}
         return subprocess.run(
-            [sys.executable, SCRIPT, sys.executable, "-c", code],
+            [sys.executable, SCRIPT, *flags, sys.executable, "-c", code],
             cwd=self.root,
             env={name: str(self.root / folder) for name, folder in folders.items()} | variables,
             capture_output=True,
             text=True,
         )
 
-    def install(self, **variables):
+    def install(self, *flags, **variables):
         """The variables that the install command is given, and the warnings."""
-        result = self.run(SHOW_VARIABLES, **variables)
+        result = self.run(SHOW_VARIABLES, *flags, **variables)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout.splitlines()[-1]), result.stderr
 
@@ -82,11 +81,32 @@ def host(tmp_path):
     return Host(tmp_path)
 
 
-def test_a_host_with_no_gpu_is_left_to_cmake(host):
+def test_a_host_with_no_gpu_compiles_no_cuda(host):
     host.add_nvcc(13)
     host.add_wheels()
-    assert host.install() == (UNCHANGED, "")
+    assert host.install() == (CPU_ONLY, "")
     assert not (host.root / "build").exists()
+
+
+def test_the_tests_architectures_are_only_for_a_host_with_no_gpu(host):
+    nvcc = host.add_nvcc(13)
+    assert host.install("--without-gpu", "75;90") == ({"CUDACXX": nvcc, "CUDAARCHS": "75;90"}, "")
+    host.add_driver(L4)
+    assert host.install("--without-gpu", "75;90") == ({"CUDACXX": nvcc, "CUDAARCHS": "89"}, "")
+
+
+def test_a_wheel_is_for_every_gpu_whatever_the_host_has(host):
+    host.add_driver(L4)
+    host.add_wheels()
+    expected = ({"CUDACXX": host.fetched, "CUDAARCHS": None}, "")
+    assert host.install("--every-gpu", CUDAARCHS="") == expected
+
+
+def test_a_wheel_is_never_built_without_cuda(host):
+    result = host.run("print('the command ran')", "--every-gpu")
+    assert result.returncode == 1
+    assert "the command ran" not in result.stdout
+    assert "pip could not fetch cuda-toolkit" in result.stderr
 
 
 def test_the_commands_status_is_passed_on(host):
@@ -167,7 +187,7 @@ def test_an_old_driver_needs_an_nvcc_of_its_own_version(host, label):
 def test_a_failing_nvidia_smi_is_quoted(host):
     host.write("bin/nvidia-smi", "#!/bin/sh\necho Driver/library version mismatch; exit 18")
     variables, warnings = host.install()
-    assert variables == UNCHANGED
+    assert variables == CPU_ONLY
     assert "Driver/library version mismatch" in warnings
 
 

@@ -40,7 +40,10 @@ def _why_cuda_is_unavailable() -> str:
     if not works:
         return f"nvidia-smi fails with {report!r}. Check the driver, and reboot if it was updated."
     if torch.version.cuda is None:
-        return f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build of it."
+        return (
+            f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build of it. "
+            f"In a clone, `make clean install` does that."
+        )
     driver = _driver_cuda_version(report)
     if driver and driver < _pytorch_cuda_version():
         return (
