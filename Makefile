@@ -102,7 +102,7 @@ build/opencv_dpm: benchmarks/opencv_dpm.cpp
 
 build/tools:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
-		docker-compose grpcurl kubernetes-helm mediamtx 'nginx>=1.28'
+		docker-compose grpcurl kubernetes-helm mediamtx 'nginx>=1.28' python=3.9 pip seaweedfs
 
 # The real frameworks, each alone in an environment as old as its users'.
 frameworks: build/detectron2 build/mmdetection

@@ -2,25 +2,34 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
 from testing.pdfs import pdf, pdf_page, save_scan
 from testing.seeded import photo
-from testing.server_process import ROOT
+from testing.server_process import ROOT, find_program
+
+IMPORT_ALL = """
+import importlib, pkgutil, roiserve_client, roiserve_common
+for package in roiserve_client, roiserve_common:
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        try:
+            importlib.import_module(module.name)
+        except ModuleNotFoundError as error:
+            assert error.name in ("numpy", "pyarrow", "rasterio", "ray"), error
+"""
 
 
 @pytest.mark.slow
 def test_the_client_alone_detects_and_draws(server, client, tmp_path):
-    site = tmp_path / "site"
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
+    site, python = tmp_path / "site", find_program("python3.9")  # the oldest that it supports
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
     subprocess.run([*install, f"{ROOT}/clients/python[pdf]"], check=True, capture_output=True)
     assert not any((site / name).exists() for name in ("torch", "numpy", "roiserve", "typer"))
     photo(200, 150).save(tmp_path / "a.png")
     (tmp_path / "b.pdf").write_bytes(pdf(pdf_page()))
     save_scan(tmp_path / "c.tif", [photo(200, 150)] * 2)
-    command = [sys.executable, "-S", site / "bin" / "roiserve-client", "detect", "--json"]
+    command = [python, "-S", site / "bin" / "roiserve-client", "detect", "--json"]
     command += ["a.png", "b.pdf", "c.tif", "--crops=crops", "--coco-dataset=labels.json"]
     printed = subprocess.check_output(
         [*command, "--draw=out", f"--server={server.address}"],
@@ -33,3 +42,4 @@ def test_the_client_alone_detects_and_draws(server, client, tmp_path):
     ]
     assert (tmp_path / "out" / "a.png").exists()
     assert [entry.get("page") for entry in json.loads(printed)] == [None, 1, 1, 2]
+    subprocess.run([python, "-S", "-c", IMPORT_ALL], env={"PYTHONPATH": site}, check=True)

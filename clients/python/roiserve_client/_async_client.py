@@ -1,13 +1,16 @@
 """The asyncio client. Reading and encoding images never block the event loop."""
 
+from __future__ import annotations
+
 import asyncio
 import math
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any
 
 import grpc
+from typing_extensions import Self, Unpack
 
 from roiserve_client._connection import Connection
 from roiserve_client._folders import FolderRun
@@ -83,25 +86,28 @@ class AsyncClient(Connection):
         query = Query(model, min_score, options)
         frames = PendingFrames()
         slots = asyncio.Semaphore(read_ahead)
-        source = aiter(images) if isinstance(images, AsyncIterable) else _in_threads(images)
+        source = images.__aiter__() if isinstance(images, AsyncIterable) else _in_threads(images)
 
         async def feed() -> None:
             try:
-                while await slots.acquire() and (image := await anext(source, _END)) is not _END:
+                while await slots.acquire():
+                    image = await source.__anext__()
                     frames.add(await asyncio.to_thread(query.request_or_error, image))
+            except StopAsyncIteration:
+                pass
             except BaseException as error:  # a source may raise `CancelledError` of its own
                 frames.source_error = error
             frames.end()
 
         feeding = asyncio.create_task(feed())
+        responses = self._responses(query, frames, math.inf if timeout is None else timeout)
         try:
-            responses = self._responses(query, frames, math.inf if timeout is None else timeout)
-            async with aclosing(responses):
-                async for response in responses:
-                    yield frames.answer(response, query.page)
-                    slots.release()
+            async for response in responses:
+                yield frames.answer(response, query.page)
+                slots.release()
         finally:
             feeding.cancel()
+            await responses.aclose()
         if frames.source_error:
             raise frames.source_error
 

@@ -1,9 +1,12 @@
 """The blocking calls that do not depend on how an image reaches its model."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self, Unpack
+
+from typing_extensions import Self, Unpack
 
 from roiserve_client._folders import FolderRun, outcomes_in_order
 from roiserve_client._images import ImageLike, as_pdf

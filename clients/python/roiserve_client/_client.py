@@ -1,14 +1,17 @@
 """The blocking client."""
 
+from __future__ import annotations
+
 import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from queue import SimpleQueue
-from typing import Any, Unpack
+from typing import Any
 
 import grpc
+from typing_extensions import Unpack
 
 from roiserve_client._blocking_client import BlockingClient
 from roiserve_client._connection import Connection

@@ -1,5 +1,7 @@
 """Results in the form that COCO's tools score."""
 
+from __future__ import annotations
+
 import json
 import warnings
 from collections import defaultdict
@@ -163,5 +165,5 @@ def _category_ids(coco: Any, labels: Sequence[str], annotations: Path) -> dict[i
                 f"{annotations} has {len(ids)} categories named {name!r}, but the model has "
                 f"{len(classes)}, so they cannot be matched. Give each a name of its own."
             )
-        categories.update(zip(classes, ids, strict=True))
+        categories.update(zip(classes, ids))
     return categories

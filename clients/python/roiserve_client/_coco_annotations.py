@@ -1,9 +1,9 @@
 """A detection as an annotation of a COCO data set, with its mask as polygons."""
 
-from itertools import pairwise
 from typing import Any
 
 from roiserve_client.results import Detection
+from roiserve_common.compat import pairwise
 from roiserve_common.masks import run_lengths
 from roiserve_common.polygons import Polygon, Ring
 

@@ -1,5 +1,7 @@
 """What the two clients share: a channel, its credentials, and the calls on it."""
 
+from __future__ import annotations
+
 import re
 from functools import partial
 from typing import Any

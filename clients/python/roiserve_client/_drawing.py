@@ -1,5 +1,7 @@
 """Draws boxes, captions, masks and keypoints on an image."""
 
+from __future__ import annotations
+
 import math
 import zlib
 from collections.abc import Sequence

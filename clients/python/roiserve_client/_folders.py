@@ -1,5 +1,7 @@
 """Detection over many images: its progress, and its outcomes in order."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

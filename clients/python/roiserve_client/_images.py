@@ -1,12 +1,14 @@
 """Converts an image in any accepted form to the file bytes or raw pixels that the API takes."""
 
+from __future__ import annotations
+
 import io
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, Union, cast
 
 import grpc
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -30,7 +32,7 @@ class _Array(Protocol):
     def __array_interface__(self) -> dict[str, Any]: ...
 
 
-ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | _Array
+ImageLike = Union[str, os.PathLike[str], bytes, bytearray, memoryview, Image.Image, _Array]
 
 
 def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None:
@@ -38,9 +40,9 @@ def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None
         if tiff := _as_tiff(image):
             data = tiff.page(request.page if request.HasField("page") else None)
             request.ClearField("page")
-        elif isinstance(image, bytes | bytearray | memoryview):
+        elif isinstance(image, (bytes, bytearray, memoryview)):
             data = bytes(image)
-        elif isinstance(image, str | os.PathLike):
+        elif isinstance(image, (str, os.PathLike)):
             data = Path(image).read_bytes()
         else:
             pil_image = image if isinstance(image, Image.Image) else _from_array(image, bgr)
@@ -122,9 +124,9 @@ def as_image(
         tiff = Tiff(image)
     if tiff and (bands or range or not tiff.is_ordinary()):
         return _read_with_gdal(tiff, bands, range)
-    if isinstance(image, bytes | bytearray | memoryview):
+    if isinstance(image, (bytes, bytearray, memoryview)):
         image = _open(bytes(image))
-    elif isinstance(image, str | os.PathLike):
+    elif isinstance(image, (str, os.PathLike)):
         image = _open(Path(image).read_bytes())
     return _upright(image if isinstance(image, Image.Image) else _from_array(image, bgr))
 

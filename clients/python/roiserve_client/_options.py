@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, Optional, TypedDict, Union
 
 from roiserve_common.bands import parse_bands, parse_range
 from roiserve_common.errors import invalid
 from roiserve_common.thresholds import split_min_scores
 
-MinScore = float | Mapping[str, float]
+MinScore = Union[float, Mapping[str, float]]
 """One threshold, or one for each label, where "*" stands for the other classes."""
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
@@ -17,25 +17,25 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 class Options(TypedDict, total=False):
     """The keywords that every form of `detect` takes."""
 
-    max_boxes: int | None
+    max_boxes: Optional[int]
     """The most boxes to return. By default, the model's limit."""
-    labels: Collection[str] | None
+    labels: Optional[Collection[str]]
     """The classes to look for. By default, all."""
     bgr: bool
     """Whether an array has blue first, as OpenCV's do."""
-    request_id: str | None
+    request_id: Optional[str]
     """An id for the server's log, of up to 64 letters, digits and ._- marks."""
     boxes_only: bool
     """Whether to leave out masks and keypoints, which saves their time."""
-    tile: int | None
+    tile: Optional[int]
     """Cuts a large image into tiles whose longer side spans this many pixels, to find small
     objects. 0 runs it whole. By default, the model's `tile`."""
-    page: int | None
+    page: Optional[int]
     """Which page of a PDF or a TIFF to read, from 1. A file of several pages needs it."""
-    bands: Sequence[int] | None
+    bands: Optional[Sequence[int]]
     """The bands to show as red, green and blue, or one to show as grey, from 1. By default, the
     model's `bands`, or else the image's own colours."""
-    range: Sequence[float] | None
+    range: Optional[Sequence[float]]
     """The sample values of black and white. By default, the model's `range`, or else one that
     suits the image."""
 
@@ -44,7 +44,7 @@ _FOR_THE_CLIENT = ("bgr", "request_id")
 _WHOLE_NUMBERS = ("max_boxes", "tile", "page")
 
 
-def request_fields(min_score: MinScore | None, options: Options) -> dict[str, Any]:
+def request_fields(min_score: Optional[MinScore], options: Options) -> dict[str, Any]:
     """Checks the options, and gives them as fields of a `DetectRequest`."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
@@ -70,7 +70,7 @@ def request_fields(min_score: MinScore | None, options: Options) -> dict[str, An
     return fields | threshold_fields(min_score)
 
 
-def threshold_fields(min_score: MinScore | None) -> dict[str, Any]:
+def threshold_fields(min_score: Optional[MinScore]) -> dict[str, Any]:
     """A request's `min_score` and `class_min_scores`."""
     if not isinstance(min_score, Mapping):
         return {"min_score": min_score}

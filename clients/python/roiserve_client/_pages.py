@@ -1,11 +1,13 @@
 """Pages: how they are numbered and named, and the files that hold them."""
 
+from __future__ import annotations
+
 import io
 import os
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Union
 
-Stored = Path | bytes
+Stored = Union[Path, bytes]
 """A file that can be read more than once: on a disk, or in memory."""
 TIFF_SUFFIXES = {".tif", ".tiff"}
 _START_BYTES = 1024
@@ -30,9 +32,9 @@ class Page(NamedTuple):
 
 def as_stored(image: object) -> Stored | None:
     """An image as a stored file, unless it is pixels or a pipe."""
-    if isinstance(image, bytes | bytearray | memoryview):
+    if isinstance(image, (bytes, bytearray, memoryview)):
         return bytes(image)
-    if isinstance(image, str | os.PathLike) and os.path.isfile(image):  # noqa: PTH113 - it cannot raise
+    if isinstance(image, (str, os.PathLike)) and os.path.isfile(image):  # noqa: PTH113 - it cannot raise
         return Path(image)
     return None
 

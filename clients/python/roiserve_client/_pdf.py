@@ -1,5 +1,7 @@
 """Renders a PDF's pages, through pypdfium2."""
 
+from __future__ import annotations
+
 import io
 import logging
 import math

@@ -1,15 +1,18 @@
 """A stream's unanswered frames, which outlive any one call."""
 
+from __future__ import annotations
+
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Optional
 
 from roiserve_client.results import Result, read_outcome
 from roiserve_common.errors import Error, invalid
 from roiserve_common.proto import messages
 
 READ_AHEAD = 16
-Send = Callable[[messages.StreamDetectRequest | None], None]
+Send = Callable[[Optional[messages.StreamDetectRequest]], None]
 
 
 def require_read_ahead(frames: int) -> None:

@@ -1,8 +1,11 @@
 """Images and settings to messages."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Iterable, Iterator
+from typing import Union
 
 from roiserve_client._images import ImageLike, attach
 from roiserve_client._options import MinScore, Options, request_fields
@@ -24,7 +27,7 @@ class Query:
         self._bgr, request_id = options.get("bgr", False), options.get("request_id")
         self.headers = {} if request_id is None else {REQUEST_ID_HEADER: str(request_id)}
 
-    def without_page(self) -> "Query":
+    def without_page(self) -> Query:
         """For a page that has become an image of its own."""
         query = copy.copy(self)
         query._fields, query.page = self._fields | {"page": None}, None
@@ -45,11 +48,11 @@ class Query:
 def require_several(images: object) -> None:
     shape = getattr(images, "__array_interface__", {}).get("shape", ())
     is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
-    if is_one_array or isinstance(images, str | os.PathLike | bytes | bytearray | memoryview):
+    if is_one_array or isinstance(images, (str, os.PathLike, bytes, bytearray, memoryview)):
         raise invalid("this call takes several images; for one, use `detect`")
 
 
-class Batch(list[messages.DetectRequest | Error]):
+class Batch(list[Union[messages.DetectRequest, Error]]):
     """An image that cannot be sent keeps its place, as its error."""
 
     def message(self) -> messages.BatchDetectRequest:

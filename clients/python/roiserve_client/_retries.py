@@ -1,5 +1,7 @@
 """Retries a call that found no server, with exponential backoff."""
 
+from __future__ import annotations
+
 import math
 import random
 import time

@@ -3,6 +3,8 @@
 A long scan is then sent a page at a time, and the server reads each as it would the whole file.
 """
 
+from __future__ import annotations
+
 import io
 import struct
 import zlib
@@ -145,7 +147,7 @@ class Tiff:
         offsets, lengths = self._numbers(tags, offsets_tag), self._numbers(tags, lengths_tag)
         if not offsets or len(offsets) != len(lengths):
             raise invalid("the TIFF is damaged: it does not say where this page's pixels are")
-        segments = list(zip(offsets, lengths, strict=True))
+        segments = list(zip(offsets, lengths))
         compresses = sum(lengths) > MAX_IMAGE_BYTES // 2 and self._is_raw(tags)
         read = self._deflate if compresses else self._read
 

@@ -1,5 +1,7 @@
 """The client of a model in this process, which `roiserve.load` returns. It is not public."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Mapping
 from typing import NoReturn, Protocol

@@ -1,5 +1,7 @@
 """What calls return. Programs import these classes from the package's top level."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 

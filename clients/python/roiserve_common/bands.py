@@ -4,10 +4,14 @@ The server and the client share it, so that a scene looks the same whoever reads
 `ValueError`. NumPy is imported only where samples are handled, since the client does not need it.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import TypeAlias
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -4,10 +4,11 @@ import os
 import re
 import ssl
 from pathlib import Path
+from typing import Union
 
 from roiserve_common.errors import invalid
 
-File = str | os.PathLike[str]
+File = Union[str, os.PathLike[str]]
 TOKEN = re.compile(r"[!-~]+")
 
 

@@ -1,5 +1,7 @@
 """Finds a font that has a caption's letters. Pillow's own has only ASCII."""
 
+from __future__ import annotations
+
 import shutil
 import subprocess
 from contextlib import suppress

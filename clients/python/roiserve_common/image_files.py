@@ -1,5 +1,7 @@
 """Finds the images in folders."""
 
+from __future__ import annotations
+
 import logging
 import os
 import re
@@ -34,7 +36,7 @@ def find_images(
     """Files as given, and the images anywhere below folders, but for hidden ones and `skip`."""
     skipped = {folder.resolve() for folder in skip if folder}
     images = []
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for path in map(Path, [paths] if isinstance(paths, (str, os.PathLike)) else paths):
         if _URL.match(str(path)) and not os.path.lexists(path):
             url = redact_passwords(str(path).replace(":/", "://", 1))
             raise invalid(

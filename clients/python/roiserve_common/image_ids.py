@@ -1,5 +1,7 @@
 """Which image of a COCO file each image is."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -31,7 +33,7 @@ def ids_by_file_name(
         named, own = by_name[image.name], image.absolute().parts
         shared = [_common_suffix_length(own, parts) for parts, _ in named]
         longest = max(shared, default=0)
-        named = [entry for entry, length in zip(named, shared, strict=True) if length == longest]
+        named = [entry for entry, length in zip(named, shared) if length == longest]
         if len(named) > 1:
             named = [(parts, image_id) for parts, image_id in named if len(parts) == longest]
         if len(named) != 1:

@@ -1,5 +1,7 @@
 """The numbering of a document's pages."""
 
+from __future__ import annotations
+
 from roiserve_common.errors import invalid
 
 

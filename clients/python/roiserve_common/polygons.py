@@ -106,7 +106,7 @@ def _rings(edges: list[_Edge]) -> Polygon:
     """
     by_start = sorted(edges, key=lambda edge: edge.start)
     by_end = sorted(edges, key=lambda edge: edge.end)
-    successors = dict(zip(by_end, by_start, strict=True))
+    successors = dict(zip(by_end, by_start))
     rings = []
     for first in by_start:
         ring: Ring = []

@@ -1,5 +1,7 @@
 """Score thresholds by class, where "*" stands for the other classes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 
 OTHER_CLASSES = "*"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 from rasterio._err import CPLE_BaseError
@@ -12,6 +11,7 @@ from rasterio.io import DatasetReader
 from rasterio.warp import transform, transform_geom
 
 from roiserve_client._rasters.gdal import offline
+from roiserve_common.compat import pairwise
 from roiserve_common.errors import invalid
 
 Point = tuple[float, float]
@@ -95,14 +95,13 @@ class Georeference:
 
 def _polygons(geometry: Geometry) -> Iterator[Polygon]:
     """A cut may also leave lines and points, which are dropped."""
-    match geometry["type"]:
-        case "Polygon":
-            yield geometry["coordinates"]
-        case "MultiPolygon":
-            yield from geometry["coordinates"]
-        case "GeometryCollection":
-            for member in geometry["geometries"]:
-                yield from _polygons(member)
+    if geometry["type"] == "Polygon":
+        yield geometry["coordinates"]
+    elif geometry["type"] == "MultiPolygon":
+        yield from geometry["coordinates"]
+    elif geometry["type"] == "GeometryCollection":
+        for member in geometry["geometries"]:
+            yield from _polygons(member)
 
 
 def _wrap_longitudes(geometry: Geometry) -> Geometry:

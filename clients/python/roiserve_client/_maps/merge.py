@@ -49,7 +49,7 @@ def merge_windows(
     )
 
     for box, score, rows in zip(
-        *merge_detections(CropDetections(windows, counts, boxes, scores, class_ids)), strict=True
+        *merge_detections(CropDetections(windows, counts, boxes, scores, class_ids))
     ):
         class_id = int(class_ids[rows[0]])
         if score >= min_scores[labels[class_id]]:

@@ -36,7 +36,8 @@ def open_dataset(path: Path) -> Iterator[DatasetReader]:
         raise invalid("a map must be a file on this machine")
     with offline():
         try:
-            with warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", NotGeoreferencedWarning)
                 dataset = DatasetReader(str(local), driver=_DRIVERS)
         except RasterioError as error:
             raise invalid(

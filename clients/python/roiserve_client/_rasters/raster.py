@@ -1,5 +1,7 @@
 """Reads a raster's windows as 8-bit RGB, all by one rule, as the server would render the whole."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -109,7 +111,7 @@ class Raster:
             is_data &= ~np.isnan(samples)
         return bool(is_data.any())
 
-    def _render(self, shown: Samples, alpha: "Samples | None") -> Image.Image:
+    def _render(self, shown: Samples, alpha: Samples | None) -> Image.Image:
         if self._palette is None:
             levels = to_eight_bits(shown, self._range, self._no_data)
             levels = ~levels if self._is_inverted else levels

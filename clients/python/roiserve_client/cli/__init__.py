@@ -3,6 +3,8 @@
 The `roiserve` command has them too. This package is not public.
 """
 
+from __future__ import annotations
+
 import io
 import logging
 import signal

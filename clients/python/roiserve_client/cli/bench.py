@@ -1,5 +1,7 @@
 """`roiserve bench`"""
 
+from __future__ import annotations
+
 import json
 import math
 import time
@@ -66,10 +68,8 @@ def run(args: Namespace) -> int:
             return error
         return _Timing(time.perf_counter() - sent, result.batch_size)
 
-    with (
-        connect_from_args(args) as client,
-        ThreadPoolExecutor(_MAX_CALLERS if rate else concurrency) as callers,
-    ):
+    threads = _MAX_CALLERS if rate else concurrency
+    with connect_from_args(args) as client, ThreadPoolExecutor(threads) as callers:
         client.list_models()  # connects before the clock starts
         started = time.perf_counter()
         if rate:

@@ -1,5 +1,7 @@
 """`detect` for a live camera, which goes on until it is told to stop."""
 
+from __future__ import annotations
+
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager

@@ -1,9 +1,12 @@
 """`detect` for a clip, whose frames are streamed to the model."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Union
 
 from PIL import Image
 
@@ -12,7 +15,7 @@ from roiserve_client.cli import video
 from roiserve_client.cli.entries import Entry, Pixels
 from roiserve_client.cli.job import Job
 
-Outcomes = Iterator[tuple[video.Frame, Result | Error]]
+Outcomes = Iterator[tuple[video.Frame, Union[Result, Error]]]
 
 
 def detect_clip(job: Job, clip: Path) -> None:

@@ -111,8 +111,7 @@ class CocoDataset:
         labels = {
             "images": images,
             "categories": [
-                _category(number, label, points)
-                for number, label in zip(ids, self._model.labels, strict=True)
+                _category(number, label, points) for number, label in zip(ids, self._model.labels)
             ],
             "annotations": annotations,
         }

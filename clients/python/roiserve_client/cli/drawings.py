@@ -1,5 +1,7 @@
 """The files that `detect --draw` writes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 

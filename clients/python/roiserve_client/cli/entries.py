@@ -1,5 +1,7 @@
 """What `detect`'s sources hand to its outputs."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -48,7 +48,7 @@ class GeoJson:
             for start in range(0, len(result.detections), _OBJECTS_AT_ONCE):
                 some = result.detections[start : start + _OBJECTS_AT_ONCE]
                 geometries = self._georeferences[source].geometries(list(map(_shape, some)))
-                for detection, geometry in zip(some, geometries, strict=True):
+                for detection, geometry in zip(some, geometries):
                     properties = {
                         "label": detection.label,
                         "score": round(detection.score, 6),

@@ -87,7 +87,7 @@ class Job:
             return 0.0
         sides = sorted((result.width, result.height))
         input_sides = sorted((self.model.input_width, self.model.input_height))
-        return max(side / seen for side, seen in zip(sides, input_sides, strict=True))
+        return max(side / seen for side, seen in zip(sides, input_sides))
 
     def _summary_lines(self) -> Iterator[str]:
         factor, source = self._largest_downscale

@@ -1,5 +1,7 @@
 """Which files `detect` reads in windows. Telling that does not need the `geo` extra."""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from contextlib import suppress
 from importlib.util import find_spec

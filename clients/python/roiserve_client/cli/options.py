@@ -1,5 +1,7 @@
 """What the commands that call a server share."""
 
+from __future__ import annotations
+
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Prints `detect`'s results as they arrive: as a table, or as one JSON list."""
 
+from __future__ import annotations
+
 import json
 import sys
 import textwrap

@@ -1,5 +1,7 @@
 """Sorts `detect`'s arguments by the kind of source, since each kind is read in its own way."""
 
+from __future__ import annotations
+
 import sys
 from argparse import Namespace
 from contextlib import suppress

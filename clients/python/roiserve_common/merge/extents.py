@@ -21,7 +21,7 @@ def choose_boxes(found: CropDetections, groups: list[list[int]]) -> tuple[Array,
 
     best_rows = [max(group, key=trust.__getitem__) for group in groups]
     boxes, sources = found.boxes[best_rows], [[row] for row in best_rows]
-    for index, (group, best) in enumerate(zip(groups, best_rows, strict=True)):
+    for index, (group, best) in enumerate(zip(groups, best_rows)):
         if len(fragments := [row for row in group if is_cut[row]]) > 1:
             rows, stitched_trust = _to_stitch(found, np.array(fragments), cut_sides)
             if is_cut[best] or stitched_trust > trust[best]:

@@ -4,6 +4,8 @@ Two crops' boxes are compared only inside the region that both crops see, where 
 object look alike. Two boxes from one crop are never joined, since the model has told them apart.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,7 +33,7 @@ def group_rows(found: CropDetections) -> list[list[int]]:
     crop_ids, boxes = found.crop_ids.tolist(), found.boxes
     group_of = [
         _Group({crop_id: row}, None if is_cut else row)
-        for row, (crop_id, is_cut) in enumerate(zip(crop_ids, found.is_cut.tolist(), strict=True))
+        for row, (crop_id, is_cut) in enumerate(zip(crop_ids, found.is_cut.tolist()))
     ]
     for row, other_row in _matches(found):
         larger, smaller = group_of[row], group_of[other_row]
@@ -49,7 +51,7 @@ def group_rows(found: CropDetections) -> list[list[int]]:
     return [sorted(group.rows.values()) for group in dict.fromkeys(group_of)]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class _Group:
     rows: dict[int, int]
     """By their crops."""

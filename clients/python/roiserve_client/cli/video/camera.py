@@ -39,7 +39,7 @@ class Camera:
         self.name = redact_passwords(url)
         """The URL, as it may be shown."""
         self._url, self._av = _normalise_url(url), require_av()
-        self._newest = SimpleQueue[RawFrame | Exception | None]()
+        self._newest: SimpleQueue[RawFrame | Exception | None] = SimpleQueue()
         self._is_stopped = self._is_lost = False
         self._count, self._seconds = 0, 0.0
         self._first_frame_at: float | None = None

@@ -1,5 +1,7 @@
 """Decodes a video stream's packets into frames, each with its number and its time."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple

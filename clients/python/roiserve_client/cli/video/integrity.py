@@ -4,6 +4,8 @@ What was read is compared with the sizes and the index that the container declar
 its count of frames are no guide: an edit list, a varying rate or a longer sound track changes them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -74,6 +76,6 @@ def _is_whole_matroska(file: BinaryIO, size: int) -> bool:
 def _ebml_number(file: BinaryIO, max_bytes: int) -> int | None:
     """A number with the leading bit that gives its length, or None if there is no valid one."""
     first = file.read(1)
-    length = 9 - int.from_bytes(first).bit_length()
+    length = 9 - int.from_bytes(first, "big").bit_length()
     data = first + file.read(length - 1)
-    return int.from_bytes(data) if len(data) == length <= max_bytes else None
+    return int.from_bytes(data, "big") if len(data) == length <= max_bytes else None

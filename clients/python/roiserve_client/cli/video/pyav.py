@@ -1,5 +1,6 @@
 """Imports PyAV, which is optional and slow to load, and opens its inputs."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from roiserve_common.errors import invalid
 
+_OLDEST_PYAV = 18
+_NEEDS_PYTHON = "" if sys.version_info >= (3, 11) else ", in Python 3.11 or later"
 _NO_OTHER_FILES = {"protocol_whitelist": "none"}  # a playlist could name files and URLs
 
 
@@ -15,14 +18,23 @@ def require_av() -> ModuleType:
     try:
         import av
     except ImportError:
-        raise invalid("video needs PyAV, so run: pip install av") from None
+        raise invalid(f"video needs PyAV, so run: pip install av{_NEEDS_PYTHON}") from None
+    if _major_version(av) < _OLDEST_PYAV:
+        raise invalid(
+            f"PyAV {av.__version__} gives some clips the wrong colours, so run: "
+            f"pip install 'av>={_OLDEST_PYAV}'{_NEEDS_PYTHON}"
+        )
     return av
+
+
+def _major_version(av: ModuleType) -> int:
+    return int(av.__version__.split(".")[0])
 
 
 def open_input(source: object, options: dict[str, str], **settings: object) -> Any:
     av = require_av()
     # Before PyAV 19, a tag that is not UTF-8 is an error without this option. Then the option went.
-    if int(av.__version__.split(".")[0]) < 19:
+    if _major_version(av) < 19:
         settings["metadata_errors"] = "replace"
     return av.open(source, container_options=options, **settings)
 

@@ -1,5 +1,7 @@
 """Turns a decoded frame into the image that a player shows, and loses nothing on the way."""
 
+from __future__ import annotations
+
 import math
 import struct
 import zlib
@@ -118,5 +120,6 @@ def _deep_png(bands: Sequence[Image.Image]) -> bytes:
     header = struct.pack(">IIBB3x", width, height, 16, _PNG_COLOUR_TYPES[len(bands)])
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(unfiltered), 1), b"IEND")
     return b"\x89PNG\r\n\x1a\n" + b"".join(
-        (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
+        (len(chunk) - 4).to_bytes(4, "big") + chunk + zlib.crc32(chunk).to_bytes(4, "big")
+        for chunk in chunks
     )

@@ -1,9 +1,13 @@
 """Gives each frame its time, where timestamps may be missing, out of order, or start again."""
 
+from __future__ import annotations
+
 import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 _Frame = TypeVar("_Frame")
 
