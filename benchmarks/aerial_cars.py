@@ -1,4 +1,4 @@
-"""Splits the aerial cars data set for training: python -m benchmarks.aerial_cars --help
+"""Trains a torchvision Faster R-CNN on aerial cars: python -m benchmarks.aerial_cars --help
 
 The images and labels are from github.com/jekhor/aerial-cars-dataset. Many are frames of one video,
 so the test split takes whole videos. All classes become one, `vehicle`.
@@ -7,16 +7,34 @@ so the test split takes whole videos. All classes become one, `vehicle`.
 import shutil
 from pathlib import Path
 
+import torch
 import typer
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from safetensors.torch import load_file
+from torchvision.models.detection import FasterRCNN, backbone_utils
+from torchvision.ops import box_convert
+from torchvision.transforms.functional import to_tensor
 
+from benchmarks.torchvision_training import Example, train
+
+WEIGHTS_FILE, DATA_FOLDER = "faster_rcnn.pth", "data"
 _TEST_PATTERNS = ("DJI_0762*", "DJI_0013*", "*.JPG")
+_IMAGE_SUFFIXES = (".jpg", ".png")
 
 
-def main(aerial_cars: Path, out: Path) -> None:
-    """Writes OUT in YOLO's layout, with a train and a test folder."""
-    for image in sorted(aerial_cars.iterdir()):
-        if image.suffix.lower() not in (".jpg", ".png"):
-            continue
+def faster_rcnn() -> FasterRCNN:
+    """An R18-FPN for one class, at 800 pixels. Its ResNet is timm's `a1`, and stays frozen."""
+    backbone = backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet18", weights=None, trainable_layers=0
+    )
+    stored = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    backbone.body.load_state_dict({key: stored[key] for key in backbone.body.state_dict()})
+    return FasterRCNN(backbone, num_classes=2)
+
+
+def _write_as_yolo(aerial_cars: Path, out: Path) -> None:
+    for image in _images_in(aerial_cars):
         folder = out / ("test" if any(map(image.match, _TEST_PATTERNS)) else "train")
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(image, folder / image.name)
@@ -24,6 +42,32 @@ def main(aerial_cars: Path, out: Path) -> None:
         lines = [" ".join(["0", *row[1:]]) for row in rows if row]
         (folder / f"{image.stem}.txt").write_text("\n".join(lines))
     (out / "classes.txt").write_text("vehicle\n")
+
+
+def _images_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if path.suffix.lower() in _IMAGE_SUFFIXES]
+
+
+def _example(image: Path) -> Example:
+    """An image and its targets, mirrored at random along each axis."""
+    pixels = to_tensor(Image.open(image).convert("RGB"))
+    lines = image.with_suffix(".txt").read_text().splitlines()
+    shares = torch.tensor([list(map(float, line.split()[1:])) for line in lines]).view(-1, 4)
+    for column, axis in enumerate((2, 1)):
+        if torch.rand(()) < 0.5:
+            pixels, shares[:, column] = pixels.flip(axis), 1 - shares[:, column]
+    _, height, width = pixels.shape
+    boxes = box_convert(shares, "cxcywh", "xyxy") * torch.tensor([width, height] * 2)
+    boxes = boxes[(boxes[:, 2:] > boxes[:, :2]).all(1)]
+    return pixels, {"boxes": boxes, "labels": torch.ones(len(boxes), dtype=torch.int64)}
+
+
+def main(aerial_cars: Path, out: Path, epochs: int = 12, device: str = "cpu") -> None:
+    """Writes the weights, and the data in YOLO's layout, to OUT. Run it again to resume."""
+    _write_as_yolo(aerial_cars, out / DATA_FOLDER)
+    torch.manual_seed(0)
+    images = _images_in(out / DATA_FOLDER / "train")
+    train(faster_rcnn().to(device), images, _example, epochs, out / WEIGHTS_FILE)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,7 @@ Penn-Fudan is by Wang, Shi, Song and Shen (2007). The last 50 of its 170 images 
 """
 
 import json
-import math
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +16,16 @@ from numpy.typing import NDArray
 from PIL import Image
 from pycocotools import mask as coco_masks
 from safetensors.torch import load_file
-from torch import Tensor
 from torchvision.models.detection import MaskRCNN, backbone_utils
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms.functional import to_tensor
 
+from benchmarks.torchvision_training import Example, train
 from roiserve.store.hub import DETR_RESNET_50
 from roiserve.system.allocator import keep_freed_memory
 
 WEIGHTS_FILE, DATA_FOLDER = "mask_rcnn.pth", "data"
 _TEST_IMAGES = 50
-_LEARNING_RATE, _WARM_UP_STEPS = 3e-4, 50
 
 
 def mask_rcnn() -> MaskRCNN:
@@ -86,7 +83,7 @@ def _write_as_coco(paths: list[Path], folder: Path) -> None:
     (folder / "annotations.json").write_text(json.dumps(document))
 
 
-def _example(image: Path) -> tuple[Tensor, dict[str, Tensor]]:
+def _example(image: Path) -> Example:
     """An image and its targets, mirrored half of the time."""
     pixels, masks = to_tensor(Image.open(image).convert("RGB")), torch.from_numpy(_masks_of(image))
     if torch.rand(()) < 0.5:
@@ -96,11 +93,7 @@ def _example(image: Path) -> tuple[Tensor, dict[str, Tensor]]:
     return pixels, {"boxes": boxes, "labels": labels, "masks": masks.to(torch.uint8)}
 
 
-def _share_of_rate(steps: int, step: int) -> float:
-    return min(1, (step + 1) / _WARM_UP_STEPS) * (1 + math.cos(math.pi * step / steps)) / 2
-
-
-def main(penn_fudan: Path, out: Path, epochs: int = 8) -> None:
+def main(penn_fudan: Path, out: Path, epochs: int = 6) -> None:
     """Writes the weights, and the data as COCO, to OUT. Run it again to resume."""
     keep_freed_memory()
     images = sorted(penn_fudan.glob("PNGImages/*.png"))
@@ -109,31 +102,7 @@ def main(penn_fudan: Path, out: Path, epochs: int = 8) -> None:
     _write_as_coco(images[-_TEST_IMAGES:], out / DATA_FOLDER / "test")
 
     torch.manual_seed(0)
-    model = mask_rcnn().train()
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(learning, _LEARNING_RATE, fused=True)
-    share_of_rate = partial(_share_of_rate, epochs * len(training))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, share_of_rate)
-    parts: dict[str, Any] = {"model": model, "optimiser": optimiser, "schedule": schedule}
-    if (out / WEIGHTS_FILE).exists():
-        for name, state in torch.load(out / WEIGHTS_FILE).items():
-            parts[name].load_state_dict(state)
-
-    for epoch in range(schedule.last_epoch // len(training), epochs):
-        torch.manual_seed(epoch)
-        total = 0.0
-        for index in torch.randperm(len(training)).tolist():
-            pixels, targets = _example(training[index])
-            loss = torch.stack(list(model([pixels], [targets]).values())).sum()
-            optimiser.zero_grad()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(learning, 5)
-            optimiser.step()
-            schedule.step()
-            total += loss.item()
-        torch.save({name: part.state_dict() for name, part in parts.items()}, out / "partial")
-        (out / "partial").replace(out / WEIGHTS_FILE)
-        print(f"Epoch {epoch + 1}: loss {total / len(training):.3f}", flush=True)
+    train(mask_rcnn(), training, _example, epochs, out / WEIGHTS_FILE)
 
 
 if __name__ == "__main__":
