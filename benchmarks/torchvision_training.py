@@ -25,13 +25,12 @@ def train(
     """Takes one example at a step. `checkpoint` has the weights under "model" after each epoch."""
     model.train()
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    device = learning[0].device
     optimiser = torch.optim.AdamW(learning, _LEARNING_RATE, fused=True)
     share_of_rate = partial(_share_of_rate, epochs * len(items))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, share_of_rate)
     parts: dict[str, Any] = {"model": model, "optimiser": optimiser, "schedule": schedule}
     if checkpoint.exists():
-        for name, state in torch.load(checkpoint, device).items():
+        for name, state in torch.load(checkpoint).items():
             parts[name].load_state_dict(state)
 
     for epoch in range(schedule.last_epoch // len(items), epochs):
@@ -39,8 +38,7 @@ def train(
         total = 0.0
         for index in torch.randperm(len(items)).tolist():
             pixels, targets = make_example(items[index])
-            targets = {name: values.to(device) for name, values in targets.items()}
-            loss = torch.stack(list(model([pixels.to(device)], [targets]).values())).sum()
+            loss = torch.stack(list(model([pixels], [targets]).values())).sum()
             optimiser.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(learning, 5)

@@ -110,6 +110,8 @@ class Model:
     bands: list[int] = field(default_factory=list)
     range: list[float] = field(default_factory=list)
     """The `bands` and `range` of a call that gives none, if the model was trained with them."""
+    is_tuned: bool = False
+    """Whether `roiserve tune` has traded some of its accuracy for speed."""
 
 
 def read_result(response: messages.DetectResponse, page: int | None = None) -> Result:
@@ -172,6 +174,7 @@ def read_models(response: messages.ListModelsResponse) -> list[Model]:
             model.is_default if model.HasField("is_default") else position == 0,
             list(model.bands),
             list(model.range),
+            model.is_tuned,
         )
         for position, model in enumerate(response.models)
     ]

@@ -87,6 +87,7 @@ def describe_models(service: Service) -> list[dict[str, Any]]:
             "bands": list(version.spec.bands),
             "range": list(version.spec.range or ()),
             "is_default": version.name == service.scheduler.default_model,
+            "is_tuned": version.spec.tuning is not None,
         }
         for version in map(service.version, service.scheduler.model_names)
     ]

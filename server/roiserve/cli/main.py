@@ -19,6 +19,7 @@ from roiserve.cli.import_model import import_model, print_recorder
 from roiserve.cli.process_setup import tune_process
 from roiserve.cli.serve import serve
 from roiserve.cli.train import train
+from roiserve.cli.tune import tune
 from roiserve.core.errors import RoiserveError
 from roiserve.system.logs import set_up_logging
 from roiserve.system.resources import limit_threads
@@ -110,6 +111,7 @@ _add_command(
     "results.json my-model photos/ --annotations val.json",
     "localhost:50051/cars new-model photos/ --draw worst/",
 )
+_add_command("tune", tune, "my-model photos/ --out fast-model")
 _add_command("recorder", print_recorder, "> recorder.py")
 _add_command("export", export, "my-model --out my-onnx")
 _add_command("train", train, "labelled/ --out my-model", "aerial/ --out cars --tile 576")

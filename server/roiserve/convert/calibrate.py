@@ -37,7 +37,7 @@ def calibrate_folder(folder: Path, paths: Sequence[Path]) -> list[str]:
         raise ModelError(f"a {model.spec.family} model runs in fp32 only, so has no calibration")
     _log.info("Calibrating on %d images", min(len(paths), _MAX_IMAGES))
     images = _sample_images(paths, model.spec)
-    ranges = _measure_ranges(model, images) if quantisable_convolutions(model.detector) else {}
+    ranges = measure_ranges(model, images) if quantisable_convolutions(model.detector) else {}
 
     exact = predict_in_precision("fp32", model, ranges, images)
     allowed, report = [], []
@@ -58,7 +58,8 @@ def calibrate_folder(folder: Path, paths: Sequence[Path]) -> list[str]:
     return report
 
 
-def _measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration:
+def measure_ranges(model: Model, images: Sequence[DecodedImage]) -> Calibration:
+    """What the plain model's quantisable convolutions see in these images."""
     collator = Collator(model.spec.preprocessing)
     batches = (
         collator([replace(image, row_limit=TOP_INSTANCES_LIMIT)], limit_rows=True)

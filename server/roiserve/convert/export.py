@@ -163,7 +163,7 @@ def _set_default(graph: ir.Graph, port: ir.Value, row: Tensor) -> None:
 
 def settings_digest(spec: ModelSpec) -> str:
     """A digest of the settings that are built into a graph, to notice later edits of them."""
-    outside_the_graph = {"labels", "preprocessing", "tile", "bands", "range"}
+    outside_the_graph = {"labels", "preprocessing", "tile", "bands", "range", "tuning"}
     fields = spec.model_dump_json(exclude=outside_the_graph, exclude_defaults=True)
     canvas = "".join(f" {side}" for side in _fixed_canvas(spec) or ())
     return hashlib.sha256(f"{len(spec.labels)}{fields}{canvas}".encode()).hexdigest()

@@ -30,6 +30,10 @@ class DataError(RoiserveError):
     """A labelled folder, or the state of a training run, cannot be used."""
 
 
+class NoAnnotationsError(DataError):
+    """A folder has no labels of any kind."""
+
+
 class DeviceFailure(RoiserveError):
     """A device has failed or hangs, and only a new process can use it again."""
 

@@ -36,7 +36,11 @@ class RetinaNet(Detector):
         )
 
     def forward(self, batch: ImageBatch) -> Detections:
-        boxes, scores, labels = self.head(self.backbone(batch.pixels), batch.pixels.shape[2:])
+        return self.detect(self.backbone(batch.pixels), batch)
+
+    def detect(self, levels: Sequence[Tensor], batch: ImageBatch) -> Detections:
+        """Finds the objects in the backbone's maps of the batch."""
+        boxes, scores, labels = self.head(levels, batch.pixels.shape[2:])
         if not self.clips_after_nms:
             boxes = clip_boxes(boxes, batch.sizes)
         scores = scores * is_large_enough(boxes, self.min_side)

@@ -16,10 +16,10 @@ from roiserve.models.two_stage.box_heads.rfcn import PositionSensitiveHead
 from roiserve.models.two_stage.instance_heads import PerRoiNetwork
 from roiserve.models.two_stage.instance_heads.peaks import ExactPeaks, PeakSearch
 from roiserve.optimize import nnpack
-from roiserve.optimize.calibration import Calibration
+from roiserve.optimize.calibration import Calibration, quantisable_convolutions
 from roiserve.optimize.fused_rfcn_head import FusedRfcnHead
 from roiserve.optimize.fusion import fold_shortcut_biases, fuse_layer
-from roiserve.optimize.int8 import Int8Conv, Int8Dequantise, has_int8
+from roiserve.optimize.int8 import FloatLayer, Int8Conv, Int8Dequantise, has_int8
 from roiserve.optimize.int8_pyramid import quantise_fpn_and_heads
 from roiserve.optimize.onednn import (
     OneDnnConv,
@@ -48,6 +48,9 @@ def optimize_for_cpu(
     uses_onednn = has_onednn() if dtype == torch.float32 else has_onednn_bfloat16()
     if int8:
         quantise_fpn_and_heads(module, int8)
+        for name, conv in quantisable_convolutions(module).items():
+            if name not in int8:
+                module.set_submodule(name, FloatLayer(conv))
     else:  # a calibration knows the layers by their usual names and inputs
         for name, layer in list(module.named_modules()):
             if isinstance(layer, Res5BoxHead) and ProjectedRes5Head.suits(layer):

@@ -28,7 +28,7 @@ class ActivationStatistics(NamedTuple):
 
 
 Calibration = Mapping[str, ActivationStatistics]
-"""Each quantisable convolution's statistics, by its name."""
+"""Each quantisable convolution's statistics, by its name. One that has none stays in float32."""
 
 
 def quantisable_convolutions(detector: nn.Module) -> dict[str, Conv]:

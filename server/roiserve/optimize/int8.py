@@ -125,11 +125,23 @@ class Int8Conv(nn.Module):
         return self._output.quantise(sums) if self._output else sums
 
 
+class FloatLayer(nn.Module):
+    """A convolution that is too sensitive to quantise, among others that may hand it bytes."""
+
+    def __init__(self, conv: nn.Module) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, *operands: Tensor | QuantisedTensor | None) -> Tensor:
+        output: Tensor = self.conv(*(as_floats(maps) for maps in operands if maps is not None))
+        return output
+
+
 class Int8Dequantise(nn.Module):
     """`Dequantise`, in a network that runs in int8."""
 
     def forward(self, maps: Tensor | QuantisedTensor) -> Tensor:
-        return _as_floats(maps)
+        return as_floats(maps)
 
 
 @operator_check("int8")
@@ -149,10 +161,10 @@ def has_int8() -> bool:
     ):
         plain = Conv(16, 16, 3, relu=True, int8=int8)
         in_int8 = Int8Conv(plain, statistics)
-        require_close(_as_floats(in_int8(input)), plain(input), tolerance=0.05)
-        require_close(_as_floats(in_int8(input, added)), plain(input, residual), tolerance=0.05)
+        require_close(as_floats(in_int8(input)), plain(input), tolerance=0.05)
+        require_close(as_floats(in_int8(input, added)), plain(input, residual), tolerance=0.05)
     return True
 
 
-def _as_floats(maps: Tensor | QuantisedTensor) -> Tensor:
+def as_floats(maps: Tensor | QuantisedTensor) -> Tensor:
     return maps if isinstance(maps, Tensor) else maps.dequantise()

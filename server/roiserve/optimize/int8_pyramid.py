@@ -62,6 +62,9 @@ def fpn_activation_range(detector: nn.Module, calibration: Calibration) -> Tenso
     pyramid = _find(detector, FeaturePyramidNetwork)
     if pyramid is None or not _can_quantise_output(pyramid) or not _find(detector, PyramidRpn):
         return None
+    float_layers = quantisable_convolutions(detector).keys() - calibration.keys()
+    if not all(name.startswith("backbone.trunk.") for name in float_layers):
+        return None
     for head in detector.modules():
         if isinstance(head, Res5BoxHead | DeformablePooler | MaskScoring):
             return None
@@ -69,7 +72,10 @@ def fpn_activation_range(detector: nn.Module, calibration: Calibration) -> Tenso
             return None
         if isinstance(head, KeypointHead) and not head.predictor.convolutions:
             return None
-    return _level_statistics(detector, _by_layer(detector, calibration)).input_limits
+    statistics = _by_layer(detector, calibration)
+    # The RPN may not read every level.
+    of_levels = [statistics[cast(Conv, conv)].output_limits for conv in pyramid.output]
+    return _union_range([_level_statistics(detector, statistics).input_limits, *of_levels])
 
 
 def quantise_fpn_and_heads(detector: nn.Module, calibration: Calibration) -> None:
@@ -82,7 +88,7 @@ def quantise_fpn_and_heads(detector: nn.Module, calibration: Calibration) -> Non
         if isinstance(part, FeaturePyramidNetwork):
             _quantise_pyramid(part, statistics, limits)
         elif isinstance(part, PyramidRpn):
-            _quantise_rpn(part, statistics)
+            _quantise_rpn(part, statistics, limits)
         elif isinstance(part, PyramidBoxHead):
             _quantise_box_head(part, statistics, limits, level_means)
         elif isinstance(part, MaskHead):
@@ -103,11 +109,12 @@ def _find(detector: nn.Module, kind: type[_Part]) -> _Part | None:
 
 
 def _by_layer(detector: nn.Module, calibration: Calibration) -> _StatisticsByLayer:
-    return {conv: calibration[name] for name, conv in quantisable_convolutions(detector).items()}
+    layers = quantisable_convolutions(detector)
+    return {conv: calibration[name] for name, conv in layers.items() if name in calibration}
 
 
 def _level_statistics(detector: nn.Module, statistics: _StatisticsByLayer) -> ActivationStatistics:
-    """Those of the RPN's first convolution, whose input is every level of the pyramid."""
+    """Those of the RPN's first convolution, whose input is the pyramid."""
     return statistics[_first_conv(cast(PyramidRpn, _find(detector, PyramidRpn)))]
 
 
@@ -125,7 +132,9 @@ def _quantise_pyramid(
     pyramid.extra = nn.ModuleList(_StridedSubsample() for _ in pyramid.extra)
 
 
-def _quantise_rpn(rpn: PyramidRpn, statistics: _StatisticsByLayer) -> None:
+def _quantise_rpn(rpn: PyramidRpn, statistics: _StatisticsByLayer, level_limits: Tensor) -> None:
+    first = _first_conv(rpn)
+    statistics[first] = statistics[first]._replace(input_limits=level_limits)
     limits = statistics[cast(Conv, rpn.hidden[-1])].output_limits
     _quantise_stack(rpn.hidden, statistics, ends_in_bytes=True)
     for name in ("objectness", "deltas"):

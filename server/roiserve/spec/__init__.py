@@ -6,6 +6,7 @@ from roiserve.spec.common import (
     NEWEST_FORMAT_VERSION,
     TILES_AND_MASKS_FORMAT_VERSION,
     Thresholds,
+    TuningSpec,
     describe_validation_error,
 )
 from roiserve.spec.conventions import Origin
@@ -46,5 +47,6 @@ __all__ = [
     "Thresholds",
     "TrainedFamily",
     "TrainedSpec",
+    "TuningSpec",
     "describe_validation_error",
 ]

@@ -21,9 +21,9 @@ from roiserve_common.bands import parse_bands, parse_range
 BASE_FORMAT_VERSION = 1
 TILES_AND_MASKS_FORMAT_VERSION = 2
 NEWEST_FORMAT_VERSION = 3
-"""Each version only adds fields. Those of version 3 are for imported R-CNNs and RetinaNets."""
+"""Each version only adds fields. Those of version 3 are for imported and for tuned models."""
 _VERSION_2_FIELDS = ("tile", "mask_head")
-_FIELDS_WRITTEN_IF_SET = ("bands", "range")
+_FIELDS_WRITTEN_IF_SET = ("bands", "range", "tuning")
 
 MAX_LABELS = 50_000
 _MAX_VALIDATION_ERRORS = 8
@@ -45,6 +45,13 @@ class Thresholds(FrozenModel):
     max_boxes: Count
 
 
+class TuningSpec(FrozenModel):
+    """What `roiserve tune` was allowed to lose, and what it measured, in points of AP."""
+
+    max_loss: float
+    loss: float
+
+
 class Spec(FrozenModel):
     native_size: ClassVar[bool] = False
     """Whether each image runs at its own size: unpadded, alone, in float32 and in no CUDA graph."""
@@ -62,6 +69,7 @@ class Spec(FrozenModel):
     bands: Annotated[tuple[int, ...], AfterValidator(lambda x: x and parse_bands(x))] = ()
     range: Annotated[tuple[float, float], AfterValidator(parse_range)] | None = None
     """The defaults for a request's `bands` and `range`: what the model was trained on."""
+    tuning: TuningSpec | None = None
 
     def to_json(self) -> str:
         """The text of `model.json`. It leaves out unused fields that its version once lacked."""

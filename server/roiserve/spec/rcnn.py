@@ -41,10 +41,14 @@ class RpnSpec(FrozenModel):
     min_side: NonNegativeFloat = 0
     width: Side | None = None
     """That of its convolutions, if it is not that of the maps."""
+    first_level: NonNegativeInt = 0
+    """The finest level that proposes."""
 
     @model_validator(mode="after")
     def _levels_agree(self) -> Self:
         require_equal_anchor_counts(self.anchor_sizes, self.anchor_ratios)
+        if self.first_level >= len(self.anchor_sizes):
+            raise ValueError("first_level leaves no level to propose")
         return self
 
 

@@ -1,7 +1,7 @@
 """`calibration.safetensors`: the ranges for int8, and the precisions that passed their check."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from roiserve.store.checksums import load_tensors, save_tensors
 
 LOWER_PRECISIONS = ("int8", "bf16")
 _WEIGHTS, _PREPROCESSING = "weights_sha256", "preprocessing_sha256"
+_STAYS_FLOAT = "stays_float"
 
 
 class CalibrationFile(NamedTuple):
@@ -25,6 +26,8 @@ class CalibrationFile(NamedTuple):
     """Empty for a model that has no int8 form."""
     precisions: tuple[str, ...]
     """Those below float32 that `--precision auto` may take on a CPU."""
+    float_layers: Collection[str] = ()
+    """The quantisable convolutions that have no ranges, since they are to stay in float32."""
 
 
 def serialise(calibration: CalibrationFile, spec: ModelSpec, weights_digest: str) -> bytes:
@@ -33,6 +36,8 @@ def serialise(calibration: CalibrationFile, spec: ModelSpec, weights_digest: str
         for name, statistics in calibration.ranges.items()
         for field, values in statistics._asdict().items()
     }
+    for name in calibration.float_layers:
+        tensors[f"{name}.{_STAYS_FLOAT}"] = torch.tensor(True)
     for precision in LOWER_PRECISIONS:
         tensors[f"allows_{precision}"] = torch.tensor(precision in calibration.precisions)
     tensors[_WEIGHTS] = _digest_tensor(weights_digest)
@@ -58,12 +63,16 @@ def parse(
         )
     except KeyError as key:
         raise ModelError(f"it has no {key}") from None
-    return CalibrationFile(ranges, allowed)
+    return CalibrationFile(
+        ranges, allowed, quantisable_convolutions(detector).keys() - ranges.keys()
+    )
 
 
 def _parse_ranges(stored: Mapping[str, Tensor], detector: nn.Module) -> Calibration:
     ranges = {}
     for name, conv in quantisable_convolutions(detector).items():
+        if f"{name}.{_STAYS_FLOAT}" in stored:
+            continue
         statistics = ActivationStatistics(
             *(stored[f"{name}.{field}"].float() for field in ActivationStatistics._fields)
         )

@@ -93,8 +93,11 @@ class ModelFolder:
         if source := _hub_trunk(spec):
             detector.set_submodule("backbone.trunk", load_backbone(source))
         detector.load_state_dict(stored, strict=False)
-        ranges, precisions = self._read_calibration(detector, digest) or (None, ())
-        return Model(self.name, spec, detector, digest, ranges, precisions)
+        if calibration := self._read_calibration(detector, digest):
+            return Model(
+                self.name, spec, detector, digest, calibration.ranges, calibration.precisions
+            )
+        return Model(self.name, spec, detector, digest)
 
     def _read_calibration(self, detector: Detector, digest: str) -> CalibrationFile | None:
         """Reads the folder's calibration. A bad one gets a warning, since it is optional."""

@@ -150,7 +150,8 @@ class Trainer:
         @torch.no_grad()
         def detect(view: AugmentedView) -> Instances:
             maps = self._detector.backbone.neck(features.load(view))
-            detections = self._detector.detect(maps, _size_tensor(view).to(self._device))
+            regions = self._detector.score_regions(maps, _size_tensor(view).to(self._device))
+            detections = self._detector.suppress(regions)
             return Detections.unpacked(detections.packed().cpu()).instances([view], self._labels)[0]
 
         by_class = average_precisions([view.cropped for view in views], workers.map(detect, views))

@@ -46,7 +46,8 @@ def _print_table(models: list[Model], every_label: bool) -> None:
         size = f"{model.input_width}x{model.input_height}"
         classes = f"{len(model.labels)}: {', '.join(labels)}"
         family = " + ".join([model.family, *model.extra_outputs])
-        cells = (model.name, family, size, model.plan, model.version[:12], classes)
+        plan = f"tuned, {model.plan}" if model.is_tuned else model.plan
+        cells = (model.name, family, size, plan, model.version[:12], classes)
         table.add_row(*(Text(printable(cell)) for cell in cells))
     width = None if sys.stdout.isatty() else 10_000  # a pipe gets whole rows
     console = Console(width=width)

@@ -194,7 +194,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids", "tile", "is_default", "bands", "range")
+    __slots__ = ("name", "family", "labels", "min_score", "max_boxes", "digest", "version", "plan", "input_width", "input_height", "extra_outputs", "category_ids", "tile", "is_default", "bands", "range", "is_tuned")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +211,7 @@ class Model(_message.Message):
     IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
     BANDS_FIELD_NUMBER: _ClassVar[int]
     RANGE_FIELD_NUMBER: _ClassVar[int]
+    IS_TUNED_FIELD_NUMBER: _ClassVar[int]
     name: str
     family: str
     labels: _containers.RepeatedScalarFieldContainer[str]
@@ -227,4 +228,5 @@ class Model(_message.Message):
     is_default: bool
     bands: _containers.RepeatedScalarFieldContainer[int]
     range: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ..., tile: _Optional[int] = ..., is_default: bool = ..., bands: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ...) -> None: ...
+    is_tuned: bool
+    def __init__(self, name: _Optional[str] = ..., family: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., min_score: _Optional[float] = ..., max_boxes: _Optional[int] = ..., digest: _Optional[str] = ..., version: _Optional[str] = ..., plan: _Optional[str] = ..., input_width: _Optional[int] = ..., input_height: _Optional[int] = ..., extra_outputs: _Optional[_Iterable[str]] = ..., category_ids: _Optional[_Iterable[int]] = ..., tile: _Optional[int] = ..., is_default: bool = ..., bands: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ..., is_tuned: bool = ...) -> None: ...

@@ -310,6 +310,7 @@ components:
         bands: { type: array, description: The bands of a request that sets none., items: { type: integer } }
         range: { type: array, description: The range of a request that sets none., items: { type: number } }
         is_default: { type: boolean, description: Whether it answers requests that name no model. }
+        is_tuned: { type: boolean, description: Whether it has traded some accuracy for speed. }
 
     InferRequest:
       type: object

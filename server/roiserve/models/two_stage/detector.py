@@ -29,6 +29,10 @@ class RoiPredictions(NamedTuple):
     scores: Tensor
     """float32 [N, R, classes], without the background. Zero for padding."""
 
+    def first(self, count: int) -> "RoiPredictions":
+        """What the head would have given for the best `count` proposals alone."""
+        return RoiPredictions(self.boxes[:, :count], self.scores[:, :count])
+
     def candidates(self, class_mask: Tensor | None, limit: int) -> Candidates:
         """The pairs of a region and a class. Of very many, only the best `limit` get a box."""
         images, regions, classes = self.scores.shape
@@ -67,29 +71,40 @@ class TwoStageDetector(Detector):
 
     def forward(self, batch: ImageBatch) -> Detections:
         kept, features = self.find_boxes(batch)
+        return self.add_extras(features, kept, batch)
+
+    def find_boxes(self, batch: ImageBatch) -> tuple[Detections, Any]:
+        features = self.backbone(batch.pixels)
+        regions = self.score_regions(features, batch.sizes, batch.pixels.shape[2:])
+        return self.select_objects(features, regions, batch), features
+
+    def score_regions(
+        self, features: Any, sizes: Tensor, canvas: Sequence[int] = ()
+    ) -> RoiPredictions:
+        """Proposes regions, best first, and classifies them. Only a pyramid needs `canvas`."""
+        features = box_features(features)
+        proposals = self.proposals(features, sizes, canvas)
+        regions: RoiPredictions = self.roi_head(features, proposals, sizes)
+        return regions
+
+    def suppress(self, regions: RoiPredictions, class_mask: Tensor | None = None) -> Detections:
+        candidates = regions.candidates(class_mask, self.suppression.candidates)
+        kept: Detections = self.suppression(candidates)
+        return kept
+
+    def select_objects(
+        self, features: Any, regions: RoiPredictions, batch: ImageBatch
+    ) -> Detections:
+        """Suppresses the regions, and lets any masks' quality change their scores."""
+        kept = self.suppress(regions, batch.class_mask)
+        if self.mask_scoring:
+            kept = self.mask_scoring(features, kept, skips_padding=batch.row_limits is not None)
+        return kept
+
+    def add_extras(self, features: Any, kept: Detections, batch: ImageBatch) -> Detections:
+        """Runs the mask and keypoint heads."""
         extras = {
             name: self.get_submodule(name)(features, kept, batch.row_limits)
             for name, _ in self.extra_outputs
         }
         return kept._replace(extras=extras)
-
-    def find_boxes(self, batch: ImageBatch) -> tuple[Detections, Any]:
-        features = self.backbone(batch.pixels)
-        kept = self.detect(features, batch.sizes, batch.pixels.shape[2:], batch.class_mask)
-        if self.mask_scoring:
-            kept = self.mask_scoring(features, kept, skips_padding=batch.row_limits is not None)
-        return kept, features
-
-    def detect(
-        self,
-        features: Any,
-        sizes: Tensor,
-        canvas: Sequence[int] = (),
-        class_mask: Tensor | None = None,
-    ) -> Detections:
-        """Finds the boxes in the backbone's features. Only a pyramid's anchors need `canvas`."""
-        features = box_features(features)
-        regions = self.roi_head(features, self.proposals(features, sizes, canvas), sizes)
-        candidates = regions.candidates(class_mask, self.suppression.candidates)
-        kept: Detections = self.suppression(candidates)
-        return kept

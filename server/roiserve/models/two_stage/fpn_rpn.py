@@ -16,7 +16,7 @@ from roiserve_ops.serving.proposals import propose_by_level
 
 
 class PyramidRpn(nn.Module):
-    """Proposes boxes on each of the backbone's maps, and keeps the best of them all."""
+    """Proposes boxes on the backbone's maps, and keeps the best of them all."""
 
     def __init__(self, spec: RcnnSpec, maps: Sequence[ShapeSpec]) -> None:
         super().__init__()
@@ -31,7 +31,8 @@ class PyramidRpn(nn.Module):
         self, levels: Sequence[Tensor], sizes: Tensor, canvas: Sequence[int]
     ) -> roiserve_ops.Selected:
         settings = self.settings
-        scored = [self._score_anchors(level, index, canvas) for index, level in enumerate(levels)]
+        proposing = range(settings.first_level, len(levels))
+        scored = [self._score_anchors(levels[index], index, canvas) for index in proposing]
         by_level = propose_by_level(
             [level.logits for level in scored],
             [level.deltas for level in scored],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from roiserve.core.errors import DataError
+from roiserve.core.errors import DataError, NoAnnotationsError
 from roiserve.training.datasets.annotations import Annotation, LabelledImage, to_labelled_image
 from roiserve.training.datasets.coco import read_coco
 from roiserve.training.datasets.file_index import FileTree
@@ -114,7 +114,7 @@ def _read_annotations(tree: FileTree, warnings: list[str]) -> tuple[str, list[An
         for layout in found:
             if unreadable := layout_warnings[layout].unreadable:
                 raise DataError(unreadable)
-        raise DataError(
+        raise NoAnnotationsError(
             f"{tree.root} has {len(tree.images)} photos, but no annotations as Pascal VOC's XML, "
             f"COCO's or labelme's JSON, YOLO's text files, or pictures of masks"
         )

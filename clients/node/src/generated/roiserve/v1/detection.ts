@@ -303,6 +303,8 @@ export interface Model {
   bands: number[];
   /** The `range` of a request that sets none, if the model was trained with one. */
   range: number[];
+  /** Whether `roiserve tune` has traded some of its accuracy for speed. */
+  isTuned: boolean;
 }
 
 function createBaseDetectRequest(): DetectRequest {
@@ -1811,6 +1813,7 @@ function createBaseModel(): Model {
     isDefault: undefined,
     bands: [],
     range: [],
+    isTuned: false,
   };
 }
 
@@ -1875,6 +1878,9 @@ export const Model: MessageFns<Model> = {
         writer.double(v);
       }
       writer.join();
+    }
+    if (message.isTuned !== false) {
+      writer.uint32(136).bool(message.isTuned);
     }
     return writer;
   },
@@ -2050,6 +2056,14 @@ export const Model: MessageFns<Model> = {
 
             break;
           }
+          case 17: {
+            if (tag !== 136) {
+              break;
+            }
+
+            message.isTuned = reader.bool();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -2083,6 +2097,7 @@ export const Model: MessageFns<Model> = {
     message.isDefault = object.isDefault ?? undefined;
     message.bands = object.bands?.map((e) => e) || [];
     message.range = object.range?.map((e) => e) || [];
+    message.isTuned = object.isTuned ?? false;
     return message;
   },
 };

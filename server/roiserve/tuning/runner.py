@@ -1,0 +1,122 @@
+"""Runs candidates on samples: many at once on shared maps, or one as it would be served."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from roiserve.comparison.predictions import Predictions
+from roiserve.core.images import Crop, DecodedImage, RowLimit, Size
+from roiserve.core.instances import Instances
+from roiserve.engines.engine import DTYPES, Engine
+from roiserve.engines.plan import Plan
+from roiserve.engines.pytorch.cpu import CpuEngine
+from roiserve.engines.pytorch.cuda import CudaEngine
+from roiserve.models.detector import Detections, Detector, ImageBatch
+from roiserve.models.preprocessing.collate import Collator
+from roiserve.models.retinanet import RetinaNet
+from roiserve.models.two_stage.detector import TwoStageDetector
+from roiserve.optimize import optimize_for_cpu, optimize_for_cuda
+from roiserve.optimize.calibration import Calibration
+from roiserve.store.folder import Model
+from roiserve.tuning.candidates import (
+    Candidate,
+    Levels,
+    TunableSpec,
+    candidate_model,
+    candidate_spec,
+)
+from roiserve.tuning.ground_truth import CONFIDENT_SCORE
+from roiserve.tuning.samples import Sample
+
+SCORED_EXTRAS = RowLimit(CONFIDENT_SCORE, max_rows=16)
+"""The objects whose masks and keypoints are compared. More would take most of the time."""
+
+
+class Runner:
+    """Makes a model's candidates, and runs them on one device."""
+
+    def __init__(self, model: Model, device: torch.device, ranges: Calibration) -> None:
+        """`ranges` are for int8, and may be empty."""
+        assert isinstance(model.spec, TunableSpec)
+        self.model, self.device, self.ranges = model, device, ranges
+        self.spec: TunableSpec = model.spec
+
+    def plain_model(self, candidate: Candidate) -> Model:
+        return candidate_model(self.model, candidate, self.ranges)
+
+    def engine(self, candidate: Candidate, gpu_batch_size: int = 1) -> Engine:
+        """A GPU's engine takes its fast paths only for batches, which is when it is timed."""
+        model, plan = self.plain_model(candidate), Plan(precision=candidate.precision.name)
+        if self.device.type != "cuda":
+            return CpuEngine(model, plan)
+        is_timed = gpu_batch_size > 1
+        plan = replace(plan, batch_size=gpu_batch_size, graphs=is_timed, fusion=is_timed)
+        return CudaEngine(model, self.device, plan)
+
+    def predict(self, engine: Engine, sample: Sample, view: Crop | None = None) -> Predictions:
+        """The answer for a sample, or for a view of it, in the frame of the sample."""
+        image = sample.decode_part(view, engine.sizing) if view else sample.decode(engine.sizing)
+        (found,) = engine.run([replace(image, row_limit=SCORED_EXTRAS)]).instances
+        return self._predictions(found.shifted(view.x1, view.y1) if view else found, sample.size)
+
+    def _predictions(self, found: Instances, size: Size) -> Predictions:
+        """An answer in which only the objects within `SCORED_EXTRAS` have masks and keypoints."""
+        count = int(min((found.scores >= SCORED_EXTRAS.min_score).sum(), SCORED_EXTRAS.max_rows))
+        parts = (found[:count], replace(found[count:], extras={}))
+        best, others = (Predictions.from_instances(part, size, self.spec) for part in parts)
+        return best._replace(detections=[*best.detections, *others.detections])
+
+    def sweep(
+        self, candidates: Sequence[Candidate], samples: Sequence[Sample]
+    ) -> Iterator[dict[Candidate, Predictions]]:
+        """Each sample's answers from candidates that share their precision and their sides.
+
+        The backbone runs once for a sample, and the box head once for each choice of levels.
+        """
+        in_order = sorted(candidates, key=lambda x: (x.levels, -x.proposals))
+        by_levels = {key: list(group) for key, group in groupby(in_order, lambda x: x.levels)}
+        detectors = {levels: self._optimised(group[0]) for levels, group in by_levels.items()}
+        settings = candidate_spec(self.spec, in_order[0]).preprocessing
+        collator = Collator(settings, self.device, DTYPES[in_order[0].precision.name])
+        for sample in samples:
+            image = replace(sample.decode(settings.sizing), row_limit=SCORED_EXTRAS)
+            with torch.inference_mode():
+                batch = collator([image], limit_rows=True)
+                found = dict(_detect_with_all(detectors, by_levels, batch))
+            yield {candidate: self._on_host(x, image) for candidate, x in found.items()}
+
+    def _optimised(self, candidate: Candidate) -> Detector:
+        model, precision = self.plain_model(candidate), candidate.precision.name
+        if self.device.type == "cuda":
+            dtype = DTYPES[precision]
+            optimize_for_cuda(model.detector, self.device, dtype, voting=False, fusion=False)
+        else:
+            int8 = model.calibration if precision == "int8" else None
+            optimize_for_cpu(model.detector, DTYPES[precision], int8)
+        return model.detector
+
+    def _on_host(self, found: Detections, image: DecodedImage) -> Predictions:
+        on_host = Detections.unpacked(found.packed().cpu(), self.model.detector.extra_outputs)
+        return self._predictions(on_host.instances([image], self.spec.labels)[0], image.original)
+
+
+def _detect_with_all(
+    detectors: dict[Levels, Detector], by_levels: dict[Levels, list[Candidate]], batch: ImageBatch
+) -> Iterator[tuple[Candidate, Detections]]:
+    """Each group of candidates starts with the one that has the most proposals."""
+    fullest = min(detectors)
+    maps: Any = detectors[fullest].get_submodule("backbone")(batch.pixels)
+    for levels, detector in detectors.items():
+        removed = levels.pooling - fullest.pooling
+        features = maps[removed:] if removed else maps
+        if not isinstance(detector, TwoStageDetector):
+            assert isinstance(detector, RetinaNet)
+            yield by_levels[levels][0], detector.detect(features, batch)
+            continue
+        regions = detector.score_regions(features, batch.sizes, batch.pixels.shape[2:])
+        for candidate in by_levels[levels]:
+            kept = detector.select_objects(features, regions.first(candidate.proposals), batch)
+            yield candidate, detector.add_extras(features, kept, batch)
