@@ -1,11 +1,14 @@
 """make build/peers && python -m benchmarks.compare --help"""
 
+import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,13 +20,16 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.ops import box_iou
 
 import roiserve
-from benchmarks import penn_fudan
+from benchmarks import aerial_cars, penn_fudan
 from benchmarks.compare import competitors, models
-from benchmarks.compare.runners import NAMES, PEERS_PYTHON, Round, running_contender
+from benchmarks.compare.runners import NAMES, PEERS_PYTHON, TUNED, Round, running_contender
+from benchmarks.compare.tuned_settings import with_tuned_settings
 from benchmarks.timing import describe_machine
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.core.images import Size
 from roiserve.core.instances import Detection
+from roiserve.spec import RcnnSpec
+from roiserve.store.folder import open_folder
 from roiserve.training.coco_eval import coco_box_ap, coco_mask_ap
 from roiserve.training.datasets import read_dataset
 from roiserve_client import Result
@@ -36,6 +42,7 @@ _Judge = Callable[[Sequence[Any]], str]
 """Says in a table's cells how good one round's answers are."""
 _Only = Annotated[str, typer.Option(help="The contenders.")]
 _EVERY = ",".join(NAMES)
+_UNTUNED = ",".join(kind for kind in NAMES if TUNED not in kind)
 app = typer.Typer(add_completion=False)
 
 
@@ -43,16 +50,34 @@ def _prepare(
     folder: Path, make: Callable[[], FasterRCNN], labels: Sequence[str], images: Sequence[Path]
 ) -> None:
     """Writes the model in each contender's form. Both int8 forms are calibrated on `images`."""
+    _prepare_rivals(folder, make, images)
+    if not (folder / "ours").exists():
+        roiserve.import_torchvision(make(), folder / "ours", labels)
+        calibrate_folder(folder / "ours", images)
+
+
+def _prepare_rivals(folder: Path, make: Callable[[], FasterRCNN], images: Sequence[Path]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / models.GRAPH).exists():
         torch.save(make(), folder / models.PICKLE)
         models.export(folder, models.decode(images[0].read_bytes()))
-    if not (folder / "ours").exists():
-        roiserve.import_torchvision(make(), folder / "ours", labels)
-        calibrate_folder(folder / "ours", images)
     if not (folder / models.INT8_GRAPH).exists():
         command = [PEERS_PYTHON, "-m", models.__name__, folder, *images]
         subprocess.run(list(map(str, command)), check=True)
+
+
+def _prepare_tuned(folder: Path, make: Callable[[], FasterRCNN], images: Sequence[Path]) -> None:
+    """Tunes our model on the images without their labels, and gives the rivals its settings."""
+    tuned = folder / TUNED / "ours"
+    if not tuned.exists():
+        with TemporaryDirectory() as unlabelled:
+            for image in images:
+                shutil.copy(image, unlabelled)
+            command = [sys.executable, "-m", "roiserve", "tune", folder / "ours", unlabelled]
+            subprocess.run(list(map(str, [*command, "--out", tuned, "--device=cpu"])), check=True)
+    spec = open_folder(str(tuned)).spec
+    assert isinstance(spec, RcnnSpec)
+    _prepare_rivals(tuned.parent, lambda: with_tuned_settings(make(), spec), images[::4])
 
 
 def _detections(answer: Any, labels: Sequence[str]) -> list[Detection]:
@@ -89,7 +114,7 @@ def _compare_speed(
         megabytes = {kind: running[kind].peak_megabytes() for kind in kinds}
 
     rates = {kind: [len(images) / run.seconds for run in busy[kind]] for kind in kinds}
-    rivals = [kind for kind in kinds if not kind.startswith("roiserve")]
+    rivals = [kind for kind in kinds if not kind.startswith("roiserve") and TUNED not in kind]
     best = max(rivals or kinds, key=lambda kind: median(rates[kind]))
     for kind in kinds:
         cells = [NAMES[kind], _spread(rates[kind]), _spread(np.divide(rates[kind], rates[best]))]
@@ -105,29 +130,35 @@ def _spread(values: Any) -> str:
 
 @app.command()
 def trained(
-    penn_fudan_out: Path, rounds: int = 3, only: _Only = _EVERY, work: Path = Path("build/compare")
+    out: Path, rounds: int = 3, only: _Only = _EVERY, work: Path = Path("build/compare")
 ) -> None:
-    """The Mask R-CNN that `benchmarks.penn_fudan` trained, on its 50 held-out images."""
+    """The model that `benchmarks.penn_fudan` or `.aerial_cars` wrote to OUT, on its test split."""
+    has_masks = (out / penn_fudan.WEIGHTS_FILE).exists()
+    weights = out / (penn_fudan.WEIGHTS_FILE if has_masks else aerial_cars.WEIGHTS_FILE)
 
     def make() -> FasterRCNN:
-        model = penn_fudan.mask_rcnn().eval()
-        model.load_state_dict(torch.load(penn_fudan_out / penn_fudan.WEIGHTS_FILE)["model"])
-        return model
+        model = penn_fudan.mask_rcnn() if has_masks else aerial_cars.faster_rcnn()
+        model.load_state_dict(torch.load(weights)["model"])
+        return model.eval()
 
     def judge(answers: Sequence[Any]) -> str:
-        boxes = [_detections(answer, ["person"]) for answer in answers]
-        masks = [
-            _masks(answer, image.size) for answer, image in zip(answers, data.test, strict=True)
-        ]
-        scores = (coco_box_ap(data.test, boxes), coco_mask_ap(data.test, boxes, masks))
-        return " | ".join(f"{by_class['person'].ap:.1f}" for by_class in scores)
+        boxes = [_detections(answer, [label]) for answer in answers]
+        scores = [coco_box_ap(data.test, boxes)]
+        if has_masks:
+            sizes = (image.size for image in data.test)
+            scores.append(coco_mask_ap(data.test, boxes, list(map(_masks, answers, sizes))))
+        return " | ".join(f"{by_class[label].ap:.1f}" for by_class in scores)
 
-    data = read_dataset(penn_fudan_out / penn_fudan.DATA_FOLDER)
-    _prepare(work / "trained", make, ["person"], [labelled.path for labelled in data.train[::4]])
+    data, folder = read_dataset(out / "data"), work / weights.stem
+    (label,) = {label for image in data.train for label in image.labels}
+    training = [image.path for image in data.train]
+    _prepare(folder, make, [label], training[::4])
+    if TUNED in only:
+        _prepare_tuned(folder, make, training)
     print(describe_machine(torch.device("cpu")))
     print("| | Images per second | Over the best rival | p50 | p90 | Box AP | Mask AP | Peak MB |")
-    images = [labelled.path.read_bytes() for labelled in data.test]
-    _compare_speed(work / "trained", images, only, rounds, judge, with_latency=True)
+    images = [image.path.read_bytes() for image in data.test]
+    _compare_speed(folder, images, only, rounds, judge, with_latency=True)
 
 
 @app.command()
@@ -135,7 +166,7 @@ def seeded(
     images: Path,
     count: int = 12,
     rounds: int = 3,
-    only: _Only = _EVERY,
+    only: _Only = _UNTUNED,
     work: Path = Path("build/compare"),
 ) -> None:
     """A Faster R-CNN R50-FPN at its full size: a real ResNet-50 under seeded heads."""

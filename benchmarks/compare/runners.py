@@ -23,7 +23,11 @@ from benchmarks.compare.competitors import KEY
 from roiserve.api.grpc.open_inference import inference_pb2
 from roiserve_client import Client, Error
 
+TUNED = "tuned"
+"""Ends the name of a contender with tuned settings, and names the folder of its files."""
 NAMES = {
+    "roiserve-tuned": "roiserve, tuned and served",
+    "openvino-tuned": "OpenVINO in int8, with the tuned settings",
     "roiserve-int8": "roiserve in int8, served",
     "roiserve-fp32": "roiserve in float32, served",
     "openvino-int8": "OpenVINO in int8, with no server",
@@ -82,6 +86,11 @@ def running_contender(
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     variables = dict(os.environ)
+    if kind.endswith(TUNED):
+        kind, folder = (
+            {"roiserve-tuned": "roiserve-auto"}.get(kind, "openvino-int8"),
+            folder / TUNED,
+        )
     if kind.startswith("roiserve"):
         command = [sys.executable, "-m", "roiserve", "serve", f"{folder}/ours", f"--port={port}"]
         command += ["--metrics-port=0", "--device=cpu", f"--precision={kind.rpartition('-')[2]}"]

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import roiserve
 from roiserve.cli.main import app
+from roiserve.convert.calibrate import measure_ranges
 from roiserve.core.errors import DataError
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
@@ -20,7 +21,10 @@ from roiserve.optimize.calibration import collect_statistics
 from roiserve.optimize.int8 import QuantisedTensor, QuantParams
 from roiserve.optimize.int8_linear import DynamicInt8Linear, PooledInt8Linear
 from roiserve.optimize.int8_pyramid import fpn_activation_range
-from roiserve.store.folder import load_model
+from roiserve.optimize.sensitivity import measure_sensitivity
+from roiserve.store.calibration_file import CalibrationFile, serialise
+from roiserve.store.folder import CALIBRATION_FILE, load_model
+from roiserve.tuning.precisions import most_sensitive
 from testing import seeded, source_models
 from testing.environment import ON_X86
 from testing.server_process import roiserve_here
@@ -168,3 +172,28 @@ def test_the_heads_in_int8_stay_near_the_plain_ones(name, photos, tmp_path, fold
     for exact, near in zip(outputs(plain, levels), outputs(fast, in_bytes), strict=True):
         assert 0 < (near - exact).norm() / exact.norm() < 0.15
     assert int(fast(batch).counts) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_leaving_the_sensitive_layers_in_float_rescues_timms_resnet18(tmp_path, monkeypatch):
+    monkeypatch.undo()  # for the real hub
+    model = source_models.torchvision_model("resnet18", **source_models.SMALL)
+    roiserve.import_torchvision(model, folder := tmp_path / "it")
+    loaded = load_model(str(folder))
+    settings = loaded.spec.preprocessing
+    images = [decode(seeded.encode(seeded.photo(128, 96, x)), settings.sizing) for x in range(4)]
+    ranges, pixels = measure_ranges(loaded, images), Collator(settings)(images[:2]).pixels
+    sensitive = most_sensitive(measure_sensitivity(loaded.detector, ranges, pixels), 0.25)
+
+    def error_without(float_layers):
+        kept = {name: value for name, value in ranges.items() if name not in float_layers}
+        stored = serialise(
+            CalibrationFile(kept, ("int8",), float_layers), loaded.spec, loaded.digest
+        )
+        (folder / CALIBRATION_FILE).write_bytes(stored)
+        assert source_models.answers_of(on_cpu(folder), seeded.photo(128, 96))[0]
+        return error_in_int8(folder)
+
+    as_many_others = sorted(ranges.keys() - sensitive)[: len(sensitive)]
+    assert error_without(sensitive) < 0.7 * min(error_without(()), error_without(as_many_others))
