@@ -39,6 +39,8 @@ class StandIn:
         self.warm_up_gate.set()
         self.urgent, self.due_when_idle = [], []
         """The widths of the batches that its engines ask to prepare while they serve."""
+        self.answers = {}
+        """The `Instances` to give for a width, in place of one red box."""
 
     def fingerprint(self):
         return self.version
@@ -79,9 +81,11 @@ class _Engine(Engine):
             threading.Event().wait()
         if NEVER_FITS in widths or len(widths) > self.source.images_that_fit:
             raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
-        return lambda: BatchResult([self._one_red_box(width) for width in widths], {})
+        return lambda: BatchResult([self._answer(width) for width in widths], {})
 
-    def _one_red_box(self, width):
+    def _answer(self, width):
+        if width in self.source.answers:
+            return self.source.answers[width]
         box = np.array([[0, 0, width, int(self.digest)]], np.float32)
         return Instances(box, np.float32([0.9]), np.array([2]), self.spec.labels)
 

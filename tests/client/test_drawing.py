@@ -54,7 +54,7 @@ def test_a_system_font_is_used_only_for_the_letters_that_need_it(monkeypatch):
 
 
 def test_the_page_has_the_same_colours():
-    script = (files("roiserve.api.http") / "page" / "views.js").read_text()
+    script = (files("roiserve.api.http") / "page" / "colours.js").read_text()
     assert re.findall(r'"(#\w{6})"', script) == list(_drawing._PALETTE)
 
 

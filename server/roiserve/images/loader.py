@@ -1,5 +1,6 @@
 """Opens a file's bytes, or raw pixels, as an upright RGB image."""
 
+import io
 import logging
 import warnings
 from contextlib import suppress
@@ -16,6 +17,7 @@ from roiserve.images.readers import open_reader
 from roiserve.images.size_policy import SizePolicy
 from roiserve.system.resources import cores
 from roiserve_common.limits import MAX_PIXELS
+from roiserve_common.tiff_pages import is_tiff, tiff_pages
 
 _JPEG_HEADER_BYTES = 128 << 10  # room for EXIF, whose thumbnail takes up to 64 KiB
 
@@ -83,6 +85,16 @@ def read_header(path: Path) -> tuple[Size, Orientation]:
     except OSError as error:
         raise ImageError(f"it cannot be opened: {error.strerror}") from error
     return opened.size, opened.orientation
+
+
+def count_pages(source: ImageSource) -> int:
+    """The number of a file's pages. Only a TIFF can have several, and none of them is opened."""
+    if not (isinstance(source, bytes) and is_tiff(source)):
+        return 1
+    try:
+        return len(tiff_pages(io.BytesIO(source)))
+    except ValueError as error:
+        raise ImageError(str(error)) from None
 
 
 def _damage_error(cause: Exception) -> ImageError:

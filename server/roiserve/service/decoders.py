@@ -11,7 +11,7 @@ from PIL import Image
 from roiserve.core.health import Health
 from roiserve.core.images import Crop, DecodedImage, DecodeOptions, ImageSource, RawImage, Size
 from roiserve.images.decoder import decode, decode_crop, decode_full_size
-from roiserve.images.loader import OpenedImage
+from roiserve.images.loader import OpenedImage, count_pages
 from roiserve.images.preview import preview_jpeg
 from roiserve.images.size_policy import SizePolicy
 from roiserve.service.shared_counters import SharedCounters
@@ -102,8 +102,13 @@ class Decoders:
         threads = self._small if crop.size.area <= MAX_SMALL_PIXELS else self._large
         return await threads.run(partial(decode_crop, image, crop, sizing), caller)
 
-    async def preview(self, image: ImageSource, options: DecodeOptions, caller: Hashable) -> bytes:
-        return await self._run(partial(preview_jpeg, image, options), image, caller)
+    async def count_pages(self, image: ImageSource, caller: Hashable) -> int:
+        return await self._small.run(partial(count_pages, image), caller)
+
+    async def preview(
+        self, image: ImageSource, options: DecodeOptions, max_side: int, caller: Hashable
+    ) -> bytes:
+        return await self._run(partial(preview_jpeg, image, options, max_side), image, caller)
 
     def close(self) -> None:
         self._small.close()

@@ -15,7 +15,6 @@ from roiserve.core.instances import MASKS
 from roiserve.core.requests import Call, Request
 from roiserve.core.results import Failure, FrontEnd, Result
 from roiserve.images.decoder import max_decoded_bytes
-from roiserve.images.preview import MAX_PREVIEW_BYTES
 from roiserve.scheduler.interface import ModelVersion, Scheduler
 from roiserve.service import uploads
 from roiserve.service.admission import Admission, Limits
@@ -201,14 +200,21 @@ class Service:
         self._observe(call, failure)
         return failure
 
-    async def preview(self, call: Call, request: Request) -> bytes:
-        """The upright image as a small JPEG, within the same limits as its detection."""
+    async def preview(self, call: Call, request: Request, max_side: int) -> bytes:
+        """The upright image as a JPEG, within the same limits as its detection."""
         name, admission = self._admissions.find(request.model)
         options = ResultFilter(request.options, self.scheduler.version(name).spec).decode_options
         _require_within_byte_limit(request)
         payload_bytes = request.image_bytes
-        with admission.admit(call.caller, payload_bytes + MAX_PREVIEW_BYTES, payload_bytes):
-            return await self._decoders.preview(request.image, options, call.caller)
+        with admission.admit(call.caller, payload_bytes + 3 * max_side**2, payload_bytes):
+            return await self._decoders.preview(request.image, options, max_side, call.caller)
+
+    async def count_pages(self, call: Call, request: Request) -> int:
+        """The number of a file's pages, within the same limits as its detection."""
+        _, admission = self._admissions.find(request.model)
+        _require_within_byte_limit(request)
+        with admission.admit(call.caller, request.image_bytes, request.image_bytes):
+            return await self._decoders.count_pages(request.image, call.caller)
 
     def version(self, model: str) -> ModelVersion:
         """What is being served under a name. An empty name means the default model."""

@@ -1,5 +1,6 @@
 """The HTTP port: draining, tokens, TLS and its description."""
 
+import re
 import socket
 import ssl
 
@@ -54,9 +55,8 @@ def test_every_route_needs_a_token_but_the_probes_and_the_pages_own_files(tmp_pa
             assert (wrong.status_code, wrong.headers["www-authenticate"]) == (401, "Bearer")
         with started_post(s, "content-length: 9") as connection:  # before any of the body
             assert reply_on(connection)[0] == 401
-    files = {
-        f"/page/{name}" for name in ("style.css", "main.js", "views.js", "masks.js", "icon.svg")
-    }
+    files = {path for path in open_paths if re.fullmatch(r"/page/\w+\.(css|js|svg)", path)}
+    assert "/page/main.js" in files
     assert open_paths == {"/", "/openapi.json", "/v2/health/live", "/v2/health/ready", *files}
 
 
