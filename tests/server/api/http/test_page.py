@@ -332,6 +332,18 @@ def test_captions_follow_a_resize_and_can_be_hidden(page):
     assert (page.locator(".caption").count(), page.locator(".box").count()) == (0, 29)
 
 
+def test_the_slider_takes_objects_away_and_brings_them_back(page):
+    show(page, STREET)
+    rows, boxes = listed(page), boxes_of(page, ".box")
+    for score, count in (("0.9", 1), ("0.2", 4), ("1", 0)):
+        page.get_by_role("slider").fill(score)
+        assert (len(listed(page)), len(boxes_of(page, ".box"))) == (count, count)
+    expect(page.locator("#no-objects")).to_contain_text("The best is dog")
+    for score in ("0.9", "0.2", "0.5"):
+        page.get_by_role("slider").fill(score)
+    assert (listed(page), boxes_of(page, ".box").tolist()) == (rows, boxes.tolist())
+
+
 def test_the_json_is_what_detect_prints(page, stand_in, tmp_path):
     expect(page.locator("#save-json")).to_be_hidden()
     show(page, STREET)
@@ -352,6 +364,9 @@ def test_the_saved_picture_is_whole_and_at_full_size(page):
 
     show(page, AERIAL)
     page.get_by_role("slider").fill("0.85")
+    page.route("**/preview*", lambda call: call.abort(), times=1)
+    assert Image.open(io.BytesIO(saved(page, "Save picture")[1])).size == (1600, 1200)
+    expect(page.locator("#note")).to_contain_text("A sharper picture cannot be fetched")
     name, captioned = saved(page, "Save picture")
     press(page, "Zoom in")
     page.get_by_label("Captions").uncheck()

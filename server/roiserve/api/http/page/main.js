@@ -141,9 +141,10 @@ function showCall(newCall) {
 function redraw() {
   const minScore = readMinScore();
   detections = call?.result.detections.filter(({ score }) => score >= minScore) ?? [];
-  showOverlay(detections, call?.result);
+  if (!detections.includes(chosen)) chosen = null;
   showObjects(detections, { count: call ? detections.length : "", hint: whyNoObjects() });
-  choose(detections.includes(chosen) ? chosen : null);
+  markRow(chosen);
+  showOverlay(detections, call?.result, chosen);
   showSnippets({
     settings: {
       model: chosenModel()?.name,
@@ -219,6 +220,7 @@ byId("save-picture").onclick = async () => {
   const drawing = [picture, { ...call.result, detections }, byId("show-captions").checked];
   if (byId("save-picture").ariaBusy) return;
   byId("save-picture").ariaBusy = "true";
+  showNote("");
   await sharpen();
   await saveDrawing(...drawing).finally(() => (byId("save-picture").ariaBusy = null));
 };

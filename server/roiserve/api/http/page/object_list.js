@@ -1,7 +1,7 @@
 // The list of objects. It is one stop for the Tab key, and the arrow keys move within it.
 
 import { colourOf } from "./colours.js";
-import { barRow, byId } from "./dom.js";
+import { barRow, byId, updateChildren } from "./dom.js";
 import { clamp } from "./geometry.js";
 
 const list = byId("objects");
@@ -10,8 +10,8 @@ let chosenIndex = -1;
 
 /** Lists the detections. `hint` says why there are none, and `count` heads the list. */
 export function showObjects(newDetections, { count, hint }) {
+  updateChildren(list, detections, newDetections, rowOf);
   detections = newDetections;
-  list.replaceChildren(...detections.map(rowOf));
   list.hidden = !detections.length;
   byId("count").textContent = count;
   byId("no-objects").textContent = hint;

@@ -2,7 +2,7 @@
 
 import { CAPTION_FONT, layOutCaptions } from "./captions.js";
 import { colourOf, textColourOn } from "./colours.js";
-import { byId, element, percent } from "./dom.js";
+import { byId, element, percent, updateChildren } from "./dom.js";
 import { normalised } from "./geometry.js";
 import { maskPath } from "./masks.js";
 import { currentView } from "./viewport.js";
@@ -11,13 +11,18 @@ let detections = [];
 let image = null; // the size that they refer to
 let highlighted = null;
 
-export function showOverlay(newDetections, newImage) {
-  [detections, image] = [newDetections, newImage];
-  const bestLast = [...detections].reverse(); // so that the best is on top
-  byId("boxes").replaceChildren(...bestLast.map(boxOf));
-  byId("shapes").replaceChildren(...bestLast.flatMap(shapesOf));
+const hasShapes = ({ mask, keypoints }) => mask || keypoints;
+
+/** Draws the detections, best first, with one of them or none highlighted. */
+export function showOverlay(after, newImage, newHighlighted) {
+  const before = detections;
+  [detections, image] = [after, newImage];
+  const bestOnTop = { isReversed: true };
+  updateChildren(byId("boxes"), before, after, boxOf, bestOnTop);
+  const shaped = [before, after].map((all) => all.filter(hasShapes));
+  updateChildren(byId("shapes"), ...shaped, shapesOf, bestOnTop);
   if (image) byId("shapes").setAttribute("viewBox", `0 0 ${image.width} ${image.height}`);
-  highlight(null);
+  highlight(newHighlighted);
 }
 
 /** Dims all but one object, or nothing if it is null. */
@@ -50,20 +55,20 @@ function boxOf(detection) {
   return box;
 }
 
-/** An object's mask and keypoints, if it has them, as SVG paths. */
+/** An object's mask and keypoints, as a group of SVG paths. */
 function shapesOf(detection) {
   const { mask, keypoints } = detection;
-  const path = (className, data) => {
-    const shape = document.createElementNS(byId("shapes").namespaceURI, "path");
-    shape.classList.add(className);
-    shape.setAttribute("d", data);
-    shape.style.color = colourOf(detection);
-    return shape;
+  const svg = (tag) => document.createElementNS(byId("shapes").namespaceURI, tag);
+  const group = svg("g");
+  group.style.color = colourOf(detection);
+  const addPath = (className, data) => {
+    const path = group.appendChild(svg("path"));
+    path.classList.add(className);
+    path.setAttribute("d", data);
   };
-  return [
-    mask && path("mask", maskPath(mask)),
-    keypoints && path("keypoints", keypoints.map(([x, y]) => `M${x} ${y}h0`).join("")),
-  ].filter(Boolean);
+  if (mask) addPath("mask", maskPath(mask));
+  if (keypoints) addPath("keypoints", keypoints.map(([x, y]) => `M${x} ${y}h0`).join(""));
+  return group;
 }
 
 function captionOf({ detection, text, box: [x1, y1, x2, y2] }) {
