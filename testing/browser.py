@@ -1,7 +1,7 @@
 """Drives the page in a real Chromium. Importing this skips a test file if Playwright is missing."""
 
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,17 @@ playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=1000 * PATIENCE)
 
-PHONE = {
-    "viewport": {"width": 360, "height": 740},
-    "is_mobile": True,
-    "has_touch": True,
-    "color_scheme": "dark",
+DEVICES = {
+    "desktop": {
+        "viewport": {"width": 1280, "height": 720},
+        "permissions": ["clipboard-read", "clipboard-write"],
+    },
+    "phone": {
+        "viewport": {"width": 360, "height": 740},
+        "is_mobile": True,
+        "has_touch": True,
+        "color_scheme": "dark",
+    },
 }
 _SEND_FILES = """([kind, contents]) => {
     const files = new DataTransfer();
@@ -49,6 +55,25 @@ def open_page(browser, url, **settings):
         page.goto(url)
         yield page
     assert errors == []
+
+
+@contextmanager
+def reused_pages(browser, url):
+    """Yields a function that loads the page afresh on a device. A new tab would take longer."""
+    tabs = {}
+
+    def load(device):
+        settings = DEVICES[device]
+        if device not in tabs:
+            tabs[device] = stack.enter_context(open_page(browser, url, **settings))
+        else:
+            tabs[device].set_viewport_size(settings["viewport"])
+            tabs[device].mouse.move(0, 0)
+            tabs[device].goto(url)
+        return tabs[device]
+
+    with ExitStack() as stack:
+        yield load
 
 
 def press(page, button):

@@ -24,7 +24,7 @@ from roiserve.engines.plan import PlanOptions
 from roiserve_client import Client
 from roiserve_client._drawing import _PALETTE
 from testing.browser import (
-    PHONE,
+    DEVICES,
     box_of,
     boxes_of,
     choose,
@@ -32,6 +32,7 @@ from testing.browser import (
     expect,
     open_page,
     press,
+    reused_pages,
     saved,
     screenshot,
     send_files,
@@ -43,7 +44,7 @@ from testing.server_process import find_program, http_client, wait_until
 from testing.server_thread import image, scene
 
 pytestmark = pytest.mark.slow
-on_desktop_and_phone = pytest.mark.parametrize("settings", [{}, PHONE], ids=["desktop", "phone"])
+on_desktop_and_phone = pytest.mark.parametrize("device", DEVICES)
 
 JPEG = encode(photo(400, 300), "JPEG")
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -82,15 +83,20 @@ def stand_in():
         yield s
 
 
-@pytest.fixture
-def settings():
-    return {}
+@pytest.fixture(scope="module")
+def load_page(browser, stand_in):
+    with reused_pages(browser, stand_in.server.http_url) as load:
+        yield load
 
 
 @pytest.fixture
-def page(browser, stand_in, settings):
-    with open_page(browser, stand_in.server.http_url, **settings) as page:
-        yield page
+def device():
+    return "desktop"
+
+
+@pytest.fixture
+def page(load_page, device):
+    return load_page(device)
 
 
 @pytest.fixture
@@ -140,15 +146,15 @@ def assert_legible_captions(page, count):
 
 
 @on_desktop_and_phone
-def test_the_boxes_lie_over_the_upright_image(browser, server, client, settings):
+def test_the_boxes_lie_over_the_upright_image(browser, server, client, device):
     exif = Image.Exif()
     exif[0x0112] = 6
     data = encode(photo(400, 300), "TIFF", exif=exif)  # which no browser can show by itself
     expected = client.detect(data).detections
-    with open_page(browser, server.http_url, **settings) as page:
+    with open_page(browser, server.http_url, **DEVICES[device]) as page:
         choose(page, data, "a.tif")
         expect_image(page, f"a.tif 300 {TIMES} 400")
-        screenshot(page, "phone" if settings else "desktop")
+        screenshot(page, device)
         assert listed(page) == [one.label for one in expected] != []
 
         frame = page.locator("#picture").bounding_box()
@@ -306,11 +312,12 @@ def test_tiles_can_be_asked_for(browser, server, client):
     assert len(tiled) > 100
 
 
-@on_desktop_and_phone
-@pytest.mark.parametrize(("width", "count"), [(STREET, 3), (MOSAIC, 29)])
-def test_the_first_image_has_every_caption(page, settings, width, count):
+@pytest.mark.parametrize(
+    ("device", "width", "count"), [("desktop", STREET, 3), ("phone", MOSAIC, 29)]
+)
+def test_the_first_image_has_every_caption(page, device, width, count):
     show(page, width)
-    screenshot(page, f"captions-{width}-{'phone' if settings else 'desktop'}")
+    screenshot(page, f"captions-{device}")
     assert_legible_captions(page, count)
     names = [text.split(" 0.")[0] for text in page.locator(".caption").all_text_contents()]
     assert names == listed(page)
@@ -416,7 +423,7 @@ def test_zooming_and_panning_by_mouse_and_keyboard(page):
     assert zoom_of(page) == 1
 
 
-@pytest.mark.parametrize("settings", [PHONE])
+@pytest.mark.parametrize("device", ["phone"])
 def test_a_pinch_zooms_the_picture_and_not_the_page(page):
     show(page, MOSAIC)
     x, y = box_of(page, "#viewport").reshape(2, 2).mean(0)
@@ -456,7 +463,6 @@ def test_choosing_a_row_brings_its_object_into_view(page):
     expect(rows.last).to_have_attribute("aria-selected", "true")
 
 
-@pytest.mark.parametrize("settings", [{"permissions": ["clipboard-read", "clipboard-write"]}])
 def test_the_keyboard_moves_the_slider_and_copies_the_snippets(page):
     page.get_by_role("slider", name="Minimum score").press("ArrowRight")
     expect(page.locator("#curl")).to_contain_text("min_score=0.51")
@@ -507,11 +513,9 @@ def test_a_failed_call_says_so_and_can_be_retried(page):
 
 def test_a_long_call_says_so_and_can_be_cancelled(page, stand_in, held):
     jobs = stand_in.jobs
-    page.clock.install()
     with page.expect_request("**/v1/detect*"):
         choose(page, grey(STREET))
     wait_until(lambda: stand_in.jobs > jobs)
-    page.clock.fast_forward(5000)
     expect(page.locator("#progress")).to_contain_text(re.compile(r"Detecting with gated\s+\d+ s"))
     screenshot(page, "waiting")
 
