@@ -1,7 +1,7 @@
 """Quantised 3x3 convolutions on our own Winograd kernel, which beats oneDNN's on large maps."""
 
-from functools import cached_property
-from typing import cast
+from functools import cache, cached_property
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,10 +9,21 @@ from torch import Tensor
 from roiserve.models.layers.conv import Conv
 from roiserve.optimize.operator_check import operator_check, require_close
 from roiserve.optimize.packed_weights import get_or_create_shared
+from roiserve.system.resources import cpu_model
 from roiserve_ops.serving import quantised, winograd, winograd_int8
 
-_MIN_TILES_PER_THREAD = 24
-_MAX_FILTERS = 256 * 256  # more would be read from beyond the cache faster than it can deliver
+
+class _Limits(NamedTuple):
+    """Past these, oneDNN's direct kernel takes less time than reading our larger filters does."""
+
+    min_tiles_per_thread: int
+    max_filters: int
+
+
+@cache
+def _limits() -> _Limits:
+    has_vnni = any("vnni" in line for line in cpu_model())  # which speeds up oneDNN's the most
+    return _Limits(24, 256 * 256) if has_vnni else _Limits(8, 512 * 512)
 
 
 class WinogradInt8:
@@ -30,13 +41,14 @@ class WinogradInt8:
             (conv.kernel_size, conv.stride, conv.padding, conv.groups)
             == ((3, 3), (1, 1), (1, 1), 1)
             and not any(count % winograd_int8.CHANNEL_MULTIPLE for count in channels)
-            and conv.in_channels * conv.out_channels <= _MAX_FILTERS
+            and conv.in_channels * conv.out_channels <= _limits().max_filters
         )
         return cls(conv) if suits and has_winograd_int8() else None
 
     def suits(self, input: Tensor) -> bool:
         """This looks at one image, since the two paths round differently, and batches vary."""
-        return winograd.count_tiles(input[:1]) >= _MIN_TILES_PER_THREAD * torch.get_num_threads()
+        min_tiles = _limits().min_tiles_per_thread * torch.get_num_threads()
+        return winograd.count_tiles(input[:1]) >= min_tiles
 
     def __call__(
         self,

@@ -17,8 +17,7 @@ from roiserve_client import Box, Detection, Mask
 from roiserve_common.boxes import area, clip_boxes, intersection_area, iou
 
 BOXES = "boxes"
-CONFIDENT_SCORE = 0.3
-"""The model's own answers count as objects from this score on."""
+_CONFIDENT_SCORE, _ALMOST_AS_SURE, _MAX_OVERLAP = 0.5, 0.98, 0.5
 _MIN_SHARE_IN_TILE = 0.9
 _KEYPOINT_SIGMA = 0.07  # the mean of COCO's
 _TRIMS = ((7, 5, 0, 0), (0, 0, 9, 13))  # of the model's pixels, from each side
@@ -65,8 +64,21 @@ def trimmed_views(size: Size, sizing: SizePolicy) -> list[Crop]:
 
 
 def from_answers(answer: Predictions, output: str, classes: Collection[str]) -> GroundTruth:
-    confident = answer.above(CONFIDENT_SCORE).detections
-    objects = [det for det in confident if det.label in classes and has_output(det, output)]
+    """The model's confident answers, but for those that look like a second box on one object.
+
+    NMS lets through boxes on an object's parts. Fewer proposals give fewer of them, at no loss.
+    """
+    objects = list[Detection]()
+    for det in answer.above(_CONFIDENT_SCORE).detections:
+        if det.label not in classes or not has_output(det, output):
+            continue
+        surer = [
+            x for x in objects if x.label == det.label and det.score < _ALMOST_AS_SURE * x.score
+        ]
+        box, others = np.array(det.box), _boxes(surer)
+        overlaps = intersection_area(box, others) / np.minimum(area(box), area(others))
+        if not (overlaps > _MAX_OVERLAP).any():
+            objects.append(det)
     return GroundTruth(classes, objects)
 
 

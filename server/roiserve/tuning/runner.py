@@ -28,10 +28,9 @@ from roiserve.tuning.candidates import (
     candidate_model,
     candidate_spec,
 )
-from roiserve.tuning.ground_truth import CONFIDENT_SCORE
 from roiserve.tuning.samples import Sample
 
-SCORED_EXTRAS = RowLimit(CONFIDENT_SCORE, max_rows=16)
+SCORED_EXTRAS = RowLimit(min_score=0.3, max_rows=16)
 """The objects whose masks and keypoints are compared. More would take most of the time."""
 
 

@@ -151,7 +151,7 @@ def _confirm(
         _log.info("On the other half, the fastest that is left loses %.1f", loss.points)
         if loss.is_within(budget):
             return confirmations
-        passed = [x for x in passed if x != candidate and x.does_all_the_work_of(candidate)]
+        passed = [x for x in passed if x.is_more_cautious_than(candidate)]
     return confirmations | {exact_candidate(runner.spec): Loss(0, 0)}
 
 

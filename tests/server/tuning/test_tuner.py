@@ -56,7 +56,7 @@ def choose(folder_of, monkeypatch):
     return run
 
 
-def cliffs(proposals=100, short=600, levels=(0, 1), precisions=(INT8, MIXED, Precision())):
+def cliffs(proposals=100, short=600, levels=(0, 1), precisions=(INT8, MIXED)):
     def loss_of(x):
         is_fine = x.proposals >= proposals and x.sides.short >= short and x.precision in precisions
         is_fine &= x.levels.pooling <= levels[0] and x.levels.proposing <= levels[1]
