@@ -125,11 +125,10 @@ def _blind_spots(tuning: Tuning) -> Iterator[str]:
         _smallest_object(one) * typical.width / one.preprocessing.sizing.resized(typical).width
         for one in (spec, candidate_spec(spec, chosen))
     )
-    if round(after) > round(before):
-        yield (
-            f"Objects under about {after:.0f} pixels across, in an image of {typical.width} by "
-            f"{typical.height}. The original's limit is about {before:.0f}."
-        )
+    yield (
+        f"Objects under about {after:.0f} pixels across, in an image of {typical.width} by "
+        f"{typical.height}. The original's limit is about {before:.0f}."
+    )
     truths = [x for half in tuning.halves for of_sample in half.truths for x in of_sample[BOXES]]
     smallest = min(math.sqrt(area(np.array(det.box))) for x in truths for det in x.objects)
     yield f"What these photos lack. Their smallest object is {smallest:.0f} pixels across."

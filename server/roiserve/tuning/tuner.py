@@ -1,19 +1,15 @@
 """Tunes a model: chooses on one half of the photos, confirms on the other, and times the result."""
 
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
 
 import torch
 
 from roiserve.convert.calibrate import measure_ranges
 from roiserve.core.errors import DataError, ModelError
-from roiserve.engines.hardware import release_memory
-from roiserve.engines.memory_estimate import default_batch_size
 from roiserve.optimize import cpu_supports_precision
 from roiserve.optimize.calibration import quantisable_convolutions
 from roiserve.spec import TuningSpec
@@ -29,16 +25,17 @@ from roiserve.tuning.candidates import Candidate, TunableSpec, exact_candidate
 from roiserve.tuning.ground_truth import BOXES
 from roiserve.tuning.loss import Loss
 from roiserve.tuning.reference import Half, Reference
-from roiserve.tuning.runner import SCORED_EXTRAS, Runner
+from roiserve.tuning.runner import Runner
 from roiserve.tuning.samples import Sample, read_halves
 from roiserve.tuning.search import Search
+from roiserve.tuning.timing import time_candidates
 from roiserve.tuning.work import WorkCounter
 from roiserve_common.files import write_atomically
 from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 MIN_OBJECTS = 30
-_CALIBRATION_SAMPLES, _TIMED_SAMPLES, _TIMED_ROUNDS = 16, 4, 3
+_CALIBRATION_SAMPLES = 16
 _NEGLIGIBLE_WORK = 0.03
 
 
@@ -93,7 +90,7 @@ def tune(model: Model, device: torch.device, photos: Path, budget: float) -> Tun
     shown = _worth_showing(search.losses, passed, work)
     shown = list(dict.fromkeys([exact_candidate(runner.spec), *shown, *confirmations]))
     _log.info("Timing %d settings", len(shown))
-    seconds = {x: _time(runner, x, first) for x in track_progress(shown, len(shown), "Timing")}
+    seconds = time_candidates(runner, shown, first)
     uses_labels = bool(reference.labelled[BOXES])
     halves = (choosing, confirming)
     return Tuning(
@@ -175,22 +172,3 @@ def _worth_showing(
             _fastest(within, work) if within else min(group, key=lambda x: losses[x].points)
         )
     return sorted(shown, key=list(losses).index)
-
-
-def _time(runner: Runner, candidate: Candidate, samples: Sequence[Sample]) -> float:
-    """The engine's seconds for an image. A GPU gets full batches, as it would under load."""
-    release_memory()
-    on_gpu = runner.device.type == "cuda"
-    count = default_batch_size(runner.spec, runner.device, "fp32") if on_gpu else 1
-    engine, least_seconds = runner.engine(candidate, count), []
-    for sample in samples[:_TIMED_SAMPLES]:
-        batch = [replace(sample.decode(engine.sizing), row_limit=SCORED_EXTRAS)] * count
-        if on_gpu:
-            engine.prepare(batch)
-        rounds = []
-        for _ in range(_TIMED_ROUNDS):
-            started = time.perf_counter()
-            engine.run(batch)
-            rounds.append(time.perf_counter() - started)
-        least_seconds.append(min(rounds))
-    return mean(least_seconds) / count

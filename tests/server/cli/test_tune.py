@@ -6,7 +6,7 @@ from roiserve.core.errors import DataError, ModelError
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.store.folder import load_model
-from roiserve.tuning import candidates, samples, search, tuner
+from roiserve.tuning import candidates, samples, search, timing, tuner
 from testing import seeded, source_models
 from testing.environment import ON_X86
 from testing.exports import export_in_this_process
@@ -22,7 +22,7 @@ def short_search():
         patch.setattr(candidates, "_SCALES", (2 / 3,))
         patch.setattr(candidates, "_PROPOSAL_COUNTS", (20,))
         patch.setattr(search, "levels_to_try", lambda spec: candidates.levels_to_try(spec)[::5])
-        patch.setattr(tuner, "_TIMED_SAMPLES", 1)
+        patch.setattr(timing, "_SAMPLES", 1)
         patch.setattr(tuner, "_CALIBRATION_SAMPLES", 3)
         patch.setattr(samples, "MIN_PHOTOS", 6)
         patch.setattr(tuner, "MIN_OBJECTS", 5)
