@@ -1,4 +1,11 @@
-"""Our operators beside torchvision's and ONNX Runtime's: python -m benchmarks.kernels"""
+"""Our operators beside torchvision's and ONNX Runtime's: python -m benchmarks.kernels
+
+The rivals take turns in one process, with the same threads and allocator settings. torchvision
+always gets NCHW, its faster layout. Its `ps_roi_pool` rounds boxes differently, but sums about as
+many cells, and its `roi_pool` always writes an argmax. Where it lacks an operator, the rival is the
+nearest work that it offers, whose NMS cannot stop early as ours does. The floor is the time that
+the inputs' and outputs' bytes take at the speed of a large copy.
+"""
 
 from collections.abc import Iterator
 from statistics import geometric_mean

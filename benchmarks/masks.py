@@ -1,6 +1,9 @@
 """A served Mask R-CNN R50-FPN beside torchvision's: python -m benchmarks.masks IMAGES
 
 Its heads are seeded, so every image has 100 masks, which is the most work that it can give.
+
+torchvision has channels-last weights and our allocator settings. It stops at masks of bools, while
+ours are also encoded and sent.
 """
 
 import io

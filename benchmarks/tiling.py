@@ -1,4 +1,9 @@
-"""Measures tiling on mosaics of VOC images: python -m benchmarks.tiling --help"""
+"""Measures tiling on mosaics of VOC images: python -m benchmarks.tiling --help
+
+The rules for merging were chosen on mosaics of trainval images. Other rules gained little there at
+a tile of 768: 0.3 mAP by averaging the matched boxes, 0.4 by a learnt score, and about 1 by
+averaging over tiles that overlap by half, which doubles the passes.
+"""
 
 import io
 import tempfile
