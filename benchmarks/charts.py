@@ -9,7 +9,7 @@ _IMAGES = Path(__file__).parents[1] / "docs/images"
 # The background is clear, so each colour has to show on both white and black.
 _INK, _BAR = "#747d88", "#3987e5"
 _WIDTH, _TOP, _ROW = 860, 60, 26
-_BARS_LEFT, _BARS_WIDTH = 385, 320
+_BARS_LEFT, _BARS_WIDTH = 385, 300
 
 
 class Speedup(NamedTuple):
@@ -68,11 +68,11 @@ def bar_chart(title: str, rows: Sequence[Speedup]) -> Iterator[str]:
         whisker = f"M{low:.1f} {middle - 4}v8m0-4H{high:.1f}m0-4v8"
         yield f'<path d="{bar}" fill="{_BAR}" opacity=".45"/>'
         yield f'<path d="{whisker}" fill="none" stroke="{_INK}" stroke-width="1.5"/>'
-        yield _text(high + 6, baseline, f"{row.median:.2f}", weight="bold")
+        yield _text(high + 6, baseline, f"{row.median:.2f}x", weight="bold")
         yield _text(_WIDTH - 60, baseline, f"{row.rival_seconds:.2f}", "end")
         yield _text(_WIDTH - 4, baseline, f"{row.our_seconds:.2f}", "end")
     yield f'<path d="M{parity:.1f} {_TOP}V{bottom}" stroke="{_INK}" stroke-dasharray="3"/>'
-    yield _text(parity, bottom + 16, "1", "middle")
+    yield _text(parity, bottom + 16, "1x", "middle")
     yield "</svg>"
 
 
