@@ -3,7 +3,7 @@
     python -m benchmarks.frameworks IMAGE [KIND...]
 
 The models are the zoos' full-size ones with seeded weights. It needs `make frameworks`, and for
-ConvNeXt also build/mmpretrain, as docs/development.md says.
+ConvNeXt also build/mmpretrain, as testing/peers/record_whole.py says.
 
 We are timed over gRPC, with one caller. Each framework runs its usual prediction call, in the
 faster of two memory layouts. Deformable pooling is left out, since MMCV cannot run it on a CPU.

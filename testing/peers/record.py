@@ -1,7 +1,10 @@
 """Records Detectron2's and MMDetection's answers on seeded weights, beside this file.
 
-It runs in an environment of their own; docs/development.md has the commands. The argument is the
-safetensors file of `facebook/detr-resnet-50`.
+It runs in an environment that has both:
+
+    micromamba create -p /tmp/peers -c conda-forge 'detectron2=*=cpu*' mmdet 'mmcv=2.1.0=cpu*' \
+        safetensors 'setuptools<80'
+    /tmp/peers/bin/python record.py $(hf download -q facebook/detr-resnet-50 model.safetensors)
 """
 
 import json

@@ -1,9 +1,16 @@
 """Records Detectron2's and MMDetection's checkpoint files, configurations and whole answers.
 
 It runs in one framework's environment, as zoo.py does. The weights are seeded, so only their
-checksums are kept, and the tests put them back. ConvNeXt also needs mmpretrain.
+checksums are kept, and the tests put them back.
 
-    python record_whole.py mmdetection [TITLE...]
+    build/mmdetection/bin/python testing/peers/record_whole.py mmdetection [TITLE...]
+
+ConvNeXt also needs this folder on PYTHONPATH:
+
+    pip install --no-deps --target build/mmpretrain --python-version 3.8 --only-binary :all: \
+        torchvision==0.16.2
+    pip install --no-deps --target build/mmpretrain mmpretrain==1.2.0 einops==0.7.0 mat4py \
+        model-index markdown==3.7 ordered-set click==8.1.7
 """
 
 import json

@@ -166,7 +166,11 @@ def test_damage_gives_pixels_or_an_image_error(format):
 
 @pytest.mark.slow
 def test_files_from_cameras_and_editors_are_upright_and_have_their_tones(shared):
-    """Each file's 4 by 4 mean colours are as ImageMagick reads them."""
+    """Each file's 4 by 4 mean colours are as ImageMagick 7 reads them.
+
+    They were recorded with `-auto-orient -background white -flatten -scale 4x4!`, with gamma values
+    ignored, and with one XMP orientation given as a flag.
+    """
     colours = json.loads((Path(seeding.__file__).parent / "image_colours.json").read_text())
     manifest = json.loads((shared / "images" / "manifest.json").read_text())["files"]
     assert len(manifest) == len(colours) > 60
