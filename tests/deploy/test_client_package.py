@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from testing.batch_jobs import read_rows
 from testing.pdfs import pdf, pdf_page, save_scan
 from testing.seeded import photo
 from testing.server_process import ROOT, find_program
@@ -42,4 +43,7 @@ def test_the_client_alone_detects_and_draws(server, client, tmp_path):
     ]
     assert (tmp_path / "out" / "a.png").exists()
     assert [entry.get("page") for entry in json.loads(printed)] == [None, 1, 1, 2]
+    job = [*command[:3], "batch", "a.png", "b.pdf", "c.tif", f"--server={server.address}"]
+    subprocess.run([*job, "--out=rows"], cwd=tmp_path, env={"PYTHONPATH": site}, check=True)
+    assert [row["page"] for row in read_rows(tmp_path / "rows")] == [None, 1, 1, 2]
     subprocess.run([python, "-S", "-c", IMPORT_ALL], env={"PYTHONPATH": site}, check=True)

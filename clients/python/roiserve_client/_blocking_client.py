@@ -8,7 +8,7 @@ from pathlib import Path
 
 from typing_extensions import Self, Unpack
 
-from roiserve_client._folders import FolderRun, outcomes_in_order
+from roiserve_client._folders import FolderRun
 from roiserve_client._images import ImageLike, as_pdf
 from roiserve_client._options import MinScore, Options
 from roiserve_client._requests import Query
@@ -20,6 +20,8 @@ from roiserve_common.image_files import find_images
 
 class BlockingClient(ABC):
     """What a client of a server shares with a client of a model in this process."""
+
+    _is_local = False
 
     def detect(
         self,
@@ -73,10 +75,7 @@ class BlockingClient(ABC):
         query = Query(model, min_score, options)
         served = find_model(model, self.list_models(timeout))
         run = FolderRun(images, served, progress, coco, annotations)
-        for _ in outcomes_in_order(
-            run, lambda image: self._detect_image(query, image, timeout), concurrency
-        ):
-            pass
+        run.detect_all(lambda image: self._detect_image(query, image, timeout), concurrency)
         return run.finish()
 
     @abstractmethod

@@ -34,7 +34,7 @@ class _Default(int):
 
 
 _RETRY_SECONDS = _Default(3)
-_RESTART_SECONDS = 300  # for a stream whose server has gone, and may be loading its models again
+RESTART_SECONDS = 300  # for a server that has gone, and may be loading its models again
 
 
 class Connection:
@@ -78,7 +78,7 @@ class Connection:
         if (cert_file is None) != (key_file is None):
             raise invalid("a client certificate needs both its file and its key's")
         self._target, self._timeout, self._retry_for = target, timeout, retry_for
-        self._stream_retry_for = _RESTART_SECONDS if isinstance(retry_for, _Default) else retry_for
+        self._stream_retry_for = RESTART_SECONDS if isinstance(retry_for, _Default) else retry_for
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._arguments = {
             "target": target,

@@ -17,7 +17,7 @@ from PIL import Image
 
 from roiserve_client._pages import Stored, open_stored, read_head
 from roiserve_client.results import Model, Result
-from roiserve_common.errors import invalid
+from roiserve_common.errors import MissingExtra, invalid
 from roiserve_common.pages import page_index
 from roiserve_common.terminal import printable
 
@@ -108,7 +108,7 @@ def _pdfium() -> ModuleType:
     try:
         import pypdfium2
     except ImportError:
-        raise invalid("a PDF needs the extra [pdf], so run: pip install pypdfium2") from None
+        raise MissingExtra("a PDF needs the extra [pdf], so run: pip install pypdfium2") from None
     module: ModuleType = pypdfium2
     return module
 

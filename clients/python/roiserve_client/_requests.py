@@ -23,7 +23,7 @@ class Query:
 
     def __init__(self, model: str | None, min_score: MinScore | None, options: Options) -> None:
         self._fields = {"model": model, **request_fields(min_score, options)}
-        self.page = options.get("page")
+        self.model, self.page = model, options.get("page")
         self._bgr, request_id = options.get("bgr", False), options.get("request_id")
         self.headers = {} if request_id is None else {REQUEST_ID_HEADER: str(request_id)}
 

@@ -29,6 +29,8 @@ class Backend(Protocol):
 class LocalClient(BlockingClient):
     """A model in this process. Threads may share it. A failed call raises `Error`."""
 
+    _is_local = True
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._close = weakref.finalize(self, backend.close)  # dropping it frees the model too

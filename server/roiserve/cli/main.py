@@ -79,13 +79,13 @@ def _add_command(name: str, run: Callable[..., None], *examples: str) -> None:
 
 
 def _run_client_command(context: typer.Context) -> None:
-    """`detect`, `bench` and `models` are the client's, which parses their arguments itself."""
+    """`detect`, `batch` and others are the client's, which parses their arguments itself."""
     with exit_on_errors():  # here too, or Typer would take a closed pipe for a failure
         raise typer.Exit(run_command("roiserve", context.info_name or "", context.args, _load))
 
 
 def _load(model: str) -> LocalClient:
-    """Loads the model of `detect --local`."""
+    """Loads the model of `--local`."""
     tune_process()
     device, precision = (os.environ.get(f"ROISERVE_{name}") for name in ("DEVICE", "PRECISION"))
     return roiserve.load(model, device or "auto", precision or "auto")

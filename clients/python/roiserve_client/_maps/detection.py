@@ -1,14 +1,13 @@
 """Finds the objects in a raster, a window at a time, so that memory does not grow with its size."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from PIL import Image
 
 from roiserve_client._blocking_client import BlockingClient
+from roiserve_client._concurrency import map_in_order, thread_pool
 from roiserve_client._maps.merge import WindowResult, merge_windows
 from roiserve_client._maps.overview import Overview, fit_size
 from roiserve_client._rasters.raster import Raster, Track, Window
@@ -63,10 +62,11 @@ class RasterDetector:
                 if is_tiled and not is_empty:
                     yield window, image
 
-        with raster.cache_for(windows[0].size[1]):
-            results = {
-                result.window: result for result in _map_in_order(self._detect_window, tiles())
-            }
+        with raster.cache_for(windows[0].size[1]), thread_pool(_CONCURRENCY) as pool:
+            answers = map_in_order(
+                pool, lambda tile: self._detect_window(*tile), tiles(), _CONCURRENCY
+            )
+            results = {result.window: result for result in answers}
         if has_data:
             results[raster.whole] = self._detect_window(raster.whole, overview.image)
         crops = [raster.whole, *windows] if is_tiled else [raster.whole]
@@ -94,18 +94,3 @@ class RasterDetector:
         if result.model_version != self._model.version:
             raise invalid("the model was replaced while the map was being read; run it again")
         return WindowResult(window, result.detections, sent.size)
-
-
-def _map_in_order(
-    detect: Callable[[Window, Image.Image], WindowResult],
-    tiles: Iterable[tuple[Window, Image.Image]],
-) -> Iterator[WindowResult]:
-    """Unlike `Executor.map`, this reads only a few tiles ahead."""
-    waiting = deque[Future[WindowResult]]()
-    with ThreadPoolExecutor(_CONCURRENCY) as callers:
-        for tile in tiles:
-            waiting.append(callers.submit(detect, *tile))
-            if len(waiting) == _CONCURRENCY:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()

@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from roiserve_client._blocking_client import BlockingClient
-from roiserve_client.cli import bench, detect, models
+from roiserve_client.cli import batch, bench, detect, models
 from roiserve_client.cli.help import new_parser, overview
-from roiserve_client.cli.options import add_shared_options
+from roiserve_client.cli.options import add_local_option, add_shared_options
 from roiserve_common.errors import Error
 from roiserve_common.terminal import flush_output, printable
 
-COMMANDS = {"detect": detect, "bench": bench, "models": models}
-_ARGUMENTS = {"detect": "FILE...", "bench": "FOLDER"}
+COMMANDS = {"detect": detect, "batch": batch, "bench": bench, "models": models}
+_ARGUMENTS = {"detect": "FILE...", "batch": "INPUT... --out DIR", "bench": "FOLDER"}
 
 
 def run_command(
@@ -29,14 +29,14 @@ def run_command(
     arguments: Sequence[str],
     load: Callable[[str], BlockingClient] | None = None,
 ) -> int:
-    """Runs a command, and returns its exit status. With `load`, `detect` also takes --local."""
+    """Runs a command, and returns its exit status. With `load`, two also take --local."""
     command = COMMANDS[name]
     summary = command.run.__doc__
     parser = new_parser(program, name, _ARGUMENTS.get(name, ""), summary, command.EXAMPLES)
     command.add_options(parser)
     add_shared_options(parser)
-    if load and command is detect:
-        detect.add_local_option(parser, load)
+    if load and command in (detect, batch):
+        add_local_option(parser, load)
     status: int = command.run(parser.parse_intermixed_args(arguments))
     return status
 
@@ -72,6 +72,7 @@ def main() -> None:
 
         print(program, version(program))
     elif name in COMMANDS:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to tidy up first
         sys.exit(run_command(program, name, arguments))
     else:
         summaries = {name: command.run.__doc__ for name, command in COMMANDS.items()}

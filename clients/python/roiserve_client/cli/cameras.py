@@ -10,7 +10,7 @@ import grpc
 
 from roiserve_client.cli import video
 from roiserve_client.cli.clips import record_frames
-from roiserve_client.cli.job import Job
+from roiserve_client.cli.job import DetectJob
 from roiserve_client.cli.sources import CAMERA
 from roiserve_client.results import Result
 from roiserve_common.errors import Error
@@ -18,17 +18,17 @@ from roiserve_common.errors import Error
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def detect_camera(job: Job, camera: video.Camera) -> None:
+def detect_camera(job: DetectJob, camera: video.Camera) -> None:
     job.printer.begin()
     with _stop_on_signal(camera.stop), closing(camera.frames()) as frames:
         outcomes = ((frame, _detect(job, frame)) for frame in frames)
         record_frames(job, CAMERA, outcomes, url=camera.name)
 
 
-def _detect(job: Job, frame: video.Frame) -> Result | Error:
+def _detect(job: DetectJob, frame: video.Frame) -> Result | Error:
     """One call at a time, so that no frame grows old in a queue, even while the server is away."""
     try:
-        return job.client.detect(frame.image, **job.settings)
+        return job.impatient_client.detect(frame.image, **job.settings)
     except Error as error:
         if error.code is grpc.StatusCode.UNAUTHENTICATED:
             raise

@@ -10,7 +10,7 @@ from typing import Union
 
 from PIL import Image
 
-from roiserve_client import Client, Error, Result, draw
+from roiserve_client import Error, Result, draw
 from roiserve_client.cli import video
 from roiserve_client.cli.entries import Entry, Pixels
 from roiserve_client.cli.job import Job
@@ -61,10 +61,5 @@ def _frame_outcomes(job: Job, clip: Path) -> Outcomes:
             unanswered.append(frame)
             yield frame.image
 
-    outcomes: Iterator[Result | Error]
-    if isinstance(job.client, Client):
-        outcomes = job.client.detect_stream(images(), **job.settings)
-    else:
-        outcomes = (job.client.detect(image, **job.settings) for image in images())
-    for outcome in outcomes:
+    for outcome in job.detect_frames(images()):
         yield unanswered.popleft(), outcome

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from PIL import Image
 
@@ -40,6 +40,22 @@ class Entry:
         if self.frame:
             return f"{self.source_name}: frame {self.frame.number}"
         return f"{self.source}: page {self.page}" if self.page else self.source_name
+
+    def fields(self) -> dict[str, Any]:
+        """Its form in JSON. `dataclasses.asdict` would take longer than a small model does."""
+        fields: dict[str, Any] = {"file": self.source_name}
+        if self.page:
+            fields["page"] = self.page
+        if frame := self.frame:
+            fields |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
+        if isinstance(self.outcome, Error):
+            return fields | {"error": str(self.outcome), "code": self.outcome.code.name}
+        found = [vars(d) | {"mask": d.mask and d.mask.rle} for d in self.outcome.detections]
+        result = vars(self.outcome) | {"detections": found}
+        del result["page"]
+        if result["points_per_pixel"] is None:
+            del result["points_per_pixel"]
+        return fields | result
 
 
 class Output(Protocol):

@@ -1,50 +1,99 @@
-"""One run of `detect`: how its sources reach the model, and where their entries go."""
+"""How sources reach the model, and where their entries go."""
+
+from __future__ import annotations
 
 import sys
+from abc import ABC, abstractmethod
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from roiserve_client._blocking_client import BlockingClient
+from roiserve_client._client import Client
+from roiserve_client._concurrency import map_in_order, thread_pool
+from roiserve_client._connection import RESTART_SECONDS
+from roiserve_client._images import ImageLike
 from roiserve_client._options import Options
+from roiserve_client._patient_client import PatientClient
+from roiserve_client.cli.drawings import Drawings
 from roiserve_client.cli.entries import Entry, ImageOutput, Pixels
 from roiserve_client.cli.outputs import Outputs
 from roiserve_client.cli.printers import JsonList, Table
 from roiserve_client.cli.sources import Sources
-from roiserve_client.results import Result, find_model
+from roiserve_client.results import Model, Result, find_model
 from roiserve_common.errors import Error, invalid
 from roiserve_common.terminal import discard_output, printable
 from roiserve_common.thresholds import parse_min_scores
 
 _MAX_QUIET_DOWNSCALE = 4
+_FRAMES_AT_ONCE = 8
 
 
-class Job:
-    """Made before any image is sent. A source that fails is reported, and the rest go on."""
+class Job(ABC):
+    """What the sources need: a way to the model, and a place for their entries."""
+
+    drawings: Drawings | None = None
+    shows_progress = False
+
+    def __init__(self, client: BlockingClient, model: Model, settings: Mapping[str, Any]) -> None:
+        self.client, self.model = client, model
+        self.settings = dict(settings)
+        """The keywords of each call."""
+
+    @abstractmethod
+    def record(self, entry: Entry) -> None:
+        """Takes each entry, in order and from one thread."""
+
+    def detect_frames(self, images: Iterable[ImageLike]) -> Iterator[Result | Error]:
+        def detect(image: ImageLike) -> Result:
+            return self.client.detect(image, **self.settings)
+
+        with thread_pool(_FRAMES_AT_ONCE) as pool:
+            yield from map_in_order(pool, detect, images, _FRAMES_AT_ONCE)
+
+    @property
+    def saves_images(self) -> bool:
+        return False
+
+    def save_images(self, entry: Entry, pixels: Pixels) -> None:  # noqa: B027
+        """Writes any files that need an entry's pixels. Any thread may call it."""
+
+    def save_crops(self, entry: Entry, pixels: Pixels) -> None:  # noqa: B027
+        """For a frame, whose drawing goes into a clip."""
+
+
+class DetectJob(Job):
+    """One run of `detect`. A source that fails is reported, and the rest go on."""
+
+    shows_progress = True
 
     def __init__(self, client: BlockingClient, args: Namespace, sources: Sources) -> None:
-        self.client = client
-        self.model = find_model(args.model, client.list_models())
-        self.settings = _settings(args)
-        """The keywords of each call."""
+        """The server must be there now. Later, it is waited for while it restarts."""
+        model = find_model(args.model, client.list_models())
+        super().__init__(PatientClient([client], RESTART_SECONDS), model, call_settings(args))
+        self.impatient_client = client
         self.printer = JsonList() if args.json else Table(sources, self.model.labels)
         self._outputs = Outputs(args, sources, self.model)
         self.drawings = self._outputs.drawings
         self.has_failed = False
         self._largest_downscale = (0.0, Path())
 
+    def detect_frames(self, images: Iterable[ImageLike]) -> Iterator[Result | Error]:
+        if not isinstance(self.impatient_client, Client):
+            return super().detect_frames(images)
+        self.client.list_models()  # a stream waits for its server only once it has had an answer
+        return self.impatient_client.detect_stream(images, **self.settings)
+
     @property
     def saves_images(self) -> bool:
         return bool(self._outputs.image_outputs)
 
     def save_images(self, entry: Entry, pixels: Pixels) -> None:
-        """Writes the files that need an entry's pixels. Any thread may call it."""
         for output in self._outputs.image_outputs:
             self._save(output, entry, pixels)
 
     def save_crops(self, entry: Entry, pixels: Pixels) -> None:
-        """For a frame, whose drawing goes into a clip."""
         if self._outputs.crops:
             self._save(self._outputs.crops, entry, pixels)
 
@@ -101,7 +150,7 @@ class Job:
             yield from output.summary_lines()
 
 
-def _settings(args: Namespace) -> dict[str, Any]:
+def call_settings(args: Namespace) -> dict[str, Any]:
     try:
         min_scores = parse_min_scores(args.min_score)
     except ValueError as error:

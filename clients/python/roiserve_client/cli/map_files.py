@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from roiserve_client._pages import TIFF_SUFFIXES, read_head
 from roiserve_client._tiff import Tiff
-from roiserve_common.errors import Error, invalid
+from roiserve_common.errors import Error, MissingExtra, invalid
 from roiserve_common.image_files import IMAGE_SUFFIXES
 from roiserve_common.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from roiserve_common.tiff_pages import is_tiff
@@ -19,20 +18,20 @@ _WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274
 _GEOREFERENCE_TAGS = {33922, 34264, 34735}  # a tie point, a matrix and a coordinate system
 
 
-def is_map(file: Path, args: Namespace) -> bool:
+def is_map(file: Path, wants_tiles: bool, wants_geojson: bool) -> bool:
     """With `--geojson` every file is. Otherwise, only one that a single call could not take."""
-    if args.geojson:
+    if wants_geojson:
         if (tiff := _as_tiff(file)) and not tiff.is_one_image:
             raise invalid(f"--geojson needs files of one image each, but {file} has several")
         return True
     if file.suffix.lower() in IMAGE_SUFFIXES:
-        return file.suffix.lower() in TIFF_SUFFIXES and _needs_windows(file, bool(args.tile))
+        return file.suffix.lower() in TIFF_SUFFIXES and _needs_windows(file, wants_tiles)
     return file.is_file() and read_head(file).startswith(_MAP_SIGNATURES)
 
 
 def require_geo() -> None:
     if not find_spec("rasterio"):
-        raise invalid("reading a map needs the extra [geo], so run: pip install rasterio")
+        raise MissingExtra("reading a map needs the extra [geo], so run: pip install rasterio")
 
 
 def _needs_windows(file: Path, wants_tiles: bool) -> bool:

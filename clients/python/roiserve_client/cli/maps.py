@@ -23,7 +23,7 @@ def detect_map(job: Job, file: Path) -> None:
     try:
         page_index(settings["page"], count=1)
         detector = RasterDetector(job.client, model, settings)
-        with open_dataset(file) as dataset, progress_bar() as bar:
+        with open_dataset(file) as dataset, progress_bar(job.shows_progress) as bar:
 
             def track(windows: Sequence[Window], purpose: str) -> Iterable[Window]:
                 return bar.track(windows, description=purpose)

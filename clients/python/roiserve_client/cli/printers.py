@@ -6,7 +6,6 @@ import json
 import sys
 import textwrap
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from rich.cells import cell_len, set_cell_size
 
@@ -20,7 +19,7 @@ _MAX_LABEL_WIDTH = 24
 
 
 class Table:
-    """A row for each object. The columns' widths are known before any result."""
+    """A row for each object. Its columns suit the first files, and a later one may add to them."""
 
     def __init__(self, sources: Sources, labels: Sequence[str]) -> None:
         self._has_pages = any(still.number for still in sources.stills)
@@ -29,8 +28,7 @@ class Table:
         self._file_width = max(cell_len(printable(name)) for name in ("file", *names))
         longest_label = max(cell_len(printable(name)) for name in (_NOTHING, *labels))
         self._label_width = min(longest_label, _MAX_LABEL_WIDTH)
-        heading = self._source_cells("file", "page", "frame")
-        self._rows = [self._row(heading, "label", "score", "x1", "y1", "x2", "y2")]
+        self._rows = [self._heading()]
 
     def begin(self) -> None:
         """The heading waits for the first row."""
@@ -38,6 +36,11 @@ class Table:
     def add(self, entry: Entry) -> None:
         if isinstance(entry.outcome, Error):
             return
+        if (entry.page and not self._has_pages) or (entry.frame and not self._has_frames):
+            self._has_pages |= bool(entry.page)
+            self._has_frames |= bool(entry.frame)
+            self._rows = [self._heading()]
+        self._file_width = max(self._file_width, cell_len(printable(entry.source_name)))
         frame = entry.frame.number if entry.frame else ""
         source_cells = self._source_cells(entry.source_name, entry.page or "", frame)
         for detection in entry.outcome.detections:
@@ -52,6 +55,10 @@ class Table:
 
     def close(self) -> None:
         """A table has no ending."""
+
+    def _heading(self) -> str:
+        source_cells = self._source_cells("file", "page", "frame")
+        return self._row(source_cells, "label", "score", "x1", "y1", "x2", "y2")
 
     def _source_cells(self, source: object, page: int | str, frame: int | str) -> str:
         cells = [_pad(source, self._file_width)]
@@ -88,7 +95,7 @@ class JsonList:
             sys.stdout.write("[")
 
     def add(self, entry: Entry) -> None:
-        text = json.dumps(_fields(entry), indent=2)
+        text = json.dumps(entry.fields(), indent=2)
         self.begin()
         sys.stdout.write(self._separator + textwrap.indent(text, "  "))
         sys.stdout.flush()
@@ -97,18 +104,3 @@ class JsonList:
     def close(self) -> None:
         if self._has_begun:
             print("\n]")
-
-
-def _fields(entry: Entry) -> dict[str, object]:
-    fields: dict[str, object] = {"file": entry.source_name}
-    if entry.page:
-        fields["page"] = entry.page
-    if frame := entry.frame:
-        fields |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
-    if isinstance(entry.outcome, Error):
-        return fields | {"error": str(entry.outcome), "code": entry.outcome.code.name}
-    result = asdict(entry.outcome)
-    del result["page"]
-    if result["points_per_pixel"] is None:
-        del result["points_per_pixel"]
-    return fields | result

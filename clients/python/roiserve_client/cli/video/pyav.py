@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from roiserve_common.errors import invalid
+from roiserve_common.errors import MissingExtra, invalid
 
 _OLDEST_PYAV = 18
 _NEEDS_PYTHON = "" if sys.version_info >= (3, 11) else ", in Python 3.11 or later"
@@ -18,9 +18,9 @@ def require_av() -> ModuleType:
     try:
         import av
     except ImportError:
-        raise invalid(f"video needs PyAV, so run: pip install av{_NEEDS_PYTHON}") from None
+        raise MissingExtra(f"video needs PyAV, so run: pip install av{_NEEDS_PYTHON}") from None
     if _major_version(av) < _OLDEST_PYAV:
-        raise invalid(
+        raise MissingExtra(
             f"PyAV {av.__version__} gives some clips the wrong colours, so run: "
             f"pip install 'av>={_OLDEST_PYAV}'{_NEEDS_PYTHON}"
         )

@@ -1,0 +1,124 @@
+"""Lists the files of a job's inputs, without holding their names."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO
+
+from roiserve_client.cli.batch import object_stores
+from roiserve_client.cli.batch.names import name_of, path_of
+from roiserve_client.cli.batch.output import MANIFEST
+from roiserve_client.cli.name_lists import NameSet
+from roiserve_client.cli.sources import SUFFIXES
+from roiserve_common.errors import invalid
+from roiserve_common.image_files import files_below, only_images
+from roiserve_common.terminal import printable
+
+_MAX_PATH_BYTES = 1 << 16
+_log = logging.getLogger("roiserve_client")
+
+
+class Inputs:
+    """Refuses an input that does not exist before any work is done."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self._listings = [self._listing(argument) for argument in arguments]
+        self.skipped = 0
+        """The files that had their rows already."""
+        self.unlisted = 0
+        """The folders that could not be read."""
+
+    def names(self, skip: NameSet) -> Iterator[str]:
+        """Each file's name, once."""
+        seen = NameSet()
+        for name in filter(seen.add, chain.from_iterable(self._listings)):
+            if name in skip:
+                self.skipped += 1
+            else:
+                yield name
+
+    def _listing(self, argument: str) -> Iterator[str]:
+        if object_stores.is_url(argument):
+            if argument.endswith("/") or not object_stores.is_file(argument):
+                return _objects_below(argument.rstrip("/"))
+        elif Path(argument).is_dir() and argument != "-":
+            return self._files_below(Path(argument).resolve())
+        elif argument != "-" and not Path(argument).exists():
+            raise invalid(f"{argument} does not exist")
+        if argument == "-" or argument.lower().endswith(".txt"):
+            return _listed_in(argument)
+        return iter([_name(argument)])
+
+    def _files_below(self, folder: Path) -> Iterator[str]:
+        def pass_over(error: OSError) -> None:
+            self.unlisted += 1
+            _log.error("error: %s", printable(error))
+
+        files = files_below(folder, in_order=False, on_error=pass_over)
+        return map(name_of, _images_among(files, folder))
+
+
+def _objects_below(url: str) -> Iterator[str]:
+    paths = object_stores.list_below(url)
+    visible = (f"{url}/{path}" for path in paths if "/." not in f"/{path}")
+    return _images_among(visible, url)
+
+
+def _images_among(files: Iterator[str], folder: object) -> Iterator[str]:
+    """The results may lie among the inputs, which deserves no warning."""
+    others = (file for file in files if not file.endswith(f"/{MANIFEST}"))
+    return only_images(others, folder, SUFFIXES)
+
+
+def _listed_in(listing: str) -> Iterator[str]:
+    with ExitStack() as stack:
+        path = Path(listing)
+        if object_stores.is_url(listing):
+            path = Path(stack.enter_context(TemporaryDirectory(prefix="roiserve-")), "list")
+            object_stores.download(listing, path)
+        # Not `sys.stdin` itself, whose lock a waiting thread would hold when the process exits.
+        source = sys.stdin.fileno() if listing == "-" else path
+        file = stack.enter_context(open(source, "rb", buffering=0, closefd=listing != "-"))
+        yield from (_name(os.fsdecode(line)) for line in _lines(file, listing) if line.strip())
+
+
+def _lines(file: IO[bytes], listing: str) -> Iterator[bytes]:
+    """They end at newlines, or at NULs if it has any, as `find -print0` writes them."""
+    text = file.read(_MAX_PATH_BYTES).removeprefix(BOM_UTF8)
+    if text.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        raise invalid(f"{listing} is in UTF-16; save it as UTF-8")
+    has_nuls = False
+    while True:
+        has_nuls = has_nuls or b"\0" in text
+        *lines, text = text.split(b"\0" if has_nuls else b"\n")
+        yield from lines if has_nuls else (line.removesuffix(b"\r") for line in lines)
+        if len(text) > _MAX_PATH_BYTES:
+            raise invalid(f"{listing} is no list of files, since it has so long a line")
+        if not (more := file.read(_MAX_PATH_BYTES)):
+            yield text.removesuffix(b"\r")
+            return
+        text += more
+
+
+def _name(location: str) -> str:
+    """A link to a file is a file of its own, but a folder is the same by any path."""
+    if location.startswith("file:///"):
+        location = str(path_of(location))
+    elif object_stores.is_url(location):
+        return location.encode(errors="backslashreplace").decode()
+    folder, file = os.path.split(os.path.join(os.getcwd(), location))  # noqa: PTH109, PTH118
+    return name_of(f"{_real_folder(folder)}/{file}")
+
+
+@lru_cache(4096)
+def _real_folder(folder: str) -> str:
+    return os.path.realpath(folder).rstrip("/")

@@ -1,0 +1,77 @@
+"""Tells an image's own fault from the server's, since only the first may become a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from grpc import StatusCode
+from PIL import Image
+
+from roiserve_client._blocking_client import BlockingClient
+from roiserve_client._images import ImageLike
+from roiserve_client._patient_client import is_busy
+from roiserve_client._requests import Query
+from roiserve_client.results import Model, Result
+from roiserve_common.errors import Error
+
+_DOUBTFUL = (StatusCode.INTERNAL, StatusCode.UNKNOWN, StatusCode.RESOURCE_EXHAUSTED)
+FAULTS_OF_A_FILE = (StatusCode.INVALID_ARGUMENT, *_DOUBTFUL)
+_TRIES = 3
+_BLANK = Image.new("RGB", (64, 64), "grey")
+_FOR_THE_BLANK = {"page": None, "bands": (1, 2, 3), "range": (0, 255)}
+
+
+class VettedClient(BlockingClient):
+    """One server's client. An image fails only if it fails again while a blank one passes."""
+
+    def __init__(self, client: BlockingClient) -> None:
+        self._client, self._is_local = client, client._is_local
+        self.model_version = ""
+        """The one that every answer must have."""
+
+    def list_models(self, timeout: float | None = None) -> list[Model]:
+        return self._client.list_models(timeout)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _detect_image(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
+        tries = 0
+        while True:
+            try:
+                # A large image may take any time. Pings tell if its server has vanished.
+                result = self._client._detect_image(query, image, math.inf)
+            except Error as error:
+                if error.code not in _DOUBTFUL or is_busy(error):
+                    raise
+                self._require_health(query)
+                if (tries := tries + 1) == _TRIES:
+                    raise
+            else:
+                return self._require_version(result)
+
+    def _require_health(self, query: Query) -> None:
+        blank = Query(query.model, None, {"bands": (1, 2, 3), "range": (0, 255)})
+        try:
+            self._client._detect_image(blank, _BLANK, math.inf)
+        except Error as error:
+            if is_busy(error) or error.code not in FAULTS_OF_A_FILE:
+                raise
+            cause = f"the model fails even on a blank image: {error}"
+            raise Error(StatusCode.UNAVAILABLE, cause) from None
+
+    def _require_version(self, result: Result) -> Result:
+        if result.model_version != self.model_version:
+            raise Error(
+                StatusCode.FAILED_PRECONDITION,
+                f"a server has version {result.model_version} of {result.model}, and this job has "
+                f"{self.model_version}. Serve that one to resume, or give --out a new folder",
+            )
+        return result
+
+
+def require_valid(client: BlockingClient, settings: Mapping[str, Any]) -> None:
+    """Refuses options that would fail every file, such as a label that the model lacks."""
+    client.detect(_BLANK, **{**settings, **_FOR_THE_BLANK})
