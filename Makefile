@@ -40,10 +40,11 @@ $(DEPENDENCIES): pyproject.toml
 	touch $@
 
 # Two cards are enough to show that the kernels compile. CMake's cache would keep the last choice
-# of nvcc, and MAKEFLAGS would hold the build to two cores.
+# of nvcc, and MAKEFLAGS would hold the build to two cores. The build gives way to pip, which can
+# use only one.
 $(KERNELS): $(KERNEL_INPUTS)
 	rm -f $(VENV)/.kernels-* build/cp*/CMakeCache.txt
-	MAKEFLAGS= $(BIN)/python ops/cuda_toolchain.py $(if $(WITH_MOCK),--without-gpu '75-real;90') \
+	MAKEFLAGS= nice $(BIN)/python ops/cuda_toolchain.py $(if $(WITH_MOCK),--without-gpu '75-real;90') \
 		$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --editable .
 	touch $@
 

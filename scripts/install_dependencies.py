@@ -78,7 +78,9 @@ def install_with_cpu_build(requirements: list[str], index: str) -> bool:
         # pip also looks in any other index that it is set up with, and may find a CUDA build there.
         if not all(CPU_SUFFIX in wheel.name for wheel in wheels):
             return False
-        return pip("install", "--no-cache-dir", *wheels, *requirements)
+        # Few of the modules are ever imported, so Python compiles them, if it may keep the result.
+        bytecode = "--compile" if sys.dont_write_bytecode else "--no-compile"
+        return pip("install", "--no-cache-dir", bytecode, *wheels, *requirements)
 
 
 def pip(*arguments: str | Path) -> bool:
