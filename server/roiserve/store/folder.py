@@ -86,7 +86,7 @@ class ModelFolder:
             raise ModelError(
                 f"{self.weights} does not fit the labels and layers of {SPEC_FILE}: {mismatch}"
             )
-        if damaged := next((name for name, t in stored.items() if not t.isfinite().all()), None):
+        if damaged := next((name for name, t in stored.items() if not _is_finite(t)), None):
             raise ModelError(f"{self.weights} is damaged: {damaged} holds NaN or infinity")
         with torch.random.fork_rng(devices=[]):  # building draws weights, which are then replaced
             detector = build(spec)
@@ -148,6 +148,11 @@ def save_model(path: Path, spec: ModelSpec, detector: Detector) -> None:
 
 def save_spec(path: Path, spec: ModelSpec) -> None:
     write_atomically(path / SPEC_FILE, f"{spec.to_json()}\n".encode())
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """A finite sum proves it, and is far quicker. But a sum of finite values may overflow."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _stored_weights(spec: ModelSpec, detector: Detector) -> dict[str, Tensor]:
