@@ -14,6 +14,8 @@ from PIL import Image
 
 from roiserve.api.ports import PortSettings
 from roiserve.app import App
+from roiserve.engines.model_sources import named_source
+from roiserve.engines.plan import PlanOptions
 from roiserve.service.admission import Limits
 from roiserve.system.subprocesses import child_command
 from roiserve_client import Client, Error
@@ -28,6 +30,11 @@ _LOOP = asyncio.new_event_loop()
 _skipped_seconds = 0
 _LOOP.time = lambda: time.monotonic() + _skipped_seconds
 threading.Thread(target=_LOOP.run_forever, daemon=True).start()
+
+
+def real_source(folder):
+    """A folder's model, in PyTorch. Batches of 2 take under a third of the default's warm-up."""
+    return named_source(str(folder), PlanOptions("torch", "fp32", batch_size=2))
 
 
 def in_loop(coroutine):

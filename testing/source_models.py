@@ -194,7 +194,8 @@ def assert_agree_whole(engine, image, theirs, at_least=15):
 
 
 def assert_matches_torchvision(folder, model, engine="torch"):
-    engine = open_engine(str(folder), "cpu", PlanOptions(engine, "fp32"))
+    engine = open_engine(str(folder), "cpu", PlanOptions(engine, "fp32", batch_size=1))
+    engine.prepare(next(engine.warm_up_batches()))  # as a server would
     for image in (photo(113, 150), photo(700, 400)):
         assert_agree_whole(engine, image, torchvision_predictions(model, image, engine.spec))
     return engine.spec

@@ -105,7 +105,7 @@ def test_stopping_one_of_two_fails_no_call(balancer, server, model_folder, hub_c
     data, variables = encode(photo(200, 150)), {"HF_HUB_CACHE": str(hub_cache)}
     with ExitStack() as stack:
         leaving = stack.enter_context(
-            running_server(model_folder, "--max-batch-size=4", "--http-port=0", **variables)
+            running_server(model_folder, "--max-batch-size=2", "--http-port=0", **variables)
         )
         target, url = stack.enter_context(balancer([server, leaving], tmp_path))
         http = stack.enter_context(http_client(url))

@@ -10,12 +10,10 @@ import pytest
 
 from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens, load_tls
-from roiserve.engines.model_sources import named_source
-from roiserve.engines.plan import PlanOptions
 from roiserve_client import Client
 from testing.seeded import encode, photo
 from testing.server_process import PATIENCE, ROOT, find_program
-from testing.server_thread import scene, scripted
+from testing.server_thread import real_source, scene, scripted
 
 
 @pytest.mark.slow
@@ -30,7 +28,7 @@ def test_node(server, client, pem, folder_of, tmp_path):
             listening=PortSettings(tls=tls, tokens=Tokens(tmp_path / "tokens")), open_gate=True
         ) as s,
         scripted("UNAVAILABLE", "UNAVAILABLE") as (flaky, tries),
-        scene(named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))) as whole,
+        scene(real_source(folder_of("whole"))) as whole,
         Client(whole.server.address) as whole_client,
     ):
         best = whole_client.detect(picture, min_score=0.05).detections[0]

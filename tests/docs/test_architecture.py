@@ -15,7 +15,6 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 from roiserve import load
 from roiserve.engines.factory import open_engine
-from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.models.backbones.registry import TRUNKS
 from roiserve.models.families import FAMILIES, build_trained
@@ -25,7 +24,7 @@ from testing import source_models
 from testing.peers import seeding
 from testing.seeded import encode, even_out_levels, photo
 from testing.server_process import ROOT, assert_same_detections, http_client, roiserve_here
-from testing.server_thread import scene
+from testing.server_thread import real_source, scene
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 
@@ -92,7 +91,7 @@ def test_an_instance_head_reaches_the_open_inference_protocol(model_folder, monk
     monkeypatch.setitem(FAMILIES, "rfcn", replace(FAMILIES["rfcn"], build=build))
     data = [base64.b64encode(encode(photo(256, 192))).decode()]
     request = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": data}]}
-    source = named_source(str(model_folder), PlanOptions("torch", "fp32"))
+    source = real_source(model_folder)
     with scene(source) as s, http_client(s.server.http_url) as http:
         declared = http.get("v2/models/seeded").json()["outputs"][-1]
         outputs = http.post("v2/models/seeded/infer", json=request).json()["outputs"]

@@ -63,8 +63,9 @@ def served(release):
 
     # By default the server would spend seconds on exporting the YOLO.
     folders = (release.folder / name for name in MODELS if name != "exported")
+    flags = ("--device=cpu", "--precision=fp32", "--engine=torch", "--max-batch-size=1")
     with (
-        running_server(*folders, "--device=cpu", "--precision=fp32", "--engine=torch") as server,
+        running_server(*folders, *flags) as server,
         Client(server.address) as client,
         roiserve.load(str(release.folder / "exported"), device="cpu", precision="fp32") as exported,
     ):

@@ -57,7 +57,9 @@ def test_the_start_is_told_and_odd_names_stay_text(spec, tmp_path, log_format):
     path.write_bytes(encode(photo(200, 150)))
     with (
         (tmp_path / "log").open("w") as log,
-        running_server(folder, f"--log-format={log_format}", log=log) as server,
+        running_server(
+            folder, f"--log-format={log_format}", "--max-batch-size=1", log=log
+        ) as server,
     ):
         at = ("--server", server.address)
         runs = [

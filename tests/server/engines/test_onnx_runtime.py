@@ -25,6 +25,7 @@ from roiserve.engines.model_sources import named_source
 from roiserve.engines.plan import PlanOptions
 from roiserve.images.decoder import decode
 from roiserve.store.folder import open_folder
+from roiserve.training.recipe import apply_options
 from testing import exports, seeded, source_models
 from testing.environment import ON_X86
 from testing.mock_cuda.counters import violations_in
@@ -61,6 +62,7 @@ def assert_engines_agree(folder, device="cpu"):
             assert_agree(actual, expected, by_torch.spec, at_least=5)
     blank = [answers_of(engine, Image.new("RGB", (180, 60)))[0] for engine in (by_onnx, by_torch)]
     assert_agree(*blank, by_torch.spec, at_least=1)
+    return by_torch, by_onnx
 
 
 def test_rfcn(exported):
@@ -91,35 +93,32 @@ def test_the_cuda_provider(exported):
     assert_engines_agree(exported, "cuda")
 
 
-@pytest.mark.parametrize("family", ["deformable-rfcn", "faster-rcnn"])
-def test_other_families_are_exported_on_the_way(folder_of, monkeypatch, family):
+def test_faster_rcnn_is_exported_on_the_way(folder_of, monkeypatch):
     exports.export_in_this_process(monkeypatch)
-    assert_engines_agree(folder_of(family))
+    assert_engines_agree(folder_of("faster-rcnn"))
 
 
-def heads_of_v2():
-    """Those of fasterrcnn_resnet50_fpn_v2."""
-    box_head = faster_rcnn.FastRCNNConvFCHead((256, 7, 7), [256] * 4, [1024], nn.BatchNorm2d)
-    return {"box_head": box_head, "rpn_head": rpn.RPNHead(256, 3, conv_depth=2)}
+def test_deformable_rfcn_with_a_light_mask_head(spec, tmp_path):
+    spec = apply_options(seeded.small_spec(spec.backbone, family="deformable-rfcn"), masks=True)
+    few_boxes = {"thresholds": spec.thresholds.model_copy(update={"max_boxes": 15})}
+    folder = export(seeded.write_model(tmp_path / "model", spec.model_copy(update=few_boxes)))
+    engines, image = assert_engines_agree(folder), seeded.photo(160, 120)
+    by_torch, by_onnx = (answers_of(engine, image)[0][:5].extras["masks"] for engine in engines)
+    assert by_torch.shape == (5, 28, 28)
+    np.testing.assert_allclose(by_torch, by_onnx, atol=1e-4)
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize(
-    ("name", "heads", "origin"),
-    [
-        ("resnet18", heads_of_v2, "torchvision"),  # ResNet-50 takes twice as long to export
-        ("fasterrcnn_mobilenet_v3_large_fpn", dict, "torchvision"),
-        ("resnet18", dict, "detectron2"),
-    ],
-)
-def test_imported_models(tmp_path, monkeypatch, name, heads, origin):
-    monkeypatch.undo()  # back to the real hub cache
-    small = {"min_size": 96, "max_size": 160, "rpn_post_nms_top_n_test": 20}
-    import_torchvision(
-        source_models.torchvision_model(name, **small, **heads()), tmp_path / "model"
+def test_an_imported_mobilenet_with_the_heads_of_v2(tmp_path):
+    """Other trunks, and the other frameworks' conventions, are in the importers' tests."""
+    model = source_models.torchvision_model(
+        "fasterrcnn_mobilenet_v3_large_fpn",
+        min_size=96,
+        max_size=160,
+        rpn_post_nms_top_n_test=20,
+        box_head=faster_rcnn.FastRCNNConvFCHead((256, 7, 7), [256] * 4, [1024], nn.BatchNorm2d),
+        rpn_head=rpn.RPNHead(256, 15, conv_depth=2),
     )
-    path = tmp_path / "model/model.json"
-    path.write_text(path.read_text().replace("torchvision", origin))
+    import_torchvision(model, tmp_path / "model")
     assert_engines_agree(export(tmp_path / "model"))
 
 
@@ -129,7 +128,7 @@ def test_a_graph_is_served_with_no_weights_and_no_hub(exported, tmp_path, monkey
     folder = shutil.copytree(exported, tmp_path / "alone", ignore=lambda *_: ["heads.safetensors"])
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with scene(named_source(str(folder), PlanOptions())) as s:
+    with scene(named_source(str(folder), PlanOptions(batch_size=1))) as s:
         actual = s.client.detect(image, min_score=0.01).detections
         assert s.server.metric("roiserve_stage_duration_seconds_count", stage="infer") == 1
     assert_same_detections(actual, expected, score=1e-3, pixels=0.1)

@@ -15,8 +15,6 @@ import pytest
 from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens
 from roiserve.core.errors import RoiserveError
-from roiserve.engines.model_sources import named_source
-from roiserve.engines.plan import PlanOptions
 from roiserve_client import Client
 from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_DEVICE, BREAKS_THE_MODEL, NEVER_FITS, StandIn
@@ -30,7 +28,7 @@ from testing.server_process import (
     running_server,
     wait_until,
 )
-from testing.server_thread import fails, health_of, image, in_loop, scene
+from testing.server_thread import fails, health_of, image, in_loop, real_source, scene
 
 OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
@@ -81,7 +79,7 @@ def s(two_front_ends):
 
 @pytest.mark.slow
 def test_answers_are_those_of_one_process_masks_and_tiles_included(folder_of):
-    source = named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))
+    source = real_source(folder_of("whole"))
     requests = [
         (encode(photo(260, 180)), {}),
         (encode(photo(900, 700)), {"labels": ["red"], "max_boxes": 3}),

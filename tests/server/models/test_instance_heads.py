@@ -9,10 +9,10 @@ from pycocotools import mask as coco_masks
 from torch.nn import functional
 from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
 
-import roiserve
+from roiserve.comparison.predictions import Predictions
 from roiserve.convert.calibrate import calibrate_folder
 from roiserve.convert.export import export_folder
-from roiserve.core.images import RowLimit
+from roiserve.core.images import RowLimit, Size
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import Plan, PlanOptions
 from roiserve.engines.pytorch.cpu import CpuEngine
@@ -107,8 +107,11 @@ def test_in_cuda_graphs(gpu, folder_of):
 @pytest.mark.slow
 def test_the_heads_in_lower_precision(folder_of, tmp_path):
     def masks(precision):
-        with roiserve.load(tmp_path, "cpu", precision) as model:
-            return [found.mask.rle for found in model.detect(PHOTO, min_score=0.05).detections]
+        engine = open_engine(str(tmp_path), "cpu", PlanOptions(precision=precision, batch_size=1))
+        engine.prepare(next(engine.warm_up_batches()))
+        (found,) = engine.run([decode(PHOTO, engine.sizing)]).instances
+        whole = Predictions.from_instances(found, Size(180, 260), engine.spec)
+        return [one.mask.rle for one in whole.detections]
 
     open_folder(str(folder_of("whole"))).copy_to(tmp_path)
     PICTURE.save(tmp_path / "a.png")

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from roiserve.optimize import optimize_for_cpu
 from roiserve.store.folder import load_model
 from roiserve.store.hub import load_backbone
 from testing.seeded import encode, photo, torchvision_resnet
-from testing.server_process import roiserve
+from testing.server_process import PATIENCE
 
 pytestmark = pytest.mark.usefixtures("seeded_hub")
 
@@ -90,7 +93,16 @@ def test_an_unknown_model_lists_the_built_in_ones():
 
 @pytest.mark.slow
 def test_an_unreachable_hub_is_explained(dead_address, tmp_path):
-    result = roiserve("serve", HF_ENDPOINT=f"http://{dead_address}", HF_HUB_CACHE=str(tmp_path))
+    # The hub's client would sleep for over 20 seconds between its tries.
+    program = "import runpy, time; time.sleep = lambda _: None; runpy.run_module('roiserve')"
+    variables = {"HF_ENDPOINT": f"http://{dead_address}", "HF_HUB_CACHE": str(tmp_path)}
+    result = subprocess.run(
+        [sys.executable, "-c", program, "serve"],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
     assert result.returncode == 1
     assert "error: cannot fetch the backbone" in result.stderr
     assert "HF_ENDPOINT" in result.stderr

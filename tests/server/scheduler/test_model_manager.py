@@ -6,15 +6,13 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from roiserve.engines.model_sources import named_source
-from roiserve.engines.plan import PlanOptions
 from testing.fake_engine import StandIn
 from testing.seeded import encode, photo
 from testing.server_process import (
     PATIENCE,
     wait_until,
 )
-from testing.server_thread import in_loop, scene, skip_time, under_load
+from testing.server_thread import in_loop, real_source, scene, skip_time, under_load
 
 
 @pytest.mark.slow
@@ -57,7 +55,7 @@ def test_a_changed_folder_is_reloaded_under_load_and_a_broken_one_is_not(
     def detect():
         return s.client.detect(data, min_score=lowest)
 
-    with scene(named_source(str(folder), PlanOptions("torch", "fp32", batch_size=2))) as s:
+    with scene(real_source(folder)) as s:
         lowest = s.client.list_models()[0].min_score
         with under_load(detect, callers=2) as results:
             first = detect()

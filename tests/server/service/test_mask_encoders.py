@@ -16,8 +16,6 @@ from roiserve.core.errors import RequestError, TooLargeError
 from roiserve.core.images import Size
 from roiserve.core.instances import Instances
 from roiserve.core.masks import MaskPasteConfig, encode_masks
-from roiserve.engines.model_sources import named_source
-from roiserve.engines.plan import PlanOptions
 from roiserve.service import mask_encoders
 from roiserve.service.admission import Admission
 from roiserve.store.folder import open_folder
@@ -26,7 +24,7 @@ from roiserve_client._drawing import _tint
 from testing.seeded import LABELS, encode, photo, torchvision_whole
 from testing.server_process import http_client
 from testing.server_process import roiserve_here as roiserve
-from testing.server_thread import scene
+from testing.server_thread import real_source, scene
 from testing.source_models import assert_same_answer, torchvision_predictions
 
 RULE = MaskPasteConfig(0.5, whole_pixels=False)
@@ -113,7 +111,7 @@ PHOTO = encode(PICTURE)
 
 @pytest.fixture(scope="module")
 def served(folder_of):
-    with scene(named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))) as s:
+    with scene(real_source(folder_of("whole"))) as s:
         yield s.server
 
 

@@ -11,8 +11,6 @@ from PIL import Image
 
 import roiserve
 from roiserve.core.images import Size
-from roiserve.engines.model_sources import named_source
-from roiserve.engines.plan import PlanOptions
 from roiserve.images.tiles import inference_crops
 from roiserve.service import tiling
 from roiserve_client import Client
@@ -20,7 +18,7 @@ from roiserve_common.proto import SERVICE, messages
 from testing.fake_engine import BREAKS_THE_MODEL, StandIn
 from testing.seeded import encode, photo, small_spec
 from testing.server_process import assert_same_detections, http_client, roiserve_here, wait_until
-from testing.server_thread import fails, image, scene, skip_time
+from testing.server_thread import fails, image, real_source, scene, skip_time
 from testing.squares import OBJECT
 
 PICTURE = photo(420, 300)
@@ -105,7 +103,7 @@ def test_what_cannot_be_tiled_is_refused_from_the_header(client, settings, messa
 @pytest.mark.parametrize("kind", ["whole", "yolo", "dpm"])
 @pytest.mark.usefixtures("seeded_hub")
 def test_every_family_runs_in_tiles(folder_of, kind):
-    with scene(named_source(str(folder_of(kind)), PlanOptions("torch", "fp32"))) as s:
+    with scene(real_source(folder_of(kind))) as s:
         lowest = s.client.list_models()[0].min_score
         found = s.client.detect(PHOTO, min_score=lowest, tile=260).detections
         plain = s.client.detect(PHOTO, min_score=lowest).detections

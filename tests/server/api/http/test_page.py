@@ -19,8 +19,6 @@ from roiserve.api.origins import OriginPolicy
 from roiserve.api.ports import PortSettings
 from roiserve.api.security import Tokens
 from roiserve.core.instances import Instances
-from roiserve.engines.model_sources import named_source
-from roiserve.engines.plan import PlanOptions
 from roiserve_client import Client
 from roiserve_client._drawing import _PALETTE
 from testing.browser import (
@@ -41,7 +39,7 @@ from testing.browser import (
 from testing.fake_engine import BREAKS_THE_MODEL, StandIn
 from testing.seeded import encode, photo, small_spec, write_model
 from testing.server_process import find_program, http_client, wait_until
-from testing.server_thread import image, scene
+from testing.server_thread import image, real_source, scene
 
 pytestmark = pytest.mark.slow
 on_desktop_and_phone = pytest.mark.parametrize("device", DEVICES)
@@ -262,7 +260,7 @@ def test_another_sites_page_can_call_only_if_it_is_allowed(browser):
 def test_labels_and_names_stay_text(browser, spec, tmp_path):
     markup = "<b>bold&amp;"
     folder = write_model(tmp_path / "model", small_spec(spec.backbone, [markup]))
-    source = named_source(str(folder), PlanOptions("torch", "fp32"))
+    source = real_source(folder)
     with scene(source) as s, open_page(browser, s.server.http_url) as page:
         page.get_by_role("slider").fill("0.05")
         choose(page, JPEG, f"{markup}.jpg")
@@ -272,7 +270,7 @@ def test_labels_and_names_stay_text(browser, spec, tmp_path):
 
 
 def test_masks_and_keypoints_are_drawn(browser, folder_of):
-    source = named_source(str(folder_of("whole")), PlanOptions("torch", "fp32"))
+    source = real_source(folder_of("whole"))
     with (
         scene(source) as s,
         Client(s.server.address) as client,

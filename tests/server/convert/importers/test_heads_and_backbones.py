@@ -15,6 +15,7 @@ import roiserve as package
 from roiserve.core.errors import ModelError
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
+from testing import exports
 from testing.seeded import seed_weights
 from testing.server_process import roiserve_here as roiserve
 from testing.source_models import (
@@ -45,7 +46,8 @@ FEW = SMALL | {"box_detections_per_img": 20}
         ("mmdetection_mask_unusual", "Mask R-CNN, on resnet50"),
     ],
 )
-def test_files_that_the_frameworks_own_savers_wrote(tmp_path, caplog, name, kind):
+def test_files_that_the_frameworks_own_savers_wrote(tmp_path, monkeypatch, caplog, name, kind):
+    exports.export_in_this_process(monkeypatch)
     answers = restore_recorded(name, tmp_path)
     printed = roiserve("import", tmp_path / "model.pth", "--out", tmp_path / "out")
     assert f"'s {kind}." in printed

@@ -107,13 +107,14 @@ def test_in_the_cuda_engine(gpu, imported, name):
 
 
 @pytest.mark.mock_cuda
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", [*DISTINCT, "mmdetection_swin_mask", "mmdetection_convnext_mask"])
 def test_in_cuda_graphs(imported, name):
     engine = CudaEngine(load_model(imported(name)[0]), torch.device("cuda", 0), FASTEST)
     images = [decode(encode(photo(113, 150)), engine.sizing)] * 2
     engine.prepare(images)
     with counting() as counts:
         assert len(engine.run(images).instances) == 2
+    assert engine.plan == FASTEST
     assert counts.replays
     assert (counts.cudnn_plans, counts.captures) == (0, 0)
     assert counts.launches <= 16

@@ -31,7 +31,6 @@ from roiserve.spec.backbone import BackboneSpec
 from roiserve.store.folder import load_model
 from testing import cuda_on_cpu
 from testing.checkpoints import changed
-from testing.mock_cuda.counters import counting
 from testing.seeded import encode, seed_weights
 from testing.server_process import roiserve_here
 from testing.source_models import (
@@ -97,21 +96,6 @@ def test_an_overflow_in_the_trunk_is_noticed(gpu, imported, name, layer):
     block.get_submodule(layer).register_forward_hook(overflow)
     with pytest.raises(PrecisionOverflowError):
         engine.run(images)
-
-
-@pytest.mark.slow
-@pytest.mark.mock_cuda
-@pytest.mark.parametrize("name", MASK_RCNNS)
-def test_in_cuda_graphs(imported, name):
-    engine = CudaEngine(load_model(imported(name)[0]), torch.device("cuda", 0), FASTEST)
-    images = [decode(encode(photo(113, 150)), engine.sizing)] * 2
-    engine.prepare(images)
-    with counting() as counts:
-        assert len(engine.run(images).instances) == 2
-    assert engine.plan == FASTEST
-    assert counts.replays
-    assert (counts.cudnn_plans, counts.captures) == (0, 0)
-    assert counts.launches <= 16
 
 
 @pytest.mark.parametrize("name", MASK_RCNNS)
