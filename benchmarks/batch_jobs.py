@@ -1,10 +1,10 @@
 """`roiserve batch` over many small files: its cost, its memory, and whether it survives faults.
 
-    python -m benchmarks.batch_jobs SCRATCH [cost] [million] [throughput] [survival]
+    python -m benchmarks.batch_jobs SCRATCH [cost] [million] [throughput] [survival] [compare]
 
 The model has two layers, so the figures show the job's own costs. The files stay in SCRATCH for
-the next run. `survival` compares with the rows that `cost` left there, and starts Ray in a network
-namespace that has only loopback.
+the next run. `survival` starts Ray in a network namespace that has only loopback, and `compare`
+checks its rows against those of `cost`.
 """
 
 import argparse
@@ -33,6 +33,7 @@ width=32\nheight=32\nchannels=3
 """
 _OPTIONS = ("--min-score=0.1", "--max-boxes=3")
 _BY_CHANCE = ("request_id", "batch_size", "timings")
+_ROUNDING = 1e-3
 
 
 class Usage(NamedTuple):
@@ -198,21 +199,33 @@ def survival(scratch: Path) -> None:
         kill("a Ray node", lambda: kill_group(node))
         if job.wait():
             raise SystemExit("the job failed")
-    rows, expected = _rows(out), _rows(scratch / f"out-{files}")
-    print(f"{len(rows):,} rows, which are those of an unbroken run: {rows == expected}")
-    if rows != expected or len(rows) != files:
+
+
+def compare(scratch: Path) -> None:
+    """An image's batch-mates may change its numbers' last digits."""
+    rows, expected = _rows(scratch / "out-survival"), _rows(scratch / "out-100000")
+    pairs = list(zip(rows, expected, strict=True))
+    is_same = all(ours[0] == theirs[0] for ours, theirs in pairs)
+    gap = max(abs(a - b) for ours, theirs in pairs for a, b in zip(ours[1], theirs[1], strict=True))
+    print(f"{len(rows):,} rows. Those of an unbroken run: {is_same}, with numbers within {gap:.1g}")
+    if not is_same or gap > _ROUNDING:
         raise SystemExit(1)
 
 
-def _rows(out: Path) -> list[str]:
-    rows = (json.loads(line) for part in parts(out) for line in part.read_bytes().splitlines())
-    return sorted(json.dumps(row | dict.fromkeys(_BY_CHANCE)) for row in rows)
+def _rows(out: Path) -> list[tuple[str, list[float]]]:
+    """Each row without its scores and boxes, and then those."""
+    rows = []
+    for part in parts(out):
+        for row in map(json.loads, part.read_bytes().splitlines()):
+            numbers = [n for one in row["detections"] for n in (one.pop("score"), *one.pop("box"))]
+            rows.append((json.dumps(row | dict.fromkeys(_BY_CHANCE)), numbers))
+    return sorted(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("steps", nargs="*", default=["cost", "million", "throughput", "survival"])
+    parser.add_argument("steps", nargs="*")
     parser.add_argument("--model", help="Another model, for `throughput`.")
     parser.add_argument("--files", type=int, default=10_000, help="For `throughput`.")
     args = parser.parse_args()
@@ -221,10 +234,12 @@ def main() -> None:
         "million": million,
         "throughput": partial(throughput, model=args.model, files=args.files),
         "survival": survival,
+        "compare": compare,
     }
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # more would only spin, for so small a model
     if not (args.scratch / "model").exists():
         prepare(args.scratch)
-    for step in args.steps:
+    for step in args.steps or steps:
         steps[step](args.scratch.resolve())
 
 

@@ -11,11 +11,10 @@ import pytest
 from roiserve import load
 from roiserve_client.cli.batch.cluster import Pool, plan_pool
 from testing.batch_jobs import INK_BATCH, batch_ink, boxes_in, read_rows, write_sheets
-from testing.darknet import SMALL_CFG
 from testing.environment import ROOT
 from testing.loopback import RAY_ADDRESS, kill_group, loopback_only
 from testing.pdfs import pdf, pdf_page, sheet
-from testing.seeded import photo, write_yolo
+from testing.seeded import photo
 from testing.server_process import PATIENCE, ROISERVE, find_program, wait_until
 
 NO_METADATA = {"AWS_EC2_METADATA_DISABLED": "true"}
@@ -42,9 +41,10 @@ def inside():
 
 
 @pytest.fixture(scope="module")
-def head(inside, tmp_path_factory):
+def head(inside, hub_cache, tmp_path_factory):
     """The cluster's first node. Its ink model waits for the file `hung` in this folder."""
     folder = tmp_path_factory.mktemp("signs")
+    inside.variables |= {"HF_HUB_CACHE": str(hub_cache), "HF_HUB_OFFLINE": "1"}
     inside.start_ray_node(is_head=True, WAIT=str(folder / "hung"), LOADS=str(folder / "loads"))
     return folder
 
@@ -126,9 +126,11 @@ def test_a_job_outlives_a_node(inside, head, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_model_by_the_command_and_by_the_manuals_recipe(inside, head, tmp_path):
+def test_a_real_model_by_the_command_and_by_the_manuals_recipe(
+    inside, head, model_folder, seeded_hub, tmp_path
+):
     (tmp_path / "photos").mkdir()
-    write_yolo(tmp_path / "my-model", SMALL_CFG)
+    (tmp_path / "my-model").symlink_to(model_folder)
     for seed in range(3):
         photo(200, 150, seed).save(tmp_path / f"photos/{seed}.png")
     with load(tmp_path / "my-model", "cpu") as model:
