@@ -79,7 +79,10 @@ def wait_until(condition: Callable[[], object], job: "subprocess.Popen[Any]") ->
 
 
 def watch(
-    command: list[Any], has_result: Callable[[], object], stop_after: float = 0, **options: Any
+    command: list[Any],
+    has_result: Callable[[], object],
+    is_enough: Callable[[], object] | None = None,
+    **options: Any,
 ) -> Usage:
     began, first_result, peak = time.monotonic(), 0.0, 0
     job = subprocess.Popen([*_ROISERVE, *command, *_OPTIONS], **options)
@@ -89,40 +92,40 @@ def watch(
         # The rusage's peak would include this process's own, from before the exec.
         status = Path(f"/proc/{job.pid}/status").read_text().partition("VmHWM:")[2]
         peak = max(peak, int(status.split()[0]) if status else 0)
-        if stop_after and seconds > stop_after:
+        if is_enough and first_result and is_enough():
             job.kill()
         time.sleep(0.1 if first_result else 0.02)
     job.returncode, rusage = os.waitstatus_to_exitcode(ended[1]), ended[2]
-    if job.returncode and not stop_after:
+    if job.returncode and not is_enough:
         raise SystemExit("the job failed")
     cpu_seconds = rusage.ru_utime + rusage.ru_stime
     return Usage(first_result, time.monotonic() - began, cpu_seconds, peak * 1024 / 1e6)
 
 
-def watch_batch(folder: Path, out: Path, server: Server, stop_after: float = 0) -> Usage:
+def watch_batch(folder: Path, out: Path, server: Server, **options: Any) -> Usage:
     earlier = len(parts(out))
     command = ["batch", folder, "--out", out, "--server", server.address]
-    return watch(command, lambda: len(parts(out)) > earlier, stop_after)
+    return watch(command, lambda: len(parts(out)) > earlier, **options)
 
 
 def show(title: str, usage: Usage) -> None:
     print(f"{title}: first result after {usage.first_result:.2f} s, peak {usage.megabytes:.0f} MB")
+    print(f"  in all {usage.seconds:.1f} s, with {usage.cpu_seconds:.1f} s of CPU")
 
 
-def cost(scratch: Path) -> None:
+def cost(scratch: Path, files: int) -> None:
     with Server(scratch / "model") as server:
-        for files in 10_000, 100_000:
-            folder, out = folder_of(scratch, files), emptied(scratch / f"out-{files}")
-            before = sum(server.cpu_seconds())
-            usage = watch_batch(folder, out, server)
-            server_seconds = sum(server.cpu_seconds()) - before
-            show(f"{files:,} files", usage)
-            print(
-                f"  for each file: {1000 * usage.seconds / files:.2f} ms, with "
-                f"{1000 * usage.cpu_seconds / files:.2f} ms of CPU in the client and "
-                f"{1000 * server_seconds / files:.2f} in the server, and "
-                f"{sum(part.stat().st_size for part in parts(out)) / files:.0f} bytes"
-            )
+        folder, out = folder_of(scratch, files), emptied(scratch / f"out-{files}")
+        before = sum(server.cpu_seconds())
+        usage = watch_batch(folder, out, server)
+        server_seconds = sum(server.cpu_seconds()) - before
+        show(f"{files:,} files", usage)
+        print(
+            f"  for each file: {1000 * usage.seconds / files:.2f} ms, with "
+            f"{1000 * usage.cpu_seconds / files:.2f} ms of CPU in the client and "
+            f"{1000 * server_seconds / files:.2f} in the server, and "
+            f"{sum(part.stat().st_size for part in parts(out)) / files:.0f} bytes"
+        )
 
 
 def million(scratch: Path) -> None:
@@ -131,19 +134,26 @@ def million(scratch: Path) -> None:
     with Server(scratch / "model") as server:
         with (printed := scratch / "printed").open("w") as file:
             command = ["detect", folder, "--server", server.address]
-            usage = watch(command, lambda: printed.stat().st_size, 15, stdout=file)
-        show("detect, for 15 s", usage)
-        show("batch, for 40 s", watch_batch(folder, out, server, 40))
+            usage = watch(command, lambda: printed.stat().st_size, lambda: True, stdout=file)
+        show("detect, until its first row", usage)
+        with printed.open("w") as file:
+            usage = watch_batch(
+                folder,
+                out,
+                server,
+                stderr=file,
+                is_enough=lambda: "of 1,000,000" in printed.read_text(),
+            )
+        show("batch, until it has listed them all", usage)
         row = json.loads(parts(out)[0].read_text().splitlines()[0]) | {"file": "NAME"}
         before, _, after = json.dumps(row, separators=(",", ":")).partition("NAME")
         for part in parts(out):
             part.unlink()
-        for number in range(99):
-            indices = range(10_000 * number, 10_000 * (number + 1))
+        for number in range(100):
+            indices = range(10_000 * number, 10_000 * (number + 1) - 1)
             lines = (f"{before}{folder}/{index:07}.jpg{after}\n" for index in indices)
             (out / f"part-{number:08}.jsonl").write_text("".join(lines))
-        show("batch, resuming with 10,000 left", usage := watch_batch(folder, out, server))
-        print(f"  finished after {usage.seconds:.1f} s")
+        show("batch, resuming with 100 left", watch_batch(folder, out, server))
     emptied(out)
 
 
@@ -162,9 +172,8 @@ def throughput(scratch: Path, model: str | None, files: int) -> None:
             print(", ".join(f"{name} {rate:.1f} files/s" for name, rate in rates.items()))
 
 
-def survival(scratch: Path) -> None:
-    files = 100_000
-    out, model = emptied(scratch / "out-survival"), scratch / "model"
+def survival(scratch: Path, files: int) -> None:
+    out, model = emptied(scratch / f"out-{files}-broken"), scratch / "model"
     command = [*_ROISERVE, "batch", str(folder_of(scratch, files)), f"--out={out}", *_OPTIONS]
     with socket.create_server(("127.0.0.1", 0)) as held:
         port = held.getsockname()[1]
@@ -201,9 +210,9 @@ def survival(scratch: Path) -> None:
             raise SystemExit("the job failed")
 
 
-def compare(scratch: Path) -> None:
+def compare(scratch: Path, files: int) -> None:
     """An image's batch-mates may change its numbers' last digits."""
-    rows, expected = _rows(scratch / "out-survival"), _rows(scratch / "out-100000")
+    rows, expected = _rows(scratch / f"out-{files}-broken"), _rows(scratch / f"out-{files}")
     pairs = list(zip(rows, expected, strict=True))
     is_same = all(ours[0] == theirs[0] for ours, theirs in pairs)
     gap = max(abs(a - b) for ours, theirs in pairs for a, b in zip(ours[1], theirs[1], strict=True))
@@ -227,14 +236,14 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("steps", nargs="*")
     parser.add_argument("--model", help="Another model, for `throughput`.")
-    parser.add_argument("--files", type=int, default=10_000, help="For `throughput`.")
+    parser.add_argument("--files", type=int, default=100_000, help="By default 100,000.")
     args = parser.parse_args()
     steps: dict[str, Callable[[Path], None]] = {
-        "cost": cost,
+        "cost": partial(cost, files=args.files),
         "million": million,
         "throughput": partial(throughput, model=args.model, files=args.files),
-        "survival": survival,
-        "compare": compare,
+        "survival": partial(survival, files=args.files),
+        "compare": partial(compare, files=args.files),
     }
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # more would only spin, for so small a model
     if not (args.scratch / "model").exists():
