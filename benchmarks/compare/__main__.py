@@ -130,7 +130,11 @@ def _spread(values: Any) -> str:
 
 @app.command()
 def trained(
-    out: Path, rounds: int = 3, only: _Only = _EVERY, work: Path = Path("build/compare")
+    out: Path,
+    rounds: int = 3,
+    only: _Only = _EVERY,
+    latency: Annotated[bool, typer.Option(help="Also time a lone caller.")] = True,
+    work: Path = Path("build/compare"),
 ) -> None:
     """The model that `benchmarks.penn_fudan` or `.aerial_cars` wrote to OUT, on its test split."""
     has_masks = (out / penn_fudan.WEIGHTS_FILE).exists()
@@ -156,9 +160,10 @@ def trained(
     if TUNED in only:
         _prepare_tuned(folder, make, training)
     print(describe_machine(torch.device("cpu")))
-    print("| | Images per second | Over the best rival | p50 | p90 | Box AP | Mask AP | Peak MB |")
+    columns = [*["p50", "p90"] * latency, "Box AP", *["Mask AP"] * has_masks, "Peak MB"]
+    print("| | Images per second | Over the best untuned rival |", " | ".join(columns), "|")
     images = [image.path.read_bytes() for image in data.test]
-    _compare_speed(folder, images, only, rounds, judge, with_latency=True)
+    _compare_speed(folder, images, only, rounds, judge, with_latency=latency)
 
 
 @app.command()

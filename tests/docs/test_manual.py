@@ -37,7 +37,9 @@ def test_links_lead_somewhere(page):
     assert not broken
 
 
-@pytest.mark.parametrize("command", ["serve", "import", "compare", "export", "train", "eval"])
+@pytest.mark.parametrize(
+    "command", ["serve", "import", "compare", "export", "train", "eval", "tune"]
+)
 def test_every_flag_is_in_the_manual(command):
     named = {flag for page in PAGES for flag in re.findall(r"--[\w-]+", page.read_text())}
     for option in typer.main.get_command(app).commands[command].params:

@@ -8,8 +8,7 @@ from typer import Argument, BadParameter, Option
 
 from roiserve.cli.options import DeviceOption, OutOption, announce_folder, print_lines
 from roiserve.cli.process_setup import tune_process
-
-REPORT_FILE = "tuning.txt"
+from roiserve.core.errors import ModelError
 
 
 def tune(
@@ -33,7 +32,7 @@ def tune(
 
     from roiserve.convert.importers.pretrained import resolve_pretrained
     from roiserve.engines.hardware import choose_device
-    from roiserve.store.folder import open_folder
+    from roiserve.store.folder import TUNING_REPORT_FILE, open_folder
     from roiserve.system.files import atomic_folder
     from roiserve.tuning import tuner
     from roiserve.tuning.report import report_lines
@@ -42,8 +41,12 @@ def tune(
     with atomic_folder(out) as staging:
         original = tuner.load_tunable(open_folder(resolve_pretrained(model)))
         tuning = tuner.tune(original, choose_device(device), photos, max_loss)
+        print_lines(*(report := report_lines(tuning)))
+        if not tuning.has_gained:
+            raise ModelError(
+                f"nothing faster stays within a loss of {max_loss:g}, so no folder was written. "
+                f"Serve {original.name} as it is, or raise --max-loss."
+            )
         tuner.save_tuned(tuning, staging)
-        report = report_lines(tuning)
-        (staging / REPORT_FILE).write_text("\n".join(report), encoding="utf-8")
-    print_lines(*report)
+        (staging / TUNING_REPORT_FILE).write_text("\n".join(report), encoding="utf-8")
     announce_folder(out)

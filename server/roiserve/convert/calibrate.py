@@ -35,6 +35,8 @@ def calibrate_folder(folder: Path, paths: Sequence[Path]) -> list[str]:
     model = load_model(str(folder))
     if model.spec.native_size:
         raise ModelError(f"a {model.spec.family} model runs in fp32 only, so has no calibration")
+    if model.spec.tuning:
+        raise ModelError("a tuned model's precision is part of its tuning: tune its original again")
     _log.info("Calibrating on %d images", min(len(paths), _MAX_IMAGES))
     images = _sample_images(paths, model.spec)
     ranges = measure_ranges(model, images) if quantisable_convolutions(model.detector) else {}

@@ -54,7 +54,8 @@ def choose_plan(
         _require_precision(options.precision, folder, load, device)
         return make_plan(options.precision)
     if device.type == "cuda":
-        return make_plan("fp32" if spec.native_size else "fp16")
+        needs_fp32 = spec.native_size or (spec.tuning and not spec.tuning.allows_fp16)
+        return make_plan("fp32" if needs_fp32 else "fp16")
     plans = list(map(make_plan, _cpu_precisions(folder, load)))
     return plans[0] if len(plans) == 1 else autotune_on_cpu(folder, plans)
 

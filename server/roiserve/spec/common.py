@@ -50,6 +50,8 @@ class TuningSpec(FrozenModel):
 
     max_loss: float
     loss: float
+    allows_fp16: bool = True
+    """False if fp16 lost too much, so that a GPU serves it in float32."""
 
 
 class Spec(FrozenModel):

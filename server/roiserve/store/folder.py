@@ -32,6 +32,7 @@ _log = logging.getLogger(__name__)
 SPEC_FILE = "model.json"
 GRAPH_FILE = "model.onnx"
 CALIBRATION_FILE = "calibration.safetensors"
+TUNING_REPORT_FILE = "tuning.txt"
 _HEADS_FILE, _WEIGHTS_FILE = "heads.safetensors", "weights.safetensors"
 MODEL_FILES = (SPEC_FILE, GRAPH_FILE, CALIBRATION_FILE, _HEADS_FILE, _WEIGHTS_FILE)
 _BUILT_IN = Path(__file__).parent / "built_in"
@@ -111,7 +112,7 @@ class ModelFolder:
             return None
 
     def copy_to(self, folder: Path) -> None:
-        for name in MODEL_FILES:
+        for name in (*MODEL_FILES, TUNING_REPORT_FILE):
             if (self.path / name).exists():
                 shutil.copyfile(self.path / name, folder / name)
 

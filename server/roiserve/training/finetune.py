@@ -24,6 +24,8 @@ def load_pretrained(name_or_folder: str, family: TrainedFamily | None) -> tuple[
             f"--from takes a built-in model or one that `roiserve train` made, but {folder.name} "
             f"is an imported {spec.family} model"
         )
+    if spec.tuning:
+        raise DataError(f"{folder.name} is tuned to other photos, so start from its original")
     if family not in (None, spec.family):
         raise DataError(f"the family of {folder.name} is {spec.family}, not {family}")
     return folder.load(), spec

@@ -87,7 +87,6 @@ def apply_options(
     }
     version = TILES_AND_MASKS_FORMAT_VERSION if any(newer_fields.values()) else BASE_FORMAT_VERSION
     fields = {"format_version": version, "preprocessing": preprocessing, **newer_fields}
-    fields["tuning"] = None  # which was measured on other weights
     return spec.model_copy(update=fields)
 
 

@@ -59,17 +59,6 @@ class Candidate(NamedTuple):
     proposals: int
     """Zero for a model that has no second stage."""
 
-    def is_more_cautious_than(self, other: "Candidate") -> bool:
-        """Whether it goes further in no setting, and is clearly short of the other in one."""
-        goes_further = (
-            self.sides < other.sides
-            or self.levels.pooling > other.levels.pooling
-            or self.levels.proposing > other.levels.proposing
-            or self.proposals < other.proposals
-        )
-        sees_the_same = (self.sides, self.levels) == (other.sides, other.levels)
-        return not goes_further and (not sees_the_same or self.proposals > 2 * other.proposals)
-
 
 def exact_candidate(spec: TunableSpec) -> Candidate:
     """The model as it is."""

@@ -1,5 +1,6 @@
 """The objects that a model's answers are scored against: the user's labels, or else its own."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from roiserve_client import Box, Detection, Mask
 from roiserve_common.boxes import area, clip_boxes, intersection_area, iou
 
 BOXES = "boxes"
-_CONFIDENT_SCORE, _ALMOST_AS_SURE, _MAX_OVERLAP = 0.5, 0.98, 0.5
+_CONFIDENT_SCORE = 0.5
+_ALMOST_AS_SURE = 0.98  # of another box's score, above which two boxes are two objects
+_MAX_OVERLAP = 0.5  # of the smaller of two boxes
 _MIN_SHARE_IN_TILE = 0.9
 _KEYPOINT_SIGMA = 0.07  # the mean of COCO's
 _TRIMS = ((7, 5, 0, 0), (0, 0, 9, 13))  # of the model's pixels, from each side
@@ -84,19 +87,23 @@ def from_answers(answer: Predictions, output: str, classes: Collection[str]) -> 
 
 def labelled_classes(samples: Sequence[Sample], output: str) -> set[str]:
     """The classes for which the user's labels can judge an output."""
-    classes = set[str]()
-    for sample in samples:
-        if image := sample.labels:
-            if output == BOXES:
-                classes.update(image.labels)
-            elif output == MASKS:
-                masks = zip(image.labels, image.segmentations, strict=False)
-                classes.update(label for label, mask in masks if mask)
-    return classes if output == BOXES or all(sample.is_whole for sample in samples) else set()
+    images = [sample.labels for sample in samples if sample.labels]
+    objects = Counter(label for image in images for label in image.labels)
+    if output == BOXES:
+        return set(objects)
+    if output != MASKS or not all(sample.is_whole for sample in samples):
+        return set()  # labelled masks are not cut into tiles
+    masks = Counter(
+        label
+        for image in images
+        for label, mask in zip(image.labels, image.segmentations, strict=False)
+        if mask
+    )
+    return {label for label, count in masks.items() if 2 * count > objects[label]}
 
 
 def from_labels(sample: Sample, output: str, classes: Collection[str]) -> GroundTruth:
-    """An object that a tile cuts, or that lacks the mask that is wanted, is ignored."""
+    """An object that a tile cuts, is left to the tiles, or lacks a wanted mask, is ignored."""
     image, crop = sample.labels, np.array(sample.crop)
     assert image is not None
     visible = clip_boxes(image.boxes, crop)
@@ -109,6 +116,7 @@ def from_labels(sample: Sample, output: str, classes: Collection[str]) -> Ground
         mask = _labelled_mask(sample, index) if output == MASKS else None
         det = Detection(image.labels[index], 1.0, box, mask=mask)
         counts = shares[index] >= _MIN_SHARE_IN_TILE and not image.ignored[index]
+        counts = counts and area(np.array(box)) >= sample.min_side**2
         (objects if counts and has_output(det, output) else ignored).append(det)
     return GroundTruth(classes, objects, ignored)
 

@@ -1,7 +1,7 @@
 """How many points of average precision a candidate loses beside the exact model."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,36 +9,41 @@ import numpy as np
 
 from roiserve.comparison.predictions import Predictions
 from roiserve.tuning.average_precision import Floats, Matches, average_precisions
-from roiserve.tuning.ground_truth import GroundTruth
+from roiserve.tuning.ground_truth import BOXES, GroundTruth
+from roiserve_common.thresholds import DEFAULT_MIN_SCORE
 
 SampleTruth = Mapping[str, Sequence[GroundTruth]]
 """One sample's objects, by output. A class may be in several entries, one for each view."""
 SampleMatches = dict[str, Matches]
 """By output."""
 _RESAMPLINGS = 50
-_CLASS_BUDGETS = 2
-_NOISE_OF_ONE_OBJECT = 30.0  # in points of its class's AP
+FEW_OBJECTS = 10
+"""A class with fewer has an AP that is mostly noise."""
+_NOISE_OF_ONE_OBJECT = 30.0  # in points
 
 
 class ClassLoss(NamedTuple):
+    """What one class loses of its AP in one output, or of its recall at the default score."""
+
     label: str
     objects: float
+    exact: float
+    """The exact model's figure, from 0 to 100."""
     points: float
 
     def is_within(self, budget: float) -> bool:
-        """A class with few objects has a noisy AP, and is allowed for that."""
+        """A class with few objects is allowed more, for noise, but never half of all it has."""
         noise = _NOISE_OF_ONE_OBJECT / math.sqrt(max(self.objects, 1))
-        return self.points <= _CLASS_BUDGETS * budget + noise
+        return self.points <= min(2 * budget + noise, budget + self.exact / 2)
 
 
 class Loss(NamedTuple):
-    """That of the output that loses most. Each class counts by its number of objects."""
+    """That of the output that loses most, by the worse of its means over objects and classes."""
 
     points: float
     standard_error: float
     """Over resampled photos."""
     classes: Sequence[ClassLoss] = ()
-    """Each class's loss in each output."""
 
     def sacrificed(self, budget: float) -> list[str]:
         return sorted({loss.label for loss in self.classes if not loss.is_within(budget)})
@@ -59,7 +64,15 @@ class LossMeter:
             for output, entries in by_output.items():
                 for det in (det for truth in entries for det in truth.objects):
                     self._objects[output, det.label][index] += 1
-        self._exact_aps = self._aps([self.match(*pair) for pair in enumerate(exact)])
+        matches = _join([self.match(*pair) for pair in enumerate(exact)])
+        self._exact_aps, self._exact_recalls = self._aps(matches), self._recalls(matches)
+
+    @property
+    def exact_box_ap(self) -> float:
+        """As a mean over the objects."""
+        counts = self.objects_by_class(BOXES)
+        aps = [self._exact_aps[BOXES, label][0] for label in counts]
+        return float(np.average(aps, weights=list(counts.values())))
 
     def objects_by_class(self, output: str) -> dict[str, float]:
         """The objects of each class that has any, as a mean over its views."""
@@ -79,24 +92,45 @@ class LossMeter:
             for output, entries in self._truths[index].items()
         }
 
-    def loss(self, matches: Sequence[SampleMatches]) -> Loss:
-        """`matches` has an entry for each sample."""
-        counts = {output: self.objects_by_class(output) for output in matches[0]}
-        classes, by_output = [], defaultdict(list)
-        for (output, label), aps in self._aps(matches).items():
-            lost = self._exact_aps[output, label] - aps
-            classes.append(ClassLoss(label, counts[output][label], float(lost[0])))
-            by_output[output].append((lost, classes[-1].objects))
-        means = []
-        for rows in by_output.values():
-            losses, objects = zip(*rows, strict=True)
-            means.append(np.average(losses, axis=0, weights=objects))
+    def loss(self, by_sample: Sequence[SampleMatches]) -> Loss:
+        matches = _join(by_sample)
+        aps, classes, means = self._aps(matches), [], []
+        for output in matches:
+            counts = self.objects_by_class(output)
+            lost = {x: self._exact_aps[output, x] - aps[output, x] for x in counts}
+            for label, objects in counts.items():
+                exact = float(self._exact_aps[output, label][0])
+                classes.append(ClassLoss(label, objects, exact, float(lost[label][0])))
+            if counts:
+                means.append(np.average(list(lost.values()), axis=0, weights=list(counts.values())))
+            if common := [lost[label] for label in counts if counts[label] >= FEW_OBJECTS]:
+                means.append(np.mean(common, axis=0))
+        # AP sees only the scores' order, but a request cuts them off.
+        counts = self.objects_by_class(BOXES)
+        for label, recall in self._recalls(matches).items():
+            exact = self._exact_recalls[label]
+            classes.append(ClassLoss(label, counts[label], exact, exact - recall))
         worst = max(means, key=lambda lost: lost[0])
         return Loss(float(worst[0]), float(worst[1:].std()), classes)
 
-    def _aps(self, matches: Sequence[SampleMatches]) -> dict[tuple[str, str], Floats]:
-        joined = {name: Matches.concatenate([x[name] for x in matches]) for name in matches[0]}
+    def _aps(self, matches: SampleMatches) -> dict[tuple[str, str], Floats]:
         return {
-            (output, label): average_precisions(joined[output].ranked(label), counts, self._weights)
+            (output, label): average_precisions(
+                matches[output].ranked(label), counts, self._weights
+            )
             for (output, label), counts in self._objects.items()
         }
+
+    def _recalls(self, matches: SampleMatches) -> dict[str, float]:
+        """The share of each class that a default request finds at an IoU of 0.5, from 0 to 100."""
+        boxes = matches[BOXES]
+        found = Counter(boxes.labels[boxes.is_hit[0] & (boxes.scores >= DEFAULT_MIN_SCORE)])
+        return {
+            label: 100 * found[label] / float(counts.sum())
+            for (output, label), counts in self._objects.items()
+            if output == BOXES
+        }
+
+
+def _join(by_sample: Sequence[SampleMatches]) -> SampleMatches:
+    return {output: Matches.concatenate([x[output] for x in by_sample]) for output in by_sample[0]}

@@ -8,6 +8,7 @@ from torchvision.transforms.functional import center_crop
 from roiserve.models.preprocessing.collate import Collator
 from roiserve.optimize import cpu_supports_precision
 from roiserve.optimize.sensitivity import measure_sensitivity
+from roiserve.system.resources import cpu_model
 from roiserve.tuning.candidates import Precision
 from roiserve.tuning.runner import Runner
 from roiserve.tuning.samples import Sample
@@ -27,7 +28,8 @@ def precisions_to_try(runner: Runner, samples: Sequence[Sample]) -> Iterator[Pre
         )
         layer_sets = (most_sensitive(errors, share) for share in _SHARES_OF_ERROR_LEFT)
         yield from (Precision("int8", layers) for layers in dict.fromkeys(layer_sets) if layers)
-    if runner.device.type == "cpu" and cpu_supports_precision("bf16"):
+    has_bf16_hardware = any("bf16" in line for line in cpu_model())  # emulation would be slow
+    if runner.device.type == "cpu" and has_bf16_hardware and cpu_supports_precision("bf16"):
         yield Precision("bf16")
     yield Precision("fp32")
 

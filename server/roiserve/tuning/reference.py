@@ -1,6 +1,8 @@
 """Runs the exact model on samples, and gathers all that candidates are scored against."""
 
+import logging
 from collections.abc import Sequence
+from textwrap import shorten
 from typing import NamedTuple
 
 from roiserve.tuning.candidates import exact_candidate
@@ -16,6 +18,9 @@ from roiserve.tuning.loss import LossMeter, SampleTruth
 from roiserve.tuning.runner import Runner
 from roiserve.tuning.samples import Sample
 from roiserve_common.progress import track_progress
+
+_log = logging.getLogger(__name__)
+_MAX_LIST_LENGTH = 200
 
 
 class Half(NamedTuple):
@@ -35,6 +40,21 @@ class Reference:
         outputs = [BOXES, *(extra.name for extra in self._exact.extra_outputs)]
         self.labelled = {x: labelled_classes(all_samples, x) & self._classes for x in outputs}
         """The classes that labels judge, by output."""
+        if unknown := sorted(labelled_classes(all_samples, BOXES) - self._classes):
+            names = shorten(", ".join(map(repr, unknown)), _MAX_LIST_LENGTH)
+            _log.warning("warning: the model has no class for these labels: %s", names)
+
+    @property
+    def description(self) -> str:
+        if self._is_all_labelled:
+            return "the labels"
+        if self.labelled[BOXES]:
+            return "the labels, and the model's own answers for what they lack"
+        return "the model's own answers"
+
+    @property
+    def _is_all_labelled(self) -> bool:
+        return all(classes == self._classes for classes in self.labelled.values())
 
     def measure(self, samples: Sequence[Sample]) -> Half:
         truths, answers = [], []
@@ -44,8 +64,7 @@ class Reference:
         return Half(samples, truths, LossMeter(truths, answers))
 
     def _truth(self, sample: Sample) -> SampleTruth:
-        is_all_labelled = all(classes == self._classes for classes in self.labelled.values())
-        views = [] if is_all_labelled else trimmed_views(sample.size, self._exact.sizing)
+        views = [] if self._is_all_labelled else trimmed_views(sample.size, self._exact.sizing)
         own_answers = [self._runner.predict(self._exact, sample, view) for view in views]
         truth: dict[str, list[GroundTruth]] = {}
         for output, labelled in self.labelled.items():

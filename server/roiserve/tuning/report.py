@@ -12,22 +12,26 @@ from roiserve.models.backbones.registry import output_maps
 from roiserve.spec import ImportedSpec, RcnnSpec, TrainedSpec
 from roiserve.tuning.candidates import Candidate, TunableSpec, candidate_spec, exact_candidate
 from roiserve.tuning.ground_truth import BOXES
+from roiserve.tuning.loss import FEW_OBJECTS
 from roiserve.tuning.plot import plot_speed_against_loss
+from roiserve.tuning.samples import typical_size
 from roiserve.tuning.tuner import Tuning
 from roiserve_common.boxes import area
 
 _WIDTH, _MAX_LIST_LENGTH = 100, 300
-_FEW_OBJECTS = 10
 _SHARE_OF_ANCHOR = 0.5  # an object of half an anchor's side overlaps it too little to be learnt
 
 
 def report_lines(tuning: Tuning) -> list[str]:
     letters = dict(zip(tuning.seconds, ascii_letters.swapcase(), strict=False))
+    chosen_first = [tuning.chosen, *letters]  # so that no other letter takes its place
     points = {
         letters[candidate]: (_speed_up(tuning, candidate), _first_loss(tuning, candidate))
-        for candidate in sorted(letters, key=lambda candidate: candidate != tuning.chosen)
+        for candidate in chosen_first
     }
     lines = ["", *_table(tuning, letters), "", *plot_speed_against_loss(points, tuning.budget), ""]
+    if not tuning.has_gained:
+        return lines
     lines += wrap(" ".join(_verdict(tuning, letters[tuning.chosen])), _WIDTH)
     lines += ["", "What it may no longer see:"]
     for sentence in _blind_spots(tuning):
@@ -101,11 +105,9 @@ def _remark(tuning: Tuning, candidate: Candidate) -> str:
 def _verdict(tuning: Tuning, letter: str) -> Iterator[str]:
     chosen, budget = tuning.chosen, tuning.budget
     loss, attempts = tuning.confirmations[chosen], len(tuning.confirmations)
-    reference = "the labels" if tuning.uses_labels else "the exact model's own answers"
-    yield f"Losses are in points of AP, against {reference}."
-    if chosen == exact_candidate(tuning.runner.spec):
-        yield f"Nothing faster stays within {budget:g}, so the new folder has the same settings."
-        return
+    exact_ap = tuning.halves[1].meter.exact_box_ap
+    yield f"Losses are in points of AP, against {tuning.reference}."
+    yield f"By that measure, the exact model's boxes score {exact_ap:.1f}."
     yield f"{letter} is {_speed_up(tuning, chosen):.1f} times as fast as the exact model."
     yield f"On {len(tuning.halves[1].samples)} images that the search did not see, it loses"
     yield f"{loss.points:.1f}, give or take {loss.standard_error:.1f}, for a budget of {budget:g}."
@@ -113,14 +115,12 @@ def _verdict(tuning: Tuning, letter: str) -> Iterator[str]:
         yield f"It is the last of {attempts} that were tried there, so that may be a little low."
     if loss.standard_error > budget:
         yield "These photos are too few to tell that well: more would narrow it."
-    if tuning.runner.device.type == "cuda" and chosen.precision.name == "fp32":
-        yield "Serve it with --precision fp32, since fp16 lost too much."
+    yield "If the model was trained on these photos, new ones may lose more."
 
 
 def _blind_spots(tuning: Tuning) -> Iterator[str]:
     spec, chosen = tuning.runner.spec, tuning.chosen
-    sizes = [sample.size for half in tuning.halves for sample in half.samples]
-    typical = sorted(sizes, key=lambda size: size.area)[len(sizes) // 2]
+    typical = typical_size(tuning.halves[0].samples)
     before, after = (
         _smallest_object(one) * typical.width / one.preprocessing.sizing.resized(typical).width
         for one in (spec, candidate_spec(spec, chosen))
@@ -135,14 +135,14 @@ def _blind_spots(tuning: Tuning) -> Iterator[str]:
     if chosen.proposals < exact_candidate(spec).proposals:
         yield (
             f"Objects in a crowd. It looks at {chosen.proposals} regions, often several for one "
-            f"object, and the busiest image here has {max(len(x.objects) for x in truths)} objects."
+            f"object, and the most in one image here is {max(len(x.objects) for x in truths)}."
         )
     counts = Counter[str]()
     for half in tuning.halves:
         counts.update(half.meter.objects_by_class(BOXES))
-    if rare := [label for label in dict.fromkeys(spec.labels) if counts[label] < _FEW_OBJECTS]:
+    if rare := [label for label in dict.fromkeys(spec.labels) if counts[label] < FEW_OBJECTS]:
         yield (
-            f"{len(rare)} classes with under {_FEW_OBJECTS} objects here, too few to tell by: "
+            f"Classes with under {FEW_OBJECTS} objects here, too few to tell by: "
             f"{shorten(', '.join(rare), _MAX_LIST_LENGTH)}."
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,18 +20,26 @@ from roiserve.models.retinanet import RetinaNet
 from roiserve.models.two_stage.detector import TwoStageDetector
 from roiserve.optimize import optimize_for_cpu, optimize_for_cuda
 from roiserve.optimize.calibration import Calibration
+from roiserve.optimize.int8_pyramid import fpn_activation_range
 from roiserve.store.folder import Model
 from roiserve.tuning.candidates import (
     Candidate,
-    Levels,
     TunableSpec,
     candidate_model,
     candidate_spec,
 )
 from roiserve.tuning.samples import Sample
 
-SCORED_EXTRAS = RowLimit(min_score=0.3, max_rows=16)
+SCORED_EXTRAS = RowLimit(min_score=0.3)
 """The objects whose masks and keypoints are compared. More would take most of the time."""
+
+
+class _Group(NamedTuple):
+    """Candidates that differ only in their proposals, the most first, and that one's detector."""
+
+    candidates: list[Candidate]
+    detector: Detector
+    has_byte_maps: bool
 
 
 class Runner:
@@ -47,12 +55,11 @@ class Runner:
         return candidate_model(self.model, candidate, self.ranges)
 
     def engine(self, candidate: Candidate, gpu_batch_size: int = 1) -> Engine:
-        """A GPU's engine takes its fast paths only for batches, which is when it is timed."""
+        """A GPU's engine has graphs only for batches, which is when it is timed."""
         model, plan = self.plain_model(candidate), Plan(precision=candidate.precision.name)
         if self.device.type != "cuda":
             return CpuEngine(model, plan)
-        is_timed = gpu_batch_size > 1
-        plan = replace(plan, batch_size=gpu_batch_size, graphs=is_timed, fusion=is_timed)
+        plan = replace(plan, batch_size=gpu_batch_size, graphs=gpu_batch_size > 1, fusion=True)
         return CudaEngine(model, self.device, plan)
 
     def predict(self, engine: Engine, sample: Sample, view: Crop | None = None) -> Predictions:
@@ -63,7 +70,7 @@ class Runner:
 
     def _predictions(self, found: Instances, size: Size) -> Predictions:
         """An answer in which only the objects within `SCORED_EXTRAS` have masks and keypoints."""
-        count = int(min((found.scores >= SCORED_EXTRAS.min_score).sum(), SCORED_EXTRAS.max_rows))
+        count = int((found.scores >= SCORED_EXTRAS.min_score).sum())
         parts = (found[:count], replace(found[count:], extras={}))
         best, others = (Predictions.from_instances(part, size, self.spec) for part in parts)
         return best._replace(detections=[*best.detections, *others.detections])
@@ -76,26 +83,26 @@ class Runner:
         The backbone runs once for a sample, and the box head once for each choice of levels.
         """
         in_order = sorted(candidates, key=lambda x: (x.levels, -x.proposals))
-        by_levels = {key: list(group) for key, group in groupby(in_order, lambda x: x.levels)}
-        detectors = {levels: self._optimised(group[0]) for levels, group in by_levels.items()}
+        groups = [self._group(list(same)) for _, same in groupby(in_order, lambda x: x.levels)]
         settings = candidate_spec(self.spec, in_order[0]).preprocessing
         collator = Collator(settings, self.device, DTYPES[in_order[0].precision.name])
         for sample in samples:
             image = replace(sample.decode(settings.sizing), row_limit=SCORED_EXTRAS)
             with torch.inference_mode():
                 batch = collator([image], limit_rows=True)
-                found = dict(_detect_with_all(detectors, by_levels, batch))
+                found = dict(_detect_with_all(groups, batch))
             yield {candidate: self._on_host(x, image) for candidate, x in found.items()}
 
-    def _optimised(self, candidate: Candidate) -> Detector:
-        model, precision = self.plain_model(candidate), candidate.precision.name
+    def _group(self, candidates: list[Candidate]) -> _Group:
+        model, precision = self.plain_model(candidates[0]), candidates[0].precision.name
+        detector, dtype = model.detector, DTYPES[precision]
+        int8 = model.calibration if precision == "int8" else None
+        has_byte_maps = int8 is not None and fpn_activation_range(detector, int8) is not None
         if self.device.type == "cuda":
-            dtype = DTYPES[precision]
-            optimize_for_cuda(model.detector, self.device, dtype, voting=False, fusion=False)
+            optimize_for_cuda(detector, self.device, dtype, voting=False, fusion=False)
         else:
-            int8 = model.calibration if precision == "int8" else None
-            optimize_for_cpu(model.detector, DTYPES[precision], int8)
-        return model.detector
+            optimize_for_cpu(detector, dtype, int8)
+        return _Group(candidates, detector, has_byte_maps)
 
     def _on_host(self, found: Detections, image: DecodedImage) -> Predictions:
         on_host = Detections.unpacked(found.packed().cpu(), self.model.detector.extra_outputs)
@@ -103,19 +110,23 @@ class Runner:
 
 
 def _detect_with_all(
-    detectors: dict[Levels, Detector], by_levels: dict[Levels, list[Candidate]], batch: ImageBatch
+    groups: Sequence[_Group], batch: ImageBatch
 ) -> Iterator[tuple[Candidate, Detections]]:
-    """Each group of candidates starts with the one that has the most proposals."""
-    fullest = min(detectors)
-    maps: Any = detectors[fullest].get_submodule("backbone")(batch.pixels)
-    for levels, detector in detectors.items():
-        removed = levels.pooling - fullest.pooling
-        features = maps[removed:] if removed else maps
-        if not isinstance(detector, TwoStageDetector):
-            assert isinstance(detector, RetinaNet)
-            yield by_levels[levels][0], detector.detect(features, batch)
+    """The groups that have the most levels must come first."""
+    computed: dict[bool, tuple[int, Any]] = {}
+    for candidates, detector, has_byte_maps in groups:
+        first_level = candidates[0].levels.pooling
+        if has_byte_maps not in computed:
+            computed[has_byte_maps] = first_level, detector.get_submodule("backbone")(batch.pixels)
+        first_computed, features = computed[has_byte_maps]
+        if first_level > first_computed:
+            features = features[first_level - first_computed :]
+
+        if isinstance(detector, RetinaNet):
+            yield candidates[0], detector.detect(features, batch)
             continue
+        assert isinstance(detector, TwoStageDetector)
         regions = detector.score_regions(features, batch.sizes, batch.pixels.shape[2:])
-        for candidate in by_levels[levels]:
+        for candidate in candidates:
             kept = detector.select_objects(features, regions.first(candidate.proposals), batch)
             yield candidate, detector.add_extras(features, kept, batch)

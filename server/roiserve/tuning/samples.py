@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
@@ -19,6 +19,8 @@ from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 MIN_PHOTOS, MAX_SAMPLES = 20, 300
+_ENOUGH_PHOTOS = 60
+_MIN_SIDE_IN_OVERVIEW = 32  # in the model's pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Sample:
     """In pixels of the upright photo."""
     is_whole: bool
     labels: LabelledImage | None
+    min_side: float = 0
+    """Smaller objects are not this sample's to find, as in the overview of a tiled photo."""
 
     @property
     def size(self) -> Size:
@@ -68,15 +72,22 @@ def read_halves(folder: Path, spec: ModelSpec) -> tuple[list[Sample], list[Sampl
     return some_samples(readable[0::2]), some_samples(readable[1::2])
 
 
+def typical_size(samples: Sequence[Sample]) -> Size:
+    return sorted((sample.size for sample in samples), key=lambda size: size.area)[
+        len(samples) // 2
+    ]
+
+
 def _find_photos(folder: Path) -> dict[Path, LabelledImage | None]:
-    """A labelled folder's test split is left for the user to judge by, unless it has no other."""
+    """A large validation split is best, and a test split is left alone if there is any other."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
     try:
         data = read_dataset(folder)
     except NoAnnotationsError:
         return dict.fromkeys(find_images(folder))
-    return {image.path: image for image in (data.train + data.val) or data.test}
+    images = data.val if len(data.val) >= _ENOUGH_PHOTOS else data.train + data.val
+    return {image.path: image for image in images or data.test}
 
 
 def _read_distinct(
@@ -98,6 +109,12 @@ def _read_distinct(
             continue
         if (digest := hashlib.sha256(file).digest()) not in seen:
             seen.add(digest)
-            yield [Sample(path, spec.decode_options, x, len(crops) == 1, labels) for x in crops]
+            whole, *tiles = (
+                Sample(path, spec.decode_options, crop, len(crops) == 1, labels) for crop in crops
+            )
+            if tiles:
+                model_pixel = whole.size.width / sizing.resized(whole.size).width
+                whole = replace(whole, min_side=_MIN_SIDE_IN_OVERVIEW * model_pixel)
+            yield [whole, *tiles]
         if len(seen) == MAX_SAMPLES:
             return

@@ -3,10 +3,12 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from statistics import mean
 
+from roiserve.core.errors import PrecisionOverflowError
 from roiserve.engines.hardware import release_memory
 from roiserve.engines.memory_estimate import default_batch_size
 from roiserve.tuning.candidates import Candidate
@@ -23,10 +25,12 @@ def time_candidates(
     """Each one's seconds for an image. A GPU gets full batches, and has room for one at a time."""
     if runner.device.type != "cuda":
         return _time_in_turns(runner, candidates, samples[:_SAMPLES], batch_size=1)
-    seconds, batch_size = {}, default_batch_size(runner.spec, runner.device, "fp32")
+    seconds = dict[Candidate, float]()
+    batch_size = default_batch_size(runner.spec, runner.device, "fp32")
     for candidate in candidates:
         release_memory()
-        seconds |= _time_in_turns(runner, [candidate], samples[:_SAMPLES], batch_size)
+        with suppress(PrecisionOverflowError):  # so it has not been chosen, and is left out
+            seconds |= _time_in_turns(runner, [candidate], samples[:_SAMPLES], batch_size)
     return seconds
 
 

@@ -1,6 +1,7 @@
 """Tunes a model: chooses on one half of the photos, confirms on the other, and times the result."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 
 from roiserve.convert.calibrate import measure_ranges
-from roiserve.core.errors import DataError, ModelError
+from roiserve.core.errors import DataError, ModelError, PrecisionOverflowError
 from roiserve.optimize import cpu_supports_precision
 from roiserve.optimize.calibration import quantisable_convolutions
 from roiserve.spec import TuningSpec
@@ -26,7 +27,7 @@ from roiserve.tuning.ground_truth import BOXES
 from roiserve.tuning.loss import Loss
 from roiserve.tuning.reference import Half, Reference
 from roiserve.tuning.runner import Runner
-from roiserve.tuning.samples import Sample, read_halves
+from roiserve.tuning.samples import Sample, read_halves, typical_size
 from roiserve.tuning.search import Search
 from roiserve.tuning.timing import time_candidates
 from roiserve.tuning.work import WorkCounter
@@ -35,6 +36,8 @@ from roiserve_common.progress import track_progress
 
 _log = logging.getLogger(__name__)
 MIN_OBJECTS = 30
+_MIN_AP = 10.0
+_MAX_ATTEMPTS = 4  # on the second half, before the precision alone is tried
 _CALIBRATION_SAMPLES = 16
 _NEGLIGIBLE_WORK = 0.03
 
@@ -47,13 +50,18 @@ class Tuning:
     budget: float
     chosen: Candidate
     halves: tuple[Half, Half]
-    uses_labels: bool
+    reference: str
+    """What the answers were scored against, in words."""
     losses: Mapping[Candidate, Loss]
     """On the half that chose."""
     confirmations: Mapping[Candidate, Loss]
     """On the other half, in the order of the attempts. The last is that of `chosen`."""
     seconds: Mapping[Candidate, float]
     """For one image, of the candidates that are worth showing. The first is the exact model."""
+
+    @property
+    def has_gained(self) -> bool:
+        return self.chosen != exact_candidate(self.runner.spec)
 
 
 def load_tunable(folder: ModelFolder) -> Model:
@@ -82,19 +90,22 @@ def tune(model: Model, device: torch.device, photos: Path, budget: float) -> Tun
     reference = Reference(runner, [*first, *second])
     choosing, confirming = (_measure_half(reference, samples) for samples in (first, second))
 
-    search = Search(runner, choosing, budget)
-    passed, work = search.run(), WorkCounter(runner)
-    confirmations = _confirm(runner, passed, work, confirming, budget)
-    *_, chosen = confirmations
+    search, work = Search(runner, choosing, budget), WorkCounter(runner, typical_size(first))
+    confirmations = dict[Candidate, Loss]()
+    for base in search.precisions():  # the last is the exact one, which cannot fail
+        passed = search.explore(base)
+        confirmations |= _confirm(runner, passed, work, confirming, budget)
+        *_, chosen = confirmations
+        if confirmations[chosen].is_within(budget):
+            break
 
     shown = _worth_showing(search.losses, passed, work)
     shown = list(dict.fromkeys([exact_candidate(runner.spec), *shown, *confirmations]))
     _log.info("Timing %d settings", len(shown))
     seconds = time_candidates(runner, shown, first)
-    uses_labels = bool(reference.labelled[BOXES])
-    halves = (choosing, confirming)
+    halves, losses = (choosing, confirming), search.losses
     return Tuning(
-        runner, budget, chosen, halves, uses_labels, search.losses, confirmations, seconds
+        runner, budget, chosen, halves, reference.description, losses, confirmations, seconds
     )
 
 
@@ -102,7 +113,9 @@ def save_tuned(tuning: Tuning, folder: Path) -> None:
     """Writes an ordinary model folder, whose calibration allows the chosen precision alone."""
     model, precision = tuning.runner.plain_model(tuning.chosen), tuning.chosen.precision.name
     loss = round(tuning.confirmations[tuning.chosen].points, 2)
-    spec = model.spec.model_copy(update={"tuning": TuningSpec(max_loss=tuning.budget, loss=loss)})
+    allows_fp16 = tuning.runner.device.type != "cuda" or precision == "fp16"
+    record = TuningSpec(max_loss=tuning.budget, loss=loss, allows_fp16=allows_fp16)
+    spec = model.spec.model_copy(update={"tuning": record})
     save_model(folder, spec, model.detector)
     if precision in LOWER_PRECISIONS:
         ranges = model.calibration or {}
@@ -129,31 +142,59 @@ def _measure_half(reference: Reference, samples: Sequence[Sample]) -> Half:
             f"model would lose. It takes {MIN_OBJECTS} in each half, so give it more photos of "
             f"what it is to find."
         )
+    if (ap := half.meter.exact_box_ap) < _MIN_AP:
+        raise DataError(
+            f"the exact model scores an AP of only {ap:.1f} against {reference.description}, so it "
+            f"has too little to lose. Check that the model and the photos' labels belong together."
+        )
     return half
 
 
 def _confirm(
     runner: Runner, passed: Sequence[Candidate], work: WorkCounter, half: Half, budget: float
 ) -> dict[Candidate, Loss]:
-    """Runs the fastest as it would be served, and steps back for as long as that loses too much."""
-    confirmations = {}
-    while passed:
-        candidate = _fastest(passed, work)
-        engine, matches = runner.engine(candidate), []
-        for index, sample in track_progress(
-            enumerate(half.samples), len(half.samples), "Confirming"
-        ):
-            matches.append(half.meter.match(index, runner.predict(engine, sample)))
-        loss = confirmations[candidate] = half.meter.loss(matches)
+    """Runs the fastest, and steps back towards `passed[0]` for as long as it loses too much."""
+    base, confirmations = passed[0], dict[Candidate, Loss]()
+    while base not in confirmations:
+        candidate = (
+            _fastest(passed, work) if passed and len(confirmations) < _MAX_ATTEMPTS else base
+        )
+        loss = confirmations[candidate] = _loss_in_engine(runner, candidate, half)
         _log.info("On the other half, the fastest that is left loses %.1f", loss.points)
         if loss.is_within(budget):
-            return confirmations
-        passed = [x for x in passed if x.is_more_cautious_than(candidate)]
-    return confirmations | {exact_candidate(runner.spec): Loss(0, 0)}
+            break
+        passed = _steps_back(passed, candidate, base)
+    return confirmations
+
+
+def _steps_back(passed: Sequence[Candidate], failed: Candidate, base: Candidate) -> list[Candidate]:
+    """Those that undo the search's last kind of step: the size, the levels or the proposals."""
+    if failed.sides != base.sides:
+        undone = [x for x in passed if x.sides > failed.sides]
+    elif failed.levels != base.levels:
+        undone = [x for x in passed if x.sides == base.sides and x.levels < failed.levels]
+    else:
+        same_view = (x for x in passed if (x.sides, x.levels) == (base.sides, base.levels))
+        undone = [x for x in same_view if x.proposals > 2 * failed.proposals]
+    # The proposals may have been the cause, and a few more cost little.
+    return [x for x in undone if x.proposals > failed.proposals or x.proposals == base.proposals]
+
+
+def _loss_in_engine(runner: Runner, candidate: Candidate, half: Half) -> Loss:
+    if candidate == exact_candidate(runner.spec):
+        return Loss(0, 0)
+    engine, samples = runner.engine(candidate), half.samples
+    answers = (
+        runner.predict(engine, x) for x in track_progress(samples, len(samples), "Confirming")
+    )
+    try:
+        return half.meter.loss([half.meter.match(*pair) for pair in enumerate(answers)])
+    except PrecisionOverflowError:
+        return Loss(math.inf, 0)
 
 
 def _fastest(candidates: Sequence[Candidate], work: WorkCounter) -> Candidate:
-    """Of those that do about the least work, the most cautious."""
+    """The one with the least work, or one with negligibly more, which has more to spare."""
     enough = (1 + _NEGLIGIBLE_WORK) * min(map(work, candidates))
     return max((x for x in candidates if work(x) <= enough), key=lambda x: (work(x), x.proposals))
 
@@ -161,11 +202,12 @@ def _fastest(candidates: Sequence[Candidate], work: WorkCounter) -> Candidate:
 def _worth_showing(
     losses: Mapping[Candidate, Loss], passed: Sequence[Candidate], work: WorkCounter
 ) -> list[Candidate]:
-    """The precision alone, and the best number of proposals for each choice of the rest."""
-    groups = defaultdict(list)
-    for candidate in losses:
-        groups[candidate._replace(proposals=0)].append(candidate)
-    shown = [passed[0]]
+    """Each precision alone, and in the last the best for each choice of levels and each size."""
+    base, groups = passed[0], defaultdict(list)
+    for x in losses:
+        if x.precision == base.precision:
+            groups[x.levels if x.sides == base.sides else x.sides].append(x)
+    shown = [x for x in losses if x._replace(precision=base.precision) == base]
     for group in groups.values():
         within = [candidate for candidate in group if candidate in passed]
         shown.append(

@@ -1,11 +1,13 @@
 """Counts a candidate's arithmetic, so that the choice among them does not rest on a noisy clock."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from roiserve.core.images import Size
 from roiserve.models.detector import ImageBatch
 from roiserve.tuning.candidates import Candidate, Levels, Precision, exact_candidate
 from roiserve.tuning.runner import Runner
@@ -20,15 +22,19 @@ class _Work(NamedTuple):
 
 
 class WorkCounter:
-    """The operations with which a candidate finds the boxes in a full canvas."""
+    """The operations with which a candidate finds the boxes in an image of one size."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, size: Size) -> None:
+        self._runner, self._size = runner, size
         self._by_levels = cache(self._count)
 
     def __call__(self, candidate: Candidate) -> float:
         work, (short, long) = self._by_levels(candidate.levels), candidate.sides
-        return work.per_pixel * short * long + work.per_proposal * candidate.proposals
+        sizing = replace(self._runner.spec.preprocessing.sizing, short_side=short, long_side=long)
+        return (
+            work.per_pixel * sizing.resized(self._size).area
+            + work.per_proposal * candidate.proposals
+        )
 
     def _count(self, levels: Levels) -> _Work:
         """Two canvases tell the work that grows with the pixels from the work that does not."""

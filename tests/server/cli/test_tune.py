@@ -6,6 +6,7 @@ from roiserve.core.errors import DataError, ModelError
 from roiserve.engines.factory import open_engine
 from roiserve.engines.plan import PlanOptions
 from roiserve.store.folder import load_model
+from roiserve.training.finetune import load_pretrained
 from roiserve.tuning import candidates, samples, search, timing, tuner
 from testing import seeded, source_models
 from testing.environment import ON_X86
@@ -26,6 +27,7 @@ def short_search():
         patch.setattr(tuner, "_CALIBRATION_SAMPLES", 3)
         patch.setattr(samples, "MIN_PHOTOS", 6)
         patch.setattr(tuner, "MIN_OBJECTS", 5)
+        patch.setattr(tuner, "_MIN_AP", 1)  # seeded heads jitter
         yield
 
 
@@ -76,6 +78,8 @@ def test_a_trained_family_is_tuned(model_folder, photos, tmp_path, device):
     flags = ("--out", tmp_path / "out", "--max-loss=200", f"--device={device}")
     printed = roiserve_here("tune", model_folder, photos, *flags)
     assert load_model(str(tmp_path / "out")).spec.preprocessing.short_side < 96
+    with pytest.raises(DataError, match="start from its original"):
+        load_pretrained(str(tmp_path / "out"), None)
     assert ("fp16" in printed) == (device == "cuda")
 
 
@@ -91,6 +95,17 @@ def test_too_few_objects_are_refused_and_nothing_is_written(folder_of, tmp_path)
     with pytest.raises(DataError, match=r"hold [34] objects, which is too few"):
         roiserve_here("tune", folder_of("whole"), squares, "--out", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["squares"]
+
+
+def test_labels_that_the_model_does_not_fit_are_refused(folder_of, tmp_path):
+    squares = write_squares(tmp_path / "squares", train=12)
+    with pytest.raises(DataError, match=r"an AP of only 0\.\d against the labels"):
+        roiserve_here("tune", folder_of("whole"), squares, "--out", tmp_path / "out")
+
+
+def test_a_tuned_model_is_not_calibrated_again(tuned, photos, tmp_path):
+    with pytest.raises(ModelError, match="part of its tuning"):
+        roiserve_here("import", tuned[0], "--calibrate", photos, "--out", tmp_path / "out")
 
 
 def test_what_cannot_be_tuned_is_refused(tuned, folder_of, photos, tmp_path):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from pycocotools import mask as coco_masks
@@ -6,8 +8,8 @@ from roiserve.comparison.predictions import Predictions
 from roiserve.core.instances import KEYPOINTS, MASKS
 from roiserve.training.coco_eval import coco_box_ap
 from roiserve.tuning.average_precision import Matches, average_precisions
-from roiserve.tuning.ground_truth import BOXES, GroundTruth
-from roiserve.tuning.loss import LossMeter
+from roiserve.tuning.ground_truth import BOXES, GroundTruth, from_answers
+from roiserve.tuning.loss import ClassLoss, LossMeter
 from roiserve_client import Box, Detection, Keypoint, Mask
 from testing.label_files import labelled_image
 
@@ -79,3 +81,26 @@ def test_a_rare_class_is_not_sacrificed_to_the_mean():
     assert loss.points == pytest.approx(1)
     assert loss.sacrificed(budget=2) == ["pram"]
     assert not loss.is_within(2)
+
+
+def test_small_classes_do_not_hide_behind_a_large_one():
+    cars, prams = [thing("car", x) for x in range(80)], [thing("pram", 80 + x) for x in range(20)]
+    loss = loss_of([*cars, *prams], [*cars, *prams[1:]])
+    assert 2 < loss.points < 3  # and not 1, as a mean over the objects
+
+
+def test_a_weak_class_may_not_lose_all_that_it_has():
+    assert not ClassLoss("pin", objects=10, exact=11, points=11).is_within(1)
+
+
+def test_scores_that_fall_below_the_default_threshold_are_a_loss():
+    loss = loss_of([thing("a", 0)], [replace(thing("a", 0), score=0.4)])
+    assert (loss.points, loss.sacrificed(1)) == (0, ["a"])
+
+
+def test_a_box_on_a_part_is_no_object_but_one_as_sure_is():
+    whole = Detection("a", 0.99, Box(0, 0, 10, 30))
+    part, child = (Detection("a", score, Box(0, 0, 10, 10)) for score in (0.8, 0.985))
+    other = replace(part, label="b")
+    answer = Predictions([whole, child, part, other, replace(thing("a", 5), score=0.4)], 0.05, 100)
+    assert from_answers(answer, BOXES, {"a", "b"}).objects == [whole, child, other]

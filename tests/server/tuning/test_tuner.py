@@ -2,33 +2,35 @@ from types import SimpleNamespace
 
 import pytest
 
+from roiserve.core.errors import PrecisionOverflowError
 from roiserve.store.folder import open_folder
 from roiserve.tuning import search, tuner
 from roiserve.tuning.candidates import Candidate, Levels, Precision, Sides, exact_candidate
 from roiserve.tuning.loss import ClassLoss, Loss
 from roiserve.tuning.plot import plot_speed_against_loss
 from roiserve.tuning.precisions import most_sensitive
+from roiserve.tuning.reference import Half
 
 INT8, MIXED = Precision("int8"), Precision("int8", frozenset(["layer"]))
 
 
+METER = SimpleNamespace(match=lambda _, loss: loss, loss=lambda losses: losses[0])
+
+
 class Landscape:
-    """A runner and a half in one, in which each candidate's answer is its loss by a formula."""
+    """A runner whose answer for a candidate is its loss, by a formula for each half."""
 
-    samples = (None,)
+    def __init__(self, spec, *formulas):
+        self.spec, self.formulas = spec, formulas
 
-    def __init__(self, spec, loss_of):
-        self.spec, self.loss_of = spec, loss_of
-        self.meter = SimpleNamespace(match=lambda _, loss: loss, loss=lambda losses: losses[0])
-
-    def sweep(self, candidates, _):
-        yield {candidate: self.loss_of(candidate) for candidate in candidates}
+    def sweep(self, candidates, samples):
+        yield {candidate: self.predict(candidate, *samples) for candidate in candidates}
 
     def engine(self, candidate):
         return candidate
 
-    def predict(self, candidate, _):
-        return self.loss_of(candidate)
+    def predict(self, candidate, half):
+        return self.formulas[half](candidate)
 
 
 def work(x):
@@ -44,12 +46,17 @@ def choose(folder_of, monkeypatch):
     spec = spec.model_copy(update={"preprocessing": preprocessing, "proposals": proposals})
     monkeypatch.setattr(search, "precisions_to_try", lambda *_: [INT8, MIXED, Precision()])
 
+    monkeypatch.setattr(tuner, "read_halves", lambda *_: ([0], [1]))
+    monkeypatch.setattr(tuner, "typical_size", len)
+    monkeypatch.setattr(tuner, "WorkCounter", lambda *_: work)
+    monkeypatch.setattr(tuner, "Reference", lambda *_: SimpleNamespace(description=""))
+    monkeypatch.setattr(tuner, "_measure_half", lambda _, samples: Half(samples, [], METER))
+    monkeypatch.setattr(tuner, "time_candidates", lambda *_: {})
+
     def run(on_first_half, on_second_half=None):
-        first, second = (
-            Landscape(spec, x) for x in (on_first_half, on_second_half or on_first_half)
-        )
-        passed = search.Search(first, first, 1.0).run()
-        *failed, chosen = tuner._confirm(second, passed, work, second, 1.0)
+        runner = Landscape(spec, on_first_half, on_second_half or on_first_half)
+        monkeypatch.setattr(tuner, "_make_runner", lambda *_: runner)
+        *failed, chosen = tuner.tune(runner, "cpu", "photos", 1.0).confirmations
         return chosen, failed
 
     run.exact = exact_candidate(spec)
@@ -75,8 +82,19 @@ def test_sensitive_layers_are_left_in_float_only_if_need_be(choose):
 
 def test_what_fails_on_the_second_half_is_not_taken(choose):
     chosen, failed = choose(cliffs(), cliffs(short=700))
-    assert (chosen.sides.short, chosen.proposals) == (704, 100)
+    assert (chosen.sides.short, chosen.levels) == (704, (0, 1))
     assert {x.sides.short for x in failed} == {608}
+
+
+def test_a_precision_that_overflows_on_the_second_half_gives_way_to_the_next(choose):
+    def overflows_in_int8(candidate):
+        if candidate.precision == INT8:
+            raise PrecisionOverflowError
+        return cliffs()(candidate)
+
+    chosen, failed = choose(cliffs(), overflows_in_int8)
+    assert chosen == Candidate(MIXED, Sides(608, 992), Levels(0, 1), 100)
+    assert len(failed) == 5
 
 
 def test_with_nothing_confirmed_the_exact_model_stays(choose):
@@ -85,7 +103,7 @@ def test_with_nothing_confirmed_the_exact_model_stays(choose):
 
 def test_a_setting_that_hurts_one_class_is_not_taken(choose):
     def loss_of(x):
-        return Loss(0, 0, [ClassLoss("pin", 25, 20 * x.levels.proposing)])
+        return Loss(0, 0, [ClassLoss("pin", 25, 60, 20 * x.levels.proposing)])
 
     assert choose(loss_of)[0].levels == Levels(0, 0)
 
