@@ -170,7 +170,7 @@ def _run_round(
             for row in table.to_pylist():
                 yield row["block"], pickle.loads(row["reply"])
     except ray.exceptions.RayError as error:  # as when a reply was lost with its node
-        _log.warning("warning: %s", printable(error))
+        _log.warning("warning: Ray says: %s", printable(str(error).partition("\n")[0]))
 
 
 class _Actor:
