@@ -36,7 +36,7 @@ jobs:
           make package-check ARGS=wheel
       - name: Keep one copy of what is the same for every Python
         if: matrix.python != 'cp311'
-        run: rm dist/*.tar.gz dist/roiserve_client-*
+        run: rm dist/*.tar.gz dist/roiserve_client-*.whl
       - uses: actions/upload-artifact@v4
         with:
           name: dist-${{ matrix.python }}
