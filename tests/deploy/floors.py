@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# Ray needs a newer PyArrow than our floor, which is the last for Python 3.9.
+UNCHECKED_EXTRAS = ("ray", "test")
 
 
 def requirements(pyproject: Path) -> Iterator[str]:
@@ -16,7 +18,7 @@ def requirements(pyproject: Path) -> Iterator[str]:
     yield from document["build-system"]["requires"]
     yield from document["project"]["dependencies"]
     for extra, needed in document["project"]["optional-dependencies"].items():
-        if extra != "test":
+        if extra not in UNCHECKED_EXTRAS:
             yield from needed
 
 
