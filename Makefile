@@ -164,7 +164,7 @@ floor-check:
 	bash tests/deploy/floor-check.sh $(ARGS)
 
 # Steps can be chosen: make gpu-check ARGS="operators serving"
-gpu-check: $(if $(wildcard $(VENV)/.installed),install-tests)
+gpu-check: $(if $(wildcard $(VENV)/.installed),$(if $(filter mock,$(DEVICE)),install-all,install-tests))
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # What a stock PyTorch image lacks, to carry to a machine with no network.

@@ -79,6 +79,12 @@ def test_a_new_gpu_or_named_cards_get_the_cuda_build(clone):
     assert clone.make("clean", "install") == expected
 
 
+def test_the_gpu_check_adds_cuda_only_for_the_mock(clone):
+    clone.make("install")
+    assert KERNELS not in clone.make("gpu-check")
+    assert clone.make("gpu-check", "DEVICE=mock")[KERNELS] == "--without-gpu 75-real;90"
+
+
 def test_the_gpu_check_installs_nothing_without_an_environment(clone):
     clone.write("bin/python3", PYTHON)
     shutil.rmtree(clone.root / ".venv")
