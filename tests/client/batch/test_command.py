@@ -27,7 +27,7 @@ from testing.batch_jobs import (
     write_sheets,
 )
 from testing.environment import ROOT
-from testing.pdfs import detect_ink, pdf, pdf_page, save_scan, sheet
+from testing.pdfs import detect_ink, ink_model, pdf, pdf_page, save_scan, sheet
 from testing.server_process import PATIENCE, wait_until
 
 either_format = pytest.mark.parametrize("format", ["jsonl", "parquet"])
@@ -216,6 +216,25 @@ def test_a_failed_device_stops_the_job_and_fails_no_file(tmp_path):
     with pytest.raises(Error, match="fails even on a blank image: it broke"):
         batch_ink("in", "--out=out", load=ink_with(lambda _: broken))
     assert not read_rows("out")
+
+
+def test_a_refusal_by_another_version_of_the_model_fails_no_file(tmp_path):
+    write_sheets(tmp_path / "in", 3)
+    Path("list.txt").write_text("gone.png\nin/0000.png\nin/0001.png\nin/0002.png")
+    calls, models = [], ink_model()._backend.list_models()
+
+    def replace_the_model(request):
+        calls.append(request)
+        if len(calls) > 2:  # after the check of the options, and one image
+            models.models[0].version = "new"
+            return messages.DetectResult(error={"code": 3, "message": "no such label"})
+        return None
+
+    client = ink_with(replace_the_model)("ink")
+    client._backend.list_models = lambda: models
+    with pytest.raises(Error, match="a server has version new"):
+        batch_ink("list.txt", "--out=out", "--concurrency=1", load=lambda _: client)
+    assert [row["error"] for row in read_rows("out")] == ["it does not exist", None]
 
 
 def test_it_shows_its_rate_and_the_time_left(tmp_path, monkeypatch, capsys):

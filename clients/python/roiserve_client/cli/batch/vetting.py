@@ -11,16 +11,17 @@ from PIL import Image
 
 from roiserve_client._blocking_client import BlockingClient
 from roiserve_client._images import ImageLike
+from roiserve_client._options import Options
 from roiserve_client._patient_client import is_busy
 from roiserve_client._requests import Query
-from roiserve_client.results import Model, Result
+from roiserve_client.results import Model, Result, find_model
 from roiserve_common.errors import Error
 
 _DOUBTFUL = (StatusCode.INTERNAL, StatusCode.UNKNOWN, StatusCode.RESOURCE_EXHAUSTED)
 FAULTS_OF_A_FILE = (StatusCode.INVALID_ARGUMENT, *_DOUBTFUL)
 _TRIES = 3
 _BLANK = Image.new("RGB", (64, 64), "grey")
-_FOR_THE_BLANK = {"page": None, "bands": (1, 2, 3), "range": (0, 255)}
+_FOR_THE_BLANK: Options = {"page": None, "bands": (1, 2, 3), "range": (0, 255)}
 
 
 class VettedClient(BlockingClient):
@@ -44,32 +45,36 @@ class VettedClient(BlockingClient):
                 # A large image may take any time. Pings tell if its server has vanished.
                 result = self._client._detect_image(query, image, math.inf)
             except Error as error:
+                if error.code is StatusCode.INVALID_ARGUMENT:  # another model may lack a label
+                    model = find_model(query.model, self.list_models())
+                    self._require_version(model.name, model.version)
                 if error.code not in _DOUBTFUL or is_busy(error):
                     raise
                 self._require_health(query)
                 if (tries := tries + 1) == _TRIES:
                     raise
             else:
-                return self._require_version(result)
+                self._require_version(result.model, result.model_version)
+                return result
 
     def _require_health(self, query: Query) -> None:
-        blank = Query(query.model, None, {"bands": (1, 2, 3), "range": (0, 255)})
+        blank = Query(query.model, None, _FOR_THE_BLANK)
         try:
-            self._client._detect_image(blank, _BLANK, math.inf)
+            result = self._client._detect_image(blank, _BLANK, math.inf)
         except Error as error:
             if is_busy(error) or error.code not in FAULTS_OF_A_FILE:
                 raise
             cause = f"the model fails even on a blank image: {error}"
             raise Error(StatusCode.UNAVAILABLE, cause) from None
+        self._require_version(result.model, result.model_version)
 
-    def _require_version(self, result: Result) -> Result:
-        if result.model_version != self.model_version:
+    def _require_version(self, model: str, version: str) -> None:
+        if version != self.model_version:
             raise Error(
                 StatusCode.FAILED_PRECONDITION,
-                f"a server has version {result.model_version} of {result.model}, and this job has "
+                f"a server has version {version} of {model}, and this job has "
                 f"{self.model_version}. Serve that one to resume, or give --out a new folder",
             )
-        return result
 
 
 def require_valid(client: BlockingClient, settings: Mapping[str, Any]) -> None:
