@@ -96,7 +96,8 @@ def files_below(
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.name[0] == "." or (entry.is_symlink() and Path(entry).is_dir()):
+                    # `Path.is_dir` raises for some broken links, which would end the listing.
+                    if entry.name[0] == "." or (entry.is_symlink() and os.path.isdir(entry)):  # noqa: PTH112
                         continue
                     if entry.is_dir(follow_symlinks=False):
                         folders.add(entry.name)

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 
 from roiserve_client import Error
-from roiserve_client.cli.batch import formats, object_stores, report, rows
+from roiserve_client.cli.batch import formats, object_stores, report, rows, worker
 from roiserve_common.proto import messages
 from testing.batch_jobs import (
     INK_BATCH,
@@ -196,9 +196,10 @@ def test_a_damaged_part_is_named_and_a_deleted_one_is_done_again(tmp_path, forma
     assert boxes_in("out") == boxes
 
 
-def test_a_fault_of_the_machine_leaves_a_file_for_the_next_run(mixed, monkeypatch, capsys):
+@pytest.mark.parametrize("fault", [errno.EIO, errno.EACCES, errno.ENOENT])
+def test_a_fault_of_the_machine_leaves_a_file_for_the_next_run(mixed, fault, monkeypatch, capsys):
     def fail(_):
-        raise OSError(errno.EIO, "Input/output error")
+        raise OSError(fault, os.strerror(fault))
 
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "pypdfium2", None)
@@ -208,6 +209,39 @@ def test_a_fault_of_the_machine_leaves_a_file_for_the_next_run(mixed, monkeypatc
     assert "report.pdf is left for the next run: a PDF needs the extra" in capsys.readouterr().err
     batch_ink(mixed[0], "--out=out")
     assert [bool(row["error"]) for row in read_rows("out")] == [False, True, *[False] * 5]
+
+
+def test_the_files_of_a_disk_that_goes_away_are_left_for_the_next_run(tmp_path, monkeypatch):
+    boxes, process = write_sheets(tmp_path / "in", 3), worker.Worker.process
+
+    def unmount_first(*arguments):
+        with suppress(FileNotFoundError):
+            Path("in").rename("away")
+        return process(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.Worker, "process", unmount_first)
+        assert batch_ink("in", "--out=out") == 1
+    Path("away").rename("in")
+    assert batch_ink("in", "--out=out") == 0
+    assert boxes_in("out") == boxes
+
+
+def test_a_file_that_only_its_worker_cannot_see_gets_no_row(tmp_path, monkeypatch, capsys):
+    Path("list.txt").write_text("\n".join(write_sheets(tmp_path / "in", 2)))
+    monkeypatch.setattr(worker, "path_of", lambda _: tmp_path / "not mounted on this node")
+    assert batch_ink("list.txt", "--out=out") == 1
+    assert not read_rows("out")
+    assert "Files that are left for the next run: 2" in capsys.readouterr().err
+
+
+def test_a_broken_link_gets_a_row(tmp_path):
+    boxes = write_sheets(tmp_path / "in", 2)
+    for name, target in {"gone": "nowhere", "loop": "loop.png", "long": "x" * 300}.items():
+        (link := tmp_path / f"in/{name}.png").symlink_to(target)
+        boxes[str(link)] = None
+    assert batch_ink("in", "--out=out") == 1
+    assert boxes_in("out") == boxes
 
 
 def test_a_failed_device_stops_the_job_and_fails_no_file(tmp_path):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 
 from roiserve_client.cli.batch.formats import FORMATS
 from roiserve_client.cli.batch.inputs import Inputs
@@ -74,15 +75,24 @@ def run(args: Namespace) -> int:
     inputs = Inputs(args.inputs)
     output = Output(args.out, args.format, settings)
     backlog = Backlog(inputs.names(skip=output.done))
-    with closing(Report(inputs, backlog, output)) as report, closing(output):
-        with _start(args, backlog, output) as outcomes:
-            for outcome in outcomes:
+    with closing(Report(inputs, backlog, output)) as report:
+        with closing(output), _start(args, backlog, output) as outcomes:
+            for outcome in map(partial(_postpone_if_unreachable, inputs), outcomes):
                 if isinstance(outcome, FileRows):
                     output.add(outcome)
                 output.flush_if_due()
                 report.update(outcome)
         report.is_finished = True
     return int(report.has_failures)
+
+
+def _postpone_if_unreachable(
+    inputs: Inputs, outcome: FileRows | Postponed | None
+) -> FileRows | Postponed | None:
+    if isinstance(outcome, FileRows) and outcome.is_missing and inputs.should_exist(outcome.name):
+        outcome.close()
+        return Postponed(outcome.name, "it has gone, or its worker cannot reach it")
+    return outcome
 
 
 def _start(

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import IO
 
 from roiserve_client.cli.batch import object_stores
-from roiserve_client.cli.batch.names import name_of, path_of
+from roiserve_client.cli.batch.names import is_local, name_of, path_of
 from roiserve_client.cli.batch.output import MANIFEST
 from roiserve_client.cli.name_lists import NameSet
 from roiserve_client.cli.sources import SUFFIXES
@@ -31,6 +31,7 @@ class Inputs:
     """Refuses an input that does not exist before any work is done."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
+        self._folders: list[str] = []
         self._listings = [self._listing(argument) for argument in arguments]
         self.skipped = 0
         """The files that had their rows already."""
@@ -46,11 +47,24 @@ class Inputs:
             else:
                 yield name
 
+    def should_exist(self, name: str) -> bool:
+        """Whether a file that a worker did not find may only be out of its reach.
+
+        A disk may have been unmounted, or a cluster's node may lack it.
+        """
+        if is_local(name):
+            name = str(path_of(name))
+            if os.path.lexists(name):
+                return os.path.exists(name)  # noqa: PTH110 - it cannot raise
+        return name.startswith(tuple(self._folders))
+
     def _listing(self, argument: str) -> Iterator[str]:
         if object_stores.is_url(argument):
             if argument.endswith("/") or not object_stores.is_file(argument):
+                self._folders.append(f"{argument.rstrip('/')}/")
                 return _objects_below(argument.rstrip("/"))
         elif Path(argument).is_dir() and argument != "-":
+            self._folders.append(f"{Path(argument).resolve()}/")
             return self._files_below(Path(argument).resolve())
         elif argument != "-" and not Path(argument).exists():
             raise invalid(f"{argument} does not exist")

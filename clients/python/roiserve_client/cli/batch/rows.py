@@ -36,6 +36,8 @@ class FileRows:
         """In bytes."""
         self.error = ""
         """The first that a row has, with its place."""
+        self.is_missing = False
+        """Whether its worker found no such file."""
         self._lines = SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115 - see `close`
 
     def add(self, entry: Entry) -> None:

@@ -30,7 +30,9 @@ from roiserve_common.errors import Error, MissingExtra, invalid
 _BYTES_PER_CALL = 2 << 20  # so that fewer large files are in hand at once
 _MAX_PAGES, _MAX_CLIPS = 16, 2
 _MAX_SUFFIX = 16
+_NO_SUCH_FILE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 _FAULTS_OF_THE_MACHINE = {
+    *(errno.EACCES, errno.ENOENT),  # the second is for a file that goes while it is being read
     *(errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN),
     *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC),
 }
@@ -77,10 +79,13 @@ class Worker:
         self._client.close()
         self._pages.shutdown(wait=False, cancel_futures=True)
 
-    def _detect(self, job: Job, path: Path) -> None:
+    def _detect(self, job: _FileJob, path: Path) -> None:
         try:
             status = path.stat()
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in _NO_SUCH_FILE:
+                raise
+            job.rows.is_missing = True
             job.record(Entry(path, invalid("it does not exist")))
             return
         if not stat.S_ISREG(status.st_mode):  # a pipe would be waited on for ever
