@@ -244,6 +244,13 @@ def test_a_broken_link_gets_a_row(tmp_path):
     assert boxes_in("out") == boxes
 
 
+def test_a_clip_that_is_cut_short_gets_a_row(tmp_path):
+    write_clip(whole := tmp_path / "whole.mkv", 1)
+    (cut := tmp_path / "cut.webm").write_bytes(whole.read_bytes()[:100])
+    assert batch_ink(cut, "--out=out") == 1
+    assert [row["code"] for row in read_rows("out")] == ["INVALID_ARGUMENT"]
+
+
 def test_a_failed_device_stops_the_job_and_fails_no_file(tmp_path):
     write_sheets(tmp_path / "in", 3)
     broken = messages.DetectResult(error={"code": 13, "message": "it broke"})

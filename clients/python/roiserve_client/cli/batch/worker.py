@@ -121,10 +121,14 @@ class _FileJob(Job):
         if isinstance(error := entry.outcome, Error):
             if isinstance(error, MissingExtra) or error.code not in FAULTS_OF_A_FILE:
                 raise error
-            cause = error.__context__
-            if isinstance(cause, OSError) and cause.errno in _FAULTS_OF_THE_MACHINE:
+            if isinstance(cause := error.__context__, OSError) and _is_the_machines(cause):
                 raise cause
         self.rows.add(entry)
+
+
+def _is_the_machines(fault: OSError) -> bool:
+    """Only Python's own errors count, since FFmpeg gives EIO for a clip that is cut short."""
+    return type(fault).__module__ == "builtins" and fault.errno in _FAULTS_OF_THE_MACHINE
 
 
 @contextmanager
