@@ -157,6 +157,17 @@ def test_a_list_may_come_from_windows_and_name_what_is_no_image(tmp_path):
     assert errors == {"gone.png": "it does not exist", "pipe.png": "it is not a regular file"}
 
 
+def test_an_empty_folder_or_a_bad_line_does_not_hold_up_the_rest(tmp_path, caplog, capsys):
+    boxes = write_sheets(tmp_path / "in", 2) | write_sheets(tmp_path / "more", 1)
+    Path("empty").mkdir()
+    Path("list.txt").write_text("https://me:secret@localhost/a.png\nmore/0000.png")
+    assert batch_ink("empty", "list.txt", "in", "--out=out") == 1
+    assert boxes_in("out") == boxes
+    assert "empty holds no images" in caplog.text
+    assert "https://***@localhost/a.png is in no object store" in caplog.text
+    assert "Inputs that could not be listed: 2" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -166,8 +177,6 @@ def test_a_list_may_come_from_windows_and_name_what_is_no_image(tmp_path):
         (["in", "--out=in"], "holds 0000.png, and no job"),
         (["in", "--out=in/0000.png"], "is a file"),
         (["in", "typo", "--out=new"], "typo does not exist"),
-        (["out", "--out=new"], "holds no images"),
-        (["wide.txt", "--out=new"], "UTF-16"),
         (["https://me:secret@localhost/a.png", "--out=new"], r"\*\*\*@localhost/a.png is in no"),
         (["in", "--out=new", "--cluster=local"], "ray start"),
     ],
@@ -176,7 +185,6 @@ def test_refusals_name_their_cause_and_write_nothing(tmp_path, arguments, messag
     boxes = write_sheets(tmp_path / "in", 1)
     batch_ink("in", "--out=out")
     write_sheets(tmp_path / "in", 1, first=1)
-    Path("wide.txt").write_text("in/0000.png", "utf-16")
     with pytest.raises(Error, match=message):
         batch_ink(*arguments)
     assert boxes_in("out") == boxes

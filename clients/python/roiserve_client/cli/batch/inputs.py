@@ -7,19 +7,20 @@ import os
 import sys
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
+
+from grpc import StatusCode
 
 from roiserve_client.cli.batch import object_stores
 from roiserve_client.cli.batch.names import is_local, name_of, path_of
 from roiserve_client.cli.batch.output import MANIFEST
 from roiserve_client.cli.name_lists import NameSet
 from roiserve_client.cli.sources import SUFFIXES
-from roiserve_common.errors import invalid
+from roiserve_common.errors import Error, invalid
 from roiserve_common.image_files import files_below, only_images
 from roiserve_common.terminal import printable
 
@@ -36,12 +37,12 @@ class Inputs:
         self.skipped = 0
         """The files that had their rows already."""
         self.unlisted = 0
-        """The folders that could not be read."""
+        """The folders, lists and lines of lists that were passed over for an error."""
 
     def names(self, skip: NameSet) -> Iterator[str]:
         """Each file's name, once."""
         seen = NameSet()
-        for name in filter(seen.add, chain.from_iterable(self._listings)):
+        for name in filter(seen.add, self._each_name()):
             if name in skip:
                 self.skipped += 1
             else:
@@ -58,6 +59,25 @@ class Inputs:
                 return os.path.exists(name)  # noqa: PTH110 - it cannot raise
         return name.startswith(tuple(self._folders))
 
+    def _each_name(self) -> Iterator[str]:
+        for listing in self._listings:
+            with self._passing_over_errors():
+                yield from listing
+
+    @contextmanager
+    def _passing_over_errors(self) -> Iterator[None]:
+        """Or one empty folder would stop every run at the same place."""
+        try:
+            yield
+        except (Error, OSError) as error:
+            if isinstance(error, Error) and error.code is not StatusCode.INVALID_ARGUMENT:
+                raise  # the store is away, or wants keys
+            self._pass_over(error)
+
+    def _pass_over(self, error: Exception) -> None:
+        self.unlisted += 1
+        _log.error("error: %s", printable(error))
+
     def _listing(self, argument: str) -> Iterator[str]:
         if object_stores.is_url(argument):
             if argument.endswith("/") or not object_stores.is_file(argument):
@@ -69,16 +89,17 @@ class Inputs:
         elif argument != "-" and not Path(argument).exists():
             raise invalid(f"{argument} does not exist")
         if argument == "-" or argument.lower().endswith(".txt"):
-            return _listed_in(argument)
+            return self._listed_in(argument)
         return iter([_name(argument)])
 
     def _files_below(self, folder: Path) -> Iterator[str]:
-        def pass_over(error: OSError) -> None:
-            self.unlisted += 1
-            _log.error("error: %s", printable(error))
-
-        files = files_below(folder, in_order=False, on_error=pass_over)
+        files = files_below(folder, in_order=False, on_error=self._pass_over)
         return map(name_of, _images_among(files, folder))
+
+    def _listed_in(self, listing: str) -> Iterator[str]:
+        for line in _lines_of(listing):
+            with self._passing_over_errors():
+                yield _name(os.fsdecode(line))
 
 
 def _objects_below(url: str) -> Iterator[str]:
@@ -93,7 +114,7 @@ def _images_among(files: Iterator[str], folder: object) -> Iterator[str]:
     return only_images(others, folder, SUFFIXES)
 
 
-def _listed_in(listing: str) -> Iterator[str]:
+def _lines_of(listing: str) -> Iterator[bytes]:
     with ExitStack() as stack:
         path = Path(listing)
         if object_stores.is_url(listing):
@@ -102,7 +123,7 @@ def _listed_in(listing: str) -> Iterator[str]:
         # Not `sys.stdin` itself, whose lock a waiting thread would hold when the process exits.
         source = sys.stdin.fileno() if listing == "-" else path
         file = stack.enter_context(open(source, "rb", buffering=0, closefd=listing != "-"))
-        yield from (_name(os.fsdecode(line)) for line in _lines(file, listing) if line.strip())
+        yield from (line for line in _lines(file, listing) if line.strip())
 
 
 def _lines(file: IO[bytes], listing: str) -> Iterator[bytes]:

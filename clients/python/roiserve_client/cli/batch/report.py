@@ -57,7 +57,7 @@ class Report:
             "Files that failed": self._failed,
             "Files that were done before": self._inputs.skipped,
             "Files that are left for the next run": self._postponed,
-            "Folders that could not be read": self._inputs.unlisted,
+            "Inputs that could not be listed": self._inputs.unlisted,
         }
         self._print(
             f"Wrote the rows of {written:,} {'file' if written == 1 else 'files'} to "
