@@ -146,15 +146,31 @@ def test_awkward_names_each_keep_one_row(tmp_path, format):
     assert {f"file://{tmp_path}/in/caf%E9.png", f"{tmp_path}/in/two\nlines.png"} < set(files)
 
 
-def test_a_list_may_come_from_windows_and_name_what_is_no_image(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_list_may_come_from_windows_and_name_what_is_no_image(tmp_path, encoding):
     boxes = write_sheets(tmp_path / "in", 2)
     os.mkfifo("pipe.png")
     lines = ["in/0000.png", "", "gone.png", "pipe.png", "in/0000.png", f"{tmp_path}/in/0001.png"]
-    Path("list.txt").write_text("\r\n".join(lines), "utf-8-sig")
+    Path("list.txt").write_text("\ufeff" + "\r\n".join(lines), encoding)
     assert batch_ink("list.txt", "--out=out") == 1
     assert boxes.items() < boxes_in("out").items()
     errors = {Path(row["file"]).name: row["error"] for row in read_rows("out") if row["error"]}
     assert errors == {"gone.png": "it does not exist", "pipe.png": "it is not a regular file"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_list_is_not_read_as_a_file_for_each_letter(encoding, caplog):
+    Path("list.txt").write_text("a.png\nb.png\n", encoding)
+    assert batch_ink("list.txt", "--out=out") == 1
+    assert "save it as UTF-8" in caplog.text
+    assert not read_rows("out")
+
+
+def test_a_pipe_is_a_list(tmp_path):
+    boxes = write_sheets(tmp_path / "in", 2)
+    with subprocess.Popen(["find", "in", "-type", "f"], stdout=subprocess.PIPE) as find:
+        assert batch_ink(f"/dev/fd/{find.stdout.fileno()}", "--out=out") == 0
+    assert boxes_in("out") == boxes
 
 
 def test_an_empty_folder_or_a_bad_line_does_not_hold_up_the_rest(tmp_path, caplog, capsys):

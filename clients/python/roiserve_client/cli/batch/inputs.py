@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import IO
 
 from grpc import StatusCode
 
 from roiserve_client.cli.batch import object_stores
+from roiserve_client.cli.batch.lists import read_list
 from roiserve_client.cli.batch.names import is_local, name_of, path_of
 from roiserve_client.cli.batch.output import MANIFEST
 from roiserve_client.cli.name_lists import NameSet
@@ -24,7 +21,6 @@ from roiserve_common.errors import Error, invalid
 from roiserve_common.image_files import files_below, only_images
 from roiserve_common.terminal import printable
 
-_MAX_PATH_BYTES = 1 << 16
 _log = logging.getLogger("roiserve_client")
 
 
@@ -88,7 +84,7 @@ class Inputs:
             return self._files_below(Path(argument).resolve())
         elif argument != "-" and not Path(argument).exists():
             raise invalid(f"{argument} does not exist")
-        if argument == "-" or argument.lower().endswith(".txt"):
+        if argument == "-" or argument.lower().endswith(".txt") or _is_pipe(argument):
             return self._listed_in(argument)
         return iter([_name(argument)])
 
@@ -97,9 +93,14 @@ class Inputs:
         return map(name_of, _images_among(files, folder))
 
     def _listed_in(self, listing: str) -> Iterator[str]:
-        for line in _lines_of(listing):
+        for line in read_list(listing):
             with self._passing_over_errors():
-                yield _name(os.fsdecode(line))
+                yield _name(line)
+
+
+def _is_pipe(argument: str) -> bool:
+    """As a shell's `<(find ...)` is."""
+    return not object_stores.is_url(argument) and Path(argument).is_fifo()
 
 
 def _objects_below(url: str) -> Iterator[str]:
@@ -112,36 +113,6 @@ def _images_among(files: Iterator[str], folder: object) -> Iterator[str]:
     """The results may lie among the inputs, which deserves no warning."""
     others = (file for file in files if not file.endswith(f"/{MANIFEST}"))
     return only_images(others, folder, SUFFIXES)
-
-
-def _lines_of(listing: str) -> Iterator[bytes]:
-    with ExitStack() as stack:
-        path = Path(listing)
-        if object_stores.is_url(listing):
-            path = Path(stack.enter_context(TemporaryDirectory(prefix="roiserve-")), "list")
-            object_stores.download(listing, path)
-        # Not `sys.stdin` itself, whose lock a waiting thread would hold when the process exits.
-        source = sys.stdin.fileno() if listing == "-" else path
-        file = stack.enter_context(open(source, "rb", buffering=0, closefd=listing != "-"))
-        yield from (line for line in _lines(file, listing) if line.strip())
-
-
-def _lines(file: IO[bytes], listing: str) -> Iterator[bytes]:
-    """They end at newlines, or at NULs if it has any, as `find -print0` writes them."""
-    text = file.read(_MAX_PATH_BYTES).removeprefix(BOM_UTF8)
-    if text.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-        raise invalid(f"{listing} is in UTF-16; save it as UTF-8")
-    has_nuls = False
-    while True:
-        has_nuls = has_nuls or b"\0" in text
-        *lines, text = text.split(b"\0" if has_nuls else b"\n")
-        yield from lines if has_nuls else (line.removesuffix(b"\r") for line in lines)
-        if len(text) > _MAX_PATH_BYTES:
-            raise invalid(f"{listing} is no list of files, since it has so long a line")
-        if not (more := file.read(_MAX_PATH_BYTES)):
-            yield text.removesuffix(b"\r")
-            return
-        text += more
 
 
 def _name(location: str) -> str:
