@@ -14,6 +14,7 @@ import av
 import duckdb
 import pandas as pd
 import pytest
+from botocore.exceptions import ParamValidationError
 
 from roiserve_client import Error
 from roiserve_client.cli.batch import formats, object_stores, report, rows, worker
@@ -100,6 +101,16 @@ def test_a_store_that_is_away_is_waited_for(monkeypatch, caplog):
     assert batch_ink("list.txt", "--out=out") == 0
     assert boxes_in("out") == {"s3://bucket/a.png": [1, 2, 3, 4]}
     assert caplog.text.count("waiting, since we cannot reach s3://bucket/a.png: gone") == 1
+
+
+def test_a_name_that_no_bucket_can_have_is_not_waited_for(monkeypatch):
+    def info(_):
+        raise ParamValidationError(report="Invalid bucket name")
+
+    monkeypatch.setattr(object_stores, "_store", lambda _: SimpleNamespace(info=info))
+    monkeypatch.setattr(object_stores, "_PATIENCE_SECONDS", 0)
+    with pytest.raises(OSError, match="Invalid bucket name"):
+        batch_ink("s3://my bucket/in", "--out=out")
 
 
 @either_format
@@ -194,6 +205,8 @@ def test_an_empty_folder_or_a_bad_line_does_not_hold_up_the_rest(tmp_path, caplo
         (["in", "--out=in/0000.png"], "is a file"),
         (["in", "typo", "--out=new"], "typo does not exist"),
         (["https://me:secret@localhost/a.png", "--out=new"], r"\*\*\*@localhost/a.png is in no"),
+        (["s3://me:sec/ret@bucket/in", "--out=new"], r"^s3://\*\*\*@bucket/in has a key"),
+        (["in", "--out=s3://me:secret@bucket"], r"^s3://\*\*\*@bucket has a key"),
         (["in", "--out=new", "--cluster=local"], "ray start"),
     ],
 )

@@ -19,6 +19,7 @@ from roiserve_common.terminal import printable, redact_passwords
 
 _Reply = TypeVar("_Reply")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
+_HAS_PASSWORD = re.compile(r"[^/]*//(?!arn:)[^/:@]*:.*@", re.S)
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 _NO_METADATA_LOOKUPS = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 _PATIENCE_SECONDS, _PAUSE_SECONDS = 300, 1
@@ -27,12 +28,17 @@ _log = logging.getLogger("roiserve_client")
 
 
 def is_url(text: str) -> bool:
-    """Raises `Error` for one that is not an object store's."""
+    """Raises `Error` for one that is not an object store's, or that has a password."""
     match = _URL.match(text)
     if match and match[1] not in _PACKAGES:
         raise invalid(
             f"{redact_passwords(text)} is in no object store that roiserve reads. Give a path, or "
             f"a URL that starts with {', '.join(f'{scheme}://' for scheme in _PACKAGES)}"
+        )
+    if match and _HAS_PASSWORD.match(text):  # it would reach the rows and the log
+        raise invalid(
+            f"{redact_passwords(text)} has a key in it. Leave that out, and set the store's own "
+            f"variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         )
     return bool(match)
 
@@ -108,7 +114,7 @@ def _call(url: str, call: Callable[[Any], _Reply]) -> _Reply:
 
 def _is_refusal(error: Exception) -> bool:
     """Whether another try would fare no better, as with a bad name or a full disk."""
-    if isinstance(error, (ValueError, TypeError)):
+    if isinstance(error, (ValueError, TypeError)) or type(error).__name__ == "ParamValidationError":
         return True
     return getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC, errno.EDQUOT)
 
