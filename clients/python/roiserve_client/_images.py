@@ -43,7 +43,7 @@ def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None
         elif isinstance(image, (bytes, bytearray, memoryview)):
             data = bytes(image)
         elif isinstance(image, (str, os.PathLike)):
-            data = Path(image).read_bytes()
+            data = read_image_file(Path(image))
         else:
             pil_image = image if isinstance(image, Image.Image) else _from_array(image, bgr)
             if _is_plain(pil_image):
@@ -56,12 +56,22 @@ def attach(image: ImageLike, bgr: bool, request: messages.DetectRequest) -> None
         raise invalid(f"cannot read the image: {error}") from error
     if is_pdf(data):
         raise invalid("a PDF is read a page at a time: pass its path to `detect`, with `page`")
-    if len(data) > MAX_IMAGE_BYTES:  # gRPC would end the whole stream or batch over it
+    _require_within_limit(len(data))
+    request.image = data
+
+
+def read_image_file(path: Path) -> bytes:
+    """Refuses one that no call could take before reading it, since it may not fit in memory."""
+    _require_within_limit(path.stat().st_size)
+    return path.read_bytes()
+
+
+def _require_within_limit(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:  # gRPC would end the whole stream or batch over it
         raise Error(
             grpc.StatusCode.RESOURCE_EXHAUSTED,
-            f"the image has {len(data):,} bytes; the limit is {MAX_IMAGE_BYTES:,}",
+            f"the image has {size:,} bytes; the limit is {MAX_IMAGE_BYTES:,}",
         )
-    request.image = data
 
 
 def as_pdf(image: ImageLike) -> Pdf | None:

@@ -288,6 +288,16 @@ def test_a_clip_that_is_cut_short_gets_a_row(tmp_path):
     assert [row["code"] for row in read_rows("out")] == ["INVALID_ARGUMENT"]
 
 
+@pytest.mark.parametrize("name", ["huge.png", "huge.dat"])
+def test_a_huge_file_gets_its_row_without_being_read(name, tmp_path, monkeypatch):
+    sheet().save(name, "PNG")
+    os.truncate(name, 1 << 30)
+    monkeypatch.setattr(Path, "read_bytes", lambda _: pytest.fail("it was read"))
+    assert batch_ink(name, "--out=out") == 1
+    monkeypatch.undo()
+    assert [row["code"] for row in read_rows(tmp_path / "out")] == ["RESOURCE_EXHAUSTED"]
+
+
 def test_a_failed_device_stops_the_job_and_fails_no_file(tmp_path):
     write_sheets(tmp_path / "in", 3)
     broken = messages.DetectResult(error={"code": 13, "message": "it broke"})

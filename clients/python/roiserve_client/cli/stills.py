@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image
 
 from roiserve_client._concurrency import map_in_order, thread_pool
+from roiserve_client._images import read_image_file
 from roiserve_client._pages import Page, Stored, as_stored
 from roiserve_client._pdf import Pdf, RenderedPage
 from roiserve_client._tiff import Tiff
@@ -56,7 +57,7 @@ def _detect_image(job: Job, image: Stored) -> tuple[Result, Pixels]:
     # Given a path, the client opens it thrice. A pipe can be read only once.
     if isinstance(image, Path) and (is_plain_image(image) or as_stored(image) is None):
         try:
-            image = image.read_bytes()
+            image = read_image_file(image)
         except OSError as error:
             raise invalid(f"cannot read the image: {error}") from None
     return job.client.detect(image, **job.settings), _image_pixels(job, image)
