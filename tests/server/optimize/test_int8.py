@@ -162,7 +162,7 @@ def test_the_heads_in_int8_stay_near_the_plain_ones(name, photos, tmp_path, fold
     levels = plain.backbone(batch.pixels)
     in_bytes = [quantiser.quantise(level).values for level in levels]
     proposals = plain.proposals(levels, batch.sizes, batch.pixels.shape[2:])
-    kept = plain.detect(levels, batch.sizes, batch.pixels.shape[2:])
+    kept = plain.suppress(plain.score_regions(levels, batch.sizes, batch.pixels.shape[2:]))
 
     def outputs(detector, maps):
         anchors = detector.proposals._score_anchors(maps[0], 0, batch.pixels.shape[2:])
