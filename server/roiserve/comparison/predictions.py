@@ -1,6 +1,7 @@
 """What one side of a comparison found in one image."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from roiserve.core.images import Size
@@ -37,6 +38,15 @@ class Predictions(NamedTuple):
             for det, mask, keypoints in zip(instances, masks, points, strict=True)
         ]
         return cls(detections, spec.thresholds.min_score, spec.thresholds.max_boxes)
+
+    @classmethod
+    def with_extras_for_best(
+        cls, count: int, instances: Instances, size: Size, spec: ModelSpec
+    ) -> "Predictions":
+        """As `from_instances`, for a result whose later rows' masks and keypoints were skipped."""
+        best = cls.from_instances(instances[:count], size, spec)
+        others = cls.from_instances(replace(instances[count:], extras={}), size, spec)
+        return best._replace(detections=[*best.detections, *others.detections])
 
     def above(self, min_score: float) -> "Predictions":
         """The answer that a higher threshold would have given."""

@@ -69,11 +69,9 @@ def predict_in_precision(
     for image in track_progress(images, len(images), f"Running in {precision}"):
         batch = collator([replace(image, row_limit=TOP_INSTANCES_LIMIT)], limit_rows=True)
         (found,) = detector(batch).instances([image], model.spec.labels)
-        best = Predictions.from_instances(found[:_ROWS_WITH_MASKS], image.original, model.spec)
-        others = Predictions.from_instances(
-            replace(found[_ROWS_WITH_MASKS:], extras={}), image.original, model.spec
+        answers.append(
+            Predictions.with_extras_for_best(_ROWS_WITH_MASKS, found, image.original, model.spec)
         )
-        answers.append(best._replace(detections=[*best.detections, *others.detections]))
     return answers
 
 

@@ -1,4 +1,4 @@
-"""Runs candidates on samples: many at once on shared maps, or one as it would be served."""
+"""Runs candidates on samples: many at once on shared maps, or one alone in its engine."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -71,9 +71,7 @@ class Runner:
     def _predictions(self, found: Instances, size: Size) -> Predictions:
         """An answer in which only the objects within `SCORED_EXTRAS` have masks and keypoints."""
         count = int((found.scores >= SCORED_EXTRAS.min_score).sum())
-        parts = (found[:count], replace(found[count:], extras={}))
-        best, others = (Predictions.from_instances(part, size, self.spec) for part in parts)
-        return best._replace(detections=[*best.detections, *others.detections])
+        return Predictions.with_extras_for_best(count, found, size, self.spec)
 
     def sweep(
         self, candidates: Sequence[Candidate], samples: Sequence[Sample]

@@ -48,16 +48,20 @@ class Tuning:
 
     runner: Runner
     budget: float
-    chosen: Candidate
     halves: tuple[Half, Half]
     reference: str
     """What the answers were scored against, in words."""
     losses: Mapping[Candidate, Loss]
     """On the half that chose."""
     confirmations: Mapping[Candidate, Loss]
-    """On the other half, in the order of the attempts. The last is that of `chosen`."""
+    """On the other half, in the order of the attempts."""
     seconds: Mapping[Candidate, float]
     """For one image, of the candidates that are worth showing. The first is the exact model."""
+
+    @property
+    def chosen(self) -> Candidate:
+        """The last attempt, since the first that holds ends them."""
+        return list(self.confirmations)[-1]
 
     @property
     def has_gained(self) -> bool:
@@ -104,9 +108,7 @@ def tune(model: Model, device: torch.device, photos: Path, budget: float) -> Tun
     _log.info("Timing %d settings", len(shown))
     seconds = time_candidates(runner, shown, first)
     halves, losses = (choosing, confirming), search.losses
-    return Tuning(
-        runner, budget, chosen, halves, reference.description, losses, confirmations, seconds
-    )
+    return Tuning(runner, budget, halves, reference.description, losses, confirmations, seconds)
 
 
 def save_tuned(tuning: Tuning, folder: Path) -> None:
