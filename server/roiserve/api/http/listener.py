@@ -29,9 +29,8 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._idle, self._slots = IdleConnections(), asyncio.Semaphore(max_connections())
         self._connection_tasks: set[asyncio.Task[None]] = set()
-        server_socket.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_NODELAY, True
-        )  # connections inherit it
+        # Connections inherit this.
+        server_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         server_socket.setblocking(False)
         self._own_tasks = [asyncio.create_task(self._accept()), asyncio.create_task(self._tick())]
 
@@ -43,20 +42,40 @@ class Listener:
         self._socket.close()
 
     async def _accept(self) -> None:
+        # The loop's `sock_accept` is not used: if cancelled, it can leave a connection open.
         while True:
             try:
-                connection, _ = await self._loop.sock_accept(self._socket)
+                connection, _ = self._socket.accept()
+            except BlockingIOError:
+                await self._wait_for_caller()
             except OSError:  # the process is out of files or memory, which may pass
                 await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if self._slots.locked() and not self._idle.evict_oldest():
-                connection.close()
-                await asyncio.sleep(0)  # or a flood would keep the loop here
             else:
-                await self._slots.acquire()
-                self._idle.add(connection, connections.FIRST_REQUEST_TICKS)
-                self._connection_tasks.add(task := asyncio.create_task(self._serve(connection)))
-                task.add_done_callback(self._connection_tasks.discard)
+                await self._admit(connection)
+
+    async def _wait_for_caller(self) -> None:
+        has_caller = asyncio.Event()
+        self._loop.add_reader(self._socket.fileno(), has_caller.set)
+        try:
+            await has_caller.wait()
+        finally:
+            self._loop.remove_reader(self._socket.fileno())
+
+    async def _admit(self, connection: socket.socket) -> None:
+        """Starts to serve a connection once it has a slot, or else closes it."""
+        if self._slots.locked() and not self._idle.evict_oldest():
+            connection.close()
+            await asyncio.sleep(0)  # or a flood would keep the loop here
+            return
+        try:
+            await self._slots.acquire()
+        except asyncio.CancelledError:
+            connection.close()
+            raise
+        connection.setblocking(False)
+        self._idle.add(connection, connections.FIRST_REQUEST_TICKS)
+        self._connection_tasks.add(task := asyncio.create_task(self._serve(connection)))
+        task.add_done_callback(self._connection_tasks.discard)
 
     async def _serve(self, connection: socket.socket) -> None:
         protocol = self._new_protocol(connection, self._idle)

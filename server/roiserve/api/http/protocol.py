@@ -75,6 +75,7 @@ class HttpProtocol(HttpToolsProtocol):
     ) -> None:
         super().__init__(server.config, server.server_state, app_state={})
         self.closed = asyncio.Event()
+        self._uvicorn = server
         self._uploads, self._socket, self._idle = uploads, connection, idle
         self._application, self.app = self.app, self._answer
         self._unanswered = deque[RequestResponseCycle]()
@@ -85,10 +86,10 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(_WRITE_STEP_BYTES)
-        self.flow, self._backlog = (
-            _HoldableFlowControl(transport),
-            _ConnectionBuffers(self._uploads, transport),
-        )
+        self.flow = _HoldableFlowControl(transport)
+        self._backlog = _ConnectionBuffers(self._uploads, transport)
+        if self._uvicorn.should_exit:  # the drain has passed it over, as during a TLS handshake
+            self.shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
         for cycle in self._unanswered:  # uvicorn tells only the newest, which may not be running
@@ -107,9 +108,8 @@ class HttpProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._unparsed += data
         self._parse()
-        self._update_idle_timer_and_bytes(
-            is_progress=bool(self._unanswered)
-        )  # a trickle of headers is none
+        is_progress = bool(self._unanswered)  # a trickle of headers is none
+        self._update_idle_timer_and_bytes(is_progress)
 
     def _parse(self) -> None:
         """Feeds the parser in steps, and stops reading once a request has to wait for another."""

@@ -1,6 +1,8 @@
 """The HTTP port: draining, tokens, TLS and its description."""
 
+import asyncio
 import re
+import select
 import socket
 import ssl
 
@@ -12,8 +14,8 @@ from roiserve.api.security import Tokens, load_tls
 from roiserve.core.errors import RoiserveError
 from testing.raw_http import reply_on, started_post
 from testing.seeded import encode, photo
-from testing.server_process import http_client, wait_until
-from testing.server_thread import http_scene, image, scene
+from testing.server_process import PATIENCE, http_client, wait_until
+from testing.server_thread import http_scene, image, in_loop, scene
 
 JPEG = encode(photo(200, 150), "JPEG")
 
@@ -33,6 +35,39 @@ def test_draining_finishes_admitted_calls_and_takes_no_more():
                 return isinstance(error, httpx.ConnectError)
 
         wait_until(is_closed)
+        s.model.gate.set()
+        assert posted.result().json()["width"] == 130
+
+
+@pytest.mark.parametrize("steps", range(12))
+def test_a_caller_who_connects_as_the_drain_begins_is_not_left_waiting(steps):
+    with socket.socket() as caller:
+        with http_scene() as s:
+
+            async def stop_and_connect():
+                s.stop()
+                for _ in range(steps):
+                    await asyncio.sleep(0)
+                return caller.connect_ex((s.http.base_url.host, s.http.base_url.port))
+
+            was_refused = in_loop(stop_and_connect()).result()
+        assert was_refused or select.select([caller], [], [], 0)[0], "the connection is still open"
+
+
+def test_a_handshake_that_ends_during_the_drain_does_not_hold_it_up(pem):
+    context = ssl.create_default_context(cafile=pem.ca)
+    listening = PortSettings(http_port=0, tls=load_tls(pem.server, pem.server_key, None))
+    with scene(listening=listening) as s, http_client(s.server.http_url, verify=context) as http:
+        posted = s.callers.submit(http.post, "v1/detect", content=image(130))
+        wait_until(lambda: s.model.batches)
+        host, port = http.base_url.host, http.base_url.port
+        late = socket.create_connection((host, port), PATIENCE)
+        early = socket.create_connection((host, port), PATIENCE)
+        with context.wrap_socket(early, server_hostname=host) as idle:
+            s.stop()
+            assert idle.recv(1) == b""
+        with context.wrap_socket(late, server_hostname=host) as idle:
+            assert idle.recv(1) == b""
         s.model.gate.set()
         assert posted.result().json()["width"] == 130
 
