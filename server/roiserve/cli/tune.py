@@ -35,11 +35,12 @@ def tune(
     from roiserve.store.folder import TUNING_REPORT_FILE, open_folder
     from roiserve.system.files import atomic_folder
     from roiserve.tuning import tuner
+    from roiserve.tuning.folders import load_tunable, save_tuned
     from roiserve.tuning.report import report_lines
 
     tune_process()
     with atomic_folder(out) as staging:
-        original = tuner.load_tunable(open_folder(resolve_pretrained(model)))
+        original = load_tunable(open_folder(resolve_pretrained(model)))
         tuning = tuner.tune(original, choose_device(device), photos, max_loss)
         print_lines(*(report := report_lines(tuning)))
         if not tuning.has_gained:
@@ -47,6 +48,6 @@ def tune(
                 f"nothing faster stays within a loss of {max_loss:g}, so no folder was written. "
                 f"Serve {original.name} as it is, or raise --max-loss."
             )
-        tuner.save_tuned(tuning, staging)
+        save_tuned(tuning, staging)
         (staging / TUNING_REPORT_FILE).write_text("\n".join(report), encoding="utf-8")
     announce_folder(out)
