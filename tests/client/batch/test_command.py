@@ -248,6 +248,18 @@ def test_a_fault_of_the_machine_leaves_a_file_for_the_next_run(mixed, fault, mon
     assert [bool(row["error"]) for row in read_rows("out")] == [False, True, *[False] * 5]
 
 
+@pytest.mark.parametrize("mount_point", ["in", "."])
+def test_listed_files_on_an_unmounted_disk_are_left_for_the_next_run(tmp_path, mount_point):
+    boxes = write_sheets(tmp_path / "in", 3)
+    Path("list.txt").write_text("\n".join(boxes))
+    Path("in").rename("away")
+    Path(mount_point).mkdir(exist_ok=True)
+    assert batch_ink("list.txt", "--out=out") == 1
+    Path("away").rename("in")
+    assert batch_ink("list.txt", "--out=out") == 0
+    assert boxes_in("out") == boxes
+
+
 def test_the_files_of_a_disk_that_goes_away_are_left_for_the_next_run(tmp_path, monkeypatch):
     boxes, process = write_sheets(tmp_path / "in", 3), worker.Worker.process
 

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import grpc
@@ -13,9 +14,9 @@ from roiserve_client._patient_client import PatientClient, is_busy
 from roiserve_client.cli import run_command, sources
 from roiserve_common import image_files
 from testing.batch_jobs import read_rows, write_sheets
-from testing.fake_engine import BREAKS_THE_MODEL, NEVER_FITS, StandIn
+from testing.fake_engine import BREAKS_THE_DEVICE, BREAKS_THE_MODEL, NEVER_FITS, StandIn
 from testing.pdfs import detect_ink, save_scan, sheet
-from testing.server_process import PATIENCE, wait_until
+from testing.server_process import PATIENCE, free_port, wait_until
 from testing.server_thread import fails, image, scene
 
 
@@ -129,6 +130,24 @@ def test_a_restart_is_waited_out(command, caplog, capsys):
             assert job.result(PATIENCE) == 0
     rows = read_rows("out") or json.loads(capsys.readouterr().out)
     assert [row["width"] for row in rows] == list(range(200, 260))
+
+
+@pytest.mark.slow
+def test_a_file_that_crashes_the_server_does_not_hold_up_the_others(capsys):
+    write_images(BREAKS_THE_DEVICE, *range(200, 220))
+    listening, crashes = PortSettings(port=free_port()), 0
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(batch, f"--server=127.0.0.1:{listening.port}")
+        while not job.done():
+            with scene(open_gate=True, listening=listening) as s:
+                wait_until(lambda: job.done() or BREAKS_THE_DEVICE in chain(*s.model.batches))
+                wait_until(lambda: job.done() or s.server.http_status("/readyz") != 200)
+                crashes += BREAKS_THE_DEVICE in chain(*s.model.batches)
+    assert job.result() == 1
+    assert 2 <= crashes <= 4
+    assert [row["width"] for row in read_rows("out")] == list(range(200, 220))
+    said = capsys.readouterr().err
+    assert f"{BREAKS_THE_DEVICE}.png is left for the next run: the server goes away" in said
 
 
 def test_once_patience_runs_out_no_later_call_waits(dead_address):

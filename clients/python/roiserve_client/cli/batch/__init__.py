@@ -91,7 +91,7 @@ def _postpone_if_unreachable(
 ) -> FileRows | Postponed | None:
     if isinstance(outcome, FileRows) and outcome.is_missing and inputs.should_exist(outcome.name):
         outcome.close()
-        return Postponed(outcome.name, "it has gone, or its worker cannot reach it")
+        return Postponed(outcome.name, "it or its folder has gone, or is out of reach")
     return outcome
 
 

@@ -47,12 +47,15 @@ class Inputs:
     def should_exist(self, name: str) -> bool:
         """Whether a file that a worker did not find may only be out of its reach.
 
-        A disk may have been unmounted, or a cluster's node may lack it.
+        A cluster's node may lack its disk. A disk that is unmounted leaves no folder, or an empty
+        one.
         """
         if is_local(name):
             name = str(path_of(name))
             if os.path.lexists(name):
                 return os.path.exists(name)  # noqa: PTH110 - it cannot raise
+            if not _has_entries(Path(name).parent):
+                return True
         return name.startswith(tuple(self._folders))
 
     def _each_name(self) -> Iterator[str]:
@@ -96,6 +99,14 @@ class Inputs:
         for line in read_list(listing):
             with self._passing_over_errors():
                 yield _name(line)
+
+
+def _has_entries(folder: Path) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False
 
 
 def _is_pipe(argument: str) -> bool:

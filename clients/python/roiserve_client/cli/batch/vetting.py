@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpc import StatusCode
@@ -12,7 +13,7 @@ from PIL import Image
 from roiserve_client._blocking_client import BlockingClient
 from roiserve_client._images import ImageLike
 from roiserve_client._options import Options
-from roiserve_client._patient_client import is_busy
+from roiserve_client._patient_client import PatientClient, is_busy
 from roiserve_client._requests import Query
 from roiserve_client.results import Model, Result, find_model
 from roiserve_common.errors import Error
@@ -20,6 +21,7 @@ from roiserve_common.errors import Error
 _DOUBTFUL = (StatusCode.INTERNAL, StatusCode.UNKNOWN, StatusCode.RESOURCE_EXHAUSTED)
 FAULTS_OF_A_FILE = (StatusCode.INVALID_ARGUMENT, *_DOUBTFUL)
 _TRIES = 3
+_OUTAGES_BEFORE_QUARANTINE, _CRASHES_IN_QUARANTINE = 2, 2
 _BLANK = Image.new("RGB", (64, 64), "grey")
 _FOR_THE_BLANK: Options = {"page": None, "bands": (1, 2, 3), "range": (0, 255)}
 
@@ -58,9 +60,8 @@ class VettedClient(BlockingClient):
                 return result
 
     def _require_health(self, query: Query) -> None:
-        blank = Query(query.model, None, _FOR_THE_BLANK)
         try:
-            result = self._client._detect_image(blank, _BLANK, math.inf)
+            result = self._client._detect_image(_query_for_blank(query), _BLANK, math.inf)
         except Error as error:
             if is_busy(error) or error.code not in FAULTS_OF_A_FILE:
                 raise
@@ -75,6 +76,48 @@ class VettedClient(BlockingClient):
                 f"a server has version {version} of {model}, and this job has "
                 f"{self.model_version}. Serve that one to resume, or give --out a new folder",
             )
+
+
+class CrashesTheServer(Exception):
+    """Servers keep going away while they have an image, and only then."""
+
+
+class QuarantineClient(PatientClient):
+    """Waits for servers, but does not let one image crash them for ever.
+
+    A crash cuts off every call, so it does not show which image was at fault. The images that met
+    several outages are therefore sent one at a time, each once a blank one has passed.
+    """
+
+    def __init__(self, clients: Sequence[VettedClient]) -> None:
+        super().__init__(clients)
+        self._quarantine = threading.Lock()
+
+    def _detect_image(self, query: Query, image: ImageLike, timeout: float | None) -> Result:
+        outages = 0
+
+        def send(client: BlockingClient) -> Result:
+            nonlocal outages
+            try:
+                return client._detect_image(query, image, timeout)
+            except Error as error:
+                outages += error.code is StatusCode.UNAVAILABLE
+                if outages == _OUTAGES_BEFORE_QUARANTINE + _CRASHES_IN_QUARANTINE:
+                    raise CrashesTheServer("the server goes away whenever it is sent") from None
+                raise
+
+        def attempt(client: BlockingClient) -> Result:
+            if outages < _OUTAGES_BEFORE_QUARANTINE:
+                return send(client)
+            with self._quarantine:
+                client._detect_image(_query_for_blank(query), _BLANK, timeout)
+                return send(client)
+
+        return self._call(attempt)
+
+
+def _query_for_blank(query: Query) -> Query:
+    return Query(query.model, None, _FOR_THE_BLANK)
 
 
 def require_valid(client: BlockingClient, settings: Mapping[str, Any]) -> None:

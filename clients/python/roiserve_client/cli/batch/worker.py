@@ -13,11 +13,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from roiserve_client._blocking_client import BlockingClient
-from roiserve_client._patient_client import PatientClient
 from roiserve_client.cli.batch import object_stores
 from roiserve_client.cli.batch.names import is_local, path_of
 from roiserve_client.cli.batch.rows import FileRows, Postponed
-from roiserve_client.cli.batch.vetting import FAULTS_OF_A_FILE, VettedClient, require_valid
+from roiserve_client.cli.batch.vetting import (
+    FAULTS_OF_A_FILE,
+    CrashesTheServer,
+    QuarantineClient,
+    VettedClient,
+    require_valid,
+)
 from roiserve_client.cli.clips import detect_clip
 from roiserve_client.cli.detect import detect_map
 from roiserve_client.cli.entries import Entry
@@ -46,7 +51,7 @@ class Worker:
     ) -> None:
         """Waits for one of the clients' servers. `concurrency` is for each."""
         vetted = [VettedClient(client) for client in clients]
-        self._client = PatientClient(vetted)
+        self._client = QuarantineClient(vetted)
         self.model = find_model(settings["model"], self._client.list_models())
         for client in vetted:
             client.model_version = self.model.version
@@ -64,7 +69,7 @@ class Worker:
         try:
             with _on_disk(name) as path:
                 self._detect(job, path)
-        except MissingExtra as error:
+        except (MissingExtra, CrashesTheServer) as error:
             return Postponed(name, str(error))
         except Error:
             raise
