@@ -5,21 +5,28 @@ from contextlib import suppress
 from pathlib import Path
 from random import Random
 
+import duckdb
+import pandas as pd
 import pytest
 
-from roiserve_client import Error, Result
+from roiserve_client import Box, Detection, Error, Result
+from roiserve_client.cli.batch import parts
 from roiserve_client.cli.batch.output import Output
 from roiserve_client.cli.batch.rows import FileRows
 from roiserve_client.cli.entries import Entry
+from roiserve_common.errors import invalid
 from testing.batch_jobs import read_rows
 
 SETTINGS = {"model": None, "labels": None}
+NOTHING = Result(1, 1, [], "model", 1)
+A_CAT = Result(1, 1, [Detection("cat", 0.5, Box(0, 0, 1, 1))], "model", 1)
 
 
 def document(number, version="1"):
     rows = FileRows(f"/{number:02}.pdf", version)
+    outcomes = NOTHING, A_CAT, invalid("it is damaged")
     for page in 1, 2:
-        rows.add(Entry(Path(rows.name), Result(1, 1, [], "model", 1), page))
+        rows.add(Entry(Path(rows.name), outcomes[number % 3], page))
     return rows
 
 
@@ -28,8 +35,9 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_each_file_has_its_rows_once(tmp_path, seed):
+def test_each_file_has_its_rows_once(tmp_path, seed, monkeypatch):
     random = Random(seed)
+    monkeypatch.setattr(parts, "_SAMPLED_PARTS", seed)
 
     def start():
         output = Output(str(tmp_path), "jsonl", SETTINGS)
@@ -61,6 +69,29 @@ def test_each_file_has_its_rows_once(tmp_path, seed):
             runs[place] = start()
     expected = [(f"/{number:02}.pdf", page) for number in range(30) for page in (1, 2)]
     assert [(row["file"], row["page"]) for row in read_rows(tmp_path)] == expected
+
+
+def test_duckdb_sees_the_columns_that_only_late_rows_fill(tmp_path):
+    def run(*files):
+        output = Output(str(tmp_path), "jsonl", SETTINGS)
+        for rows in files:
+            output.add(rows)
+        output.close()
+
+    for number in range(40):
+        blank = FileRows(f"/{number}.png", "1")
+        blank.add(Entry(Path(blank.name), NOTHING))
+        run(blank)
+    for number in range(0, 90, 3):
+        run(*map(document, range(number, number + 3)))
+
+    columns = "count(*), count(error), max(page), max(detections[1].label)"
+    assert duckdb.sql(f"SELECT {columns} FROM '{tmp_path}/*.jsonl'").fetchall() == [
+        (220, 60, 2, "cat")
+    ]
+    table = pd.concat(pd.read_json(part, lines=True) for part in tmp_path.glob("*.jsonl"))
+    assert (len(table), table["error"].count()) == (220, 60)
+    assert len(list(tmp_path.glob("part-0-*"))) == 4  # a blank, a page, a detection and an error
 
 
 def test_of_two_runs_that_start_together_the_second_may_not_differ(tmp_path):

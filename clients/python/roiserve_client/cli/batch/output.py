@@ -12,15 +12,16 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 import time
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from roiserve_client._concurrency import map_in_order, thread_pool
 from roiserve_client.cli.batch.folders import open_folder
 from roiserve_client.cli.batch.formats import FORMATS
+from roiserve_client.cli.batch.parts import Parts
 from roiserve_client.cli.batch.rows import FileRows
 from roiserve_client.cli.name_lists import NameSet
 from roiserve_common.errors import invalid, require_extra
@@ -28,7 +29,8 @@ from roiserve_common.errors import invalid, require_extra
 MANIFEST = "_roiserve"
 """Says how the rows were made. With no suffix, no reader takes it for a part."""
 _LAYOUT_VERSION = 1
-_MAX_PART_BYTES, _MAX_PART_SECONDS = 16 << 20, 60
+_MAX_PART_BYTES = 4 << 20  # so under 20,000 rows, which DuckDB samples whole
+_MAX_PART_SECONDS = 60
 _READERS = 4
 _log = logging.getLogger("roiserve_client")
 
@@ -39,19 +41,21 @@ class Output:
     def __init__(self, location: str, format: str, settings: Mapping[str, Any]) -> None:
         if format == "parquet":
             require_extra("Parquet", "pyarrow", extra="batch")
-        self.location, self._suffix, self._format = location, format, FORMATS[format]
+        self.location, self._format = location, FORMATS[format]
         self.done = NameSet()
         """The files that have their rows in a part."""
         self.files_written = 0
         self._folder = open_folder(location)
         self._manifest = {"layout": _LAYOUT_VERSION, "format": format, **_options(settings)}
         self._is_claimed = False
-        self._parts: set[int] = set()
+        names = self._folder.names()
+        self._parts = Parts(format, names)
+        self._known_parts: set[int] = set()
         self._next_part = 0
         self._pending: dict[str, FileRows] = {}
         self._pending_bytes = 0
         self._due_at, self._interval = 0.0, 1.0  # the first parts are small, to be looked at
-        self._resume()
+        self._resume(names)
 
     def require_version(self, model_version: str) -> None:
         self._require({"model_version": model_version})
@@ -78,8 +82,7 @@ class Output:
         if self._pending:
             self._flush()
 
-    def _resume(self) -> None:
-        names = self._folder.names()
+    def _resume(self, names: list[str]) -> None:
         try:
             self._require(self._read_manifest())
         except FileNotFoundError:
@@ -88,8 +91,7 @@ class Output:
                     f"{self.location} holds {min(names)}, and no job of `roiserve batch`. Give "
                     f"--out a new or empty folder"
                 ) from None
-        part_name = re.compile(rf"part-(\d{{8}})\.{self._suffix}")
-        parts = [int(match[1]) for match in map(part_name.fullmatch, names) if match]
+        parts = self._parts.existing
         with thread_pool(_READERS) as pool:
             for part, files in zip(parts, map_in_order(pool, self._read_part, parts, _READERS)):
                 self._note(part, files)
@@ -97,9 +99,10 @@ class Output:
     def _flush(self) -> None:
         if not self._is_claimed:
             self._claim()
-        while files := [rows for name, rows in self._pending.items() if name not in self.done]:
-            while self._next_part in self._parts:
+        while waiting := [rows for name, rows in self._pending.items() if name not in self.done]:
+            while self._next_part in self._known_parts:
                 self._next_part += 1
+            files = self._parts.contents(self._next_part, waiting)
             if self._write_part(self._next_part, files):
                 self._note(self._next_part, [rows.name for rows in files])
                 self.files_written += len(files)
@@ -112,24 +115,27 @@ class Output:
     def _note(self, part: int, names: list[str]) -> None:
         for name in names:
             self.done.add(name)
-        self._parts.add(part)  # last, so that after Ctrl-C the part is read again
+        if not names:
+            self._parts.note_empty(part)
+        if self._parts.leads(part):
+            with self._folder.open(self._parts.name(part)) as file:
+                self._parts.note_leading(file)
+        self._known_parts.add(part)  # last, so that after Ctrl-C the part is read again
 
     def _write_part(self, part: int, files: list[FileRows]) -> bool:
         lines = chain.from_iterable(rows.lines() for rows in files)
-        return self._folder.create(self._name(part), lambda file: self._format.write(lines, file))
+        return self._folder.create(self._parts.name(part), partial(self._format.write, lines))
 
     def _read_part(self, part: int) -> list[str]:
-        with self._folder.open(self._name(part)) as file:
+        name = self._parts.name(part)
+        with self._folder.open(name) as file:
             try:
                 return list(dict.fromkeys(self._format.read_names(file)))
             except ValueError as error:
                 raise invalid(
-                    f"{self._name(part)} in {self.location} is damaged. Delete it, and its files "
-                    f"will be done again. (The cause: {error})"
+                    f"{name} in {self.location} is damaged. Delete it, and its files will be "
+                    f"done again. (The cause: {error})"
                 ) from None
-
-    def _name(self, part: int) -> str:
-        return f"part-{part:08}.{self._suffix}"
 
     def _claim(self) -> None:
         """Waits for the first rows, so that a mistyped option leaves the folder free."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
@@ -18,6 +18,11 @@ COLUMNS = (
 )
 """Every row has them all, since readers guess a folder's columns from its first rows."""
 _MAX_BYTES_IN_MEMORY = 256 << 10
+
+
+def filled_columns(row: Mapping[str, Any]) -> set[str]:
+    """Those whose value shows its type."""
+    return {column for column, value in row.items() if value not in (None, [])}
 
 
 class Postponed(NamedTuple):
@@ -38,6 +43,7 @@ class FileRows:
         """The first that a row has, with its place."""
         self.is_missing = False
         """Whether its worker found no such file."""
+        self.filled_columns: set[str] = set()
         self._lines = SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115 - see `close`
 
     def add(self, entry: Entry) -> None:
@@ -47,6 +53,7 @@ class FileRows:
             message = str(entry.outcome).replace(str(entry.source), self.name)  # not a download's
             row["error"] = message.encode(errors="backslashreplace").decode()
             self.error = self.error or f"{replace(entry, url=self.name).location}: {row['error']}"
+        self.filled_columns |= filled_columns(row)
         self.size += self._lines.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
 
     def lines(self) -> Iterator[bytes]:

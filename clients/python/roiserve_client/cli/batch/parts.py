@@ -1,0 +1,49 @@
+"""Names a job's parts, so that a reader which samples the first few sees every column's type.
+
+DuckDB takes the types of JSON from the first 32 files, and reads a column that is null there as
+null everywhere. So in a long job, the first file to fill a column, such as `error`, gets a leading
+part, whose name sorts before the others. Runs that overlap must agree on each part's name, so an
+empty part announces that the next one leads.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+
+from roiserve_client.cli.batch.rows import FileRows, filled_columns
+
+_SAMPLED_PARTS = 16  # the rest of the reader's 32 is left for the leading ones
+_LEADING = "part-0-"
+
+
+class Parts:
+    def __init__(self, format: str, existing_names: Iterable[str]) -> None:
+        self._format = format
+        pattern = re.compile(rf"(?:part-|{_LEADING})(\d{{8}})\.{format}")
+        matches = filter(None, map(pattern.fullmatch, existing_names))
+        self._names = {int(match[1]): match[0] for match in matches}
+        self.existing = sorted(self._names)
+        self._leading_columns: set[str] = set()
+
+    def name(self, part: int) -> str:
+        return self._names.get(part, f"part-{part:08}.{self._format}")
+
+    def leads(self, part: int) -> bool:
+        return self.name(part).startswith(_LEADING)
+
+    def contents(self, part: int, waiting: list[FileRows]) -> list[FileRows]:
+        """Which of the waiting files the next part is to hold."""
+        if self._format == "jsonl" and part >= _SAMPLED_PARTS:
+            for rows in waiting:
+                if not rows.filled_columns <= self._leading_columns:
+                    return [rows] if self.leads(part) else []
+        return waiting
+
+    def note_empty(self, part: int) -> None:
+        self._names.setdefault(part + 1, f"{_LEADING}{part + 1:08}.{self._format}")
+
+    def note_leading(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
+            self._leading_columns |= filled_columns(json.loads(line))
