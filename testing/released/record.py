@@ -1,6 +1,6 @@
 """Records what a release stores and offers, in tests/released. Run it from that release's checkout:
 
-    .venv/bin/python -m testing.released.record $(git rev-parse --short HEAD)
+    .venv/bin/python -m testing.released.record VERSION
 
 The release's own code writes every file. Large tensors are cut down to a repeating pattern of
 signs, so that the archive is small.
@@ -24,17 +24,20 @@ from safetensors.torch import load_file, save
 import roiserve
 from roiserve.convert.export import settings_digest
 from roiserve.spec import BackboneSource
+from roiserve.store.checksums import save_tensors
 from roiserve.store.folder import load_model, open_folder
 from roiserve.training import checkpoint, run
 from roiserve.training.recipe import output_layers, untrained_detector
+from roiserve.tuning import samples, tuner
 from roiserve_client import Client
 from testing import seeded, source_models
+from testing.batch_jobs import batch_ink
 from testing.darknet import SMALL_CFG, write_weights
 from testing.environment import ROOT
 from testing.released.surface import public_surface
 from testing.server_process import roiserve_here, running_server
 
-MODELS = ("trained", "imported", "exported", "yolo", "dpm")
+MODELS = ("trained", "imported", "exported", "yolo", "dpm", "tuned")
 TRAINING = {"family": "faster-rcnn", "epochs": 2, "validate": False, "tile": 128, "masks": True}
 OPTIONS = {"max_boxes": 5, "tile": 0}  # the rule that merges tiles is not stored, and may improve
 PERIOD = 509
@@ -48,8 +51,9 @@ def repeating(tensor):
     return repeated[: tensor.numel()].reshape(tensor.shape).clone()
 
 
-def save_repeating(tensors, *metadata):
-    return save({name: repeating(tensor) for name, tensor in tensors.items()}, *metadata)
+def repeating_first(save):
+    """Wraps a function that serialises tensors."""
+    return lambda tensors, *rest: save({k: repeating(v) for k, v in tensors.items()}, *rest)
 
 
 def tamed(network):
@@ -113,7 +117,7 @@ def write_training(root):
     with (
         patch.object(run, "default_spec", lambda *kind: seeded.small_spec(backbone, *kind)),
         patch.object(run, "untrained_detector", decisive_detector),
-        patch.object(checkpoint, "save", save_repeating),
+        patch.object(checkpoint, "save", repeating_first(save)),
     ):
         run.train_model(root / "data", root / "trained", run.Settings(**TRAINING))
         with (
@@ -139,6 +143,26 @@ def write_imports(root, scratch):
     settings = json.loads((root / "dpm" / "model.json").read_text())
     settings["thresholds"]["min_score"] = 0.001  # seeded filters score low
     (root / "dpm" / "model.json").write_text(json.dumps(settings))
+
+
+def write_tuned(root, scratch):
+    """With so large a budget, tuning changes every setting that it can."""
+    (photos := scratch / "photos").mkdir()
+    for seed in range(6):
+        seeded.photo(128, 96, seed).save(photos / f"{seed}.png")
+    with (
+        patch.object(samples, "MIN_PHOTOS", 6),
+        patch.object(tuner, "MIN_OBJECTS", 1),
+        patch.object(tuner, "_MIN_AP", 0),
+    ):
+        roiserve_here("tune", scratch / "plain", photos, "--max-loss=200", "--out", root / "tuned")
+
+
+def write_batch_jobs(root):
+    """A job in each format. Its one file does not exist, so its name is the same everywhere."""
+    (listing := root / "batch.txt").write_text("/absent.png\n")
+    for format in ("jsonl", "parquet"):
+        batch_ink(listing, "--out", root / f"batch-{format}", "--format", format)
 
 
 def write_architectures(root, scratch):
@@ -206,23 +230,25 @@ def anonymise(entry):
 
 def main(release):
     torch.manual_seed(0)
-    out = ROOT / "tests" / "released" / release
+    out = ROOT / "tests" / "released"
     with (
         tempfile.TemporaryDirectory() as folder,
         tempfile.TemporaryDirectory() as scratch,
         patch.object(constants, "HF_HUB_CACHE", f"{folder}/hub"),
-        patch("roiserve.store.folder.save", save_repeating),
+        patch("roiserve.store.folder.save_tensors", repeating_first(save_tensors)),
     ):
         root = Path(folder)
         write_dataset(root / "data")
         seeded.photo(400, 300).save(root / "photo.png")
         write_training(root)
         write_imports(root, Path(scratch))
+        write_tuned(root, Path(scratch))
+        write_batch_jobs(root)
         write_architectures(root, Path(scratch))
         surface = public_surface(ROOT, record_answers(root))
-        out.with_suffix(".txt").write_text("".join(f"{line}\n" for line in surface))
-        out.with_suffix(".json").write_text(manifest_text(root))
-        with tarfile.open(out.with_suffix(".tar.xz"), "w:xz") as archive:
+        (out / f"{release}.txt").write_text("".join(f"{line}\n" for line in surface))
+        (out / f"{release}.json").write_text(manifest_text(root))
+        with tarfile.open(out / f"{release}.tar.xz", "w:xz") as archive:
             archive.add(root, ".", filter=anonymise)
 
 

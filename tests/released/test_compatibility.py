@@ -22,14 +22,14 @@ from roiserve.models.families import FAMILIES
 from roiserve.store.folder import load_model, open_folder
 from roiserve.training import checkpoint, features, run
 from roiserve_client import Client, Detection, Mask
+from testing.batch_jobs import batch_ink, boxes_in, write_sheets
 from testing.environment import ROOT
 from testing.released.surface import public_surface
 from testing.seeded import small_spec
 from testing.server_process import assert_same_detections, running_server
 
 HERE = Path(__file__).parent
-RELEASES = sorted(path.stem for path in HERE.glob("*.json"))
-MODELS = ("trained", "imported", "exported", "yolo", "dpm")
+MANIFESTS = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("*.json"))}
 
 
 class Release(NamedTuple):
@@ -39,14 +39,14 @@ class Release(NamedTuple):
     manifest: dict
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module", params=MANIFESTS)
 def release(request, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("released")
     with tarfile.open(HERE / f"{name}.tar.xz") as archive, pytest.MonkeyPatch.context() as patch:
         archive.extractall(folder, filter="data")
         patch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
         patch.setenv("HF_HUB_CACHE", str(folder / "hub"))
-        yield Release(name, folder, json.loads((HERE / f"{name}.json").read_text()))
+        yield Release(name, folder, MANIFESTS[name])
     shutil.rmtree(folder)
 
 
@@ -62,7 +62,7 @@ def served(release):
         }
 
     # By default the server would spend seconds on exporting the YOLO.
-    folders = (release.folder / name for name in MODELS if name != "exported")
+    folders = (release.folder / name for name in release.manifest["stages"])
     flags = ("--device=cpu", "--precision=fp32", "--engine=torch", "--max-batch-size=1")
     with (
         running_server(*folders, *flags) as server,
@@ -73,10 +73,14 @@ def served(release):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
-def test_a_folder_gives_the_answers_that_it_gave(release, served, name):
-    recorded = json.loads((release.folder / "answers.json").read_text())[name]
-    result = served[0][name]
+def test_every_folder_gives_the_answers_that_it_gave(release, served):
+    answers = json.loads((release.folder / "answers.json").read_text())
+    assert answers.keys() == served[0].keys()
+    for name, recorded in answers.items():
+        assert_as_recorded(served[0][name], recorded)
+
+
+def assert_as_recorded(result, recorded):
     assert recorded["detections"]
     assert_same_detections(result.detections, [Detection(*row) for row in recorded["detections"]])
     assert result.model_digest == recorded["digest"]
@@ -96,15 +100,24 @@ def test_every_public_name_is_still_there(release, served):
     assert sorted(released.difference(public_surface(ROOT, served[1]))) == []
 
 
-@pytest.mark.parametrize("name", ["trained", "imported", "yolo", "dpm"])
-def test_the_settings_digest_stages_and_calibrated_layers_are_as_released(release, name):
-    model = load_model(str(release.folder / name))
-    assert settings_digest(model.spec).startswith(release.manifest["settings_digests"][name])
-    stages = [stage for stage, _ in model.detector.named_children()]
-    assert stages == release.manifest["stages"][name]
-    if name in ("trained", "imported"):
-        tensors = load_file(release.folder / name / "calibration.safetensors")
-        assert model.calibration.keys() == {key.rpartition(".")[0] for key in tensors} - {""}
+def test_the_settings_digests_stages_and_calibrated_layers_are_as_released(release):
+    for name, digest in release.manifest["settings_digests"].items():
+        model = load_model(str(release.folder / name))
+        assert settings_digest(model.spec).startswith(digest), name
+        stages = [stage for stage, _ in model.detector.named_children()]
+        assert stages == release.manifest["stages"][name], name
+        if name in ("trained", "imported"):
+            tensors = load_file(release.folder / name / "calibration.safetensors")
+            assert model.calibration.keys() == {key.rpartition(".")[0] for key in tensors} - {""}
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)  # the first with batch jobs
+def test_a_batch_job_resumes(release, tmp_path):
+    boxes = {"/absent.png": None} | write_sheets(tmp_path, 1)
+    for format in ("jsonl", "parquet"):
+        out = release.folder / f"batch-{format}"
+        status = batch_ink(release.folder / "batch.txt", tmp_path, "--out", out, "--format", format)
+        assert (status, boxes_in(out)) == (0, boxes)
 
 
 def test_other_architectures_have_the_same_weights(release):
