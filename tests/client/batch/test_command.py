@@ -313,7 +313,7 @@ def test_a_huge_file_gets_its_row_without_being_read(name, tmp_path, monkeypatch
 def test_a_failed_device_stops_the_job_and_fails_no_file(tmp_path):
     write_sheets(tmp_path / "in", 3)
     broken = messages.DetectResult(error={"code": 13, "message": "it broke"})
-    with pytest.raises(Error, match="fails even on a blank image: it broke"):
+    with pytest.raises(Error, match=r"fails even on a blank image: it broke.* at /.*\.png"):
         batch_ink("in", "--out=out", load=ink_with(lambda _: broken))
     assert not read_rows("out")
 

@@ -1,6 +1,7 @@
 """The protocol that writes parts, under every order of kills and rival runs that a seed gives."""
 
 import os
+import pickle
 from contextlib import suppress
 from pathlib import Path
 from random import Random
@@ -91,7 +92,17 @@ def test_duckdb_sees_the_columns_that_only_late_rows_fill(tmp_path):
     ]
     table = pd.concat(pd.read_json(part, lines=True) for part in tmp_path.glob("*.jsonl"))
     assert (len(table), table["error"].count()) == (220, 60)
-    assert len(list(tmp_path.glob("part-0-*"))) == 4  # a blank, a page, a detection and an error
+    assert len(list(tmp_path.glob("part-0-*"))) == 3  # a page, a detection and an error
+
+
+def test_duckdb_sees_the_error_that_ends_a_long_file(tmp_path):
+    rows, output = FileRows("/long.tif", "1"), Output(str(tmp_path), "jsonl", SETTINGS)
+    for page, outcome in enumerate([*[NOTHING] * 25_000, invalid("it is cut short")], 1):
+        rows.add(Entry(Path(rows.name), outcome, page))
+    output.add(pickle.loads(pickle.dumps(rows)))  # as from a cluster's worker
+    output.close()
+    query = f"SELECT count(*), max(error) FROM '{tmp_path}/*.jsonl'"
+    assert duckdb.sql(query).fetchall() == [(25_001, "it is cut short")]
 
 
 def test_of_two_runs_that_start_together_the_second_may_not_differ(tmp_path):
@@ -121,7 +132,8 @@ def test_a_disk_with_no_links_works_and_old_partial_files_go(tmp_path, monkeypat
 
 def test_a_store_that_would_replace_a_part_is_warned_of(tmp_path, caplog):
     output = Output(str(tmp_path), "jsonl", SETTINGS)
-    output._folder.create = lambda *_: True
+    create = output._folder.create
+    output._folder.create = lambda *arguments: create(*arguments) or True
     output.add(document(1))
     output.close()
     assert "start only one run at a time" in caplog.text

@@ -29,7 +29,7 @@ from roiserve_common.errors import invalid, require_extra
 MANIFEST = "_roiserve"
 """Says how the rows were made. With no suffix, no reader takes it for a part."""
 _LAYOUT_VERSION = 1
-_MAX_PART_BYTES = 4 << 20  # so under 20,000 rows, which DuckDB samples whole
+_MAX_PART_BYTES = 4 << 20  # so that DuckDB's sample of 20,480 rows reaches its last file
 _MAX_PART_SECONDS = 60
 _READERS = 4
 _log = logging.getLogger("roiserve_client")
@@ -117,9 +117,9 @@ class Output:
             self.done.add(name)
         if not names:
             self._parts.note_empty(part)
-        if self._parts.leads(part):
+        if self._parts.is_sampled(part):
             with self._folder.open(self._parts.name(part)) as file:
-                self._parts.note_leading(file)
+                self._parts.note_sampled(file)
         self._known_parts.add(part)  # last, so that after Ctrl-C the part is read again
 
     def _write_part(self, part: int, files: list[FileRows]) -> bool:

@@ -1,9 +1,9 @@
 """Names a job's parts, so that a reader which samples the first few sees every column's type.
 
 DuckDB takes the types of JSON from the first 32 files, and reads a column that is null there as
-null everywhere. So in a long job, the first file to fill a column, such as `error`, gets a leading
-part, whose name sorts before the others. Runs that overlap must agree on each part's name, so an
-empty part announces that the next one leads.
+null everywhere. So a file that is the first to fill a column, such as `error`, late in a job gets a
+leading part, whose name sorts before the others. Runs that overlap must agree on each part's name,
+so an empty part announces that the next one leads.
 """
 
 from __future__ import annotations
@@ -25,25 +25,27 @@ class Parts:
         matches = filter(None, map(pattern.fullmatch, existing_names))
         self._names = {int(match[1]): match[0] for match in matches}
         self.existing = sorted(self._names)
-        self._leading_columns: set[str] = set()
+        self._sampled_columns: set[str] = set()
 
     def name(self, part: int) -> str:
         return self._names.get(part, f"part-{part:08}.{self._format}")
 
-    def leads(self, part: int) -> bool:
-        return self.name(part).startswith(_LEADING)
+    def is_sampled(self, part: int) -> bool:
+        """Whether readers take the columns' types from it. Parquet states them."""
+        is_early = part < _SAMPLED_PARTS or self.name(part).startswith(_LEADING)
+        return is_early and self._format == "jsonl"
 
     def contents(self, part: int, waiting: list[FileRows]) -> list[FileRows]:
         """Which of the waiting files the next part is to hold."""
         if self._format == "jsonl" and part >= _SAMPLED_PARTS:
             for rows in waiting:
-                if not rows.filled_columns <= self._leading_columns:
-                    return [rows] if self.leads(part) else []
+                if not rows.filled_columns <= self._sampled_columns:
+                    return [rows] if self.is_sampled(part) else []
         return waiting
 
     def note_empty(self, part: int) -> None:
         self._names.setdefault(part + 1, f"{_LEADING}{part + 1:08}.{self._format}")
 
-    def note_leading(self, lines: Iterable[bytes]) -> None:
+    def note_sampled(self, lines: Iterable[bytes]) -> None:
         for line in lines:
-            self._leading_columns |= filled_columns(json.loads(line))
+            self._sampled_columns |= filled_columns(json.loads(line))

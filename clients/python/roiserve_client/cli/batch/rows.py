@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ COLUMNS = (
 )
 """Every row has them all, since readers guess a folder's columns from its first rows."""
 _MAX_BYTES_IN_MEMORY = 256 << 10
+_SAMPLED_BYTES = 256 << 10
 
 
 def filled_columns(row: Mapping[str, Any]) -> set[str]:
@@ -44,6 +46,7 @@ class FileRows:
         self.is_missing = False
         """Whether its worker found no such file."""
         self.filled_columns: set[str] = set()
+        self._first_lines: list[bytes] = []
         self._lines = SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115 - see `close`
 
     def add(self, entry: Entry) -> None:
@@ -53,18 +56,24 @@ class FileRows:
             message = str(entry.outcome).replace(str(entry.source), self.name)  # not a download's
             row["error"] = message.encode(errors="backslashreplace").decode()
             self.error = self.error or f"{replace(entry, url=self.name).location}: {row['error']}"
-        self.filled_columns |= filled_columns(row)
-        self.size += self._lines.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
+        line = json.dumps(row, separators=(",", ":")).encode() + b"\n"
+        new_columns = filled_columns(row) - self.filled_columns
+        if new_columns and self.size > _SAMPLED_BYTES:
+            self._first_lines.append(line)  # as a long clip's error, which no reader would sample
+        else:
+            self._lines.write(line)
+        self.filled_columns |= new_columns
+        self.size += len(line)
 
     def lines(self) -> Iterator[bytes]:
         self._lines.seek(0)
-        return iter(self._lines.readline, b"")
+        return chain(self._first_lines, iter(self._lines.readline, b""))
 
     def close(self) -> None:
         self._lines.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lines": list(self.lines())}
+        return vars(self) | {"_first_lines": [], "_lines": list(self.lines())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lines=SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY))  # noqa: SIM115

@@ -12,6 +12,8 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from grpc import StatusCode
+
 from roiserve_client._blocking_client import BlockingClient
 from roiserve_client.cli.batch import object_stores
 from roiserve_client.cli.batch.names import is_local, path_of
@@ -71,7 +73,9 @@ class Worker:
                 self._detect(job, path)
         except (MissingExtra, CrashesTheServer) as error:
             return Postponed(name, str(error))
-        except Error:
+        except Error as error:
+            if error.code is StatusCode.UNAVAILABLE:  # the file may be what broke a local device
+                raise Error(error.code, f"{error} (the job stopped at {name})") from None
             raise
         except Exception as error:
             return Postponed(name, f"{type(error).__name__}: {error}")
