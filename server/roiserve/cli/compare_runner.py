@@ -116,7 +116,11 @@ def run_comparison(
 def compare_and_report(expected: str, found: str, images: Sequence[Path]) -> Comparison:
     """Compares a source's recording with its import, in float32 on the CPU, and reports."""
     comparison = Comparison(may_lack_extras=True)  # an import drops a head only for --boxes-only
-    run = run_comparison([expected, found], images, SideOptions("cpu", "fp32"), comparison)
+    logging.disable(logging.INFO)  # those lines would call the model by its staging folder's name
+    try:
+        run = run_comparison([expected, found], images, SideOptions("cpu", "fp32"), comparison)
+    finally:
+        logging.disable(logging.NOTSET)
     run._replace(sides=[Path(expected).stem, "the import"]).print_text()
     return comparison
 

@@ -1,5 +1,6 @@
 """Swin and ConvNeXt give MMDetection's recorded answers, and torchvision's own."""
 
+import logging
 import warnings
 from dataclasses import replace
 
@@ -201,7 +202,8 @@ def bare_convnext():
         ("Faster R-CNN, on convnext", bare_convnext, ""),
     ],
 )
-def test_a_state_dict_passes_its_check(tmp_path, title, build, prefix):
+def test_a_state_dict_passes_its_check(tmp_path, title, build, prefix, caplog):
+    caplog.set_level(logging.INFO, "roiserve")
     tensors = {key.replace(".body.", f".{prefix}."): x for key, x in build().state_dict().items()}
     torch.save(tensors, tmp_path / "x.pth")
     photo(100, 150).save(tmp_path / "mine.png")
@@ -209,6 +211,7 @@ def test_a_state_dict_passes_its_check(tmp_path, title, build, prefix):
     printed = roiserve_here("import", tmp_path / "x.pth", *flags)
     assert f"torchvision's {title}." in printed
     assert "They agree" in printed
+    assert ".partial" not in printed + caplog.text
 
 
 @pytest.mark.slow
