@@ -1,15 +1,18 @@
 """The Python client, installed alone. `make package-check` does the same for the server."""
 
 import json
+import os
 import subprocess
+import sys
 
 import pytest
 
 from testing.batch_jobs import read_rows
 from testing.pdfs import pdf, pdf_page, save_scan
 from testing.seeded import photo
-from testing.server_process import ROOT, find_program
+from testing.server_process import ROOT
 
+OLDEST_PYTHON = ROOT / "build/tools/bin/python3.9"  # one on PATH may be an unusable pyenv shim
 IMPORT_ALL = """
 import importlib, pkgutil, roiserve_client, roiserve_common
 for package in roiserve_client, roiserve_common:
@@ -23,7 +26,8 @@ for package in roiserve_client, roiserve_common:
 
 @pytest.mark.slow
 def test_the_client_alone_detects_and_draws(server, client, tmp_path):
-    site, python = tmp_path / "site", find_program("python3.9")  # the oldest that it supports
+    site = tmp_path / "site"
+    python = OLDEST_PYTHON if os.environ.get("CI") or OLDEST_PYTHON.exists() else sys.executable
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
     subprocess.run([*install, f"{ROOT}/clients/python[pdf]"], check=True, capture_output=True)
     assert not any((site / name).exists() for name in ("torch", "numpy", "roiserve", "typer"))
