@@ -8,7 +8,6 @@ import threading
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from queue import SimpleQueue
 
 _NAMES_PER_CHUNK = 1024
 
@@ -46,36 +45,47 @@ class Backlog(Iterator[str]):
         self.count = 0
         """The names that have been listed so far."""
         self.is_counted = False
-        self._chunks: SimpleQueue[bytes | None] = SimpleQueue()
+        # A name passes through these in turn.
+        self._newest: list[str] = []
+        self._chunks: deque[bytes] = deque()
         self._names: deque[str] = deque()
         self._error: Exception | None = None
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         threading.Thread(target=self._list, args=[names], name="listing", daemon=True).start()
 
     def __next__(self) -> str:
-        with self._lock:
+        with self._changed:
             while not self._names:
-                if (chunk := self._chunks.get()) is None:
-                    self._chunks.put(None)  # for the other threads
+                if self._chunks:
+                    self._names.extend(unpack(self._chunks.popleft()))
+                elif self._newest:  # the listing may stall before it fills their chunk
+                    self._names.extend(self._newest)
+                    self._newest.clear()
+                elif self.is_counted:
                     error, self._error = self._error, None
                     raise error or StopIteration
-                self._names.extend(unpack(chunk))
+                else:
+                    self._changed.wait()
             return self._names.popleft()
 
     def _list(self, names: Iterable[str]) -> None:
-        chunk = []
         try:
             for name in names:
-                chunk.append(name)
-                self.count += 1
-                if len(chunk) == _NAMES_PER_CHUNK or self._chunks.empty():
-                    self._chunks.put(pack(chunk))
-                    chunk = []
+                self._add(name)
         except Exception as error:
             self._error = error
-        self._chunks.put(pack(chunk))
-        self.is_counted = True
-        self._chunks.put(None)
+        with self._changed:
+            self.is_counted = True
+            self._changed.notify_all()
+
+    def _add(self, name: str) -> None:
+        with self._changed:
+            self.count += 1
+            self._newest.append(name)
+            if len(self._newest) == _NAMES_PER_CHUNK:
+                self._chunks.append(pack(self._newest))
+                self._newest.clear()
+            self._changed.notify()
 
 
 def pack(names: list[str]) -> bytes:
