@@ -45,7 +45,7 @@ class Backlog(Iterator[str]):
         self.count = 0
         """The names that have been listed so far."""
         self.is_counted = False
-        # A name passes through these in turn.
+        # Names gather in `_newest`, wait packed in `_chunks`, and are handed out from `_names`.
         self._newest: list[str] = []
         self._chunks: deque[bytes] = deque()
         self._names: deque[str] = deque()

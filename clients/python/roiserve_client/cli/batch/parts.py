@@ -19,6 +19,8 @@ _LEADING = "part-0-"
 
 
 class Parts:
+    """Each part's name by its number, and the columns that the sampled parts have filled."""
+
     def __init__(self, format: str, existing_names: Iterable[str]) -> None:
         self._format = format
         pattern = re.compile(rf"(?:part-|{_LEADING})(\d{{8}})\.{format}")
@@ -31,12 +33,12 @@ class Parts:
         return self._names.get(part, f"part-{part:08}.{self._format}")
 
     def is_sampled(self, part: int) -> bool:
-        """Whether readers take the columns' types from it. Parquet states them."""
+        """Whether readers guess the columns' types from this part. With Parquet they need not."""
         is_early = part < _SAMPLED_PARTS or self.name(part).startswith(_LEADING)
         return is_early and self._format == "jsonl"
 
     def contents(self, part: int, waiting: list[FileRows]) -> list[FileRows]:
-        """Which of the waiting files the next part is to hold."""
+        """The waiting files that this part is to hold. An empty one precedes a leading one."""
         if self._format == "jsonl" and part >= _SAMPLED_PARTS:
             for rows in waiting:
                 if not rows.filled_columns <= self._sampled_columns:

@@ -19,11 +19,11 @@ COLUMNS = (
 )
 """Every row has them all, since readers guess a folder's columns from its first rows."""
 _MAX_BYTES_IN_MEMORY = 256 << 10
-_SAMPLED_BYTES = 256 << 10
+_SAMPLED_BYTES = 256 << 10  # past this, a file's row may lie beyond what DuckDB samples
 
 
 def filled_columns(row: Mapping[str, Any]) -> set[str]:
-    """Those whose value shows its type."""
+    """The columns that are neither null nor empty, so that a reader can tell their types."""
     return {column for column, value in row.items() if value not in (None, [])}
 
 
@@ -59,7 +59,7 @@ class FileRows:
         line = json.dumps(row, separators=(",", ":")).encode() + b"\n"
         new_columns = filled_columns(row) - self.filled_columns
         if new_columns and self.size > _SAMPLED_BYTES:
-            self._first_lines.append(line)  # as a long clip's error, which no reader would sample
+            self._first_lines.append(line)  # such as the error that ends a long clip
         else:
             self._lines.write(line)
         self.filled_columns |= new_columns

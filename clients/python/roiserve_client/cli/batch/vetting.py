@@ -79,7 +79,7 @@ class VettedClient(BlockingClient):
 
 
 class CrashesTheServer(Exception):
-    """Servers keep going away while they have an image, and only then."""
+    """An image during which a server went away repeatedly, though a blank one had just passed."""
 
 
 class QuarantineClient(PatientClient):
